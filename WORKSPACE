@@ -1,0 +1,1 @@
+# Marks the workspace for --config=offline, which does not read MODULE.bazel.
