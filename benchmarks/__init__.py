@@ -1,0 +1,1 @@
+"""Speed and memory, measured against the stock coordinator in the same run."""

@@ -1,0 +1,48 @@
+"""Asynchronous parameter-server training on TensorFlow."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from psclient.client import Client as Client
+    from psclient.client import ParameterServerClient as ParameterServerClient
+    from psclient.clusters.local import LocalCluster as LocalCluster
+    from psclient.errors import ClusterUnavailableError as ClusterUnavailableError
+    from psclient.errors import FunctionRetryableError as FunctionRetryableError
+    from psclient.errors import InputError as InputError
+    from psclient.runtime.resources import PerWorkerValues as PerWorkerValues
+    from psclient.runtime.status import Status as Status
+    from psclient.runtime.values import RemoteValue as RemoteValue
+    from psclient.runtime.waiting import as_completed as as_completed
+    from psclient.runtime.waiting import wait as wait
+
+# Names load on first use, so that the core and the clusters import without TensorFlow.
+_HOMES = {
+    "Client": "client",
+    "ClusterUnavailableError": "errors",
+    "FunctionRetryableError": "errors",
+    "InputError": "errors",
+    "LocalCluster": "clusters.local",
+    "ParameterServerClient": "client",
+    "PerWorkerValues": "runtime.resources",
+    "RemoteValue": "runtime.values",
+    "Status": "runtime.status",
+    "as_completed": "runtime.waiting",
+    "wait": "runtime.waiting",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'psclient' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"psclient.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Descriptions of clusters, and ways to start one. Nothing here knows about the client."""

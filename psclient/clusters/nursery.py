@@ -1,0 +1,111 @@
+"""The parent process of a `LocalCluster`'s servers.
+
+It imports TensorFlow once and forks each server, which therefore starts in milliseconds and shares
+most of its memory. It ends them all when its owner goes away, however that happens.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection, Pipe
+from typing import NoReturn
+
+import portpicker
+
+from psclient.clusters.server import start_server
+from psclient.clusters.spec import Task
+
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.1
+_PORT_TRIES = 3
+
+
+class Nursery:
+    """Obeys the commands that arrive on `line`: a method's name, and its arguments."""
+
+    def __init__(self, line: Connection, owner: int) -> None:
+        self._line = line
+        self._owner = owner
+        self._addresses: dict[Task, str] = {}
+        self._pids: dict[Task, int] = {}
+
+    def serve(self) -> None:
+        try:
+            # The line alone would not do: a process forked from the owner keeps it open.
+            while os.getppid() == self._owner:
+                if self._line.poll(_POLL_SECONDS):
+                    self._answer(*self._line.recv())
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            for task in list(self._pids):
+                self.stop(task)
+
+    def _answer(self, ticket: int, command: str, *args: object) -> None:
+        try:
+            reply = getattr(self, command)(*args)
+        except RuntimeError as error:
+            reply = error
+        self._line.send((ticket, reply))
+
+    def start(self, task: Task) -> str:
+        """Starts a task, and returns its address once it is serving."""
+        for _ in range(_PORT_TRIES):  # somebody else may take a port between picking and binding
+            address = f"127.0.0.1:{portpicker.pick_unused_port()}"
+            problem = self._fork(task, address)
+            if not problem:
+                return address
+        raise RuntimeError(f"{task} did not start: {problem}")
+
+    def stop(self, task: Task) -> None:
+        del self._addresses[task]
+        pid = self._pids.pop(task)
+        os.kill(pid, signal.SIGKILL)  # a server holds nothing to save, and may be frozen
+        os.waitpid(pid, 0)
+
+    def pid(self, task: Task) -> int:
+        return self._pids[task]
+
+    def _fork(self, task: Task, address: str) -> str | None:
+        """Returns what went wrong, if anything did."""
+        ours, theirs = Pipe()
+        nursery = os.getpid()
+        pid = os.fork()
+        if pid == 0:
+            self._line.close()
+            _be_server(task, address, nursery, theirs)
+        theirs.close()
+        with ours:
+            try:
+                problem = ours.recv()
+            except EOFError:
+                problem = "its process died"
+        if problem:
+            os.waitpid(pid, 0)
+        else:
+            self._addresses[task], self._pids[task] = address, pid
+        return problem
+
+
+def _be_server(task: Task, address: str, nursery: int, verdict: Connection) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() == nursery:  # else it died before the line above could take effect
+            if task.job == "ps":
+                os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+            server = start_server(task, address)
+            verdict.send(None)
+            server.join()
+    except Exception:
+        verdict.send(traceback.format_exc())
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    Nursery(Connection(int(sys.argv[1])), owner=int(sys.argv[2])).serve()
+    os._exit(0)  # unloading TensorFlow takes most of a second, and `close` waits for it

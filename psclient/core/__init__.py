@@ -1,0 +1,1 @@
+"""Scheduling without TensorFlow: closures, their queue, cancellation and the worker loop."""

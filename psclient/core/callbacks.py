@@ -1,0 +1,54 @@
+"""Runs users' callbacks where they can do no harm."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+
+from absl import logging
+
+
+class Callbacks:
+    """One thread that runs callbacks in order.
+
+    They hold up no worker and no lock, so they may schedule, fetch and join.
+    """
+
+    def __init__(self) -> None:
+        self._pending: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            self._pending.put(callback)
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._loop, name="psclient-callbacks", daemon=True
+                )
+                self._thread.start()
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits for the callbacks submitted so far, unless it is one of them that asks."""
+        if self._thread in (None, threading.current_thread()):
+            return
+        reached = threading.Event()
+        self.submit(reached.set)
+        if not reached.wait(timeout):
+            raise TimeoutError("Timed out waiting for a callback given to add_done_callback.")
+
+    def _loop(self) -> None:
+        while True:
+            with self._lock:
+                if self._pending.empty():
+                    self._thread = None
+                    return
+            run_isolated(self._pending.get())
+
+
+def run_isolated(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except (Exception, SystemExit):
+        logging.exception("A callback given to add_done_callback raised.")

@@ -1,0 +1,86 @@
+"""A result or an error that arrives once, and the means to wait for it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn
+
+import six
+
+# Held for a few bytecodes at a time. Sharing it spares each of a million outcomes its own lock.
+_LOCK = threading.Lock()
+
+
+class Failure(NamedTuple):
+    """A stored error, with the traceback that it had when it was stored."""
+
+    error: BaseException
+    traceback: TracebackType | None
+    cancelled: bool
+
+    @classmethod
+    def of(cls, error: BaseException, *, cancelled: bool = False) -> Failure:
+        return cls(error, error.__traceback__, cancelled)
+
+    def throw(self) -> NoReturn:
+        """Raises the error without the frames that earlier raises have piled on it."""
+        six.reraise(type(self.error), self.error, self.traceback)
+
+
+class Outcome:
+    """Settles exactly once, with a result or a failure. Safe from any thread."""
+
+    __slots__ = ("_listeners", "failure", "result", "settled")
+
+    def __init__(self) -> None:
+        self.settled = False
+        self.result: Any = None
+        self.failure: Failure | None = None
+        self._listeners: list[Callable[[], object]] | None = None
+
+    def settle(self, result: Any = None, failure: Failure | None = None) -> bool:
+        """Returns whether this call was the one that settled it."""
+        with _LOCK:
+            if self.settled:
+                return False
+            self.result, self.failure, self.settled = result, failure, True
+            listeners, self._listeners = self._listeners, None
+        for listener in listeners or ():
+            listener()
+        return True
+
+    def listen(self, listener: Callable[[], object]) -> None:
+        """Calls `listener` once settled. It may run under the queue's lock: it must not block."""
+        with _LOCK:
+            if not self.settled:
+                if self._listeners is None:
+                    self._listeners = []
+                self._listeners.append(listener)
+                return
+        listener()
+
+    def forget(self, listener: Callable[[], object]) -> None:
+        with _LOCK:
+            if self._listeners and listener in self._listeners:
+                self._listeners.remove(listener)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns once settled. Raises `TimeoutError` if that takes over `timeout` seconds."""
+        if self.settled:
+            return
+        arrived = threading.Event()
+        self.listen(arrived.set)
+        try:
+            if not arrived.wait(timeout):
+                raise TimeoutError(f"The value was not ready within {timeout} s.")
+        finally:
+            self.forget(arrived.set)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Waits, then returns the result or raises the error."""
+        self.wait(timeout)
+        if self.failure:
+            self.failure.throw()
+        return self.result

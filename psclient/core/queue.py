@@ -1,0 +1,241 @@
+"""The thread-safe queue between the threads that schedule closures and those that run them."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from psclient.core.closure import Closure
+from psclient.core.deadline import Deadline
+from psclient.core.errors import closed_error
+from psclient.core.outcome import Failure
+from psclient.core.report import Report
+from psclient.core.schedule import Schedule
+
+
+class Cancels(Protocol):
+    def start_cancel(self) -> None: ...
+
+
+class CoordinatedClosureQueue:
+    """Hands closures to workers, and turns the first error into the cancellation of all.
+
+    The first error cancels everything at once. It is then pending, until one call of `put`,
+    `wait` or `done` has raised it, which happens only when nothing is inflight any more.
+
+    Args:
+        cancellation_manager: Told to stop the calls in progress. It must not block.
+        max_queued: How many closures may await dispatch before `put` blocks.
+        cancelled_error: Makes the error that a cancelled closure ends with.
+    """
+
+    def __init__(
+        self,
+        cancellation_manager: Cancels,
+        max_queued: int = 1 << 16,
+        cancelled_error: Callable[[], BaseException] = concurrent.futures.CancelledError,
+    ) -> None:
+        self._schedule = Schedule(cancelled_error, cancellation_manager.start_cancel)
+        self._max_queued = max_queued
+        self._closed = False
+        self._workers: set[int] = set()
+        self._woken: set[int | None] = set()
+        # Entered directly, never through a condition: Ctrl-C cannot split the lock's own
+        # `__enter__` from the `with` block, as it can one that is written in Python.
+        self._lock = threading.Lock()
+        self._work = threading.Condition(self._lock)  # workers wait here
+        self._progress = threading.Condition(self._lock)  # and everybody else here
+
+    # For the threads that schedule.
+
+    def put(self, closure: Closure) -> None:
+        """Adds a closure, blocking while the queue is full.
+
+        With an error pending, cancels the closure, waits until nothing is inflight, and raises.
+        """
+        schedule = self._schedule
+        with self._lock:
+            while schedule.queued >= self._max_queued and not self._closed:
+                fallout = self._wait_for_room()
+                if fallout:
+                    closure.settle(failure=fallout)
+                    return self._raise_pending(Deadline(None))
+            self._check_open()
+            pending = schedule.error
+            schedule.add(closure)
+            if pending:
+                self._raise_pending(Deadline(None))
+            elif schedule.error:  # its own input had failed
+                self._progress.notify_all()
+            else:
+                self._work.notify()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits for the closures that were put before this call.
+
+        Raises the pending error. If another caller got that first, or the queue was closed, raises
+        the error of the closures that were cancelled. A `TimeoutError` changes nothing.
+        """
+        deadline = Deadline(timeout)
+        schedule = self._schedule
+        with self._lock:
+            self._check_open()
+            join = schedule.begin_join()
+            try:
+                self._wait_until(lambda: not join.remaining, deadline)
+                self._raise_pending(deadline)
+            finally:
+                schedule.joins.remove(join)
+        if join.loss:
+            join.loss.throw()
+
+    def done(self) -> bool:
+        """Returns whether every closure has settled, or raises the pending error."""
+        with self._lock:
+            self._check_open()
+            self._raise_pending(Deadline(None))
+            return not self._schedule.unsettled
+
+    def cancel_all(self) -> None:
+        """Cancels every closure, and waits until none of them runs. This is not an error."""
+        schedule = self._schedule
+        with self._lock:
+            self._check_open()
+            schedule.cancel_all(joins_raise=False)
+            self._progress.notify_all()
+            doomed = set(schedule.inflight)
+            self._wait_until(lambda: doomed.isdisjoint(schedule.inflight), Deadline(None))
+
+    def close(self, patience: float | None = None) -> None:
+        """Cancels every closure and ends every wait. Running calls get `patience` s to stop."""
+        schedule = self._schedule
+        with self._lock:
+            self._closed = True
+            schedule.cancel_all(joins_raise=True)
+            self._notify_all()
+            try:
+                self._progress.wait_for(lambda: not schedule.inflight, patience)
+            finally:
+                schedule.abandon()
+                self._notify_all()
+
+    def counts(self) -> tuple[int, int]:
+        """How many closures await dispatch, and how many are inflight."""
+        with self._lock:
+            return self._schedule.queued, len(self._schedule.inflight)
+
+    # For the workers.
+
+    def attach(self, worker: int) -> None:
+        """Counts `worker` among those that share the backlog."""
+        with self._lock:
+            self._workers.add(worker)
+
+    def detach(self, worker: int) -> None:
+        """Gives `worker` nothing more."""
+        with self._lock:
+            self._workers.discard(worker)
+            self._work.notify_all()
+
+    def wake(self, worker: int) -> None:
+        """Makes the worker's current or next `get_call` return empty-handed."""
+        with self._lock:
+            self._woken.add(worker)
+            self._work.notify_all()
+
+    def get(self, timeout: float | None = None) -> Closure | None:
+        """Makes the next closure inflight. Returns `None` on timeout, and once closed."""
+        schedule = self._schedule
+        with self._lock:
+            self._work.wait_for(lambda: self._closed or schedule.backlog, timeout)
+            self._progress.notify_all()
+            return schedule.take(None, share=1)[0] if schedule.backlog else None
+
+    def get_call(self, worker: int, timeout: float | None = None) -> list[Closure]:
+        """Like `get`, but for an attached worker, and with the closures that fuse with the next."""
+        schedule = self._schedule
+
+        def dismissed() -> bool:
+            return self._closed or worker in self._woken or worker not in self._workers
+
+        with self._lock:
+            self._work.wait_for(lambda: schedule.backlog or dismissed(), timeout)
+            call = []
+            if schedule.backlog and not dismissed():
+                call = schedule.take(worker, len(schedule.backlog) // len(self._workers))
+                self._progress.notify_all()
+            self._woken.discard(worker)
+            if schedule.backlog:
+                self._work.notify()
+            return call
+
+    def mark_finished(self, closure: Closure, result: Any = None) -> None:
+        self.report([closure], Report([result]))
+
+    def mark_failed(self, closure: Closure, error: BaseException) -> None:
+        """The first error is kept for a caller to raise. A later one stays on its closure."""
+        self.report([closure], Report(error=error))
+
+    def put_back(self, closure: Closure) -> None:
+        """Requeues a closure past any capacity, or cancels it if that is due."""
+        self.report([closure], Report(interrupted=True))
+
+    def report(self, call: Sequence[Closure], report: Report) -> None:
+        """Ends a call, in one step. Members that never started go back, with no attempt charged."""
+        schedule = self._schedule
+        with self._lock:
+            if self._closed and call[0].settled:
+                return  # `close` ran out of patience with this call
+            members = iter(call)
+            for result, closure in zip(report.results, members, strict=False):
+                schedule.finish(closure, result)
+            if report.error is not None:
+                schedule.fail(next(members), report.error)
+            elif report.interrupted:
+                schedule.put_back(next(members), started=True)
+            for closure in members:
+                schedule.put_back(closure, started=False)
+            self._progress.notify_all()
+            self._work.notify(len(schedule.backlog))
+
+    # The lock is held in all that follows.
+
+    def _wait_for_room(self) -> Failure | None:
+        """Returns the cancellation that an error brought meanwhile, whoever raises that error."""
+        schedule = self._schedule
+        join = schedule.begin_join()
+        try:
+            self._progress.wait_for(lambda: schedule.queued < self._max_queued or join.loss)
+        finally:
+            schedule.joins.remove(join)
+        return None if self._closed else join.loss
+
+    def _raise_pending(self, deadline: Deadline) -> None:
+        schedule = self._schedule
+        pending = schedule.error
+        if pending:
+            self._wait_until(
+                lambda: schedule.error is not pending or not schedule.inflight, deadline
+            )
+            if schedule.error is pending:
+                schedule.clear_error()
+                self._progress.notify_all()
+                pending.throw()
+
+    def _wait_until(self, condition: Callable[[], bool], deadline: Deadline) -> None:
+        if not self._progress.wait_for(condition, deadline.remaining()):
+            schedule = self._schedule
+            raise TimeoutError(
+                f"Timed out with {schedule.queued} closures queued "
+                f"and {len(schedule.inflight)} inflight."
+            )
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise closed_error()
+
+    def _notify_all(self) -> None:
+        self._work.notify_all()
+        self._progress.notify_all()

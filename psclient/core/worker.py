@@ -1,0 +1,81 @@
+"""The loop that each worker's thread runs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from psclient.core.cancellation import CancellationManager, CancelScope
+from psclient.core.closure import Closure
+from psclient.core.queue import CoordinatedClosureQueue
+from psclient.core.report import Report
+
+
+class Runner(Protocol):
+    """Runs things on one machine. Only that machine's thread calls it."""
+
+    def prepare(self) -> None:
+        """Does what has to precede the next call, such as building datasets. Never cancelled."""
+
+    def run(self, call: Sequence[Closure], scope: CancelScope) -> Report:
+        """Runs the closures in order, and returns only when none of them is running."""
+
+
+class Worker:
+    """A thread that carries calls from the queue to a runner, and reports back."""
+
+    def __init__(
+        self,
+        index: int,
+        runner: Runner,
+        queue: CoordinatedClosureQueue,
+        cancellation_manager: CancellationManager,
+    ) -> None:
+        self._index = index
+        self._runner = runner
+        self._queue = queue
+        self._cancellation_manager = cancellation_manager
+        self._stopping = False
+        # A daemon, so that a program which forgets to close its client can still exit.
+        self._thread = threading.Thread(
+            target=self._loop, name=f"psclient-worker-{index}", daemon=True
+        )
+
+    def start(self) -> None:
+        self._queue.attach(self._index)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Lets the current call finish, and takes no other."""
+        self._stopping = True
+        self._queue.detach(self._index)
+
+    def join(self, timeout: float | None = None) -> None:
+        self._thread.join(timeout)
+
+    def _loop(self) -> None:
+        while not self._stopping:
+            self._runner.prepare()
+            self._serve(self._queue.get_call(self._index))
+
+    def _serve(self, call: list[Closure]) -> None:
+        if not call:
+            return
+        with self._cancellation_manager.scope(self._index) as scope:
+            # A cancellation between dispatch and here found no scope, but it left its mark.
+            report = Report() if any(c.doom for c in call) else self._run(call, scope)
+        self._queue.report(call, report)
+
+    def _run(self, call: list[Closure], scope: CancelScope) -> Report:
+        began = time.perf_counter()
+        try:
+            report = self._runner.run(call, scope)
+        except BaseException as error:  # even SystemExit: no closure may be left inflight
+            return Report(error=error)
+        if report.results:
+            meter = call[0].meter
+            meter.seconds = (time.perf_counter() - began) / len(report.results)
+            meter.result_bytes = report.result_bytes // len(report.results)
+        return report

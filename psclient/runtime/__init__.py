@@ -1,0 +1,1 @@
+"""Everything that touches TensorFlow: traces, remote calls, values, datasets and membership."""

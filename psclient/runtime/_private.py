@@ -1,0 +1,222 @@
+"""Every private TensorFlow import and attribute that psclient relies on.
+
+A new TensorFlow release should break this file and `wire.py`, and no other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.function import trace_type
+from tensorflow.core.function.polymorphism import function_type
+from tensorflow.core.function.trace_type import default_types
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.distribute import input_lib, ps_values
+from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
+from tensorflow.python.eager import cancellation, context
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.ops import handle_data_util
+
+EagerTensor = ops.EagerTensor
+Function = polymorphic_function.Function
+ConcreteFunction = concrete_function.ConcreteFunction
+CancellationManager = cancellation.CancellationManager
+cancellable_by = cancellation.CancellationManagerContext
+copy_handle_data = handle_data_util.copy_handle_data
+specs_of = func_graph.convert_structure_to_signature
+iterator_spec = input_lib.get_iterator_spec_from_dataset
+keyword_name = function_type.sanitize_arg_name
+
+# A resource op with this `shared_name` names a new resource each time that it runs.
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+
+# Tensors. The public ways to ask these things cost several times as much, on every `schedule`.
+
+
+def tensor_type(tensor: tf.Tensor) -> tuple[int, tuple[int, ...]]:
+    return tensor._datatype_enum(), tensor._shape_tuple()
+
+
+def array_view(tensor: tf.Tensor) -> np.ndarray:
+    """The tensor's own memory, not a copy."""
+    return tensor._numpy()
+
+
+# The context.
+
+
+def context_id() -> int:
+    """The name under which this process's connection is known on every server."""
+    return pywrap_tfe.TFE_GetContextId(context.context()._handle)
+
+
+def connected_spec() -> dict[str, dict[int, str]]:
+    """The tasks that TensorFlow is connected to, this process among them."""
+    server_def = context.get_server_def()
+    return {job.name: dict(job.tasks) for job in server_def.cluster.job} if server_def else {}
+
+
+# Functions.
+
+
+def has_one_trace(fn: Any) -> bool:
+    return isinstance(fn, ConcreteFunction) or fn.input_signature is not None
+
+
+def default_arguments(fn: Any) -> Mapping[str, Any]:
+    return fn._default_values if isinstance(fn, Function) else {}
+
+
+def parameters(concrete: Any) -> list[Any]:
+    """The parameters, in the order in which their tensors are passed."""
+    return concrete.function_type._sorted_parameters
+
+
+def repeated_inputs(concrete: Any) -> set[int]:
+    """Positions among the flattened arguments where a variable appears for a second time."""
+    aliases = [leaf._alias_id() for leaf in concrete.function_type.flat_inputs]
+    return {i for i, alias in enumerate(aliases) if alias is not None and alias in aliases[:i]}
+
+
+def branches(constraint: Any, value: Any) -> list[tuple[Any, Any]] | None:
+    """Pairs the parts of a container's type with those of `value`. `None` if they do not pair."""
+    if isinstance(constraint, default_types.Dict):
+        if isinstance(value, Mapping) and value.keys() == constraint.mapping.keys():
+            return [(constraint.mapping[key], value[key]) for key in sorted(value)]
+        return None
+    if isinstance(constraint, default_types.List):
+        constraint = constraint.components_tuple
+    elif isinstance(constraint, default_types.NamedTuple):
+        constraint = constraint.attributes
+    if isinstance(constraint, default_types.Tuple) and isinstance(value, list | tuple):
+        if len(value) == len(constraint.components):
+            return list(zip(constraint.components, value, strict=True))
+    return None
+
+
+def cast_to_tensors(constraint: Any, value: Any) -> list[tf.Tensor]:
+    return constraint.to_tensors(constraint.cast(value, trace_type.InternalCastContext()))
+
+
+def spec_fits(spec: Any, constraint: Any) -> bool:
+    return trace_type.from_value(spec).is_subtype_of(constraint)
+
+
+def call_op(concrete: Any, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Adds a call to the graph being traced. `inputs` includes what `concrete` captured."""
+    graph = tf.compat.v1.get_default_graph()
+    concrete._inference_function.call_flat(*inputs)
+    return graph.get_operations()[-1]
+
+
+def dataset_function(source: Any) -> Any:
+    """Traces a function, a dataset or a distributed dataset into a function that makes one."""
+    return values.get_per_worker_dataset(source, None)._dataset_fn
+
+
+# What TensorFlow expects of a coordinator.
+
+
+class CoordinatorHooks:
+    """The methods by which lookup tables and per-worker variables find their copies."""
+
+    create_per_worker_resource: Callable[..., Any]
+
+    def _create_per_worker_resources(self, fn: Any, args: Any = None, kwargs: Any = None) -> Any:
+        return self.create_per_worker_resource(fn, args, kwargs)
+
+    _create_per_worker_variables = _create_per_worker_resources
+
+
+class PerWorkerHooks(values.PerWorkerValues):
+    """Lets TensorFlow index a per-worker value by worker."""
+
+    replicas: Any
+
+    def __init__(self) -> None:
+        """The base class would fix the set of workers."""
+
+    @property
+    def _values(self) -> Any:
+        return self.replicas
+
+
+class ReplicaHooks(remote_value.RemoteValue):
+    """Lets TensorFlow read one worker's copy. `value` raises what there is to raise."""
+
+    value: Callable[[], Any]
+    _status = remote_value.RemoteValueStatus.READY
+
+    def _get_error(self) -> None:
+        return None
+
+    def _get_values(self) -> Any:
+        return self.value()
+
+
+def attach(strategy: Any, client: Any) -> None:
+    """Makes `client` the strategy's coordinator, and the heir of any that it had."""
+    previous = strategy._cluster_coordinator
+    if isinstance(previous, tf.distribute.coordinator.ClusterCoordinator):
+        previous.join()
+        previous._cluster.stop()
+    strategy._cluster_coordinator = client
+    strategy.extended._used_with_coordinator = True
+    if previous is None:
+        return
+    for thing in instances_of((ps_values.DistributedTable, ps_values.PerWorkerVariable)):
+        if vars(thing).get("_coordinator") is not previous:
+            continue
+        thing._coordinator = client
+        if isinstance(thing, ps_values.DistributedTable):
+            thing._distributed_table = None
+            thing._maybe_build_distributed_table()
+        elif thing._per_worker_vars:
+            thing._per_worker_vars = None
+            thing._maybe_create_per_worker_vars()
+
+
+def instances_of(kinds: type | tuple[type, ...]) -> list[Any]:
+    # Not `isinstance`, which would wake every lazy module and trip over every dead proxy.
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+
+
+def strategy_spec(strategy: Any) -> tf.train.ClusterSpec:
+    return strategy._cluster_resolver.cluster_spec()
+
+
+@contextlib.contextmanager
+def tracing_scope(strategy: Any) -> Iterator[None]:
+    """The strategy's scope, without its warning that a function is not being scheduled."""
+    extended = strategy.extended
+    before, extended._being_scheduled = extended._being_scheduled, True
+    try:
+        with strategy.scope():
+            yield
+    finally:
+        extended._being_scheduled = before
+
+
+@contextlib.contextmanager
+def dispatching_to(worker: Any) -> Iterator[None]:
+    """Tells this thread's TensorFlow calls which `worker.worker_index` they are for."""
+    local = coordinator_context._dispatch_context
+    before = coordinator_context.get_current_dispatch_context()
+    local.current = coordinator_context.DispatchContext(worker)
+    try:
+        yield
+    finally:
+        local.current = before
+
+
+def dispatch_target() -> Any:
+    """The `worker` of the enclosing `dispatching_to`, or `None`."""
+    current = coordinator_context.get_current_dispatch_context()
+    return current and current.worker

@@ -1,0 +1,114 @@
+"""The resources by which the client controls the calls on one worker.
+
+TensorFlow's own cancellation is a signal, which is lost if it overtakes its call. These are state
+on the servers, so it does not matter which arrives first:
+
+- The **brake** is a variable that a fused call reads between members. It stops cleanly.
+- The **tripwire** is a queue that every call waits on, beside its work. The right token fails an
+  assertion there, which aborts the call from within.
+- The **log** is a table that holds the outputs of each finished member, and survives an abort.
+- The **fence** is a lock that the call holds on each other task that it uses. An aborted call
+  returns before its parts on those tasks have ended, and they hold the lock until they do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from psclient.runtime import _private, graphs, tensors
+from psclient.runtime.wire import Link
+
+# Waiting for a lock ties up one of a server's few threads, so only one waits at a time.
+_FENCE_TURNS: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
+
+
+class Lane:
+    """The controls of one worker, which runs one numbered call at a time."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._locks: dict[Link, bytes] = {}
+        name = f"psclient-{uuid.uuid4().hex}"
+        (self.brake,) = link.run(
+            "VarHandleOp", dtype=tf.int64, shape=tf.TensorShape([]), shared_name=f"{name}-brake"
+        )
+        (self.wire,) = link.run(
+            "FIFOQueueV2", component_types=[tf.int64], shared_name=f"{name}-wire"
+        )
+        (self.log,) = link.run(
+            "MutableHashTableV2",
+            key_dtype=tf.int64,
+            value_dtype=tf.string,
+            shared_name=f"{name}-log",
+        )
+        self.apply_brake(0)
+
+    def apply_brake(self, number: int) -> None:
+        operands = [self.brake, tensors.encode_int(number)]
+        self._link.run("AssignVariableOp", operands, dtype=tf.int64)
+
+    def trip(self, number: int) -> None:
+        operands = [self.wire, tensors.encode_int(graphs.trip_token(number))]
+        self._link.run("QueueEnqueueV2", operands, Tcomponents=[tf.int64])
+
+    def read_log(self, number: int) -> list[bytes]:
+        """What call `number` logged before it was aborted."""
+        keys, texts = self._link.run(
+            "LookupTableExportV2", [self.log], Tkeys=tf.int64, Tvalues=tf.string
+        )
+        log = dict(zip(tensors.decode_array(keys), tensors.decode_strings(texts), strict=True))
+        if log.pop(graphs.LOG_OWNER_KEY, None) != b"%d" % number:
+            return []  # it never got as far as clearing the log
+        return [log[key] for key in range(len(log))]
+
+    def lock_on(self, owner: Link) -> bytes:
+        if owner not in self._locks:
+            (self._locks[owner],) = owner.run("MutexV2", shared_name=_private.ANONYMOUS)
+        return self._locks[owner]
+
+    def fence(self, owners: Sequence[Link]) -> None:
+        """Returns when nothing of an aborted call is left on `owners`."""
+        for owner in owners:
+            # Never used again: a part that starts after the fence could hold it for good.
+            lock = self._locks.pop(owner)
+            with _FENCE_TURNS[owner.task]:
+                owner.run("MutexLock", [lock])
+            owner.run("DestroyResourceOp", [lock])
+
+    def close(self) -> None:
+        """Frees the controls, on servers that may outlive the client."""
+        held = [(self._link, handle) for handle in (self.brake, self.wire, self.log)]
+        for link, handle in (*held, *self._locks.items()):
+            with contextlib.suppress(tf.errors.OpError):
+                link.run("DestroyResourceOp", [handle])
+
+
+class Stopper:
+    """Stops one call from another thread: by the brake, and after `grace` s by the tripwire."""
+
+    def __init__(self, lane: Lane, number: int, grace: float) -> None:
+        self.tripped = False
+        self._lane = lane
+        self._number = number
+        self._grace = grace
+        self._ended = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._stop, name="psclient-stopper", daemon=True).start()
+
+    def call_ended(self) -> None:
+        self._ended.set()
+
+    def _stop(self) -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            self._lane.apply_brake(self._number)
+        while not self._ended.wait(self._grace):
+            self.tripped = True
+            with contextlib.suppress(tf.errors.OpError):  # try again, until the worker is given up
+                return self._lane.trip(self._number)

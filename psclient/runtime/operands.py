@@ -1,0 +1,72 @@
+"""Turns TensorFlow's eager tensors, wherever they live, into operands for our own calls."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Mapping
+
+import tensorflow as tf
+from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
+
+from psclient.clusters.spec import Task
+from psclient.runtime import tensors
+from psclient.runtime.wire import Link, Operand
+
+# A server reads an id as 32 bits. TensorFlow counts its own up from 1, so we count down.
+_op_ids = itertools.count((1 << 31) - 1, -1)
+
+
+class Operands:
+    """Remembers the operand of each tensor that was costly to find, while that tensor lives."""
+
+    def __init__(self, links: Mapping[Task, Link]) -> None:
+        self._links = links
+        self._known: dict[int, Operand] = {}
+        self._unwanted: list[tuple[Link, RemoteTensorHandle]] = []
+        self._lock = threading.Lock()
+
+    def of(self, tensor: tf.Tensor) -> Operand:
+        """A resource goes by name, a plain tensor of ours by value, and the rest by reference."""
+        operand = self._known.get(id(tensor))
+        if operand is not None:
+            return operand
+        if tensor.dtype == tf.resource:
+            with tf.device(tensor.device):
+                operand = tf.io.serialize_tensor(tensor).numpy()
+        elif tensor.dtype == tf.variant or tensors.task_of(tensor.device) != tensors.CLIENT:
+            operand = self._refer_to(tensor)
+        else:
+            return tensors.encode(tensor)
+        weakref.finalize(tensor, self._known.pop, id(tensor), None).atexit = False
+        self._known[id(tensor)] = operand
+        return operand
+
+    def release_unwanted(self) -> None:
+        """Frees what the servers hold for tensors that have died."""
+        with self._lock:
+            unwanted = [self._unwanted.pop() for _ in range(len(self._unwanted))]
+        for link, handle in unwanted:
+            with contextlib.suppress(tf.errors.OpError):  # then the server has lost it anyway
+                link.release(handle)
+
+    def _refer_to(self, tensor: tf.Tensor) -> RemoteTensorHandle:
+        """TensorFlow hides its id for a tensor, so we pass it through a staging area to ours."""
+        link = self._links[tensors.task_of(tensor.device)]
+        op_id = next(_op_ids)
+        area = {"dtypes": [tensor.dtype], "shared_name": f"psclient-{tensor.dtype.name}"}
+        key, indices = tf.constant(op_id, tf.int64), tf.constant([0])
+        with tf.device(link.device):
+            tf.raw_ops.MapStage(key=key, indices=indices, values=[tensor], **area)
+        link.hold(op_id, "MapUnstage", [tensors.encode(key), tensors.encode(indices)], **area)
+        handle = RemoteTensorHandle(
+            op_id=op_id,
+            device=link.device,
+            op_device=link.device,
+            dtype=tensor.dtype.as_datatype_enum,
+        )
+        # A finalizer can run in any thread, under any lock, so it only leaves a note.
+        weakref.finalize(tensor, self._unwanted.append, (link, handle)).atexit = False
+        return handle

@@ -1,0 +1,142 @@
+"""Runs calls on one worker."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from psclient.clusters.spec import Task
+from psclient.core.cancellation import CancelScope
+from psclient.core.closure import Closure
+from psclient.core.report import Report
+from psclient.runtime import _private, graphs, resources, tensors, values
+from psclient.runtime.arguments import Part
+from psclient.runtime.lane import Lane, Stopper
+from psclient.runtime.locate import locate
+from psclient.runtime.operands import Operands
+from psclient.runtime.resources import PerWorkerValues, Store
+from psclient.runtime.wire import Link, Operand
+from psclient.runtime.work import PlainWork, TracedWork
+
+# An abort restarts the call's iterators and may leave half a step written. So a closure that is
+# known to be short gets time to finish, and any other a moment in case it is nearly done.
+_SHORT_SECONDS = 0.1
+_LEAST_GRACE = 0.02
+
+
+class RemoteRunner:
+    """The `Runner` of one worker. Only that worker's thread uses it."""
+
+    def __init__(
+        self, link: Link, links: Mapping[Task, Link], operands: Operands, store: Store
+    ) -> None:
+        self._link = link
+        self._links = links
+        self._operands = operands
+        self._store = store
+        self._numbers = itertools.count(1)
+        self._lane = Lane(link)
+
+    def prepare(self) -> None:
+        with _private.dispatching_to(self._store):
+            self._store.build_missing()
+        self._operands.release_unwanted()
+
+    def run(self, call: Sequence[Closure], scope: CancelScope) -> Report:
+        work = call[0].work
+        with _private.dispatching_to(self._store):
+            if isinstance(work, PlainWork):
+                return self._run_plain(work, scope)
+            return self._run_traced([closure.work for closure in call], scope)
+
+    def close(self) -> None:
+        self._lane.close()
+
+    def _run_plain(self, work: PlainWork, scope: CancelScope) -> Report:
+        manager = _private.CancellationManager()
+        scope.on_cancel(manager.start_cancel)
+        given = work.args, work.kwargs
+        args, kwargs = resources.localize(values.resolve(given))
+        try:
+            with tf.device(self._store.device), _private.cancellable_by(manager):
+                result = work.fn(*args, **kwargs)
+            return Report([tensors.to_client(result)])
+        except tf.errors.OpError as error:
+            self._restart_iterators(tf.nest.flatten(given))
+            cancelled = scope.cancelled and isinstance(error, tf.errors.CancelledError)
+            return Report(interrupted=True) if cancelled else Report(error=error)
+
+    def _run_traced(self, members: list[TracedWork], scope: CancelScope) -> Report:
+        concrete, trace, inputs, own = members[0]
+        looped = len(members) > 1 or (trace.seeded and trace.fusible)
+        # Captures are read now, since tables and the worker's index differ from worker to worker.
+        shared = [
+            self._resolve(tensor)
+            for position, tensor in enumerate([*inputs, *concrete.captured_inputs])
+            if not looped or position not in own
+        ]
+        tasks = trace.tasks | {tensors.task_of(t.device) for t in shared if t.dtype == tf.resource}
+        owner_tasks = tuple(sorted(tasks - {self._link.task}))
+        owners = [self._links[task] for task in owner_tasks]
+        wrapper = trace.wrapper(concrete, owner_tasks, own if looped else None)
+
+        lane, number = self._lane, next(self._numbers)
+        operands: list[Operand] = [
+            tensors.encode_int(number),
+            lane.wire,
+            *map(lane.lock_on, owners),
+        ]
+        if looped:
+            rows = [tensors.encode(self._resolve(m.inputs[i])) for m in members for i in own]
+            operands += lane.brake, lane.log, tensors.encode_strings(rows, (len(members), len(own)))
+        operands += map(self._operands.of, shared)
+
+        stopper = Stopper(lane, number, _grace(trace.meter.seconds))
+        scope.on_cancel(stopper.start)
+        try:
+            _, *outputs = self._link.call(wrapper, operands)
+        except tf.errors.OpError as error:
+            failure = locate(error, concrete)
+        else:
+            if not looped:
+                return Report([outputs], result_bytes=sum(map(len, outputs)))
+            return _from_log(tensors.decode_strings(outputs[0]), concrete)
+        finally:
+            stopper.call_ended()
+
+        lane.fence(owners)
+        self._restart_iterators([part.source for part in inputs if type(part) is Part])
+        report = _from_log(lane.read_log(number) if looped else [], concrete)
+        if len(report.results) == len(members):
+            return report
+        if stopper.tripped:
+            return report._replace(interrupted=True)
+        return report._replace(error=failure)
+
+    def _resolve(self, tensor: tf.Tensor | Part) -> tf.Tensor:
+        if type(tensor) is not Part:
+            return tensor
+        if isinstance(tensor.source, PerWorkerValues):
+            return self._store.replica(tensor.source).components()[tensor.position]
+        return resources.flat_tensors(tensor.source.get())[tensor.position]
+
+    def _restart_iterators(self, arguments: Sequence[Any]) -> None:
+        """An abort can leave an iterator at "End of sequence" for good, even an endless one."""
+        for argument in arguments:
+            if isinstance(argument, PerWorkerValues):
+                if self._store.replica(argument).holds_iterator():
+                    self._store.discard(argument)
+
+
+def _grace(seconds: float | None) -> float:
+    short = seconds is not None and seconds <= _SHORT_SECONDS
+    return _LEAST_GRACE + (2 * seconds if short and seconds else 0)
+
+
+def _from_log(log: list[bytes], concrete: Any) -> Report:
+    width = graphs.log_width(concrete)
+    results = [log[at : at + width] for at in range(0, len(log), width)]
+    return Report(results, result_bytes=sum(map(len, log)))

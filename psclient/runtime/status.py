@@ -1,0 +1,33 @@
+"""A snapshot of what the client is doing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """One worker.
+
+    Attributes:
+        address: Its "host:port".
+        state: `"live"`.
+    """
+
+    address: str
+    state: str
+
+
+@dataclass(frozen=True)
+class Status:
+    """What `Client.status` returns.
+
+    Attributes:
+        queued: Closures that await dispatch, including those that wait for an argument.
+        inflight: Closures in the calls that are running.
+        workers: Each worker, by task index.
+    """
+
+    queued: int
+    inflight: int
+    workers: dict[int, WorkerStatus]

@@ -1,0 +1,100 @@
+"""What psclient keeps about each concrete function, and finding it quickly."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from psclient.clusters.spec import Task
+from psclient.core.closure import Meter
+from psclient.runtime import _private, arguments, graphs, tensors
+from psclient.runtime.outputs import TracedOutputs
+
+_LOGGABLE = {tf.bool, tf.string, tf.bfloat16, tf.complex64, tf.complex128} | {
+    tf.as_dtype(f"{kind}{bits}")
+    for kind, sizes in {"int": (8, 16, 32, 64), "uint": (8, 16), "float": (16, 32, 64)}.items()
+    for bits in sizes
+}
+
+
+class Trace:
+    """The facts about one concrete function. It does not keep that function alive.
+
+    Attributes:
+        fusible: Whether its outputs can go through the log of a fused call.
+        seeded: Whether it has random ops with a fixed seed. Their state is in their kernels, so
+            all its calls must use one graph, or each graph would repeat the other's numbers.
+        tasks: The ps and client tasks that it places ops on by name, as `py_function` does.
+    """
+
+    def __init__(self, concrete: Any) -> None:
+        self.binder = arguments.Binder(concrete)
+        self.outputs = TracedOutputs(concrete)
+        self.meter = Meter()
+        self.fusible = all(tensor.dtype in _LOGGABLE for tensor in concrete.outputs)
+        graph = concrete.graph.as_graph_def()
+        nodes = [*graph.node, *itertools.chain(*(f.node_def for f in graph.library.function))]
+        self.seeded = any(
+            name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
+        )
+        placed = {tensors.task_of(node.device) for node in nodes if "/job:" in node.device}
+        self.tasks = {task for task in placed if task.job != "worker"}
+        self._wrappers: dict[Hashable, Any] = {}
+        self._lock = threading.Lock()
+
+    def wrapper(self, concrete: Any, owners: tuple[Task, ...], own: tuple[int, ...] | None) -> Any:
+        """The fused graph for members that differ in the inputs `own`; the lone one for `None`."""
+        with self._lock:
+            if (owners, own) not in self._wrappers:
+                self._wrappers[owners, own] = (
+                    graphs.lone(concrete, owners, self.outputs.portable)
+                    if own is None
+                    else graphs.fused(concrete, owners, own)
+                )
+            return self._wrappers[owners, own]
+
+
+class Tracer:
+    """Finds the trace for a call. Asking TensorFlow each time would cost more than a fused run."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self._strategy = strategy
+        self._lock = threading.RLock()
+        self._traces: weakref.WeakKeyDictionary[Any, Trace] = weakref.WeakKeyDictionary()
+        self._shortcuts: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]
+        self._shortcuts = weakref.WeakKeyDictionary()
+
+    def find(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Trace]:
+        """Returns the concrete function that `fn` runs for these arguments, and its trace."""
+        if isinstance(fn, _private.ConcreteFunction):
+            return fn, self._traces.get(fn) or self._trace(fn)
+        try:
+            key = None if _private.has_one_trace(fn) else arguments.key_of((args, kwargs))
+        except arguments.NoKey:
+            return self._ask_tensorflow(fn, args, kwargs)
+        shortcuts = self._shortcuts.get(fn) or self._shortcuts.setdefault(fn, {})
+        return shortcuts.get(key) or arguments.remember(
+            shortcuts, key, self._ask_tensorflow(fn, args, kwargs)
+        )
+
+    def _ask_tensorflow(
+        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Trace]:
+        if _private.has_one_trace(fn):
+            args, kwargs = (), {}
+        args = [arguments.specs_for_deferred(value) for value in args]
+        kwargs = {name: arguments.specs_for_deferred(value) for name, value in kwargs.items()}
+        with self._lock, _private.tracing_scope(self._strategy):
+            concrete = fn.get_concrete_function(*args, **kwargs)
+        return concrete, self._trace(concrete)
+
+    def _trace(self, concrete: Any) -> Trace:
+        with self._lock:
+            if concrete not in self._traces:
+                self._traces[concrete] = Trace(concrete)
+            return self._traces[concrete]

@@ -1,0 +1,112 @@
+"""Turning the arguments of `schedule` into a closure."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from psclient.core.closure import Closure
+from psclient.runtime import _private, tensors
+from psclient.runtime.arguments import Part
+from psclient.runtime.outputs import Outputs
+from psclient.runtime.resources import PerWorkerValues
+from psclient.runtime.traces import Trace, Tracer
+from psclient.runtime.values import RemoteValue, closure_of
+
+_TRACEABLE = (_private.Function, _private.ConcreteFunction)
+_OPAQUE = {dtype.as_datatype_enum for dtype in tensors.OPAQUE}
+_PLAIN_OUTPUTS = Outputs()
+
+
+class TracedWork(NamedTuple):
+    """A call of a concrete function.
+
+    Attributes:
+        inputs: An eager tensor or a `Part` for each input that it has not captured.
+        own: The positions in `inputs` that may differ among the members of a fused call.
+    """
+
+    concrete: Any
+    trace: Trace
+    inputs: list[Any]
+    own: tuple[int, ...]
+
+
+class PlainWork(NamedTuple):
+    """A call of a Python function, whose ops run on the worker one by one."""
+
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def check_call(fn: Any, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Returns `args` and `kwargs`, with `None` made empty."""
+    if not callable(fn):
+        raise ValueError(f"Expected a tf.function or another callable, not {fn!r}.")
+    if args is None:
+        args = ()
+    elif not isinstance(args, tuple | list):
+        raise ValueError(
+            f"args must be a tuple or a list, not {type(args).__name__}. For a single argument, "
+            "write args=(value,)."
+        )
+    if kwargs is None:
+        kwargs = {}
+    elif not isinstance(kwargs, Mapping):
+        raise ValueError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
+    return args, kwargs
+
+
+class ClosureMaker:
+    """Traces, checks and flattens at the call of `schedule`, so that mistakes raise there."""
+
+    def __init__(self, strategy: tf.distribute.Strategy, *, fuse: bool) -> None:
+        self._tracer = Tracer(strategy)
+        self._fuse = fuse
+        self._warned = False
+
+    def make(self, fn: Any, args: Any, kwargs: Any) -> tuple[Closure, Outputs]:
+        args, kwargs = check_call(fn, args, kwargs)
+        if not tf.executing_eagerly():
+            raise RuntimeError("schedule cannot be called inside a tf.function.")
+        if not isinstance(fn, _TRACEABLE):
+            return self._plain(fn, args, kwargs), _PLAIN_OUTPUTS
+
+        concrete, trace = self._tracer.find(fn, args, kwargs)
+        inputs = trace.binder.bind(fn, args, kwargs)
+        own, shared, sources, size = [], [], [], 0
+        for position, tensor in enumerate(inputs):
+            if type(tensor) is not Part:
+                if _private.tensor_type(tensor)[0] in _OPAQUE:
+                    shared.append((position, id(tensor)))
+                    continue
+                size += tensors.size_of(tensor)
+            elif isinstance(tensor.source, PerWorkerValues):
+                shared.append((position, tensor))
+                continue
+            else:
+                sources.append(closure_of(tensor.source))
+                if concrete.inputs[position].dtype in tensors.OPAQUE:
+                    shared.append((position, tensor))
+                    continue
+            own.append(position)
+        kin = (trace, *shared) if self._fuse and trace.fusible else None
+        work = TracedWork(concrete, trace, inputs, tuple(own))
+        return Closure(work, tuple(dict.fromkeys(sources)), trace.meter, kin, size), trace.outputs
+
+    def _plain(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Closure:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{fn!r} is not a tf.function, so its Python runs in the client, each of its ops "
+                "is a round trip to the worker, and it is never fused. Decorate it with "
+                "@tf.function to make it fast.",
+                stacklevel=4,
+            )
+        leaves = tf.nest.flatten((args, kwargs))
+        sources = [closure_of(leaf) for leaf in leaves if isinstance(leaf, RemoteValue)]
+        return Closure(PlainWork(fn, tuple(args), dict(kwargs)), tuple(dict.fromkeys(sources)))
