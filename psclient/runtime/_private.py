@@ -109,11 +109,48 @@ def spec_fits(spec: Any, constraint: Any) -> bool:
     return trace_type.from_value(spec).is_subtype_of(constraint)
 
 
-def call_op(concrete: Any, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Adds a call to the graph being traced. `inputs` includes what `concrete` captured."""
+def outputs_of(concrete: Any) -> list[tf.Tensor]:
+    """Without the intermediate tensors that taking its gradient adds to its graph's outputs."""
+    return concrete.outputs[: len(concrete.function_type.flat_outputs)]
+
+
+def graph_that_calls(concrete: Any) -> tf.Graph:
+    """A graph with one call of `concrete`, whose inputs include what that has captured."""
+    graph = func_graph.FuncGraph(concrete.graph.name)
+    with graph.as_default():
+        for parameter in concrete.inputs:
+            graph.inputs.append(tf.compat.v1.placeholder(parameter.dtype, parameter.shape))
+            copy_handle_data(parameter, graph.inputs[-1])
+        graph.outputs += concrete._inference_function.call_flat(*graph.inputs)
+    graph.control_outputs.append(graph.get_operations()[-1])
+    return graph
+
+
+def functions_of(graph: tf.Graph) -> dict[str, Any]:
+    """The functions that ops of `graph` refer to. Each has a `graph` and a `cached_definition`."""
+    return dict(graph._functions)
+
+
+def add_op(
+    kind: str,
+    name: str,
+    inputs: Sequence[tf.Tensor],
+    controls: Sequence[tf.Operation],
+    dtypes: Sequence[tf.DType],
+    attrs: Mapping[str, Any],
+    device: str,
+    functions: Sequence[Any],
+) -> tf.Operation:
+    """Adds an op of any kind to the graph that is being traced."""
     graph = tf.compat.v1.get_default_graph()
-    concrete._inference_function.call_flat(*inputs)
-    return graph.get_operations()[-1]
+    for function in functions:
+        graph._add_function_recursive(function)
+    with graph.control_dependencies(controls), graph.device(device or None):
+        return graph._create_op_internal(kind, list(inputs), dtypes, name=name, attrs=attrs)
+
+
+def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
+    op._update_input(position, tensor)
 
 
 def dataset_function(source: Any) -> Any:

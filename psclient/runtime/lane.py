@@ -21,7 +21,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from psclient.runtime import _private, graphs, tensors
+from psclient.runtime import _private, tensors
+from psclient.runtime.graphs import wrappers
 from psclient.runtime.wire import Link
 
 # Waiting for a lock ties up one of a server's few threads, so only one waits at a time.
@@ -54,7 +55,7 @@ class Lane:
         self._link.run("AssignVariableOp", operands, dtype=tf.int64)
 
     def trip(self, number: int) -> None:
-        operands = [self.wire, tensors.encode_int(graphs.trip_token(number))]
+        operands = [self.wire, tensors.encode_int(wrappers.trip_token(number))]
         self._link.run("QueueEnqueueV2", operands, Tcomponents=[tf.int64])
 
     def read_log(self, number: int) -> list[bytes]:
@@ -63,7 +64,7 @@ class Lane:
             "LookupTableExportV2", [self.log], Tkeys=tf.int64, Tvalues=tf.string
         )
         log = dict(zip(tensors.decode_array(keys), tensors.decode_strings(texts), strict=True))
-        if log.pop(graphs.LOG_OWNER_KEY, None) != b"%d" % number:
+        if log.pop(wrappers.LOG_OWNER_KEY, None) != b"%d" % number:
             return []  # it never got as far as clearing the log
         return [log[key] for key in range(len(log))]
 

@@ -38,7 +38,7 @@ class TracedOutputs(Outputs):
         super().__init__()
         self.spec = _private.specs_of(concrete.structured_outputs)
         self._type = concrete.function_type.output
-        self._dtypes = [tensor.dtype for tensor in concrete.outputs]
+        self.dtypes = [tensor.dtype for tensor in _private.outputs_of(concrete)]
         leaves = tf.nest.flatten(self.spec)
         self._dense = all(
             isinstance(leaf, tf.TensorSpec) and leaf.dtype not in tensors.OPAQUE for leaf in leaves
@@ -68,7 +68,7 @@ class TracedOutputs(Outputs):
             )
             if position in self._datasets
             else tensors.decode_tensor(result[position], dtype)
-            for position, dtype in enumerate(self._dtypes)
+            for position, dtype in enumerate(self.dtypes)
         ]
         return self._type.from_tensors(iter(flat))
 
@@ -76,6 +76,6 @@ class TracedOutputs(Outputs):
         if self._single:
             return tensors.decode_array(result[0])
         if self._dense:
-            arrays = [tensors.decode_array(result[i]) for i in range(len(self._dtypes))]
+            arrays = [tensors.decode_array(result[i]) for i in range(len(self.dtypes))]
             return tf.nest.pack_sequence_as(self.spec, arrays)
         return super().as_arrays(result)

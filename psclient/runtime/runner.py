@@ -12,10 +12,12 @@ from psclient.clusters.spec import Task
 from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
 from psclient.core.report import Report
-from psclient.runtime import _private, graphs, resources, tensors, values
+from psclient.runtime import _private, resources, tensors, values
 from psclient.runtime.arguments import Part
+from psclient.runtime.graphs.locate import locate
+from psclient.runtime.graphs.routing import place_of_device
+from psclient.runtime.graphs.wrappers import Layout
 from psclient.runtime.lane import Lane, Stopper
-from psclient.runtime.locate import locate
 from psclient.runtime.operands import Operands
 from psclient.runtime.resources import PerWorkerValues, Store
 from psclient.runtime.wire import Link, Operand
@@ -73,15 +75,15 @@ class RemoteRunner:
         concrete, trace, inputs, own = members[0]
         looped = len(members) > 1 or (trace.seeded and trace.fusible)
         # Captures are read now, since tables and the worker's index differ from worker to worker.
-        shared = [
-            self._resolve(tensor)
+        shared = {
+            position: self._resolve(tensor)
             for position, tensor in enumerate([*inputs, *concrete.captured_inputs])
             if not looped or position not in own
-        ]
-        tasks = trace.tasks | {tensors.task_of(t.device) for t in shared if t.dtype == tf.resource}
-        owner_tasks = tuple(sorted(tasks - {self._link.task}))
-        owners = [self._links[task] for task in owner_tasks]
-        wrapper = trace.wrapper(concrete, owner_tasks, own if looped else None)
+        }
+        homes = tuple(_home(shared.get(position)) for position in range(len(concrete.inputs)))
+        tasks = tuple(sorted(trace.tasks.union(filter(None, homes))))
+        wrapper = trace.wrapper(concrete, Layout(homes, tasks, own if looped else None))
+        owners = [self._links[task] for task in tasks]
 
         lane, number = self._lane, next(self._numbers)
         operands: list[Operand] = [
@@ -92,24 +94,24 @@ class RemoteRunner:
         if looped:
             rows = [tensors.encode(self._resolve(m.inputs[i])) for m in members for i in own]
             operands += lane.brake, lane.log, tensors.encode_strings(rows, (len(members), len(own)))
-        operands += map(self._operands.of, shared)
+        operands += map(self._operands.of, shared.values())
 
         stopper = Stopper(lane, number, _grace(trace.meter.seconds))
         scope.on_cancel(stopper.start)
         try:
-            _, *outputs = self._link.call(wrapper, operands)
+            _, *outputs = self._link.call(wrapper.function, operands)
         except tf.errors.OpError as error:
-            failure = locate(error, concrete)
+            failure = locate(error, concrete.graph.name, wrapper.sources)
         else:
             if not looped:
                 return Report([outputs], result_bytes=sum(map(len, outputs)))
-            return _from_log(tensors.decode_strings(outputs[0]), concrete)
+            return _from_log(tensors.decode_strings(outputs[0]), wrapper.log_width)
         finally:
             stopper.call_ended()
 
         lane.fence(owners)
         self._restart_iterators([part.source for part in inputs if type(part) is Part])
-        report = _from_log(lane.read_log(number) if looped else [], concrete)
+        report = _from_log(lane.read_log(number) if looped else [], wrapper.log_width)
         if len(report.results) == len(members):
             return report
         if stopper.tripped:
@@ -131,12 +133,16 @@ class RemoteRunner:
                     self._store.discard(argument)
 
 
+def _home(tensor: tf.Tensor | None) -> Task | None:
+    is_resource = tensor is not None and tensor.dtype == tf.resource
+    return place_of_device(tensor.device) if is_resource else None
+
+
 def _grace(seconds: float | None) -> float:
     short = seconds is not None and seconds <= _SHORT_SECONDS
     return _LEAST_GRACE + (2 * seconds if short and seconds else 0)
 
 
-def _from_log(log: list[bytes], concrete: Any) -> Report:
-    width = graphs.log_width(concrete)
+def _from_log(log: list[bytes], width: int) -> Report:
     results = [log[at : at + width] for at in range(0, len(log), width)]
     return Report(results, result_bytes=sum(map(len, log)))

@@ -16,6 +16,12 @@ from psclient.runtime import _private, protobuf
 CLIENT = Task("chief", 0)
 # These stand for objects in one process, so their bytes cannot simply be copied about.
 OPAQUE = (tf.resource, tf.variant)
+# The types for which a graph can turn a tensor into a string and back.
+SERIALIZABLE = frozenset(
+    {tf.bool, tf.string, tf.complex64, tf.complex128}
+    | {tf.bfloat16, tf.float16, tf.float32, tf.float64}
+    | {tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16}
+)
 
 _STRING = tf.string.as_datatype_enum
 

@@ -10,16 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
 from psclient.core.closure import Meter
-from psclient.runtime import _private, arguments, graphs, tensors
+from psclient.runtime import _private, arguments, tensors
+from psclient.runtime.graphs.dataflow import Dataflow
+from psclient.runtime.graphs.routing import place_of_device
+from psclient.runtime.graphs.wrappers import Layout, Wrapper
 from psclient.runtime.outputs import TracedOutputs
-
-_LOGGABLE = {tf.bool, tf.string, tf.bfloat16, tf.complex64, tf.complex128} | {
-    tf.as_dtype(f"{kind}{bits}")
-    for kind, sizes in {"int": (8, 16, 32, 64), "uint": (8, 16), "float": (16, 32, 64)}.items()
-    for bits in sizes
-}
 
 
 class Trace:
@@ -36,27 +32,23 @@ class Trace:
         self.binder = arguments.Binder(concrete)
         self.outputs = TracedOutputs(concrete)
         self.meter = Meter()
-        self.fusible = all(tensor.dtype in _LOGGABLE for tensor in concrete.outputs)
+        self.fusible = tensors.SERIALIZABLE.issuperset(self.outputs.dtypes)
         graph = concrete.graph.as_graph_def()
         nodes = [*graph.node, *itertools.chain(*(f.node_def for f in graph.library.function))]
         self.seeded = any(
             name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
         )
-        placed = {tensors.task_of(node.device) for node in nodes if "/job:" in node.device}
-        self.tasks = {task for task in placed if task.job != "worker"}
-        self._wrappers: dict[Hashable, Any] = {}
+        self.tasks = {task for node in nodes if (task := place_of_device(node.device))}
+        self._flow: Dataflow | None = None
+        self._wrappers: dict[Layout, Wrapper] = {}
         self._lock = threading.Lock()
 
-    def wrapper(self, concrete: Any, owners: tuple[Task, ...], own: tuple[int, ...] | None) -> Any:
-        """The fused graph for members that differ in the inputs `own`; the lone one for `None`."""
+    def wrapper(self, concrete: Any, layout: Layout) -> Wrapper:
         with self._lock:
-            if (owners, own) not in self._wrappers:
-                self._wrappers[owners, own] = (
-                    graphs.lone(concrete, owners, self.outputs.portable)
-                    if own is None
-                    else graphs.fused(concrete, owners, own)
-                )
-            return self._wrappers[owners, own]
+            if layout not in self._wrappers:
+                self._flow = self._flow or Dataflow.of(concrete)
+                self._wrappers[layout] = Wrapper(self._flow, layout, self.outputs.portable)
+            return self._wrappers[layout]
 
 
 class Tracer:

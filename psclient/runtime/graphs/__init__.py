@@ -1,0 +1,1 @@
+"""From a user's traced function to the graph that a worker runs."""

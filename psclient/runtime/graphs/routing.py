@@ -1,0 +1,105 @@
+"""Works out which task runs each node, and which transfers can travel together.
+
+TensorFlow makes one round trip for every tensor or ordering that passes between two tasks, and
+round trips are most of the cost of a step. A node's *stage* is the greatest number of such hops on
+any path to it. What one task makes in one stage depends on nothing of a later stage, so all of it
+that another task needs can go as one parcel, with no risk of a cycle.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from psclient.clusters.spec import Task
+from psclient.runtime import tensors
+from psclient.runtime.graphs.dataflow import Dataflow, Node, Value
+
+Place = Task | None
+"""A ps task or the client, or `None` for whichever worker runs the graph."""
+
+# A larger tensor goes by itself: copying it into a parcel would cost more than its own round trip.
+_PARCEL_ITEM_BYTES = 1 << 18
+
+
+@dataclass
+class Parcel:
+    """Tensors, and the news that some nodes have run, going from one place to another."""
+
+    origin: Place
+    destination: Place
+    values: dict[Value, None] = field(default_factory=dict)
+    news: dict[Node, None] = field(default_factory=dict)
+
+
+class Routes:
+    """The plan for one dataflow whose resource inputs live at `homes`.
+
+    Attributes:
+        place: Where each node runs. TensorFlow decides that, so a wrong guess only costs speed.
+        stages: For each stage, its nodes in order and the parcels that leave after them.
+    """
+
+    def __init__(self, flow: Dataflow, homes: Sequence[Place]) -> None:
+        nodes = flow.nodes()
+        self.place: dict[Node, Place] = dict(zip(flow.parameters, homes, strict=True))
+        stage: dict[Node, int] = {}
+        by_stage: defaultdict[int, list[Node]] = defaultdict(list)
+        parcels: defaultdict[int, dict[tuple[Place, Place], Parcel]] = defaultdict(dict)
+
+        def parcel(sender: Node, destination: Place) -> Parcel:
+            route = self.place[sender], destination
+            return parcels[stage[sender]].setdefault(route, Parcel(*route))
+
+        # A parcel waits for all that it holds. If one of those can block, that may be a deadlock.
+        bundle = not any(node.kind == "MutexLock" or "Dequeue" in node.kind for node in nodes)
+        for node in nodes:
+            if node.kind == "Parameter":
+                stage[node] = 0
+                continue
+            here = self.place[node] = self._place_of(node)
+            stage[node] = max(
+                (stage[n] + (self.place[n] != here) for n in node.before if not _anywhere(n)),
+                default=0,
+            )
+            by_stage[stage[node]].append(node)
+            for value in node.inputs if bundle else ():
+                if self._crosses(value.node, here) and _fits_parcel(value.spec):
+                    parcel(value.node, here).values[value] = None
+            for control in node.controls if bundle else ():
+                if self._crosses(control, here):
+                    parcel(control, here).news[control] = None
+        self.stages = [
+            (by_stage[number], list(parcels[number].values()))
+            for number in range(stage[flow.end] + 1)
+        ]
+
+    def _crosses(self, node: Node, destination: Place) -> bool:
+        return not _anywhere(node) and self.place[node] != destination
+
+    def _place_of(self, node: Node) -> Place:
+        if node.functions:
+            return None  # its body's ops are placed one by one
+        for value in node.inputs:
+            if value.spec.dtype == tf.resource:
+                return self.place[value.node]
+        return place_of_device(node.device)
+
+
+def place_of_device(device: str) -> Place:
+    task = tensors.task_of(device) if "/job:" in device else None
+    return None if task is None or task.job == "worker" else task
+
+
+def _anywhere(node: Node) -> bool:
+    """Constants are made afresh in each place that needs them."""
+    return node.given and node.kind == "Const"
+
+
+def _fits_parcel(spec: tf.TensorSpec) -> bool:
+    if spec.dtype not in tensors.SERIALIZABLE:
+        return False
+    return (spec.shape.num_elements() or 0) * spec.dtype.size <= _PARCEL_ITEM_BYTES

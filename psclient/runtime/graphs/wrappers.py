@@ -1,0 +1,155 @@
+"""The graphs that wrap a user's function, so that it can be fused and reliably stopped.
+
+`lane.py` owns the resources that these graphs take, and explains each. They are traced with
+`wrap_function`, which adds no control edges: every ordering here is spelled out, and what is not
+ordered runs side by side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from psclient.clusters.spec import Task
+from psclient.core.fusion import CALL_SECONDS
+from psclient.runtime.graphs.dataflow import Dataflow
+from psclient.runtime.graphs.emit import Emitter, at, parse
+from psclient.runtime.graphs.loop import Loop
+from psclient.runtime.graphs.routing import Place, Routes
+
+LOG_OWNER_KEY = -1
+"""Under this key the log holds the number of the call that wrote it."""
+
+# A call that overruns its estimate this far stops, and leaves its other members to any worker.
+_OVERRUN_SECONDS = 4 * CALL_SECONDS
+_HANDLE = tf.TensorSpec([], tf.resource)
+_ops = tf.raw_ops
+
+
+class Layout(NamedTuple):
+    """What a wrapper depends on, besides the function.
+
+    Attributes:
+        homes: Where each input lives, if it is a resource.
+        owners: The tasks that the call uses, other than its worker.
+        own: The inputs that differ among the members of a fused call. `None` for a lone closure.
+    """
+
+    homes: tuple[Place, ...]
+    owners: tuple[Task, ...]
+    own: tuple[int, ...] | None
+
+
+class Wrapper:
+    """A function for workers, which takes the call's number, the tripwire and a lock on each owner.
+
+    For a lone closure, all of the closure's inputs follow, and it returns the closure's outputs,
+    passed through `portable`.
+
+    For a fused call there follow the brake, the log, a row of serialized tensors for each member,
+    and the inputs that all share. It returns the log: `log_width` strings for each member that ran.
+
+    Attributes:
+        function: The concrete function. Its first output, before those above, is the number.
+        sources: The user's op behind each of its nodes, by name.
+    """
+
+    def __init__(self, flow: Dataflow, layout: Layout, portable: Callable[[Any], Any]) -> None:
+        self._flow = flow
+        self._layout = layout
+        self._portable = portable
+        self.log_width = max(1, len(flow.outputs))  # an empty string counts a member with none
+        self.sources: dict[str, tf.Operation] = {}
+        own = layout.own
+        specs = [tf.TensorSpec([], tf.int64), _HANDLE, *[_HANDLE for _ in layout.owners]]
+        if own is not None:
+            specs += [_HANDLE, _HANDLE, tf.TensorSpec([None, len(own)], tf.string)]
+        specs += [p.specs[0] for i, p in enumerate(flow.parameters) if i not in (own or ())]
+        self.function = tf.compat.v1.wrap_function(self._guarded, specs, name="psclient")
+
+    def _guarded(self, number: tf.Tensor, wire: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+        """Does the work beside the tripwire, holding the locks."""
+        owners = self._layout.owners
+        held = {}
+        for owner, mutex in zip(owners, rest, strict=False):
+            with at(owner):
+                held[owner] = _ops.MutexLock(mutex=mutex)
+        # On the worker, so that a part which reaches its task after the fence never gets going.
+        with at(None), tf.control_dependencies(list(held.values())):
+            begun = tf.identity(number)
+        work = self._once if self._layout.own is None else self._repeatedly
+        last, outputs = work(begun, *rest[len(owners) :])
+
+        all_clear = trip_token(number) - 1
+        with tf.control_dependencies([last, *outputs]):
+            ends = [_ops.QueueEnqueueV2(handle=wire, components=[all_clear])]
+        for owner, lock in held.items():
+            with at(owner), tf.control_dependencies(ends[:1]):
+                ends.append(_ops.ConsumeMutexLock(mutex_lock=lock))
+        with at(None), tf.control_dependencies([*ends, _tripwire(wire, all_clear)]):
+            return [tf.identity(tensor) for tensor in (number, *outputs)]
+
+    def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:
+        closure = self._emit(inputs, lambda place: number.op)
+        return closure.end, self._portable(closure.outputs)
+
+    def _repeatedly(
+        self, number: tf.Tensor, brake: tf.Tensor, log: tf.Tensor, rows: tf.Tensor, *shared: Any
+    ) -> tuple[tf.Operation, list[tf.Tensor]]:
+        owner = tf.constant([LOG_OWNER_KEY], tf.int64), tf.strings.as_string(number)[None]
+        cleared = _ops.LookupTableImportV2(table_handle=log, keys=owner[0], values=owner[1])
+        with tf.control_dependencies([cleared]):
+            first, last_start = tf.constant(0, tf.int64), tf.timestamp() + _OVERRUN_SECONDS
+        count = tf.shape(rows, tf.int64)[0]
+
+        loop = Loop(first)
+        number, brake, count, last_start = map(loop.enter, (number, brake, count, last_start))
+        with tf.control_dependencies([loop.counter]):
+            braked = _ops.ReadVariableOp(resource=brake, dtype=tf.int64) >= number
+            in_time = tf.equal(loop.counter, 0) | (tf.timestamp() < last_start)
+            loop.proceed_if((loop.counter < count) & in_time & ~braked)
+
+        inputs = self._inputs_of_member(loop, loop.enter(rows), [loop.enter(t) for t in shared])
+        member = self._emit(inputs, loop.start)
+        log_in_loop = loop.enter(log)
+        # After its end and not just its outputs, which can be ready before its writes are done.
+        with tf.control_dependencies([member.end]):
+            texts = tf.stack([tf.io.serialize_tensor(t) for t in member.outputs] or [""])
+            keys = loop.index * self.log_width + tf.constant([*range(self.log_width)], tf.int64)
+            logged = _ops.LookupTableInsertV2(table_handle=log_in_loop, keys=keys, values=texts)
+        ran = loop.repeat_after(logged)
+
+        keys = tf.range(ran * self.log_width)
+        return ran.op, [_ops.LookupTableFindV2(table_handle=log, keys=keys, default_value="")]
+
+    def _inputs_of_member(self, loop: Loop, rows: tf.Tensor, shared: list[Any]) -> list[tf.Tensor]:
+        own = self._layout.own or ()
+        inputs = list(shared)
+        with tf.control_dependencies([loop.index]):
+            texts = tf.unstack(tf.gather(rows, loop.index), len(own)) if own else []
+            for position, text in zip(own, texts, strict=True):
+                inputs.insert(position, parse(text, self._flow.parameters[position].specs[0]))
+        return inputs
+
+    def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Place], Any]) -> Emitter:
+        closure = Emitter(self._flow, Routes(self._flow, self._layout.homes), inputs, start)
+        self.sources = closure.sources
+        return closure
+
+
+def trip_token(number: int) -> int:
+    """Aborts call `number` when it is put on the tripwire. One less lets that call end."""
+    return 2 * number + 1
+
+
+def _tripwire(wire: tf.Tensor, all_clear: tf.Tensor) -> tf.Operation:
+    def next_token(_: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.reshape(_ops.QueueDequeueV2(handle=wire, component_types=[tf.int64])[0], [])]
+
+    # Smaller tokens were meant for earlier calls, which ended before they arrived.
+    (token,) = tf.while_loop(
+        lambda token: token < all_clear, next_token, [all_clear - 1], parallel_iterations=1
+    )
+    return _ops.Assert(condition=tf.equal(token, all_clear), data=["Cancelled by psclient."])
