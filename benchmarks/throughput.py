@@ -29,4 +29,4 @@ def run(only: str) -> Iterator[Row]:
                     *(functools.partial(c, rate, *case) for c in (stock, ours))
                 )
                 detail = f"{mine:,.0f} against {theirs:,.0f} a second"
-                yield Row(title, mine / theirs, "×", detail, at_least=target)  # type: ignore[arg-type]
+                yield Row(title, mine / theirs, "×", detail, at_least=target)

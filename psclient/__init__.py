@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from psclient.errors import ClusterUnavailableError as ClusterUnavailableError
     from psclient.errors import FunctionRetryableError as FunctionRetryableError
     from psclient.errors import InputError as InputError
+    from psclient.errors import ParameterServerFailureError as ParameterServerFailureError
+    from psclient.errors import WorkerLostError as WorkerLostError
+    from psclient.runtime.checkpoints import Checkpointer as Checkpointer
     from psclient.runtime.resources import PerWorkerValues as PerWorkerValues
     from psclient.runtime.status import Status as Status
     from psclient.runtime.values import RemoteValue as RemoteValue
@@ -22,15 +25,18 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that the core and the clusters import without TensorFlow.
 _HOMES = {
+    "Checkpointer": "runtime.checkpoints",
     "Client": "client",
     "ClusterUnavailableError": "errors",
     "FunctionRetryableError": "errors",
     "InputError": "errors",
     "LocalCluster": "clusters.local",
     "ParameterServerClient": "client",
+    "ParameterServerFailureError": "errors",
     "PerWorkerValues": "runtime.resources",
     "RemoteValue": "runtime.values",
     "Status": "runtime.status",
+    "WorkerLostError": "errors",
     "as_completed": "runtime.waiting",
     "wait": "runtime.waiting",
 }

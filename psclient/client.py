@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import datetime
 import numbers
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from psclient.clusters.local import LocalCluster
-from psclient.clusters.spec import read_tf_config
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.errors import FunctionRetryableError
-from psclient.runtime import _private, connection, resources, values, work
+from psclient.errors import FunctionRetryableError, ParameterServerFailureError
+from psclient.runtime import _private, recovery, resources, targets, values, work
+from psclient.runtime.autosave import Checkpoints
+from psclient.runtime.checkpoints import Checkpointer
 from psclient.runtime.datasets import PerWorkerDataset
 from psclient.runtime.membership import Membership
 from psclient.runtime.resources import PerWorkerValues
-from psclient.runtime.status import Status
+from psclient.runtime.status import Status, WorkerStatus
+from psclient.runtime.steward import Steward
 from psclient.runtime.values import RemoteValue
 
 _CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
@@ -43,7 +46,12 @@ class Client(_private.CoordinatorHooks):
             `tf.distribute.experimental.partitioners`.
         fuse: Whether a worker may run several queued closures in one remote call.
         max_queued: How many closures may await dispatch before `schedule` blocks.
-        connect_timeout: Seconds to wait for the servers to answer.
+        max_attempts: A closure that has lost this many workers fails with `WorkerLostError`.
+        min_workers: How many workers must be live, at the start and later.
+        connect_timeout: Seconds to wait for servers to answer: at the start, in `add_worker` and
+            in `recover`.
+        worker_timeout: Seconds with fewer than `min_workers`, after which closures fail with
+            `ClusterUnavailableError`.
     """
 
     _live: Client | None = None
@@ -64,7 +72,10 @@ class Client(_private.CoordinatorHooks):
         variable_partitioner: Callable[..., Sequence[int]] | None = None,
         fuse: bool = True,
         max_queued: int = 65_536,
+        max_attempts: int = 4,
+        min_workers: int = 1,
         connect_timeout: float = 120.0,
+        worker_timeout: float = 600.0,
     ) -> None:
         if self is Client._live:
             return
@@ -74,26 +85,47 @@ class Client(_private.CoordinatorHooks):
             raise ValueError(
                 f"variable_partitioner must be callable, not {variable_partitioner!r}."
             )
-        _check_positive("max_queued", max_queued, numbers.Integral)
-        _check_positive("connect_timeout", connect_timeout, numbers.Real)
+        _check_positive(
+            numbers.Integral,
+            max_queued=max_queued,
+            max_attempts=max_attempts,
+            min_workers=min_workers,
+        )
+        _check_positive(
+            numbers.Real, connect_timeout=connect_timeout, worker_timeout=worker_timeout
+        )
 
         with Client._lifecycle, contextlib.ExitStack() as cleanup:
             if Client._live:
                 raise RuntimeError("Another client is live in this process. Close that one first.")
-            target = strategy if target is None else target
-            if target is None:
-                target = _configured_spec() or cleanup.enter_context(LocalCluster())
-            self._strategy = _strategy_for(target, variable_partitioner, connect_timeout)
-            manager = CancellationManager()
-            self._queue = CoordinatedClosureQueue(manager, max_queued, FunctionRetryableError)
-            self._closures = work.ClosureMaker(self._strategy, fuse=fuse)
-            self._members = Membership(self._queue, manager)
-            cleanup.callback(self._members.close)
-            cleanup.callback(self._queue.close, _CLOSING_PATIENCE)
-            Client._live = self
-            cleanup.callback(setattr, Client, "_live", None)
+            where = targets.resolve(strategy if target is None else target, cleanup)
+            self._strategy = where.connect(variable_partitioner, min_workers, connect_timeout)
+            self._connect_timeout = connect_timeout
             self._closed = False
+            self._closures = work.ClosureMaker(self._strategy, fuse=fuse)
+            manager = CancellationManager()
+            self._queue = queue = CoordinatedClosureQueue(
+                manager, max_queued, FunctionRetryableError, max_attempts
+            )
+            self._members = Membership(queue, manager)
+            self._checkpoints = Checkpoints(queue, self._members)
+            cleanup.callback(self._members.close)
+            cleanup.callback(self._checkpoints.close)
+            cleanup.callback(queue.close, _CLOSING_PATIENCE)
+            self._members.start(where.spec)
+            self._steward = Steward(
+                self._members,
+                queue,
+                where.spec,
+                where.lookup,
+                min_workers=min_workers,
+                connect_timeout=connect_timeout,
+                worker_timeout=worker_timeout,
+            )
             _private.attach(self._strategy, self)
+            cleanup.callback(where.follow(self._steward.follow, self.close))
+            cleanup.callback(setattr, Client, "_live", None)
+            Client._live = self
             atexit.register(self.close)
             self._cleanup = cleanup.pop_all()
 
@@ -122,13 +154,14 @@ class Client(_private.CoordinatorHooks):
             The pending error of an earlier closure, once nothing is running. `fn` is then not
             queued, and the error is cleared.
         """
-        self._check_open()
+        self._check_usable()
         closure, outputs = self._closures.make(fn, args, kwargs)
         self._queue.put(closure)
         return RemoteValue(closure, outputs)
 
     def join(self, timeout: float | None = None) -> None:
-        """Waits for every closure that was scheduled before this call, and for its callbacks.
+        """Waits for every closure that was scheduled before this call, its callbacks, and any
+        checkpoint that it made due.
 
         Raises:
             The first error of any closure, once none of them is running. That clears it.
@@ -137,6 +170,8 @@ class Client(_private.CoordinatorHooks):
         """
         deadline = Deadline(timeout)
         self._queue.wait(timeout)
+        if self._checkpoints.catch_up(deadline):
+            self._queue.done()  # raises the error of a save that failed
         values.CALLBACKS.flush(deadline.remaining())
 
     def done(self) -> bool:
@@ -183,10 +218,74 @@ class Client(_private.CoordinatorHooks):
 
         return PerWorkerValues(self._members.resources, build)
 
+    def add_worker(self, address: str) -> int:
+        """Admits the worker at `address` ("host:port"), and returns its task index.
+
+        That is the index that its server was started with. If it belongs to a lost worker, this
+        tells the client where that worker is now.
+        """
+        self._check_open()
+        return self._steward.add_worker(address)
+
+    def remove_worker(self, index: int, *, drain: bool = True) -> None:
+        """Gives a worker nothing more, and returns when its server can be stopped.
+
+        Args:
+            index: Its task index.
+            drain: Whether to let its current call finish. If not, that call is stopped, and its
+                unfinished closures run elsewhere.
+        """
+        self._check_open()
+        self._steward.remove_worker(index, drain=drain)
+
+    def checkpoint(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int | datetime.timedelta | None = None,
+        keep: int | None = 3,
+        options: tf.train.CheckpointOptions | None = None,
+        **trackables: Any,
+    ) -> Checkpointer:
+        """Sets up checkpoints of `trackables`, which `recover` restores after a ps has failed.
+
+        It neither saves nor restores yet. A second call for a directory replaces the first.
+
+        Args:
+            directory: Where to keep them. If a ps cannot see it, data passes through the client.
+            every: Save by itself after this many closures, or this often.
+            keep: How many of the newest to keep. `None` keeps all.
+            options: Passed to TensorFlow for each save and restore.
+            **trackables: Variables, models and optimizers, as for `tf.train.Checkpoint`.
+        """
+        self._check_open()
+        return self._checkpoints.add(directory, every, keep, options, trackables)
+
+    def recover(self, timeout: float | None = None) -> None:
+        """Waits for a failed ps to be back, and restores the newest checkpoint in place.
+
+        Variables, traced functions, datasets and tables go on working. Per-worker resources are
+        rebuilt, so iterators start again.
+
+        Raises:
+            ParameterServerFailureError: A ps lost its variables and there is no checkpoint; or,
+                with no `timeout`, it was not back within `connect_timeout`.
+            TimeoutError: It was not back within `timeout` seconds.
+        """
+        self._check_open()
+        seconds = self._connect_timeout if timeout is None else timeout
+        try:
+            recovery.recover(self._members, self._queue, self._checkpoints.all, Deadline(seconds))
+        except recovery.NotBack as reason:
+            kind = ParameterServerFailureError if timeout is None else TimeoutError
+            raise kind(f"Cannot recover after {seconds} s: {reason}.") from None
+
     def status(self) -> Status:
         """A snapshot of the queue and the workers."""
         self._check_open()
-        return Status(*self._queue.counts(), self._members.workers())
+        members = self._members.of_job("worker")
+        workers = {m.task.index: WorkerStatus(m.address, m.state) for m in members}
+        return Status(*self._queue.counts(), workers)
 
     def close(self) -> None:
         """Cancels every closure, and frees the workers' resources. It may be called again.
@@ -209,6 +308,12 @@ class Client(_private.CoordinatorHooks):
         finally:
             self.close()
 
+    def _check_usable(self) -> None:
+        self._check_open()
+        if self._members.ps_failure or self._members.shortage:
+            self._queue.done()  # if the same error is pending, this is its one raising
+            self._members.check()
+
     def _check_open(self) -> None:
         if self._closed:
             raise closed_error()
@@ -217,25 +322,8 @@ class Client(_private.CoordinatorHooks):
 ParameterServerClient = Client
 
 
-def _configured_spec() -> Any:
-    configured = read_tf_config()
-    if not configured:
-        return None
-    spec, task = configured
-    connection.check_role(task.job if task else None)
-    return spec
-
-
-def _strategy_for(target: Any, partitioner: Any, timeout: float) -> tf.distribute.Strategy:
-    if not isinstance(target, tf.distribute.ParameterServerStrategy):
-        return connection.connect(connection.spec_of(target), partitioner, timeout)
-    if partitioner is not None:
-        raise ValueError("Give variable_partitioner to the strategy's own constructor.")
-    connection.check_connected(target)
-    return target
-
-
-def _check_positive(name: str, value: Any, kind: type) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind) or not value > 0:
-        noun = "whole number" if kind is numbers.Integral else "number"
-        raise ValueError(f"{name} must be a {noun} above 0, not {value!r}.")
+def _check_positive(kind: type, **options: Any) -> None:
+    for name, value in options.items():
+        if isinstance(value, bool) or not isinstance(value, kind) or not value > 0:  # type: ignore[operator]
+            noun = "whole number" if kind is numbers.Integral else "number"
+            raise ValueError(f"{name} must be a {noun} above 0, not {value!r}.")

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from psclient.core.errors import InputError
+from psclient.core.errors import InputError, WorkerLostError
 
-__all__ = ["ClusterUnavailableError", "FunctionRetryableError", "InputError"]
+__all__ = [
+    "ClusterUnavailableError",
+    "FunctionRetryableError",
+    "InputError",
+    "ParameterServerFailureError",
+    "WorkerLostError",
+]
 
 
 class FunctionRetryableError(tf.errors.CancelledError):
@@ -21,6 +27,16 @@ class FunctionRetryableError(tf.errors.CancelledError):
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
+
+
+class ParameterServerFailureError(tf.errors.UnavailableError):
+    """A ps task died, froze or restarted. The message names it. See `Client.recover`."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(None, None, message)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.message,)
 
 
 class ClusterUnavailableError(RuntimeError):

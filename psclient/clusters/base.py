@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+from collections.abc import Callable
 from typing import TypeVar
 
 from psclient.clusters.spec import Spec
@@ -13,10 +15,17 @@ _Self = TypeVar("_Self", bound="Cluster")
 class Cluster(abc.ABC):
     """Servers that psclient has started. Leaving `with` ends them."""
 
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[Spec], object]] = []
+
     @property
     @abc.abstractmethod
     def spec(self) -> Spec:
         """The address of each task, as `{job: {index: "host:port"}}`."""
+
+    @abc.abstractmethod
+    def scale(self, workers: int) -> None:
+        """Starts or stops workers until there are `workers`. A client drains them first."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -27,3 +36,21 @@ class Cluster(abc.ABC):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _announce(self, spec: Spec) -> None:
+        for listener in self._listeners[::-1]:
+            listener(spec)
+
+
+def subscribe(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:
+    """Tells `listener` each new spec: after tasks have started, and before they are stopped.
+
+    The spec is empty when the cluster closes. Returns a function that ends the subscription.
+    """
+
+    def unsubscribe() -> None:
+        with contextlib.suppress(ValueError):
+            cluster._listeners.remove(listener)
+
+    cluster._listeners.append(listener)
+    return unsubscribe

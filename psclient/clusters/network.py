@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import socket
+from collections.abc import Sequence
+from typing import Any
 
 import psutil
 
@@ -28,6 +31,27 @@ def confine_to_loopback(port: int) -> None:
         if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
             with socket.socket(fileno=os.dup(connection.fd)) as listener:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def sever(address: str) -> None:
+    """Shuts this process's connections to `address`, which fails the calls that wait on them."""
+    with contextlib.suppress(OSError):  # a name that no longer resolves
+        found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+        peers = {_endpoint(peer) for *_, peer in found}
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.raddr and _endpoint(connection.raddr) in peers:
+                _shut_if_connected(connection.fd, peers)
+
+
+def _shut_if_connected(descriptor: int, peers: set[tuple[str, int]]) -> None:
+    # The descriptor may have been closed, and its number reused, since it was listed.
+    with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET6, 0) as duplicate:
+        if _endpoint(duplicate.getpeername()) in peers:
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+
+def _endpoint(peer: Sequence[Any]) -> tuple[str, int]:
+    return str(peer[0]).removeprefix("::ffff:"), peer[1]
 
 
 def host_towards(address: str) -> str:

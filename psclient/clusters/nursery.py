@@ -6,6 +6,7 @@ most of its memory. It ends them all when its owner goes away, however that happ
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -27,23 +28,35 @@ _PORT_TRIES = 3
 class Nursery:
     """Obeys the commands that arrive on `line`: a method's name, and its arguments."""
 
-    def __init__(self, line: Connection, owner: int) -> None:
+    def __init__(self, line: Connection, owner: int, restart: bool) -> None:
         self._line = line
         self._owner = owner
+        self._restart = restart
         self._addresses: dict[Task, str] = {}
-        self._pids: dict[Task, int] = {}
+        self._pids: dict[Task, int] = {}  # of those that are running
 
     def serve(self) -> None:
         try:
             # The line alone would not do: a process forked from the owner keeps it open.
             while os.getppid() == self._owner:
-                if self._line.poll(_POLL_SECONDS):
+                asked = self._line.poll(_POLL_SECONDS)
+                self._tend()
+                if asked:
                     self._answer(*self._line.recv())
         except (EOFError, ConnectionError):
             pass
         finally:
-            for task in list(self._pids):
+            for task in list(self._addresses):
                 self.stop(task)
+
+    def _tend(self) -> None:
+        """Buries the servers that have died, and restarts them if that is wanted."""
+        for task, pid in list(self._pids.items()):
+            if os.waitpid(pid, os.WNOHANG)[0]:
+                del self._pids[task]
+        for task in self._addresses.keys() - self._pids if self._restart else ():
+            with contextlib.suppress(RuntimeError):  # the next round tries again
+                self.start(task)
 
     def _answer(self, ticket: int, command: str, *args: object) -> None:
         try:
@@ -52,22 +65,30 @@ class Nursery:
             reply = error
         self._line.send((ticket, reply))
 
-    def start(self, task: Task) -> str:
-        """Starts a task, and returns its address once it is serving."""
+    def start(self, task: Task) -> None:
+        """Returns once the task is serving: at its old address, if it has one that is free."""
+        if task in self._pids:
+            return
+        address = self._addresses.get(task)
         for _ in range(_PORT_TRIES):  # somebody else may take a port between picking and binding
-            address = f"127.0.0.1:{portpicker.pick_unused_port()}"
-            problem = self._fork(task, address)
+            problem = self._fork(task, address or f"127.0.0.1:{portpicker.pick_unused_port()}")
             if not problem:
-                return address
+                return
+            address = None
         raise RuntimeError(f"{task} did not start: {problem}")
 
     def stop(self, task: Task) -> None:
         del self._addresses[task]
-        pid = self._pids.pop(task)
-        os.kill(pid, signal.SIGKILL)  # a server holds nothing to save, and may be frozen
-        os.waitpid(pid, 0)
+        if pid := self._pids.pop(task, None):
+            os.kill(pid, signal.SIGKILL)  # a server holds nothing to save, and may be frozen
+            os.waitpid(pid, 0)
+
+    def addresses(self) -> dict[Task, str]:
+        return self._addresses
 
     def pid(self, task: Task) -> int:
+        if task not in self._pids:
+            raise RuntimeError(f"{task} has died, and has not been restarted.")
         return self._pids[task]
 
     def _fork(self, task: Task, address: str) -> str | None:
@@ -107,5 +128,6 @@ def _be_server(task: Task, address: str, nursery: int, verdict: Connection) -> N
 
 
 if __name__ == "__main__":
-    Nursery(Connection(int(sys.argv[1])), owner=int(sys.argv[2])).serve()
+    descriptor, owner, restart = map(int, sys.argv[1:])
+    Nursery(Connection(descriptor), owner, bool(restart)).serve()
     os._exit(0)  # unloading TensorFlow takes most of a second, and `close` waits for it

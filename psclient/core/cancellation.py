@@ -49,7 +49,8 @@ class CancellationManager:
         finally:
             del self._scopes[scope]
 
-    def start_cancel(self) -> None:
-        """Cancels the attempts now in progress, and returns without waiting for them."""
-        for scope in self._scopes.copy():
-            scope.cancel()
+    def start_cancel(self, worker: int | None = None) -> None:
+        """Cancels the attempts now in progress, or one worker's. It does not wait for them."""
+        for scope, owner in self._scopes.copy().items():
+            if worker in (None, owner):
+                scope.cancel()

@@ -43,6 +43,7 @@ class Closure(Outcome):
         "doom",
         "inputs",
         "kin",
+        "losses",
         "meter",
         "missing",
         "number",
@@ -73,5 +74,6 @@ class Closure(Outcome):
         self.missing = 0  # how many of its inputs have not settled
         self.dependants: list[Closure] | None = None
         self.attempts = 0
+        self.losses = 0  # how many of those attempts ended with the loss of the worker
         self.worker: int | None = None
         self.doom: Failure | None = None  # how it ends if its call stops without its result

@@ -8,6 +8,10 @@ class InputError(RuntimeError):
     """
 
 
+class WorkerLostError(RuntimeError):
+    """A closure lost `max_attempts` workers, so it is probably what kills them."""
+
+
 def input_error(cause: BaseException) -> InputError:
     """Blames `cause`, or what caused it in turn, so that a long chain stays one link deep."""
     if isinstance(cause, InputError) and cause.__cause__ is not None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from psclient.core.closure import Closure
@@ -12,7 +13,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.outcome import Failure
 from psclient.core.report import Report
-from psclient.core.schedule import Schedule
+from psclient.core.schedule import Hold, Schedule
 
 
 class Cancels(Protocol):
@@ -29,6 +30,7 @@ class CoordinatedClosureQueue:
         cancellation_manager: Told to stop the calls in progress. It must not block.
         max_queued: How many closures may await dispatch before `put` blocks.
         cancelled_error: Makes the error that a cancelled closure ends with.
+        max_attempts: How many workers a closure may lose before it fails.
     """
 
     def __init__(
@@ -36,9 +38,11 @@ class CoordinatedClosureQueue:
         cancellation_manager: Cancels,
         max_queued: int = 1 << 16,
         cancelled_error: Callable[[], BaseException] = concurrent.futures.CancelledError,
+        max_attempts: int = 4,
     ) -> None:
         self._schedule = Schedule(cancelled_error, cancellation_manager.start_cancel)
         self._max_queued = max_queued
+        self._max_attempts = max_attempts
         self._closed = False
         self._workers: set[int] = set()
         self._woken: set[int | None] = set()
@@ -108,6 +112,20 @@ class CoordinatedClosureQueue:
             doomed = set(schedule.inflight)
             self._wait_until(lambda: doomed.isdisjoint(schedule.inflight), Deadline(None))
 
+    def abort(self, error: BaseException) -> None:
+        """Treats `error`, which belongs to no closure, as it would a closure's."""
+        with self._lock:
+            self._schedule.abort(Failure.of(error))
+            self._progress.notify_all()
+
+    def forgive(self, kind: type[BaseException]) -> None:
+        """Clears the pending error if it is of `kind`, because that has been dealt with."""
+        schedule = self._schedule
+        with self._lock:
+            if schedule.error and isinstance(schedule.error.error, kind) and not schedule.inflight:
+                schedule.clear_error()
+                self._progress.notify_all()
+
     def close(self, patience: float | None = None) -> None:
         """Cancels every closure and ends every wait. Running calls get `patience` s to stop."""
         schedule = self._schedule
@@ -125,6 +143,49 @@ class CoordinatedClosureQueue:
         """How many closures await dispatch, and how many are inflight."""
         with self._lock:
             return self._schedule.queued, len(self._schedule.inflight)
+
+    # For whoever needs the variables to keep still.
+
+    @property
+    def finished(self) -> int:
+        """How many closures have run to completion so far."""
+        return self._schedule.finished
+
+    @contextlib.contextmanager
+    def hold(self, limit: int) -> Iterator[Hold]:
+        """Stops dispatch when `limit` closures have finished or are inflight."""
+        hold = Hold(limit)
+        try:
+            with self._lock:
+                self._schedule.holds.append(hold)
+            yield hold
+        finally:
+            with self._lock:
+                self._schedule.holds.remove(hold)
+                self._notify_all()
+
+    def move(self, hold: Hold, limit: int) -> None:
+        with self._lock:
+            hold.limit = limit
+            self._notify_all()
+
+    def reach(self, hold: Hold, timeout: float | None = None) -> None:
+        """Waits until `hold` has brought everything to rest."""
+        schedule = self._schedule
+
+        def at_rest() -> bool:
+            return schedule.finished >= hold.limit and not schedule.inflight
+
+        with self._lock:
+            self._wait_until(lambda: self._closed or at_rest(), Deadline(timeout))
+            self._check_open()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within this, no closure is running."""
+        with self.hold(0) as hold:
+            self.reach(hold)
+            yield
 
     # For the workers.
 
@@ -149,9 +210,9 @@ class CoordinatedClosureQueue:
         """Makes the next closure inflight. Returns `None` on timeout, and once closed."""
         schedule = self._schedule
         with self._lock:
-            self._work.wait_for(lambda: self._closed or schedule.backlog, timeout)
+            self._work.wait_for(lambda: self._closed or schedule.dispatchable, timeout)
             self._progress.notify_all()
-            return schedule.take(None, share=1)[0] if schedule.backlog else None
+            return schedule.take(None, share=1)[0] if schedule.dispatchable else None
 
     def get_call(self, worker: int, timeout: float | None = None) -> list[Closure]:
         """Like `get`, but for an attached worker, and with the closures that fuse with the next."""
@@ -161,13 +222,13 @@ class CoordinatedClosureQueue:
             return self._closed or worker in self._woken or worker not in self._workers
 
         with self._lock:
-            self._work.wait_for(lambda: schedule.backlog or dismissed(), timeout)
+            self._work.wait_for(lambda: schedule.dispatchable or dismissed(), timeout)
             call = []
-            if schedule.backlog and not dismissed():
+            if schedule.dispatchable and not dismissed():
                 call = schedule.take(worker, len(schedule.backlog) // len(self._workers))
                 self._progress.notify_all()
             self._woken.discard(worker)
-            if schedule.backlog:
+            if schedule.dispatchable:
                 self._work.notify()
             return call
 
@@ -195,10 +256,12 @@ class CoordinatedClosureQueue:
                 schedule.fail(next(members), report.error)
             elif report.interrupted:
                 schedule.put_back(next(members), started=True)
+            elif report.lost:
+                schedule.lose(list(members), report.lost, self._max_attempts)
             for closure in members:
                 schedule.put_back(closure, started=False)
             self._progress.notify_all()
-            self._work.notify(len(schedule.backlog))
+            self._work.notify(schedule.dispatchable)
 
     # The lock is held in all that follows.
 

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 
 class Report(NamedTuple):
-    """How far a call got. Nothing of it is running any more.
+    """How far a call got. Nothing of it is running any more, unless its worker is lost.
 
     Attributes:
         results: One for each member that finished. Members run in order, so these are the first.
         error: What the next member failed with.
         interrupted: The next member was running when the call was aborted on request.
+        lost: Which worker was lost during the call, and how. Any member may have run.
         result_bytes: The size of all the results together.
     """
 
     results: Sequence[Any] = ()
     error: BaseException | None = None
     interrupted: bool = False
+    lost: str | None = None
     result_bytes: int = 0

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from psclient.core.backlog import Backlog
 from psclient.core.closure import Closure, Phase
-from psclient.core.errors import input_error
+from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure
 
 
@@ -20,6 +20,13 @@ class Join:
     horizon: int
     remaining: int
     loss: Failure | None  # set if an error, or closing, cancelled some of them
+
+
+@dataclass(eq=False)
+class Hold:
+    """Lets closures be dispatched only until `limit` of them, in all, have finished."""
+
+    limit: int
 
 
 class Schedule:
@@ -40,12 +47,20 @@ class Schedule:
         self.backlog = Backlog()
         self.inflight: set[Closure] = set()
         self.joins: list[Join] = []
+        self.holds: list[Hold] = []
+        self.finished = 0
         self.error: Failure | None = None  # the first error, until somebody has raised it
         self._fallout: Failure | None = None  # what that error cancels closures with
 
     @property
     def queued(self) -> int:
         return len(self.unsettled) - len(self.inflight)
+
+    @property
+    def dispatchable(self) -> int:
+        """How many closures may be dispatched now."""
+        begun = self.finished + len(self.inflight)
+        return max(0, min([len(self.backlog), *(hold.limit - begun for hold in self.holds)]))
 
     def add(self, closure: Closure) -> None:
         closure.number = next(self._numbers)
@@ -58,8 +73,8 @@ class Schedule:
             self._enqueue(closure)
 
     def take(self, worker: int | None, share: int) -> list[Closure]:
-        """Makes the closures of the next call inflight. There must be one in the backlog."""
-        call = self.backlog.take(share)
+        """Makes the closures of the next call inflight. One must be dispatchable."""
+        call = self.backlog.take(min(share, self.dispatchable))
         self.inflight.update(call)
         for closure in call:
             closure.phase, closure.worker = Phase.INFLIGHT, worker
@@ -68,6 +83,7 @@ class Schedule:
 
     def finish(self, closure: Closure, result: Any) -> None:
         self._land(closure)
+        self.finished += 1
         self._settle(closure, result)
 
     def fail(self, closure: Closure, error: BaseException) -> None:
@@ -87,6 +103,16 @@ class Schedule:
             self._settle(closure, failure=closure.doom)
         else:
             self._enqueue(closure)
+
+    def lose(self, call: Sequence[Closure], how: str, max_attempts: int) -> None:
+        """Requeues a call whose worker was lost. Only a closure that ran alone can be to blame."""
+        for closure in call:
+            closure.losses += 1
+            if len(call) == 1 and closure.losses >= max_attempts and not closure.doom:
+                message = f"This closure lost {closure.losses} workers. The last time, {how}."
+                self.fail(closure, WorkerLostError(message))
+            else:
+                self.put_back(closure, started=True)
 
     def abort(self, failure: Failure) -> None:
         """Keeps `failure` if it is the first, and cancels everything because of it."""

@@ -37,7 +37,7 @@ class Worker:
         self._runner = runner
         self._queue = queue
         self._cancellation_manager = cancellation_manager
-        self._stopping = False
+        self._stopping = self._interrupted = False
         # A daemon, so that a program which forgets to close its client can still exit.
         self._thread = threading.Thread(
             target=self._loop, name=f"psclient-worker-{index}", daemon=True
@@ -47,25 +47,33 @@ class Worker:
         self._queue.attach(self._index)
         self._thread.start()
 
-    def stop(self) -> None:
-        """Lets the current call finish, and takes no other."""
-        self._stopping = True
-        self._queue.detach(self._index)
+    def stop(self, *, interrupt: bool = False) -> None:
+        """Takes no other call. The current one finishes or, if interrupted, goes back."""
+        if not self._stopping:
+            self._stopping = True
+            self._queue.detach(self._index)
+        if interrupt:
+            self._interrupted = True
+            self._cancellation_manager.start_cancel(self._index)
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: float | None = None) -> bool:
+        """Returns whether the thread has ended."""
         self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _loop(self) -> None:
         while not self._stopping:
             self._runner.prepare()
-            self._serve(self._queue.get_call(self._index))
+            if not self._stopping:
+                self._serve(self._queue.get_call(self._index))
 
     def _serve(self, call: list[Closure]) -> None:
         if not call:
             return
         with self._cancellation_manager.scope(self._index) as scope:
             # A cancellation between dispatch and here found no scope, but it left its mark.
-            report = Report() if any(c.doom for c in call) else self._run(call, scope)
+            unwanted = self._interrupted or any(closure.doom for closure in call)
+            report = Report() if unwanted else self._run(call, scope)
         self._queue.report(call, report)
 
     def _run(self, call: list[Closure], scope: CancelScope) -> Report:

@@ -6,6 +6,7 @@ A new TensorFlow release should break this file and `wire.py`, and no other.
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,8 @@ from tensorflow.python.distribute.coordinator import coordinator_context, remote
 from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import func_graph, ops
-from tensorflow.python.ops import handle_data_util
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.trackable import resource
 
 EagerTensor = ops.EagerTensor
 Function = polymorphic_function.Function
@@ -61,6 +63,37 @@ def connected_spec() -> dict[str, dict[int, str]]:
     """The tasks that TensorFlow is connected to, this process among them."""
     server_def = context.get_server_def()
     return {job.name: dict(job.tasks) for job in server_def.cluster.job} if server_def else {}
+
+
+def update_cluster(spec: Mapping[str, Mapping[int, str]]) -> None:
+    """Connects to exactly these tasks. Those that stay keep all that they hold."""
+    server_def = copy.deepcopy(context.get_server_def())
+    server_def.cluster.CopyFrom(
+        tf.train.ClusterSpec({job: tasks for job, tasks in spec.items() if tasks}).as_cluster_def()
+    )
+    server_def.ClearField("cluster_device_filters")
+    context.update_server_def(server_def)
+
+
+# Variables and other resources.
+
+
+def resource_holders() -> list[tuple[Any, tf.Tensor]]:
+    """Each live variable, table or other resource that has an eager handle, with that handle."""
+    kinds = resource_variable_ops.BaseResourceVariable, resource.CapturableResource
+    found = [
+        (holder, vars(holder).get("_handle", vars(holder).get("_resource_handle_value")))
+        for holder in instances_of(kinds)
+    ]
+    return [(holder, handle) for holder, handle in found if isinstance(handle, EagerTensor)]
+
+
+def create_resource(holder: Any) -> tf.Tensor:
+    return holder._create_resource()
+
+
+def initialize_resource(holder: Any) -> None:
+    holder._initialize()
 
 
 # Functions.
@@ -223,10 +256,6 @@ def attach(strategy: Any, client: Any) -> None:
 def instances_of(kinds: type | tuple[type, ...]) -> list[Any]:
     # Not `isinstance`, which would wake every lazy module and trip over every dead proxy.
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
-
-
-def strategy_spec(strategy: Any) -> tf.train.ClusterSpec:
-    return strategy._cluster_resolver.cluster_spec()
 
 
 @contextlib.contextmanager

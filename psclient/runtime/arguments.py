@@ -31,7 +31,7 @@ class NoKey(Exception):
 
 def key_of(value: Any) -> Hashable:
     """Arguments with equal keys use the same trace."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is _private.EagerTensor:
         return _private.tensor_type(value)
     if kind in _LITERALS:

@@ -1,9 +1,9 @@
-"""From any kind of `target` to a connected strategy."""
+"""Connecting TensorFlow to a cluster."""
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,104 +12,113 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.clusters import network
-from psclient.clusters.base import Cluster
-from psclient.clusters.spec import Spec, Task, join_address, parse_spec, split_address
+from psclient.clusters.spec import Spec, Task, join_address, split_address
 from psclient.core.deadline import Deadline
 from psclient.errors import ClusterUnavailableError
-from psclient.runtime import _private
+from psclient.runtime import _private, transport
+from psclient.runtime.health import PROBE_SECONDS
 from psclient.runtime.tensors import CLIENT
 from psclient.runtime.wire import Channel
 
+_RETRY_SECONDS = 0.05
 _SECONDS_BEFORE_WARNING = 10.0
 
 
-def spec_of(target: Any) -> Spec:
-    """The checked spec of any target but a strategy."""
-    if isinstance(target, Cluster):
-        return target.spec
-    if isinstance(target, tf.distribute.cluster_resolver.ClusterResolver):
-        check_role(target.task_type)
-        target = target.cluster_spec()
-    if isinstance(target, tf.train.ClusterSpec):
-        target = target.as_dict()
-    if not isinstance(target, Mapping):
-        raise ValueError(
-            "target must be a psclient cluster, a ParameterServerStrategy, a ClusterResolver, a "
-            f"ClusterSpec, a dict or None, not {target!r}."
-        )
-    return parse_spec(target)
-
-
-def check_role(job: str | None) -> None:
-    if job in ("worker", "ps"):
-        raise ValueError(
-            f'This process is configured as a "{job}" task, which should run a server. Make the '
-            'client in the "chief" task.'
-        )
-
-
-def check_connected(strategy: tf.distribute.Strategy) -> None:
-    ours = parse_spec(_private.strategy_spec(strategy).as_dict())["ps"]
-    if ours != _private.connected_spec().get("ps"):
-        raise ValueError(
-            "This strategy is no longer connected: the process has connected to another cluster "
-            "since. Pass its cluster or spec instead, and make the variables again."
-        )
-
-
-def connect(spec: Spec, variable_partitioner: Any, timeout: float) -> tf.distribute.Strategy:
-    """Waits for the servers, and connects TensorFlow to them."""
-    _await_servers(spec, timeout)
+def connect(
+    spec: Spec, variable_partitioner: Any, min_workers: int, timeout: float
+) -> tf.distribute.Strategy:
+    """Waits for every ps and `min_workers` workers, and connects to those that answer."""
+    workers = _await_servers(spec, min_workers, timeout)
     # Other jobs are left out: TensorFlow would wait for ever for an evaluator to serve.
-    jobs = {"worker": spec["worker"], "ps": spec["ps"], CLIENT.job: {0: _own_address(spec)}}
+    jobs = {"worker": workers, "ps": spec["ps"], CLIENT.job: {0: _own_address(spec)}}
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), rpc_layer="grpc"
     )
-    strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
+    with transport.keepalive():
+        if _is_connected_to(spec):
+            _private.update_cluster(jobs)  # so that the strategy finds nothing to change
+        strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
     if network.is_loopback(jobs[CLIENT.job][0]):
         network.confine_to_loopback(split_address(jobs[CLIENT.job][0])[1])
     return strategy
+
+
+def disconnect(spec: Spec) -> None:
+    """Drops a cluster that is about to end, or TensorFlow would complain of it until exit."""
+    connected = _private.connected_spec()
+    if _is_connected_to(spec):
+        with contextlib.suppress(tf.errors.OpError):
+            _private.update_cluster({CLIENT.job: connected[CLIENT.job]})
+
+
+def identify(address: str, timeout: float) -> Task:
+    """Waits for a server at `address`, and returns the task that it was started as."""
+    deadline = Deadline(timeout)
+    with Channel(Task("worker", -1), address) as channel:
+        while not (task := channel.identity(min(timeout, PROBE_SECONDS))):
+            if deadline.passed():
+                raise _unanswered(address, timeout)
+            time.sleep(_RETRY_SECONDS)
+    return task
+
+
+def _is_connected_to(spec: Spec) -> bool:
+    """A process that joins another cluster leaks 90 threads, so it keeps its old one if it can."""
+    connected = _private.connected_spec()
+    same_chief = spec.get(CLIENT.job) in (None, {}, connected.get(CLIENT.job))
+    return connected.get("ps") == spec["ps"] and same_chief
 
 
 def _own_address(spec: Spec) -> str:
     """Where the servers can reach this process, as `py_function` needs them to."""
     if spec.get(CLIENT.job):
         return spec[CLIENT.job][0]
-    connected = _private.connected_spec()
-    if all(connected.get(job) == spec[job] for job in ("worker", "ps")):
-        return connected[CLIENT.job][0]  # TensorFlow then keeps its connection, and leaks nothing
+    if _is_connected_to(spec):
+        return _private.connected_spec()[CLIENT.job][0]
     addresses = [*spec["ps"].values(), *spec["worker"].values()]
     remote = [address for address in addresses if not network.is_loopback(address)]
     host = network.host_towards(remote[0]) if remote else "127.0.0.1"
     return join_address(host, portpicker.pick_unused_port())
 
 
-def _await_servers(spec: Spec, timeout: float) -> None:
-    """TensorFlow would wait for ever, and deaf to Ctrl-C, for a server that is not there."""
+def _await_servers(spec: Spec, min_workers: int, timeout: float) -> dict[int, str]:
+    """Returns the workers that answer. TensorFlow would wait for the rest, deaf to Ctrl-C."""
+    if min_workers > len(spec["worker"]):
+        raise ValueError(f"min_workers is {min_workers}, but the spec has {len(spec['worker'])}.")
     deadline, patience = Deadline(timeout), Deadline(_SECONDS_BEFORE_WARNING)
-    channels = [
-        Channel(Task(job, index), address)
-        for job in ("ps", "worker")
-        for index, address in spec[job].items()
-    ]
-    silent = channels
-    pool = ThreadPoolExecutor(64)
-    try:
+    with ThreadPoolExecutor(64) as pool, contextlib.ExitStack() as channels:
+        silent = [
+            channels.enter_context(Channel(Task(job, index), address))
+            for job in ("ps", "worker")
+            for index, address in spec[job].items()
+        ]
         while True:
-            answers = pool.map(lambda channel: channel.answers(min(timeout, 2.0)), silent)
+            answers = pool.map(lambda channel: _answers(channel, timeout), silent)
             silent = [channel for channel, up in zip(silent, answers, strict=True) if not up]
-            if not silent:
-                return
+            absent = {channel.task for channel in silent}
+            workers = {i: at for i, at in spec["worker"].items() if Task("worker", i) not in absent}
             names = ", ".join(map(str, silent))
+            if len(workers) >= min_workers and all(task.job == "worker" for task in absent):
+                break
             if deadline.passed():
-                raise ClusterUnavailableError(
-                    f"No TensorFlow server answered within connect_timeout={timeout} s: {names}."
-                )
+                raise _unanswered(names, timeout)
             if patience.passed():
                 logging.warning("Still waiting for %s.", names)
                 patience = Deadline(None)
-            time.sleep(0.05)
-    finally:
-        for channel in channels:
-            channel.close()
-        pool.shutdown(cancel_futures=True)
+            time.sleep(_RETRY_SECONDS)
+    if silent:
+        logging.warning("Starting without %s. A worker is admitted as soon as it answers.", names)
+    return workers
+
+
+def _answers(channel: Channel, timeout: float) -> bool:
+    task = channel.identity(min(timeout, PROBE_SECONDS))
+    if task and task != channel.task:
+        raise ValueError(f"The spec has {channel}, but the server there was started as {task}.")
+    return task is not None
+
+
+def _unanswered(names: str, timeout: float) -> ClusterUnavailableError:
+    return ClusterUnavailableError(
+        f"No TensorFlow server answered within connect_timeout={timeout} s: {names}."
+    )

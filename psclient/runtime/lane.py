@@ -17,16 +17,18 @@ import contextlib
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from psclient.clusters.spec import Task
 from psclient.runtime import _private, tensors
 from psclient.runtime.graphs import wrappers
 from psclient.runtime.wire import Link
 
 # Waiting for a lock ties up one of a server's few threads, so only one waits at a time.
-_FENCE_TURNS: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
+_FENCE_TURNS: defaultdict[Task, threading.Lock] = defaultdict(threading.Lock)
+_CLOSING_SECONDS = 1.0
 
 
 class Lane:
@@ -82,12 +84,28 @@ class Lane:
                 owner.run("MutexLock", [lock])
             owner.run("DestroyResourceOp", [lock])
 
-    def close(self) -> None:
-        """Frees the controls, on servers that may outlive the client."""
-        held = [(self._link, handle) for handle in (self.brake, self.wire, self.log)]
-        for link, handle in (*held, *self._locks.items()):
-            with contextlib.suppress(tf.errors.OpError):
-                link.run("DestroyResourceOp", [handle])
+    def close(self, links: Mapping[Task, Link]) -> None:
+        """Aborts any call that an eviction left running, and frees the controls.
+
+        Args:
+            links: The links of today, since those that made the controls may have been closed.
+        """
+        worker = self._link.task
+        steps = [(worker, "QueueCloseV2", self.wire)]
+        steps += [(worker, "DestroyResourceOp", h) for h in (self.brake, self.wire, self.log)]
+        # A restarted ps has given the name of our old lock to somebody else's.
+        steps += [
+            (owner.task, "DestroyResourceOp", lock)
+            for owner, lock in self._locks.copy().items()
+            if links.get(owner.task) is owner
+        ]
+        unreachable = set()
+        for task, op, handle in steps:
+            try:
+                if task in links and task not in unreachable:
+                    links[task].run(op, [handle], _CLOSING_SECONDS)
+            except tf.errors.OpError:
+                unreachable.add(task)
 
 
 class Stopper:

@@ -1,54 +1,233 @@
-"""The tasks that the client works with."""
+"""Who is in the cluster, and what happens the moment that a task joins, leaves or fails."""
 
 from __future__ import annotations
 
-import functools
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
 
-from psclient.clusters.spec import Task
+import tensorflow as tf
+from absl import logging
+
+from psclient.clusters import network
+from psclient.clusters.spec import Spec, Task
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.core.worker import Worker
+from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
 from psclient.runtime import _private
+from psclient.runtime.health import WatchedLink
+from psclient.runtime.members import Member
 from psclient.runtime.operands import Operands
-from psclient.runtime.resources import Resources, Store
-from psclient.runtime.runner import RemoteRunner
-from psclient.runtime.status import WorkerStatus
+from psclient.runtime.resources import Resources
+from psclient.runtime.shift import Shift, Workplace
+from psclient.runtime.tensors import CLIENT, device_of
 from psclient.runtime.wire import Link
 
 
 class Membership:
-    """Holds a link to each task that TensorFlow is connected to, and a thread for each worker."""
+    """The tasks, and a link to each that is in good standing.
+
+    Any thread may evict a task, which takes effect at once. The `Steward` then brings TensorFlow's
+    view of the cluster into line.
+
+    Attributes:
+        ps_failure: What happened, from when a ps fails until the client has recovered.
+        shortage: Which workers are missing, while too few have been live for too long.
+        changed: Tells the steward that there is something to do.
+        reshaping: Held while TensorFlow's view is being changed.
+    """
 
     def __init__(self, queue: CoordinatedClosureQueue, manager: CancellationManager) -> None:
-        self.resources = Resources()
-        self._links = {
-            Task(job, index): Link(Task(job, index), address, _private.context_id())
-            for job, tasks in _private.connected_spec().items()
-            for index, address in sorted(tasks.items())
-        }
-        operands = Operands(self._links)
-        self._workers: dict[Worker, RemoteRunner] = {}
-        for task, link in self._links.items():
-            if task.job == "worker":
-                store = Store(self.resources, task, functools.partial(queue.wake, task.index))
-                self.resources.stores[task.index] = store
-                runner = RemoteRunner(link, self._links, operands, store)
-                self._workers[Worker(task.index, runner, queue, manager)] = runner
-        for worker in self._workers:
-            worker.start()
+        self.resources = Resources(self.check)
+        self.members: dict[Task, Member] = {}
+        self.links: dict[Task, Link] = {}
+        self.operands = Operands(self.links)
+        self.ps_failure: str | None = None
+        self.ps_failed_at = 0.0
+        self.shortage: str | None = None
+        self.closed = False
+        self.changed = threading.Event()
+        self.reshaping = threading.RLock()
+        self._queue = queue
+        self._manager = manager
+        self._lock = threading.RLock()
 
-    def workers(self) -> dict[int, WorkerStatus]:
-        links = [link for task, link in self._links.items() if task.job == "worker"]
-        return {link.task.index: WorkerStatus(link.address, "live") for link in links}
+    def start(self, spec: Spec) -> None:
+        """TensorFlow must be connected to every ps in `spec`. Other workers join as they answer."""
+        connected = _private.connected_spec()
+        self.links[CLIENT] = Link(CLIENT, connected[CLIENT.job][0], _private.context_id())
+        self._workplace = Workplace(
+            self._queue,
+            self._manager,
+            self.resources,
+            self.links,
+            self.operands,
+            _greeting([Task("ps", index) for index in spec["ps"]]),
+            self.check_ps,
+            self.evict,
+        )
+        for index, address in spec["ps"].items():
+            member = self.enrol(Task("ps", index), address)
+            try:
+                self.link_ps(member, WatchedLink(member.task, address))
+            except tf.errors.OpError as error:
+                raise ParameterServerFailureError(f"{member} has failed: {error.message}") from None
+        for index, address in spec["worker"].items():
+            member = self.enrol(Task("worker", index), address)
+            if connected.get("worker", {}).get(index) == address:
+                self.admit(member)
+
+    def of_job(self, job: str) -> list[Member]:
+        return [member for task, member in sorted(self.members.copy().items()) if task.job == job]
+
+    def check(self) -> None:
+        """Raises if closures cannot run, and waiting would not help."""
+        if self.closed:
+            raise closed_error()
+        if self.ps_failure:
+            raise ParameterServerFailureError(self.ps_failure)
+        if self.shortage:
+            raise ClusterUnavailableError(self.shortage)
+
+    def check_ps(self) -> ParameterServerFailureError | None:
+        """Asks each ps now, rather than waiting for its watcher to."""
+        for member in self.of_job("ps"):
+            link = member.link
+            if link and not self.ps_failure and (problem := link.problem()):
+                self.evict(link, problem)
+        return ParameterServerFailureError(self.ps_failure) if self.ps_failure else None
+
+    def enrol(self, task: Task, address: str) -> Member:
+        """Makes `task` a member at `address`, which may be new for it. It does not wait."""
+        with self._lock:
+            if self.closed:
+                raise closed_error()
+            if task not in self.members:
+                self.members[task] = Member(task, address)
+                self.members[task].watch(self.evict, self.changed.set)
+            member, old_link = self.members[task], None
+            if member.address != address:
+                member.address, member.answering, old_link = address, False, member.link
+        if old_link:
+            self.evict(old_link, f"has moved to {address}")
+        return member
+
+    def admit(self, member: Member) -> None:
+        """Starts a shift on a worker that TensorFlow is connected to."""
+        try:
+            link = WatchedLink(member.task, member.address)
+        except tf.errors.OpError as error:
+            return member.refuse(f"could not be admitted: {error.message}")
+        if member.shift:
+            member.shift.free({member.task: link})
+            logging.info("%s is back.", member)
+        with self._lock:
+            if self.closed or member.leaving or link.address != member.address:
+                return link.close()
+            member.link = self.links[member.task] = link
+            member.shift = Shift(link, self._workplace)
+            member.refusals = 0
+            self.resources.stores[member.task.index] = member.shift.store
+            member.shift.worker.start()
+
+    def link_ps(self, member: Member, link: WatchedLink) -> None:
+        with self._lock:
+            stale, member.link = member.link, link
+            member.last_link = self.links[member.task] = link
+        if stale:
+            stale.close()
+
+    def dismiss(self, member: Member, *, drain: bool) -> None:
+        """Has a worker finish its call, or hand it back, and then leave. It does not wait."""
+        with self._lock:
+            member.leaving = True
+            if member.link and member.shift:
+                member.shift.worker.stop(interrupt=not drain)
+        self.changed.set()
+
+    def see_off(self, member: Member) -> None:
+        """Lets go of a worker whose thread has ended, and frees what it holds for us."""
+        link = member.link
+        if link and member.shift and not link.problem():
+            member.shift.free(self.links)
+        with self._lock:
+            if member.link:
+                self._unlink(member, "has left")
+            del self.members[member.task]
+        if link:
+            link.close()
+
+    def evict(self, link: WatchedLink, problem: str) -> None:
+        """Gives up on the task behind `link`, unless that has been done already."""
+        with self._lock:
+            member = self.members.get(link.task)
+            if not member or member.link is not link:
+                return
+            self._unlink(member, problem)
+            if link.task.job == "ps":
+                self._fail(f"The parameter server {link} {problem}.")
+            elif not self.ps_failure and not self.closed:
+                logging.warning("%s %s. Its closures will run elsewhere.", link, problem)
+        link.close()
+        network.sever(link.address)
+        self.changed.set()
+
+    def stand_down(self) -> None:
+        """Ends every shift, since their calls and resources depend on a ps that has failed."""
+        for member in self.of_job("worker"):
+            if link := member.link:
+                self.evict(link, "is waiting for recover()")
+
+    def wanted(self, joining: Iterable[Member] = ()) -> Spec:
+        """What TensorFlow should be connected to: each ps, the linked workers, and `joining`."""
+        workers = [member for member in self.of_job("worker") if member.link]
+        spec = {CLIENT.job: _private.connected_spec()[CLIENT.job]}
+        for member in (*self.of_job("ps"), *workers, *joining):
+            spec.setdefault(member.task.job, {})[member.task.index] = member.address
+        return spec
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.stop()
-        for store in self.resources.stores.values():
-            store.close(closed_error())
-        for worker, runner in self._workers.items():
-            worker.join(1)
-            runner.close()
-        for link in self._links.values():
-            link.close()
+        with self._lock:
+            self.closed = True
+        self.changed.set()
+        with self.reshaping:
+            workers = self.of_job("worker")
+            for member in workers:
+                self.dismiss(member, drain=True)
+            for member in workers:
+                if (link := member.link) and member.shift and not member.shift.worker.join(1.0):
+                    self.evict(link, "did not stop in time")
+                self.see_off(member)
+            for member in (*workers, *self.of_job("ps")):
+                member.gone.set()
+            for open_link in self.links.copy().values():
+                open_link.close()
+
+    def _fail(self, what: str) -> None:
+        if not self.ps_failure and not self.closed:
+            self.ps_failed_at = time.monotonic()
+            self.ps_failure = f"{what} Once it is back, call client.recover()."
+            logging.error("%s", self.ps_failure)
+            self._queue.abort(ParameterServerFailureError(self.ps_failure))
+
+    def _unlink(self, member: Member, problem: str) -> None:
+        member.link, member.problem, member.answering = None, problem, False
+        del self.links[member.task]
+        if shift := member.shift:
+            shift.lost = f"{member} {problem}"
+            shift.worker.stop()
+            shift.store.close(ClusterUnavailableError(f"{shift.lost}."))
+            del self.resources.stores[member.task.index]
+
+
+def _greeting(ps_tasks: list[Task]) -> Any:
+    def ask_each_the_time() -> tf.Tensor:
+        times = []
+        for task in ps_tasks:
+            with tf.device(device_of(task)):
+                times.append(tf.timestamp())
+        return tf.add_n(times) * 0
+
+    return tf.compat.v1.wrap_function(ask_each_the_time, [], name="psclient_greeting")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import secrets
 import threading
 import weakref
 from collections.abc import Mapping
@@ -14,9 +14,6 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 from psclient.clusters.spec import Task
 from psclient.runtime import tensors
 from psclient.runtime.wire import Link, Operand
-
-# A server reads an id as 32 bits. TensorFlow counts its own up from 1, so we count down.
-_op_ids = itertools.count((1 << 31) - 1, -1)
 
 
 class Operands:
@@ -55,18 +52,11 @@ class Operands:
     def _refer_to(self, tensor: tf.Tensor) -> RemoteTensorHandle:
         """TensorFlow hides its id for a tensor, so we pass it through a staging area to ours."""
         link = self._links[tensors.task_of(tensor.device)]
-        op_id = next(_op_ids)
         area = {"dtypes": [tensor.dtype], "shared_name": f"psclient-{tensor.dtype.name}"}
-        key, indices = tf.constant(op_id, tf.int64), tf.constant([0])
+        slot = [tf.constant(secrets.randbits(63), tf.int64), tf.constant([0])]
         with tf.device(link.device):
-            tf.raw_ops.MapStage(key=key, indices=indices, values=[tensor], **area)
-        link.hold(op_id, "MapUnstage", [tensors.encode(key), tensors.encode(indices)], **area)
-        handle = RemoteTensorHandle(
-            op_id=op_id,
-            device=link.device,
-            op_device=link.device,
-            dtype=tensor.dtype.as_datatype_enum,
-        )
+            tf.raw_ops.MapStage(key=slot[0], indices=slot[1], values=[tensor], **area)
+        handle = link.hold("MapUnstage", [*map(tensors.encode, slot)], tensor.dtype, None, **area)
         # A finalizer can run in any thread, under any lock, so it only leaves a note.
         weakref.finalize(tensor, self._unwanted.append, (link, handle)).atexit = False
         return handle

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,6 @@ import tensorflow as tf
 from psclient.clusters.spec import Task
 from psclient.core.errors import input_error
 from psclient.core.outcome import Failure, Outcome
-from psclient.errors import ClusterUnavailableError
 from psclient.runtime import _private, tensors
 
 _serials = itertools.count()
@@ -98,6 +98,7 @@ class Replica(_private.ReplicaHooks):
             with tf.device(self._store.device):
                 self.outcome.settle(resource._build())
         except Exception as error:
+            self._store.suspect(error)
             self.outcome.settle(failure=Failure.of(error))
 
     def holds_iterator(self) -> bool:
@@ -115,9 +116,21 @@ def flat_tensors(structure: Any) -> list[tf.Tensor]:
 
 
 class Store:
-    """The replicas on one worker. That worker's thread builds them, between calls."""
+    """The replicas on one worker. That worker's thread builds them, between calls.
 
-    def __init__(self, resources: Resources, task: Task, wake: Callable[[], object]) -> None:
+    Args:
+        wake: Tells that thread that there is something to build.
+        suspect: Is shown the error of a build, and closes the store if the worker is to blame.
+    """
+
+    def __init__(
+        self,
+        resources: Resources,
+        task: Task,
+        wake: Callable[[], object],
+        suspect: Callable[[BaseException], object],
+    ) -> None:
+        self.suspect = suspect
         self.worker_index = task.index
         self.device = f"/job:{task.job}/replica:0/task:{task.index}"
         self._resources = resources
@@ -125,14 +138,14 @@ class Store:
         self._replicas: weakref.WeakKeyDictionary[PerWorkerValues, Replica]
         self._replicas = weakref.WeakKeyDictionary()
         self._complete = False
-        self._closed: Failure | None = None
+        self.closed: Failure | None = None
 
     def replica(self, resource: PerWorkerValues) -> Replica:
         replica = self._replicas.get(resource)
         if replica is None:
             replica = self._replicas.setdefault(resource, Replica(self, resource))
-        if self._closed:
-            replica.outcome.settle(failure=self._closed)
+        if self.closed:
+            replica.outcome.settle(failure=self.closed)
         return replica
 
     def discard(self, resource: PerWorkerValues | None) -> None:
@@ -146,24 +159,31 @@ class Store:
         self._wake()
 
     def build_missing(self) -> None:
-        while not self._complete and not self._closed:
+        while not self._complete and not self.closed:
             self._complete = True
             for resource in self._resources.all():
                 self.replica(resource).build()
 
     def close(self, reason: BaseException) -> None:
-        """Frees the replicas. Whoever waits for one gets `reason`."""
-        self._closed = Failure.of(reason)
+        """Builds nothing more. Whoever waits for a replica gets `reason`."""
+        self.closed = Failure.of(reason)
         for resource in self._resources.all():
-            replica = self._replicas.pop(resource, None)
-            if replica:
-                replica.outcome.settle(failure=self._closed)
+            self.replica(resource)
+
+    def clear(self) -> None:
+        """Frees the replicas, at a round trip each if TensorFlow is connected to the worker."""
+        self._replicas.clear()
 
 
 class Resources:
-    """The recipes of all live resources, and the store of each live worker."""
+    """The recipes of all live resources, and the store of each live worker.
 
-    def __init__(self) -> None:
+    Args:
+        check: Raises if there is no point in waiting for a worker.
+    """
+
+    def __init__(self, check: Callable[[], object]) -> None:
+        self.check = check
         self._lock = threading.Lock()
         self._recipes: list[weakref.ref[PerWorkerValues]] = []  # in order: one may use an earlier
         self.stores: dict[int, Store] = {}
@@ -184,6 +204,7 @@ class Replicas:
     def __init__(self, resource: PerWorkerValues, resources: Resources) -> None:
         self._resource = resource
         self._stores = resources.stores
+        self._check = resources.check
 
     def __getitem__(self, worker: int) -> Replica:
         store = _private.dispatch_target()
@@ -199,14 +220,13 @@ class Replicas:
 
     def first(self) -> Replica:
         """Waits for whichever worker builds its copy first, since others may be busy."""
-        replicas = list(self)
-        if not replicas:
-            raise ClusterUnavailableError("No worker is live to build this per-worker resource.")
-        built = threading.Event()
-        for replica in replicas:
-            replica.outcome.listen(built.set)
-        built.wait()
-        return next(replica for replica in replicas if replica.outcome.settled)
+        while True:
+            self._check()
+            for store in self._stores.copy().values():
+                replica = store.replica(self._resource)
+                if replica.outcome.settled and not store.closed:
+                    return replica
+            time.sleep(0.005)
 
 
 def localize(structure: Any) -> Any:

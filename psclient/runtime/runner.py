@@ -12,7 +12,7 @@ from psclient.clusters.spec import Task
 from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
 from psclient.core.report import Report
-from psclient.runtime import _private, resources, tensors, values
+from psclient.runtime import _private, health, resources, tensors, values
 from psclient.runtime.arguments import Part
 from psclient.runtime.graphs.locate import locate
 from psclient.runtime.graphs.routing import place_of_device
@@ -30,7 +30,7 @@ _LEAST_GRACE = 0.02
 
 
 class RemoteRunner:
-    """The `Runner` of one worker. Only that worker's thread uses it."""
+    """Runs calls on one worker, and lets any failure of a machine come out as an `OpError`."""
 
     def __init__(
         self, link: Link, links: Mapping[Task, Link], operands: Operands, store: Store
@@ -40,12 +40,7 @@ class RemoteRunner:
         self._operands = operands
         self._store = store
         self._numbers = itertools.count(1)
-        self._lane = Lane(link)
-
-    def prepare(self) -> None:
-        with _private.dispatching_to(self._store):
-            self._store.build_missing()
-        self._operands.release_unwanted()
+        self.lane = Lane(link)
 
     def run(self, call: Sequence[Closure], scope: CancelScope) -> Report:
         work = call[0].work
@@ -53,9 +48,6 @@ class RemoteRunner:
             if isinstance(work, PlainWork):
                 return self._run_plain(work, scope)
             return self._run_traced([closure.work for closure in call], scope)
-
-    def close(self) -> None:
-        self._lane.close()
 
     def _run_plain(self, work: PlainWork, scope: CancelScope) -> Report:
         manager = _private.CancellationManager()
@@ -85,7 +77,7 @@ class RemoteRunner:
         wrapper = trace.wrapper(concrete, Layout(homes, tasks, own if looped else None))
         owners = [self._links[task] for task in tasks]
 
-        lane, number = self._lane, next(self._numbers)
+        lane, number = self.lane, next(self._numbers)
         operands: list[Operand] = [
             tensors.encode_int(number),
             lane.wire,
@@ -94,13 +86,18 @@ class RemoteRunner:
         if looped:
             rows = [tensors.encode(self._resolve(m.inputs[i])) for m in members for i in own]
             operands += lane.brake, lane.log, tensors.encode_strings(rows, (len(members), len(own)))
-        operands += map(self._operands.of, shared.values())
+        operands += [
+            tensors.encode(tensor) if position in own else self._operands.of(tensor)
+            for position, tensor in shared.items()
+        ]
 
         stopper = Stopper(lane, number, _grace(trace.meter.seconds))
         scope.on_cancel(stopper.start)
         try:
             _, *outputs = self._link.call(wrapper.function, operands)
         except tf.errors.OpError as error:
+            if health.is_transport_error(error):
+                raise  # the worker may be running still, and then the fence would never open
             failure = locate(error, concrete.graph.name, wrapper.sources)
         else:
             if not looped:
@@ -134,8 +131,9 @@ class RemoteRunner:
 
 
 def _home(tensor: tf.Tensor | None) -> Task | None:
-    is_resource = tensor is not None and tensor.dtype == tf.resource
-    return place_of_device(tensor.device) if is_resource else None
+    if tensor is None or tensor.dtype != tf.resource:
+        return None
+    return place_of_device(tensor.device)
 
 
 def _grace(seconds: float | None) -> float:

@@ -11,7 +11,8 @@ class WorkerStatus:
 
     Attributes:
         address: Its "host:port".
-        state: `"live"`.
+        state: `"live"`, `"draining"` (finishing its last call), or `"lost"` (not reachable now,
+            or not yet; it is admitted when it answers).
     """
 
     address: str

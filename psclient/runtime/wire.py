@@ -10,24 +10,31 @@ The field numbers are those of `tensorflow/core/protobuf/eager_service.proto`.
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.clusters.spec import Task
 from psclient.runtime import protobuf
 from psclient.runtime.protobuf import delimited, header, integer
-from psclient.runtime.tensors import device_of
+from psclient.runtime.tensors import device_of, task_of
 
-Operand = bytes | RemoteTensorHandle
+Operand: TypeAlias = bytes | RemoteTensorHandle
 """A serialized `TensorProto`, or a reference to a tensor that some server holds."""
 
+_Self = TypeVar("_Self", bound="Channel")
 _NO_ID = -1
+# A server reads an id as 32 bits. TensorFlow counts its own up from 1, so we count down.
+_op_ids = itertools.count((1 << 31) - 1, -1)
+_CLOSED = "the link is closed"
+_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _OPTIONS = {
     "grpc.enable_http_proxy": 0,
     "grpc.enable_retries": 0,
@@ -41,6 +48,15 @@ _OPTIONS = {
 }
 
 
+class LinkError(tf.errors.UnavailableError):
+    """The connection itself failed, and not the operation that was sent over it."""
+
+    @property
+    def delivered(self) -> bool:
+        """Whether the request may have reached the server."""
+        return "failed to connect" not in self.message and _CLOSED not in self.message
+
+
 class Channel:
     """A connection to one task. Safe from any thread. Closing it ends the calls in progress."""
 
@@ -48,7 +64,14 @@ class Channel:
         self.task = task
         self.address = address
         self._channel = grpc.insecure_channel(address, list(_OPTIONS.items()))
-        self._ping = self._channel.unary_unary("/psclient/Ping")
+        self._ping: Any = self._channel.unary_unary("/psclient/Ping")
+        self._status: Any = self._channel.unary_unary("/tensorflow.WorkerService/GetStatus")
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
     def __str__(self) -> str:
         return f"{self.task} at {self.address}"
@@ -64,6 +87,16 @@ class Channel:
             return isinstance(error, tf.errors.UnimplementedError)
         return False
 
+    def identity(self, timeout: float) -> Task | None:
+        """The task that the server was started as. `None` if it does not say in time."""
+        try:
+            reply = memoryview(self._call(self._status, b"", timeout))
+        except tf.errors.OpError:
+            return None
+        return task_of(
+            DeviceAttributes.FromString(bytes(next(protobuf.submessages(reply, 1)))).name
+        )
+
     def close(self) -> None:
         self._channel.close()
 
@@ -71,11 +104,12 @@ class Channel:
         try:
             return method(request, timeout=timeout)
         except grpc.RpcError as error:
-            kind = tf.compat.v1.errors.exception_type_from_error_code(error.code().value[0])
-            failure = kind(None, None, error.details() or "")
+            code, message = error.code(), error.details() or ""
         except ValueError:
-            failure = tf.errors.UnavailableError(None, None, f"The link to {self} is closed.")
-        raise failure
+            code, message = grpc.StatusCode.UNAVAILABLE, _CLOSED
+        if code in _BROKEN and "{{" not in message:  # TensorFlow tags its errors with their node
+            raise LinkError(None, None, message)
+        raise tf.compat.v1.errors.exception_type_from_error_code(code.value[0])(None, None, message)
 
 
 class Link(Channel):
@@ -85,25 +119,43 @@ class Link(Channel):
         super().__init__(task, address)
         self.device = device_of(task)
         self._context = b"\x09" + struct.pack("<Q", context_id)
-        self._enqueue = self._channel.unary_unary("/tensorflow.eager.EagerService/Enqueue")
+        self._enqueue: Any = self._channel.unary_unary("/tensorflow.eager.EagerService/Enqueue")
 
     def call(self, function: Any, operands: Sequence[Operand]) -> list[bytes]:
         """Runs a concrete function, and returns its outputs as serialized `TensorProto`s."""
         return self._operate(_NO_ID, function.name, operands, integer(9, True))
 
-    def run(self, op: str, operands: Sequence[Operand] = (), **attrs: Any) -> list[bytes]:
+    def run(
+        self, op: str, operands: Sequence[Operand] = (), timeout: float | None = None, **attrs: Any
+    ) -> list[bytes]:
         """Like `call`, for one primitive operation."""
-        return self._operate(_NO_ID, op.encode(), operands, _attributes(attrs))
+        return self._operate(_NO_ID, op.encode(), operands, _attributes(attrs), timeout)
 
-    def hold(self, op_id: int, op: str, operands: Sequence[Operand], **attrs: Any) -> None:
-        """Like `run`, but the server keeps the output under `op_id` until it is released."""
-        self._operate(op_id, op.encode(), operands, _attributes(attrs))
+    def hold(
+        self,
+        op: str,
+        operands: Sequence[Operand],
+        dtype: tf.DType,
+        timeout: float | None = None,
+        **attrs: Any,
+    ) -> RemoteTensorHandle:
+        """Like `run`, but the server keeps the one output, of type `dtype`, until its release."""
+        op_id = next(_op_ids)
+        self._operate(op_id, op.encode(), operands, _attributes(attrs), timeout)
+        return RemoteTensorHandle(
+            op_id=op_id, device=self.device, op_device=self.device, dtype=dtype.as_datatype_enum
+        )
 
     def release(self, handle: RemoteTensorHandle) -> None:
-        self._send([delimited(1, handle.SerializeToString())])
+        self._send([delimited(1, handle.SerializeToString())], None)
 
     def _operate(
-        self, op_id: int, name: bytes, operands: Sequence[Operand], rest: bytes
+        self,
+        op_id: int,
+        name: bytes,
+        operands: Sequence[Operand],
+        rest: bytes,
+        timeout: float | None = None,
     ) -> list[bytes]:
         parts = [integer(1, op_id), delimited(2, name), delimited(6, self.device.encode()), rest]
         for operand in operands:
@@ -112,12 +164,14 @@ class Link(Channel):
             else:
                 inner = header(2, len(operand))
                 parts += header(10, len(inner) + len(operand)), inner, operand
-        (response,) = self._send([header(2, sum(map(len, parts))), *parts])
+        response = self._send([header(2, sum(map(len, parts))), *parts], timeout)
         return [bytes(tensor) for tensor in protobuf.submessages(response, 2)]
 
-    def _send(self, item: list[bytes]) -> list[memoryview]:
+    def _send(self, item: list[bytes], timeout: float | None) -> memoryview:
         request = b"".join([self._context, header(3, sum(map(len, item))), *item])
-        return list(protobuf.submessages(memoryview(self._call(self._enqueue, request, None)), 1))
+        return next(
+            protobuf.submessages(memoryview(self._call(self._enqueue, request, timeout)), 1)
+        )
 
 
 def _attributes(attrs: dict[str, Any]) -> bytes:

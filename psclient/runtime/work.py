@@ -78,7 +78,8 @@ class ClosureMaker:
 
         concrete, trace = self._tracer.find(fn, args, kwargs)
         inputs = trace.binder.bind(fn, args, kwargs)
-        own, shared, sources, size = [], [], [], 0
+        shared: list[tuple[int, object]] = []
+        own, sources, size = [], [], 0
         for position, tensor in enumerate(inputs):
             if type(tensor) is not Part:
                 if _private.tensor_type(tensor)[0] in _OPAQUE:

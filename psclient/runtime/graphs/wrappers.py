@@ -88,7 +88,7 @@ class Wrapper:
         for owner, lock in held.items():
             with at(owner), tf.control_dependencies(ends[:1]):
                 ends.append(_ops.ConsumeMutexLock(mutex_lock=lock))
-        with at(None), tf.control_dependencies([*ends, _tripwire(wire, all_clear)]):
+        with tf.control_dependencies([*ends, _tripwire(wire, all_clear)]):
             return [tf.identity(tensor) for tensor in (number, *outputs)]
 
     def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:

@@ -1,0 +1,122 @@
+"""One worker's stay in the cluster, from its admission until it leaves or is lost."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from psclient.clusters.spec import Task
+from psclient.core.cancellation import CancellationManager, CancelScope
+from psclient.core.closure import Closure
+from psclient.core.deadline import Deadline
+from psclient.core.queue import CoordinatedClosureQueue
+from psclient.core.report import Report
+from psclient.core.worker import Worker
+from psclient.runtime import _private, health
+from psclient.runtime.health import WatchedLink
+from psclient.runtime.operands import Operands
+from psclient.runtime.resources import Resources, Store
+from psclient.runtime.runner import RemoteRunner
+from psclient.runtime.wire import Link, LinkError
+
+# After a ps has restarted, a worker's connection to it stays in backoff for a second or two.
+_GREETING_SECONDS = 5.0
+
+
+class Workplace(NamedTuple):
+    """What all shifts share.
+
+    Attributes:
+        links: To each task that is in good standing.
+        greeting: A function that succeeds on a worker which can reach every ps.
+        check_ps: Looks at each ps, and returns the failure to report if one has failed.
+        evict: Gives up on the task at the far end of a link, for a reason.
+    """
+
+    queue: CoordinatedClosureQueue
+    cancellation_manager: CancellationManager
+    resources: Resources
+    links: Mapping[Task, Link]
+    operands: Operands
+    greeting: Any
+    check_ps: Callable[[], BaseException | None]
+    evict: Callable[[WatchedLink, str], None]
+
+
+class Shift:
+    """The `Runner` of one worker. It decides whether a failure is the closure's or a machine's."""
+
+    def __init__(self, link: WatchedLink, workplace: Workplace) -> None:
+        self.link = link
+        self.lost: str | None = None
+        self._workplace = workplace
+        self._runner: RemoteRunner | None = None
+        index = link.task.index
+        wake = functools.partial(workplace.queue.wake, index)
+        self.store = Store(workplace.resources, link.task, wake, self._blame)
+        self.worker = Worker(index, self, workplace.queue, workplace.cancellation_manager)
+
+    def prepare(self) -> None:
+        place = self._workplace
+        try:
+            if not self._runner:
+                self._greet()
+                self._runner = RemoteRunner(self.link, place.links, place.operands, self.store)
+        except tf.errors.OpError as error:
+            if not self._blame(error):
+                place.evict(self.link, f"could not be set up: {error.message}")
+            return
+        with _private.dispatching_to(self.store):
+            self.store.build_missing()
+        place.operands.release_unwanted()
+
+    def run(self, call: Sequence[Closure], scope: CancelScope) -> Report:
+        assert self._runner
+        # Machines often go together. A retry must not be charged for each that has already gone.
+        if call[0].losses and (problem := self.link.problem()):
+            self._workplace.evict(self.link, problem)
+        if self.lost:
+            return Report()
+        try:
+            report = self._runner.run(call, scope)
+        except Exception as error:
+            report = Report(error=error)
+        return self._blame(report.error) or report if report.error else report
+
+    def free(self, links: Mapping[Task, Link]) -> None:
+        """Frees what this shift has left on the servers, as far as `links` reach them."""
+        self.store.clear()
+        if self._runner:
+            self._runner.lane.close({**self._workplace.links, **links})
+
+    def _greet(self) -> None:
+        deadline = Deadline(_GREETING_SECONDS)
+        while True:
+            try:
+                self.link.call(self._workplace.greeting, [])
+                return
+            except tf.errors.OpError as error:
+                if isinstance(error, LinkError) or deadline.passed():
+                    raise
+            time.sleep(0.1)
+
+    def _blame(self, error: BaseException) -> Report | None:
+        """What to report if a machine caused `error`. The machines are asked, not the message."""
+        problem = None if self.lost else self.link.problem()
+        if not problem and (ps_failure := self._workplace.check_ps()):
+            return Report(error=ps_failure)
+        if not problem and health.is_transport_error(error):
+            problem = f"lost touch with the cluster ({' '.join(str(error).split())})"
+        if problem:
+            self._workplace.evict(self.link, problem)
+        if not self.lost:
+            return None
+        return (
+            Report()
+            if isinstance(error, LinkError) and not error.delivered
+            else Report(lost=self.lost)
+        )
