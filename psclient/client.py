@@ -26,6 +26,7 @@ from psclient.runtime.membership import Membership
 from psclient.runtime.resources import PerWorkerValues
 from psclient.runtime.status import Status, WorkerStatus
 from psclient.runtime.steward import Steward
+from psclient.runtime.traces import Tracer
 from psclient.runtime.values import RemoteValue
 
 _CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
@@ -102,13 +103,14 @@ class Client(_private.CoordinatorHooks):
             self._strategy = where.connect(variable_partitioner, min_workers, connect_timeout)
             self._connect_timeout = connect_timeout
             self._closed = False
-            self._closures = work.ClosureMaker(self._strategy, fuse=fuse)
             manager = CancellationManager()
             self._queue = queue = CoordinatedClosureQueue(
                 manager, max_queued, FunctionRetryableError, max_attempts
             )
             self._members = Membership(queue, manager)
             self._checkpoints = Checkpoints(queue, self._members)
+            tracer = Tracer(self._strategy, self._checkpoints.finish_restoring)
+            self._closures = work.ClosureMaker(tracer, fuse=fuse)
             cleanup.callback(self._members.close)
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)

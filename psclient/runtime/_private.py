@@ -17,7 +17,7 @@ from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.function.trace_type import default_types
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.distribute import input_lib, ps_values
+from tensorflow.python.distribute import input_lib, ps_values, sharded_variable
 from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
 from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
@@ -48,7 +48,8 @@ def tensor_type(tensor: tf.Tensor) -> tuple[int, tuple[int, ...]]:
 
 def array_view(tensor: tf.Tensor) -> np.ndarray:
     """The tensor's own memory, not a copy."""
-    return tensor._numpy()
+    array = tensor._numpy()
+    return np.array(array, object) if isinstance(array, bytes) else np.asarray(array)
 
 
 # The context.
@@ -86,6 +87,13 @@ def resource_holders() -> list[tuple[Any, tf.Tensor]]:
         for holder in instances_of(kinds)
     ]
     return [(holder, handle) for holder, handle in found if isinstance(handle, EagerTensor)]
+
+
+def partitions(variable: Any) -> list[tf.Variable]:
+    """The parts of a variable that a partitioner has split. None, for anything else."""
+    return (
+        list(variable.variables) if isinstance(variable, sharded_variable.ShardedVariable) else []
+    )
 
 
 def create_resource(holder: Any) -> tf.Tensor:

@@ -15,7 +15,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.schedule import Hold
 from psclient.errors import ParameterServerFailureError
-from psclient.runtime.checkpoints import Checkpointer, is_count
+from psclient.runtime.checkpoints import Checkpointer, finish_restoring, is_count
 from psclient.runtime.membership import Membership
 
 
@@ -68,6 +68,10 @@ class Checkpoints:
         for autosaver in autosavers:
             autosaver.catch_up(deadline)
         return bool(autosavers)
+
+    def finish_restoring(self) -> None:
+        for checkpointer in self.all.values():
+            finish_restoring(checkpointer)
 
     def close(self) -> None:
         for directory in self.all:

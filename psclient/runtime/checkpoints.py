@@ -16,8 +16,9 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.runtime import restoring, tensors
+from psclient.runtime import tensors
 from psclient.runtime.membership import Membership
+from psclient.runtime.restoring import Restoration
 
 
 class Checkpointer:
@@ -43,6 +44,7 @@ class Checkpointer:
         self._queue = queue
         self._membership = membership
         self._lock = threading.RLock()
+        self._restoration: Restoration | None = None
         self._checkpoint = tf.train.Checkpoint(**trackables)
         with tf.device(tensors.device_of(tensors.CLIENT)):
             self._checkpoint.save_counter  # noqa: B018  # made on first use, wherever that is
@@ -52,6 +54,7 @@ class Checkpointer:
     def save(self) -> str:
         """Pauses dispatch, waits for the running calls, and saves. Returns the path."""
         with self._at_rest():
+            finish_restoring(self)
             # Numbered after what is there, restored or not: a crash in the middle of overwriting
             # the newest checkpoint would leave none.
             newest = re.search(r"\d+$", self._manager.latest_checkpoint or "")
@@ -61,8 +64,11 @@ class Checkpointer:
     def restore(self) -> bool:
         """Restores the newest checkpoint in the directory. Returns whether there was one.
 
+        Slots of an optimizer that has not been built get their values before its first step.
+
         Raises:
-            ValueError: The checkpoint does not fit the objects.
+            ValueError: A variable has another shape in the checkpoint, or a trainable one is
+                missing from it. Nothing is restored then.
         """
         with self._at_rest():
             return restore_newest(self)
@@ -87,8 +93,17 @@ def restore_newest(checkpointer: Checkpointer) -> bool:
     with checkpointer._lock:
         path = newest(checkpointer)
         if path:
-            restoring.restore(checkpointer._checkpoint, path, checkpointer._options)
+            checkpointer._restoration = Restoration(
+                checkpointer._checkpoint, path, checkpointer._options
+            )
         return path is not None
+
+
+def finish_restoring(checkpointer: Checkpointer) -> None:
+    """Gives their values to the variables that have been made since the last restore."""
+    if checkpointer._restoration:
+        with checkpointer._lock:
+            checkpointer._restoration.finish()
 
 
 def is_count(value: object) -> bool:

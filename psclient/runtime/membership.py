@@ -228,6 +228,6 @@ def _greeting(ps_tasks: list[Task]) -> Any:
         for task in ps_tasks:
             with tf.device(device_of(task)):
                 times.append(tf.timestamp())
-        return tf.add_n(times) * 0
+        return tf.as_string(tf.stack(times))
 
     return tf.compat.v1.wrap_function(ask_each_the_time, [], name="psclient_greeting")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -52,9 +52,14 @@ class Trace:
 
 
 class Tracer:
-    """Finds the trace for a call. Asking TensorFlow each time would cost more than a fused run."""
+    """Finds the trace for a call. Asking TensorFlow each time would cost more than a fused run.
 
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+    Args:
+        on_trace: Called before a new trace is used, since tracing may have made variables.
+    """
+
+    def __init__(self, strategy: tf.distribute.Strategy, on_trace: Callable[[], object]) -> None:
+        self._on_trace = on_trace
         self._strategy = strategy
         self._lock = threading.RLock()
         self._traces: weakref.WeakKeyDictionary[Any, Trace] = weakref.WeakKeyDictionary()
@@ -88,5 +93,6 @@ class Tracer:
     def _trace(self, concrete: Any) -> Trace:
         with self._lock:
             if concrete not in self._traces:
+                self._on_trace()
                 self._traces[concrete] = Trace(concrete)
             return self._traces[concrete]

@@ -118,18 +118,23 @@ class Link(Channel):
     def __init__(self, task: Task, address: str, context_id: int) -> None:
         super().__init__(task, address)
         self.device = device_of(task)
+        self._on_cpu = delimited(6, self.device.encode())
+        self._on_task = delimited(6, self.device.rpartition("/")[0].encode())
         self._context = b"\x09" + struct.pack("<Q", context_id)
         self._enqueue: Any = self._channel.unary_unary("/tensorflow.eager.EagerService/Enqueue")
 
     def call(self, function: Any, operands: Sequence[Operand]) -> list[bytes]:
         """Runs a concrete function, and returns its outputs as serialized `TensorProto`s."""
-        return self._operate(_NO_ID, function.name, operands, integer(9, True))
+        # With no device named, ops default to the task's best one, as for TensorFlow's own calls.
+        return self._operate(_NO_ID, function.name, operands, self._on_task + integer(9, True))
 
     def run(
         self, op: str, operands: Sequence[Operand] = (), timeout: float | None = None, **attrs: Any
     ) -> list[bytes]:
         """Like `call`, for one primitive operation."""
-        return self._operate(_NO_ID, op.encode(), operands, _attributes(attrs), timeout)
+        return self._operate(
+            _NO_ID, op.encode(), operands, self._on_cpu + _attributes(attrs), timeout
+        )
 
     def hold(
         self,
@@ -141,7 +146,7 @@ class Link(Channel):
     ) -> RemoteTensorHandle:
         """Like `run`, but the server keeps the one output, of type `dtype`, until its release."""
         op_id = next(_op_ids)
-        self._operate(op_id, op.encode(), operands, _attributes(attrs), timeout)
+        self._operate(op_id, op.encode(), operands, self._on_cpu + _attributes(attrs), timeout)
         return RemoteTensorHandle(
             op_id=op_id, device=self.device, op_device=self.device, dtype=dtype.as_datatype_enum
         )
@@ -157,7 +162,7 @@ class Link(Channel):
         rest: bytes,
         timeout: float | None = None,
     ) -> list[bytes]:
-        parts = [integer(1, op_id), delimited(2, name), delimited(6, self.device.encode()), rest]
+        parts = [integer(1, op_id), delimited(2, name), rest]
         for operand in operands:
             if isinstance(operand, RemoteTensorHandle):
                 parts.append(delimited(10, delimited(1, operand.SerializeToString())))

@@ -64,8 +64,8 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[
 class ClosureMaker:
     """Traces, checks and flattens at the call of `schedule`, so that mistakes raise there."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, *, fuse: bool) -> None:
-        self._tracer = Tracer(strategy)
+    def __init__(self, tracer: Tracer, *, fuse: bool) -> None:
+        self._tracer = tracer
         self._fuse = fuse
         self._warned = False
 

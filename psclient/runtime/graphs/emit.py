@@ -14,7 +14,6 @@ from psclient.runtime.graphs.routing import Parcel, Place, Routes
 
 
 def at(place: Place) -> contextlib.AbstractContextManager[Any]:
-    """Left to itself, TensorFlow would put an `Identity` where its input comes from."""
     return tf.device(tensors.device_of(place) if place else "/device:CPU:0")
 
 

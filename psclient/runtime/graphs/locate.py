@@ -11,7 +11,9 @@ import tensorflow as tf
 
 _NODE = re.compile(r"\{\{node ([^}\s]+)\}\}")
 _FUNCTION = re.compile(r"\{\{function_node \S+\}\} ?")
-_LIBRARIES = (str(Path(tf.__file__).parent), str(Path(__file__).parents[1]))
+_TENSORFLOW = str(Path(tf.__file__).parent)
+_RUNTIME = str(Path(__file__).parents[1])
+_FRAMES = 8
 
 
 def locate(
@@ -29,7 +31,12 @@ def _origin(node: str, sources: Mapping[str, tf.Operation]) -> str:
     # A node inside a loop or a branch is named after the op that holds it.
     while node and node not in sources:
         node = node.rpartition("/")[0]
-    stack = [tuple(frame) for frame in sources[node].traceback] if node else []
-    frames = [frame for frame in stack if not frame[0].startswith(_LIBRARIES)][-3:]
+    stack = list(sources[node].traceback) if node else []
+    ours = [i for i, frame in enumerate(stack) if frame.filename.startswith(_RUNTIME)]
+    frames = [
+        traceback.FrameSummary(frame.filename, frame.lineno, frame.name)
+        for frame in stack[max(ours, default=-1) + 1 :]
+        if not frame.filename.startswith(_TENSORFLOW)
+    ][-_FRAMES:]
     lines = "".join(traceback.format_list(frames)).rstrip()
     return f"\nThat op was made at:\n{lines}" if lines else ""

@@ -88,7 +88,9 @@ class Wrapper:
         for owner, lock in held.items():
             with at(owner), tf.control_dependencies(ends[:1]):
                 ends.append(_ops.ConsumeMutexLock(mutex_lock=lock))
-        with tf.control_dependencies([*ends, _tripwire(wire, all_clear)]):
+        ends.append(_tripwire(wire, all_clear))
+        # Beside the tripwire is the worker's own CPU, from where a response can carry them.
+        with tf.compat.v1.colocate_with(wire), tf.control_dependencies(ends):
             return [tf.identity(tensor) for tensor in (number, *outputs)]
 
     def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:

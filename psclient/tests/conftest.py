@@ -1,0 +1,56 @@
+"""Clusters and clients that tests share. TensorFlow loads only for the tests that ask for one."""
+
+import os
+
+import pytest
+
+import psclient
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with psclient.LocalCluster(workers=2, ps=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def connect():
+    """Makes clients, and closes them after the test."""
+    clients = []
+
+    def connect(*args, **options):
+        clients.append(psclient.Client(*args, **options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
+
+
+@pytest.fixture
+def client(connect, cluster):
+    return connect(cluster)
+
+
+@pytest.fixture
+def solo(connect, cluster):
+    """Makes a client with one worker, on which closures run in order."""
+    spec = cluster.spec
+    return lambda **options: connect({"worker": [spec["worker"][0]], "ps": spec["ps"]}, **options)
+
+
+@pytest.fixture(scope="session")
+def _farm():
+    from psclient.tests.servers import Farm
+
+    with Farm() as farm:
+        yield farm
+
+
+@pytest.fixture
+def servers(_farm):
+    """Starts plain `tf.distribute.Server` processes, which a test may kill, freeze and restart."""
+    yield _farm
+    _farm.reset()

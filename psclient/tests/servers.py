@@ -1,0 +1,97 @@
+"""Plain TensorFlow servers, such as users start themselves, and the signals that break them."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+
+import portpicker
+
+import psclient
+from psclient.clusters import network
+from psclient.clusters.spec import split_address
+
+
+def _serve(job, index, address, ready):
+    import threading
+
+    import tensorflow as tf
+
+    server = tf.distribute.Server({job: {index: address}}, job, index, "grpc", start=False)
+    network.confine_to_loopback(split_address(address)[1])
+    server.start()
+    ready.send(True)
+    threading.Thread(target=server.join, daemon=True).start()
+    multiprocessing.parent_process().join()
+    os._exit(0)
+
+
+class Farm:
+    """Forks servers from a process that has imported TensorFlow already."""
+
+    def __init__(self):
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["tensorflow", __name__])
+        self._processes = {}
+        self.spec = {}
+
+    def cluster(self, workers=2, ps=1, down=()):
+        """Starts all but the workers in `down`, and returns the spec of all."""
+        for job, count in (("worker", workers), ("ps", ps)):
+            self.spec[job] = {index: free_address() for index in range(count)}
+            for index in range(count):
+                if job == "ps" or index not in down:
+                    self.start(job, index)
+        return {job: dict(tasks) for job, tasks in self.spec.items()}
+
+    def start(self, job, index, address=None):
+        address = self.spec[job][index] = address or self.spec[job].get(index) or free_address()
+        ours, theirs = self._context.Pipe()
+        process = self._context.Process(target=_serve, args=(job, index, address, theirs))
+        process.start()
+        theirs.close()
+        self._processes[job, index] = process
+        assert ours.poll(60) and ours.recv()
+        return address
+
+    def pid(self, job, index):
+        return self._processes[job, index].pid
+
+    def kill(self, job, index):
+        process = self._processes.pop((job, index))
+        process.kill()
+        process.join()
+
+    def restart(self, job, index, address=None):
+        self.kill(job, index)
+        return self.start(job, index, address)
+
+    def freeze(self, job, index):
+        os.kill(self.pid(job, index), signal.SIGSTOP)
+
+    def thaw(self, job, index):
+        os.kill(self.pid(job, index), signal.SIGCONT)
+
+    def reset(self):
+        from psclient.runtime import connection
+
+        if psclient.Client._live:
+            psclient.Client._live.close()
+        for task in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                self.thaw(*task)
+        if self.spec:
+            connection.disconnect(self.spec)
+        for task in list(self._processes):
+            self.kill(*task)
+        self.spec = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.reset()
+
+
+def free_address():
+    return f"127.0.0.1:{portpicker.pick_unused_port()}"

@@ -1,0 +1,150 @@
+"""Waiting for conditions, and functions whose progress a test controls."""
+
+import concurrent.futures
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+
+LIMIT = 60
+
+
+def until(condition, limit=LIMIT):
+    """Polls until `condition()` is true, and returns it."""
+    deadline = time.monotonic() + limit
+    while not (met := condition()):
+        assert time.monotonic() < deadline, f"not true within {limit} s"
+        time.sleep(0.005)
+    return met
+
+
+def in_background(fn, *args):
+    """Returns a future. The thread is a daemon, so a hang fails one test and not the whole run."""
+    future = concurrent.futures.Future()
+
+    def run():
+        try:
+            future.set_result(fn(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def is_waiting(thread):
+    """Whether `thread` is blocked in one of `threading`'s or `queue`'s waits."""
+    code = sys._current_frames()[thread.ident].f_code
+    return code.co_name in ("wait", "_arrivals")
+
+
+def states(client):
+    return {index: worker.state for index, worker in client.status().workers.items()}
+
+
+def until_live(client, *indexes):
+    until(lambda: [i for i, state in states(client).items() if state == "live"] == list(indexes))
+
+
+def python(script, *args, **popen):
+    """Starts `script` in a new interpreter that can import what this one can."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **popen.pop("env", {})}
+    command = [*popen.pop("prefix", []), sys.executable, "-c", script, *map(str, args)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **popen}
+    return subprocess.Popen(command, env=env, text=True, **pipes)
+
+
+def run_python(script, *args, limit=110, **popen):
+    """Runs `script` to its end, and returns what it printed."""
+    with python(script, *args, stderr=subprocess.PIPE, **popen) as process:
+        try:
+            out, err = process.communicate(timeout=limit)
+        finally:
+            process.kill()
+    assert process.returncode == 0, out + err
+    return out
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def counter(client):
+    import tensorflow as tf
+
+    with client.strategy.scope():
+        return tf.Variable(0, dtype=tf.int64)
+
+
+def worker_index():
+    import tensorflow as tf
+
+    return tf.distribute.coordinator.experimental_get_current_worker_index()
+
+
+class Gate:
+    """`wait` is a function that loops on its worker, writing to the ps, until the gate opens."""
+
+    def __init__(self, client):
+        import tensorflow as tf
+
+        self._client = client
+        self.arrivals, self.spins, self._opened = (counter(client) for _ in range(3))
+
+        @tf.function
+        def wait():
+            self.arrivals.assign_add(1)
+            while self._opened == 0:
+                self.spins.assign_add(1)
+            return worker_index()
+
+        self.wait = wait
+
+    def occupy(self, workers=1):
+        """Returns the values of closures that are now holding so many workers."""
+        values = []
+        for _ in range(workers):
+            before = self.arrivals.numpy()
+            values.append(self._client.schedule(self.wait))
+            until(lambda before=before: self.arrivals.numpy() > before)
+        return values
+
+    def open(self):
+        self._opened.assign(1)
+
+
+@contextlib.contextmanager
+def queued_together(client):
+    """Dispatches nothing until the end of the block, so that what it schedules can be fused."""
+    with client._queue.paused():
+        yield
+
+
+@contextlib.contextmanager
+def call_sizes(client):
+    """Collects how many closures each call had."""
+    queue, sizes = client._queue, []
+    report = queue.report
+    queue.report = lambda call, outcome: (sizes.append(len(call)), report(call, outcome))
+    try:
+        yield sizes
+    finally:
+        del queue.report
+
+
+def warm_up(client, fn, args=()):
+    """Runs `fn` until it is known to be short enough to fuse. Returns how often that took."""
+    from psclient.runtime.values import closure_of
+
+    for count in range(1, 500):
+        value = client.schedule(fn, args)
+        value.fetch(LIMIT)
+        if closure_of(value).meter.seconds < 0.02:
+            return count
+    raise AssertionError("it never ran quickly")
