@@ -1,0 +1,312 @@
+"""Random histories of the queue, compared after every step with `model.Model`.
+
+To cover a new operation, give the model a method for it and add a rule that does it to both.
+There is one thread, so an operation that would block is done on the `Schedule` without its wait.
+"""
+
+import contextlib
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from psclient.core.closure import Closure, Meter
+from psclient.core.errors import InputError, WorkerLostError
+from psclient.core.fusion import CALL_BYTES, CALL_SECONDS
+from psclient.core.report import Report
+from psclient.tests.core.model import Entry, Model
+from psclient.tests.core.support import (
+    Boom,
+    RecordingManager,
+    is_cancelled,
+    make_queue,
+    schedule_of,
+)
+
+# Kin and measured seconds.
+FUNCTIONS = st.sampled_from(
+    [("quick", 1e-6), ("slow", CALL_SECONDS / 2.5), ("unmeasured", None), (None, 1e-6)]
+)
+SIZES = st.sampled_from([0, 1, CALL_BYTES // 2, CALL_BYTES + 1])
+WORKERS = st.integers(0, 2)
+PICKS = st.integers(0, 30)
+
+while_open = precondition(lambda self: not self.model.closed)
+with_calls = precondition(lambda self: self.calls)
+
+
+def pick(items, number):
+    """Counts from the newest, where the unsettled closures are."""
+    return items[-1 - number % len(items)]
+
+
+def real(error):
+    return error.closure.failure.error if isinstance(error, Entry) else error
+
+
+class QueueMachine(RuleBasedStateMachine):
+    @initialize(max_attempts=st.integers(1, 3), backlog=st.integers(0, 8))
+    def begin(self, max_attempts, backlog):
+        self.manager = RecordingManager()
+        self.queue = make_queue(self.manager, max_attempts=max_attempts)
+        self.schedule = schedule_of(self.queue)
+        self.model = Model(max_attempts)
+        self.calls = []
+        self.holds = []
+        self.joins = []
+        self.raised = []
+        self.attach(0)
+        self.put(("quick", 1e-6), 0, backlog)
+
+    # Scheduling.
+
+    @while_open
+    @rule(function=FUNCTIONS, size=SIZES, count=st.integers(1, 5))
+    def put(self, function, size, count):
+        for _ in range(count):
+            self._put(function, size, [])
+
+    @precondition(lambda self: self.model.entries and not self.model.closed)
+    @rule(function=FUNCTIONS, picks=st.lists(PICKS, min_size=1, max_size=3))
+    def put_with_inputs(self, function, picks):
+        self._put(function, 0, [pick(self.model.entries, number) for number in picks])
+
+    def _put(self, function, size, inputs):
+        kin, seconds = function
+        closure = Closure(None, [each.closure for each in inputs], Meter(seconds), kin, size)
+        entry = Entry(closure, inputs, kin, seconds, size)
+        closure.listen(lambda: setattr(entry, "settlings", entry.settlings + 1))
+        pending = self.model.pending
+        self.model.put(entry)
+        if not pending:
+            self.queue.put(closure)
+        elif self.model.inflight:
+            self.schedule.add(closure)
+        else:
+            self._expect_pending(lambda: self.queue.put(closure))
+
+    # Dispatch.
+
+    @rule()
+    def get(self):
+        closure = self.queue.get(0)
+        self._dispatched([closure] if closure else [], self.model.take(None))
+
+    @rule(worker=WORKERS)
+    def get_call(self, worker):
+        self._dispatched(self.queue.get_call(worker, 0), self.model.take(worker))
+
+    @precondition(lambda self: self.model.workers and self.model.queued)
+    @rule()
+    def every_worker_gets_a_call(self):
+        for worker in sorted(self.model.workers):
+            self.get_call(worker)
+
+    def _dispatched(self, closures, entries):
+        assert closures == [entry.closure for entry in entries]
+        if entries:
+            self.calls.append(entries)
+
+    @rule(worker=WORKERS)
+    def attach(self, worker):
+        self.queue.attach(worker)
+        self.model.workers.add(worker)
+
+    @rule(worker=WORKERS, for_good=st.booleans())
+    def dismiss(self, worker, for_good):
+        if for_good:
+            self.queue.detach(worker)
+            self.model.workers.discard(worker)
+        else:
+            self.queue.wake(worker)
+            self.model.woken.add(worker)
+
+    # Reports.
+
+    @with_calls
+    @rule(which=PICKS)
+    def report_finished(self, which):
+        call = pick(self.calls, which)
+        self._report(call, len(call))
+
+    @with_calls
+    @rule(which=PICKS, done=PICKS, how=st.sampled_from(["partial", "error", "interrupted"]))
+    def report_stopped(self, which, done, how):
+        call = pick(self.calls, which)
+        error = Boom() if how == "error" else None
+        self._report(call, done % len(call), error=error, interrupted=how == "interrupted")
+
+    @with_calls
+    @rule(which=PICKS, done=st.just(0) | PICKS)
+    def report_lost(self, which, done):
+        call = pick(self.calls, which)
+        self._report(call, done % len(call), lost="its worker died")
+
+    def _report(self, call, done, **how):
+        self.calls.remove(call)
+        report = Report([object() for _ in range(done)], **how)
+        self.queue.report([entry.closure for entry in call], report)
+        if self.model.closed:
+            return  # too late to change anything
+        for entry, result in zip(call, report.results, strict=False):
+            self.model.finish(entry, result)
+        rest = call[done:]
+        if report.lost:
+            return self.model.lose(rest)
+        if report.error:
+            self.model.fail(rest.pop(0), report.error)
+        elif report.interrupted:
+            self.model.requeue(rest.pop(0))
+        for entry in rest:
+            self.model.refund(entry)
+
+    # Errors and cancellation.
+
+    @while_open
+    @rule()
+    def abort(self):
+        error = Boom()
+        self.queue.abort(error)
+        self.model.abort(error)
+
+    @while_open
+    @rule()
+    def cancel_all(self):
+        if self.model.inflight:
+            self.schedule.cancel_all(joins_raise=False)
+        else:
+            self.queue.cancel_all()
+        self.model.cancel_all()
+
+    @precondition(lambda self: self.model.pending)
+    @rule(kind=st.sampled_from([Boom, InputError, WorkerLostError]))
+    def forgive(self, kind):
+        self.queue.forgive(kind)
+        if isinstance(real(self.model.pending), kind) and not self.model.inflight:
+            self.model.pending = None
+
+    @while_open
+    @rule()
+    def wait_and_ask_done(self):
+        if self.model.unsettled:
+            with pytest.raises(TimeoutError):
+                self.queue.wait(0)
+        elif self.model.pending:
+            self._expect_pending(lambda: self.queue.wait(0))
+        else:
+            self.queue.wait(0)
+        if not self.model.pending:
+            assert self.queue.done() == (not self.model.unsettled)
+
+    @precondition(lambda self: self.model.pending and self.model.entries and not self.calls)
+    @rule()
+    def done_raises(self):
+        if not self.model.closed:
+            self._expect_pending(self.queue.done)
+
+    def _expect_pending(self, operation):
+        with pytest.raises((Boom, InputError, WorkerLostError)) as caught:
+            operation()
+        assert caught.value is real(self.model.pending)
+        assert caught.value not in self.raised
+        self.raised.append(caught.value)
+        self.model.pending = None
+
+    @precondition(lambda self: self.model.unsettled and len(self.joins) < 2)
+    @rule()
+    def begin_join(self):
+        self.joins.append((self.schedule.begin_join(), self.model.unsettled))
+
+    # Holds.
+
+    @precondition(lambda self: len(self.holds) < 2)
+    @rule(ahead=st.integers(-1, 6))
+    def hold(self, ahead):
+        limit = self.model.finished + ahead
+        stack = contextlib.ExitStack()
+        hold = stack.enter_context(self.queue.hold(limit))
+        self.holds.append((hold, stack))
+        self.model.limits[hold] = limit
+
+    @precondition(lambda self: self.holds)
+    @rule(which=PICKS, ahead=st.none() | st.integers(0, 6))
+    def release_or_move_hold(self, which, ahead):
+        hold, stack = pick(self.holds, which)
+        if ahead is None:
+            stack.close()
+            self.holds.remove((hold, stack))
+            del self.model.limits[hold]
+        else:
+            self.model.limits[hold] = self.model.finished + ahead
+            self.queue.move(hold, self.model.limits[hold])
+
+    # Closing. It ends all that is of interest, so it comes late.
+
+    @precondition(lambda self: len(self.model.entries) > 20)
+    @rule()
+    def close(self):
+        self.queue.close(0)
+        self.model.close()
+        for operation in (self.queue.done, self.queue.wait, lambda: self.queue.put(Closure())):
+            with pytest.raises(RuntimeError, match="closed"):
+                operation()
+
+    def teardown(self):
+        if hasattr(self, "queue"):
+            self.close()
+            self.closures_agree()
+            assert all(entry.settlings == 1 for entry in self.model.entries)
+
+    # What must hold after every step.
+
+    @invariant()
+    def schedule_is_valid(self):
+        self.schedule.validate()
+
+    @invariant()
+    def totals_agree(self):
+        model, error = self.model, self.schedule.error
+        assert self.queue.counts() == (len(model.queued), len(model.inflight))
+        assert self.queue.finished == model.finished
+        assert self.manager.cancels == model.cancels
+        assert (error.error if error else None) is real(model.pending)
+        for join, entries in self.joins:
+            assert join.remaining == sum(not entry.ending for entry in entries)
+
+    @invariant()
+    def closures_agree(self):
+        for entry in self.model.entries:
+            closure = entry.closure
+            assert (closure.attempts, closure.losses) == (entry.attempts, entry.losses)
+            assert closure.worker == entry.worker
+            assert closure.settled == bool(entry.ending) == entry.settlings
+            if entry.ending:
+                assert_ended(closure, *entry.ending)
+
+
+def assert_ended(closure, kind, detail):
+    if kind == "result":
+        assert closure.failure is None and closure.result is detail
+    elif kind == "cancelled":
+        assert is_cancelled(closure, real(detail))
+    else:
+        error = closure.failure.error
+        assert not closure.failure.cancelled
+        if kind == "error":
+            assert error is detail
+        elif kind == "input":
+            assert isinstance(error, InputError) and error.__cause__ is real(detail)
+        else:
+            assert isinstance(error, WorkerLostError)
+
+
+TestQueueMachine = QueueMachine.TestCase
+TestQueueMachine.settings = settings(
+    max_examples=200,
+    stateful_step_count=50,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)

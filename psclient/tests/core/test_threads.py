@@ -1,0 +1,70 @@
+"""Many producers and real workers at once."""
+
+import functools
+
+import pytest
+
+from psclient.core.closure import Closure, Meter
+from psclient.tests.core.support import (
+    PATIENCE,
+    Background,
+    Boom,
+    CallingRunner,
+    Crew,
+    eager_switching,
+    put,
+    schedule_of,
+)
+
+
+@pytest.mark.parametrize("max_queued", [1, 1000])
+def test_closures_put_from_many_threads_each_run_once(max_queued):
+    ran, meter = [], Meter()
+
+    def work(name):
+        ran.append(name)
+        return name
+
+    def produce(producer):
+        names = [(producer, number) for number in range(100)]
+        closures = [put(crew.queue, functools.partial(work, n), meter=meter, kin=1) for n in names]
+        crew.queue.wait(PATIENCE)
+        assert [closure.get(0) for closure in closures] == names
+
+    with eager_switching(), Crew(max_queued=max_queued) as crew:
+        for _ in range(3):
+            crew.hire(CallingRunner())
+        for producer in [Background(produce, number) for number in range(8)]:
+            producer.result()
+        assert len(ran) == len(set(ran)) == crew.queue.finished == 800
+
+
+def test_errors_that_race_with_producers_are_raised_once_and_strand_nothing():
+    closures, raised, meter = [], [], Meter()
+
+    def fail():
+        raise Boom
+
+    def noting_errors(operation, *args):
+        try:
+            operation(*args)
+        except Boom as error:
+            raised.append(error)
+
+    def produce():
+        for number in range(150):
+            closure = Closure(fail if number % 15 == 7 else int, meter=meter, kin=1)
+            closures.append(closure)
+            noting_errors(crew.queue.put, closure)
+
+    with eager_switching(), Crew(max_queued=4) as crew:
+        for _ in range(3):
+            crew.hire(CallingRunner())
+        for producer in [Background(produce) for _ in range(4)]:
+            producer.result()
+        noting_errors(crew.queue.wait, PATIENCE)
+        schedule_of(crew.queue).validate()
+        assert crew.queue.done() and all(closure.settled for closure in closures)
+    assert len(raised) == len(set(raised)) > 0
+    causes = {c.failure.error.__cause__ for c in closures if c.failure and c.failure.cancelled}
+    assert causes <= set(raised)
