@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from psclient.errors import ParameterServerFailureError as ParameterServerFailureError
     from psclient.errors import WorkerLostError as WorkerLostError
     from psclient.runtime.checkpoints import Checkpointer as Checkpointer
+    from psclient.runtime.epochs.progress import EpochProgress as EpochProgress
+    from psclient.runtime.epochs.sharded import ShardedDataset as ShardedDataset
+    from psclient.runtime.epochs.totals import EpochResult as EpochResult
     from psclient.runtime.resources import PerWorkerValues as PerWorkerValues
     from psclient.runtime.status import Status as Status
     from psclient.runtime.values import RemoteValue as RemoteValue
@@ -28,6 +31,8 @@ _HOMES = {
     "Checkpointer": "runtime.checkpoints",
     "Client": "client",
     "ClusterUnavailableError": "errors",
+    "EpochProgress": "runtime.epochs.progress",
+    "EpochResult": "runtime.epochs.totals",
     "FunctionRetryableError": "errors",
     "InputError": "errors",
     "LocalCluster": "clusters.local",
@@ -35,6 +40,7 @@ _HOMES = {
     "ParameterServerFailureError": "errors",
     "PerWorkerValues": "runtime.resources",
     "RemoteValue": "runtime.values",
+    "ShardedDataset": "runtime.epochs.sharded",
     "Status": "runtime.status",
     "WorkerLostError": "errors",
     "as_completed": "runtime.waiting",

@@ -22,6 +22,10 @@ from psclient.runtime import _private, recovery, resources, targets, values, wor
 from psclient.runtime.autosave import Checkpoints
 from psclient.runtime.checkpoints import Checkpointer
 from psclient.runtime.datasets import PerWorkerDataset
+from psclient.runtime.epochs.driver import Epochs
+from psclient.runtime.epochs.progress import EpochProgress, epoch_progress
+from psclient.runtime.epochs.sharded import ShardedDataset
+from psclient.runtime.epochs.totals import EpochResult
 from psclient.runtime.membership import Membership
 from psclient.runtime.resources import PerWorkerValues
 from psclient.runtime.status import Status, WorkerStatus
@@ -107,10 +111,11 @@ class Client(_private.CoordinatorHooks):
             self._queue = queue = CoordinatedClosureQueue(
                 manager, max_queued, FunctionRetryableError, max_attempts
             )
-            self._members = Membership(queue, manager)
+            self._members = Membership(self._strategy, queue, manager)
             self._checkpoints = Checkpoints(queue, self._members)
-            tracer = Tracer(self._strategy, self._checkpoints.finish_restoring)
+            tracer = Tracer(self._strategy, self._checkpoints.notice_new_variables)
             self._closures = work.ClosureMaker(tracer, fuse=fuse)
+            self._epochs = Epochs(queue, tracer, self._members)
             cleanup.callback(self._members.close)
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)
@@ -172,8 +177,7 @@ class Client(_private.CoordinatorHooks):
         """
         deadline = Deadline(timeout)
         self._queue.wait(timeout)
-        if self._checkpoints.catch_up(deadline):
-            self._queue.done()  # raises the error of a save that failed
+        self._catch_up(deadline)
         values.CALLBACKS.flush(deadline.remaining())
 
     def done(self) -> bool:
@@ -219,6 +223,33 @@ class Client(_private.CoordinatorHooks):
             return fn(*args, **kwargs)
 
         return PerWorkerValues(self._members.resources, build)
+
+    def run_epoch(
+        self,
+        step_fn: Callable[..., Any],
+        sharded_dataset: ShardedDataset,
+        *,
+        progress: bool | Callable[[EpochProgress], object] | None = None,
+    ) -> EpochResult:
+        """Runs `step_fn(batch)` for every batch of the dataset, and waits for the end.
+
+        Workers take shards as they need them. Each batch counts exactly once in the result, though
+        after a fault its step may have run twice. An epoch that was stopped, by an error or in an
+        earlier process, resumes where it was.
+
+        Args:
+            step_fn: Traced like a `tf.function`. It returns numbers in any structure, or nothing.
+            sharded_dataset: What to read, and the record of how far the epoch has got.
+            progress: `True` for a bar, or a function that is called now and then in this thread.
+
+        Raises:
+            The first error of any closure, as `join` does. It names the shard.
+        """
+        self._check_usable()
+        with epoch_progress(progress) as report:
+            result = self._epochs.run(step_fn, sharded_dataset, report)
+        self._catch_up(Deadline(None))
+        return result
 
     def add_worker(self, address: str) -> int:
         """Admits the worker at `address` ("host:port"), and returns its task index.
@@ -309,6 +340,10 @@ class Client(_private.CoordinatorHooks):
                 self.join()
         finally:
             self.close()
+
+    def _catch_up(self, deadline: Deadline) -> None:
+        if self._checkpoints.catch_up(deadline):
+            self._queue.done()  # raises the error of a save that failed
 
     def _check_usable(self) -> None:
         self._check_open()

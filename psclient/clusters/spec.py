@@ -71,6 +71,8 @@ def _parse_job(job: str, tasks: object) -> dict[int, str]:
             split_address(address)
         except ValueError as error:
             raise ValueError(f"{Task(job, index)}: {error}") from None
+        if int(index) in parsed:
+            raise ValueError(f"{Task(job, index)} is listed twice.")
         parsed[int(index)] = address
     return dict(sorted(parsed.items()))
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
 
 from absl import logging
+
+from psclient.core.deadline import Deadline
 
 
 class Callbacks:
@@ -35,7 +38,7 @@ class Callbacks:
             return
         reached = threading.Event()
         self.submit(reached.set)
-        if not reached.wait(timeout):
+        if not reached.wait(Deadline(timeout).remaining()):
             raise TimeoutError("Timed out waiting for a callback given to add_done_callback.")
 
     def _loop(self) -> None:
@@ -44,11 +47,14 @@ class Callbacks:
                 if self._pending.empty():
                     self._thread = None
                     return
-            run_isolated(self._pending.get())
+            with contextlib.suppress(KeyboardInterrupt):  # here it can only be the callback's own
+                run_isolated(self._pending.get())
 
 
 def run_isolated(callback: Callable[[], object]) -> None:
     try:
         callback()
-    except (Exception, SystemExit):
+    except KeyboardInterrupt:
+        raise
+    except BaseException:
         logging.exception("A callback given to add_done_callback raised.")

@@ -48,6 +48,7 @@ class Closure(Outcome):
         "missing",
         "number",
         "phase",
+        "prefer",
         "size",
         "work",
         "worker",
@@ -75,5 +76,6 @@ class Closure(Outcome):
         self.dependants: list[Closure] | None = None
         self.attempts = 0
         self.losses = 0  # how many of those attempts ended with the loss of the worker
+        self.prefer: int | None = None  # the worker that it waits for, while that one is attached
         self.worker: int | None = None
         self.doom: Failure | None = None  # how it ends if its call stops without its result

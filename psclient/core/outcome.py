@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import six
 
+from psclient.core.deadline import Deadline
+
 # Held for a few bytecodes at a time. Sharing it spares each of a million outcomes its own lock.
 _LOCK = threading.Lock()
 
@@ -73,7 +75,7 @@ class Outcome:
         arrived = threading.Event()
         self.listen(arrived.set)
         try:
-            if not arrived.wait(timeout):
+            if not arrived.wait(Deadline(timeout).remaining()):
                 raise TimeoutError(f"The value was not ready within {timeout} s.")
         finally:
             self.forget(arrived.set)

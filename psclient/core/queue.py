@@ -17,7 +17,7 @@ from psclient.core.schedule import Hold, Schedule
 
 
 class Cancels(Protocol):
-    def start_cancel(self) -> None: ...
+    def start_cancel(self, worker: int | None = None) -> None: ...
 
 
 class CoordinatedClosureQueue:
@@ -44,11 +44,11 @@ class CoordinatedClosureQueue:
         self._max_queued = max_queued
         self._max_attempts = max_attempts
         self._closed = False
-        self._workers: set[int] = set()
         self._woken: set[int | None] = set()
         # Entered directly, never through a condition: Ctrl-C cannot split the lock's own
-        # `__enter__` from the `with` block, as it can one that is written in Python.
-        self._lock = threading.Lock()
+        # `__enter__` from the `with` block, as it can one that is written in Python. And it is an
+        # RLock because a condition takes only that kind back in a way that Ctrl-C cannot interrupt.
+        self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # workers wait here
         self._progress = threading.Condition(self._lock)  # and everybody else here
 
@@ -68,13 +68,16 @@ class CoordinatedClosureQueue:
                     return self._raise_pending(Deadline(None))
             self._check_open()
             pending = schedule.error
-            schedule.add(closure)
+            try:
+                schedule.add(closure)
+                self._work.notify()
+            except KeyboardInterrupt:
+                schedule.cancel([closure])
+                raise
             if pending:
                 self._raise_pending(Deadline(None))
             elif schedule.error:  # its own input had failed
                 self._progress.notify_all()
-            else:
-                self._work.notify()
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the closures that were put before this call.
@@ -112,6 +115,13 @@ class CoordinatedClosureQueue:
             doomed = set(schedule.inflight)
             self._wait_until(lambda: doomed.isdisjoint(schedule.inflight), Deadline(None))
 
+    def cancel(self, closures: Sequence[Closure]) -> None:
+        """Like `cancel_all`, for some closures that are never fused."""
+        with self._lock:
+            self._schedule.cancel(closures)
+            self._progress.notify_all()
+            self._wait_until(lambda: all(closure.settled for closure in closures), Deadline(None))
+
     def abort(self, error: BaseException) -> None:
         """Treats `error`, which belongs to no closure, as it would a closure's."""
         with self._lock:
@@ -134,7 +144,9 @@ class CoordinatedClosureQueue:
             schedule.cancel_all(joins_raise=True)
             self._notify_all()
             try:
-                self._progress.wait_for(lambda: not schedule.inflight, patience)
+                self._progress.wait_for(
+                    lambda: not schedule.inflight, Deadline(patience).remaining()
+                )
             finally:
                 schedule.abandon()
                 self._notify_all()
@@ -148,8 +160,13 @@ class CoordinatedClosureQueue:
 
     @property
     def finished(self) -> int:
-        """How many closures have run to completion so far."""
+        """How many steps have run to completion so far. An ordinary closure is one step."""
         return self._schedule.finished
+
+    def headroom(self) -> int:
+        """How many steps a closure that is inflight may take before it runs into a hold."""
+        with self._lock:
+            return 1 + self._schedule.headroom // max(1, len(self._schedule.backlog.workers))
 
     @contextlib.contextmanager
     def hold(self, limit: int) -> Iterator[Hold]:
@@ -192,12 +209,12 @@ class CoordinatedClosureQueue:
     def attach(self, worker: int) -> None:
         """Counts `worker` among those that share the backlog."""
         with self._lock:
-            self._workers.add(worker)
+            self._schedule.backlog.attach(worker)
 
     def detach(self, worker: int) -> None:
-        """Gives `worker` nothing more."""
+        """Gives `worker` nothing more. What was waiting for it goes to any other."""
         with self._lock:
-            self._workers.discard(worker)
+            self._schedule.backlog.detach(worker)
             self._work.notify_all()
 
     def wake(self, worker: int) -> None:
@@ -210,25 +227,36 @@ class CoordinatedClosureQueue:
         """Makes the next closure inflight. Returns `None` on timeout, and once closed."""
         schedule = self._schedule
         with self._lock:
-            self._work.wait_for(lambda: self._closed or schedule.dispatchable, timeout)
+            patience = Deadline(timeout).remaining()
+            self._work.wait_for(lambda: self._closed or schedule.has_work_for(None), patience)
             self._progress.notify_all()
-            return schedule.take(None, share=1)[0] if schedule.dispatchable else None
+            return schedule.take(None, share=1)[0] if schedule.has_work_for(None) else None
 
-    def get_call(self, worker: int, timeout: float | None = None) -> list[Closure]:
-        """Like `get`, but for an attached worker, and with the closures that fuse with the next."""
-        schedule = self._schedule
+    def get_call(
+        self, worker: int, timeout: float | None = None, retired: Callable[[], bool] = bool
+    ) -> list[Closure]:
+        """Like `get`, but for an attached worker, and with the closures that fuse with the next.
+
+        Args:
+            retired: Whether the caller has stopped. Its index may have a successor already.
+        """
+        schedule, backlog = self._schedule, self._schedule.backlog
 
         def dismissed() -> bool:
-            return self._closed or worker in self._woken or worker not in self._workers
+            return (
+                self._closed or worker in self._woken or worker not in backlog.workers or retired()
+            )
 
         with self._lock:
-            self._work.wait_for(lambda: schedule.dispatchable or dismissed(), timeout)
+            patience = Deadline(timeout).remaining()
+            self._work.wait_for(lambda: schedule.has_work_for(worker) or dismissed(), patience)
             call = []
-            if schedule.dispatchable and not dismissed():
-                call = schedule.take(worker, len(schedule.backlog) // len(self._workers))
+            if schedule.has_work_for(worker) and not dismissed():
+                call = schedule.take(worker, len(backlog) // len(backlog.workers))
                 self._progress.notify_all()
-            self._woken.discard(worker)
-            if schedule.dispatchable:
+            if not retired():
+                self._woken.discard(worker)
+            if schedule.has_work_for(None):
                 self._work.notify()
             return call
 
@@ -249,19 +277,25 @@ class CoordinatedClosureQueue:
         with self._lock:
             if self._closed and call[0].settled:
                 return  # `close` ran out of patience with this call
-            members = iter(call)
-            for result, closure in zip(report.results, members, strict=False):
-                schedule.finish(closure, result)
-            if report.error is not None:
-                schedule.fail(next(members), report.error)
-            elif report.interrupted:
-                schedule.put_back(next(members), started=True)
-            elif report.lost:
-                schedule.lose(list(members), report.lost, self._max_attempts)
-            for closure in members:
+            schedule.advance(call[0], report.steps or 0)
+            for closure, result in zip(call, report.results, strict=False):
+                schedule.finish(closure, result, steps=int(report.steps is None))
+            rest = list(call[len(report.results) :])
+            if report.lost:
+                schedule.lose(rest, report.lost, self._max_attempts)
+                rest = []
+            elif rest and report.error is not None:
+                schedule.fail(rest.pop(0), report.error)
+            elif rest and (report.interrupted or report.more):
+                rest[0].prefer = rest[0].worker if report.more else None
+                schedule.put_back(rest.pop(0), started=True)
+            for closure in rest:
                 schedule.put_back(closure, started=False)
             self._progress.notify_all()
-            self._work.notify(schedule.dispatchable)
+            if schedule.backlog.reserved and schedule.holds:
+                self._work.notify_all()  # this may have made headroom for one in particular
+            else:
+                self._work.notify(schedule.backlog.available_to(None))
 
     # The lock is held in all that follows.
 

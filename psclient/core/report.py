@@ -14,6 +14,8 @@ class Report(NamedTuple):
         error: What the next member failed with.
         interrupted: The next member was running when the call was aborted on request.
         lost: Which worker was lost during the call, and how. Any member may have run.
+        steps: For a closure that is a long job of many steps, how many this call completed.
+        more: That job has further steps. It goes back to the queue, for the same worker.
         result_bytes: The size of all the results together.
     """
 
@@ -22,3 +24,5 @@ class Report(NamedTuple):
     interrupted: bool = False
     lost: str | None = None
     result_bytes: int = 0
+    steps: int | None = None
+    more: bool = False

@@ -34,11 +34,11 @@ class Schedule:
 
     Args:
         cancelled_error: Makes the error that a cancelled closure ends with.
-        interrupt: Asks the workers to stop the calls that they are running.
+        interrupt: Asks all workers, or the one that it is given, to stop the call in progress.
     """
 
     def __init__(
-        self, cancelled_error: Callable[[], BaseException], interrupt: Callable[[], object]
+        self, cancelled_error: Callable[[], BaseException], interrupt: Callable[..., object]
     ) -> None:
         self._cancelled_error = cancelled_error
         self._interrupt = interrupt
@@ -57,10 +57,13 @@ class Schedule:
         return len(self.unsettled) - len(self.inflight)
 
     @property
-    def dispatchable(self) -> int:
-        """How many closures may be dispatched now."""
+    def headroom(self) -> int:
+        """How many more steps the holds let begin."""
         begun = self.finished + len(self.inflight)
-        return max(0, min([len(self.backlog), *(hold.limit - begun for hold in self.holds)]))
+        return max(0, min((hold.limit - begun for hold in self.holds), default=1 << 31))
+
+    def has_work_for(self, worker: int | None) -> bool:
+        return bool(self.backlog.available_to(worker) and self.headroom)
 
     def add(self, closure: Closure) -> None:
         closure.number = next(self._numbers)
@@ -73,26 +76,35 @@ class Schedule:
             self._enqueue(closure)
 
     def take(self, worker: int | None, share: int) -> list[Closure]:
-        """Makes the closures of the next call inflight. One must be dispatchable."""
-        call = self.backlog.take(min(share, self.dispatchable))
+        """Makes the closures of the next call inflight. There must be work for `worker`."""
+        call = self.backlog.take(worker, min(share, self.headroom))
         self.inflight.update(call)
         for closure in call:
             closure.phase, closure.worker = Phase.INFLIGHT, worker
             closure.attempts += 1
         return call
 
-    def finish(self, closure: Closure, result: Any) -> None:
+    def advance(self, closure: Closure, steps: int) -> None:
+        """Credits a job of many steps with some. Progress clears its record of losses."""
+        self.finished += steps
+        if steps:
+            closure.losses = 0
+
+    def finish(self, closure: Closure, result: Any, steps: int) -> None:
         self._land(closure)
-        self.finished += 1
+        self.finished += steps
         self._settle(closure, result)
 
     def fail(self, closure: Closure, error: BaseException) -> None:
         """Ends a closure with its error, which is reported unless it was cancelled already."""
         self._land(closure)
         failure = Failure.of(error)
+        concerned = [join for join in self.joins if closure.number < join.horizon]
         self._settle(closure, failure=failure)
         if not closure.doom:
             self.abort(failure)
+            for join in concerned:
+                join.loss = self._fallout
 
     def put_back(self, closure: Closure, *, started: bool) -> None:
         self._land(closure)
@@ -122,20 +134,35 @@ class Schedule:
 
     def cancel_all(self, cause: BaseException | None = None, *, joins_raise: bool) -> Failure:
         """Settles what has not been dispatched, and dooms and interrupts what has."""
-        error = self._cancelled_error()
-        error.__cause__ = cause
-        cancellation = Failure.of(error, cancelled=True)
+        cancellation = self._cancellation(cause)
         for join in self.joins:
             if joins_raise and join.remaining:
                 join.loss = cancellation
-        for closure in self.inflight:
-            closure.doom = closure.doom or cancellation
+        self._cancel(list(self.unsettled), cancellation)
         self._interrupt()
-        self.backlog.clear()
-        for closure in list(self.unsettled):
-            if closure not in self.inflight:
-                self._settle(closure, failure=cancellation)
         return cancellation
+
+    def cancel(self, closures: Sequence[Closure]) -> None:
+        """Like `cancel_all`, for closures that run alone. Their dependants go with them."""
+        self._cancel(closures, self._cancellation(None))
+        for closure in closures:
+            if closure in self.inflight:
+                self._interrupt(closure.worker)
+
+    def _cancellation(self, cause: BaseException | None) -> Failure:
+        error = self._cancelled_error()
+        error.__cause__ = cause
+        return Failure.of(error, cancelled=True)
+
+    def _cancel(self, closures: Sequence[Closure], cancellation: Failure) -> None:
+        try:
+            for closure in closures:
+                if closure in self.inflight:
+                    closure.doom = closure.doom or cancellation
+                elif closure in self.unsettled:
+                    self._settle(closure, failure=cancellation)
+        finally:  # Ctrl-C may stop the loop anywhere
+            self.backlog.refill([c for c in self.unsettled if c.phase is Phase.QUEUED])
 
     def abandon(self) -> None:
         """Gives up on the doomed closures whose calls have not stopped."""
@@ -199,6 +226,7 @@ class Schedule:
         """Settles one closure, unless it has settled, and returns its dependants."""
         if closure.phase is Phase.SETTLED:
             return []
+        closure.settle(result, failure)
         closure.phase = Phase.SETTLED
         del self.unsettled[closure]
         for join in self.joins:
@@ -206,7 +234,6 @@ class Schedule:
         dependants = closure.dependants or []
         # A value that the user keeps must not keep its arguments alive.
         closure.work, closure.inputs, closure.dependants, closure.kin = None, (), None, None
-        closure.settle(result, failure)
         return dependants
 
     def validate(self) -> None:

@@ -38,6 +38,7 @@ class Worker:
         self._queue = queue
         self._cancellation_manager = cancellation_manager
         self._stopping = self._interrupted = False
+        self._scope = CancelScope()
         # A daemon, so that a program which forgets to close its client can still exit.
         self._thread = threading.Thread(
             target=self._loop, name=f"psclient-worker-{index}", daemon=True
@@ -54,7 +55,7 @@ class Worker:
             self._queue.detach(self._index)
         if interrupt:
             self._interrupted = True
-            self._cancellation_manager.start_cancel(self._index)
+            self._scope.cancel()
 
     def join(self, timeout: float | None = None) -> bool:
         """Returns whether the thread has ended."""
@@ -63,17 +64,21 @@ class Worker:
 
     def _loop(self) -> None:
         while not self._stopping:
-            self._runner.prepare()
-            if not self._stopping:
-                self._serve(self._queue.get_call(self._index))
+            try:
+                self._runner.prepare()
+            except BaseException as error:  # a dead thread would strand closures without a word
+                self._queue.abort(error)
+            self._serve(self._queue.get_call(self._index, retired=lambda: self._stopping))
 
     def _serve(self, call: list[Closure]) -> None:
         if not call:
             return
         with self._cancellation_manager.scope(self._index) as scope:
+            self._scope = scope
             # A cancellation between dispatch and here found no scope, but it left its mark.
             unwanted = self._interrupted or any(closure.doom for closure in call)
             report = Report() if unwanted else self._run(call, scope)
+        self._scope = CancelScope()
         self._queue.report(call, report)
 
     def _run(self, call: list[Closure], scope: CancelScope) -> Report:
@@ -82,7 +87,7 @@ class Worker:
             report = self._runner.run(call, scope)
         except BaseException as error:  # even SystemExit: no closure may be left inflight
             return Report(error=error)
-        if report.results:
+        if report.results and report.steps is None:
             meter = call[0].meter
             meter.seconds = (time.perf_counter() - began) / len(report.results)
             meter.result_bytes = report.result_bytes // len(report.results)

@@ -17,6 +17,7 @@ from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.function.trace_type import default_types
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib, ps_values, sharded_variable
 from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
 from tensorflow.python.eager import cancellation, context
@@ -79,12 +80,16 @@ def update_cluster(spec: Mapping[str, Mapping[int, str]]) -> None:
 # Variables and other resources.
 
 
-def resource_holders() -> list[tuple[Any, tf.Tensor]]:
-    """Each live variable, table or other resource that has an eager handle, with that handle."""
+def resource_holders(strategy: Any) -> list[tuple[Any, tf.Tensor]]:
+    """Each live variable, table or other resource that has an eager handle, with that handle.
+
+    Variables of other strategies are left out: touching one of a former cluster can segfault.
+    """
     kinds = resource_variable_ops.BaseResourceVariable, resource.CapturableResource
     found = [
         (holder, vars(holder).get("_handle", vars(holder).get("_resource_handle_value")))
         for holder in instances_of(kinds)
+        if vars(holder).get("_distribute_strategy") in (None, strategy)
     ]
     return [(holder, handle) for holder, handle in found if isinstance(handle, EagerTensor)]
 
@@ -194,6 +199,15 @@ def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     op._update_input(position, tensor)
 
 
+def element_layout(element_spec: Any) -> tuple[tf.TensorSpec, ...]:
+    """The tensors in which an iterator hands over one element."""
+    return tuple(structure.get_flat_tensor_specs(element_spec))
+
+
+def iterator_handle(iterator: Any) -> tf.Tensor:
+    return iterator._iterator_resource
+
+
 def dataset_function(source: Any) -> Any:
     """Traces a function, a dataset or a distributed dataset into a function that makes one."""
     return values.get_per_worker_dataset(source, None)._dataset_fn
@@ -264,6 +278,10 @@ def attach(strategy: Any, client: Any) -> None:
 def instances_of(kinds: type | tuple[type, ...]) -> list[Any]:
     # Not `isinstance`, which would wake every lazy module and trip over every dead proxy.
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+
+
+def resolver_of(strategy: Any) -> Any:
+    return strategy._cluster_resolver
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.schedule import Hold
 from psclient.errors import ParameterServerFailureError
-from psclient.runtime.checkpoints import Checkpointer, finish_restoring, is_count
+from psclient.runtime.checkpoints import Checkpointer, finish_restoring, is_count, keepsakes_of
 from psclient.runtime.membership import Membership
 
 
@@ -69,8 +69,9 @@ class Checkpoints:
             autosaver.catch_up(deadline)
         return bool(autosavers)
 
-    def finish_restoring(self) -> None:
+    def notice_new_variables(self) -> None:
         for checkpointer in self.all.values():
+            keepsakes_of(checkpointer).look_again()
             finish_restoring(checkpointer)
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.runtime import tensors
 from psclient.runtime.membership import Membership
 from psclient.runtime.restoring import Restoration
+from psclient.runtime.reviving import Keepsakes
 
 
 class Checkpointer:
@@ -48,6 +49,7 @@ class Checkpointer:
         self._checkpoint = tf.train.Checkpoint(**trackables)
         with tf.device(tensors.device_of(tensors.CLIENT)):
             self._checkpoint.save_counter  # noqa: B018  # made on first use, wherever that is
+        self._keepsakes = Keepsakes(self._checkpoint, membership.strategy)
         self._options = _reachable(directory, options or tf.train.CheckpointOptions(), membership)
         self._manager = tf.train.CheckpointManager(self._checkpoint, directory, keep)
 
@@ -59,7 +61,9 @@ class Checkpointer:
             # the newest checkpoint would leave none.
             newest = re.search(r"\d+$", self._manager.latest_checkpoint or "")
             number = int(newest[0]) + 1 if newest else 1
-            return self._manager.save(number, options=self._options)
+            path = self._manager.save(number, options=self._options)
+            self._keepsakes.take()
+            return path
 
     def restore(self) -> bool:
         """Restores the newest checkpoint in the directory. Returns whether there was one.
@@ -71,7 +75,9 @@ class Checkpointer:
                 missing from it. Nothing is restored then.
         """
         with self._at_rest():
-            return restore_newest(self)
+            found = restore_newest(self)
+            self._keepsakes.take()
+            return found
 
     @contextlib.contextmanager
     def _at_rest(self) -> Iterator[None]:
@@ -97,6 +103,10 @@ def restore_newest(checkpointer: Checkpointer) -> bool:
                 checkpointer._checkpoint, path, checkpointer._options
             )
         return path is not None
+
+
+def keepsakes_of(checkpointer: Checkpointer) -> Keepsakes:
+    return checkpointer._keepsakes
 
 
 def finish_restoring(checkpointer: Checkpointer) -> None:

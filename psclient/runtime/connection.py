@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -22,6 +23,7 @@ from psclient.runtime.wire import Channel
 
 _RETRY_SECONDS = 0.05
 _SECONDS_BEFORE_WARNING = 10.0
+_dropping: threading.Thread | None = None
 
 
 def connect(
@@ -29,14 +31,18 @@ def connect(
 ) -> tf.distribute.Strategy:
     """Waits for every ps and `min_workers` workers, and connects to those that answer."""
     workers = _await_servers(spec, min_workers, timeout)
+    if _dropping:
+        _dropping.join()
     # Other jobs are left out: TensorFlow would wait for ever for an evaluator to serve.
     jobs = {"worker": workers, "ps": spec["ps"], CLIENT.job: {0: _own_address(spec)}}
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), rpc_layer="grpc"
     )
     with transport.keepalive():
-        if _is_connected_to(spec):
-            _private.update_cluster(jobs)  # so that the strategy finds nothing to change
+        # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
+        # variables into segfaults. Changing the members of the connection does neither.
+        if _private.connected_spec().get(CLIENT.job) == jobs[CLIENT.job]:
+            _private.update_cluster(jobs)
         strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
     if network.is_loopback(jobs[CLIENT.job][0]):
         network.confine_to_loopback(split_address(jobs[CLIENT.job][0])[1])
@@ -45,10 +51,17 @@ def connect(
 
 def disconnect(spec: Spec) -> None:
     """Drops a cluster that is about to end, or TensorFlow would complain of it until exit."""
-    connected = _private.connected_spec()
-    if _is_connected_to(spec):
+
+    def drop() -> None:
         with contextlib.suppress(tf.errors.OpError):
-            _private.update_cluster({CLIENT.job: connected[CLIENT.job]})
+            _private.update_cluster({CLIENT.job: _private.connected_spec()[CLIENT.job]})
+
+    global _dropping
+    if _private.connected_spec().get("ps") == spec["ps"]:
+        # A server that is stuck holds this up until it ends, which is what comes next.
+        _dropping = threading.Thread(target=drop, name="psclient-disconnect", daemon=True)
+        _dropping.start()
+        _dropping.join(PROBE_SECONDS)
 
 
 def identify(address: str, timeout: float) -> Task:
@@ -62,22 +75,16 @@ def identify(address: str, timeout: float) -> Task:
     return task
 
 
-def _is_connected_to(spec: Spec) -> bool:
-    """A process that joins another cluster leaks 90 threads, so it keeps its old one if it can."""
-    connected = _private.connected_spec()
-    same_chief = spec.get(CLIENT.job) in (None, {}, connected.get(CLIENT.job))
-    return connected.get("ps") == spec["ps"] and same_chief
-
-
 def _own_address(spec: Spec) -> str:
     """Where the servers can reach this process, as `py_function` needs them to."""
     if spec.get(CLIENT.job):
         return spec[CLIENT.job][0]
-    if _is_connected_to(spec):
-        return _private.connected_spec()[CLIENT.job][0]
     addresses = [*spec["ps"].values(), *spec["worker"].values()]
     remote = [address for address in addresses if not network.is_loopback(address)]
     host = network.host_towards(remote[0]) if remote else "127.0.0.1"
+    current = _private.connected_spec().get(CLIENT.job, {}).get(0)
+    if current and split_address(current)[0] in (host, "localhost" if not remote else host):
+        return current
     return join_address(host, portpicker.pick_unused_port())
 
 

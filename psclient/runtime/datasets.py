@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from psclient.runtime import _private
 from psclient.runtime.resources import PerWorkerValues, Resources
 
 _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
+_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 class PerWorkerDataset:
@@ -25,6 +27,11 @@ class PerWorkerDataset:
         self._template = self._make.structured_outputs
         if not isinstance(self._template, _DATASETS):
             raise ValueError(f"dataset_fn must return a tf.data.Dataset, not {self._template!r}.")
+        warn_of_python_ops(
+            _graph_of(source)
+            if isinstance(source, tf.data.Dataset)
+            else self._make.graph.as_graph_def()
+        )
         self._strategy = strategy
         self._resources = resources
 
@@ -55,3 +62,22 @@ class PerWorkerIterator(PerWorkerValues):
             "A per-worker iterator lives on the workers. Pass it to schedule in args, and call "
             "next() on that argument inside the function."
         )
+
+
+def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
+    """Returns whether it warned."""
+    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
+    found = any(node.op in _PYTHON_OPS for body in bodies for node in body)
+    if found:
+        warnings.warn(
+            "This dataset holds a py_function, numpy_function or from_generator. That Python code "
+            "exists in the client only, so every worker's data has to come from this one process. "
+            "Read and parse with TensorFlow's own ops instead.",
+            stacklevel=4,
+        )
+    return found
+
+
+def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
+    recipe = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
+    return tf.compat.v1.GraphDef.FromString(recipe.numpy())

@@ -18,7 +18,6 @@ _PS_PATIENCE = 5
 _RELAYED = "Additional GRPC error information"
 _OUT_OF_STEP = (
     "Unable to find a context_id",
-    "Unable to find the relevant tensor remote_handle",
     "nor a name of a function registered",
 )
 

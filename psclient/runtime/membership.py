@@ -25,6 +25,8 @@ from psclient.runtime.shift import Shift, Workplace
 from psclient.runtime.tensors import CLIENT, device_of
 from psclient.runtime.wire import Link
 
+_CLOSING_SECONDS = 10.0
+
 
 class Membership:
     """The tasks, and a link to each that is in good standing.
@@ -39,7 +41,13 @@ class Membership:
         reshaping: Held while TensorFlow's view is being changed.
     """
 
-    def __init__(self, queue: CoordinatedClosureQueue, manager: CancellationManager) -> None:
+    def __init__(
+        self,
+        strategy: tf.distribute.Strategy,
+        queue: CoordinatedClosureQueue,
+        manager: CancellationManager,
+    ) -> None:
+        self.strategy = strategy
         self.resources = Resources(self.check)
         self.members: dict[Task, Member] = {}
         self.links: dict[Task, Link] = {}
@@ -152,10 +160,11 @@ class Membership:
         link = member.link
         if link and member.shift and not link.problem():
             member.shift.free(self.links)
+            link.release_all()
         with self._lock:
             if member.link:
                 self._unlink(member, "has left")
-            del self.members[member.task]
+            self.members.pop(member.task, None)
         if link:
             link.close()
 
@@ -192,18 +201,22 @@ class Membership:
         with self._lock:
             self.closed = True
         self.changed.set()
-        with self.reshaping:
-            workers = self.of_job("worker")
-            for member in workers:
-                self.dismiss(member, drain=True)
-            for member in workers:
-                if (link := member.link) and member.shift and not member.shift.worker.join(1.0):
-                    self.evict(link, "did not stop in time")
-                self.see_off(member)
-            for member in (*workers, *self.of_job("ps")):
-                member.gone.set()
-            for open_link in self.links.copy().values():
-                open_link.close()
+        if self.reshaping.acquire(
+            timeout=_CLOSING_SECONDS
+        ):  # the steward starts nothing after this
+            self.reshaping.release()
+        workers = self.of_job("worker")
+        for member in workers:
+            self.dismiss(member, drain=True)
+        for member in workers:
+            if (link := member.link) and member.shift and not member.shift.worker.join(1.0):
+                self.evict(link, "did not stop in time")
+            self.see_off(member)
+        for member in (*workers, *self.of_job("ps")):
+            member.gone.set()
+        for open_link in self.links.copy().values():
+            open_link.release_all()
+            open_link.close()
 
     def _fail(self, what: str) -> None:
         if not self.ps_failure and not self.closed:

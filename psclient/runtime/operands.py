@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 import threading
 import weakref
@@ -15,6 +14,14 @@ from psclient.clusters.spec import Task
 from psclient.runtime import tensors
 from psclient.runtime.wire import Link, Operand
 
+_SMALL_ELEMENTS = 1 << 14
+
+
+def _stays_put(tensor: tf.Tensor) -> bool:
+    """A small tensor is fetched, once. Our copy then outlives the task that it came from."""
+    small = tensor.shape.num_elements() <= _SMALL_ELEMENTS
+    return not small and tensors.task_of(tensor.device) != tensors.CLIENT
+
 
 class Operands:
     """Remembers the operand of each tensor that was costly to find, while that tensor lives."""
@@ -26,14 +33,14 @@ class Operands:
         self._lock = threading.Lock()
 
     def of(self, tensor: tf.Tensor) -> Operand:
-        """A resource goes by name, a plain tensor of ours by value, and the rest by reference."""
+        """A resource goes by name, what is costly to move by reference, the rest by value."""
         operand = self._known.get(id(tensor))
         if operand is not None:
             return operand
         if tensor.dtype == tf.resource:
             with tf.device(tensor.device):
                 operand = tf.io.serialize_tensor(tensor).numpy()
-        elif tensor.dtype == tf.variant or tensors.task_of(tensor.device) != tensors.CLIENT:
+        elif tensor.dtype == tf.variant or _stays_put(tensor):
             operand = self._refer_to(tensor)
         else:
             return tensors.encode(tensor)
@@ -46,8 +53,7 @@ class Operands:
         with self._lock:
             unwanted = [self._unwanted.pop() for _ in range(len(self._unwanted))]
         for link, handle in unwanted:
-            with contextlib.suppress(tf.errors.OpError):  # then the server has lost it anyway
-                link.release(handle)
+            link.release(handle)
 
     def _refer_to(self, tensor: tf.Tensor) -> RemoteTensorHandle:
         """TensorFlow hides its id for a tensor, so we pass it through a staging area to ours."""

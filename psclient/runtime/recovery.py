@@ -74,7 +74,10 @@ def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) 
                 for member in servers
                 if member in emptied or not member.link
             }
-            with reviving.revived([member.task for member in emptied]):
+            keepsakes = [*map(checkpoints.keepsakes_of, checkpointers.values())]
+            with reviving.revived(
+                membership.strategy, [member.task for member in emptied], keepsakes
+            ):
                 for checkpointer in checkpointers.values():
                     checkpoints.restore_newest(checkpointer)
             unless_done.pop_all()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import warnings
-from collections.abc import Collection, Iterator
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,33 +14,95 @@ import tensorflow as tf
 from psclient.clusters.spec import Task
 from psclient.runtime import _private, tensors
 
+_SMALL_ELEMENTS = 1 << 14
+
+
+class Keepsakes:
+    """The client's copies of the small things on the ps tasks that a checkpoint leaves out.
+
+    Libraries make such things unasked, as Keras does its step counters, and cannot do without them.
+    """
+
+    def __init__(self, root: tf.train.Checkpoint, strategy: tf.distribute.Strategy) -> None:
+        self._strategy = strategy
+        self._root = root
+        self._variables: list[weakref.ref[tf.Variable]] | None = None
+        self._values: dict[int, tuple[weakref.ref[tf.Variable], Any]] = {}
+
+    def look_again(self) -> None:
+        """New variables may have been made. Searching for them takes too long to do every time."""
+        self._variables = None
+
+    def take(self) -> None:
+        if self._variables is None:
+            self._variables = self._search()
+        live = [(ref, variable) for ref in self._variables if (variable := ref()) is not None]
+        self._values = {id(variable): (ref, variable.numpy()) for ref, variable in live}
+
+    def value_of(self, variable: tf.Variable) -> Any:
+        ref, value = self._values.get(id(variable), (None, None))
+        return value if ref and ref() is variable else None
+
+    def _search(self) -> list[weakref.ref[tf.Variable]]:
+        everything = tf.train.TrackableView(self._root).descendants()
+        parts = [part for thing in everything for part in _private.partitions(thing) or [thing]]
+        seen = {id(part.handle) for part in parts if hasattr(type(part), "handle")}
+        found = []
+        for holder, handle in _private.resource_holders(self._strategy):
+            if tensors.task_of(handle.device).job != "ps":
+                continue
+            with contextlib.suppress(tf.errors.OpError):  # it is left over from another cluster
+                if not isinstance(holder, tf.Variable):
+                    for constant in _constants(holder).values():
+                        constant.numpy()  # TensorFlow keeps the copy
+                elif id(handle) not in seen and _is_small(holder.shape):
+                    holder.numpy()
+                    found.append(weakref.ref(holder))
+            seen.add(id(handle))
+        return found
+
 
 @contextlib.contextmanager
-def revived(tasks: Collection[Task]) -> Iterator[None]:
-    """Restore a checkpoint within this. The variables that it leaves out become zeros."""
-    variables = _renew_handles(tasks) if tasks else []
+def revived(
+    strategy: tf.distribute.Strategy, tasks: Collection[Task], keepsakes: Sequence[Keepsakes]
+) -> Iterator[None]:
+    """Restore a checkpoint within this. What is in neither it nor `keepsakes` becomes zeros."""
+    variables = _renew_handles(strategy, tasks) if tasks else []
     yield
-    unrestored = [v for v in variables if not tf.raw_ops.VarIsInitializedOp(resource=v.handle)]
-    for variable in unrestored:
+    zeroed = []
+    for variable in variables:
+        if tf.raw_ops.VarIsInitializedOp(resource=variable.handle):
+            continue
+        kept = [value for each in keepsakes if (value := each.value_of(variable)) is not None]
         dims = [size or 0 for size in variable.shape] if variable.shape.rank else []
         with tf.device(variable.device):
-            tf.raw_ops.AssignVariableOp(
-                resource=variable.handle, value=tf.zeros(dims, variable.dtype)
-            )
-    if unrestored:
+            value = tf.constant(kept[0], variable.dtype) if kept else tf.zeros(dims, variable.dtype)
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+        if not kept:
+            zeroed.append(variable.name)
+    if zeroed:
         warnings.warn(
             "These variables were on a ps that restarted and are in no checkpoint, so they are now "
-            f"zeros: {', '.join(sorted(variable.name for variable in unrestored))}. Pass them to "
-            "client.checkpoint to keep them.",
+            f"zeros: {', '.join(sorted(zeroed))}. Pass them to client.checkpoint to keep them.",
             stacklevel=2,
         )
 
 
-def _renew_handles(tasks: Collection[Task]) -> list[tf.Variable]:
+def _is_small(shape: tf.TensorShape) -> bool:
+    return shape.is_fully_defined() and shape.num_elements() <= _SMALL_ELEMENTS
+
+
+def _constants(holder: Any) -> dict[str, tf.Tensor]:
+    """The plain tensors that a table keeps, such as its default value."""
+    found = {k: v for k, v in vars(holder).items() if isinstance(v, _private.EagerTensor)}
+    return {k: v for k, v in found.items() if v.dtype not in tensors.OPAQUE and _is_small(v.shape)}
+
+
+def _renew_handles(strategy: tf.distribute.Strategy, tasks: Collection[Task]) -> list[tf.Variable]:
     """Returns the variables concerned, which have no value yet."""
     gc.collect()
     old_handles, renewals, variables, others = [], {}, [], []
-    for holder, old in _private.resource_holders():
+    for holder, old in _private.resource_holders(strategy):
         if id(old) in renewals or tensors.task_of(old.device) not in tasks:
             continue
         with tf.device(old.device):
@@ -51,6 +114,9 @@ def _renew_handles(tasks: Collection[Task]) -> list[tf.Variable]:
             else:
                 new = _private.create_resource(holder)
                 others.append(holder)
+                for name, constant in _constants(holder).items():
+                    with contextlib.suppress(tf.errors.OpError):  # made after the last save
+                        vars(holder)[name] = tf.constant(constant.numpy(), constant.dtype)
         _private.copy_handle_data(old, new)
         old_handles.append(old)
         renewals[id(old)] = new

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -29,25 +29,89 @@ _SHORT_SECONDS = 0.1
 _LEAST_GRACE = 0.02
 
 
+class Feed(NamedTuple):
+    """Where the members of a looped call get their own inputs. See `Wrapper`."""
+
+    limit: int
+    source: Operand
+    element: tuple[tf.TensorSpec, ...] | None = None
+
+
 class RemoteRunner:
     """Runs calls on one worker, and lets any failure of a machine come out as an `OpError`."""
 
     def __init__(
         self, link: Link, links: Mapping[Task, Link], operands: Operands, store: Store
     ) -> None:
-        self._link = link
+        self.link = link
+        self.lane = Lane(link)
+        self.operands = operands
         self._links = links
-        self._operands = operands
         self._store = store
         self._numbers = itertools.count(1)
-        self.lane = Lane(link)
 
     def run(self, call: Sequence[Closure], scope: CancelScope) -> Report:
         work = call[0].work
         with _private.dispatching_to(self._store):
+            if isinstance(work, TracedWork):
+                return self._run_traced([closure.work for closure in call], scope)
             if isinstance(work, PlainWork):
                 return self._run_plain(work, scope)
-            return self._run_traced([closure.work for closure in call], scope)
+            return work.run(self, scope)
+
+    def call(self, work: TracedWork, feed: Feed | None, scope: CancelScope) -> Report:
+        """Makes one remote call: of `work` itself, or of members like it that `feed` supplies.
+
+        The report's `more` says that the feed has not run dry.
+        """
+        concrete, trace, inputs, own = work
+        # Captures are read now, since tables and the worker's index differ from worker to worker.
+        shared = {
+            position: self._resolve(tensor)
+            for position, tensor in enumerate([*inputs, *concrete.captured_inputs])
+            if not feed or position not in own
+        }
+        homes = tuple(_home(shared.get(position)) for position in range(len(concrete.inputs)))
+        tasks = tuple(sorted(trace.tasks.union(filter(None, homes))))
+        layout = Layout(homes, tasks, own, feed.element) if feed else Layout(homes, tasks, None)
+        wrapper = trace.wrapper(concrete, layout)
+        owners = [self._links[task] for task in tasks]
+
+        lane, number = self.lane, next(self._numbers)
+        operands: list[Operand] = [
+            tensors.encode_int(number),
+            lane.wire,
+            *map(lane.lock_on, owners),
+        ]
+        if feed:
+            operands += lane.brake, lane.log, tensors.encode_int(feed.limit), feed.source
+        operands += [
+            tensors.encode(tensor) if position in own else self.operands.of(tensor)
+            for position, tensor in shared.items()
+        ]
+
+        stopper = Stopper(lane, number, _grace(trace.meter.seconds))
+        scope.on_cancel(stopper.start)
+        try:
+            _, *outputs = self.link.call(wrapper.function, operands)
+        except tf.errors.OpError as error:
+            if health.is_transport_error(error):
+                raise  # the worker may be running still, and then the fence would never open
+            failure = locate(error, trace.name, wrapper.sources)
+        else:
+            if not feed:
+                return Report([outputs], result_bytes=sum(map(len, outputs)))
+            report = _from_log(tensors.decode_strings(outputs[0]), wrapper.log_width)
+            return report._replace(more=bool(feed.element) and not tensors.decode_array(outputs[1]))
+        finally:
+            stopper.call_ended()
+
+        lane.fence(owners)
+        self._restart_iterators([part.source for part in inputs if type(part) is Part])
+        report = _from_log(lane.read_log(number) if feed else [], wrapper.log_width)
+        return (
+            report._replace(interrupted=True) if stopper.tripped else report._replace(error=failure)
+        )
 
     def _run_plain(self, work: PlainWork, scope: CancelScope) -> Report:
         manager = _private.CancellationManager()
@@ -64,56 +128,11 @@ class RemoteRunner:
             return Report(interrupted=True) if cancelled else Report(error=error)
 
     def _run_traced(self, members: list[TracedWork], scope: CancelScope) -> Report:
-        concrete, trace, inputs, own = members[0]
-        looped = len(members) > 1 or (trace.seeded and trace.fusible)
-        # Captures are read now, since tables and the worker's index differ from worker to worker.
-        shared = {
-            position: self._resolve(tensor)
-            for position, tensor in enumerate([*inputs, *concrete.captured_inputs])
-            if not looped or position not in own
-        }
-        homes = tuple(_home(shared.get(position)) for position in range(len(concrete.inputs)))
-        tasks = tuple(sorted(trace.tasks.union(filter(None, homes))))
-        wrapper = trace.wrapper(concrete, Layout(homes, tasks, own if looped else None))
-        owners = [self._links[task] for task in tasks]
-
-        lane, number = self.lane, next(self._numbers)
-        operands: list[Operand] = [
-            tensors.encode_int(number),
-            lane.wire,
-            *map(lane.lock_on, owners),
-        ]
-        if looped:
-            rows = [tensors.encode(self._resolve(m.inputs[i])) for m in members for i in own]
-            operands += lane.brake, lane.log, tensors.encode_strings(rows, (len(members), len(own)))
-        operands += [
-            tensors.encode(tensor) if position in own else self._operands.of(tensor)
-            for position, tensor in shared.items()
-        ]
-
-        stopper = Stopper(lane, number, _grace(trace.meter.seconds))
-        scope.on_cancel(stopper.start)
-        try:
-            _, *outputs = self._link.call(wrapper.function, operands)
-        except tf.errors.OpError as error:
-            if health.is_transport_error(error):
-                raise  # the worker may be running still, and then the fence would never open
-            failure = locate(error, concrete.graph.name, wrapper.sources)
-        else:
-            if not looped:
-                return Report([outputs], result_bytes=sum(map(len, outputs)))
-            return _from_log(tensors.decode_strings(outputs[0]), wrapper.log_width)
-        finally:
-            stopper.call_ended()
-
-        lane.fence(owners)
-        self._restart_iterators([part.source for part in inputs if type(part) is Part])
-        report = _from_log(lane.read_log(number) if looped else [], wrapper.log_width)
-        if len(report.results) == len(members):
-            return report
-        if stopper.tripped:
-            return report._replace(interrupted=True)
-        return report._replace(error=failure)
+        first, feed = members[0], None
+        if len(members) > 1 or (first.trace.seeded and first.trace.fusible):
+            rows = [tensors.encode(self._resolve(m.inputs[i])) for m in members for i in first.own]
+            feed = Feed(len(members), tensors.encode_strings(rows, (len(members), len(first.own))))
+        return self.call(first, feed, scope)
 
     def _resolve(self, tensor: tf.Tensor | Part) -> tf.Tensor:
         if type(tensor) is not Part:

@@ -85,7 +85,8 @@ class Shift:
             report = self._runner.run(call, scope)
         except Exception as error:
             report = Report(error=error)
-        return self._blame(report.error) or report if report.error else report
+        verdict = self._blame(report.error) if report.error else None
+        return verdict._replace(steps=report.steps) if verdict else report
 
     def free(self, links: Mapping[Task, Link]) -> None:
         """Frees what this shift has left on the servers, as far as `links` reach them."""

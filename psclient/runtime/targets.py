@@ -85,13 +85,14 @@ def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
 
 
 def _of_strategy(strategy: tf.distribute.ParameterServerStrategy) -> Target:
-    spec = _ask(strategy.cluster_resolver)
+    resolver = _private.resolver_of(strategy)
+    spec = _ask(resolver)
     if spec["ps"] != _private.connected_spec().get("ps"):
         raise ValueError(
             "This strategy is no longer connected: its cluster has closed, or the process has "
             "connected to another. Pass a cluster or a spec instead, and make the variables again."
         )
-    return Target(spec, functools.partial(_ask, strategy.cluster_resolver), strategy=strategy)
+    return Target(spec, functools.partial(_ask, resolver), strategy=strategy)
 
 
 def _ask(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Spec:

@@ -29,6 +29,7 @@ class Trace:
     """
 
     def __init__(self, concrete: Any) -> None:
+        self.name = concrete.graph.name
         self.binder = arguments.Binder(concrete)
         self.outputs = TracedOutputs(concrete)
         self.meter = Meter()

@@ -33,6 +33,7 @@ _Self = TypeVar("_Self", bound="Channel")
 _NO_ID = -1
 # A server reads an id as 32 bits. TensorFlow counts its own up from 1, so we count down.
 _op_ids = itertools.count((1 << 31) - 1, -1)
+_RELEASE_SECONDS = 2.0
 _CLOSED = "the link is closed"
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _OPTIONS = {
@@ -120,49 +121,62 @@ class Link(Channel):
         self.device = device_of(task)
         self._on_cpu = delimited(6, self.device.encode())
         self._on_task = delimited(6, self.device.rpartition("/")[0].encode())
+        self._held: set[int] = set()
         self._context = b"\x09" + struct.pack("<Q", context_id)
         self._enqueue: Any = self._channel.unary_unary("/tensorflow.eager.EagerService/Enqueue")
 
     def call(self, function: Any, operands: Sequence[Operand]) -> list[bytes]:
         """Runs a concrete function, and returns its outputs as serialized `TensorProto`s."""
-        # With no device named, ops default to the task's best one, as for TensorFlow's own calls.
-        return self._operate(_NO_ID, function.name, operands, self._on_task + integer(9, True))
+        return self._operate(_NO_ID, function, operands, {}, None)
 
     def run(
         self, op: str, operands: Sequence[Operand] = (), timeout: float | None = None, **attrs: Any
     ) -> list[bytes]:
         """Like `call`, for one primitive operation."""
-        return self._operate(
-            _NO_ID, op.encode(), operands, self._on_cpu + _attributes(attrs), timeout
-        )
+        return self._operate(_NO_ID, op, operands, attrs, timeout)
 
     def hold(
         self,
-        op: str,
+        op: Any,
         operands: Sequence[Operand],
         dtype: tf.DType,
         timeout: float | None = None,
         **attrs: Any,
     ) -> RemoteTensorHandle:
-        """Like `run`, but the server keeps the one output, of type `dtype`, until its release."""
+        """Like `call` or `run`, but the server keeps the one output, of `dtype`, until released."""
         op_id = next(_op_ids)
-        self._operate(op_id, op.encode(), operands, self._on_cpu + _attributes(attrs), timeout)
+        self._operate(op_id, op, operands, attrs, timeout)
+        self._held.add(op_id)
         return RemoteTensorHandle(
             op_id=op_id, device=self.device, op_device=self.device, dtype=dtype.as_datatype_enum
         )
 
-    def release(self, handle: RemoteTensorHandle) -> None:
-        self._send([delimited(1, handle.SerializeToString())], None)
+    def release(self, handle: RemoteTensorHandle) -> bool:
+        """Returns whether the server has let go. If it cannot be asked, it has or soon will."""
+        try:
+            self._held.remove(handle.op_id)
+            self._send([delimited(1, handle.SerializeToString())], _RELEASE_SECONDS)
+        except (KeyError, tf.errors.OpError):
+            return False
+        return True
+
+    def release_all(self) -> None:
+        all(self.release(RemoteTensorHandle(op_id=op_id)) for op_id in self._held.copy())
 
     def _operate(
         self,
         op_id: int,
-        name: bytes,
+        op: Any,
         operands: Sequence[Operand],
-        rest: bytes,
-        timeout: float | None = None,
+        attrs: dict[str, Any],
+        timeout: float | None,
     ) -> list[bytes]:
-        parts = [integer(1, op_id), delimited(2, name), rest]
+        if isinstance(op, str):
+            parts = [delimited(2, op.encode()), self._on_cpu, _attributes(attrs)]
+        else:
+            # With no device named, its ops default to the task's best one, as is usual.
+            parts = [delimited(2, op.name), self._on_task, integer(9, True)]
+        parts.append(integer(1, op_id))
         for operand in operands:
             if isinstance(operand, RemoteTensorHandle):
                 parts.append(delimited(10, delimited(1, operand.SerializeToString())))

@@ -35,15 +35,18 @@ class Loop:
 
     def proceed_if(self, condition: tf.Tensor) -> None:
         self._verdict = _ops.LoopCond(input=condition)
-        self._final, index = _ops.Switch(data=self.counter, pred=self._verdict)
-        self.index = tf.identity(index)
+        self.index = tf.identity(_ops.Switch(data=self.counter, pred=self._verdict)[1])
+
+    def final(self, tensor: tf.Tensor) -> tf.Tensor:
+        """What a tensor of the condition was when the loop ended."""
+        return _ops.Exit(data=_ops.Switch(data=tensor, pred=self._verdict)[0])
 
     def repeat_after(self, last: tf.Operation) -> tf.Tensor:
         """Closes the loop, and returns how many iterations ran."""
         with tf.control_dependencies([self.index, last]):
             following = _ops.NextIteration(data=self.index + 1)
         _private.replace_input(self.counter.op, 1, following)
-        return _ops.Exit(data=self._final)
+        return self.final(self.counter)
 
     def _start(self, place: Place) -> tf.Operation:
         """An op in `place` that runs at the start of each iteration."""

@@ -25,6 +25,7 @@ LOG_OWNER_KEY = -1
 # A call that overruns its estimate this far stops, and leaves its other members to any worker.
 _OVERRUN_SECONDS = 4 * CALL_SECONDS
 _HANDLE = tf.TensorSpec([], tf.resource)
+_NUMBER = tf.TensorSpec([], tf.int64)
 _ops = tf.raw_ops
 
 
@@ -35,11 +36,14 @@ class Layout(NamedTuple):
         homes: Where each input lives, if it is a resource.
         owners: The tasks that the call uses, other than its worker.
         own: The inputs that differ among the members of a fused call. `None` for a lone closure.
+        element: Set if members are fed by an iterator, with elements of these tensors. The
+            function's first input is then an optional that holds one.
     """
 
     homes: tuple[Place, ...]
     owners: tuple[Task, ...]
     own: tuple[int, ...] | None
+    element: tuple[tf.TensorSpec, ...] | None = None
 
 
 class Wrapper:
@@ -48,8 +52,10 @@ class Wrapper:
     For a lone closure, all of the closure's inputs follow, and it returns the closure's outputs,
     passed through `portable`.
 
-    For a fused call there follow the brake, the log, a row of serialized tensors for each member,
-    and the inputs that all share. It returns the log: `log_width` strings for each member that ran.
+    For a fused call there follow the brake, the log, the most members to run, their source, and
+    the inputs that all share. The source is a row of serialized tensors for each member, or an
+    iterator. It returns the log, which has `log_width` strings for each member that ran, and
+    whether the source ran dry.
 
     Attributes:
         function: The concrete function. Its first output, before those above, is the number.
@@ -63,9 +69,10 @@ class Wrapper:
         self.log_width = max(1, len(flow.outputs))  # an empty string counts a member with none
         self.sources: dict[str, tf.Operation] = {}
         own = layout.own
-        specs = [tf.TensorSpec([], tf.int64), _HANDLE, *[_HANDLE for _ in layout.owners]]
+        specs = [_NUMBER, _HANDLE, *[_HANDLE for _ in layout.owners]]
         if own is not None:
-            specs += [_HANDLE, _HANDLE, tf.TensorSpec([None, len(own)], tf.string)]
+            rows = tf.TensorSpec([None, len(own)], tf.string)
+            specs += [_HANDLE, _HANDLE, _NUMBER, rows if layout.element is None else _HANDLE]
         specs += [p.specs[0] for i, p in enumerate(flow.parameters) if i not in (own or ())]
         self.function = tf.compat.v1.wrap_function(self._guarded, specs, name="psclient")
 
@@ -90,7 +97,7 @@ class Wrapper:
                 ends.append(_ops.ConsumeMutexLock(mutex_lock=lock))
         ends.append(_tripwire(wire, all_clear))
         # Beside the tripwire is the worker's own CPU, from where a response can carry them.
-        with tf.compat.v1.colocate_with(wire), tf.control_dependencies(ends):
+        with wire.graph.colocate_with(wire), tf.control_dependencies(ends):
             return [tf.identity(tensor) for tensor in (number, *outputs)]
 
     def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:
@@ -98,24 +105,33 @@ class Wrapper:
         return closure.end, self._portable(closure.outputs)
 
     def _repeatedly(
-        self, number: tf.Tensor, brake: tf.Tensor, log: tf.Tensor, rows: tf.Tensor, *shared: Any
+        self, number: tf.Tensor, brake: tf.Tensor, log: tf.Tensor, *rest: tf.Tensor
     ) -> tuple[tf.Operation, list[tf.Tensor]]:
+        count, source, *shared = rest
         owner = tf.constant([LOG_OWNER_KEY], tf.int64), tf.strings.as_string(number)[None]
         cleared = _ops.LookupTableImportV2(table_handle=log, keys=owner[0], values=owner[1])
+        seconds = _OVERRUN_SECONDS if self._layout.element is None else CALL_SECONDS
         with tf.control_dependencies([cleared]):
-            first, last_start = tf.constant(0, tf.int64), tf.timestamp() + _OVERRUN_SECONDS
-        count = tf.shape(rows, tf.int64)[0]
+            first, last_start = tf.constant(0, tf.int64), tf.timestamp() + seconds
 
         loop = Loop(first)
         number, brake, count, last_start = map(loop.enter, (number, brake, count, last_start))
+        source, log_in_loop, inputs = (
+            loop.enter(source),
+            loop.enter(log),
+            [*map(loop.enter, shared)],
+        )
         with tf.control_dependencies([loop.counter]):
             braked = _ops.ReadVariableOp(resource=brake, dtype=tf.int64) >= number
             in_time = tf.equal(loop.counter, 0) | (tf.timestamp() < last_start)
-            loop.proceed_if((loop.counter < count) & in_time & ~braked)
+            wanted = (loop.counter < count) & in_time & ~braked
+        feed = self._next_row if self._layout.element is None else self._next_element
+        for position, tensor in zip(
+            self._layout.own or (), feed(loop, wanted, source), strict=True
+        ):
+            inputs.insert(position, tensor)
 
-        inputs = self._inputs_of_member(loop, loop.enter(rows), [loop.enter(t) for t in shared])
         member = self._emit(inputs, loop.start)
-        log_in_loop = loop.enter(log)
         # After its end and not just its outputs, which can be ready before its writes are done.
         with tf.control_dependencies([member.end]):
             texts = tf.stack([tf.io.serialize_tensor(t) for t in member.outputs] or [""])
@@ -124,16 +140,28 @@ class Wrapper:
         ran = loop.repeat_after(logged)
 
         keys = tf.range(ran * self.log_width)
-        return ran.op, [_ops.LookupTableFindV2(table_handle=log, keys=keys, default_value="")]
+        entries = _ops.LookupTableFindV2(table_handle=log, keys=keys, default_value="")
+        return ran.op, [entries, loop.final(wanted)]
 
-    def _inputs_of_member(self, loop: Loop, rows: tf.Tensor, shared: list[Any]) -> list[tf.Tensor]:
-        own = self._layout.own or ()
-        inputs = list(shared)
+    def _next_row(self, loop: Loop, wanted: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
+        loop.proceed_if(wanted)
+        specs = [self._flow.parameters[position].specs[0] for position in self._layout.own or ()]
         with tf.control_dependencies([loop.index]):
-            texts = tf.unstack(tf.gather(rows, loop.index), len(own)) if own else []
-            for position, text in zip(own, texts, strict=True):
-                inputs.insert(position, parse(text, self._flow.parameters[position].specs[0]))
-        return inputs
+            texts = tf.unstack(tf.gather(rows, loop.index), len(specs)) if specs else []
+            return [parse(text, spec) for text, spec in zip(texts, specs, strict=True)]
+
+    def _next_element(self, loop: Loop, wanted: tf.Tensor, iterator: tf.Tensor) -> list[tf.Tensor]:
+        """Reads only if a member is wanted, so that no element is read and then dropped."""
+        element = self._layout.element or ()
+        no, yes = _ops.Switch(data=wanted, pred=wanted)
+        with tf.control_dependencies([tf.identity(yes)]):
+            optional = _ops.IteratorGetNextAsOptional(
+                iterator=iterator,
+                output_types=[spec.dtype for spec in element],
+                output_shapes=[spec.shape for spec in element],
+            )
+        loop.proceed_if(_ops.Merge(inputs=[no, _ops.OptionalHasValue(optional=optional)]).output)
+        return [optional]
 
     def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Place], Any]) -> Emitter:
         closure = Emitter(self._flow, Routes(self._flow, self._layout.homes), inputs, start)

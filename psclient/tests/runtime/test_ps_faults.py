@@ -76,6 +76,7 @@ def test_recover_restores_every_value_twice_running(connect, servers, tmp_path):
         np.testing.assert_equal(model.values(), expected)
         assert client.schedule(model.step).fetch(LIMIT) == loss
         assert client.schedule(look, (zeros,)).fetch(LIMIT) == 43
+    assert mutable.lookup(np.int64(1)) == -1
     assert client.schedule(tf.function(lambda: model.step())).fetch(LIMIT) > 0
 
 
@@ -84,13 +85,14 @@ def test_recover_notices_a_restart_by_itself_and_names_what_was_not_saved(
 ):
     client = connect(servers.cluster(workers=1))
     with client.strategy.scope():
-        kept, lost = tf.Variable(1.0), tf.Variable(2.0, name="forgotten")
+        kept, small = tf.Variable(1.0), tf.Variable(2.0)
+        large = tf.Variable(tf.ones([100_000]), name="forgotten")
     checkpointer = client.checkpoint(tmp_path, kept=kept)
     checkpointer.save()
     servers.restart("ps", 0)
-    with pytest.warns(UserWarning, match="now zeros: forgotten"):
+    with pytest.warns(UserWarning, match="now zeros: forgotten:0. Pass"):
         client.recover()
-    assert client.schedule(tf.function(lambda: kept + lost)).fetch(LIMIT) == 1
+    assert client.schedule(tf.function(lambda: kept + small + large[0])).fetch(LIMIT) == 3
     client.join()
     servers.restart("ps", 0)
     with pytest.raises(Failure):

@@ -16,6 +16,7 @@ from psclient.tests.support import (
     Gate,
     call_sizes,
     counter,
+    in_background,
     queued_together,
     run_python,
     states,
@@ -104,22 +105,21 @@ def test_frozen_while_the_main_thread_traces_and_then_thawed(connect, servers):
 def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers):
     """Every thread that serves its requests is blocked, for longer than a freeze is put up with."""
     client = connect(servers.cluster(workers=1))
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    released = threading.Event()
+    block = tf.function(lambda: tf.py_function(lambda: released.wait(LIMIT), [], tf.bool))
+    value = client.schedule(block)
     link = client._members.of_job("worker")[0].link
-    (queue,) = link.run("FIFOQueueV2", component_types=[tf.int64], shared_name="jam")
-
-    def jam():
-        with pytest.raises(tf.errors.OpError):
-            link.run("QueueDequeueV2", [queue], 7, component_types=[tf.int64])
-
-    jams = [threading.Thread(target=jam) for _ in range(2 * os.cpu_count())]
-    for thread in jams:
-        thread.start()
-    for thread in jams:
-        thread.join()
-    gate.open()
-    assert (value.fetch(LIMIT), value.attempts) == (0, 1)
+    until(lambda: client.status().inflight)
+    jams = [
+        in_background(link.call, block.get_concrete_function(), []) for _ in range(os.cpu_count())
+    ]
+    try:
+        until(lambda: link.identity(0.5) is None)
+        assert [link.problem() for _ in range(3)] == [None] * 3
+    finally:
+        released.set()
+    assert (value.fetch(LIMIT), value.attempts) == (True, 1)
+    assert all(jam.result(LIMIT) for jam in jams)
 
 
 def test_all_killed_and_one_returning(connect, servers):

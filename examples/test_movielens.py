@@ -1,0 +1,23 @@
+"""The demo, run as a user runs it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+def demo(*args):
+    command = [sys.executable, Path(__file__).with_name("movielens.py"), *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=115)
+
+
+def test_it_reaches_its_target_and_carries_on_after_a_bad_step():
+    run = demo()
+    assert run.returncode == 0, run.stderr
+    assert float(re.search(r"Held-out RMSE: ([\d.]+)", run.stdout)[1]) <= 0.90
+    assert re.search(r"(?s)One bad step: .*is not in.*Training carries on.*Epoch 3", run.stdout)
+
+
+def test_a_file_that_cannot_be_read_gives_a_message(tmp_path):
+    run = demo("--ratings", tmp_path / "absent.csv")
+    assert run.returncode == 1 and "absent.csv" in run.stderr and "Traceback" not in run.stderr

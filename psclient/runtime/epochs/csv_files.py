@@ -1,0 +1,90 @@
+"""Reading CSV files as people really save them."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from psclient.runtime.epochs.sources import check_size
+
+_SEPARATORS = ",;\t|"
+_HEAD_BYTES = 1 << 16
+_EMPTY_ROW = r'[\s,;|"]*'
+
+
+class Header(NamedTuple):
+    separator: str
+    names: tuple[str, ...]
+
+
+def plan(
+    paths: list[str], batch_size: int, columns: Mapping[str, Any]
+) -> tuple[list[tuple[str, int]], Callable[[Any], tf.data.Dataset]]:
+    """Returns shards, each a path and how many lines precede its rows, and their `read_fn`."""
+    check_size("batch_size", batch_size)
+    if not isinstance(columns, Mapping) or not columns:
+        raise ValueError(f'columns must be a dict such as {{"age": tf.int64}}, not {columns!r}.')
+    found = {path: _find_header(path, list(columns)) for path in paths}
+    headers = {path: header for path, (_, header) in found.items() if header}
+    if not headers:
+        raise ValueError(f"{paths[0]} is empty, and so is any other file that matches.")
+    first, header = next(iter(headers.items()))
+    for path, other in headers.items():
+        if other != header:
+            raise ValueError(f"{path} has {_show(other)}, but {first} has {_show(header)}.")
+
+    positions = {name: header.names.index(_plain(name)) for name in columns}
+    # Every field is decoded, so that a row with a stray separator is an error and not a misreading.
+    defaults: list[Any] = [""] * len(header.names)
+    for name, kind in columns.items():
+        defaults[positions[name]] = tf.zeros([0], kind) if isinstance(kind, tf.DType) else kind
+
+    def decode(lines: tf.Tensor) -> dict[str, tf.Tensor]:
+        fields = tf.io.decode_csv(lines, defaults, header.separator)
+        return {name: fields[position] for name, position in positions.items()}
+
+    def read(shard: tuple[tf.Tensor, tf.Tensor]) -> tf.data.Dataset:
+        lines = tf.data.TextLineDataset(shard[0]).skip(shard[1])
+        rows = lines.filter(lambda line: ~tf.strings.regex_full_match(line, _EMPTY_ROW))
+        return rows.batch(batch_size).map(decode).prefetch(2)
+
+    return [(path, skip) for path, (skip, _) in found.items()], read
+
+
+def _find_header(path: str, wanted: list[str]) -> tuple[int, Header | None]:
+    """Returns the header's line number, and the header. An empty file has none."""
+    with tf.io.gfile.GFile(path, "rb") as file:
+        lines = file.read(_HEAD_BYTES).decode("utf-8-sig", "replace").split("\n")
+    if all(re.fullmatch(_EMPTY_ROW, line) for line in lines):
+        return len(lines), None
+    closest, missing = "", wanted
+    for number, line in enumerate(map(str.rstrip, lines, ["\r"] * len(lines)), 1):
+        if "\r" in line or "\0" in line:
+            raise ValueError(
+                f"{path} is not UTF-8 text with LF or CRLF line ends. Save it as that."
+            )
+        for separator in _SEPARATORS:
+            names = tuple(map(_plain, next(csv.reader([line], delimiter=separator), [])))
+            absent = [name for name in wanted if _plain(name) not in names]
+            if twice := [name for name in wanted if names.count(_plain(name)) > 1 and not absent]:
+                raise ValueError(f"{path} has more than one column called {twice[0]!r}.")
+            if not absent:
+                return number, Header(separator, names)
+            if len(absent) < len(missing) or not closest.strip():
+                closest, missing = line, absent
+    raise ValueError(
+        f"{path} has no header with {missing}. The likeliest line is {closest[:200]!r}."
+    )
+
+
+def _plain(name: str) -> str:
+    """The same for "User ID", "user_id" and "userId"."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _show(header: Header) -> str:
+    return f"the columns {list(header.names)} separated by {header.separator!r}"

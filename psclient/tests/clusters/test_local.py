@@ -1,0 +1,58 @@
+"""`LocalCluster`."""
+
+import ipaddress
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+import psclient
+from psclient.clusters.spec import split_address
+from psclient.tests.support import is_running, python, until
+
+
+def pids(cluster):
+    return [cluster.pid(job, index) for job, tasks in cluster.spec.items() for index in tasks]
+
+
+def test_each_task_is_a_process_with_a_loopback_address(cluster):
+    assert len({os.getpid(), *pids(cluster)}) == 5
+    for address in [*cluster.spec["worker"].values(), *cluster.spec["ps"].values()]:
+        assert ipaddress.ip_address(split_address(address)[0]).is_loopback
+        socket.create_connection(split_address(address), 10).close()
+    with pytest.raises(ValueError, match="no /job:worker/task:7"):
+        cluster.pid("worker", 7)
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"ps": 0}, {"workers": "2"}])
+def test_bad_counts(options):
+    with pytest.raises(ValueError, match="must be a whole number of at least 1"):
+        psclient.LocalCluster(**options)
+
+
+def test_without_restart_a_dead_task_stays_dead_and_close_ends_even_a_frozen_one():
+    with psclient.LocalCluster(workers=2, restart=False) as cluster:
+        dead, frozen, _ = everyone = pids(cluster)
+        os.kill(dead, signal.SIGKILL)
+        os.kill(frozen, signal.SIGSTOP)
+        until(lambda: not is_running(dead))
+        with pytest.raises(RuntimeError, match="has died"):
+            cluster.pid("worker", 0)
+    assert not any(map(is_running, everyone))
+    with pytest.raises(RuntimeError, match="closed"):
+        cluster.scale(1)
+
+
+def test_nothing_outlives_an_owner_that_is_killed():
+    script = "import psclient; cluster = psclient.LocalCluster(); print('up', flush=True); input()"
+    with python(script) as owner:
+        try:
+            assert owner.stdout.readline() == "up\n"
+            family = psutil.Process(owner.pid).children(recursive=True)
+            family[-1].suspend()
+        finally:
+            owner.kill()
+    assert len(family) == 4
+    assert until(lambda: not any(is_running(process.pid) for process in family))

@@ -1,0 +1,87 @@
+"""Each kind of `target`, and each way of getting it wrong."""
+
+import json
+
+import psutil
+import pytest
+import tensorflow as tf
+
+import psclient
+from psclient.tests.servers import free_address
+from psclient.tests.support import counter, is_running
+
+Resolver = tf.distribute.cluster_resolver.SimpleClusterResolver
+
+
+def lists(cluster):
+    return {job: list(tasks.values()) for job, tasks in cluster.spec.items()}
+
+
+def works(client):
+    count = counter(client)
+    return client.schedule(tf.function(lambda: count.assign_add(1))).fetch() == 1
+
+
+@pytest.mark.parametrize("kind", ["dict", "ClusterSpec", "resolver", "TF_CONFIG"])
+def test_specs(connect, cluster, kind, monkeypatch):
+    jobs = {**lists(cluster), "evaluator": [free_address()]}  # with no server, as Kubeflow has it
+    if kind == "TF_CONFIG":
+        monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": jobs}))
+    spec = tf.train.ClusterSpec(jobs)
+    target = {"dict": jobs, "ClusterSpec": spec, "resolver": Resolver(spec)}.get(kind)
+    assert works(connect(target))
+
+
+def test_a_strategy_by_position_or_by_name_gives_one_client(connect, client):
+    strategy = client.strategy
+    assert psclient.Client(strategy) is psclient.Client(strategy=strategy) is client
+    assert tf.distribute.coordinator.ClusterCoordinator(strategy) is client
+    with strategy.scope():
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
+    look = tf.function(lambda: table.lookup(tf.constant(1)))
+    assert client.schedule(look).fetch() == 2
+    client.close()
+    with pytest.raises(ValueError, match="strategy's own constructor"):
+        psclient.Client(strategy, variable_partitioner=lambda shape, dtype: [1])
+    assert connect(strategy=strategy).schedule(look).fetch() == 2
+
+
+def test_with_no_target_the_client_owns_a_cluster(monkeypatch):
+    monkeypatch.delenv("TF_CONFIG", raising=False)
+    before = set(psutil.Process().children(recursive=True))
+    with psclient.Client() as client:
+        assert works(client)
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert len(started) == 4 and not any(is_running(process.pid) for process in started)
+    with pytest.raises(ValueError, match="no longer connected"):
+        psclient.Client(client.strategy)
+
+
+def test_one_client_is_live_at_a_time(client, cluster):
+    with pytest.raises(RuntimeError, match="Close that one first"):
+        psclient.Client(cluster)
+    assert works(client)
+
+
+def test_bad_targets_and_options(connect, cluster, monkeypatch):
+    jobs, nowhere = lists(cluster), free_address()
+    for target, options, error, message in [
+        (7, {}, ValueError, "target must be"),
+        ({"worker": jobs["worker"]}, {}, ValueError, 'at least one "ps"'),
+        ({**jobs, "worker": []}, {}, ValueError, 'at least one "worker"'),
+        ({**jobs, "ps": ["no port"]}, {}, ValueError, "host:port"),
+        ({**jobs, "ps": jobs["ps"][::-1]}, {}, ValueError, "was started as /job:ps/task:1"),
+        (Resolver(tf.train.ClusterSpec(jobs), task_type="ps"), {}, ValueError, "should run a server"),
+        ({**jobs, "ps": [nowhere]}, {"connect_timeout": 0.2}, psclient.ClusterUnavailableError, nowhere),
+        (jobs, {"min_workers": 3}, ValueError, "min_workers is 3"),
+        (jobs, {"max_queued": 0}, ValueError, "max_queued"),
+        (jobs, {"worker_timeout": "long"}, ValueError, "worker_timeout"),
+        (jobs, {"variable_partitioner": 2}, ValueError, "variable_partitioner"),
+        (jobs, {"strategy": object()}, ValueError, "not both"),
+    ]:
+        with pytest.raises(error, match=message):
+            psclient.Client(target, **options)
+    monkeypatch.setenv("TF_CONFIG", "{'cluster': }")
+    with pytest.raises(ValueError, match="TF_CONFIG is malformed"):
+        psclient.Client()
+    assert works(connect(cluster))
