@@ -68,7 +68,9 @@ def _table(rows: int) -> tf.Variable:
 def _calm(gradients: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
     """A row that fills much of a batch, as in a small data set, would take a step too large."""
     _, positions, counts = tf.unique_with_counts(ids)
-    return gradients / tf.maximum(1.0, tf.cast(tf.gather(counts, positions), tf.float32) / 8)[:, None]
+    return (
+        gradients / tf.maximum(1.0, tf.cast(tf.gather(counts, positions), tf.float32) / 8)[:, None]
+    )
 
 
 def sharded(ratings: Ratings, shuffle: bool = False) -> psclient.ShardedDataset:

@@ -55,13 +55,13 @@ class Nursery:
             if os.waitpid(pid, os.WNOHANG)[0]:
                 del self._pids[task]
         for task in self._addresses.keys() - self._pids if self._restart else ():
-            with contextlib.suppress(RuntimeError):  # the next round tries again
+            with contextlib.suppress(OSError, RuntimeError):  # the next round tries again
                 self.start(task)
 
     def _answer(self, ticket: int, command: str, *args: object) -> None:
         try:
             reply = getattr(self, command)(*args)
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             reply = error
         self._line.send((ticket, reply))
 

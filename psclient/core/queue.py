@@ -42,8 +42,8 @@ class CoordinatedClosureQueue:
     ) -> None:
         self._schedule = Schedule(cancelled_error, cancellation_manager.start_cancel)
         self._max_queued = max_queued
-        self._max_attempts = max_attempts
-        self._closed = False
+        self.max_attempts = max_attempts
+        self.closed = False
         self._woken: set[int | None] = set()
         # Entered directly, never through a condition: Ctrl-C cannot split the lock's own
         # `__enter__` from the `with` block, as it can one that is written in Python. And it is an
@@ -61,7 +61,7 @@ class CoordinatedClosureQueue:
         """
         schedule = self._schedule
         with self._lock:
-            while schedule.queued >= self._max_queued and not self._closed:
+            while schedule.queued >= self._max_queued and not self.closed:
                 fallout = self._wait_for_room()
                 if fallout:
                     closure.settle(failure=fallout)
@@ -118,9 +118,10 @@ class CoordinatedClosureQueue:
     def cancel(self, closures: Sequence[Closure]) -> None:
         """Like `cancel_all`, for some closures that are never fused."""
         with self._lock:
-            self._schedule.cancel(closures)
+            schedule = self._schedule
+            schedule.cancel(closures)
             self._progress.notify_all()
-            self._wait_until(lambda: all(closure.settled for closure in closures), Deadline(None))
+            self._wait_until(lambda: schedule.inflight.isdisjoint(closures), Deadline(None))
 
     def abort(self, error: BaseException) -> None:
         """Treats `error`, which belongs to no closure, as it would a closure's."""
@@ -140,7 +141,7 @@ class CoordinatedClosureQueue:
         """Cancels every closure and ends every wait. Running calls get `patience` s to stop."""
         schedule = self._schedule
         with self._lock:
-            self._closed = True
+            self.closed = True
             schedule.cancel_all(joins_raise=True)
             self._notify_all()
             try:
@@ -194,7 +195,7 @@ class CoordinatedClosureQueue:
             return schedule.finished >= hold.limit and not schedule.inflight
 
         with self._lock:
-            self._wait_until(lambda: self._closed or at_rest(), Deadline(timeout))
+            self._wait_until(lambda: self.closed or at_rest(), Deadline(timeout))
             self._check_open()
 
     @contextlib.contextmanager
@@ -228,7 +229,7 @@ class CoordinatedClosureQueue:
         schedule = self._schedule
         with self._lock:
             patience = Deadline(timeout).remaining()
-            self._work.wait_for(lambda: self._closed or schedule.has_work_for(None), patience)
+            self._work.wait_for(lambda: self.closed or schedule.has_work_for(None), patience)
             self._progress.notify_all()
             return schedule.take(None, share=1)[0] if schedule.has_work_for(None) else None
 
@@ -244,7 +245,7 @@ class CoordinatedClosureQueue:
 
         def dismissed() -> bool:
             return (
-                self._closed or worker in self._woken or worker not in backlog.workers or retired()
+                self.closed or worker in self._woken or worker not in backlog.workers or retired()
             )
 
         with self._lock:
@@ -275,14 +276,14 @@ class CoordinatedClosureQueue:
         """Ends a call, in one step. Members that never started go back, with no attempt charged."""
         schedule = self._schedule
         with self._lock:
-            if self._closed and call[0].settled:
+            if self.closed and call[0].settled:
                 return  # `close` ran out of patience with this call
             schedule.advance(call[0], report.steps or 0)
             for closure, result in zip(call, report.results, strict=False):
                 schedule.finish(closure, result, steps=int(report.steps is None))
             rest = list(call[len(report.results) :])
             if report.lost:
-                schedule.lose(rest, report.lost, self._max_attempts)
+                schedule.lose(rest, report.lost, self.max_attempts)
                 rest = []
             elif rest and report.error is not None:
                 schedule.fail(rest.pop(0), report.error)
@@ -307,7 +308,7 @@ class CoordinatedClosureQueue:
             self._progress.wait_for(lambda: schedule.queued < self._max_queued or join.loss)
         finally:
             schedule.joins.remove(join)
-        return None if self._closed else join.loss
+        return None if self.closed else join.loss
 
     def _raise_pending(self, deadline: Deadline) -> None:
         schedule = self._schedule
@@ -330,7 +331,7 @@ class CoordinatedClosureQueue:
             )
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise closed_error()
 
     def _notify_all(self) -> None:

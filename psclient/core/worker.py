@@ -63,7 +63,7 @@ class Worker:
         return not self._thread.is_alive()
 
     def _loop(self) -> None:
-        while not self._stopping:
+        while not self._stopping and not self._queue.closed:
             try:
                 self._runner.prepare()
             except BaseException as error:  # a dead thread would strand closures without a word

@@ -29,6 +29,7 @@ from psclient.runtime.wire import Link
 # Waiting for a lock ties up one of a server's few threads, so only one waits at a time.
 _FENCE_TURNS: defaultdict[Task, threading.Lock] = defaultdict(threading.Lock)
 _CLOSING_SECONDS = 1.0
+_SURVIVOR_SECONDS = 10.0
 
 
 class Lane:
@@ -75,14 +76,21 @@ class Lane:
             (self._locks[owner],) = owner.run("MutexV2", shared_name=_private.ANONYMOUS)
         return self._locks[owner]
 
-    def fence(self, owners: Sequence[Link]) -> None:
+    def fence(self, owners: Sequence[Link], timeout: float | None = None) -> None:
         """Returns when nothing of an aborted call is left on `owners`."""
         for owner in owners:
             # Never used again: a part that starts after the fence could hold it for good.
             lock = self._locks.pop(owner)
             with _FENCE_TURNS[owner.task]:
-                owner.run("MutexLock", [lock])
-            owner.run("DestroyResourceOp", [lock])
+                owner.run("MutexLock", [lock], timeout)
+            owner.run("DestroyResourceOp", [lock], timeout)
+
+    def fence_survivors(self, links: Mapping[Task, Link]) -> None:
+        """After a ps has failed: fences the tasks that have not, as far as that can be done."""
+        for owner in list(self._locks):
+            if links.get(owner.task) is owner:
+                with contextlib.suppress(tf.errors.OpError):
+                    self.fence([owner], _SURVIVOR_SECONDS)
 
     def close(self, links: Mapping[Task, Link]) -> None:
         """Aborts any call that an eviction left running, and frees the controls.

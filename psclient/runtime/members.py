@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from psclient.clusters import network
 from psclient.clusters.spec import Task
-from psclient.runtime import _private, transport
+from psclient.core.deadline import Deadline
+from psclient.runtime import transport
 from psclient.runtime.health import PROBE_SECONDS, WatchedLink
 from psclient.runtime.shift import Shift
 from psclient.runtime.wire import Channel
@@ -54,6 +55,11 @@ class Member:
         return "lost" if not self.link else "draining" if self.leaving else "live"
 
     @property
+    def working(self) -> bool:
+        """Whether it is a live worker that has shown that it can reach every ps."""
+        return self.state == "live" and self.shift is not None and self.shift.ready
+
+    @property
     def admissible(self) -> bool:
         waiting = self.answering and not self.link and not self.leaving
         return waiting and time.monotonic() >= self._not_before
@@ -82,7 +88,7 @@ class Member:
                 threading.Thread(target=transport.touch, args=(self.task,), daemon=True).start()
 
     def _look_for_return(self, back: Callable[[], None]) -> None:
-        address = self.address
+        address, silence = self.address, Deadline(PROBE_SECONDS)
         with Channel(self.task, address) as channel:
             identity = channel.identity(PROBE_SECONDS)
         self.answering = identity == self.task and address == self.address
@@ -90,5 +96,5 @@ class Member:
             back()
         elif identity:
             self.problem = f"is a server that was started as {identity}"
-        elif not self.link and address in _private.connected_spec().get(self.task.job, {}).values():
+        elif silence.passed() and not self.link:
             network.sever(address)  # TensorFlow may have dialled it again, and be waiting

@@ -48,7 +48,7 @@ class Membership:
         manager: CancellationManager,
     ) -> None:
         self.strategy = strategy
-        self.resources = Resources(self.check)
+        self.resources = Resources(self.check, queue.max_attempts)
         self.members: dict[Task, Member] = {}
         self.links: dict[Task, Link] = {}
         self.operands = Operands(self.links)
@@ -136,7 +136,6 @@ class Membership:
                 return link.close()
             member.link = self.links[member.task] = link
             member.shift = Shift(link, self._workplace)
-            member.refusals = 0
             self.resources.stores[member.task.index] = member.shift.store
             member.shift.worker.start()
 
@@ -159,6 +158,7 @@ class Membership:
         """Lets go of a worker whose thread has ended, and frees what it holds for us."""
         link = member.link
         if link and member.shift and not link.problem():
+            member.shift.store.close(ClusterUnavailableError(f"{member} has left."))
             member.shift.free(self.links)
             link.release_all()
         with self._lock:
@@ -189,6 +189,16 @@ class Membership:
             if link := member.link:
                 self.evict(link, "is waiting for recover()")
 
+    def resume(self) -> Member | None:
+        """Ends the state of failure, unless a ps has no link. That one is then returned."""
+        with self._lock:
+            missing = next((member for member in self.of_job("ps") if not member.link), None)
+            if not missing:
+                self._queue.forgive(ParameterServerFailureError)
+                self.ps_failure = None
+        self.changed.set()
+        return missing
+
     def wanted(self, joining: Iterable[Member] = ()) -> Spec:
         """What TensorFlow should be connected to: each ps, the linked workers, and `joining`."""
         workers = [member for member in self.of_job("worker") if member.link]
@@ -201,22 +211,21 @@ class Membership:
         with self._lock:
             self.closed = True
         self.changed.set()
-        if self.reshaping.acquire(
-            timeout=_CLOSING_SECONDS
-        ):  # the steward starts nothing after this
-            self.reshaping.release()
-        workers = self.of_job("worker")
-        for member in workers:
-            self.dismiss(member, drain=True)
-        for member in workers:
-            if (link := member.link) and member.shift and not member.shift.worker.join(1.0):
-                self.evict(link, "did not stop in time")
-            self.see_off(member)
-        for member in (*workers, *self.of_job("ps")):
-            member.gone.set()
-        for open_link in self.links.copy().values():
-            open_link.release_all()
-            open_link.close()
+        everyone = [*self.of_job("worker"), *self.of_job("ps")]
+        try:
+            if self.reshaping.acquire(timeout=_CLOSING_SECONDS):  # the steward starts nothing more
+                self.reshaping.release()
+            for member in self.of_job("worker"):
+                if (link := member.link) and member.shift and not member.shift.worker.join(1.0):
+                    self.evict(link, "did not stop in time")
+                self.see_off(member)
+            for open_link in self.links.copy().values():
+                open_link.release_all()
+        finally:
+            for member in everyone:
+                member.gone.set()
+            for open_link in self.links.copy().values():
+                open_link.close()
 
     def _fail(self, what: str) -> None:
         if not self.ps_failure and not self.closed:
@@ -230,6 +239,10 @@ class Membership:
         del self.links[member.task]
         if shift := member.shift:
             shift.lost = f"{member} {problem}"
+            if shift.ready:
+                member.refusals = 0
+            else:
+                member.refuse(problem)
             shift.worker.stop()
             shift.store.close(ClusterUnavailableError(f"{shift.lost}."))
             del self.resources.stores[member.task.index]

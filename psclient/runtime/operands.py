@@ -42,6 +42,8 @@ class Operands:
                 operand = tf.io.serialize_tensor(tensor).numpy()
         elif tensor.dtype == tf.variant or _stays_put(tensor):
             operand = self._refer_to(tensor)
+        elif tensors.task_of(tensor.device) != tensors.CLIENT:
+            operand = tensors.encode(tensor)
         else:
             return tensors.encode(tensor)
         weakref.finalize(tensor, self._known.pop, id(tensor), None).atexit = False

@@ -44,9 +44,9 @@ def recover(
             try:
                 with membership.reshaping:
                     _attempt(membership, checkpointers)
-                    queue.forgive(ParameterServerFailureError)
-                    membership.ps_failure = None
-                return membership.changed.set()
+                    if missing := membership.resume():
+                        raise NotBack(f"{missing} {missing.problem}")
+                return
             except NotBack:
                 if deadline.passed():
                     raise

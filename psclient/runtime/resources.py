@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
-from psclient.core.errors import input_error
+from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure, Outcome
 from psclient.runtime import _private, tensors
 
@@ -30,6 +32,7 @@ class PerWorkerValues(_private.PerWorkerHooks):
         self._build = build
         self._spec = spec
         self._serial = next(_serials)
+        self._losses: Counter[int] = Counter()  # how often each worker was lost in building it
         resources.add(self)
 
     @property
@@ -66,7 +69,7 @@ class Replica(_private.ReplicaHooks):
     def __init__(self, store: Store, resource: PerWorkerValues) -> None:
         self.outcome = Outcome()
         self._store = store
-        self._resource = weakref.ref(resource)
+        self._resource: Callable[[], PerWorkerValues | None] = weakref.ref(resource)
         self._components: list[tf.Tensor] | None = None
 
     def value(self) -> Any:
@@ -94,12 +97,26 @@ class Replica(_private.ReplicaHooks):
         resource = self._resource()
         if resource is None or self.outcome.settled:
             return
+        store, losses = self._store, resource._losses
         try:
-            with tf.device(self._store.device):
+            if losses[store.worker_index] >= resource._resources.max_attempts:
+                raise WorkerLostError(
+                    f"{store.device} was lost {losses[store.worker_index]} times while it built "
+                    "this dataset or resource. Does that run it out of memory?"
+                )
+            with tf.device(store.device):
                 self.outcome.settle(resource._build())
+            del losses[store.worker_index]
         except Exception as error:
-            self._store.suspect(error)
+            store.suspect(error)
+            losses[store.worker_index] += bool(store.closed)
             self.outcome.settle(failure=Failure.of(error))
+
+    def keeping(self, resource: PerWorkerValues) -> Replica:
+        """A twin for users, who may drop `resource` and still expect this to be built."""
+        twin = copy.copy(self)
+        twin._resource = lambda: resource
+        return twin
 
     def holds_iterator(self) -> bool:
         return any(isinstance(leaf, Iterator) for leaf in tf.nest.flatten(self.outcome.result))
@@ -180,9 +197,11 @@ class Resources:
 
     Args:
         check: Raises if there is no point in waiting for a worker.
+        max_attempts: How often one worker may be lost in building one resource.
     """
 
-    def __init__(self, check: Callable[[], object]) -> None:
+    def __init__(self, check: Callable[[], object], max_attempts: int) -> None:
+        self.max_attempts = max_attempts
         self.check = check
         self._lock = threading.Lock()
         self._recipes: list[weakref.ref[PerWorkerValues]] = []  # in order: one may use an earlier
@@ -210,10 +229,10 @@ class Replicas:
         store = _private.dispatch_target()
         if store is None or store.worker_index != worker:
             store = self._stores[worker]
-        return store.replica(self._resource)
+        return store.replica(self._resource).keeping(self._resource)
 
     def __iter__(self) -> Iterator[Replica]:
-        return (store.replica(self._resource) for _, store in sorted(self._stores.copy().items()))
+        return iter([self[worker] for worker in sorted(self._stores.copy())])
 
     def __len__(self) -> int:
         return len(self._stores)

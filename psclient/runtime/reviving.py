@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import warnings
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,45 +21,44 @@ _SMALL_ELEMENTS = 1 << 14
 class Keepsakes:
     """The client's copies of the small things on the ps tasks that a checkpoint leaves out.
 
-    Libraries make such things unasked, as Keras does its step counters, and cannot do without them.
+    Libraries make such things unasked, as Keras does its step counters and a table its default
+    value, and cannot do without them.
     """
 
     def __init__(self, root: tf.train.Checkpoint, strategy: tf.distribute.Strategy) -> None:
-        self._strategy = strategy
         self._root = root
-        self._variables: list[weakref.ref[tf.Variable]] | None = None
-        self._values: dict[int, tuple[weakref.ref[tf.Variable], Any]] = {}
+        self._strategy = strategy
+        self._things: list[weakref.ref[Any]] | None = None
+        self._values: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
     def look_again(self) -> None:
         """New variables may have been made. Searching for them takes too long to do every time."""
-        self._variables = None
+        self._things = None
 
     def take(self) -> None:
-        if self._variables is None:
-            self._variables = self._search()
-        live = [(ref, variable) for ref in self._variables if (variable := ref()) is not None]
-        self._values = {id(variable): (ref, variable.numpy()) for ref, variable in live}
+        things = self._things = self._search() if self._things is None else self._things
+        live = [(ref, thing) for ref in things if (thing := ref()) is not None]
+        self._values = {id(thing): (ref, thing.numpy()) for ref, thing in live}
 
-    def value_of(self, variable: tf.Variable) -> Any:
-        ref, value = self._values.get(id(variable), (None, None))
-        return value if ref and ref() is variable else None
+    def value_of(self, thing: tf.Variable | tf.Tensor) -> Any:
+        ref, value = self._values.get(id(thing), (None, None))
+        return value if ref and ref() is thing else None
 
-    def _search(self) -> list[weakref.ref[tf.Variable]]:
+    def _search(self) -> list[weakref.ref[Any]]:
         everything = tf.train.TrackableView(self._root).descendants()
         parts = [part for thing in everything for part in _private.partitions(thing) or [thing]]
         seen = {id(part.handle) for part in parts if hasattr(type(part), "handle")}
-        found = []
+        candidates = []
         for holder, handle in _private.resource_holders(self._strategy):
-            if tensors.task_of(handle.device).job != "ps":
-                continue
+            if id(handle) not in seen and tensors.task_of(handle.device).job == "ps":
+                seen.add(id(handle))
+                candidates += [holder] if isinstance(holder, tf.Variable) else _constants(holder)
+        found = []
+        for thing in candidates:
             with contextlib.suppress(tf.errors.OpError):  # it is left over from another cluster
-                if not isinstance(holder, tf.Variable):
-                    for constant in _constants(holder).values():
-                        constant.numpy()  # TensorFlow keeps the copy
-                elif id(handle) not in seen and _is_small(holder.shape):
-                    holder.numpy()
-                    found.append(weakref.ref(holder))
-            seen.add(id(handle))
+                if _is_small(thing.shape):
+                    thing.numpy()
+                    found.append(weakref.ref(thing))
         return found
 
 
@@ -67,19 +67,26 @@ def revived(
     strategy: tf.distribute.Strategy, tasks: Collection[Task], keepsakes: Sequence[Keepsakes]
 ) -> Iterator[None]:
     """Restore a checkpoint within this. What is in neither it nor `keepsakes` becomes zeros."""
-    variables = _renew_handles(strategy, tasks) if tasks else []
+
+    def kept(thing: Any) -> tf.Tensor | None:
+        values = [value for each in keepsakes if (value := each.value_of(thing)) is not None]
+        return tf.constant(values[0], thing.dtype) if values else None
+
+    variables = _renew_handles(strategy, tasks, kept) if tasks else []
     yield
+    for each in keepsakes:
+        each.look_again()
     zeroed = []
     for variable in variables:
         if tf.raw_ops.VarIsInitializedOp(resource=variable.handle):
             continue
-        kept = [value for each in keepsakes if (value := each.value_of(variable)) is not None]
-        dims = [size or 0 for size in variable.shape] if variable.shape.rank else []
+        value = kept(variable)
         with tf.device(variable.device):
-            value = tf.constant(kept[0], variable.dtype) if kept else tf.zeros(dims, variable.dtype)
+            if value is None:
+                dims = [size or 0 for size in variable.shape] if variable.shape.rank else []
+                value = tf.zeros(dims, variable.dtype)
+                zeroed.append(variable.name)
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-        if not kept:
-            zeroed.append(variable.name)
     if zeroed:
         warnings.warn(
             "These variables were on a ps that restarted and are in no checkpoint, so they are now "
@@ -92,13 +99,16 @@ def _is_small(shape: tf.TensorShape) -> bool:
     return shape.is_fully_defined() and shape.num_elements() <= _SMALL_ELEMENTS
 
 
-def _constants(holder: Any) -> dict[str, tf.Tensor]:
-    """The plain tensors that a table keeps, such as its default value."""
-    found = {k: v for k, v in vars(holder).items() if isinstance(v, _private.EagerTensor)}
-    return {k: v for k, v in found.items() if v.dtype not in tensors.OPAQUE and _is_small(v.shape)}
+def _constants(holder: Any) -> list[tf.Tensor]:
+    found = [part for part in vars(holder).values() if isinstance(part, _private.EagerTensor)]
+    return [tensor for tensor in found if tensor.dtype not in tensors.OPAQUE]
 
 
-def _renew_handles(strategy: tf.distribute.Strategy, tasks: Collection[Task]) -> list[tf.Variable]:
+def _renew_handles(
+    strategy: tf.distribute.Strategy,
+    tasks: Collection[Task],
+    kept: Callable[[Any], tf.Tensor | None],
+) -> list[tf.Variable]:
     """Returns the variables concerned, which have no value yet."""
     gc.collect()
     old_handles, renewals, variables, others = [], {}, [], []
@@ -114,12 +124,13 @@ def _renew_handles(strategy: tf.distribute.Strategy, tasks: Collection[Task]) ->
             else:
                 new = _private.create_resource(holder)
                 others.append(holder)
-                for name, constant in _constants(holder).items():
-                    with contextlib.suppress(tf.errors.OpError):  # made after the last save
-                        vars(holder)[name] = tf.constant(constant.numpy(), constant.dtype)
         _private.copy_handle_data(old, new)
         old_handles.append(old)
         renewals[id(old)] = new
+    for constant in itertools.chain(*map(_constants, others)):
+        if (copy := kept(constant)) is not None:
+            old_handles.append(constant)
+            renewals[id(constant)] = copy
     # Traces, their graphs and checkpoints all keep handles of their own, in lists and dicts.
     for referrer in gc.get_referrers(*old_handles) if old_handles else ():
         if referrer is not old_handles:

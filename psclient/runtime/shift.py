@@ -25,6 +25,7 @@ from psclient.runtime.wire import Link, LinkError
 
 # After a ps has restarted, a worker's connection to it stays in backoff for a second or two.
 _GREETING_SECONDS = 5.0
+_GREETING_TIMEOUT = 30.0
 
 
 class Workplace(NamedTuple):
@@ -59,6 +60,10 @@ class Shift:
         wake = functools.partial(workplace.queue.wake, index)
         self.store = Store(workplace.resources, link.task, wake, self._blame)
         self.worker = Worker(index, self, workplace.queue, workplace.cancellation_manager)
+
+    @property
+    def ready(self) -> bool:
+        return self._runner is not None
 
     def prepare(self) -> None:
         place = self._workplace
@@ -98,7 +103,7 @@ class Shift:
         deadline = Deadline(_GREETING_SECONDS)
         while True:
             try:
-                self.link.call(self._workplace.greeting, [])
+                self.link.call(self._workplace.greeting, [], _GREETING_TIMEOUT)
                 return
             except tf.errors.OpError as error:
                 if isinstance(error, LinkError) or deadline.passed():
@@ -109,6 +114,8 @@ class Shift:
         """What to report if a machine caused `error`. The machines are asked, not the message."""
         problem = None if self.lost else self.link.problem()
         if not problem and (ps_failure := self._workplace.check_ps()):
+            if self._runner:
+                self._runner.lane.fence_survivors(self._workplace.links)
             return Report(error=ps_failure)
         if not problem and health.is_transport_error(error):
             problem = f"lost touch with the cluster ({' '.join(str(error).split())})"

@@ -13,7 +13,7 @@ from absl import logging
 from psclient.clusters.spec import Spec, Task, split_address
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.errors import ClusterUnavailableError
+from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
 from psclient.runtime import _private, connection, transport
 from psclient.runtime.members import Member
 from psclient.runtime.membership import Membership
@@ -92,8 +92,11 @@ class Steward:
     def follow(self, spec: Spec) -> None:
         """Takes on the new spec of a psclient cluster, and waits until that has been done."""
         membership, deadline = self._membership, Deadline(self._connect_timeout)
+        wanted = _addresses(spec)
+        for member in membership.of_job("worker"):
+            if member.leaving and member.task in wanted:  # an earlier change was interrupted
+                member.gone.wait()
         with self._following:
-            wanted = _addresses(spec)
             dropped = [task for task in self._addresses if task not in wanted]
             enrolled = self._enrol_changes(wanted)
             self._addresses = wanted
@@ -112,7 +115,7 @@ class Steward:
         return [self._membership.enrol(task, address) for task, address in changes.items()]
 
     def _await_admission(self, member: Member, deadline: Deadline) -> None:
-        while not member.link:
+        while not member.working:
             with contextlib.suppress(ClusterUnavailableError):  # this worker may end the shortage
                 self._membership.check()
             if deadline.passed() or member.leaving:
@@ -164,6 +167,8 @@ class Steward:
                 self._reconcile()
             elif time.monotonic() > membership.ps_failed_at + ABORT_SECONDS:
                 membership.stand_down()
+                if any(self._queue.counts()):  # scheduled as the ps failed, and with no worker now
+                    self._queue.abort(ParameterServerFailureError(membership.ps_failure))
         finally:
             for member in departed:
                 member.gone.set()
@@ -208,7 +213,7 @@ class Steward:
     def _count_heads(self) -> None:
         membership = self._membership
         workers = membership.of_job("worker")
-        live = sum(member.state == "live" for member in workers)
+        live = sum(member.working for member in workers)
         if live >= self._min_workers or membership.ps_failure:
             self._patience = membership.shortage = None
             return
@@ -217,7 +222,7 @@ class Steward:
             shortage = membership.shortage = (
                 f"{live} workers are live, and there have been fewer than min_workers="
                 f"{self._min_workers} for worker_timeout={self._worker_timeout} s."
-            ) + "".join(f" {member} {member.problem}." for member in workers if not member.link)
+            ) + "".join(f" {member} {member.problem}." for member in workers if not member.working)
             if any(self._queue.counts()):
                 self._queue.abort(ClusterUnavailableError(shortage))
 

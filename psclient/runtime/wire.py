@@ -125,9 +125,11 @@ class Link(Channel):
         self._context = b"\x09" + struct.pack("<Q", context_id)
         self._enqueue: Any = self._channel.unary_unary("/tensorflow.eager.EagerService/Enqueue")
 
-    def call(self, function: Any, operands: Sequence[Operand]) -> list[bytes]:
+    def call(
+        self, function: Any, operands: Sequence[Operand], timeout: float | None = None
+    ) -> list[bytes]:
         """Runs a concrete function, and returns its outputs as serialized `TensorProto`s."""
-        return self._operate(_NO_ID, function, operands, {}, None)
+        return self._operate(_NO_ID, function, operands, {}, timeout)
 
     def run(
         self, op: str, operands: Sequence[Operand] = (), timeout: float | None = None, **attrs: Any

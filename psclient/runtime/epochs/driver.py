@@ -72,6 +72,11 @@ class Epochs:
         next_report = Deadline(0)
         try:
             while True:
+                if dataset._place is not tally.place:
+                    raise RuntimeError(
+                        "A checkpoint was restored in the middle of this epoch. Call run_epoch "
+                        "again to go on from the checkpoint's place."
+                    )
                 wanted = _SHARDS_PER_WORKER * max(1, len(self._members.resources.stores))
                 for shard in itertools.islice(shards, max(0, wanted - len(visits))):
                     opener = dataset._reader.opener(shard)

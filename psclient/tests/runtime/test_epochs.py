@@ -186,7 +186,7 @@ def test_python_ops_in_a_dataset_warn_once(client):
 
 # Release. A pipeline with a pool of its own shows on its worker as so many more threads.
 
-POOL = 40
+POOL = 200
 
 
 def threaded(count):
@@ -200,20 +200,8 @@ def threaded(count):
 def pools(cluster):
     """Gives how many such pipelines are alive on worker 0."""
     worker = psutil.Process(cluster.pid("worker", 0))
-
-    def count():
-        names = [Path(f"/proc/{worker.pid}/task/{thread.id}/comm") for thread in worker.threads()]
-        return sum("data_private" in _read(name) for name in names) / POOL
-
-    until(lambda: count() == 0)
-    return count
-
-
-def _read(path):
-    try:
-        return path.read_text()
-    except OSError:  # the thread has ended
-        return ""
+    before = worker.num_threads()
+    return lambda: round((worker.num_threads() - before) / POOL)
 
 
 @pytest.mark.parametrize("ending", ["end", "failure", "cancel_all", "close", "abort"])
@@ -251,3 +239,11 @@ def test_a_per_worker_datasets_pipelines_are_released(solo, pools, ending):
     else:
         client.__exit__(*((KeyError, KeyError(), None) if ending == "abort" else [None] * 3))
     assert until(lambda: pools() == 0)
+
+
+def test_restoring_in_the_middle_of_an_epoch_stops_it(client, tmp_path):
+    data = spans([10**12])
+    checkpointer = client.checkpoint(tmp_path, data=data)
+    checkpointer.save()
+    with pytest.raises(RuntimeError, match="restored in the middle"):
+        client.run_epoch(tf.size, data, progress=lambda _: checkpointer.restore())

@@ -165,3 +165,7 @@ def test_a_failed_build_is_an_input_error(client, tmp_path):
 def test_a_resource_that_no_trace_can_take_says_so(client):
     with pytest.raises(ValueError, match="per-worker object cannot be an argument"):
         client.schedule(take, (client.create_per_worker_resource(object),))
+
+
+def test_a_replica_can_be_fetched_though_its_resource_is_dropped(client):
+    assert client.create_per_worker_resource(lambda: tf.ones([]) + 1).replicas[1].fetch() == 2

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import threading
 import time
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.runtime import tensors
 from psclient.tests.support import (
     LIMIT,
     Gate,
@@ -105,21 +105,23 @@ def test_frozen_while_the_main_thread_traces_and_then_thawed(connect, servers):
 def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers):
     """Every thread that serves its requests is blocked, for longer than a freeze is put up with."""
     client = connect(servers.cluster(workers=1))
-    released = threading.Event()
-    block = tf.function(lambda: tf.py_function(lambda: released.wait(LIMIT), [], tf.bool))
-    value = client.schedule(block)
-    link = client._members.of_job("worker")[0].link
-    until(lambda: client.status().inflight)
+
+    @tf.function
+    def spin(until):
+        while tf.timestamp() < until:
+            pass
+
+    warm_up(client, spin, (np.float64(0),))
+    end = tf.constant(time.time() + 7, tf.float64)
+    link, concrete = client._members.of_job("worker")[0].link, spin.get_concrete_function(end)
+    value = client.schedule(spin, (end,))
     jams = [
-        in_background(link.call, block.get_concrete_function(), []) for _ in range(os.cpu_count())
+        in_background(link.call, concrete, [tensors.encode(end)]) for _ in range(os.cpu_count())
     ]
-    try:
-        until(lambda: link.identity(0.5) is None)
-        assert [link.problem() for _ in range(3)] == [None] * 3
-    finally:
-        released.set()
-    assert (value.fetch(LIMIT), value.attempts) == (True, 1)
-    assert all(jam.result(LIMIT) for jam in jams)
+    until(lambda: link.identity(0.5) is None)
+    assert link.problem() is None
+    assert (value.fetch(LIMIT), value.attempts) == (None, 1)
+    assert [jam.result(LIMIT) for jam in jams] == [[]] * len(jams)
 
 
 def test_all_killed_and_one_returning(connect, servers):
@@ -254,3 +256,15 @@ def test_a_local_cluster_restarts_a_worker(client, cluster):
     until(lambda: cluster.pid("worker", 0) != pid)
     client.remove_worker(1)
     assert client.schedule(take, (batches,)).fetch(LIMIT) == (0, 0)
+
+
+def test_a_dataset_that_kills_its_worker_fails_the_closures_that_need_it(connect, servers):
+    client = connect(servers.cluster(workers=1), max_attempts=2)
+
+    def deadly():
+        servers.restart("worker", 0)
+        return tf.constant(1) + 1
+
+    with pytest.raises(psclient.InputError, match="lost 2 times while it built"):
+        client.schedule(tf.function(tf.identity), (client.create_per_worker_resource(deadly),))
+    assert client.schedule(tf.function(worker_index)).fetch(LIMIT) == 0

@@ -1,0 +1,151 @@
+"""Trains on MovieLens through random faults, and compares the result with a quiet run.
+
+Run it with `make chaos`. It fails on a hang, an unsettled value, a stray process or a worse model.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import faulthandler
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+import psutil
+import tensorflow as tf
+from absl import logging
+
+import movielens
+import psclient
+from ratings import Ratings, load_ratings
+
+FAULTS = ("kill", "kill", "freeze", "join", "drain", "ps restart")
+_HANG_SECONDS = 120
+_TOLERANCE = 0.01
+
+
+class Monkey:
+    """Strikes `count` faults, spread evenly over `batches` of training."""
+
+    def __init__(self, cluster: psclient.LocalCluster, seed: int, count: int, batches: int) -> None:
+        self.struck: collections.Counter[str] = collections.Counter()
+        self._cluster = cluster
+        self._chance = random.Random(seed)
+        self._plan = [FAULTS[i % len(FAULTS)] for i in range(count)]
+        self._chance.shuffle(self._plan)
+        self._spacing = batches / (count + 1)
+        self._thaws: list[threading.Timer] = []
+
+    def strike_if_due(self, batches: int) -> None:
+        faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
+        while self._plan and batches >= (self.struck.total() + 1) * self._spacing:
+            fault = self._plan.pop()
+            self._strike(fault)
+            self.struck[fault] += 1
+
+    def finish(self) -> None:
+        for timer in self._thaws:
+            timer.join()
+
+    def _strike(self, fault: str) -> None:
+        cluster = self._cluster
+        workers = len(cluster.spec["worker"])
+        if fault == "join":
+            cluster.scale(workers + 1)
+        elif fault == "drain":
+            cluster.scale(max(workers, 2))  # so that there is one to spare
+            cluster.scale(max(workers, 2) - 1)
+        elif fault == "ps restart":
+            _signal(cluster.pid("ps", self._chance.randrange(2)), signal.SIGKILL)
+        else:
+            pid = cluster.pid("worker", self._chance.randrange(workers))
+            _signal(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+            if fault == "freeze":  # some are put up with, and some outlast the client's patience
+                seconds = self._chance.choice([0.5, 2, 6])
+                self._thaws.append(threading.Timer(seconds, _signal, (pid, signal.SIGCONT)))
+                self._thaws[-1].start()
+
+
+def _signal(pid: int, number: signal.Signals) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if process in psutil.Process().children(recursive=True):  # its id may have been reused
+            process.send_signal(number)
+
+
+def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int) -> float:
+    """Returns the held-out RMSE."""
+    train, test = ratings
+    per_epoch = -(-len(train) // movielens.BATCH_SIZE)
+    tf.random.set_seed(seed)
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        psclient.LocalCluster(workers=2, ps=2) as cluster,
+        psclient.Client(cluster, max_attempts=20) as client,
+    ):
+        with client.strategy.scope():
+            model = movielens.Recommender(train)
+        batches = movielens.sharded(train, shuffle=True)
+        client.checkpoint(directory, every=per_epoch // 4, model=model, batches=batches).save()
+        monkey = Monkey(cluster, seed, faults, epochs * per_epoch)
+        probe = tf.function(lambda: tf.reduce_sum(model.users[0]) + tf.reduce_sum(model.movies[0]))
+        values = []
+
+        def on_progress(now: psclient.EpochProgress) -> None:
+            values.extend(client.schedule(probe) for _ in range(2))
+            monkey.strike_if_due(now.epoch * per_epoch + now.batches)
+
+        def recovering(work: Callable[[], object]) -> None:
+            try:
+                work()
+            except psclient.ParameterServerFailureError:
+                client.recover()
+
+        while batches.epoch < epochs:
+            recovering(lambda: client.run_epoch(model.train, batches, progress=on_progress))
+            if batches.epoch == epochs:  # the last fault may be a ps's, which nobody has noticed
+                recovering(lambda: (client.schedule(probe), client.join()))
+        rmse = model.rmse(client.run_epoch(model.evaluate, movielens.sharded(test)), test)
+        client.join()
+        monkey.finish()
+        _require(all(value.done() for value in values), "a value never settled")
+        _require(monkey.struck.total() == faults, "not every fault was struck")
+    _require(not psutil.Process().children(recursive=True), "a process was left behind")
+    print(
+        f"RMSE {rmse:.4f}; {len(values)} values settled; faults: {dict(monkey.struck)}", flush=True
+    )
+    return rmse
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        sys.exit(f"FAILED: {otherwise}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=102)
+    parser.add_argument("--epochs", type=int, default=movielens.EPOCHS)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    logging.set_verbosity(logging.FATAL)
+    tf.get_logger().setLevel("ERROR")
+    ratings, began = load_ratings(None).split(), time.monotonic()
+    quiet, stormy = (train(ratings, options.epochs, options.seed, n) for n in (0, options.faults))
+    _require(abs(stormy - quiet) <= _TOLERANCE, f"RMSE differs by more than {_TOLERANCE}")
+    print(f"Passed in {time.monotonic() - began:.0f} s. RMSE differs by {abs(stormy - quiet):.4f}.")
+
+
+if __name__ == "__main__":
+    main()
