@@ -4,6 +4,7 @@
 #   make lint                   ruff, mypy and import-linter
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
 #   make bench [ONLY=names]     compare with the stock coordinator
+#   make chaos [CHAOS=flags]    train through 102 random faults
 #   make test-bazel             run the core tests and one cluster test under Bazel
 #   make test-install           run the README's example from a wheel and from a git URL
 #   make clean                  remove caches and build output; keeps .venv and .tools
@@ -19,7 +20,7 @@ BAZEL_TARGETS ?= //:core_tests //:runtime/test_calls
 override RATINGS := $(value RATINGS)
 export RATINGS
 
-.PHONY: test lint demo bench test-bazel test-install clean
+.PHONY: test lint demo bench chaos test-bazel test-install clean
 # Targets share one environment, and the tests are sensitive to load.
 .NOTPARALLEL:
 
@@ -37,6 +38,9 @@ demo: .venv/.demo-installed
 
 bench: .venv/.dev-installed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+chaos: .venv/.dev-installed
+	$(BIN)/python -m benchmarks.chaos $(CHAOS)
 
 ifeq ($(shell command -v bazel),)
 test-bazel: $(BAZEL_PREFIX)/.installed

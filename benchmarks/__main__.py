@@ -8,7 +8,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-SUITES = ("throughput", "silence", "memory")
+SUITES = ("throughput", "silence", "memory", "faults", "epochs")
 
 
 def main(choices: list[str]) -> int:

@@ -100,7 +100,7 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
         client.checkpoint(directory, every=per_epoch // 4, model=model, batches=batches).save()
         monkey = Monkey(cluster, seed, faults, epochs * per_epoch)
         probe = tf.function(lambda: tf.reduce_sum(model.users[0]) + tf.reduce_sum(model.movies[0]))
-        values = []
+        values: list[psclient.RemoteValue] = []
 
         def on_progress(now: psclient.EpochProgress) -> None:
             values.extend(client.schedule(probe) for _ in range(2))
@@ -115,7 +115,8 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
         while batches.epoch < epochs:
             recovering(lambda: client.run_epoch(model.train, batches, progress=on_progress))
             if batches.epoch == epochs:  # the last fault may be a ps's, which nobody has noticed
-                recovering(lambda: (client.schedule(probe), client.join()))
+                recovering(lambda: client.schedule(probe).exception())
+                recovering(client.join)
         rmse = model.rmse(client.run_epoch(model.evaluate, movielens.sharded(test)), test)
         client.join()
         monkey.finish()

@@ -57,8 +57,8 @@ class Contender:
     A process can hold only one, and this way neither warms up or clutters the other's servers.
     """
 
-    def __init__(self, kind: str, workers: int = 2, **options: Any) -> None:
-        self._setup = kind, workers, tuple(options.items())
+    def __init__(self, kind: str, *, restart: bool = True) -> None:
+        self._setup = kind, restart
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._process = psutil.Process(self._pool.submit(os.getpid).result())
 
@@ -81,12 +81,12 @@ def _measure(setup: tuple[Any, ...], measure: Callable[..., Any], args: Sequence
 
 
 @functools.cache
-def _rig(kind: str, workers: int, options: tuple[tuple[str, Any], ...]) -> Rig:
+def _rig(kind: str, restart: bool) -> Rig:
     import tensorflow as tf
 
-    cluster = psclient.LocalCluster(workers=workers, ps=1)
+    cluster = psclient.LocalCluster(workers=2, ps=1, restart=restart)
     if kind == "psclient":
-        return Rig(cluster, psclient.Client(cluster, **dict(options)))
+        return Rig(cluster, psclient.Client(cluster))
     os.environ["GRPC_FAIL_FAST"] = "use_caller"  # as its guide says
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(cluster.spec), rpc_layer="grpc"

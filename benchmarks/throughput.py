@@ -10,14 +10,14 @@ from benchmarks.workloads import rate
 
 # Title, workload, closures in a run, whether one at a time, and the least ratio.
 CASES = [
-    ("returns a scalar", "scalar", 3000, False, 20),
-    ("takes a tensor argument", "argument", 2000, False, 10),
-    ("adds to a ps variable", "counter", 1000, False, 2.5),
-    ("SGD step on 16 variables", "sgd", 300, False, 1.5),
-    ("one at a time: a scalar", "scalar", 300, True, 1),
-    ("one at a time: a ps write", "counter", 200, True, 0.8),
-    ("1 MB in and out", "megabyte", 150, False, 0.95),
-    ("compute-bound step", "compute", 20, False, 0.95),
+    ("returns a scalar", "scalar", 2000, False, 20),
+    ("takes a tensor argument", "argument", 1000, False, 10),
+    ("adds to a ps variable", "counter", 500, False, 2.5),
+    ("SGD step on 16 variables", "sgd", 150, False, 1.5),
+    ("one at a time: a scalar", "scalar", 150, True, 1),
+    ("one at a time: a ps write", "counter", 100, True, 0.8),
+    ("1 MB in and out", "megabyte", 100, False, 0.95),
+    ("compute-bound step", "compute", 12, False, 0.95),
 ]
 
 

@@ -100,7 +100,7 @@ class Steward:
             dropped = [task for task in self._addresses if task not in wanted]
             enrolled = self._enrol_changes(wanted)
             self._addresses = wanted
-        leaving = [member for task in dropped if (member := membership.members.get(task))]
+        leaving = [member for member in membership.of_job("worker") if member.task in dropped]
         for member in leaving:
             membership.dismiss(member, drain=True)
         for member in leaving:
