@@ -37,7 +37,10 @@ pytest_suite(
     size = "large",
     srcs = glob(
         ["psclient/tests/**/test_*.py"],
-        exclude = ["psclient/tests/core/**"],
+        exclude = [
+            "psclient/tests/core/**",
+            "psclient/tests/test_docs.py",  # reads the checkout
+        ],
     ),
     tags = ["exclusive"],
     deps = [":test_support"],

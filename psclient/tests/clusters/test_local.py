@@ -37,7 +37,7 @@ def test_without_restart_a_dead_task_stays_dead_and_close_ends_even_a_frozen_one
         dead, frozen, _ = everyone = pids(cluster)
         os.kill(dead, signal.SIGKILL)
         os.kill(frozen, signal.SIGSTOP)
-        until(lambda: not is_running(dead))
+        until(lambda: not psutil.pid_exists(dead))
         with pytest.raises(RuntimeError, match="has died"):
             cluster.pid("worker", 0)
     assert not any(map(is_running, everyone))
