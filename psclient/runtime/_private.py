@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import gc
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -74,7 +76,27 @@ def update_cluster(spec: Mapping[str, Mapping[int, str]]) -> None:
         tf.train.ClusterSpec({job: tasks for job, tasks in spec.items() if tasks}).as_cluster_def()
     )
     server_def.ClearField("cluster_device_filters")
-    context.update_server_def(server_def)
+    _lock_the_function_library()
+    with _LIBRARY_LOCK:
+        context.update_server_def(server_def)
+
+
+_LIBRARY_LOCK = threading.RLock()
+
+
+@functools.cache
+def _lock_the_function_library() -> None:
+    """A function that is registered on the tasks while they change fails, in whoever traced it."""
+
+    def locked(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _LIBRARY_LOCK:
+                return method(*args, **kwargs)
+
+        return call
+
+    for name in ("add_c_function", "add_function_def", "remove_function"):
+        setattr(context.context(), name, locked(getattr(context.context(), name)))
 
 
 # Variables and other resources.

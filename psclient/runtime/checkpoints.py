@@ -81,7 +81,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def _at_rest(self) -> Iterator[None]:
-        with self._queue.paused(), self._lock:
+        with self._queue.paused(), self._membership.reshaping, self._lock:
             try:
                 if failure := self._membership.check_ps():
                     raise failure

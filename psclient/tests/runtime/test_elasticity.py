@@ -119,3 +119,15 @@ def test_bad_changes_are_refused_and_the_client_carries_on(connect, servers):
         client.remove_worker(3)
     assert client.add_worker(spec["worker"][0]) == 0
     assert client.schedule(tf.function(worker_index)).fetch() == 0
+
+
+def test_tracing_while_workers_come_and_go(client, cluster):
+    def churn():
+        for _ in range(15):
+            client.remove_worker(1)
+            client.add_worker(cluster.spec["worker"][1])
+
+    churning, traces = in_background(churn), 0
+    while not churning.done():
+        traces += tf.function(lambda: 1, autograph=False)().numpy()
+    assert churning.result() is None and traces > 0
