@@ -72,9 +72,8 @@ class Shift:
                 self._greet()
                 self._runner = RemoteRunner(self.link, place.links, place.operands, self.store)
         except tf.errors.OpError as error:
-            if not self._blame(error):
-                place.evict(self.link, f"could not be set up: {error.message}")
-            return
+            self._blame(error)
+            return place.evict(self.link, f"could not be set up: {error.message}")
         with _private.dispatching_to(self.store):
             self.store.build_missing()
         place.operands.release_unwanted()
@@ -123,8 +122,6 @@ class Shift:
             self._workplace.evict(self.link, problem)
         if not self.lost:
             return None
-        return (
-            Report()
-            if isinstance(error, LinkError) and not error.delivered
-            else Report(lost=self.lost)
-        )
+        if isinstance(error, LinkError) and not error.delivered:
+            return Report()
+        return Report(lost=self.lost)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -33,7 +34,10 @@ def test_workers_killed_frozen_added_and_drained(connect, servers):
             fault()
     census.check(epoch.result(LIMIT), sizes)
     until_live(client, 3)
-    assert (census.seen.numpy() - 1).sum() <= 2 * BATCH * 2 * max(steps)
+    # Two workers were lost, each in one call: a run of neighbouring batches, like those reported.
+    repeats = census.seen.numpy() - 1
+    assert np.maximum(np.diff(repeats, prepend=0), 0).sum() <= 2
+    assert repeats.sum() <= 2 * BATCH * max(*steps, 500 // 2)
 
 
 def test_recover_resumes_in_mid_epoch(connect, servers, tmp_path):
