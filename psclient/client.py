@@ -50,6 +50,8 @@ class Client(_private.CoordinatorHooks):
         variable_partitioner: Splits large variables over the ps tasks; see
             `tf.distribute.experimental.partitioners`.
         fuse: Whether a worker may run several queued closures in one remote call.
+        rewrite: Whether to make `v.assign(v + x)` atomic, and a lookup in a variable move only its
+            rows. Keras 3 needs both.
         max_queued: How many closures may await dispatch before `schedule` blocks.
         max_attempts: A closure that has lost this many workers fails with `WorkerLostError`.
         min_workers: How many workers must be live, at the start and later.
@@ -76,6 +78,7 @@ class Client(_private.CoordinatorHooks):
         strategy: tf.distribute.ParameterServerStrategy | None = None,
         variable_partitioner: Callable[..., Sequence[int]] | None = None,
         fuse: bool = True,
+        rewrite: bool = True,
         max_queued: int = 65_536,
         max_attempts: int = 4,
         min_workers: int = 1,
@@ -113,7 +116,7 @@ class Client(_private.CoordinatorHooks):
             )
             self._members = Membership(self._strategy, queue, manager)
             self._checkpoints = Checkpoints(queue, self._members)
-            tracer = Tracer(self._strategy, self._checkpoints.notice_new_variables)
+            tracer = Tracer(self._strategy, self._checkpoints.notice_new_variables, rewrite=rewrite)
             self._closures = work.ClosureMaker(tracer, fuse=fuse)
             self._epochs = Epochs(queue, tracer, self._members)
             cleanup.callback(self._members.close)

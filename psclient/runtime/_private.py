@@ -23,7 +23,11 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib, ps_values, sharded_variable
 from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
 from tensorflow.python.eager import cancellation, context
-from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    concrete_function,
+    polymorphic_function,
+)
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 from tensorflow.python.trackable import resource
@@ -197,6 +201,16 @@ def graph_that_calls(concrete: Any) -> tf.Graph:
 def functions_of(graph: tf.Graph) -> dict[str, Any]:
     """The functions that ops of `graph` refer to. Each has a `graph` and a `cached_definition`."""
     return dict(graph._functions)
+
+
+def make_function(name: str, specs: Sequence[tf.TensorSpec], build: Callable[..., Any]) -> Any:
+    """A function like those of `functions_of`. `build` returns its outputs and its last op."""
+    graph = func_graph.FuncGraph(name)
+    with graph.as_default():
+        graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+        graph.outputs, end = build(*graph.inputs)
+    graph.control_outputs.append(end)
+    return atomic_function.from_func_graph(f"{name}_psclient_{ops.uid()}", graph, {})
 
 
 def add_op(

@@ -13,6 +13,7 @@ import tensorflow as tf
 from psclient.core.closure import Meter
 from psclient.runtime import _private, arguments, tensors
 from psclient.runtime.graphs.dataflow import Dataflow
+from psclient.runtime.graphs.rewrite import rewrite
 from psclient.runtime.graphs.routing import place_of_device
 from psclient.runtime.graphs.wrappers import Layout, Wrapper
 from psclient.runtime.outputs import TracedOutputs
@@ -28,7 +29,8 @@ class Trace:
         tasks: The ps and client tasks that it places ops on by name, as `py_function` does.
     """
 
-    def __init__(self, concrete: Any) -> None:
+    def __init__(self, concrete: Any, rewrite: bool) -> None:
+        self._rewrite = rewrite
         self.name = concrete.graph.name
         self.binder = arguments.Binder(concrete)
         self.outputs = TracedOutputs(concrete)
@@ -47,9 +49,15 @@ class Trace:
     def wrapper(self, concrete: Any, layout: Layout) -> Wrapper:
         with self._lock:
             if layout not in self._wrappers:
-                self._flow = self._flow or Dataflow.of(concrete)
+                self._flow = self._flow or self._dataflow(concrete)
                 self._wrappers[layout] = Wrapper(self._flow, layout, self.outputs.portable)
             return self._wrappers[layout]
+
+    def _dataflow(self, concrete: Any) -> Dataflow:
+        flow = Dataflow.of(concrete)
+        if self._rewrite:
+            rewrite(flow)
+        return flow
 
 
 class Tracer:
@@ -59,7 +67,10 @@ class Tracer:
         on_trace: Called before a new trace is used, since tracing may have made variables.
     """
 
-    def __init__(self, strategy: tf.distribute.Strategy, on_trace: Callable[[], object]) -> None:
+    def __init__(
+        self, strategy: tf.distribute.Strategy, on_trace: Callable[[], object], *, rewrite: bool
+    ) -> None:
+        self._rewrite = rewrite
         self._on_trace = on_trace
         self._strategy = strategy
         self._lock = threading.RLock()
@@ -95,5 +106,5 @@ class Tracer:
         with self._lock:
             if concrete not in self._traces:
                 self._on_trace()
-                self._traces[concrete] = Trace(concrete)
+                self._traces[concrete] = Trace(concrete, self._rewrite)
             return self._traces[concrete]

@@ -76,6 +76,14 @@ class Dataflow:
             return cls(concrete.graph, len(_private.outputs_of(concrete)))
         return cls(_private.graph_that_calls(concrete))
 
+    @classmethod
+    def of_body(cls, function: Any) -> Dataflow | None:
+        """The body of a loop or a branch. `None` if it has to stay as it is."""
+        graph, definition = function.graph, function.cached_definition
+        signature = len(definition.signature.input_arg), len(definition.signature.output_arg)
+        current = signature == (len(graph.inputs), len(graph.outputs))
+        return cls(graph) if current and _can_inline(graph, definition) else None
+
     def nodes(self) -> list[Node]:
         """The nodes that `end` needs, each after those that it needs."""
         needs: dict[Node, list[Node]] = {}
