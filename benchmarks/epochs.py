@@ -16,7 +16,7 @@ from benchmarks.harness import Contender, Rig, Row, interleave
 from psclient.core.ledger import Ledger
 
 _SHARDS, _BATCHES = 8, 100  # for the comparison with `schedule`
-_UNEVEN_SHARDS, _UNEVEN_BATCHES, _STEP_SECONDS = 40, 3, 0.008
+_UNEVEN_SHARDS, _UNEVEN_BATCHES, _STEP_SECONDS = 40, 3, 0.02
 
 
 def _batches(shard: Any) -> tf.data.Dataset:
