@@ -163,6 +163,9 @@ def branches(constraint: Any, value: Any) -> list[tuple[Any, Any]] | None:
         if isinstance(value, Mapping) and value.keys() == constraint.mapping.keys():
             return [(constraint.mapping[key], value[key]) for key in sorted(value)]
         return None
+    if isinstance(constraint, default_types.Attrs) and hasattr(value, "__attrs_attrs__"):
+        value = [getattr(value, field.name) for field in value.__attrs_attrs__]
+        constraint = constraint.named_attributes
     if isinstance(constraint, default_types.List):
         constraint = constraint.components_tuple
     elif isinstance(constraint, default_types.NamedTuple):

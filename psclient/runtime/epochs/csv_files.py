@@ -19,6 +19,7 @@ _EMPTY_ROW = r'[\s,;|"]*'
 class Header(NamedTuple):
     separator: str
     names: tuple[str, ...]
+    positions: tuple[int, ...]  # of the columns that are wanted
 
 
 def plan(
@@ -37,7 +38,7 @@ def plan(
         if other != header:
             raise ValueError(f"{path} has {_show(other)}, but {first} has {_show(header)}.")
 
-    positions = {name: header.names.index(_plain(name)) for name in columns}
+    positions = dict(zip(columns, header.positions, strict=True))
     # Every field is decoded, so that a row with a stray separator is an error and not a misreading.
     defaults: list[Any] = [""] * len(header.names)
     for name, kind in columns.items():
@@ -68,17 +69,27 @@ def _find_header(path: str, wanted: list[str]) -> tuple[int, Header | None]:
                 f"{path} is not UTF-8 text with LF or CRLF line ends. Save it as that."
             )
         for separator in _SEPARATORS:
-            names = tuple(map(_plain, next(csv.reader([line], delimiter=separator), [])))
-            absent = [name for name in wanted if _plain(name) not in names]
-            if twice := [name for name in wanted if names.count(_plain(name)) > 1 and not absent]:
-                raise ValueError(f"{path} has more than one column called {twice[0]!r}.")
+            fields = [field.strip() for field in next(csv.reader([line], delimiter=separator), [])]
+            matches = {name: _matches(name, fields, wanted) for name in wanted}
+            absent = [name for name, found in matches.items() if not found]
             if not absent:
-                return number, Header(separator, names)
+                if twice := [name for name, found in matches.items() if len(found) > 1]:
+                    raise ValueError(f"{path} has more than one column called {twice[0]!r}.")
+                positions = tuple(found[0] for found in matches.values())
+                return number, Header(separator, tuple(map(_plain, fields)), positions)
             if len(absent) < len(missing) or not closest.strip():
                 closest, missing = line, absent
     raise ValueError(
         f"{path} has no header with {missing}. The likeliest line is {closest[:200]!r}."
     )
+
+
+def _matches(name: str, fields: list[str], wanted: list[str]) -> list[int]:
+    """The fields called exactly `name` or, if that cannot be mistaken, roughly so."""
+    exact = [position for position, field in enumerate(fields) if field == name]
+    if exact or [*map(_plain, wanted)].count(_plain(name)) > 1:
+        return exact
+    return [position for position, field in enumerate(fields) if _plain(field) == _plain(name)]
 
 
 def _plain(name: str) -> str:

@@ -40,7 +40,7 @@ class Epochs:
         self._queue = queue
         self._tracer = tracer
         self._members = members
-        self._steps: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._steps: dict[int, dict[Any, Any]] = {}  # by the id of what they were traced from
 
     def run(self, step_fn: Any, dataset: ShardedDataset, report: Reporter | None) -> EpochResult:
         if not callable(step_fn):
@@ -113,10 +113,7 @@ class Epochs:
         # A bound method is a new object each time, and its owner is what lives on.
         owner, method = getattr(step_fn, "__self__", step_fn), getattr(step_fn, "__func__", None)
         spec = tf.OptionalSpec(element_spec)
-        try:
-            known = self._steps.setdefault(owner, {})
-        except TypeError:
-            known = {}
+        known = self._traces_of(owner)
         if (method, spec) not in known:
 
             def step(optional: tf.experimental.Optional) -> Any:
@@ -126,6 +123,15 @@ class Epochs:
             known[method, spec] = self._tracer.find(tf.function(step), (spec,), {})
         concrete, trace = known[method, spec]
         return TracedWork(concrete, trace, [None], (0,))
+
+    def _traces_of(self, owner: Any) -> dict[Any, Any]:
+        if id(owner) not in self._steps:
+            known = self._steps.setdefault(id(owner), {})
+            try:
+                weakref.finalize(owner, self._steps.pop, id(owner), None).atexit = False
+            except TypeError:
+                known["owner"] = owner  # which keeps its id from being used again
+        return self._steps[id(owner)]
 
 
 class Tally:

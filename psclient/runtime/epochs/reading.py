@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from psclient.runtime import _private
 from psclient.runtime.datasets import warn_of_python_ops
+from psclient.runtime.epochs.sources import map_tuple
 
 _POSITION = tf.TensorSpec([], tf.int64)
 
@@ -55,10 +56,12 @@ class Reader:
             arrays = _as_arrays(shard)
             tf.nest.assert_same_structure(first, arrays)
             specs = list(map(_covering, specs, tf.nest.flatten(arrays)))
-        opener = self._trace(
-            lambda *flat: self._read_fn(tf.nest.pack_sequence_as(first, flat)), specs
-        )
-        # If no op uses it, `read_fn` has treated the tensor as Python text, as an f-string does.
+
+        def read(*flat: tf.Tensor) -> Any:
+            with _refusing_to_be_text(flat):
+                return self._read_fn(tf.nest.pack_sequence_as(first, flat))
+
+        opener = self._trace(read, specs)
         used = any(tensor.consumers() for tensor in opener.function.inputs[1 : 1 + len(specs)])
         return opener if used else None
 
@@ -91,13 +94,38 @@ def _as_arrays(shard: Any) -> Any:
     if isinstance(shard, Mapping):
         return {key: _as_arrays(part) for key, part in shard.items()}
     if isinstance(shard, tuple):
-        parts = [_as_arrays(part) for part in shard]
-        return type(shard)(*parts) if hasattr(shard, "_fields") else tuple(parts)
-    array = np.asarray(os.fspath(shard) if isinstance(shard, os.PathLike) else shard)
-    if array.dtype.kind in "US":
-        return array.astype(object)
-    is_python_float = array.dtype == np.float64 and not hasattr(shard, "dtype")
-    return array.astype(np.float32) if is_python_float else array
+        return map_tuple(_as_arrays, shard)
+    if hasattr(shard, "dtype"):
+        array = np.asarray(shard)
+        return array.astype(object) if array.dtype.kind in "US" else array
+    plain = tf.nest.map_structure(
+        lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x, shard
+    )
+    kinds = set(map(type, tf.nest.flatten(plain)))
+    if kinds in ({str}, {bytes}):
+        return np.array(plain, object)
+    array = np.asarray(plain)
+    if len(kinds) > 1 or array.dtype == object:
+        raise TypeError("This shard would not be the same as a tensor.")
+    return array.astype(np.float32) if kinds == {float} else array
+
+
+@contextlib.contextmanager
+def _refusing_to_be_text(tensors: Sequence[tf.Tensor]) -> Iterator[None]:
+    """Otherwise `str(path)` or an f-string would quietly describe the tensor, and not the shard."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise TypeError("read_fn needs the shard's Python value.")
+
+    kind = type(tensors[0])
+    mute = type(kind.__name__, (kind,), {"__slots__": (), "__str__": refuse, "__repr__": refuse})
+    try:
+        for tensor in tensors:
+            tensor.__class__ = mute
+        yield
+    finally:
+        for tensor in tensors:
+            tensor.__class__ = kind
 
 
 def _covering(spec: tf.TensorSpec, array: np.ndarray) -> tf.TensorSpec:

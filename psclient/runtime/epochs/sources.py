@@ -90,4 +90,9 @@ def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
 def _as_numpy(arrays: Any) -> Any:
     if isinstance(arrays, Mapping):
         return {key: _as_numpy(part) for key, part in arrays.items()}
-    return tuple(map(_as_numpy, arrays)) if isinstance(arrays, tuple) else np.asarray(arrays)
+    return map_tuple(_as_numpy, arrays) if isinstance(arrays, tuple) else np.asarray(arrays)
+
+
+def map_tuple(fn: Callable[[Any], Any], parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A named tuple stays one."""
+    return getattr(type(parts), "_make", tuple)(map(fn, parts))

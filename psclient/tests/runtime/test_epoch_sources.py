@@ -1,5 +1,6 @@
 """Shards from files and arrays."""
 
+import collections
 import gzip
 
 import numpy as np
@@ -78,6 +79,26 @@ def test_csv_as_people_save_it(client, tmp_path):
         assert result.total == {"user_id": 21, "rating": 6.5}, name
 
 
+def test_csv_names_that_differ_only_in_punctuation(client, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("growth %,growth\n1,20\n")
+    data = ShardedDataset.from_csv(path, 8, {"growth": tf.int64, "growth %": tf.int64})
+    assert client.run_epoch(column_sums, data).total == {"growth": 20, "growth %": 1}
+    with pytest.raises(ValueError, match=r"no header with \['growth!'\]"):
+        ShardedDataset.from_csv(path, 8, {"growth": tf.int64, "growth!": tf.int64})
+
+
+def test_named_tuples_of_arrays_and_lists_of_paths(client, tmp_path):
+    pair = collections.namedtuple("Pair", "x y")(np.ones(4), np.zeros(4))
+    assert (
+        client.run_epoch(lambda b: tf.reduce_sum(b.x), ShardedDataset.from_arrays(pair, 3)).total
+        == 4
+    )
+    (tmp_path / "a").write_text("line\n")
+    groups = ShardedDataset([[tmp_path / "a"] * n for n in (1, 2)], tf.data.TextLineDataset)
+    assert client.run_epoch(tf.size, groups).total == 3
+
+
 def test_csv_defaults_and_empty_files(client, tmp_path):
     (tmp_path / "a.csv").write_text("user_id,rating\n1,\n2,4\n")
     (tmp_path / "b.csv").write_text("")
@@ -90,7 +111,7 @@ def test_csv_defaults_and_empty_files(client, tmp_path):
     [
         ([b"user_id,stars\n1,2\n"], r"0.csv has no header with \['rating'\].*user_id,stars"),
         (["user_id,rating\n".encode("utf-16")], "0.csv is not UTF-8"),
-        ([b"user_id,rating,Rating\n"], "more than one column"),
+        ([b"user_id,RATING,Rating\n"], "more than one column"),
         ([b"user_id,rating\n", b"rating,user_id\n"], "1.csv has the columns"),
         ([b"\n"], "0.csv is empty"),
     ],

@@ -1,5 +1,6 @@
 """`run_epoch` without faults."""
 
+import dataclasses
 import json
 import random
 from pathlib import Path
@@ -52,6 +53,37 @@ def test_read_functions_that_need_the_python_value(client):
     by_name = ShardedDataset(tables.keys(), lambda k: tf.data.Dataset.from_tensor_slices(tables[k]))
     by_text = ShardedDataset([1, 22], lambda n: tf.data.Dataset.from_tensors(len(f"{n}")))
     assert [client.run_epoch(tf.identity, data).total for data in (by_name, by_text)] == [16, 3]
+
+
+def test_shards_are_never_misread_as_tensors(client):
+    def labelled(name):
+        return tf.data.Dataset.from_tensors(tf.strings.length(name) + 100 * ("yes" in str(name)))
+
+    def mixed(shard):
+        return tf.data.Dataset.from_tensors(tf.cast(shard[0], tf.int64))
+
+    assert client.run_epoch(tf.identity, ShardedDataset(["yes", "no"], labelled)).total == 105
+    assert (
+        client.run_epoch(tf.identity, ShardedDataset([[2**24 + 1, 0.5]], mixed)).total == 2**24 + 1
+    )
+
+
+def test_step_and_read_fn_are_traced_once(client):
+    traces = []
+
+    @dataclasses.dataclass
+    class Unhashable:
+        def step(self, batch):
+            traces.append("step")
+
+        def read(self, shard):
+            traces.append("read")
+            return tf.data.Dataset.range(shard)
+
+    job = Unhashable()
+    data = ShardedDataset(range(5), job.read)
+    assert [client.run_epoch(job.step, data).batches for _ in range(2)] == [10, 10]
+    assert traces == ["read", "step"]
 
 
 def test_ragged_elements_tables_and_a_step_of_two_parameters(client):
