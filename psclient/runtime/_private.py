@@ -22,7 +22,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib, ps_values, sharded_variable
 from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
-from tensorflow.python.eager import cancellation, context
+from tensorflow.python.eager import cancellation, context, executor
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
     concrete_function,
@@ -83,6 +83,33 @@ def update_cluster(spec: Mapping[str, Mapping[int, str]]) -> None:
     _lock_the_function_library()
     with _LIBRARY_LOCK:
         context.update_server_def(server_def)
+
+
+_spare_executors: list[Any] = []  # never freed: a change of the cluster may be looking at any
+
+
+@contextlib.contextmanager
+def own_executor() -> Iterator[None]:
+    """Threads share one executor, in which one's failed remote op can fail another's next op.
+
+    Unlike `context.executor_scope`, this waits for nothing, so no frozen task can block it.
+    """
+    default = _default_executor()
+    try:
+        ours = _spare_executors.pop()
+    except IndexError:
+        ours = executor.new_executor(enable_async=False)
+    context.context().executor = ours
+    try:
+        yield
+    finally:
+        context.context().executor = default
+        _spare_executors.append(ours)
+
+
+@functools.cache
+def _default_executor() -> Any:
+    return context.context().executor
 
 
 _LIBRARY_LOCK = threading.RLock()
@@ -342,7 +369,8 @@ def dispatching_to(worker: Any) -> Iterator[None]:
     before = coordinator_context.get_current_dispatch_context()
     local.current = coordinator_context.DispatchContext(worker)
     try:
-        yield
+        with own_executor():
+            yield
     finally:
         local.current = before
 

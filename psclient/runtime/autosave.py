@@ -15,6 +15,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.schedule import Hold
 from psclient.errors import ParameterServerFailureError
+from psclient.runtime import _private
 from psclient.runtime.checkpoints import Checkpointer, finish_restoring, is_count, keepsakes_of
 from psclient.runtime.membership import Membership
 
@@ -131,7 +132,8 @@ class Autosaver:
             return
         self._saved_at = self._queue.finished
         try:
-            self._checkpointer.save()
+            with _private.own_executor():
+                self._checkpointer.save()
         except ParameterServerFailureError:
             pass  # which has been reported
         except Exception as error:

@@ -60,7 +60,7 @@ def touch(task: Task) -> bool:
     An answer also makes the server forgive our pings, which go on at one a minute in a long call.
     """
     try:
-        with tf.device(tensors.device_of(task)):
+        with _private.own_executor(), tf.device(tensors.device_of(task)):
             tf.raw_ops.NoOp()
     except tf.errors.OpError as error:
         return not isinstance(error, tf.errors.UnavailableError)

@@ -169,3 +169,14 @@ def test_a_resource_that_no_trace_can_take_says_so(client):
 
 def test_a_replica_can_be_fetched_though_its_resource_is_dropped(client):
     assert client.create_per_worker_resource(lambda: tf.ones([]) + 1).replicas[1].fetch() == 2
+
+
+def test_builds_that_fail_do_not_fail_the_users_own_ops(client, tmp_path):
+    count = counter(client)
+    read = tf.function(lambda: tf.io.read_file(str(tmp_path / "absent")))
+    broken = [client.create_per_worker_resource(read) for _ in range(100)]
+    for _ in range(200):
+        count.assign_add(1)
+    assert count.numpy() == 200
+    with pytest.raises(psclient.InputError):
+        broken[-1].replicas[0].fetch()
