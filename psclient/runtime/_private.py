@@ -85,7 +85,12 @@ def update_cluster(spec: Mapping[str, Mapping[int, str]]) -> None:
         context.update_server_def(server_def)
 
 
-_spare_executors: list[Any] = []  # never freed: a change of the cluster may be looking at any
+class _Executor(executor.Executor):
+    def __del__(self) -> None:
+        """Never freed, since a change of the cluster may be looking at any of them."""
+
+
+_spare_executors: list[_Executor] = []
 
 
 @contextlib.contextmanager
@@ -98,7 +103,7 @@ def own_executor() -> Iterator[None]:
     try:
         ours = _spare_executors.pop()
     except IndexError:
-        ours = executor.new_executor(enable_async=False)
+        ours = _Executor(pywrap_tfe.TFE_NewExecutor(False, True, 0))  # synchronous
     context.context().executor = ours
     try:
         yield
@@ -108,8 +113,8 @@ def own_executor() -> Iterator[None]:
 
 
 @functools.cache
-def _default_executor() -> Any:
-    return context.context().executor
+def _default_executor() -> _Executor:
+    return _Executor(pywrap_tfe.TFE_ContextGetExecutorForThread(context.context()._handle))
 
 
 _LIBRARY_LOCK = threading.RLock()

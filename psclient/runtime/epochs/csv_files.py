@@ -46,7 +46,7 @@ def plan(
 
     def decode(lines: tf.Tensor) -> dict[str, tf.Tensor]:
         fields = tf.io.decode_csv(lines, defaults, header.separator)
-        return {name: fields[position] for name, position in positions.items()}
+        return {name: _trimmed(fields[position]) for name, position in positions.items()}
 
     def read(shard: tuple[tf.Tensor, tf.Tensor]) -> tf.data.Dataset:
         lines = tf.data.TextLineDataset(shard[0]).skip(shard[1])
@@ -54,6 +54,10 @@ def plan(
         return rows.batch(batch_size).map(decode).prefetch(2)
 
     return [(path, skip) for path, (skip, _) in found.items()], read
+
+
+def _trimmed(column: tf.Tensor) -> tf.Tensor:
+    return tf.strings.strip(column) if column.dtype == tf.string else column
 
 
 def _find_header(path: str, wanted: list[str]) -> tuple[int, Header | None]:

@@ -99,6 +99,15 @@ def test_named_tuples_of_arrays_and_lists_of_paths(client, tmp_path):
     assert client.run_epoch(tf.size, groups).total == 3
 
 
+def test_csv_spaces_round_values(client, tmp_path):
+    (tmp_path / "a.csv").write_text("n, word\n1 , ab \n")
+    data = ShardedDataset.from_csv(tmp_path / "a.csv", 8, {"n": tf.int64, "word": tf.string})
+    assert (
+        client.run_epoch(lambda b: b["n"][0] * tf.cast(b["word"][0] == "ab", tf.int64), data).total
+        == 1
+    )
+
+
 def test_csv_defaults_and_empty_files(client, tmp_path):
     (tmp_path / "a.csv").write_text("user_id,rating\n1,\n2,4\n")
     (tmp_path / "b.csv").write_text("")
