@@ -56,8 +56,9 @@ class Member:
 
     @property
     def working(self) -> bool:
-        """Whether it is a live worker that has shown that it can reach every ps."""
-        return self.state == "live" and self.shift is not None and self.shift.ready
+        """Whether it is live. One that has failed its set-up must first pass it, to count."""
+        proven = not self.refusals or (self.shift is not None and self.shift.ready)
+        return self.state == "live" and proven
 
     @property
     def admissible(self) -> bool:

@@ -39,7 +39,8 @@ def in_background(fn, *args):
 def is_waiting(thread):
     """Whether `thread` is blocked in one of `threading`'s or `queue`'s waits."""
     code = sys._current_frames()[thread.ident].f_code
-    return code.co_name in ("wait", "_arrivals")
+    in_threading = code.co_filename == threading.__file__ and code.co_name == "wait"
+    return in_threading or code.co_name == "_arrivals"
 
 
 def states(client):

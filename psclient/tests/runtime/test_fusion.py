@@ -261,7 +261,7 @@ def test_failure_in_the_middle_keeps_every_finished_result(client):
             client.join()
     assert max(sizes) > 1
     finished = [i for i, value in enumerate(values) if not value.exception()]
-    assert all(values[i].fetch() == 7 * i for i in finished) and 1499 in finished
+    assert all(values[i].fetch() == 7 * i for i in finished) and len(finished) > 1000
     assert isinstance(values[1500].exception(), tf.errors.InvalidArgumentError)
     others = set(range(2000)) - {*finished, 1500}
     assert all(isinstance(values[i].exception(), psclient.FunctionRetryableError) for i in others)

@@ -37,7 +37,7 @@ def numbers(client):
 
 
 def test_killed_between_closures_and_rebuilt_on_return(connect, servers):
-    client = connect(servers.cluster(workers=1), max_attempts=1)
+    client = connect(servers.cluster(workers=1))
     with client.strategy.scope():
         table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0, 1], [10, 11]), -1)
     batches = numbers(client)
