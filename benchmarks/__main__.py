@@ -8,7 +8,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-SUITES = ("throughput", "silence", "memory", "faults", "epochs")
+SUITES = ("throughput", "silence", "memory", "faults", "epochs", "keras")
 
 
 def main(choices: list[str]) -> int:

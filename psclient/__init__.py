@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from psclient import keras as keras
     from psclient.client import Client as Client
     from psclient.client import ParameterServerClient as ParameterServerClient
     from psclient.clusters.local import LocalCluster as LocalCluster
@@ -50,6 +51,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "keras":
+        return importlib.import_module("psclient.keras")
     if name not in _HOMES:
         raise AttributeError(f"module 'psclient' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"psclient.{_HOMES[name]}"), name)

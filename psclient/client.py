@@ -27,6 +27,7 @@ from psclient.runtime.epochs.progress import EpochProgress, epoch_progress
 from psclient.runtime.epochs.sharded import ShardedDataset
 from psclient.runtime.epochs.totals import EpochResult
 from psclient.runtime.membership import Membership
+from psclient.runtime.partitioned import Partitioned
 from psclient.runtime.resources import PerWorkerValues
 from psclient.runtime.status import Status, WorkerStatus
 from psclient.runtime.steward import Steward
@@ -116,9 +117,11 @@ class Client(_private.CoordinatorHooks):
             )
             self._members = Membership(self._strategy, queue, manager)
             self._checkpoints = Checkpoints(queue, self._members)
-            tracer = Tracer(self._strategy, self._checkpoints.notice_new_variables, rewrite=rewrite)
-            self._closures = work.ClosureMaker(tracer, fuse=fuse)
-            self._epochs = Epochs(queue, tracer, self._members)
+            self._tracer = Tracer(
+                self._strategy, self._checkpoints.notice_new_variables, rewrite=rewrite
+            )
+            self._closures = work.ClosureMaker(self._tracer, fuse=fuse)
+            self._epochs = Epochs(queue, self._tracer, self._members)
             cleanup.callback(self._members.close)
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)
@@ -133,6 +136,7 @@ class Client(_private.CoordinatorHooks):
                 worker_timeout=worker_timeout,
             )
             _private.attach(self._strategy, self)
+            _private.partition_as(Partitioned, self._strategy)
             cleanup.callback(where.follow(self._steward.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
             Client._live = self

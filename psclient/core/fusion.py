@@ -11,6 +11,14 @@ CALL_SECONDS = 0.05
 CALL_BYTES = 1 << 20
 
 
+def call_size(closure: Closure) -> int:
+    """How many closures like this one fill a call."""
+    seconds, size = closure.meter.seconds, closure.size + closure.meter.result_bytes
+    if closure.kin is None or seconds is None:
+        return 1
+    return max(1, min(int(CALL_SECONDS / max(seconds, 1e-6)), CALL_BYTES // max(size, 1)))
+
+
 class Allowance:
     """Decides which closures may join the call that `first` begins.
 
@@ -20,11 +28,7 @@ class Allowance:
     """
 
     def __init__(self, first: Closure, share: int) -> None:
-        seconds = first.meter.seconds
-        if first.kin is None or first.attempts or seconds is None:
-            self._places = 0
-        else:
-            self._places = min(share, int(CALL_SECONDS / max(seconds, 1e-6))) - 1
+        self._places = 0 if first.attempts else min(share, call_size(first)) - 1
         self._kin = first.kin
         self._result_bytes = first.meter.result_bytes
         self._bytes = CALL_BYTES - first.size - self._result_bytes

@@ -115,11 +115,11 @@ class CoordinatedClosureQueue:
             doomed = set(schedule.inflight)
             self._wait_until(lambda: doomed.isdisjoint(schedule.inflight), Deadline(None))
 
-    def cancel(self, closures: Sequence[Closure]) -> None:
-        """Like `cancel_all`, for some closures that are never fused."""
+    def cancel(self, closures: Sequence[Closure], *, interrupt: bool = True) -> None:
+        """Like `cancel_all`, for some closures. Without `interrupt`, running calls finish."""
         with self._lock:
             schedule = self._schedule
-            schedule.cancel(closures)
+            schedule.cancel(closures, interrupt=interrupt)
             self._progress.notify_all()
             self._wait_until(lambda: schedule.inflight.isdisjoint(closures), Deadline(None))
 

@@ -142,11 +142,11 @@ class Schedule:
         self._interrupt()
         return cancellation
 
-    def cancel(self, closures: Sequence[Closure]) -> None:
-        """Like `cancel_all`, for closures that run alone. Their dependants go with them."""
+    def cancel(self, closures: Sequence[Closure], *, interrupt: bool = True) -> None:
+        """Like `cancel_all`, for closures that share no call with others. Dependants go too."""
         self._cancel(closures, self._cancellation(None))
         for closure in closures:
-            if closure in self.inflight:
+            if interrupt and closure in self.inflight:
                 self._interrupt(closure.worker)
 
     def _cancellation(self, cause: BaseException | None) -> Failure:

@@ -28,9 +28,10 @@ from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     polymorphic_function,
 )
-from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.framework import composite_tensor_gradient, func_graph, ops
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 from tensorflow.python.trackable import resource
+from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
 EagerTensor = ops.EagerTensor
 Function = polymorphic_function.Function
@@ -159,6 +160,80 @@ def partitions(variable: Any) -> list[tf.Variable]:
     )
 
 
+class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
+    def get_gradient_components(self, variable: Any) -> list[tf.Tensor]:
+        return [part.handle for part in variable.variables]
+
+    def replace_gradient_components(self, variable: Any, gradients: Sequence[Any]) -> Any:
+        return variable.join_gradients(gradients)
+
+
+class _SavedInSlices(sharded_variable.ShardedVariable):
+    """The way of saving that a Keras 3 variable asks of the one that it wraps."""
+
+    def _serialize_to_tensors(self) -> dict[str, dict[str, Any]]:
+        saveables = self._gather_saveables_for_checkpoint()["VARIABLE_VALUE"]("")
+        specs: list[saveable_object.SaveSpec] = [saveable.specs[0] for saveable in saveables]
+        return {"VARIABLE_VALUE": {spec.slice_spec: spec for spec in specs}}
+
+    def _restore_from_tensors(self, tensors: Mapping[str, Sequence[tf.Tensor]]) -> None:
+        for part, rows in zip(self.variables, tensors["VARIABLE_VALUE"], strict=True):
+            with tf.device(part.device):
+                part.assign(rows, read_value=False)
+
+
+class ShardedHooks(_SavedInSlices):
+    """Lets a gradient tape take a partitioned variable as one source."""
+
+    __composite_gradient__ = _GradientOfParts()
+    # TensorFlow itself saves in whichever way it finds first among the classes.
+    _gather_saveables_for_checkpoint = _SavedInSlices._gather_saveables_for_checkpoint
+
+    @property
+    def handle(self) -> ShardedHooks:
+        return self
+
+
+def partition_as(kind: Any, strategy: Any) -> None:
+    """Makes the strategy's partitioned variables instances of `kind`, a `ShardedHooks`."""
+    extended = strategy.extended
+    original = type(extended)
+
+    def create(next_creator: Any, **options: Any) -> Any:
+        make = functools.partial(original._create_variable, extended, next_creator)
+        if isinstance(options.get("colocate_with"), kind):
+            return options["colocate_with"].create_alike(make, **options)
+        return adopt(kind, make(**options))
+
+    def update(variable: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        if not isinstance(variable, kind):
+            return original._update(extended, variable, fn, args, kwargs, group)
+        result = fn(variable, *args, **kwargs)  # it has no one device to be colocated with
+        return result if group else (result,)
+
+    extended._create_variable, extended._update = create, update
+    _restore_every_slice()
+
+
+@functools.cache
+def _restore_every_slice() -> None:
+    """TensorFlow saves all the slices that `_serialize_to_tensors` gives, but hands back one."""
+    original = saveable_object_util.TrackableSaveable.restore
+
+    def restore(saveable: Any, restored_tensors: Sequence[Any], restored_shapes: Any) -> Any:
+        if isinstance(getattr(saveable._trackable, "_value", None), _SavedInSlices):
+            restored_tensors = [restored_tensors]
+        return original(saveable, restored_tensors, restored_shapes)
+
+    saveable_object_util.TrackableSaveable.restore = restore
+
+
+def adopt(kind: type, variable: Any) -> Any:
+    if type(variable) is sharded_variable.ShardedVariable:
+        variable.__class__ = kind
+    return variable
+
+
 def create_resource(holder: Any) -> tf.Tensor:
     return holder._create_resource()
 
@@ -233,6 +308,15 @@ def graph_that_calls(concrete: Any) -> tf.Graph:
     return graph
 
 
+def graph_of(build: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) -> tf.Graph:
+    """The graph of a pure function. Unlike a trace, it is not sent to every server."""
+    graph = func_graph.FuncGraph(build.__name__)
+    with graph.as_default():
+        graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+        graph.outputs.append(build(*graph.inputs))
+    return graph
+
+
 def functions_of(graph: tf.Graph) -> dict[str, Any]:
     """The functions that ops of `graph` refer to. Each has a `graph` and a `cached_definition`."""
     return dict(graph._functions)
@@ -273,6 +357,13 @@ def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
 def element_layout(element_spec: Any) -> tuple[tf.TensorSpec, ...]:
     """The tensors in which an iterator hands over one element."""
     return tuple(structure.get_flat_tensor_specs(element_spec))
+
+
+def plain_spec(element_spec: Any) -> Any:
+    """With `None` where an element has `None`."""
+    return tf.nest.map_structure(
+        lambda spec: None if spec.value_type is type(None) else spec, element_spec
+    )
 
 
 def iterator_handle(iterator: Any) -> tf.Tensor:

@@ -7,6 +7,7 @@ import datetime
 import os
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -30,6 +31,7 @@ class Checkpoints:
         # Both are replaced and never changed, so that they can be read without the lock.
         self.all: dict[str, Checkpointer] = {}
         self._autosavers: dict[str, Autosaver] = {}
+        self._observers: list[Callable[[], object]] = []
 
     def add(
         self,
@@ -43,7 +45,7 @@ class Checkpoints:
         path = _absolute(directory)
         with self._lock:
             checkpointer = Checkpointer(
-                path, keep, options, trackables, self._queue, self._membership
+                path, keep, options, trackables, self._queue, self._membership, self._observers
             )
             self.remove(path)
             self.all = {**self.all, path: checkpointer}
@@ -62,6 +64,15 @@ class Checkpoints:
             self._autosavers = {key: kept for key, kept in self._autosavers.items() if key != path}
             if autosaver:
                 autosaver.stop()
+
+    @contextlib.contextmanager
+    def observed_by(self, observer: Callable[[], object]) -> Iterator[None]:
+        """Calls `observer` after each save, while all is still at rest."""
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
 
     def catch_up(self, deadline: Deadline) -> bool:
         """Waits for the saves that are due. Returns whether there may have been any."""

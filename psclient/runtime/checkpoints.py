@@ -9,7 +9,7 @@ import os
 import re
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -36,6 +36,7 @@ class Checkpointer:
         trackables: dict[str, Any],
         queue: CoordinatedClosureQueue,
         membership: Membership,
+        observers: list[Callable[[], object]],
     ) -> None:
         if keep is not None and not is_count(keep):
             raise ValueError(f"keep must be a whole number above 0, or None, not {keep!r}.")
@@ -44,6 +45,7 @@ class Checkpointer:
         self._directory = directory
         self._queue = queue
         self._membership = membership
+        self._observers = observers
         self._lock = threading.RLock()
         self._restoration: Restoration | None = None
         self._checkpoint = tf.train.Checkpoint(**trackables)
@@ -62,6 +64,8 @@ class Checkpointer:
             newest = re.search(r"\d+$", self._manager.latest_checkpoint or "")
             number = int(newest[0]) + 1 if newest else 1
             path = self._manager.save(number, options=self._options)
+            for observer in self._observers.copy():
+                observer()
             self._keepsakes.take()
             return path
 

@@ -36,7 +36,7 @@ class TracedOutputs(Outputs):
 
     def __init__(self, concrete: Any) -> None:
         super().__init__()
-        self.spec = _private.specs_of(concrete.structured_outputs)
+        self.spec = tf.nest.map_structure(_unnamed, _private.specs_of(concrete.structured_outputs))
         self._type = concrete.function_type.output
         self.dtypes = [tensor.dtype for tensor in _private.outputs_of(concrete)]
         leaves = tf.nest.flatten(self.spec)
@@ -79,3 +79,8 @@ class TracedOutputs(Outputs):
             arrays = [tensors.decode_array(result[i]) for i in range(len(self.dtypes))]
             return tf.nest.pack_sequence_as(self.spec, arrays)
         return super().as_arrays(result)
+
+
+def _unnamed(spec: Any) -> Any:
+    """With a name it would not fit a concrete function that was traced for a tensor."""
+    return tf.TensorSpec(spec.shape, spec.dtype) if type(spec) is tf.TensorSpec else spec

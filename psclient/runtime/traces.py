@@ -70,7 +70,7 @@ class Tracer:
     def __init__(
         self, strategy: tf.distribute.Strategy, on_trace: Callable[[], object], *, rewrite: bool
     ) -> None:
-        self._rewrite = rewrite
+        self.rewrite = rewrite
         self._on_trace = on_trace
         self._strategy = strategy
         self._lock = threading.RLock()
@@ -106,5 +106,5 @@ class Tracer:
         with self._lock:
             if concrete not in self._traces:
                 self._on_trace()
-                self._traces[concrete] = Trace(concrete, self._rewrite)
+                self._traces[concrete] = Trace(concrete, self.rewrite)
             return self._traces[concrete]

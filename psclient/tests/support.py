@@ -76,6 +76,12 @@ def is_running(pid):
     return False
 
 
+def loopback_bytes(action):
+    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    action()
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
+
+
 def counter(client):
     import tensorflow as tf
 

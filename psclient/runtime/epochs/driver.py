@@ -7,9 +7,8 @@ import functools
 import inspect
 import itertools
 import queue
-import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -18,14 +17,15 @@ from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.runtime import _private
-from psclient.runtime.epochs import totals
-from psclient.runtime.epochs.progress import EpochProgress, Reporter
+from psclient.runtime.epochs.accounts import Arrivals, Tally
+from psclient.runtime.epochs.progress import Reporter
 from psclient.runtime.epochs.reading import describe
 from psclient.runtime.epochs.sharded import Place, ShardedDataset
 from psclient.runtime.epochs.totals import EpochResult
 from psclient.runtime.epochs.visit import Visit
 from psclient.runtime.membership import Membership
 from psclient.runtime.traces import Tracer
+from psclient.runtime.values import RemoteValue
 from psclient.runtime.work import TracedWork
 
 _REPORT_SECONDS = 0.1
@@ -49,30 +49,47 @@ class Epochs:
             raise ValueError(
                 f"run_epoch takes a psclient.ShardedDataset, not {type(dataset).__name__}."
             )
-        if not dataset._in_use.acquire(blocking=False):
-            raise RuntimeError("This ShardedDataset is in the middle of another run_epoch call.")
-        try:
-            place = dataset._place
+        with _reserved(dataset) as place:
             step = self._step(step_fn, dataset._reader.opener(0).element_spec)
-            tally = Tally(place, step.trace.outputs.spec)
-            self._hand_out(step_fn, dataset, tally, report)
+            tally, next_report = Tally(place, step.trace.outputs.spec), Deadline(0)
+            turns = self._hand_out(step_fn, dataset, place, tally.acknowledge)
+            with contextlib.closing(turns):
+                for _ in turns:
+                    if report and next_report.passed():
+                        report(tally.progress())
+                        next_report = Deadline(_REPORT_SECONDS)
+            if report:
+                report(tally.progress())
             result = EpochResult(place.ledger.batches, tally.progress().total)
             place.next_epoch()
             return result
-        finally:
-            dataset._in_use.release()
+
+    def values(
+        self, step_fn: Any, dataset: ShardedDataset, *, ordered: bool
+    ) -> Generator[RemoteValue, None, None]:
+        """Runs the rest of the epoch, and yields a finished value for each batch, exactly once.
+
+        Args:
+            ordered: Whether to hold values back until those of all earlier shards are out.
+        """
+        with _reserved(dataset) as place:
+            arrivals = Arrivals(place, ordered)
+            turns = self._hand_out(step_fn, dataset, place, arrivals.acknowledge)
+            with contextlib.closing(turns):
+                for _ in turns:
+                    yield from arrivals.take()
+            yield from arrivals.take()
 
     def _hand_out(
-        self, step_fn: Any, dataset: ShardedDataset, tally: Tally, report: Reporter | None
-    ) -> None:
-        ledger = tally.place.ledger
-        shards = iter(ledger.remaining())
+        self, step_fn: Any, dataset: ShardedDataset, place: Place, acknowledge: Callable[..., None]
+    ) -> Generator[None, None, None]:
+        """Yields every so often. Closing it stops the epoch where it is."""
+        shards = iter(place.ledger.remaining())
         visits: dict[Closure, Visit] = {}
         settled: queue.SimpleQueue[Closure] = queue.SimpleQueue()
-        next_report = Deadline(0)
         try:
             while True:
-                if dataset._place is not tally.place:
+                if dataset._place is not place:
                     raise RuntimeError(
                         "A checkpoint was restored in the middle of this epoch. Call run_epoch "
                         "again to go on from the checkpoint's place."
@@ -84,19 +101,17 @@ class Epochs:
                         describe(dataset._shards, shard),
                         opener,
                         self._step(step_fn, opener.element_spec),
-                        ledger.position(shard),
-                        functools.partial(tally.acknowledge, shard),
+                        place.ledger.position(shard),
+                        functools.partial(acknowledge, shard),
                         self._queue.headroom,
                     )
                     closure = Closure(visit)
                     visits[closure] = visit
                     closure.listen(functools.partial(settled.put, closure))
                     self._queue.put(closure)
-                if report and (next_report.passed() or not visits):
-                    report(tally.progress())
-                    next_report = Deadline(_REPORT_SECONDS)
                 if not visits:
                     return
+                yield
                 with contextlib.suppress(queue.Empty):
                     closure = settled.get(timeout=_REPORT_SECONDS)
                     if closure.failure:
@@ -134,34 +149,14 @@ class Epochs:
         return self._steps[id(owner)]
 
 
-class Tally:
-    """Enters the outputs of a step, whose structure is `spec`, at a dataset's place."""
-
-    def __init__(self, place: Place, spec: Any) -> None:
-        totals.check_summable(spec)
-        self.place = place
-        self._spec = spec
-        if place.sums is not None and not totals.fit(place.sums, spec):
-            warnings.warn(
-                "This epoch was begun by a step with other outputs, so its total will cover only "
-                "the batches from here on.",
-                stacklevel=4,
-            )
-            place.sums = None
-
-    def acknowledge(self, shard: int, position: int, outputs: list[list[Any]], last: bool) -> None:
-        place = self.place
-        with place.lock:
-            if outputs:
-                place.sums = totals.add(place.sums, outputs)
-            place.ledger.acknowledge(shard, len(outputs), finished=last)
-
-    def progress(self) -> EpochProgress:
-        place, ledger = self.place, self.place.ledger
-        with place.lock:
-            sums = totals.zeros(self._spec) if place.sums is None else place.sums
-            total = totals.pack(sums, self._spec)
-            return EpochProgress(ledger.epoch, ledger.count, ledger.finished, ledger.batches, total)
+@contextlib.contextmanager
+def _reserved(dataset: ShardedDataset) -> Iterator[Place]:
+    if not dataset._in_use.acquire(blocking=False):
+        raise RuntimeError("This ShardedDataset is in the middle of another run_epoch call.")
+    try:
+        yield dataset._place
+    finally:
+        dataset._in_use.release()
 
 
 def _call(step_fn: Callable[..., Any], batch: Any) -> Any:

@@ -49,6 +49,13 @@ class Reader:
             self._each[index] = self._trace(lambda: self._read_fn(shard), [])
         return self._each[index]
 
+    def read_here(self, index: int) -> tf.data.Dataset:
+        """The shard's batches, for the client itself to read."""
+        shard = self._shards[index]
+        if self._common:
+            shard = tf.nest.map_structure(tf.convert_to_tensor, _as_arrays(shard))
+        return self._read_fn(shard)
+
     def _trace_for_all(self) -> Opener | None:
         first = _as_arrays(self._shards[0])
         specs = [tf.type_spec_from_value(array) for array in tf.nest.flatten(first)]

@@ -14,12 +14,13 @@ from psclient.core.report import Report
 from psclient.runtime import _private, health, tensors
 from psclient.runtime.epochs.reading import Opener
 from psclient.runtime.graphs.locate import locate
+from psclient.runtime.outputs import TracedOutputs
 from psclient.runtime.runner import Feed, RemoteRunner
 from psclient.runtime.wire import Link
 from psclient.runtime.work import TracedWork
 
-Acknowledge = Callable[[int, list[list[Any]], bool], None]
-"""Takes a position, the flat outputs of the batches from there, and whether they are the last."""
+Acknowledge = Callable[[TracedOutputs, Sequence[Any], bool], None]
+"""Takes the means to decode results, those of the next batches, and whether they are the last."""
 
 
 class Visit:
@@ -80,9 +81,7 @@ class Visit:
         if steps:
             trace.meter.seconds = (time.perf_counter() - began) / steps
         finished = not (report.more or report.error or report.interrupted)
-        width = len(trace.outputs.dtypes)
-        outputs = [[*map(tensors.decode_array, result[:width])] for result in report.results]
-        self._acknowledge(self._position, outputs, finished)
+        self._acknowledge(trace.outputs, report.results, finished)
         self._position += steps
         results: Sequence[None] = [None] if finished else []
         return report._replace(results=results, steps=steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -94,6 +94,11 @@ class Dataflow:
                 needs[node] = node.before
                 unvisited += needs[node]
         return list(graphlib.TopologicalSorter(needs).static_order())
+
+    def splice(self, build: Callable[..., tf.Tensor], inputs: list[Value], device: str) -> Value:
+        """Makes the nodes of a pure function of `inputs`, and returns its result."""
+        graph = _private.graph_of(build, [value.spec for value in inputs])
+        return self._inline(graph, inputs, [], device)[0][0]
 
     def _inline(
         self, graph: tf.Graph, arguments: Sequence[Value], after: list[Node], device: str

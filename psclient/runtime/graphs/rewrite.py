@@ -13,9 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.runtime import _private
-from psclient.runtime.graphs.dataflow import Dataflow, Node, Value
+from psclient.runtime.graphs.dataflow import Dataflow, Node, Value, identity
 from psclient.runtime.graphs.emit import Emitter
 from psclient.runtime.graphs.routing import Routes
+from psclient.runtime.partitioned import split_rows
 
 _UPDATES = {
     "AddV2": "AssignAddVariableOp",
@@ -30,9 +31,11 @@ _CONTROL_FLOW = {"While", "If", "Case"}
 
 def rewrite(flow: Dataflow) -> bool:
     """Rewrites `flow` in place, with its loops and branches. Returns whether it changed."""
+    changed = False
+    for node in flow.nodes():
+        changed |= node.kind == "GatherV2" and _spread_lookup(node, flow)
     nodes = flow.nodes()
     order = _Order(nodes)
-    changed = False
     for node in nodes:
         if node.kind == "AssignVariableOp":
             changed |= _make_atomic(node, order)
@@ -98,10 +101,8 @@ def _make_atomic(assign: Node, order: _Order) -> bool:
 
 def _make_sparse(gather: Node, order: _Order) -> bool:
     table, ids, axis = gather.inputs
-    read, axis_node = _read_behind(table), _origin(axis)
-    if not read or axis_node.kind != "Const" or ids.spec.dtype not in (tf.int32, tf.int64):
-        return False
-    if tf.make_ndarray(axis_node.attrs["value"].tensor) != 0 or gather.attrs["batch_dims"].i:
+    read = _read_behind(table)
+    if not read or not _takes_rows(gather):
         return False
     # The lookup takes the read's place, so later writes must wait for it. They cannot, if the ids
     # depend on one of them.
@@ -114,6 +115,47 @@ def _make_sparse(gather: Node, order: _Order) -> bool:
     for write in later:
         write.controls = [*write.controls, gather]
     return True
+
+
+def _spread_lookup(gather: Node, flow: Dataflow) -> bool:
+    """Turns a lookup in all the parts of a partitioned variable, joined, into one in each."""
+    table, ids, _ = gather.inputs
+    joined = _origin(table)
+    if joined.kind != "ConcatV2" or not _takes_rows(gather):
+        return False
+    *parts, axis = joined.inputs
+    if not _is_zero(axis) or not all(_read_behind(part) for part in parts):
+        return False
+    if not table.spec.shape.is_fully_defined():
+        return False
+    found = identity(flow.splice(_look_up_in_parts, [ids, *parts], gather.device))
+    gather.controls = [*gather.controls, *joined.controls]
+    gather.kind, gather.inputs, gather.attrs = found.kind, found.inputs, found.attrs
+    return True
+
+
+def _look_up_in_parts(ids: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
+    sizes, flat = [part.shape[0] for part in parts], tf.reshape(ids, [-1])
+    strays = tf.boolean_mask(flat, (flat < 0) | (flat >= sum(sizes)))
+    complaint = ["The ids", strays, f"are not in [0, {sum(sizes)})"]
+    with tf.control_dependencies(
+        [tf.raw_ops.Assert(condition=tf.size(strays) < 1, data=complaint)]
+    ):
+        flat = tf.identity(flat)
+    local, places = zip(*split_rows(sizes, flat, tf.range(tf.size(flat))), strict=True)
+    rows = tf.dynamic_stitch(places, [*map(tf.gather, parts, local)])
+    return tf.reshape(rows, tf.concat([tf.shape(ids), tf.shape(parts[0])[1:]], 0))
+
+
+def _takes_rows(gather: Node) -> bool:
+    _, ids, axis = gather.inputs
+    plain = ids.spec.dtype in (tf.int32, tf.int64) and not gather.attrs["batch_dims"].i
+    return plain and _is_zero(axis)
+
+
+def _is_zero(value: Value) -> bool:
+    node = _origin(value)
+    return node.kind == "Const" and tf.make_ndarray(node.attrs["value"].tensor) == 0
 
 
 def _rewrite_bodies(node: Node, flow: Dataflow) -> bool:

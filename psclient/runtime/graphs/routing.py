@@ -81,11 +81,10 @@ class Routes:
         return not _anywhere(node) and self.place[node] != destination
 
     def _place_of(self, node: Node) -> Place:
-        if node.functions:
-            return None  # its body's ops are placed one by one
         for value in node.inputs:
             if value.spec.dtype == tf.resource:
-                return self.place[value.node]
+                # The ops of a body are placed one by one.
+                return None if node.functions else self.place[value.node]
         return place_of_device(node.device)
 
 

@@ -1,7 +1,6 @@
 """Rewriting makes Keras 3 right under concurrency, and changes nothing that runs alone."""
 
 import numpy as np
-import psutil
 import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, example, given, settings
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 
 from psclient.runtime.graphs.dataflow import Dataflow
 from psclient.runtime.graphs.rewrite import rewrite
+from psclient.tests.support import loopback_bytes
 
 # A program is a list of statements on two variables and three registers, all of four integers.
 VARIABLE, REGISTER = st.integers(0, 1), st.integers(0, 2)
@@ -150,11 +150,5 @@ def test_a_keras_3_lookup_moves_only_its_rows(solo, rewriting):
     client = solo(rewrite=rewriting)
     step, *_ = keras_job(client, 100_000)
     client.schedule(step).fetch()
-
-    def bytes_moved():
-        before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-        client.schedule(step).fetch()
-        return psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
-
-    least = min(bytes_moved() for _ in range(5))
+    least = min(loopback_bytes(lambda: client.schedule(step).fetch()) for _ in range(5))
     assert least < 50_000 if rewriting else least > 12_000_000

@@ -1,0 +1,287 @@
+"""The kinds of input that a trainer takes, and how each reaches the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import random
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from psclient.keras import _private
+from psclient.runtime._private import plain_spec
+from psclient.runtime.epochs.sharded import ShardedDataset
+from psclient.runtime.epochs.sources import check_size
+from psclient.runtime.values import RemoteValue
+from psclient.runtime.window import Window
+
+if TYPE_CHECKING:
+    from psclient.client import Client
+
+Values = Generator[RemoteValue, None, None]
+
+
+class Source(Protocol):
+    """Batches, an epoch at a time.
+
+    Attributes:
+        length: How many an epoch has, if that is known.
+        taken: How many of this epoch's have been run.
+    """
+
+    element_spec: Any
+    length: int | None
+
+    @property
+    def taken(self) -> int: ...
+
+    def run(self, step: Any) -> Values:
+        """Runs `step` on the rest of this epoch's batches, and yields each finished value."""
+
+    def read(self) -> Iterator[Any]:
+        """The batches of a whole epoch, in order, in the client."""
+
+    def next_epoch(self) -> None: ...
+
+    def mark(self) -> Any:
+        """How far it has got. Any thread may ask."""
+
+    def return_to(self, mark: Any) -> None: ...
+
+
+def make(
+    client: Client,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    batch_size: int | None,
+    steps: tuple[str, int | None],
+    training: bool = False,
+    shuffle: bool | str = False,
+    class_weight: Any = None,
+) -> Source:
+    """`steps` is the name and the value of the argument that limits an epoch."""
+    name, limit = steps
+    for option, size in (("batch_size", batch_size), steps):
+        if size is not None:
+            check_size(option, size)
+    if x is None:
+        raise ValueError("x is None, so there is no data.")
+    if _private.are_arrays((x, y, sample_weight)):
+        options = {"y": y, "sample_weight": sample_weight, "class_weight": class_weight}
+        batches = _private.batching(
+            x, batch_size=batch_size, steps_per_epoch=limit, shuffle=shuffle, **options
+        )
+        return _Streamed(client, batches, steps, remake=bool(shuffle))
+
+    for option, given in (("y", y), ("sample_weight", sample_weight)):
+        if given is not None:
+            raise ValueError(
+                f"{option} can be given only with arrays, and x is a {type(x).__name__}. Make each "
+                "batch a tuple of inputs, targets and any weights."
+            )
+    if isinstance(x, ShardedDataset):
+        if limit is not None:
+            raise ValueError(f"{name} cannot be honoured: a ShardedDataset is always read whole.")
+        return _Sharded(client, x, class_weight, training)
+    if callable(x) and training and limit:
+        return _OnWorkers(client, lambda: _weighted(_call(x), class_weight).repeat(), limit)
+    if callable(x) or isinstance(x, tf.data.Dataset):
+        dataset = _weighted(_call(x) if callable(x) else x, class_weight)
+        return _Streamed(client, lambda seed: dataset, steps, remake=False)
+    shuffle = shuffle and hasattr(x, "__getitem__")  # Keras warns when it cannot
+    batches = _private.batching(x, class_weight=class_weight, shuffle=shuffle)
+    return _Streamed(client, batches, steps, remake=not inspect.isgenerator(x))
+
+
+def _call(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
+    parameters = inspect.signature(dataset_fn).parameters.values()
+    needs_context = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+    dataset = dataset_fn(tf.distribute.InputContext()) if needs_context else dataset_fn()
+    if not isinstance(dataset, tf.data.Dataset):
+        raise ValueError(f"A dataset function must return a tf.data.Dataset, not {dataset!r}.")
+    return dataset
+
+
+def _weighted(dataset: tf.data.Dataset, class_weight: Any) -> tf.data.Dataset:
+    return dataset.map(_private.class_weighting(class_weight)) if class_weight else dataset
+
+
+class _Cursor(NamedTuple):
+    passes: int = 0  # how often the data has been read to its end
+    offset: int = 0  # batches into this pass
+    taken: int = 0  # batches into this epoch
+
+
+class _Windowed:
+    """A source whose every batch is a closure."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._go_to(_Cursor())
+
+    @property
+    def taken(self) -> int:
+        return self.mark().taken
+
+    def mark(self) -> _Cursor:
+        (passes, offset, taken), window = self._state
+        finished = window.finished
+        return _Cursor(passes, offset + finished, taken + finished)
+
+    def _go_to(self, cursor: _Cursor) -> None:
+        self._state = cursor, Window(self._client._queue, self._client._members)
+
+    def _schedule(self, step: Any, spec: Any, arguments: Iterator[Any]) -> Values:
+        concrete, _ = self._client._tracer.find(step, (spec,), {})
+        return self._state[1].in_order(self._client.schedule(concrete, (a,)) for a in arguments)
+
+
+class _Streamed(_Windowed):
+    """The client reads the data, and sends each batch with its step.
+
+    That is the only way to see each record once in data that is shuffled afresh by every reader.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        batches: Callable[[int], tf.data.Dataset],
+        steps: tuple[str, int | None],
+        remake: bool,
+    ) -> None:
+        super().__init__(client)
+        self._name, self._limit = steps
+        self._seed = random.getrandbits(30)  # which keras.utils.set_random_seed decides
+        self._remake = batches if remake else None
+        self._dataset = 0, batches(self._seed)
+        self._iterator: Iterator[Any] | None = None
+        self.element_spec = plain_spec(self._dataset[1].element_spec)
+        self._size = int(self._dataset[1].cardinality())
+        self.length = self._limit or (self._size if self._size >= 0 else None)
+        if self._size == tf.data.INFINITE_CARDINALITY and not self._limit:
+            raise ValueError(f"The dataset repeats for ever, so {self._name} must be given.")
+
+    def run(self, step: Any) -> Values:
+        return self._schedule(step, self.element_spec, self.read())
+
+    def read(self) -> Iterator[Any]:
+        cursor = self._state[0]
+        self._iterator = self._iterator or self._open(cursor)
+        count = cursor.taken
+        for batch in itertools.islice(self._iterator, self._limit and self._limit - count):
+            count += 1
+            yield batch
+        if count == self._limit:
+            return
+        self._iterator = None
+        if self._limit:
+            warnings.warn(
+                f"The data ran out after {count} batches, but {self._name} is {self._limit}. "
+                "Call .repeat() on the dataset, or leave that argument out.",
+                stacklevel=2,
+            )
+        else:
+            self.length = count
+
+    def next_epoch(self) -> None:
+        cursor = self.mark()
+        if self._iterator and cursor.offset != self._size:
+            self._go_to(cursor._replace(taken=0))
+        else:
+            self.return_to(_Cursor(cursor.passes + 1))
+
+    def return_to(self, mark: _Cursor) -> None:
+        self._iterator = None
+        self._go_to(mark)
+
+    def _open(self, cursor: _Cursor) -> Iterator[Any]:
+        if self._remake and self._dataset[0] != cursor.passes:
+            self._dataset = cursor.passes, self._remake(self._seed + cursor.passes)
+        endless = self._size == tf.data.INFINITE_CARDINALITY
+        dataset = self._dataset[1]
+        return iter(dataset.skip(cursor.offset) if cursor.offset and not endless else dataset)
+
+
+class _OnWorkers(_Windowed):
+    """Each worker builds and reads an endless dataset of its own."""
+
+    def __init__(self, client: Client, dataset_fn: Callable[[], Any], steps: int) -> None:
+        super().__init__(client)
+        dataset = client.create_per_worker_dataset(dataset_fn)
+        self.element_spec = plain_spec(dataset.element_spec)
+        self.length: int | None = steps
+        self._steps = steps
+        self._iterator = iter(dataset)
+        self._reading: Any = None
+
+    def run(self, step: Any) -> Values:
+        self._reading = self._reading or tf.function(lambda it: step(next(it)), autograph=False)
+        iterators = itertools.repeat(self._iterator, self._steps - self.taken)
+        return self._schedule(self._reading, self._iterator, iterators)
+
+    def read(self) -> Iterator[Any]:
+        raise AssertionError("Only training reads on the workers.")
+
+    def next_epoch(self) -> None:
+        self._go_to(_Cursor())
+
+    def return_to(self, mark: _Cursor) -> None:
+        self._go_to(mark)
+
+
+class _Sharded:
+    """Workers read shards. Training moves the dataset's own place, which a checkpoint can hold."""
+
+    def __init__(
+        self, client: Client, dataset: ShardedDataset, class_weight: Any, training: bool
+    ) -> None:
+        self._client = client
+        self._training = training
+        self._dataset = dataset if training else _with_own_place(dataset)
+        self._weigh = _private.class_weighting(class_weight) if class_weight else None
+        self._weighing: Any = None
+        self.element_spec = plain_spec(dataset._reader.opener(0).element_spec)
+        if self._weigh:
+            traced = tf.function(self._weigh).get_concrete_function(*self.element_spec)
+            self.element_spec = tf.nest.map_structure(
+                tf.type_spec_from_value, traced.structured_outputs
+            )
+        self.length: int | None = None
+
+    @property
+    def taken(self) -> int:
+        return self._dataset._place.ledger.batches
+
+    def run(self, step: Any) -> Values:
+        if weigh := self._weigh:
+            step = self._weighing = self._weighing or (lambda b, step=step: step(weigh(*b)))
+        values = self._client._epochs.values(step, self._dataset, ordered=not self._training)
+        with contextlib.closing(values):
+            yield from values
+        self.length = self.taken
+
+    def read(self) -> Iterator[Any]:
+        for shard in range(len(self._dataset._shards)):
+            yield from self._dataset._reader.read_here(shard)
+
+    def next_epoch(self) -> None:
+        self._dataset._place.next_epoch()
+
+    def mark(self) -> str:
+        return self._dataset.serialize()
+
+    def return_to(self, mark: str) -> None:
+        self._dataset.deserialize(mark)
+
+
+def _with_own_place(dataset: ShardedDataset) -> ShardedDataset:
+    """The same shards, from the start and unshuffled."""
+    twin = ShardedDataset(dataset._shards, dataset._read_fn)
+    twin._reader = dataset._reader
+    return twin

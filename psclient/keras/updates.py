@@ -1,0 +1,149 @@
+"""Optimizer updates that stay on the ps, and touch only the rows that a batch used.
+
+The arithmetic is the optimizer's own `update_step`. It is run on a view of the variable and of each
+slot: one part of a partitioned variable at a time, or just some rows of that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from psclient.keras import _private
+from psclient.runtime.partitioned import Partitioned, split_rows
+
+_o = keras.optimizers
+_LAZY = {kind.update_step for kind in (_o.SGD, _o.Adagrad, _o.Ftrl, _o.Adam)}
+# Each element's update depends on that element alone, so a variable can be taken piece by piece.
+_ELEMENTWISE = _LAZY | {
+    kind.update_step for kind in (_o.Adadelta, _o.Adamax, _o.Lion, _o.Nadam, _o.RMSprop)
+}
+
+
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """The one that it was compiled with, any that it keeps itself, and those inside them."""
+    holders, found = list(_private.layers_of(model)), {}
+    for holder in holders:
+        for attribute in vars(holder).values():
+            group = attribute.values() if isinstance(attribute, dict) else attribute
+            for thing in group if isinstance(attribute, dict | list | tuple) else [attribute]:
+                if isinstance(thing, keras.Optimizer) and id(thing) not in found:
+                    found[id(thing)] = thing
+                    holders.append(thing)
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def by_rows_and_parts(model: keras.Model) -> Iterator[None]:
+    """Trace a training step within this. Afterwards the optimizers are as they were."""
+    with contextlib.ExitStack() as stack:
+        for optimizer in optimizers_of(model):
+            if type(optimizer).update_step in _ELEMENTWISE and _private.has_ordinary_decay(
+                optimizer
+            ):
+                clip, update = (functools.partial(fn, optimizer) for fn in (_clip, _update))
+                stack.enter_context(_private.updating_with(optimizer, clip, update))
+        yield
+
+
+def _clip(optimizer: keras.Optimizer, clip: Callable[..., Any], gradients: list[Any]) -> list[Any]:
+    """Clips as Keras does, but where that would fill in a whole table, sums only repeated rows."""
+    clipped = clip([g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients])
+    gradients = [
+        tf.IndexedSlices(new, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else new
+        for g, new in zip(gradients, clipped, strict=True)
+    ]
+    return [*map(_summed, gradients)] if optimizer.global_clipnorm else gradients
+
+
+def _summed(gradient: Any) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    ids, places = tf.unique(gradient.indices)
+    rows = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids))
+    return tf.IndexedSlices(rows, ids, gradient.dense_shape)
+
+
+def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    step = type(optimizer).update_step
+    for number, (part, share) in enumerate(_shares(gradient, variable)):
+        with tf.device(part.device):
+            ids = None
+            if isinstance(share, tf.IndexedSlices) and step in _LAZY:
+                ids, places = tf.unique(share.indices)
+                shape = tf.stack([tf.size(ids), *part.shape[1:]])
+                share = tf.IndexedSlices(share.values, places, shape)
+            with _Viewing(variable, number, ids) as scope:
+                view = scope.view(variable)
+                if _private.decays(optimizer, variable):
+                    rate = tf.cast(optimizer.learning_rate, part.dtype) * optimizer.weight_decay
+                    view.assign_sub(rate * tf.convert_to_tensor(view))
+                step(optimizer, share, view, learning_rate)
+
+
+def _shares(gradient: Any, variable: Any) -> list[tuple[tf.Variable, Any]]:
+    """Each part of `variable`, with its share of `gradient`."""
+    if not isinstance(variable, Partitioned):
+        return [(variable, gradient)]
+    parts = variable.variables
+    if not isinstance(gradient, tf.IndexedSlices):
+        return list(zip(parts, tf.split(gradient, variable.sizes), strict=True))
+    pieces = split_rows(variable.sizes, gradient.indices, gradient.values)
+    return [
+        (part, tf.IndexedSlices(rows, ids, tf.constant(part.shape.as_list(), ids.dtype)))
+        for part, (ids, rows) in zip(parts, pieces, strict=True)
+    ]
+
+
+class _Viewing(keras.StatelessScope):
+    """Within this, whatever is shaped like `variable` is only the `ids` of its part `number`."""
+
+    def __init__(self, variable: Any, number: int, ids: tf.Tensor | None) -> None:
+        super().__init__(initialize_variables=False)
+        self._shape = variable.shape
+        self._number = number
+        self._ids = ids
+
+    def view(self, variable: Any) -> _View:
+        part = variable.variables[self._number] if isinstance(variable, Partitioned) else variable
+        return _View(variable, part, self._ids)
+
+    def get_current_value(self, variable: keras.Variable) -> _View | None:
+        alike = variable.ndim and variable.shape == self._shape
+        return self.view(_private.storage(variable)) if alike else None
+
+
+class _View(_private.VariableStandIn):
+    """The rows `ids` of one part of a variable, or all of its rows."""
+
+    def __init__(self, variable: Any, part: tf.Variable, ids: tf.Tensor | None) -> None:
+        super().__init__(variable)
+        self.dtype = part.dtype
+        self.shape = part.shape if ids is None else ids.shape.concatenate(part.shape[1:])
+        self._part = part
+        self._ids = ids
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        whole = self._ids is None
+        return tf.convert_to_tensor(
+            self._part if whole else tf.gather(self._part, self._ids), dtype
+        )
+
+    def _write(self, whole: str, rows: str, value: Any) -> None:
+        if self._ids is None and not isinstance(value, tf.IndexedSlices):
+            getattr(self._part, whole)(value, read_value=False)
+            return
+        if not isinstance(value, tf.IndexedSlices):
+            value = tf.IndexedSlices(value, self._ids)
+        elif self._ids is not None:
+            value = tf.IndexedSlices(value.values, tf.gather(self._ids, value.indices))
+        getattr(self._part, rows)(value)
+
+    assign = scatter_update = functools.partialmethod(_write, "assign", "scatter_update")
+    assign_add = scatter_add = functools.partialmethod(_write, "assign_add", "scatter_add")
+    assign_sub = scatter_sub = functools.partialmethod(_write, "assign_sub", "scatter_sub")

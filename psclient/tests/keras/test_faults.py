@@ -1,0 +1,73 @@
+"""The trainer on machines that are killed."""
+
+import keras
+import numpy as np
+import pytest
+
+import psclient
+from psclient import ShardedDataset
+from psclient.tests.keras.twins import Hooks, X, Y, assert_close, dense, on_cluster, twins
+from psclient.tests.models import partitioner
+from psclient.tests.support import until_live
+
+MANY = np.tile(X, (16, 1)) + np.linspace(0, 1, 1600, dtype="float32")[:, None], np.tile(Y, (16, 1))
+
+
+def test_through_a_killed_worker(servers, connect):
+    client = connect(servers.cluster(workers=2))
+    local, model, trainer = twins(client, lambda: dense("adam", metrics=["auc"]))
+
+    def killing():
+        until_live(client, 0, 1)
+
+        def kill(batch, logs):
+            if batch == 20:
+                servers.restart("worker", 0)
+
+        names = "on_train_batch_end", "on_test_batch_end", "on_predict_batch_end"
+        return [keras.callbacks.LambdaCallback(**dict.fromkeys(names, kill))]
+
+    x, y = MANY
+    assert trainer.fit(x, y, 2, verbose=0, callbacks=killing()).epoch == [0]
+    assert 800 <= model.optimizer.iterations.numpy() < 900
+    local.set_weights(model.get_weights())
+    evaluated = trainer.evaluate(
+        ShardedDataset.from_arrays(MANY, 1), verbose=0, callbacks=killing()
+    )
+    assert model.metrics[0].count.numpy() == 1600
+    assert_close(evaluated, local.evaluate(x, y, 1600, verbose=0))
+    assert_close(trainer.predict(x, 1, verbose=0, callbacks=killing()), local(x).numpy())
+
+
+def test_through_a_ps_restart(servers, connect, tmp_path):
+    client = connect(servers.cluster(workers=1, ps=2), variable_partitioner=partitioner(2))
+    local, model, trainer = twins(client, lambda: dense("adam", metrics=["accuracy"]))
+    x, y = (part[:320] for part in MANY)
+    options = {"epochs": 2, "verbose": 0, "shuffle": False, "validation_data": (X, Y)}
+
+    def restarting_once():
+        def restart(batch):
+            if model.history.epoch == [0] and batch == 3 and not restarts:
+                restarts.append(servers.restart("ps", 1))
+
+        restarts = []
+        return Hooks(restart)
+
+    def assert_as_if_nothing_had_happened(*data, callbacks=()):
+        history = trainer.fit(*data, **options, callbacks=[restarting_once(), *callbacks]).history
+        assert_close(history, local.fit(x, y, 8, **options).history)
+        assert_close(model.get_weights(), local.get_weights())
+
+    assert_as_if_nothing_had_happened(
+        x, y, 8, callbacks=[keras.callbacks.BackupAndRestore(tmp_path / "b")]
+    )
+    client.checkpoint(tmp_path / "checkpoints", every=7, model=model)
+    assert_as_if_nothing_had_happened(x, y, 8)
+    assert_as_if_nothing_had_happened(ShardedDataset.from_arrays((x, y), 8, shard_size=80))
+
+
+def test_with_no_checkpoint_a_ps_failure_is_raised(servers, connect):
+    _, trainer = on_cluster(connect(servers.cluster(workers=1)), dense)
+    kill = Hooks(lambda batch: batch or servers.kill("ps", 0))
+    with pytest.raises(psclient.ParameterServerFailureError, match="/job:ps"):
+        trainer.fit(*MANY, 1, verbose=0, callbacks=[kill])
