@@ -17,7 +17,7 @@ import psutil
 import psclient
 from benchmarks.harness import Contender, Rig, Row, interleave
 
-STEPS = 800
+STEPS = 640
 TARGET_RMSE = 0.90
 
 

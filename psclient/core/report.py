@@ -17,6 +17,7 @@ class Report(NamedTuple):
         steps: For a closure that is a long job of many steps, how many this call completed.
         more: That job has further steps. It goes back to the queue, for the same worker.
         result_bytes: The size of all the results together.
+        seconds: How long they took, without the round trip, if the runner can tell.
     """
 
     results: Sequence[Any] = ()
@@ -26,3 +27,4 @@ class Report(NamedTuple):
     result_bytes: int = 0
     steps: int | None = None
     more: bool = False
+    seconds: float | None = None

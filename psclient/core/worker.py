@@ -89,6 +89,7 @@ class Worker:
             return Report(error=error)
         if report.results and report.steps is None:
             meter = call[0].meter
-            meter.seconds = (time.perf_counter() - began) / len(report.results)
+            seconds = report.seconds or time.perf_counter() - began
+            meter.seconds = seconds / len(report.results)
             meter.result_bytes = report.result_bytes // len(report.results)
         return report

@@ -108,6 +108,11 @@ def has_ordinary_decay(optimizer: keras.Optimizer) -> bool:
     return type(optimizer)._apply_weight_decay is keras.Optimizer._apply_weight_decay
 
 
+def adam_slots(optimizer: keras.optimizers.Adam, variable: Any) -> tuple[Any, Any]:
+    index = optimizer._get_variable_index(variable)
+    return storage(optimizer._momentums[index]), storage(optimizer._velocities[index])
+
+
 def decays(optimizer: keras.Optimizer, variable: Any) -> bool:
     return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
 

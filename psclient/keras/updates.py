@@ -1,7 +1,7 @@
 """Optimizer updates that stay on the ps, and touch only the rows that a batch used.
 
-The arithmetic is the optimizer's own `update_step`. It is run on a view of the variable and of each
-slot: one part of a partitioned variable at a time, or just some rows of that.
+The optimizer's own `update_step` is run on a view of the variable and of each slot: one part of a
+partitioned variable at a time, or just some rows of that.
 """
 
 from __future__ import annotations
@@ -71,6 +71,7 @@ def _summed(gradient: Any) -> Any:
 
 def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_rate: Any) -> None:
     step = type(optimizer).update_step
+    plain_adam = step is _o.Adam.update_step and not optimizer.amsgrad
     for number, (part, share) in enumerate(_shares(gradient, variable)):
         with tf.device(part.device):
             ids = None
@@ -83,7 +84,32 @@ def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_r
                 if _private.decays(optimizer, variable):
                     rate = tf.cast(optimizer.learning_rate, part.dtype) * optimizer.weight_decay
                     view.assign_sub(rate * tf.convert_to_tensor(view))
-                step(optimizer, share, view, learning_rate)
+                if plain_adam and ids is None:
+                    slots = [scope.view(s).part for s in _private.adam_slots(optimizer, variable)]
+                    _adam_in_one_op(optimizer, [part, *slots], share, learning_rate)
+                else:
+                    step(optimizer, share, view, learning_rate)
+
+
+def _adam_in_one_op(optimizer: Any, state: list[tf.Variable], gradient: Any, rate: Any) -> None:
+    """The same arithmetic as Keras's 23 ops, which would be most of the work of a ps."""
+    variable, momentum, velocity = state
+    number = functools.partial(tf.cast, dtype=variable.dtype)
+    beta_1, beta_2 = (tf.constant(b, variable.dtype) for b in (optimizer.beta_1, optimizer.beta_2))
+    count = number(optimizer.iterations + 1)
+    tf.raw_ops.ResourceApplyAdam(
+        var=variable.handle,
+        m=momentum.handle,
+        v=velocity.handle,
+        beta1_power=beta_1**count,
+        beta2_power=beta_2**count,
+        lr=number(rate),
+        beta1=beta_1,
+        beta2=beta_2,
+        epsilon=number(optimizer.epsilon),
+        grad=number(gradient),
+        use_locking=True,
+    )
 
 
 def _shares(gradient: Any, variable: Any) -> list[tuple[tf.Variable, Any]]:
@@ -125,24 +151,22 @@ class _View(_private.VariableStandIn):
         super().__init__(variable)
         self.dtype = part.dtype
         self.shape = part.shape if ids is None else ids.shape.concatenate(part.shape[1:])
-        self._part = part
+        self.part = part
         self._ids = ids
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         whole = self._ids is None
-        return tf.convert_to_tensor(
-            self._part if whole else tf.gather(self._part, self._ids), dtype
-        )
+        return tf.convert_to_tensor(self.part if whole else tf.gather(self.part, self._ids), dtype)
 
     def _write(self, whole: str, rows: str, value: Any) -> None:
         if self._ids is None and not isinstance(value, tf.IndexedSlices):
-            getattr(self._part, whole)(value, read_value=False)
+            getattr(self.part, whole)(value, read_value=False)
             return
         if not isinstance(value, tf.IndexedSlices):
             value = tf.IndexedSlices(value, self._ids)
         elif self._ids is not None:
             value = tf.IndexedSlices(value.values, tf.gather(self._ids, value.indices))
-        getattr(self._part, rows)(value)
+        getattr(self.part, rows)(value)
 
     assign = scatter_update = functools.partialmethod(_write, "assign", "scatter_update")
     assign_add = scatter_add = functools.partialmethod(_write, "assign_add", "scatter_add")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 _DELIMITED = 2
@@ -33,6 +34,7 @@ def integer(field: int, value: int) -> bytes:
     return varint(field << 3) + varint(value)
 
 
+@functools.lru_cache(maxsize=4096)
 def header(field: int, length: int) -> bytes:
     """What precedes `length` bytes of a string or message. Lets large payloads go uncopied."""
     return varint(field << 3 | _DELIMITED) + varint(length)

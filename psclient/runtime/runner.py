@@ -93,16 +93,18 @@ class RemoteRunner:
         stopper = Stopper(lane, number, _grace(trace.meter.seconds))
         scope.on_cancel(stopper.start)
         try:
-            _, *outputs = self.link.call(wrapper.function, operands)
+            timing, *outputs = self.link.call(wrapper.function, operands)
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
                 raise  # the worker may be running still, and then the fence would never open
             failure = locate(error, trace.name, wrapper.sources)
         else:
+            seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
             if not feed:
-                return Report([outputs], result_bytes=sum(map(len, outputs)))
+                return Report([outputs], result_bytes=sum(map(len, outputs)), seconds=seconds)
             report = _from_log(tensors.decode_strings(outputs[0]), wrapper.log_width)
-            return report._replace(more=bool(feed.element) and not tensors.decode_array(outputs[1]))
+            more = bool(feed.element) and not tensors.decode_array(outputs[1])
+            return report._replace(more=more, seconds=seconds)
         finally:
             stopper.call_ended()
 
@@ -150,7 +152,7 @@ class RemoteRunner:
 
 
 def _home(tensor: tf.Tensor | None) -> Task | None:
-    if tensor is None or tensor.dtype != tf.resource:
+    if tensor is None or tensor.dtype is not tf.resource:
         return None
     return place_of_device(tensor.device)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,11 +74,10 @@ class Visit:
 
     def _run(self, runner: RemoteRunner, scope: CancelScope) -> Report:
         feed = Feed(self._headroom(), self._iterator_on(runner), self._element)
-        began = time.perf_counter()
         report = runner.call(self._step, feed, scope)
         steps, trace = len(report.results), self._step.trace
-        if steps:
-            trace.meter.seconds = (time.perf_counter() - began) / steps
+        if steps and report.seconds:
+            trace.meter.seconds = report.seconds / steps
         finished = not (report.more or report.error or report.interrupted)
         self._acknowledge(trace.outputs, report.results, finished)
         self._position += steps

@@ -43,6 +43,7 @@ def rewrite(flow: Dataflow) -> bool:
             changed, order = True, _Order(flow.nodes())
         elif node.kind in _CONTROL_FLOW:
             changed |= _rewrite_bodies(node, flow)
+    changed |= _share_reads(flow)
     if changed:
         _drop_unused_reads(flow)
     return changed
@@ -186,6 +187,23 @@ def _as_function(flow: Dataflow, name: str) -> Any:
         return outputs, body.end
 
     return _private.make_function(name, [p.specs[0] for p in flow.parameters], build)
+
+
+def _share_reads(flow: Dataflow) -> bool:
+    """Reads of one variable that wait for the same things might run at one instant, so one will do.
+
+    An optimizer reads its step count and its rate again for every variable.
+    """
+    first: dict[tuple[Value, frozenset[Node]], Node] = {}
+    twins: dict[Node, Node] = {}
+    for node in flow.nodes():
+        node.inputs = [Value(twins.get(source, source), slot) for source, slot in node.inputs]
+        node.controls = list(dict.fromkeys(twins.get(other, other) for other in node.controls))
+        if node.kind == "ReadVariableOp":
+            twin = first.setdefault((node.inputs[0], frozenset(node.controls)), node)
+            if twin is not node:
+                twins[node] = twin
+    return bool(twins)
 
 
 def _drop_unused_reads(flow: Dataflow) -> None:

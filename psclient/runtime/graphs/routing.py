@@ -1,9 +1,10 @@
 """Works out which task runs each node, and which transfers can travel together.
 
 TensorFlow makes one round trip for every tensor or ordering that passes between two tasks, and
-round trips are most of the cost of a step. A node's *stage* is the greatest number of such hops on
-any path to it. What one task makes in one stage depends on nothing of a later stage, so all of it
-that another task needs can go as one parcel, with no risk of a cycle.
+round trips are most of the cost of a step. So the worker and the other tasks take turns. A node's
+*stage* is the first turn of its task that follows every such hop on the way to it. What one task
+makes in one stage depends on nothing of a later stage, so all of it that another task needs can go
+as one parcel, with no risk of a cycle.
 """
 
 from __future__ import annotations
@@ -46,6 +47,15 @@ class Routes:
     def __init__(self, flow: Dataflow, homes: Sequence[Place]) -> None:
         nodes = flow.nodes()
         self.place: dict[Node, Place] = dict(zip(flow.parameters, homes, strict=True))
+        for node in nodes:
+            if node.kind != "Parameter":
+                self.place[node] = self._place_of(node)
+        # A dense model starts by reading from the ps, and an embedding by sending it some ids.
+        plans = (self._plan(nodes, worker_turn) for worker_turn in (0, 1))
+        self.stages = min(plans, key=lambda plan: sum(len(parcels) for _, parcels in plan))
+
+    def _plan(self, nodes: list[Node], worker_turn: int) -> list[tuple[list[Node], list[Parcel]]]:
+        """The worker has the even stages or the odd ones, and the other tasks have the rest."""
         stage: dict[Node, int] = {}
         by_stage: defaultdict[int, list[Node]] = defaultdict(list)
         parcels: defaultdict[int, dict[tuple[Place, Place], Parcel]] = defaultdict(dict)
@@ -57,25 +67,21 @@ class Routes:
         # A parcel waits for all that it holds. If one of those can block, that may be a deadlock.
         bundle = not any(node.kind == "MutexLock" or "Dequeue" in node.kind for node in nodes)
         for node in nodes:
-            if node.kind == "Parameter":
-                stage[node] = 0
-                continue
-            here = self.place[node] = self._place_of(node)
-            stage[node] = max(
+            here = self.place[node]
+            earliest = max(
                 (stage[n] + (self.place[n] != here) for n in node.before if not _anywhere(n)),
                 default=0,
             )
-            by_stage[stage[node]].append(node)
+            stage[node] = earliest + (earliest + worker_turn + (here is not None)) % 2
+            if node.kind != "Parameter":
+                by_stage[stage[node]].append(node)
             for value in node.inputs if bundle else ():
                 if self._crosses(value.node, here) and _fits_parcel(value.spec):
                     parcel(value.node, here).values[value] = None
             for control in node.controls if bundle else ():
                 if self._crosses(control, here):
                     parcel(control, here).news[control] = None
-        self.stages = [
-            (by_stage[number], list(parcels[number].values()))
-            for number in range(stage[flow.end] + 1)
-        ]
+        return [(by_stage[n], [*parcels[n].values()]) for n in range(max(stage.values()) + 1)]
 
     def _crosses(self, node: Node, destination: Place) -> bool:
         return not _anywhere(node) and self.place[node] != destination

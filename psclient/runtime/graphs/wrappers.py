@@ -58,7 +58,8 @@ class Wrapper:
     whether the source ran dry.
 
     Attributes:
-        function: The concrete function. Its first output, before those above, is the number.
+        function: The concrete function. Its first output, before those above, is how many seconds
+            the work took, without what it cost to start and end the call.
         sources: The user's op behind each of its nodes, by name.
     """
 
@@ -85,20 +86,24 @@ class Wrapper:
                 held[owner] = _ops.MutexLock(mutex=mutex)
         # On the worker, so that a part which reaches its task after the fence never gets going.
         with at(None), tf.control_dependencies(list(held.values())):
-            begun = tf.identity(number)
+            began = tf.timestamp()
+            with tf.control_dependencies([began]):
+                begun = tf.identity(number)
         work = self._once if self._layout.own is None else self._repeatedly
         last, outputs = work(begun, *rest[len(owners) :])
 
         all_clear = trip_token(number) - 1
         with tf.control_dependencies([last, *outputs]):
             ends = [_ops.QueueEnqueueV2(handle=wire, components=[all_clear])]
+            with at(None):
+                seconds = tf.timestamp() - began
         for owner, lock in held.items():
             with at(owner), tf.control_dependencies(ends[:1]):
                 ends.append(_ops.ConsumeMutexLock(mutex_lock=lock))
         ends.append(_tripwire(wire, all_clear))
         # Beside the tripwire is the worker's own CPU, from where a response can carry them.
         with wire.graph.colocate_with(wire), tf.control_dependencies(ends):
-            return [tf.identity(tensor) for tensor in (number, *outputs)]
+            return [tf.identity(tensor) for tensor in (seconds, *outputs)]
 
     def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:
         closure = self._emit(inputs, lambda place: number.op)

@@ -65,7 +65,9 @@ def test_each_built_in_optimizer_gives_the_weights_of_local_keras(solo):
 def test_batch_norm_dropout_constraints_clipping_schedules_and_validation(solo):
     def make():
         rate = optimizers.schedules.ExponentialDecay(0.1, 3, 0.5)
-        bounded = layers.Dense(3, use_bias=False, kernel_constraint="unit_norm", kernel_regularizer="l2")
+        bounded = layers.Dense(
+            3, use_bias=False, kernel_constraint="unit_norm", kernel_regularizer="l2"
+        )
         hidden = bounded, layers.BatchNormalization(), layers.Dropout(0.3, seed=1)
         return dense(optimizers.Adam(rate, clipnorm=0.5), *hidden, weighted_metrics=["accuracy"])
 
