@@ -43,8 +43,9 @@ public final class MiniYarn {
     // Clients of a dead cluster would otherwise retry for 15 minutes.
     site.setInt("yarn.resourcemanager.connect.max-wait.ms", 5000);
     site.setInt("yarn.resourcemanager.connect.retry-interval.ms", 500);
-    site.setBoolean("yarn.log-aggregation-enable", true);
-    site.set("yarn.nodemanager.remote-app-log-dir", "/user/logs");
+    // skein cannot find aggregated logs in this Hadoop's layout. Left in place, they are still
+    // served by the NodeManagers after the application has ended.
+    site.setBoolean("yarn.log-aggregation-enable", false);
 
     Configuration conf = new YarnConfiguration();
     conf.addResource(site);
@@ -83,6 +84,7 @@ public final class MiniYarn {
     conf.setBoolean("yarn.nodemanager.disk-health-checker.enable", false);
     conf.setFloat(YarnConfiguration.NM_MAX_PER_DISK_UTILIZATION_PERCENTAGE, 100);
     conf.setInt("yarn.resourcemanager.nodemanagers.heartbeat-interval-ms", 100);
+    // PATH is exported but has bash's default value, unless a service sets it.
     conf.set(
         "yarn.nodemanager.env-whitelist",
         "JAVA_HOME,JAVA_TOOL_OPTIONS,HADOOP_CONF_DIR,LANG,PATH,PYTHONPATH,TZ");
