@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 
-def demo(*args):
-    command = [sys.executable, Path(__file__).with_name("movielens.py"), *args]
+def demo(*args, script="movielens.py"):
+    command = [sys.executable, Path(__file__).with_name(script), *args]
     return subprocess.run(command, capture_output=True, text=True, timeout=115)
 
 
@@ -16,6 +16,13 @@ def test_it_reaches_its_target_and_carries_on_after_a_bad_step():
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"Held-out RMSE: ([\d.]+)", run.stdout)[1]) <= 0.90
     assert re.search(r"(?s)One bad step: .*is not in.*Training carries on.*Epoch 3", run.stdout)
+
+
+def test_the_keras_version_reaches_its_target_and_saves_its_model(tmp_path):
+    run = demo("--save", tmp_path / "model.keras", script="movielens_keras.py")
+    assert run.returncode == 0, run.stderr
+    assert float(re.search(r"Held-out RMSE: ([\d.]+)", run.stdout)[1]) <= 0.90
+    assert (tmp_path / "model.keras").stat().st_size > 1 << 20
 
 
 def test_a_file_that_cannot_be_read_gives_a_message(tmp_path):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -77,9 +78,17 @@ def is_running(pid):
 
 
 def loopback_bytes(action):
-    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    """What this process and its servers receive meanwhile. Other tests may be running too."""
+    before = _received()
     action()
-    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
+    return sum(count - before.get(ends, 0) for ends, count in _received().items())
+
+
+def _received():
+    family = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    listing = subprocess.check_output(["ss", "-tinpHO"], text=True)
+    sockets = re.findall(r"(\S+ +\S+) +users:.*?pid=(\d+).*?bytes_received:(\d+)", listing)
+    return {ends: int(count) for ends, pid, count in sockets if int(pid) in family}
 
 
 def counter(client):
