@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,20 +22,27 @@ split_off_validation = array_slicing.train_validation_split
 # Data.
 
 
-def batching(x: Any, **options: Any) -> Callable[[int], tf.data.Dataset]:
-    """Keras's own way of making batches. The function takes a seed for any shuffling."""
-    adapter, passes = data_adapters.get_data_adapter(x, **options), itertools.count()
+class Batching:
+    """Keras's own way of making batches, a pass over the data at a time."""
 
-    def batches(seed: int) -> tf.data.Dataset:
+    def __init__(self, x: Any, **options: Any) -> None:
+        self._adapter = data_adapters.get_data_adapter(x, **options)
+        self._begun = False
+
+    def begin(self, seed: int) -> tf.data.Dataset:
+        self.end()
+        adapter, self._begun = self._adapter, True
         if isinstance(adapter, array_data_adapter.ArrayDataAdapter):
             adapter._epoch = seed
-        elif next(passes):
-            adapter.on_epoch_end()
         adapter.on_epoch_begin()
         dataset, count = adapter.get_tf_dataset(), adapter.num_batches
         return dataset.apply(tf.data.experimental.assert_cardinality(count)) if count else dataset
 
-    return batches
+    def end(self) -> None:
+        """Calls a `PyDataset`'s hook, and stops its threads."""
+        if self._begun:
+            self._begun = False
+            self._adapter.on_epoch_end()
 
 
 def join_predictions(batches: Sequence[Any]) -> Any:
@@ -51,7 +57,16 @@ def join_predictions(batches: Sequence[Any]) -> Any:
 
 def build(model: keras.Model, element_spec: Any) -> None:
     """Makes the variables of the layers, losses, metrics and optimizer."""
-    model._symbolic_build(data_batch=element_spec)
+    try:
+        model._symbolic_build(data_batch=element_spec)
+    except (AttributeError, RuntimeError):
+        # A step of its own may use the batch in any way, and tracing that makes the variables.
+        ordinary = all(
+            getattr(type(model), step) is getattr(keras.Model, step)
+            for step in ("train_step", "test_step")
+        )
+        if ordinary and not model.built:
+            raise
 
 
 def compilation(model: keras.Model) -> object:
@@ -117,17 +132,35 @@ def decays(optimizer: keras.Optimizer, variable: Any) -> bool:
     return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
 
 
-@contextlib.contextmanager
+def growing_in_time(
+    optimizer: keras.optimizers.LossScaleOptimizer,
+) -> contextlib.AbstractContextManager[None]:
+    """Keras raises the loss scale at one exact count, which two workers can jump together."""
+    original = optimizer._stateful_handle_finite_grads
+
+    def handle(*args: Any) -> None:
+        excess = tf.convert_to_tensor(optimizer.step_counter) - (optimizer.dynamic_growth_steps - 1)
+        optimizer.step_counter.assign_sub(tf.maximum(excess, 0))
+        original(*args)
+
+    return _overridden(optimizer, _stateful_handle_finite_grads=handle)
+
+
 def updating_with(
     optimizer: keras.Optimizer, clip: Callable[..., Any], update: Callable[..., Any]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Within this, `clip` wraps the optimizer's clipping, and `update` decays and updates."""
     original = optimizer._clip_gradients
-    overrides = {
-        "_clip_gradients": lambda gradients: clip(original, gradients),
-        "_apply_weight_decay": lambda variables: None,
-        "update_step": update,
-    }
+    return _overridden(
+        optimizer,
+        _clip_gradients=lambda gradients: clip(original, gradients),
+        _apply_weight_decay=lambda variables: None,
+        update_step=update,
+    )
+
+
+@contextlib.contextmanager
+def _overridden(optimizer: keras.Optimizer, **overrides: Any) -> Iterator[None]:
     vars(optimizer).update(overrides)
     try:
         yield

@@ -34,29 +34,30 @@ class Course:
         self._model = model
         self._source = source
         self._lock = threading.Lock()
-        self._backup: checkpoints.Checkpointer | None = None
+        self._backups: list[checkpoints.Checkpointer] = []  # saved after each epoch
         self._note_save()
 
     @contextlib.contextmanager
     def kept(self, callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
-        """Follows the client's checkpoints, having seen to it that any directory holds one."""
+        """Follows the client's checkpoints, having saved the state that `fit` starts from."""
         known = self._client._checkpoints
         with contextlib.ExitStack() as stack:
             stack.enter_context(known.observed_by(self._note_save))
             for checkpointer in known.all.values():
-                if not checkpoints.newest(checkpointer):
-                    checkpointer.save()
+                checkpointer.save()
             for callback in callbacks.callbacks:
-                if isinstance(callback, keras.callbacks.BackupAndRestore) and not known.all:
-                    self._back_up_beside(callback, stack)
+                if isinstance(callback, keras.callbacks.BackupAndRestore):
+                    if not known.all:
+                        self._back_up_beside(callback, stack)
+                    self._backups = [*known.all.values()]
             yield
 
     def next_epoch(self) -> None:
         with self._lock:
             self._source.next_epoch()
             self.epoch, self.logs = self.epoch + 1, None
-        if self._backup:
-            self._backup.save()
+        for backup in self._backups:
+            backup.save()
 
     def recover_from(self, error: tf.errors.OpError) -> None:
         """Raises unless a ps is to blame, is back in time, and there is a checkpoint."""
@@ -88,7 +89,7 @@ class Course:
         """Keras overwrites its one file in place, so a ps that fails during that leaves none."""
         directory = os.path.join(callback.backup_dir, "psclient")
         state = [v for each in updates.optimizers_of(self._model) for v in each.variables]
-        self._backup = self._client.checkpoint(
+        backup = self._client.checkpoint(
             directory,
             every=None if callback.save_freq == "epoch" else callback.save_freq,
             keep=1,
@@ -96,4 +97,4 @@ class Course:
         )
         stack.callback(tf.io.gfile.rmtree, directory)
         stack.callback(self._client._checkpoints.remove, directory)
-        self._backup.save()
+        backup.save()

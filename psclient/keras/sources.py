@@ -52,6 +52,10 @@ class Source(Protocol):
 
     def return_to(self, mark: Any) -> None: ...
 
+    def rest(self) -> None:
+        """Lets go of whatever is reading ahead."""
+        return
+
 
 def make(
     client: Client,
@@ -74,10 +78,10 @@ def make(
         raise ValueError("x is None, so there is no data.")
     if _private.are_arrays((x, y, sample_weight)):
         options = {"y": y, "sample_weight": sample_weight, "class_weight": class_weight}
-        batches = _private.batching(
+        batches = _private.Batching(
             x, batch_size=batch_size, steps_per_epoch=limit, shuffle=shuffle, **options
         )
-        return _Streamed(client, batches, steps, remake=bool(shuffle))
+        return _Streamed(client, batches.begin, steps, batches.end if shuffle else None)
 
     for option, given in (("y", y), ("sample_weight", sample_weight)):
         if given is not None:
@@ -93,10 +97,10 @@ def make(
         return _OnWorkers(client, lambda: _weighted(_call(x), class_weight).repeat(), limit)
     if callable(x) or isinstance(x, tf.data.Dataset):
         dataset = _weighted(_call(x) if callable(x) else x, class_weight)
-        return _Streamed(client, lambda seed: dataset, steps, remake=False)
+        return _Streamed(client, lambda seed: dataset, steps)
     shuffle = shuffle and hasattr(x, "__getitem__")  # Keras warns when it cannot
-    batches = _private.batching(x, class_weight=class_weight, shuffle=shuffle)
-    return _Streamed(client, batches, steps, remake=not inspect.isgenerator(x))
+    batches = _private.Batching(x, class_weight=class_weight, shuffle=shuffle)
+    return _Streamed(client, batches.begin, steps, None if inspect.isgenerator(x) else batches.end)
 
 
 def _call(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
@@ -118,7 +122,7 @@ class _Cursor(NamedTuple):
     taken: int = 0  # batches into this epoch
 
 
-class _Windowed:
+class _Windowed(Source):
     """A source whose every batch is a closure."""
 
     def __init__(self, client: Client) -> None:
@@ -146,6 +150,10 @@ class _Streamed(_Windowed):
     """The client reads the data, and sends each batch with its step.
 
     That is the only way to see each record once in data that is shuffled afresh by every reader.
+
+    Args:
+        batches: Begins a pass over the data, from a seed.
+        end_pass: Given if each pass needs a dataset of its own.
     """
 
     def __init__(
@@ -153,16 +161,16 @@ class _Streamed(_Windowed):
         client: Client,
         batches: Callable[[int], tf.data.Dataset],
         steps: tuple[str, int | None],
-        remake: bool,
+        end_pass: Callable[[], None] | None = None,
     ) -> None:
         super().__init__(client)
         self._name, self._limit = steps
         self._seed = random.getrandbits(30)  # which keras.utils.set_random_seed decides
-        self._remake = batches if remake else None
-        self._dataset = 0, batches(self._seed)
+        self._begin_pass, self._end_pass = batches, end_pass
+        self._dataset: tf.data.Dataset | None = batches(self._seed)
         self._iterator: Iterator[Any] | None = None
-        self.element_spec = plain_spec(self._dataset[1].element_spec)
-        self._size = int(self._dataset[1].cardinality())
+        self.element_spec = plain_spec(self._dataset.element_spec)
+        self._size = int(self._dataset.cardinality())
         self.length = self._limit or (self._size if self._size >= 0 else None)
         if self._size == tf.data.INFINITE_CARDINALITY and not self._limit:
             raise ValueError(f"The dataset repeats for ever, so {self._name} must be given.")
@@ -178,6 +186,11 @@ class _Streamed(_Windowed):
             count += 1
             yield batch
         if count == self._limit:
+            return
+        if self._limit and cursor.offset and not count:  # the last epoch took the very last batch
+            self.rest()
+            self._state = _Cursor(cursor.passes + 1), self._state[1]
+            yield from self.read()
             return
         self._iterator = None
         if self._limit:
@@ -197,14 +210,20 @@ class _Streamed(_Windowed):
             self.return_to(_Cursor(cursor.passes + 1))
 
     def return_to(self, mark: _Cursor) -> None:
-        self._iterator = None
+        self.rest()
         self._go_to(mark)
 
+    def rest(self) -> None:
+        self._iterator = None
+        if self._end_pass:
+            self._dataset = None
+            self._end_pass()
+
     def _open(self, cursor: _Cursor) -> Iterator[Any]:
-        if self._remake and self._dataset[0] != cursor.passes:
-            self._dataset = cursor.passes, self._remake(self._seed + cursor.passes)
+        if self._dataset is None:
+            self._dataset = self._begin_pass(self._seed + cursor.passes)
         endless = self._size == tf.data.INFINITE_CARDINALITY
-        dataset = self._dataset[1]
+        dataset = self._dataset
         return iter(dataset.skip(cursor.offset) if cursor.offset and not endless else dataset)
 
 
@@ -235,7 +254,7 @@ class _OnWorkers(_Windowed):
         self._go_to(mark)
 
 
-class _Sharded:
+class _Sharded(Source):
     """Workers read shards. Training moves the dataset's own place, which a checkpoint can hold."""
 
     def __init__(

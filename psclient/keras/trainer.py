@@ -116,7 +116,7 @@ class Trainer:
         callbacks.on_train_begin()
         first = _private.take_restored_epoch(model) or initial_epoch
         course = Course(self._client, model, source, first)
-        with course.kept(callbacks):
+        with course.kept(callbacks), _resting(source, validation):
             while course.epoch < epochs and not model.stop_training:
                 due = validation if course.epoch + 1 in validation_freq else None
                 try:
@@ -167,7 +167,8 @@ class Trainer:
 
         self._model.stop_predicting = False
         callbacks.on_predict_begin()
-        self._follow(source.run(step), keep, callbacks, "predict", "stop_predicting")
+        with _resting(source):
+            self._follow(source.run(step), keep, callbacks, "predict", "stop_predicting")
         callbacks.on_predict_end()
         return _private.join_predictions(batches)
 
@@ -283,9 +284,19 @@ class Trainer:
 
     def _trace(self, step: Any, source: Source) -> None:
         self._client._tracer.find(step, (source.element_spec,), {})
+        steps.check(self._model)  # again, now that the metrics and all variables exist
 
     def _callbacks(
         self, given: Any, verbose: int | str, source: Source, epochs: int = 1, **options: Any
     ) -> Callbacks:
         options.update(verbose=verbose, epochs=epochs, steps=source.length, model=self._model)
         return _private.callback_list(given, add_progbar=verbose != 0, **options)
+
+
+@contextlib.contextmanager
+def _resting(*used: Source | None) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for source in filter(None, used):
+            source.rest()

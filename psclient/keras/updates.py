@@ -43,6 +43,8 @@ def by_rows_and_parts(model: keras.Model) -> Iterator[None]:
     """Trace a training step within this. Afterwards the optimizers are as they were."""
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers_of(model):
+            if isinstance(optimizer, _o.LossScaleOptimizer):
+                stack.enter_context(_private.growing_in_time(optimizer))
             if type(optimizer).update_step in _ELEMENTWISE and _private.has_ordinary_decay(
                 optimizer
             ):
@@ -134,10 +136,11 @@ class _Viewing(keras.StatelessScope):
         self._shape = variable.shape
         self._number = number
         self._ids = ids
+        self._views: dict[int, _View] = {}
 
     def view(self, variable: Any) -> _View:
         part = variable.variables[self._number] if isinstance(variable, Partitioned) else variable
-        return _View(variable, part, self._ids)
+        return self._views.setdefault(id(part), _View(variable, part, self._ids))
 
     def get_current_value(self, variable: keras.Variable) -> _View | None:
         alike = variable.ndim and variable.shape == self._shape
@@ -152,16 +155,24 @@ class _View(_private.VariableStandIn):
         self.dtype = part.dtype
         self.shape = part.shape if ids is None else ids.shape.concatenate(part.shape[1:])
         self.part = part
+        self._reads: list[tf.Tensor] = []  # since the last write
         self._ids = ids
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         whole = self._ids is None
-        return tf.convert_to_tensor(self.part if whole else tf.gather(self.part, self._ids), dtype)
+        value = self.part if whole else tf.gather(self.part, self._ids)
+        self._reads.append(tf.convert_to_tensor(value, dtype))
+        return self._reads[-1]
 
     def _write(self, whole: str, rows: str, value: Any) -> None:
         if self._ids is None and not isinstance(value, tf.IndexedSlices):
             getattr(self.part, whole)(value, read_value=False)
             return
+        reads, self._reads = self._reads, []
+        if whole == "assign" and tf.is_symbolic_tensor(value) and value.op.type == "AddV2":
+            old, change = value.op.inputs
+            if any(old is read for read in reads):  # so that no other worker's sum is undone
+                rows, value = "scatter_add", change
         if not isinstance(value, tf.IndexedSlices):
             value = tf.IndexedSlices(value, self._ids)
         elif self._ids is not None:

@@ -29,7 +29,7 @@ class Partitioned(_private.ShardedHooks):
 
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> Partitioned:
         """Gives each part its own `v.assign(v + x)`, which the rewrite can make atomic."""
-        summed = tf.is_symbolic_tensor(value) and value.op.type in ("AddV2", "Sub")
+        summed = tf.is_symbolic_tensor(value) and value.op.type in ("AddV2", "Sub", "BiasAdd")
         olds = self._pieces_of(value.op.inputs[0]) if summed else None
         if not olds:
             return super().assign(value, *args, **kwargs)

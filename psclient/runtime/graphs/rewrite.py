@@ -21,6 +21,7 @@ from psclient.runtime.partitioned import split_rows
 _UPDATES = {
     "AddV2": "AssignAddVariableOp",
     "Add": "AssignAddVariableOp",
+    "BiasAdd": "AssignAddVariableOp",
     "Sub": "AssignSubVariableOp",
 }
 _UPDATABLE = {tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64}
@@ -32,8 +33,9 @@ _CONTROL_FLOW = {"While", "If", "Case"}
 def rewrite(flow: Dataflow) -> bool:
     """Rewrites `flow` in place, with its loops and branches. Returns whether it changed."""
     changed = False
-    for node in flow.nodes():
-        changed |= node.kind == "GatherV2" and _spread_lookup(node, flow)
+    for prepare in (_cast_afterwards, _spread_lookup):
+        for node in flow.nodes():
+            changed |= node.kind == "GatherV2" and prepare(node, flow)
     nodes = flow.nodes()
     order = _Order(nodes)
     for node in nodes:
@@ -84,7 +86,9 @@ def _make_atomic(assign: Node, order: _Order) -> bool:
     handle, total = assign.inputs[0], _origin(assign.inputs[1])
     if total.kind not in _UPDATES or total.specs[0].dtype not in _UPDATABLE:
         return False
-    for old, change in [total.inputs, total.inputs[::-1]][: 1 if total.kind == "Sub" else 2]:
+    if total.kind == "BiasAdd" and total.attrs["data_format"].s != b"NHWC":
+        return False
+    for old, change in [total.inputs, total.inputs[::-1]][: 2 if total.kind[:3] == "Add" else 1]:
         read = _read_behind(old)
         if not read or _origin(read.inputs[0]) is not _origin(handle):
             continue
@@ -115,6 +119,21 @@ def _make_sparse(gather: Node, order: _Order) -> bool:
     gather.attrs = {"dtype": gather.attrs["Tparams"], "Tindices": gather.attrs["Tindices"]}
     for write in later:
         write.controls = [*write.controls, gather]
+    return True
+
+
+def _cast_afterwards(gather: Node, flow: Dataflow) -> bool:
+    """Mixed precision casts a whole table in order to look up a few rows."""
+    cast = _origin(gather.inputs[0])
+    if cast.kind != "Cast" or not _takes_rows(gather):
+        return False
+    table = cast.inputs[0]
+    spec = tf.TensorSpec(gather.specs[0].shape, table.spec.dtype)
+    attrs = {**gather.attrs, "Tparams": _type(spec.dtype)}
+    controls = [*gather.controls, *cast.controls]
+    rows = Node("GatherV2", [table, *gather.inputs[1:]], [spec], attrs, controls, gather.device)
+    rows.source = gather.source
+    gather.kind, gather.inputs, gather.attrs = "Cast", [Value(rows)], cast.attrs
     return True
 
 
@@ -211,7 +230,7 @@ def _drop_unused_reads(flow: Dataflow) -> None:
     nodes, used = flow.nodes(), {output.node for output in flow.outputs}
     dropped: dict[Node, list[Node]] = {}
     for node in reversed(nodes):
-        if node not in used and node.kind in ("ReadVariableOp", "Identity", *_UPDATES):
+        if node not in used and node.kind in ("ReadVariableOp", "Identity", "Cast", *_UPDATES):
             dropped[node] = []
         else:
             used.update(value.node for value in node.inputs)

@@ -72,6 +72,30 @@ def test_a_step_moves_only_its_rows(solo, parts):
     )
 
 
+def test_mixed_precision_moves_only_its_rows_too(solo):
+    def make():
+        table = layers.Embedding(100_000, 32, dtype="mixed_bfloat16")
+        model = keras.Sequential([keras.Input((), dtype="int32"), table, layers.Dense(1)])
+        model.compile("adagrad", "mse")
+        return model
+
+    _, trainer = on_cluster(solo(), make)
+    data = np.arange(640), np.ones(640)
+    trainer.fit(*data, verbose=0)
+    assert loopback_bytes(lambda: trainer.fit(*data, verbose=0)) < 20 * 50_000
+
+
+def test_ftrl_loses_no_sum_of_a_row(client):
+    def make():
+        model = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(3, 1)])
+        model.compile(optimizers.Ftrl(initial_accumulator_value=0), lambda y, output: output)
+        return model
+
+    model, trainer = on_cluster(client, make)
+    trainer.fit(np.ones(256, "int32"), np.ones(256), 1, verbose=0)
+    assert model.optimizer._accumulators[0].numpy().tolist() == [[0], [256], [0]]
+
+
 def test_plain_schedule_loses_no_update_of_a_partitioned_variable(connect, cluster):
     client = connect(cluster, variable_partitioner=partitioner(2))
     with client.strategy.scope():
