@@ -8,7 +8,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-SUITES = ("throughput", "silence", "memory", "faults", "epochs", "keras")
+SUITES = ("throughput", "silence", "memory", "faults", "epochs", "scheduling", "keras")
 
 
 def main(choices: list[str]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+import psclient
 from benchmarks.harness import Contender, Rig, Row
 
 _TRIALS = 40
@@ -33,14 +34,20 @@ def _functions(strategy: tf.distribute.Strategy) -> tuple[Any, Any, Any]:
     return writes, spin, fail
 
 
+def start_spinning(client: psclient.Client) -> psclient.RemoteValue:
+    writes, spin, _ = _functions(client.strategy)
+    before = writes.numpy()
+    value = client.schedule(spin)
+    while writes.numpy() == before:
+        time.sleep(0.002)
+    return value
+
+
 def _milliseconds(rig: Rig) -> float:
     """From scheduling the bad closure, which is before its error, until `join` has raised."""
     client = rig.coordinator
-    writes, spin, fail = _functions(client.strategy)
-    before = writes.numpy()
-    client.schedule(spin)
-    while writes.numpy() == before:
-        time.sleep(0.002)
+    *_, fail = _functions(client.strategy)
+    start_spinning(client)
     began = time.perf_counter()
     client.schedule(fail)
     with contextlib.suppress(tf.errors.InvalidArgumentError):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from psclient.errors import ClusterUnavailableError as ClusterUnavailableError
     from psclient.errors import FunctionRetryableError as FunctionRetryableError
     from psclient.errors import InputError as InputError
+    from psclient.errors import NoMatchingWorkerError as NoMatchingWorkerError
     from psclient.errors import ParameterServerFailureError as ParameterServerFailureError
     from psclient.errors import WorkerLostError as WorkerLostError
     from psclient.runtime.checkpoints import Checkpointer as Checkpointer
@@ -37,6 +38,7 @@ _HOMES = {
     "FunctionRetryableError": "errors",
     "InputError": "errors",
     "LocalCluster": "clusters.local",
+    "NoMatchingWorkerError": "errors",
     "ParameterServerClient": "client",
     "ParameterServerFailureError": "errors",
     "PerWorkerValues": "runtime.resources",

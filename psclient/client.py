@@ -5,14 +5,16 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
-import numbers
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
+from psclient import units
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
@@ -20,6 +22,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
 from psclient.runtime import _private, recovery, resources, targets, values, work
 from psclient.runtime.autosave import Checkpoints
+from psclient.runtime.blobs import Blobs
 from psclient.runtime.checkpoints import Checkpointer
 from psclient.runtime.datasets import PerWorkerDataset
 from psclient.runtime.epochs.driver import Epochs
@@ -53,13 +56,17 @@ class Client(_private.CoordinatorHooks):
         fuse: Whether a worker may run several queued closures in one remote call.
         rewrite: Whether to make `v.assign(v + x)` atomic, and a lookup in a variable move only its
             rows. Keras 3 needs both.
+        on_error: With `"cancel"`, a closure's error cancels all the others and is raised. With
+            `"continue"` it is logged, and fails that closure and its dependants only.
         max_queued: How many closures may await dispatch before `schedule` blocks.
         max_attempts: A closure that has lost this many workers fails with `WorkerLostError`.
         min_workers: How many workers must be live, at the start and later.
         connect_timeout: Seconds to wait for servers to answer: at the start, in `add_worker` and
             in `recover`.
         worker_timeout: Seconds with fewer than `min_workers`, after which closures fail with
-            `ClusterUnavailableError`.
+            `ClusterUnavailableError`. A closure that needs one lost worker waits as long for it.
+        kill_timeout: Seconds that a cancelled call gets to stop. Its worker is then evicted, and
+            restarted if the target is a psclient cluster.
     """
 
     _live: Client | None = None
@@ -80,11 +87,13 @@ class Client(_private.CoordinatorHooks):
         variable_partitioner: Callable[..., Sequence[int]] | None = None,
         fuse: bool = True,
         rewrite: bool = True,
+        on_error: str = "cancel",
         max_queued: int = 65_536,
         max_attempts: int = 4,
         min_workers: int = 1,
         connect_timeout: float = 120.0,
         worker_timeout: float = 600.0,
+        kill_timeout: float = 60.0,
     ) -> None:
         if self is Client._live:
             return
@@ -94,15 +103,14 @@ class Client(_private.CoordinatorHooks):
             raise ValueError(
                 f"variable_partitioner must be callable, not {variable_partitioner!r}."
             )
-        _check_positive(
-            numbers.Integral,
-            max_queued=max_queued,
-            max_attempts=max_attempts,
-            min_workers=min_workers,
-        )
-        _check_positive(
-            numbers.Real, connect_timeout=connect_timeout, worker_timeout=worker_timeout
-        )
+        if on_error not in [*_ERROR_POLICIES]:
+            raise ValueError(f'on_error must be "cancel" or "continue", not {on_error!r}.')
+        units.check_count("max_queued", max_queued)
+        units.check_count("max_attempts", max_attempts)
+        units.check_count("min_workers", min_workers)
+        units.check_seconds("connect_timeout", connect_timeout)
+        units.check_seconds("worker_timeout", worker_timeout)
+        units.check_seconds("kill_timeout", kill_timeout)
 
         with Client._lifecycle, contextlib.ExitStack() as cleanup:
             if Client._live:
@@ -113,14 +121,20 @@ class Client(_private.CoordinatorHooks):
             self._closed = False
             manager = CancellationManager()
             self._queue = queue = CoordinatedClosureQueue(
-                manager, max_queued, FunctionRetryableError, max_attempts
+                manager,
+                max_queued,
+                FunctionRetryableError,
+                max_attempts,
+                _ERROR_POLICIES[on_error],
+                functools.partial(tf.errors.DeadlineExceededError, None, None),
             )
-            self._members = Membership(self._strategy, queue, manager)
+            self._members = Membership(self._strategy, queue, manager, kill_timeout, where.cluster)
+            self._blobs = Blobs(queue)
             self._checkpoints = Checkpoints(queue, self._members)
             self._tracer = Tracer(
                 self._strategy, self._checkpoints.notice_new_variables, rewrite=rewrite
             )
-            self._closures = work.ClosureMaker(self._tracer, fuse=fuse)
+            self._closures = work.ClosureMaker(self._tracer, self._blobs, fuse=fuse)
             self._epochs = Epochs(queue, self._tracer, self._members)
             cleanup.callback(self._members.close)
             cleanup.callback(self._checkpoints.close)
@@ -153,6 +167,12 @@ class Client(_private.CoordinatorHooks):
         fn: Callable[..., Any],
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        *,
+        priority: float = 0,
+        worker: int | None = None,
+        prefer: int | None = None,
+        resources: Mapping[str, float | str] | None = None,
+        timeout: float | None = None,
     ) -> RemoteValue:
         """Queues `fn(*args, **kwargs)` to run on some worker, and returns at once.
 
@@ -163,15 +183,37 @@ class Client(_private.CoordinatorHooks):
             fn: A `tf.function` or a concrete function. A plain callable works too, but slowly.
             args: May hold per-worker values, and the `RemoteValue`s of earlier closures.
             kwargs: Likewise.
+            priority: Higher goes first, and equals go in order of arrival.
+            worker: The index of the only worker that may run it.
+            prefer: A worker to wait for, unless that is away or has been behind for a second.
+                Without it, that is the worker which holds most of the arguments' bytes.
+            resources: What its worker must have, such as `{"gpu": 1, "memory": "2 GiB"}`.
+            timeout: Seconds that an attempt may take before it fails with `DeadlineExceededError`.
 
         Raises:
+            NoMatchingWorkerError: No member of the cluster could ever run it.
             The pending error of an earlier closure, once nothing is running. `fn` is then not
             queued, and the error is cleared.
         """
         self._check_usable()
         closure, outputs = self._closures.make(fn, args, kwargs)
+        work.direct(closure, priority, worker, prefer, resources, timeout)
         self._queue.put(closure)
-        return RemoteValue(closure, outputs)
+        return RemoteValue(closure, outputs, self._queue)
+
+    def put(self, value: Any, *, worker: int | None = None) -> RemoteValue:
+        """Returns `value` as an argument that is sent to each worker once, when that needs it.
+
+        The client keeps a copy. The workers' copies are freed when the result is dropped.
+
+        Args:
+            value: Tensors, arrays and numbers, in any structure.
+            worker: Sends it to this worker now, so that closures which take it go there.
+        """
+        self._check_open()
+        if worker is not None:
+            worker = units.check_count("worker", worker, least=0)
+        return self._blobs.put(value, worker)
 
     def join(self, timeout: float | None = None) -> None:
         """Waits for every closure that was scheduled before this call, its callbacks, and any
@@ -258,14 +300,21 @@ class Client(_private.CoordinatorHooks):
         self._catch_up(Deadline(None))
         return result
 
-    def add_worker(self, address: str) -> int:
+    def add_worker(
+        self, address: str, *, resources: Mapping[str, float | str] | None = None
+    ) -> int:
         """Admits the worker at `address` ("host:port"), and returns its task index.
 
         That is the index that its server was started with. If it belongs to a lost worker, this
         tells the client where that worker is now.
+
+        Args:
+            resources: What it has besides its GPUs, such as `{"memory": "16 GiB", "ssd": 1}`.
+                For a worker that is a member already, these replace what it was declared with.
         """
         self._check_open()
-        return self._steward.add_worker(address)
+        declared = None if resources is None else units.parse_resources(resources)
+        return self._steward.add_worker(address, declared)
 
     def remove_worker(self, index: int, *, drain: bool = True) -> None:
         """Gives a worker nothing more, and returns when its server can be stopped.
@@ -324,7 +373,12 @@ class Client(_private.CoordinatorHooks):
         """A snapshot of the queue and the workers."""
         self._check_open()
         members = self._members.of_job("worker")
-        workers = {m.task.index: WorkerStatus(m.address, m.state) for m in members}
+        workers = {
+            m.task.index: WorkerStatus(
+                m.address, m.state, m.resources, self._queue.memory_used(m.task.index)
+            )
+            for m in members
+        }
         return Status(*self._queue.counts(), workers)
 
     def close(self) -> None:
@@ -366,8 +420,12 @@ class Client(_private.CoordinatorHooks):
 ParameterServerClient = Client
 
 
-def _check_positive(kind: type, **options: Any) -> None:
-    for name, value in options.items():
-        if isinstance(value, bool) or not isinstance(value, kind) or not value > 0:  # type: ignore[operator]
-            noun = "whole number" if kind is numbers.Integral else "number"
-            raise ValueError(f"{name} must be a {noun} above 0, not {value!r}.")
+def _carry_on(error: BaseException) -> bool:
+    if isinstance(error, ParameterServerFailureError):
+        return False
+    text = "A closure failed, and the others carry on. %s: %s"
+    values.CALLBACKS.submit(functools.partial(logging.error, text, type(error).__name__, error))
+    return True
+
+
+_ERROR_POLICIES = {"cancel": lambda error: False, "continue": _carry_on}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from psclient.core.errors import InputError, WorkerLostError
+from psclient.core.errors import InputError, NoMatchingWorkerError, WorkerLostError
 
 __all__ = [
     "ClusterUnavailableError",
     "FunctionRetryableError",
     "InputError",
+    "NoMatchingWorkerError",
     "ParameterServerFailureError",
     "WorkerLostError",
 ]

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from psclient.clusters.spec import Spec
+from psclient.clusters.spec import Spec, Task
 
 _Self = TypeVar("_Self", bound="Cluster")
 
@@ -37,9 +37,28 @@ class Cluster(abc.ABC):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    @abc.abstractmethod
+    def _replace(self, task: Task) -> None:
+        """Kills a task's process, and has another started."""
+
+    def _worker_resources(self) -> dict[str, float]:
+        return {}
+
     def _announce(self, spec: Spec) -> None:
         for listener in self._listeners[::-1]:
             listener(spec)
+
+
+# These are functions so that a cluster shows users nothing but its API.
+
+
+def replace(cluster: Cluster, task: Task) -> None:
+    cluster._replace(task)
+
+
+def resources_of(cluster: Cluster) -> dict[str, float]:
+    """What each of its workers is declared with."""
+    return cluster._worker_resources()
 
 
 def subscribe(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from psclient.clusters.base import Cluster
 from psclient.clusters.spec import Spec, Task
+from psclient.units import check_count
 
 
 class LocalCluster(Cluster):
@@ -29,8 +30,8 @@ class LocalCluster(Cluster):
 
     def __init__(self, workers: int = 2, ps: int = 1, *, restart: bool = True) -> None:
         super().__init__()
-        _check_count("workers", workers, least=1)
-        _check_count("ps", ps, least=1)
+        check_count("workers", workers, least=1)
+        check_count("ps", ps, least=1)
         if sys.platform != "linux":
             raise RuntimeError("LocalCluster needs Linux to keep its servers off the network.")
         self._owner = os.getpid()
@@ -72,7 +73,7 @@ class LocalCluster(Cluster):
 
         A connected client admits the new ones, and drains the others, before this returns.
         """
-        _check_count("workers", workers, least=0)
+        check_count("workers", workers, least=0)
         with self._scaling:
             for index in range(workers):
                 self._ask("start", Task("worker", index))
@@ -93,6 +94,9 @@ class LocalCluster(Cluster):
             self._announce({})
         finally:
             self._end_nursery()
+
+    def _replace(self, task: Task) -> None:
+        self._ask("replace", task)
 
     def _end_nursery(self) -> None:
         with self._talking:
@@ -120,11 +124,6 @@ class LocalCluster(Cluster):
         if isinstance(reply, Exception):
             raise reply
         return reply
-
-
-def _check_count(name: str, count: object, least: int) -> None:
-    if not isinstance(count, int) or isinstance(count, bool) or count < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}.")
 
 
 def _start_nursery(line: Connection, restart: bool) -> subprocess.Popen[bytes]:

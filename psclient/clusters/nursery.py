@@ -79,6 +79,14 @@ class Nursery:
 
     def stop(self, task: Task) -> None:
         del self._addresses[task]
+        self._kill(task)
+
+    def replace(self, task: Task) -> None:
+        if task in self._addresses:
+            self._kill(task)
+            self.start(task)
+
+    def _kill(self, task: Task) -> None:
         if pid := self._pids.pop(task, None):
             os.kill(pid, signal.SIGKILL)  # a server holds nothing to save, and may be frozen
             os.waitpid(pid, 0)

@@ -8,9 +8,15 @@ from collections.abc import Callable, Iterator
 
 
 class CancelScope:
-    """The cancellation state of one attempt. It is never reused, so it is never stale."""
+    """The cancellation state of one attempt. It is never reused, so it is never stale.
 
-    def __init__(self) -> None:
+    Args:
+        spares: Whether the member at some position of the call is still wanted. A cancelled call
+            must not be aborted while that one runs, or it would have to run again.
+    """
+
+    def __init__(self, spares: Callable[[int], bool] = lambda position: False) -> None:
+        self.spares = spares
         self.cancelled = False
         self._lock = threading.Lock()
         self._stop: Callable[[], object] | None = None
@@ -41,8 +47,10 @@ class CancellationManager:
         self._scopes: dict[CancelScope, int] = {}
 
     @contextlib.contextmanager
-    def scope(self, worker: int) -> Iterator[CancelScope]:
-        scope = CancelScope()
+    def scope(
+        self, worker: int, spares: Callable[[int], bool] = lambda position: False
+    ) -> Iterator[CancelScope]:
+        scope = CancelScope(spares)
         self._scopes[scope] = worker
         try:
             yield scope

@@ -7,7 +7,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from psclient.core.holdings import Blob
+from psclient.core.line import Line, Ticket
 from psclient.core.outcome import Failure, Outcome
+from psclient.core.placement import ANYWHERE, Placement
 
 
 class Phase(enum.Enum):
@@ -34,22 +37,35 @@ class Closure(Outcome):
         inputs: Closures whose results it needs. It holds no worker until they have settled.
         meter: Shared by all closures of one function.
         kin: Closures with equal `kin` may share a remote call. With `None` it runs alone.
-        size: The bytes of its arguments, apart from `inputs`.
+        size: The bytes of its arguments, apart from `blobs` and `unsized`.
+        blobs: Its arguments that a worker keeps. Closures of one kin have the same.
+        unsized: The inputs whose bytes are known only when they have settled.
+        priority: The higher goes first.
+        timeout: The seconds that an attempt may take.
     """
 
     __slots__ = (
+        "__weakref__",
         "attempts",
+        "blobs",
         "dependants",
         "doom",
+        "home",
         "inputs",
         "kin",
+        "line",
         "losses",
         "meter",
         "missing",
         "number",
         "phase",
-        "prefer",
+        "placement",
+        "priority",
+        "result_bytes",
         "size",
+        "ticket",
+        "timeout",
+        "unsized",
         "work",
         "worker",
     )
@@ -61,6 +77,11 @@ class Closure(Outcome):
         meter: Meter | None = None,
         kin: Hashable | None = None,
         size: int = 0,
+        blobs: Sequence[Blob] = (),
+        unsized: Sequence[Closure] = (),
+        priority: float = 0,
+        placement: Placement = ANYWHERE,
+        timeout: float | None = None,
     ) -> None:
         super().__init__()
         self.work = work
@@ -68,6 +89,11 @@ class Closure(Outcome):
         self.meter = meter or Meter()
         self.kin = kin
         self.size = size
+        self.blobs = blobs
+        self.unsized = unsized
+        self.priority = priority
+        self.placement = placement
+        self.timeout = timeout
 
         # The rest belongs to the schedule.
         self.phase = Phase.NEW
@@ -76,6 +102,15 @@ class Closure(Outcome):
         self.dependants: list[Closure] | None = None
         self.attempts = 0
         self.losses = 0  # how many of those attempts ended with the loss of the worker
-        self.prefer: int | None = None  # the worker that it waits for, while that one is attached
+        self.line: Line | None = None
+        self.ticket: Ticket | None = None
+        self.home: int | None = None  # the worker that it would rather wait for
+        self.result_bytes = 0
         self.worker: int | None = None
         self.doom: Failure | None = None  # how it ends if its call stops without its result
+
+    @property
+    def memory(self) -> float:
+        """The bytes that a worker must have for it."""
+        held = sum(blob.size for blob in self.blobs) if self.blobs else 0
+        return max(self.size + held, self.placement.needs.memory or 0)

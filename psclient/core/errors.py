@@ -12,6 +12,13 @@ class WorkerLostError(RuntimeError):
     """A closure lost `max_attempts` workers, so it is probably what kills them."""
 
 
+class NoMatchingWorkerError(RuntimeError):
+    """No member of the cluster can meet a closure's `worker` or `resources`.
+
+    The message names what is lacking, and says what each worker has.
+    """
+
+
 def input_error(cause: BaseException) -> InputError:
     """Blames `cause`, or what caused it in turn, so that a long chain stays one link deep."""
     if isinstance(cause, InputError) and cause.__cause__ is not None:

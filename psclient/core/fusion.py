@@ -14,7 +14,7 @@ CALL_BYTES = 1 << 20
 def call_size(closure: Closure) -> int:
     """How many closures like this one fill a call."""
     seconds, size = closure.meter.seconds, closure.size + closure.meter.result_bytes
-    if closure.kin is None or seconds is None:
+    if closure.kin is None or seconds is None or closure.timeout:
         return 1
     return max(1, min(int(CALL_SECONDS / max(seconds, 1e-6)), CALL_BYTES // max(size, 1)))
 
@@ -25,17 +25,26 @@ class Allowance:
     Args:
         first: The closure that is dispatched in any case.
         share: The most closures that this worker may take without starving the others.
+        quota: That worker's memory.
     """
 
-    def __init__(self, first: Closure, share: int) -> None:
+    def __init__(self, first: Closure, share: int, quota: float) -> None:
+        self._first = first
         self._places = 0 if first.attempts else min(share, call_size(first)) - 1
-        self._kin = first.kin
         self._result_bytes = first.meter.result_bytes
         self._bytes = CALL_BYTES - first.size - self._result_bytes
+        self._memory = quota - first.size - sum(blob.size for blob in first.blobs)
 
     def admit(self, closure: Closure) -> bool:
         """Counts `closure` in, and returns whether the call could hold it."""
+        first = self._first
         self._places -= 1
         self._bytes -= closure.size + self._result_bytes
-        fits = self._places >= 0 and self._bytes >= 0
-        return fits and not closure.attempts and closure.kin == self._kin
+        self._memory -= closure.size
+        return (
+            min(self._places, self._bytes, self._memory) >= 0
+            and not (closure.attempts or closure.timeout)
+            and closure.kin == first.kin
+            and closure.priority == first.priority
+            and closure.placement == first.placement
+        )

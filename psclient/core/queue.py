@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
-from psclient.core.closure import Closure
+from psclient.core.closure import Closure, Phase
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
+from psclient.core.holdings import Blob
 from psclient.core.outcome import Failure
+from psclient.core.placement import NOTHING, Amounts, Placement
 from psclient.core.report import Report
 from psclient.core.schedule import Hold, Schedule
+from psclient.core.sleepers import Sleepers
+
+# How long `cancel_one` waits to learn whether a dispatched closure finishes after all.
+_VERDICT_SECONDS = 0.5
 
 
 class Cancels(Protocol):
@@ -31,6 +38,12 @@ class CoordinatedClosureQueue:
         max_queued: How many closures may await dispatch before `put` blocks.
         cancelled_error: Makes the error that a cancelled closure ends with.
         max_attempts: How many workers a closure may lose before it fails.
+        tolerate: Is shown each closure's error, under the lock. If it returns true, that error
+            fails the closure and its dependants only.
+        timeout_error: Makes the error of an attempt that took too long, from a message.
+
+    Attributes:
+        dropped: Blobs that nobody can use any more. Any thread may append, under any lock.
     """
 
     def __init__(
@@ -39,8 +52,12 @@ class CoordinatedClosureQueue:
         max_queued: int = 1 << 16,
         cancelled_error: Callable[[], BaseException] = concurrent.futures.CancelledError,
         max_attempts: int = 4,
+        tolerate: Callable[[BaseException], bool] = lambda error: False,
+        timeout_error: Callable[[str], BaseException] = TimeoutError,
     ) -> None:
-        self._schedule = Schedule(cancelled_error, cancellation_manager.start_cancel)
+        self._schedule = Schedule(cancelled_error, cancellation_manager.start_cancel, tolerate)
+        self._timeout_error = timeout_error
+        self.dropped: collections.deque[Blob] = collections.deque()
         self._max_queued = max_queued
         self.max_attempts = max_attempts
         self.closed = False
@@ -49,7 +66,7 @@ class CoordinatedClosureQueue:
         # `__enter__` from the `with` block, as it can one that is written in Python. And it is an
         # RLock because a condition takes only that kind back in a way that Ctrl-C cannot interrupt.
         self._lock = threading.RLock()
-        self._work = threading.Condition(self._lock)  # workers wait here
+        self._sleepers = Sleepers(self._lock)  # workers wait here
         self._progress = threading.Condition(self._lock)  # and everybody else here
 
     # For the threads that schedule.
@@ -58,6 +75,7 @@ class CoordinatedClosureQueue:
         """Adds a closure, blocking while the queue is full.
 
         With an error pending, cancels the closure, waits until nothing is inflight, and raises.
+        If no worker could ever run it, raises `NoMatchingWorkerError` and changes nothing.
         """
         schedule = self._schedule
         with self._lock:
@@ -68,15 +86,19 @@ class CoordinatedClosureQueue:
                     return self._raise_pending(Deadline(None))
             self._check_open()
             pending = schedule.error
+            if not pending:
+                schedule.backlog.roster.kinds_for(closure.placement, closure.memory)
             try:
                 schedule.add(closure)
-                self._work.notify()
+                self._rouse()
             except KeyboardInterrupt:
+                schedule.mend()
                 schedule.cancel([closure])
+                self._sleepers.wake_all()
                 raise
             if pending:
                 self._raise_pending(Deadline(None))
-            elif schedule.error:  # its own input had failed
+            elif schedule.error:  # its own input had failed, or no worker could hold that
                 self._progress.notify_all()
 
     def wait(self, timeout: float | None = None) -> None:
@@ -122,6 +144,33 @@ class CoordinatedClosureQueue:
             schedule.cancel(closures, interrupt=interrupt)
             self._progress.notify_all()
             self._wait_until(lambda: schedule.inflight.isdisjoint(closures), Deadline(None))
+
+    def cancel_one(self, closure: Closure) -> bool:
+        """Returns whether this call decided its outcome. It has settled then, but may still run."""
+        schedule = self._schedule
+        with self._lock:
+            if closure.settled or closure.doom:
+                return False
+            schedule.cancel([closure])
+            if closure in schedule.inflight:
+                slow = any(c.settled and c.worker == closure.worker for c in schedule.inflight)
+                self._progress.wait_for(lambda: closure.settled, 0 if slow else _VERDICT_SECONDS)
+            if not closure.settled:
+                schedule.condemn(closure)
+            self._progress.notify_all()
+            return closure.failure is not None and closure.failure.cancelled
+
+    def set_priority(self, closure: Closure, priority: float) -> None:
+        with self._lock, self._changing() as schedule:
+            schedule.set_priority(closure, priority)
+
+    def store(self, blobs: Collection[Blob], worker: int) -> None:
+        """Has `worker` keep copies. Raises `NoMatchingWorkerError` if it never could."""
+        with self._lock:
+            backlog = self._schedule.backlog
+            backlog.roster.kinds_for(Placement(worker), sum(blob.size for blob in blobs))
+            backlog.store(blobs, worker)
+            self.wake(worker)
 
     def abort(self, error: BaseException) -> None:
         """Treats `error`, which belongs to no closure, as it would a closure's."""
@@ -205,33 +254,69 @@ class CoordinatedClosureQueue:
             self.reach(hold)
             yield
 
+    # For whoever knows the cluster.
+
+    def declare(self, worker: int, has: Amounts) -> None:
+        """Makes `worker` one that closures may wait for, even while it is not attached."""
+        with self._lock, self._changing() as schedule:
+            schedule.declare(worker, has)
+            self._sleepers.wake(worker)
+
+    def retire(self, worker: int, why: str) -> None:
+        """Undoes `declare`, and fails the closures that no other worker could run."""
+        with self._lock, self._changing() as schedule:
+            schedule.retire(worker, why)
+            self._sleepers.wake(worker)
+
+    def tick(self) -> None:
+        """Call four times a second. Lets preferences lapse, and frees the copies of dead blobs."""
+        with self._lock, self._changing() as schedule:
+            schedule.backlog.tick()
+            while self.dropped:
+                blob = self.dropped.popleft()
+                for worker in list(blob.holders):
+                    schedule.backlog.workers[worker].drop([blob])
+                    self.wake(worker)
+
+    def memory_used(self, worker: int) -> int:
+        with self._lock:
+            holdings = self._schedule.backlog.workers.get(worker)
+            return int(holdings.held + holdings.reserved) if holdings else 0
+
     # For the workers.
 
     def attach(self, worker: int) -> None:
         """Counts `worker` among those that share the backlog."""
-        with self._lock:
-            self._schedule.backlog.attach(worker)
+        with self._lock, self._changing() as schedule:
+            schedule.backlog.attach(worker)
+            if worker not in schedule.backlog.roster.members:
+                schedule.declare(worker, NOTHING)
 
     def detach(self, worker: int) -> None:
-        """Gives `worker` nothing more. What was waiting for it goes to any other."""
-        with self._lock:
-            self._schedule.backlog.detach(worker)
-            self._work.notify_all()
+        """Gives `worker` nothing more. What merely preferred it goes to any other."""
+        with self._lock, self._changing() as schedule:
+            schedule.detach(worker)
+            self._sleepers.wake(worker)
 
     def wake(self, worker: int) -> None:
         """Makes the worker's current or next `get_call` return empty-handed."""
         with self._lock:
             self._woken.add(worker)
-            self._work.notify_all()
+            self._sleepers.wake(worker)
+
+    def held_by(self, worker: int) -> set[Blob]:
+        """The blobs that `worker` should have copies of."""
+        with self._lock:
+            holdings = self._schedule.backlog.workers.get(worker)
+            return set(holdings.blobs if holdings else ())
 
     def get(self, timeout: float | None = None) -> Closure | None:
         """Makes the next closure inflight. Returns `None` on timeout, and once closed."""
-        schedule = self._schedule
         with self._lock:
-            patience = Deadline(timeout).remaining()
-            self._work.wait_for(lambda: self.closed or schedule.has_work_for(None), patience)
-            self._progress.notify_all()
-            return schedule.take(None, share=1)[0] if schedule.has_work_for(None) else None
+            ready = self._await_work(None, timeout, lambda: self.closed)
+            call = self._schedule.take(None, share=1) if ready else [None]
+            self._announce()
+            return call[0]
 
     def get_call(
         self, worker: int, timeout: float | None = None, retired: Callable[[], bool] = bool
@@ -249,17 +334,20 @@ class CoordinatedClosureQueue:
             )
 
         with self._lock:
-            patience = Deadline(timeout).remaining()
-            self._work.wait_for(lambda: schedule.has_work_for(worker) or dismissed(), patience)
             call = []
-            if schedule.has_work_for(worker) and not dismissed():
+            if self._await_work(worker, timeout, dismissed):
                 call = schedule.take(worker, len(backlog) // len(backlog.workers))
-                self._progress.notify_all()
             if not retired():
                 self._woken.discard(worker)
-            if schedule.has_work_for(None):
-                self._work.notify()
+            self._announce()
             return call
+
+    def expire(self, closure: Closure, attempt: int) -> None:
+        """Fails a closure whose timeout has passed, unless that attempt is over."""
+        with self._lock, self._changing() as schedule:
+            if closure in schedule.inflight and closure.attempts == attempt and not closure.doom:
+                message = f"This closure was still running after timeout={closure.timeout} s."
+                schedule.expire(closure, self._timeout_error(message))
 
     def mark_finished(self, closure: Closure, result: Any = None) -> None:
         self.report([closure], Report([result]))
@@ -276,11 +364,14 @@ class CoordinatedClosureQueue:
         """Ends a call, in one step. Members that never started go back, with no attempt charged."""
         schedule = self._schedule
         with self._lock:
-            if self.closed and call[0].settled:
+            if self.closed and call[0].phase is Phase.SETTLED:
                 return  # `close` ran out of patience with this call
+            if holdings := schedule.backlog.workers.get(call[0].worker):  # type: ignore[arg-type]
+                holdings.reserved = 0
             schedule.advance(call[0], report.steps or 0)
+            size = report.result_bytes // max(1, len(report.results))
             for closure, result in zip(call, report.results, strict=False):
-                schedule.finish(closure, result, steps=int(report.steps is None))
+                schedule.finish(closure, result, int(report.steps is None), size)
             rest = list(call[len(report.results) :])
             if report.lost:
                 schedule.lose(rest, report.lost, self.max_attempts)
@@ -288,17 +379,58 @@ class CoordinatedClosureQueue:
             elif rest and report.error is not None:
                 schedule.fail(rest.pop(0), report.error)
             elif rest and (report.interrupted or report.more):
-                rest[0].prefer = rest[0].worker if report.more else None
+                if report.more:
+                    rest[0].placement = rest[0].placement._replace(prefer=rest[0].worker)
                 schedule.put_back(rest.pop(0), started=True)
             for closure in rest:
                 schedule.put_back(closure, started=False)
-            self._progress.notify_all()
-            if schedule.backlog.reserved and schedule.holds:
-                self._work.notify_all()  # this may have made headroom for one in particular
-            else:
-                self._work.notify(schedule.backlog.available_to(None))
+            self._announce()
+
+    def salvage(self, worker: int, error: BaseException) -> None:
+        """After a fault in the queue's own code: makes it pending, and strands no closure."""
+        with self._lock, self._changing() as schedule:
+            schedule.mend()
+            schedule.abort(Failure.of(error))
+            for closure in [each for each in schedule.inflight if each.worker == worker]:
+                schedule.fail(closure, error)
 
     # The lock is held in all that follows.
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Schedule]:
+        try:
+            yield self._schedule
+        finally:
+            self._announce()
+
+    def _await_work(
+        self, worker: int | None, timeout: float | None, dismissed: Callable[[], bool]
+    ) -> bool:
+        deadline, backlog = Deadline(timeout), self._schedule.backlog
+        while not dismissed():
+            if self._schedule.has_work_for(worker):
+                return True
+            if deadline.passed():
+                break
+            self._rouse()  # in case it was woken for work that has turned out to be another's
+            if worker is not None and self._schedule.holds:
+                backlog.called.add(worker)  # what a hold keeps from it may be for it alone
+            self._sleepers.sleep(worker, backlog.kind_of(worker), deadline.remaining())
+        return False
+
+    def _rouse(self) -> None:
+        """Wakes those that have work of their own, and one for shared work, who wakes the next."""
+        sleepers, backlog = self._sleepers, self._schedule.backlog
+        if sleepers.by_kind and self._schedule.headroom:
+            while backlog.called:
+                if backlog.has_work_for(worker := backlog.called.pop()):
+                    sleepers.wake(worker)
+            for kind in [*filter(backlog.is_open_to, sleepers.by_kind)]:
+                sleepers.wake_one_of(kind)
+
+    def _announce(self) -> None:
+        self._progress.notify_all()
+        self._rouse()
 
     def _wait_for_room(self) -> Failure | None:
         """Returns the cancellation that an error brought meanwhile, whoever raises that error."""
@@ -335,5 +467,5 @@ class CoordinatedClosureQueue:
             raise closed_error()
 
     def _notify_all(self) -> None:
-        self._work.notify_all()
+        self._sleepers.wake_all()
         self._progress.notify_all()

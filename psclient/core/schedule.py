@@ -11,6 +11,7 @@ from psclient.core.backlog import Backlog
 from psclient.core.closure import Closure, Phase
 from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure
+from psclient.core.placement import Amounts
 
 
 @dataclass(eq=False)
@@ -35,11 +36,16 @@ class Schedule:
     Args:
         cancelled_error: Makes the error that a cancelled closure ends with.
         interrupt: Asks all workers, or the one that it is given, to stop the call in progress.
+        tolerate: Is shown each closure's error, and says whether the others may carry on.
     """
 
     def __init__(
-        self, cancelled_error: Callable[[], BaseException], interrupt: Callable[..., object]
+        self,
+        cancelled_error: Callable[[], BaseException],
+        interrupt: Callable[..., object],
+        tolerate: Callable[[BaseException], bool],
     ) -> None:
+        self._tolerate = tolerate
         self._cancelled_error = cancelled_error
         self._interrupt = interrupt
         self._numbers = itertools.count()
@@ -59,11 +65,12 @@ class Schedule:
     @property
     def headroom(self) -> int:
         """How many more steps the holds let begin."""
-        begun = self.finished + len(self.inflight)
-        return max(0, min((hold.limit - begun for hold in self.holds), default=1 << 31))
+        if not self.holds:
+            return 1 << 31
+        return max(0, min(hold.limit for hold in self.holds) - self.finished - len(self.inflight))
 
     def has_work_for(self, worker: int | None) -> bool:
-        return bool(self.backlog.available_to(worker) and self.headroom)
+        return bool(self.headroom) and self.backlog.has_work_for(worker)
 
     def add(self, closure: Closure) -> None:
         closure.number = next(self._numbers)
@@ -74,6 +81,24 @@ class Schedule:
             self._await_inputs(closure)
         else:
             self._enqueue(closure)
+
+    def set_priority(self, closure: Closure, priority: float) -> None:
+        if closure.phase in (Phase.WAITING, Phase.QUEUED):
+            closure.priority = priority
+            self._place_again([closure])
+
+    def detach(self, worker: int) -> None:
+        self._place_again(self.backlog.detach(worker))
+
+    def declare(self, worker: int, has: Amounts) -> None:
+        if self.backlog.roster.members.get(worker) != has:
+            self._after_change(worker, self.backlog.roster.declare(worker, has))
+            self.backlog.store((), worker)
+
+    def retire(self, worker: int, why: str) -> None:
+        """Fails the closures that only this worker could have run."""
+        self.detach(worker)
+        self._after_change(worker, self.backlog.roster.retire(worker, why))
 
     def take(self, worker: int | None, share: int) -> list[Closure]:
         """Makes the closures of the next call inflight. There must be work for `worker`."""
@@ -90,21 +115,16 @@ class Schedule:
         if steps:
             closure.losses = 0
 
-    def finish(self, closure: Closure, result: Any, steps: int) -> None:
+    def finish(self, closure: Closure, result: Any, steps: int, size: int = 0) -> None:
         self._land(closure)
         self.finished += steps
+        closure.result_bytes = size
         self._settle(closure, result)
 
     def fail(self, closure: Closure, error: BaseException) -> None:
         """Ends a closure with its error, which is reported unless it was cancelled already."""
         self._land(closure)
-        failure = Failure.of(error)
-        concerned = [join for join in self.joins if closure.number < join.horizon]
-        self._settle(closure, failure=failure)
-        if not closure.doom:
-            self.abort(failure)
-            for join in concerned:
-                join.loss = self._fallout
+        self._reject(closure, Failure.of(error))
 
     def put_back(self, closure: Closure, *, started: bool) -> None:
         self._land(closure)
@@ -143,11 +163,25 @@ class Schedule:
         return cancellation
 
     def cancel(self, closures: Sequence[Closure], *, interrupt: bool = True) -> None:
-        """Like `cancel_all`, for closures that share no call with others. Dependants go too."""
+        """Like `cancel_all`, for some closures. Their dependants go too."""
         self._cancel(closures, self._cancellation(None))
         for closure in closures:
             if interrupt and closure in self.inflight:
                 self._interrupt(closure.worker)
+
+    def condemn(self, closure: Closure) -> None:
+        """Settles a doomed closure now, whatever its call goes on to do. It stays inflight."""
+        assert closure.doom
+        closure.settle(failure=closure.doom)
+        heirs, closure.dependants = closure.dependants or [], None
+        self._bequeath(closure.doom, heirs)
+
+    def expire(self, closure: Closure, error: BaseException) -> None:
+        """Fails a running closure now, and has its call stopped."""
+        closure.doom = failure = Failure.of(error)
+        self.condemn(closure)
+        self._interrupt(closure.worker)
+        self._report(closure, failure)
 
     def _cancellation(self, cause: BaseException | None) -> Failure:
         error = self._cancelled_error()
@@ -161,8 +195,17 @@ class Schedule:
                     closure.doom = closure.doom or cancellation
                 elif closure in self.unsettled:
                     self._settle(closure, failure=cancellation)
-        finally:  # Ctrl-C may stop the loop anywhere
-            self.backlog.refill([c for c in self.unsettled if c.phase is Phase.QUEUED])
+        except KeyboardInterrupt:  # which may have stopped the loop anywhere
+            self.mend()
+            raise
+
+    def mend(self) -> None:
+        """Puts every queued closure in its line afresh."""
+        queued = [closure for closure in self.unsettled if closure.phase is Phase.QUEUED]
+        self.backlog.clear()
+        for closure in queued:
+            closure.line = closure.ticket = None
+        self._place_again(queued)
 
     def abandon(self) -> None:
         """Gives up on the doomed closures whose calls have not stopped."""
@@ -180,11 +223,7 @@ class Schedule:
     def _await_inputs(self, closure: Closure) -> None:
         failures = [source.failure for source in closure.inputs if source.failure]
         if failures:
-            failure = _inherited(min(failures, key=lambda failure: failure.cancelled))
-            self._settle(closure, failure=failure)
-            if not failure.cancelled:
-                self.abort(failure)
-            return
+            return self._reject(closure, _inherited(min(failures, key=lambda f: f.cancelled)))
         closure.phase = Phase.WAITING
         for source in closure.inputs:
             if not source.settled:
@@ -195,12 +234,39 @@ class Schedule:
             self._release(closure)
 
     def _release(self, closure: Closure) -> None:
-        closure.size += sum(source.meter.result_bytes for source in closure.inputs)
+        closure.size += sum(source.result_bytes for source in closure.unsized)
         self._enqueue(closure)
 
     def _enqueue(self, closure: Closure) -> None:
         closure.phase = Phase.QUEUED
-        self.backlog.add(closure)
+        try:
+            self.backlog.add(closure)
+        except Exception as error:  # no worker can run it, or there is a fault in the policy
+            self._reject(closure, Failure.of(error))
+
+    def _place_again(self, closures: Sequence[Closure]) -> None:
+        for closure in closures:
+            if closure.phase is Phase.QUEUED:  # the failure of one may have ended the others
+                self.backlog.remove(closure)
+                self._enqueue(closure)
+
+    def _after_change(self, worker: int, of_kinds: bool) -> None:
+        if of_kinds:
+            self.mend()
+        else:
+            self._place_again(sorted(self.backlog.waiting_for(worker), key=lambda c: c.number))
+
+    def _reject(self, closure: Closure, failure: Failure) -> None:
+        self._settle(closure, failure=failure)
+        if not closure.doom and not failure.cancelled:
+            self._report(closure, failure)
+
+    def _report(self, closure: Closure, failure: Failure) -> None:
+        if not self._tolerate(failure.error):
+            self.abort(failure)
+            for join in self.joins:
+                if closure.number < join.horizon:
+                    join.loss = self._fallout
 
     def _land(self, closure: Closure) -> None:
         if closure not in self.inflight:
@@ -209,14 +275,18 @@ class Schedule:
 
     def _settle(self, closure: Closure, result: Any = None, failure: Failure | None = None) -> None:
         """Publishes an outcome and passes it on to the closures that wait for it."""
+        if closure.settled:  # it was condemned
+            failure = closure.failure
         if failure is None:
             for dependant in self._publish(closure, result, None):
                 dependant.missing -= 1
                 if not dependant.missing and dependant.phase is Phase.WAITING:
                     self._release(dependant)
             return
+        self._bequeath(failure, self._publish(closure, None, failure))
+
+    def _bequeath(self, failure: Failure, heirs: list[Closure]) -> None:
         # A loop, since a chain of dependants can be far longer than the recursion limit.
-        heirs = self._publish(closure, None, failure)
         inherited = _inherited(failure) if heirs else None
         while heirs:
             heir = heirs.pop()
@@ -226,6 +296,7 @@ class Schedule:
         """Settles one closure, unless it has settled, and returns its dependants."""
         if closure.phase is Phase.SETTLED:
             return []
+        self.backlog.remove(closure)
         closure.settle(result, failure)
         closure.phase = Phase.SETTLED
         del self.unsettled[closure]
@@ -233,17 +304,20 @@ class Schedule:
             join.remaining -= closure.number < join.horizon
         dependants = closure.dependants or []
         # A value that the user keeps must not keep its arguments alive.
-        closure.work, closure.inputs, closure.dependants, closure.kin = None, (), None, None
+        closure.work = closure.dependants = closure.kin = None
+        closure.inputs = closure.unsized = closure.blobs = ()
         return dependants
 
     def validate(self) -> None:
         """Checks every invariant. Tests call it after each transition."""
+        self.backlog.validate()
         phases = [closure.phase for closure in self.unsettled]
         assert phases.count(Phase.QUEUED) == len(self.backlog)
         assert phases.count(Phase.INFLIGHT) == len(self.inflight)
         assert all(closure.phase is Phase.INFLIGHT for closure in self.inflight)
         for closure in self.unsettled:
-            assert not closure.settled and closure.phase is not Phase.NEW
+            assert closure.phase is not Phase.NEW
+            assert not closure.settled or (closure.doom and closure in self.inflight)
             assert not any(source.failure for source in closure.inputs)
             assert closure.missing == sum(not source.settled for source in closure.inputs)
             assert (closure.phase is Phase.WAITING) == (closure.missing > 0)

@@ -63,23 +63,43 @@ class Worker:
         return not self._thread.is_alive()
 
     def _loop(self) -> None:
+        # A dead thread would strand closures without a word.
         while not self._stopping and not self._queue.closed:
             try:
                 self._runner.prepare()
-            except BaseException as error:  # a dead thread would strand closures without a word
+            except BaseException as error:
                 self._queue.abort(error)
-            self._serve(self._queue.get_call(self._index, retired=lambda: self._stopping))
+            try:
+                self._serve(self._queue.get_call(self._index, retired=lambda: self._stopping))
+            except Exception as error:
+                self._queue.salvage(self._index, error)
 
     def _serve(self, call: list[Closure]) -> None:
+        def spares(position: int) -> bool:
+            return not self._interrupted and position < len(call) and not call[position].doom
+
         if not call:
             return
-        with self._cancellation_manager.scope(self._index) as scope:
+        with self._cancellation_manager.scope(self._index, spares) as scope:
             self._scope = scope
             # A cancellation between dispatch and here found no scope, but it left its mark.
             unwanted = self._interrupted or any(closure.doom for closure in call)
-            report = Report() if unwanted else self._run(call, scope)
+            run = self._run_timed if call[0].timeout else self._run
+            report = Report() if unwanted else run(call, scope)
         self._scope = CancelScope()
         self._queue.report(call, report)
+
+    def _run_timed(self, call: list[Closure], scope: CancelScope) -> Report:
+        (closure,) = call
+        alarm = threading.Timer(
+            closure.timeout or 0, self._queue.expire, (closure, closure.attempts)
+        )
+        alarm.daemon = True
+        alarm.start()
+        try:
+            return self._run(call, scope)
+        finally:
+            alarm.cancel()
 
     def _run(self, call: list[Closure], scope: CancelScope) -> Report:
         began = time.perf_counter()

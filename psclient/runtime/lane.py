@@ -17,7 +17,8 @@ import contextlib
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -117,25 +118,54 @@ class Lane:
 
 
 class Stopper:
-    """Stops one call from another thread: by the brake, and after `grace` s by the tripwire."""
+    """Stops one call from another thread: by the brake, then the tripwire, then by force.
 
-    def __init__(self, lane: Lane, number: int, grace: float) -> None:
-        self.tripped = False
+    Args:
+        grace: Seconds that the running member gets to finish.
+        spares: Whether the member at a position must finish, however long it takes.
+        escalate: Waits for the event that the call has ended, and uses force if that is too long.
+    """
+
+    def __init__(
+        self,
+        lane: Lane,
+        number: int,
+        grace: float,
+        spares: Callable[[int], bool],
+        escalate: Callable[[threading.Event], None],
+    ) -> None:
+        self.aborted_at: int | None = None  # the position of the member that was running
         self._lane = lane
         self._number = number
         self._grace = grace
+        self._spares = spares
+        self._escalate = escalate
         self._ended = threading.Event()
 
-    def start(self) -> None:
-        threading.Thread(target=self._stop, name="psclient-stopper", daemon=True).start()
+    def start(self, running: Callable[[], int]) -> None:
+        """`running` gives the position of the member that has not finished yet."""
+        name = "psclient-stopper"
+        threading.Thread(target=self._stop, args=(running,), name=name, daemon=True).start()
 
     def call_ended(self) -> None:
         self._ended.set()
 
-    def _stop(self) -> None:
-        with contextlib.suppress(tf.errors.OpError):
-            self._lane.apply_brake(self._number)
-        while not self._ended.wait(self._grace):
-            self.tripped = True
-            with contextlib.suppress(tf.errors.OpError):  # try again, until the worker is given up
-                return self._lane.trip(self._number)
+    def _stop(self, running: Callable[[], int]) -> None:
+        self._insist(lambda: self._lane.apply_brake(self._number))
+        if self._ended.wait(self._grace):
+            return
+        position = self._insist(running) or 0  # no later one can start, now that the brake is on
+        while self._spares(position):
+            if self._ended.wait(self._grace):
+                return
+        self.aborted_at = position
+        self._insist(lambda: self._lane.trip(self._number))
+        self._escalate(self._ended)
+
+    def _insist(self, action: Callable[[], Any]) -> Any:
+        """Tries until it works or the call ends, as it does when the worker is given up."""
+        while True:
+            with contextlib.suppress(tf.errors.OpError):
+                return action()
+            if self._ended.wait(self._grace):
+                return None

@@ -32,6 +32,9 @@ class Member:
         answering: It has no link, but the right server is at its address.
         leaving: It has been asked to finish its call and go.
         gone: Set when it is no longer a member.
+        gpus: How many it had when it was last admitted.
+        declared: The resources that the user or the cluster has given it.
+        lost_at: When it was last without a link, unless closures have stopped waiting for it.
     """
 
     def __init__(self, task: Task, address: str) -> None:
@@ -45,10 +48,17 @@ class Member:
         self.leaving = False
         self.gone = threading.Event()
         self.refusals = 0
+        self.gpus = 0
+        self.declared: dict[str, float] = {}
+        self.lost_at: float | None = time.monotonic()
         self._not_before = 0.0
 
     def __str__(self) -> str:
         return f"{self.task} at {self.address}"
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return {**({"gpu": self.gpus} if self.gpus else {}), **self.declared}
 
     @property
     def state(self) -> str:

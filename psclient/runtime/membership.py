@@ -11,19 +11,21 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.clusters import network
+from psclient.clusters.base import Cluster, replace, resources_of
 from psclient.clusters.spec import Spec, Task
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
+from psclient.core.placement import Amounts
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
 from psclient.runtime import _private
-from psclient.runtime.health import WatchedLink
+from psclient.runtime.health import PROBE_SECONDS, WatchedLink
 from psclient.runtime.members import Member
 from psclient.runtime.operands import Operands
 from psclient.runtime.resources import Resources
 from psclient.runtime.shift import Shift, Workplace
 from psclient.runtime.tensors import CLIENT, device_of
-from psclient.runtime.wire import Link
+from psclient.runtime.wire import Channel, Link
 
 _CLOSING_SECONDS = 10.0
 
@@ -46,7 +48,11 @@ class Membership:
         strategy: tf.distribute.Strategy,
         queue: CoordinatedClosureQueue,
         manager: CancellationManager,
+        kill_timeout: float,
+        cluster: Cluster | None,
     ) -> None:
+        self._kill_timeout = kill_timeout
+        self._cluster = cluster
         self.strategy = strategy
         self.resources = Resources(self.check, queue.max_attempts)
         self.members: dict[Task, Member] = {}
@@ -75,6 +81,8 @@ class Membership:
             _greeting([Task("ps", index) for index in spec["ps"]]),
             self.check_ps,
             self.evict,
+            self._kill_timeout,
+            self._restart,
         )
         for index, address in spec["ps"].items():
             member = self.enrol(Task("ps", index), address)
@@ -115,6 +123,10 @@ class Membership:
             if task not in self.members:
                 self.members[task] = Member(task, address)
                 self.members[task].watch(self.evict, self.changed.set)
+                if task.job == "worker":
+                    self.declare(
+                        self.members[task], resources_of(self._cluster) if self._cluster else {}
+                    )
             member, old_link = self.members[task], None
             if member.address != address:
                 member.address, member.answering, old_link = address, False, member.link
@@ -122,9 +134,26 @@ class Membership:
             self.evict(old_link, f"has moved to {address}")
         return member
 
+    def declare(self, member: Member, resources: dict[str, float] | None = None) -> None:
+        """Lets closures wait for a worker. `resources` replace those that it was declared with."""
+        with self._lock:
+            member.declared = member.declared if resources is None else resources
+            if not member.leaving:
+                self._queue.declare(member.task.index, Amounts.of(member.resources))
+
+    def stop_waiting_for(self, member: Member, seconds: float) -> None:
+        """Fails the closures that need a worker, if that has been lost for so long."""
+        with self._lock:
+            if not member.link and member.lost_at and time.monotonic() > member.lost_at + seconds:
+                member.lost_at = None
+                why = f"{member} {member.problem}, and worker_timeout={seconds} s has passed."
+                self._queue.retire(member.task.index, why)
+
     def admit(self, member: Member) -> None:
         """Starts a shift on a worker that TensorFlow is connected to."""
         try:
+            with Channel(member.task, member.address) as channel:
+                devices = channel.devices(5 * PROBE_SECONDS)
             link = WatchedLink(member.task, member.address)
         except tf.errors.OpError as error:
             return member.refuse(f"could not be admitted: {error.message}")
@@ -135,6 +164,8 @@ class Membership:
             if self.closed or member.leaving or link.address != member.address:
                 return link.close()
             member.link = self.links[member.task] = link
+            member.gpus = sum(device.device_type == "GPU" for device in devices)
+            self.declare(member)
             member.shift = Shift(link, self._workplace)
             self.resources.stores[member.task.index] = member.shift.store
             member.shift.worker.start()
@@ -152,6 +183,7 @@ class Membership:
             member.leaving = True
             if member.link and member.shift:
                 member.shift.worker.stop(interrupt=not drain)
+            self._queue.retire(member.task.index, f"{member} has been removed.")
         self.changed.set()
 
     def see_off(self, member: Member) -> None:
@@ -196,6 +228,8 @@ class Membership:
             if not missing:
                 self._queue.forgive(ParameterServerFailureError)
                 self.ps_failure = None
+                for member in self.of_job("worker"):  # waiting for recover() is not being lost
+                    member.lost_at = member.lost_at and time.monotonic()
         self.changed.set()
         return missing
 
@@ -227,6 +261,13 @@ class Membership:
             for open_link in self.links.copy().values():
                 open_link.close()
 
+    def _restart(self, task: Task) -> None:
+        try:
+            if self._cluster and not self.closed:
+                replace(self._cluster, task)
+        except Exception as error:
+            logging.warning("Could not restart %s: %s", task, error)
+
     def _fail(self, what: str) -> None:
         if not self.ps_failure and not self.closed:
             self.ps_failed_at = time.monotonic()
@@ -236,6 +277,7 @@ class Membership:
 
     def _unlink(self, member: Member, problem: str) -> None:
         member.link, member.problem, member.answering = None, problem, False
+        member.lost_at = time.monotonic()
         del self.links[member.task]
         if shift := member.shift:
             shift.lost = f"{member} {problem}"

@@ -29,6 +29,16 @@ class Outputs:
         return tensors.to_numpy(self.as_tensors(result))
 
 
+class GivenOutputs(Outputs):
+    """A structure of tensors that was put."""
+
+    traced = True
+
+    def __init__(self, structure: Any) -> None:
+        super().__init__()
+        self.spec = tf.nest.map_structure(_unnamed, _private.specs_of(structure))
+
+
 class TracedOutputs(Outputs):
     """The outputs of a trace. Its result is a serialized tensor for each, decoded on demand."""
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -14,6 +15,7 @@ from psclient.core.closure import Closure
 from psclient.core.report import Report
 from psclient.runtime import _private, health, resources, tensors, values
 from psclient.runtime.arguments import Part
+from psclient.runtime.blobs import Shelf
 from psclient.runtime.graphs.locate import locate
 from psclient.runtime.graphs.routing import place_of_device
 from psclient.runtime.graphs.wrappers import Layout
@@ -38,11 +40,22 @@ class Feed(NamedTuple):
 
 
 class RemoteRunner:
-    """Runs calls on one worker, and lets any failure of a machine come out as an `OpError`."""
+    """Runs calls on one worker, and lets any failure of a machine come out as an `OpError`.
+
+    Args:
+        escalate: See `Stopper`.
+    """
 
     def __init__(
-        self, link: Link, links: Mapping[Task, Link], operands: Operands, store: Store
+        self,
+        link: Link,
+        links: Mapping[Task, Link],
+        operands: Operands,
+        store: Store,
+        escalate: Callable[[threading.Event], None],
     ) -> None:
+        self.shelf = Shelf(link)
+        self._escalate = escalate
         self.link = link
         self.lane = Lane(link)
         self.operands = operands
@@ -64,10 +77,10 @@ class RemoteRunner:
 
         The report's `more` says that the feed has not run dry.
         """
-        concrete, trace, inputs, own = work
+        concrete, trace, inputs, own, held = work
         # Captures are read now, since tables and the worker's index differ from worker to worker.
         shared = {
-            position: self._resolve(tensor)
+            position: None if position in held else self._resolve(tensor)
             for position, tensor in enumerate([*inputs, *concrete.captured_inputs])
             if not feed or position not in own
         }
@@ -85,13 +98,18 @@ class RemoteRunner:
         ]
         if feed:
             operands += lane.brake, lane.log, tensors.encode_int(feed.limit), feed.source
-        operands += [
-            tensors.encode(tensor) if position in own else self.operands.of(tensor)
-            for position, tensor in shared.items()
-        ]
+        for position, tensor in shared.items():
+            if position in held:
+                operands.append(self.shelf.handles[held[position]])
+            else:
+                operands.append((tensors.encode if position in own else self.operands.of)(tensor))
 
-        stopper = Stopper(lane, number, _grace(trace.meter.seconds))
-        scope.on_cancel(stopper.start)
+        def running() -> int:
+            in_rows = feed and not feed.element  # the batches of a shard are all one closure's
+            return len(lane.read_log(number)) // wrapper.log_width if in_rows else 0
+
+        stopper = Stopper(lane, number, _grace(trace.meter.seconds), scope.spares, self._escalate)
+        scope.on_cancel(lambda: stopper.start(running))
         try:
             timing, *outputs = self.link.call(wrapper.function, operands)
         except tf.errors.OpError as error:
@@ -111,13 +129,20 @@ class RemoteRunner:
         lane.fence(owners)
         self._restart_iterators([part.source for part in inputs if type(part) is Part])
         report = _from_log(lane.read_log(number) if feed else [], wrapper.log_width)
-        return (
-            report._replace(interrupted=True) if stopper.tripped else report._replace(error=failure)
-        )
+        if stopper.aborted_at is None:
+            return report._replace(error=failure)
+        # That member may have finished after all, and the next has then not begun.
+        in_shard = bool(feed and feed.element)
+        return report._replace(interrupted=in_shard or stopper.aborted_at == len(report.results))
 
     def _run_plain(self, work: PlainWork, scope: CancelScope) -> Report:
-        manager = _private.CancellationManager()
-        scope.on_cancel(manager.start_cancel)
+        manager, ended = _private.CancellationManager(), threading.Event()
+
+        def stop() -> None:
+            manager.start_cancel()
+            threading.Thread(target=self._escalate, args=(ended,), daemon=True).start()
+
+        scope.on_cancel(stop)
         given = work.args, work.kwargs
         args, kwargs = resources.localize(values.resolve(given))
         try:
@@ -128,6 +153,8 @@ class RemoteRunner:
             self._restart_iterators(tf.nest.flatten(given))
             cancelled = scope.cancelled and isinstance(error, tf.errors.CancelledError)
             return Report(interrupted=True) if cancelled else Report(error=error)
+        finally:
+            ended.set()
 
     def _run_traced(self, members: list[TracedWork], scope: CancelScope) -> Report:
         first, feed = members[0], None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.report import Report
 from psclient.core.worker import Worker
 from psclient.runtime import _private, health
+from psclient.runtime.blobs import Shelf
 from psclient.runtime.health import WatchedLink
 from psclient.runtime.operands import Operands
 from psclient.runtime.resources import Resources, Store
@@ -36,6 +38,8 @@ class Workplace(NamedTuple):
         greeting: A function that succeeds on a worker which can reach every ps.
         check_ps: Looks at each ps, and returns the failure to report if one has failed.
         evict: Gives up on the task at the far end of a link, for a reason.
+        kill_timeout: Seconds that an aborted call gets to end.
+        restart: Replaces a task's process, if psclient started it.
     """
 
     queue: CoordinatedClosureQueue
@@ -46,6 +50,8 @@ class Workplace(NamedTuple):
     greeting: Any
     check_ps: Callable[[], BaseException | None]
     evict: Callable[[WatchedLink, str], None]
+    kill_timeout: float
+    restart: Callable[[Task], None]
 
 
 class Shift:
@@ -70,7 +76,12 @@ class Shift:
         try:
             if not self._runner:
                 self._greet()
-                self._runner = RemoteRunner(self.link, place.links, place.operands, self.store)
+                self._runner = RemoteRunner(
+                    self.link, place.links, place.operands, self.store, self._escalate
+                )
+            wanted = place.queue.held_by(self.link.task.index)
+            self._runner.shelf.keep_only(wanted)
+            self._runner.shelf.stock(wanted)
         except tf.errors.OpError as error:
             self._blame(error)
             return place.evict(self.link, f"could not be set up: {error.message}")
@@ -86,6 +97,7 @@ class Shift:
         if self.lost:
             return Report()
         try:
+            self._make_room(self._runner.shelf, call[0])
             report = self._runner.run(call, scope)
         except Exception as error:
             report = Report(error=error)
@@ -97,6 +109,19 @@ class Shift:
         self.store.clear()
         if self._runner:
             self._runner.lane.close({**self._workplace.links, **links})
+
+    def _make_room(self, shelf: Shelf, closure: Closure) -> None:
+        """Frees the copies that the call's dispatch has evicted, and sends those that it needs."""
+        if shelf.handles:
+            shelf.keep_only(self._workplace.queue.held_by(self.link.task.index) | {*closure.blobs})
+        shelf.stock(closure.blobs)
+
+    def _escalate(self, ended: threading.Event) -> None:
+        place = self._workplace
+        if not ended.wait(Deadline(place.kill_timeout).remaining()) and not self.lost:
+            late = f"has not stopped a cancelled call within kill_timeout={place.kill_timeout} s"
+            place.evict(self.link, late)
+            place.restart(self.link.task)
 
     def _greet(self) -> None:
         deadline = Deadline(_GREETING_SECONDS)

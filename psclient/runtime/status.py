@@ -13,10 +13,14 @@ class WorkerStatus:
         address: Its "host:port".
         state: `"live"`, `"draining"` (finishing its last call), or `"lost"` (not reachable now,
             or not yet; it is admitted when it answers).
+        resources: Its GPUs, and what it was declared with.
+        memory_used: The bytes of the values that it holds, and of its running call's quota.
     """
 
     address: str
     state: str
+    resources: dict[str, float]
+    memory_used: int
 
 
 @dataclass(frozen=True)

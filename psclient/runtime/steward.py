@@ -54,11 +54,12 @@ class Steward:
         self._connect_timeout = connect_timeout
         self._worker_timeout = worker_timeout
         self._patience: Deadline | None = None
+        self._next_tick = Deadline(0)
         self._in_doubt = False  # the last change of TensorFlow's view failed part of the way
         self._following = threading.Lock()
         threading.Thread(target=self._keep_house, name="psclient-steward", daemon=True).start()
 
-    def add_worker(self, address: str) -> int:
+    def add_worker(self, address: str, resources: dict[str, float] | None) -> int:
         split_address(address)
         membership, deadline = self._membership, Deadline(self._connect_timeout)
         task = connection.identify(address, self._connect_timeout)
@@ -73,6 +74,7 @@ class Steward:
         if known and known.leaving:
             known.gone.wait()
         member = membership.enrol(task, address)
+        membership.declare(member, resources)
         try:
             self._await_admission(member, deadline)
         except BaseException:
@@ -127,6 +129,7 @@ class Steward:
         membership = self._membership
         while not membership.closed:
             try:
+                self._tick()
                 self._look_for_moves()
                 with membership.reshaping:
                     if not membership.closed:
@@ -138,6 +141,14 @@ class Steward:
             leaving = any(member.leaving for member in membership.of_job("worker"))
             membership.changed.wait(_POLL_SECONDS if leaving else _TICK_SECONDS)
             membership.changed.clear()
+
+    def _tick(self) -> None:
+        if self._next_tick.passed():
+            self._next_tick = Deadline(_TICK_SECONDS)
+            self._queue.tick()
+            if not self._membership.ps_failure:
+                for member in self._membership.of_job("worker"):
+                    self._membership.stop_waiting_for(member, self._worker_timeout)
 
     def _look_for_moves(self) -> None:
         members = self._membership.members.copy()

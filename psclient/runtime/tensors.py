@@ -112,6 +112,12 @@ def size_of(tensor: tf.Tensor) -> int:
     return _dense_size(dtype, shape)
 
 
+def size_by(spec: tf.TensorSpec) -> int | None:
+    """Likewise for any tensor that fits `spec`, if that is the same for all."""
+    count = None if spec.dtype in (tf.string, *OPAQUE) else spec.shape.num_elements()
+    return None if count is None else count * spec.dtype.size
+
+
 @functools.lru_cache(maxsize=4096)
 def _dense_size(dtype: int, shape: tuple[int, ...]) -> int:
     return int(np.prod(shape)) * tf.as_dtype(dtype).size

@@ -6,14 +6,18 @@ import asyncio
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from psclient import units
 from psclient.core.callbacks import Callbacks, run_isolated
 from psclient.core.closure import Closure
+from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import InputError
+from psclient.runtime import _private
 from psclient.runtime.outputs import Outputs
 
 CALLBACKS = Callbacks()
@@ -27,9 +31,16 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
     `RemoteValue` for each part of the outputs, without waiting.
     """
 
-    __slots__ = ("_closure", "_outputs", "_path")
+    __slots__ = ("_closure", "_outputs", "_path", "_queue")
 
-    def __init__(self, closure: Closure, outputs: Outputs, path: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self,
+        closure: Closure,
+        outputs: Outputs,
+        queue: CoordinatedClosureQueue | None = None,
+        path: tuple[Any, ...] = (),
+    ) -> None:
+        self._queue = queue  # which one that has settled can do without
         self._closure = closure
         self._outputs = outputs
         self._path = path
@@ -50,6 +61,23 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
     def done(self) -> bool:
         """Whether it has settled, in any way."""
         return self._closure.settled
+
+    def cancel(self) -> bool:
+        """Cancels this closure and its dependants, and no other. `join` does not raise for it.
+
+        One that is running is stopped. If it is known to be short it finishes its step, and then
+        keeps its result. This waits half a second at most to find out which.
+
+        Returns:
+            Whether this call decided the outcome. If so, `cancelled()` is now true.
+        """
+        return bool(self._queue and self._queue.cancel_one(self._closure))
+
+    def set_priority(self, priority: float) -> None:
+        """Moves the closure in the queue. It does nothing to one that has been dispatched."""
+        check_priority(priority)
+        if self._queue:
+            self._queue.set_priority(self._closure, priority)
 
     def cancelled(self) -> bool:
         """Whether it has settled by being cancelled."""
@@ -111,7 +139,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
             if isinstance(spec, Mapping) and key not in spec:
                 raise KeyError(f"{key!r} is not among the outputs, which are {list(spec)}.")
             spec[key]
-        return RemoteValue(self._closure, self._outputs, (*self._path, key))
+        return RemoteValue(self._closure, self._outputs, self._queue, (*self._path, key))
 
     def __iter__(self) -> Iterator[RemoteValue]:
         spec = spec_of(self)
@@ -135,6 +163,28 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
 
 def closure_of(value: RemoteValue) -> Closure:
     return value._closure
+
+
+def check_priority(priority: Any) -> float:
+    if type(priority) is not int and not units.is_number(priority):
+        raise ValueError(f"priority must be a number, not {priority!r}.")
+    return priority
+
+
+def weakly(value: RemoteValue) -> Callable[[], RemoteValue | None]:
+    """Gives an equal value for as long as anything else refers to its closure."""
+    closure, outputs, path = weakref.ref(value._closure), value._outputs, value._path
+    return lambda: RemoteValue(alive, outputs, None, path) if (alive := closure()) else None
+
+
+def name_of(value: RemoteValue, position: int) -> Hashable:
+    """Names one of its tensors, alike whether that is reached through a part or the whole."""
+    for path, spec in _private.leaves_with_paths(spec_of(value)):
+        width = len(spec.flatten()) if isinstance(spec, tf.TypeSpec) else 0
+        if position < width:
+            return *value._path, *path, position
+        position -= width
+    raise AssertionError("It has fewer tensors than that.")
 
 
 def spec_of(value: RemoteValue) -> Any:

@@ -91,12 +91,13 @@ class Channel:
     def identity(self, timeout: float) -> Task | None:
         """The task that the server was started as. `None` if it does not say in time."""
         try:
-            reply = memoryview(self._call(self._status, b"", timeout))
+            return task_of(self.devices(timeout)[0].name)
         except tf.errors.OpError:
             return None
-        return task_of(
-            DeviceAttributes.FromString(bytes(next(protobuf.submessages(reply, 1)))).name
-        )
+
+    def devices(self, timeout: float) -> list[DeviceAttributes]:
+        reply = memoryview(self._call(self._status, b"", timeout))
+        return [DeviceAttributes.FromString(bytes(m)) for m in protobuf.submessages(reply, 1)]
 
     def close(self) -> None:
         self._channel.close()

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient import units
 from psclient.core.closure import Closure
+from psclient.core.holdings import Blob
+from psclient.core.placement import Amounts, Placement
 from psclient.runtime import _private, tensors
 from psclient.runtime.arguments import Part
+from psclient.runtime.blobs import Blobs
 from psclient.runtime.outputs import Outputs
 from psclient.runtime.resources import PerWorkerValues
 from psclient.runtime.traces import Trace, Tracer
-from psclient.runtime.values import RemoteValue, closure_of
+from psclient.runtime.values import RemoteValue, check_priority, closure_of
 
 _TRACEABLE = (_private.Function, _private.ConcreteFunction)
 _OPAQUE = {dtype.as_datatype_enum for dtype in tensors.OPAQUE}
@@ -27,12 +32,14 @@ class TracedWork(NamedTuple):
     Attributes:
         inputs: An eager tensor or a `Part` for each input that it has not captured.
         own: The positions in `inputs` that may differ among the members of a fused call.
+        held: The inputs that a worker keeps a copy of, by position.
     """
 
     concrete: Any
     trace: Trace
     inputs: list[Any]
     own: tuple[int, ...]
+    held: Mapping[int, Blob] = {}
 
 
 class PlainWork(NamedTuple):
@@ -64,7 +71,8 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[
 class ClosureMaker:
     """Traces, checks and flattens at the call of `schedule`, so that mistakes raise there."""
 
-    def __init__(self, tracer: Tracer, *, fuse: bool) -> None:
+    def __init__(self, tracer: Tracer, blobs: Blobs, *, fuse: bool) -> None:
+        self._blobs = blobs
         self._tracer = tracer
         self._fuse = fuse
         self._warned = False
@@ -79,7 +87,7 @@ class ClosureMaker:
         concrete, trace = self._tracer.find(fn, args, kwargs)
         inputs = trace.binder.bind(fn, args, kwargs)
         shared: list[tuple[int, object]] = []
-        own, sources, size = [], [], 0
+        own, held, sources, unsized, size = [], {}, [], [], 0
         for position, tensor in enumerate(inputs):
             if type(tensor) is not Part:
                 if _private.tensor_type(tensor)[0] in _OPAQUE:
@@ -90,14 +98,26 @@ class ClosureMaker:
                 shared.append((position, tensor))
                 continue
             else:
+                spec = concrete.inputs[position]
                 sources.append(closure_of(tensor.source))
-                if concrete.inputs[position].dtype in tensors.OPAQUE:
+                if spec.dtype in tensors.OPAQUE:
                     shared.append((position, tensor))
                     continue
+                if blob := self._blobs.of(tensor, spec):
+                    held[position] = blob
+                    shared.append((position, blob))
+                    continue
+                if (known := tensors.size_by(spec)) is None:
+                    unsized.append(sources[-1])
+                size += known or 0
             own.append(position)
         kin = (trace, *shared) if self._fuse and trace.fusible else None
-        work = TracedWork(concrete, trace, inputs, tuple(own))
-        return Closure(work, tuple(dict.fromkeys(sources)), trace.meter, kin, size), trace.outputs
+        work = TracedWork(concrete, trace, inputs, tuple(own), held)
+        closure = Closure(work, (), trace.meter, kin, size)
+        if sources:
+            closure.inputs, closure.unsized = _distinct(sources), _distinct(unsized)
+            closure.blobs = _distinct(held.values())
+        return closure, trace.outputs
 
     def _plain(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Closure:
         if not self._warned:
@@ -110,4 +130,25 @@ class ClosureMaker:
             )
         leaves = tf.nest.flatten((args, kwargs))
         sources = [closure_of(leaf) for leaf in leaves if isinstance(leaf, RemoteValue)]
-        return Closure(PlainWork(fn, tuple(args), dict(kwargs)), tuple(dict.fromkeys(sources)))
+        return Closure(PlainWork(fn, tuple(args), dict(kwargs)), _distinct(sources))
+
+
+def _distinct(things: Collection[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(things))
+
+
+def direct(
+    closure: Closure, priority: Any, worker: Any, prefer: Any, resources: Any, timeout: Any
+) -> None:
+    """Checks the options of `schedule`, and gives them to the closure."""
+    closure.priority = check_priority(priority)
+    if timeout is not None and units.check_seconds("timeout", timeout) < math.inf:
+        closure.timeout = timeout
+    if worker is not None and prefer is not None:
+        raise ValueError("Pass worker or prefer, not both.")
+    if worker is not None or prefer is not None or resources is not None:
+        closure.placement = Placement(
+            None if worker is None else units.check_count("worker", worker, least=0),
+            None if prefer is None else units.check_count("prefer", prefer, least=0),
+            Amounts.of(units.parse_resources(resources)),
+        )

@@ -1,8 +1,10 @@
 """The queue as the design describes it: slow, plain, and sharing no logic with the real one."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from psclient.core.backlog import PATIENCE_TICKS
 from psclient.core.fusion import CALL_BYTES, CALL_SECONDS
 
 
@@ -10,7 +12,8 @@ class Ending(NamedTuple):
     """How a closure ends.
 
     `detail` is the "result", the "error", or the cause of being "cancelled" or of a failed
-    "input"; a "lost" closure has none. An error that the queue makes is given as its `Entry`.
+    "input"; one that is "lost", "late" or "unmatched" has none.
+    An error that the queue makes is given as its `Entry`.
     """
 
     kind: str
@@ -24,6 +27,12 @@ class Entry:
     kin: Any
     seconds: float | None
     size: int
+    blobs: list = field(default_factory=list)
+    priority: int = 0
+    pin: int | None = None
+    prefer: int | None = None
+    needs: dict = field(default_factory=dict)
+    timeout: float | None = None
     inflight: bool = False
     attempts: int = 0
     losses: int = 0
@@ -32,9 +41,24 @@ class Entry:
     ending: Ending | None = None
     settlings: int = 0  # how often the real closure has told its listener
 
+    @property
+    def memory(self):
+        return max(self.size + sum(blob.size for blob in self.blobs), self.needs.get("memory", 0))
+
+    def fits(self, has):
+        enough = all(has.get(name, 0) >= n for name, n in self.needs.items() if name != "memory")
+        return enough and self.memory <= has.get("memory", math.inf)
+
 
 class Model:
-    def __init__(self, max_attempts):
+    """A closure's home depends on history, so that is read from the real one, and checked."""
+
+    def __init__(self, max_attempts, tolerant):
+        self.tolerant = tolerant
+        self.members = {}
+        self.held = {}  # by worker, the least recently used first
+        self.reserved = {}
+        self.ticks = 0
         self.max_attempts = max_attempts
         self.entries = []
         self.limits = {}
@@ -42,11 +66,12 @@ class Model:
         self.woken = set()
         self.pending = None
         self.cancels = 0
+        self.finished = 0
         self.closed = False
 
     @property
     def unsettled(self):
-        return [entry for entry in self.entries if not entry.ending]
+        return [entry for entry in self.entries if not entry.ending or entry.inflight]
 
     @property
     def inflight(self):
@@ -57,8 +82,64 @@ class Model:
         return [entry for entry in self.unsettled if not entry.inflight]
 
     @property
-    def finished(self):
-        return sum(entry.ending.kind == "result" for entry in self.entries if entry.ending)
+    def ready(self):
+        ready = [entry for entry in self.queued if all(each.ending for each in entry.inputs)]
+        return sorted(ready, key=lambda entry: -entry.priority)
+
+    def is_hopeless(self, entry):
+        able = [i for i, has in self.members.items() if entry.pin in (None, i) and entry.fits(has)]
+        return not able and bool(self.members or entry.needs or entry.pin is not None)
+
+    def homes_for(self, entry):
+        """Those that are equally good."""
+        able = [worker for worker in self.workers if entry.fits(self.members[worker])]
+        if entry.pin is not None or entry.prefer in able:
+            return [None if entry.pin is not None else entry.prefer]
+        rare = [b for b in entry.blobs if any(b not in self.held[w] for w in self.workers)]
+        held = {w: sum(blob.size for blob in rare if blob in self.held[w]) for w in able}
+        return [w for w in able if held[w] == max(held.values()) > 0] or [None]
+
+    def declare(self, worker, has):
+        self.members[worker] = has
+        self.store([], worker)
+
+    def attach(self, worker):
+        if worker not in self.workers:
+            self.workers.add(worker)
+            self.held[worker], self.reserved[worker] = [], 0
+        self.members.setdefault(worker, {})
+
+    def store(self, blobs, worker):
+        if worker in self.workers:
+            others = [blob for blob in self.held[worker] if blob not in blobs]
+            room = self.members[worker].get("memory", math.inf) - self.reserved[worker]
+            while others and sum(blob.size for blob in others + blobs) > room:
+                del others[0]
+            self.held[worker] = others + blobs
+
+    def check_matches(self):
+        for entry in self.queued:
+            if entry in self.ready and self.is_hopeless(entry):
+                self._end(entry, Ending("unmatched"))
+                self._report(entry)
+
+    def cancel(self, entry):
+        self.cancels += entry.inflight
+        self._condemn(entry, Ending("cancelled"))
+
+    def expire(self, entry):
+        self.cancels += 1
+        self._condemn(entry, Ending("late"))
+        self._report(entry)
+
+    def _condemn(self, entry, ending):
+        inflight, entry.doom = entry.inflight, ending
+        self._end(entry, ending)
+        entry.inflight = inflight
+
+    def _report(self, error):
+        if not self.tolerant:
+            self.abort(error)
 
     def put(self, entry):
         self.entries.append(entry)
@@ -69,40 +150,61 @@ class Model:
         elif failed:
             self._end(entry, _bequest((real or failed)[0]))
             if real:
-                self.abort(entry)
+                self._report(entry)
 
-    def take(self, worker):
-        """The next call. A worker of `None` stands for `get`, which never fuses."""
+    def take(self, worker, robbed=None):
+        """The next call. A worker of `None` stands for `get`, which never fuses.
+
+        Args:
+            robbed: The home of what the real queue has given it.
+        """
         if worker is not None and (worker in self.woken or worker not in self.workers):
             self.woken.discard(worker)
             return []
-        ready = [entry for entry in self.queued if all(each.ending for each in entry.inputs)]
-        share = 1 if worker is None else len(ready) // len(self.workers)
+        has = self.members.get(worker, {})
+        share = 1 if worker is None else len(self.ready) // len(self.workers)
+        ready = self.open_to(worker, homes=(None, worker))
+        if not ready and robbed is not None:
+            assert self.ticks >= PATIENCE_TICKS
+            ready = [entry for entry in self.ready if entry.closure.home == robbed]
+            assert ready[0].fits(has)
         begun = self.finished + len(self.inflight)
         call = []
         for entry in ready:
             longer = [*call, entry]
             held = any(begun + len(longer) > limit for limit in self.limits.values())
-            if held or (call and not _fuses(longer, share)):
+            if held or (call and not _fuses(longer, share, has)):
                 break
             call = longer
         for entry in call:
             entry.inflight, entry.worker = True, worker
             entry.attempts += 1
+        if call and worker is not None:
+            shared = sum(blob.size for blob in call[0].blobs)
+            self.reserved[worker] = max(call[0].memory - shared, sum(entry.size for entry in call))
+            self.store(call[0].blobs, worker)
         return call
 
+    def open_to(self, worker, homes):
+        has = self.members.get(worker, {})
+        able = [entry for entry in self.ready if entry.pin in (None, worker) and entry.fits(has)]
+        return [entry for entry in able if entry.closure.home in homes]
+
     def finish(self, entry, result):
+        self.finished += 1
         self._end(entry, Ending("result", result))
+        self.check_matches()
 
     def fail(self, entry, error):
         self._end(entry, Ending("error", error))
         if not entry.doom:
-            self.abort(error)
+            self._report(error)
 
     def requeue(self, entry):
-        entry.inflight = False
         if entry.doom:
             self._end(entry, entry.doom)
+        entry.inflight = False
+        self.check_matches()
 
     def refund(self, entry):
         entry.attempts -= 1
@@ -114,7 +216,7 @@ class Model:
             entry.losses += 1
             if entries == [entry] and entry.losses >= self.max_attempts and not entry.doom:
                 self._end(entry, Ending("lost"))
-                self.abort(entry)
+                self._report(entry)
             else:
                 self.requeue(entry)
 
@@ -137,7 +239,8 @@ class Model:
             self.requeue(entry)
 
     def _end(self, entry, ending):
-        assert not entry.ending
+        assert not entry.ending or entry.inflight
+        ending = entry.ending or ending
         entry.inflight, entry.ending = False, ending
         if ending.kind != "result":
             for heir in self.entries:
@@ -150,15 +253,18 @@ def _bequest(entry):
     kind, detail = entry.ending
     if kind in ("cancelled", "input"):
         return entry.ending
-    return Ending("input", entry if kind == "lost" else detail)
+    return Ending("input", detail if kind == "error" else entry)
 
 
-def _fuses(call, share):
+def _fuses(call, share, has):
     first = call[0]
     return (
         first.kin is not None
         and first.seconds is not None
         and all(entry.kin == first.kin and not entry.attempts for entry in call)
+        and len({(e.priority, e.pin, e.prefer, str(e.needs)) for e in call}) == 1
+        and not any(entry.timeout for entry in call)
+        and sum(e.size for e in call + first.blobs) <= has.get("memory", math.inf)
         and len(call) <= share
         and len(call) * first.seconds <= CALL_SECONDS
         and sum(entry.size for entry in call) <= CALL_BYTES

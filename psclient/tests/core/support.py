@@ -29,7 +29,7 @@ class RecordingManager:
     def __init__(self):
         self.cancels = 0
 
-    def start_cancel(self):
+    def start_cancel(self, worker=None):
         self.cancels += 1
 
 

@@ -5,6 +5,7 @@ There is one thread, so an operation that would block is done on the `Schedule` 
 """
 
 import contextlib
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,8 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from psclient.core.closure import Closure, Meter
-from psclient.core.errors import InputError, WorkerLostError
+from psclient.core.errors import InputError, NoMatchingWorkerError, WorkerLostError
 from psclient.core.fusion import CALL_BYTES, CALL_SECONDS
+from psclient.core.holdings import Blob
+from psclient.core.placement import Amounts, Placement
 from psclient.core.report import Report
 from psclient.tests.core.model import Entry, Model
 from psclient.tests.core.support import (
@@ -31,6 +34,13 @@ FUNCTIONS = st.sampled_from(
 SIZES = st.sampled_from([0, 1, CALL_BYTES // 2, CALL_BYTES + 1])
 WORKERS = st.integers(0, 2)
 PICKS = st.integers(0, 30)
+PRIORITIES = st.integers(-1, 1)
+AMOUNTS = st.sampled_from([{}, {"gpu": 1}, {"memory": 100}, {"gpu": 2, "memory": 2 * CALL_BYTES}])
+OPTIONS = st.fixed_dictionaries(
+    {},
+    optional={"priority": PRIORITIES, "pin": WORKERS, "prefer": WORKERS, "needs": AMOUNTS},
+) | st.sampled_from([{}, {"timeout": 1}])
+ERRORS = Boom, InputError, WorkerLostError, NoMatchingWorkerError, TimeoutError
 
 while_open = precondition(lambda self: not self.model.closed)
 with_calls = precondition(lambda self: self.calls)
@@ -46,56 +56,123 @@ def real(error):
 
 
 class QueueMachine(RuleBasedStateMachine):
-    @initialize(max_attempts=st.integers(1, 3), backlog=st.integers(0, 8))
-    def begin(self, max_attempts, backlog):
+    @initialize(max_attempts=st.integers(1, 3), backlog=st.integers(0, 8), tolerant=st.booleans())
+    def begin(self, max_attempts, backlog, tolerant):
+        self.blobs = [Blob(size) for size in (30, 40, 50)]
         self.manager = RecordingManager()
-        self.queue = make_queue(self.manager, max_attempts=max_attempts)
+        self.queue = make_queue(
+            self.manager, max_attempts=max_attempts, tolerate=lambda error: tolerant
+        )
         self.schedule = schedule_of(self.queue)
-        self.model = Model(max_attempts)
+        self.model = Model(max_attempts, tolerant)
         self.calls = []
         self.holds = []
         self.joins = []
         self.raised = []
         self.attach(0)
-        self.put(("quick", 1e-6), 0, backlog)
+        self.put(("quick", 1e-6), 0, backlog, {})
 
     # Scheduling.
 
     @while_open
-    @rule(function=FUNCTIONS, size=SIZES, count=st.integers(1, 5))
-    def put(self, function, size, count):
+    @rule(function=FUNCTIONS, size=SIZES, count=st.integers(1, 5), options=OPTIONS)
+    def put(self, function, size, count, options):
         for _ in range(count):
-            self._put(function, size, [])
+            self._put(function, size, [], **options)
+
+    @while_open
+    @rule(picks=st.sets(st.integers(0, 2), min_size=1), count=st.integers(1, 3), options=OPTIONS)
+    def put_with_blobs(self, picks, count, options):
+        blobs = [self.blobs[number] for number in sorted(picks)]
+        for _ in range(count):
+            self._put((tuple(blobs), 1e-6), 5, [], blobs=blobs, **options)
 
     @precondition(lambda self: self.model.entries and not self.model.closed)
-    @rule(function=FUNCTIONS, picks=st.lists(PICKS, min_size=1, max_size=3))
-    def put_with_inputs(self, function, picks):
-        self._put(function, 0, [pick(self.model.entries, number) for number in picks])
+    @rule(function=FUNCTIONS, picks=st.lists(PICKS, min_size=1, max_size=3), options=OPTIONS)
+    def put_with_inputs(self, function, picks, options):
+        self._put(function, 0, [pick(self.model.entries, number) for number in picks], **options)
 
-    def _put(self, function, size, inputs):
+    def _put(self, function, size, inputs, **options):
         kin, seconds = function
         closure = Closure(None, [each.closure for each in inputs], Meter(seconds), kin, size)
-        entry = Entry(closure, inputs, kin, seconds, size)
+        entry = Entry(closure, inputs, kin, seconds, size, **options)
+        closure.blobs, closure.priority, closure.timeout = (
+            entry.blobs,
+            entry.priority,
+            entry.timeout,
+        )
+        closure.placement = Placement(entry.pin, entry.prefer, Amounts.of(entry.needs))
         closure.listen(lambda: setattr(entry, "settlings", entry.settlings + 1))
         pending = self.model.pending
+        if not pending and self.model.is_hopeless(entry):
+            with pytest.raises(NoMatchingWorkerError):
+                self.queue.put(closure)
+            return
         self.model.put(entry)
         if not pending:
             self.queue.put(closure)
+            assert entry not in self.model.ready or closure.home in self.model.homes_for(entry)
         elif self.model.inflight:
             self.schedule.add(closure)
         else:
             self._expect_pending(lambda: self.queue.put(closure))
 
+    @precondition(lambda self: self.model.entries)
+    @rule(which=PICKS, priority=PRIORITIES)
+    def set_priority(self, which, priority):
+        entry = pick(self.model.entries, which)
+        self.queue.set_priority(entry.closure, priority)
+        if entry in self.model.queued:
+            entry.priority = priority
+
+    # The cluster.
+
+    @rule(worker=WORKERS, has=AMOUNTS)
+    def declare(self, worker, has):
+        self.queue.declare(worker, Amounts.of(has))
+        self.model.declare(worker, has)
+        self.model.check_matches()
+
+    @rule(worker=WORKERS)
+    def retire(self, worker):
+        self.queue.retire(worker, "It has gone.")
+        self.model.workers.discard(worker)
+        self.model.members.pop(worker, None)
+        self.model.check_matches()
+
+    @rule(which=st.integers(0, 2), worker=WORKERS)
+    def store(self, which, worker):
+        if worker not in self.model.members:
+            with pytest.raises(NoMatchingWorkerError):
+                self.queue.store([self.blobs[which]], worker)
+        else:
+            self.queue.store([self.blobs[which]], worker)
+            self.model.store([self.blobs[which]], worker)
+            self.model.woken.add(worker)
+
+    @rule(which=st.none() | st.integers(0, 2), ticks=st.integers(1, 4))
+    def drop_and_tick(self, which, ticks):
+        if which is not None:
+            self.queue.dropped.append(blob := self.blobs[which])
+            for worker in self.model.workers:
+                if blob in self.model.held[worker]:
+                    self.model.held[worker].remove(blob)
+                    self.model.woken.add(worker)
+        for _ in range(ticks):
+            self.queue.tick()
+        self.model.ticks += ticks
+
     # Dispatch.
 
+    @precondition(lambda self: not any(self.model.members.values()))  # it is no kind of worker
     @rule()
     def get(self):
         closure = self.queue.get(0)
-        self._dispatched([closure] if closure else [], self.model.take(None))
+        self._dispatched([closure] if closure else [], None)
 
     @rule(worker=WORKERS)
     def get_call(self, worker):
-        self._dispatched(self.queue.get_call(worker, 0), self.model.take(worker))
+        self._dispatched(self.queue.get_call(worker, 0), worker)
 
     @precondition(lambda self: self.model.workers and self.model.queued)
     @rule()
@@ -103,7 +180,8 @@ class QueueMachine(RuleBasedStateMachine):
         for worker in sorted(self.model.workers):
             self.get_call(worker)
 
-    def _dispatched(self, closures, entries):
+    def _dispatched(self, closures, worker):
+        entries = self.model.take(worker, closures[0].home if closures else None)
         assert closures == [entry.closure for entry in entries]
         if entries:
             self.calls.append(entries)
@@ -111,7 +189,8 @@ class QueueMachine(RuleBasedStateMachine):
     @rule(worker=WORKERS)
     def attach(self, worker):
         self.queue.attach(worker)
-        self.model.workers.add(worker)
+        self.model.attach(worker)
+        self.model.check_matches()
 
     @rule(worker=WORKERS, for_good=st.booleans())
     def dismiss(self, worker, for_good):
@@ -149,6 +228,7 @@ class QueueMachine(RuleBasedStateMachine):
         self.queue.report([entry.closure for entry in call], report)
         if self.model.closed:
             return  # too late to change anything
+        self.model.reserved[call[0].worker] = 0
         for entry, result in zip(call, report.results, strict=False):
             self.model.finish(entry, result)
         rest = call[done:]
@@ -179,6 +259,24 @@ class QueueMachine(RuleBasedStateMachine):
             self.queue.cancel_all()
         self.model.cancel_all()
 
+    @precondition(lambda self: self.model.entries)
+    @rule(which=PICKS)
+    def cancel_one(self, which):
+        entry = pick(self.model.entries, which)
+        decisive = not entry.ending and not entry.doom
+        with mock.patch("psclient.core.queue._VERDICT_SECONDS", 0):
+            assert self.queue.cancel_one(entry.closure) == decisive
+        if decisive:
+            self.model.cancel(entry)
+
+    @with_calls
+    @rule(which=PICKS, stale=st.booleans())
+    def expire(self, which, stale):
+        entry = pick(self.calls, which)[0]
+        self.queue.expire(entry.closure, entry.attempts - stale)
+        if entry.inflight and not entry.doom and not stale:
+            self.model.expire(entry)
+
     @precondition(lambda self: self.model.pending)
     @rule(kind=st.sampled_from([Boom, InputError, WorkerLostError]))
     def forgive(self, kind):
@@ -206,7 +304,7 @@ class QueueMachine(RuleBasedStateMachine):
             self._expect_pending(self.queue.done)
 
     def _expect_pending(self, operation):
-        with pytest.raises((Boom, InputError, WorkerLostError)) as caught:
+        with pytest.raises(ERRORS) as caught:
             operation()
         assert caught.value is real(self.model.pending)
         assert caught.value not in self.raised
@@ -272,7 +370,18 @@ class QueueMachine(RuleBasedStateMachine):
         assert self.manager.cancels == model.cancels
         assert (error.error if error else None) is real(model.pending)
         for join, entries in self.joins:
-            assert join.remaining == sum(not entry.ending for entry in entries)
+            assert join.remaining == sum(entry in model.unsettled for entry in entries)
+
+    @invariant()
+    def workers_agree(self):
+        model = self.model
+        for worker in model.workers:
+            assert self.queue.held_by(worker) == set(model.held[worker])
+            held = sum(blob.size for blob in model.held[worker])
+            assert model.closed or self.queue.memory_used(worker) == held + model.reserved[worker]
+        for entry in model.ready:
+            home = entry.closure.home
+            assert home is None or (home in model.workers and entry.fits(model.members[home]))
 
     @invariant()
     def closures_agree(self):
@@ -298,12 +407,17 @@ def assert_ended(closure, kind, detail):
         elif kind == "input":
             assert isinstance(error, InputError) and error.__cause__ is real(detail)
         else:
-            assert isinstance(error, WorkerLostError)
+            kinds = {
+                "lost": WorkerLostError,
+                "late": TimeoutError,
+                "unmatched": NoMatchingWorkerError,
+            }
+            assert isinstance(error, kinds[kind])
 
 
 TestQueueMachine = QueueMachine.TestCase
 TestQueueMachine.settings = settings(
-    max_examples=200,
+    max_examples=300,
     stateful_step_count=50,
     derandomize=True,
     database=None,

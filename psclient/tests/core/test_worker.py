@@ -66,9 +66,9 @@ def test_an_error_stops_another_workers_call_with_no_help_from_the_user(crew):
 
 def test_a_cancellation_between_dispatch_and_the_scope_is_not_lost():
     class LateManager(CancellationManager):
-        def scope(self, worker):
+        def scope(self, *args):
             crew.queue.abort(error)
-            return super().scope(worker)
+            return super().scope(*args)
 
     error = Boom()
     with Crew(LateManager()) as crew:

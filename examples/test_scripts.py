@@ -1,4 +1,4 @@
-"""The demo, run as a user runs it."""
+"""The examples, run as a user runs them."""
 
 import re
 import subprocess
@@ -28,3 +28,11 @@ def test_the_keras_version_reaches_its_target_and_saves_its_model(tmp_path):
 def test_a_file_that_cannot_be_read_gives_a_message(tmp_path):
     run = demo("--ratings", tmp_path / "absent.csv")
     assert run.returncode == 1 and "absent.csv" in run.stderr and "Traceback" not in run.stderr
+
+
+def test_the_sweep_cancels_its_losers():
+    run = demo(script="sweep.py")
+    assert run.returncode == 0, run.stderr
+    cancelled = re.findall(r"Rate (\S+) has .*: (\d+) steps cancelled", run.stdout)
+    assert [rate for rate, _ in cancelled] == ["10", "0.0001", "0.001"]
+    assert int(cancelled[0][1]) > 0 and "Rate 0.01 wins" in run.stdout

@@ -1,0 +1,103 @@
+"""Cancelling one closure, and the queue's cost at scale with simulated workers."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+
+from benchmarks import silence
+from benchmarks.harness import Contender, Rig, Row, interleave
+from psclient.core.cancellation import CancellationManager
+from psclient.core.closure import Closure
+from psclient.core.placement import Amounts, Placement
+from psclient.core.queue import CoordinatedClosureQueue
+from psclient.core.report import Report
+
+_TRIALS = 40
+_TURNS = 30_000
+
+
+def cancel_milliseconds(rig: Rig) -> float:
+    """From `cancel` on an endless loop of ps writes, until `join` says that it has stopped."""
+    value = silence.start_spinning(rig.coordinator)
+    began = time.perf_counter()
+    value.cancel()
+    rig.coordinator.join()
+    return 1000 * (time.perf_counter() - began)
+
+
+class Simulation:
+    """A queue that stays at one length, as each closure that finishes is replaced.
+
+    A quarter each are pinned, prefer a worker, need a GPU, and ask nothing. They have five
+    priorities, and none is fused. One thread takes the workers' turns in rotation.
+    """
+
+    def __init__(self, workers: int, queued: int) -> None:
+        self._queue = CoordinatedClosureQueue(CancellationManager(), max_queued=2 * queued)
+        self._workers, self._count = workers, 0
+        for worker in range(workers):
+            self._queue.declare(worker, Amounts.of({"gpu": worker % 2}))
+            self._queue.attach(worker)
+        self._gpu = Placement(needs=Amounts.of({"gpu": 1}))
+        for _ in range(queued):
+            self._put()
+
+    def _put(self) -> None:
+        number = self._count = self._count + 1
+        worker = number // 4 % self._workers
+        placement = Placement(worker), Placement(prefer=worker), self._gpu, Placement()
+        self._queue.put(Closure(priority=number % 5, placement=placement[number % 4]))
+
+    def microseconds(self) -> float:
+        queue, began = self._queue, time.perf_counter()
+        for turn in range(_TURNS):
+            queue.report(queue.get_call(turn % self._workers, 0), Report([None]))
+            self._put()
+        return 1e6 * (time.perf_counter() - began) / _TURNS
+
+
+def waking_microseconds(workers: int) -> float:
+    """With a sleeping thread for each worker: a pinned closure, from `put` to its result."""
+    queue = CoordinatedClosureQueue(CancellationManager())
+
+    def serve(worker: int) -> None:
+        while call := queue.get_call(worker):
+            queue.report(call, Report([None]))
+
+    def visit(turns: int) -> float:
+        began = time.perf_counter()
+        for turn in range(turns):
+            queue.put(closure := Closure(placement=Placement(turn % workers)))
+            closure.wait()
+        return 1e6 * (time.perf_counter() - began) / turns
+
+    threads = [threading.Thread(target=serve, args=(worker,)) for worker in range(workers)]
+    for worker, thread in enumerate(threads):
+        queue.attach(worker)
+        thread.start()
+    visit(workers)
+    cost = visit(3000)
+    queue.close()
+    for thread in threads:
+        thread.join()
+    return cost
+
+
+def run(only: str) -> Iterator[Row]:
+    if only in "cancel":
+        with Contender("psclient") as ours:
+            times = [ours(cancel_milliseconds) for _ in range(_TRIALS + 1)][1:]
+        detail = f"worst of {_TRIALS}: {max(times):.0f} ms"
+        yield Row("cancel a running closure", statistics.median(times), "ms", detail, at_most=50)
+    if only in "scale":
+        small = interleave(Simulation(10, 10_000).microseconds)[0]  # with a small heap to collect
+        large = interleave(Simulation(1000, 1_000_000).microseconds)[0]
+        detail = f"{large:.0f} against {small:.0f} µs a closure"
+        yield Row("1,000 and 1M against 10 and 10k", large / small, "×", detail, at_most=2)
+        few, many = interleave(*(functools.partial(waking_microseconds, n) for n in (10, 1000)))
+        detail = f"{many:.0f} against {few:.0f} µs a closure"
+        yield Row("waking one of 1,000 against 10", many / few, "×", detail, at_most=2)

@@ -1,0 +1,150 @@
+"""Priorities, homes and quota, and waking the right worker for each."""
+
+import pytest
+
+from psclient.core.backlog import PATIENCE_TICKS
+from psclient.core.errors import NoMatchingWorkerError
+from psclient.core.holdings import Blob
+from psclient.core.placement import Amounts, Placement
+from psclient.core.report import Report
+from psclient.tests.core.support import (
+    PATIENCE,
+    Background,
+    Boom,
+    CallingRunner,
+    Crew,
+    SteppedRunner,
+    assert_usable,
+    eager_switching,
+    is_cancelled,
+    make_queue,
+    put,
+    put_kin,
+    schedule_of,
+)
+
+GPU = Placement(needs=Amounts.of({"gpu": 1}))
+
+
+@pytest.fixture
+def queue():
+    queue = make_queue()
+    for worker, has in enumerate([{"memory": 100}, {"gpu": 1}, {"memory": 100}]):
+        queue.declare(worker, Amounts.of(has))
+        queue.attach(worker)
+    return queue
+
+
+@pytest.mark.parametrize(
+    ("placement", "message"),
+    [
+        (Placement(needs=Amounts.of({"gpu": 2})), 'No worker has the "gpu" .* needs gpu=2'),
+        (Placement(0, needs=GPU.needs), 'Worker 0 lacks the "gpu"'),
+        (Placement(7), "worker 7, which is not a member"),
+    ],
+)
+def test_a_demand_that_cannot_be_met_says_what_each_worker_has(queue, placement, message):
+    has = r"Workers \[0, 2\] have memory=100. Worker 1 has gpu=1."
+    with pytest.raises(NoMatchingWorkerError, match=f"{message}.*{has}"):
+        put(queue, placement=placement)
+    assert_usable(queue)
+
+
+@pytest.mark.parametrize("placement", [GPU, Placement(1), Placement(prefer=1)])
+def test_the_one_sleeper_that_can_run_a_closure_is_woken(queue, placement):
+    sleepers = [Background(queue.get_call, worker).blocked() for worker in range(3)]
+    closure = put(queue, placement=placement)
+    assert sleepers[1].result() == [closure]
+    queue.close(0)
+    assert sleepers[0].result() == sleepers[2].result() == []
+
+
+def test_a_preference_lapses_when_its_worker_stays_behind(queue):
+    closure = put(queue, placement=Placement(prefer=0))
+    idle = Background(queue.get_call, 2)
+    for _ in range(PATIENCE_TICKS):
+        idle.blocked()
+        queue.tick()
+    assert idle.result() == [closure]
+
+
+def test_a_pinned_closure_waits_for_a_lost_worker_until_that_is_given_up(queue):
+    closure = put(queue, placement=Placement(0))
+    queue.detach(0)
+    assert queue.get_call(1, 0) == [] and not closure.settled
+    queue.retire(0, "It never came back.")
+    with pytest.raises(NoMatchingWorkerError, match="It never came back"):
+        queue.wait(0)
+
+
+def test_copies_are_evicted_for_a_closure_and_the_oldest_go_first(queue):
+    old, used, new = Blob(30), Blob(30), Blob(30)
+    for blob in used, old, new:
+        queue.store([blob], 0)
+    assert queue.get_call(0, 0) == []  # woken, to fetch them
+    closure = put(queue, blobs=[used], size=40)
+    assert queue.get_call(0, 0) == [closure]
+    assert (queue.held_by(0), queue.memory_used(0)) == ({used, new}, 100)
+    queue.mark_finished(closure)
+    assert queue.memory_used(0) == 60
+
+
+def test_cancelled_closures_do_not_pile_up_behind_one_that_waits(queue):
+    line = put(queue).line
+    for _ in range(1000):
+        assert queue.cancel_one(put(queue))
+    assert len(line._heap) <= 2
+
+
+def test_cancelling_a_member_spares_its_neighbours():
+    with Crew() as crew:
+        closures, runner = put_kin(crew.queue, 3), SteppedRunner()
+        crew.hire(runner)
+        attempt = runner.next_attempt()
+        assert crew.queue.cancel_one(closures[1])
+        assert [*map(attempt.scope.spares, range(3))] == [True, False, True]
+        assert is_cancelled(closures[1]) and not closures[2].settled
+
+
+def test_one_that_finishes_while_it_is_being_cancelled_keeps_its_result(queue, monkeypatch):
+    monkeypatch.setattr("psclient.core.queue._VERDICT_SECONDS", PATIENCE)
+    closure = put(queue)
+    queue.get_call(0)
+    cancelling = Background(queue.cancel_one, closure).blocked()
+    queue.report([closure], Report(["result"]))
+    assert cancelling.result() is False and closure.get() == "result"
+
+
+@pytest.mark.parametrize("broken", ["add", "take", "finish"])
+def test_a_fault_in_scheduling_strands_nothing(monkeypatch, broken):
+    def fail(*args):
+        raise Boom
+
+    with Crew() as crew:
+        schedule = schedule_of(crew.queue)
+        source = put(crew.queue, lambda: 1)
+        closures = [source, put(crew.queue, lambda: 2, inputs=[source])]
+        with monkeypatch.context() as patch:
+            patch.setattr(schedule if broken == "finish" else schedule.backlog, broken, fail)
+            crew.hire(CallingRunner())
+            with pytest.raises(Boom):
+                crew.queue.wait(PATIENCE)
+        assert all(closure.settled for closure in closures)
+        assert put(crew.queue, lambda: 3).get(PATIENCE) == 3
+
+
+def test_no_wake_up_is_lost_among_many_kinds_of_closure():
+    placements = [Placement(), GPU, *map(Placement, range(4)), Placement(prefer=2)]
+    with eager_switching(), Crew() as crew:
+        for worker in range(4):
+            crew.queue.declare(worker, Amounts.of({"gpu": worker % 2}))
+            crew.hire(CallingRunner())
+        for turn in range(300):
+            with crew.queue.hold(crew.queue.finished + turn % 3) as hold:
+                chosen = placements[turn % 7 :][:3]
+                closures = [put(crew.queue, int, placement=each) for each in chosen]
+                crew.queue.move(hold, hold.limit + 1)
+            crew.queue.wait(PATIENCE)
+            for closure, (pin, prefer, needs) in zip(closures, chosen, strict=True):
+                assert closure.worker in ((1, 3) if needs.items else range(4))
+                assert pin in (None, closure.worker) and prefer in (None, closure.worker)

@@ -1,0 +1,58 @@
+"""Checking the numbers that users give: counts, seconds, sizes and resources."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*", re.IGNORECASE)
+
+
+def is_number(value: object, kind: type = numbers.Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and not math.isnan(value)  # type: ignore[arg-type]
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if not is_number(value, numbers.Integral) or value < least:
+        bound = "above 0" if least == 1 else f"of at least {least}"
+        raise ValueError(f"{name} must be a whole number {bound}, not {value!r}.")
+    return int(value)
+
+
+def check_seconds(name: str, value: Any) -> float:
+    if not is_number(value) or value <= 0:
+        raise ValueError(f"{name} must be a number above 0, not {value!r}.")
+    return value
+
+
+def parse_bytes(name: str, size: Any, unit: int = 1) -> int:
+    """Reads "16 GiB" or "500MB". A plain number counts `unit` bytes each."""
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, binary = match.groups()
+        power = " kmgt".index(prefix.lower()) if prefix else 0
+        return round(float(number) * (1024 if binary else 1000) ** power)
+    if not is_number(size) or not 0 <= size < math.inf:
+        raise ValueError(
+            f"{name} must be a number of {'bytes' if unit == 1 else 'MiB'}, or a size such as "
+            f'"16 GiB", not {size!r}.'
+        )
+    return round(size * unit)
+
+
+def parse_resources(resources: Any) -> dict[str, float]:
+    """Names lose their letter case, and memory becomes bytes."""
+    if resources is None:
+        return {}
+    if not isinstance(resources, Mapping) or not all(isinstance(n, str) for n in resources):
+        raise ValueError(f'resources must be a dict such as {{"gpu": 1}}, not {resources!r}.')
+    parsed = {}
+    for name, amount in resources.items():
+        if name.lower() == "memory":
+            amount = parse_bytes("memory", amount)
+        if not is_number(amount) or amount < 0:
+            raise ValueError(f"The resource {name!r} needs a number of at least 0, not {amount!r}.")
+        parsed[name.lower()] = amount
+    return parsed
