@@ -1,6 +1,7 @@
 # Each target installs what it needs into .venv.
 #
-#   make test                   run every test
+#   make test                   run every test that needs no Ray, Java or PyTorch
+#   make test-engines           run the engine tests on a real Ray and a real YARN, and PyTorch
 #   make lint                   ruff, mypy and import-linter
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
 #   make bench [ONLY=names]     compare with the stock coordinator
@@ -14,18 +15,27 @@ BIN := .venv/bin
 
 BAZEL_VERSION := 7.7.1
 BAZEL_PREFIX := .tools/bazel-$(BAZEL_VERSION)
+TORCH_PREFIX := .tools/torch
 BAZEL_TARGETS ?= //:core_tests //:runtime/test_calls
 
 # The path reaches the recipe through the environment, so neither make nor the shell interprets it.
 override RATINGS := $(value RATINGS)
 export RATINGS
 
-.PHONY: test lint demo bench chaos test-bazel test-install clean
+.PHONY: test test-engines lint demo bench chaos test-bazel test-install clean
 # Targets share one environment, and the tests are sensitive to load.
 .NOTPARALLEL:
 
 test: .venv/.dev-installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+ENGINE_TESTS = $(BIN)/python -m pytest psclient/tests/engines
+
+test-engines: .venv/.engines-installed $(TORCH_PREFIX)/.installed
+	tools/yarn/install.sh
+	PSCLIENT_TEST_TORCH=$(TORCH_PREFIX)/bin/python tools/isolated.sh $(ENGINE_TESTS) -k pytorch
+	PSCLIENT_TEST_ENGINE=ray tools/isolated.sh tools/with_ray.sh $(ENGINE_TESTS)
+	PSCLIENT_TEST_ENGINE=yarn tools/isolated.sh tools/yarn/with_yarn.sh $(ENGINE_TESTS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -71,6 +81,17 @@ $(BIN)/pip:
 .venv/.dev-installed: setup.cfg | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/.demo-installed
+
+.venv/.engines-installed: .venv/.dev-installed
+	$(BIN)/python -m pip install --quiet --editable '.[ray,yarn]'
+	@touch $@
+
+# conda-forge's build for CPUs is far smaller than the one on PyPI, which brings CUDA.
+$(TORCH_PREFIX)/.installed:
+	rm -rf $(TORCH_PREFIX)
+	micromamba create --yes --quiet --prefix "$$PWD/$(TORCH_PREFIX)" \
+		--override-channels --channel conda-forge python=3.11 'pytorch=*=cpu_generic*'
+	@touch $@
 
 $(BAZEL_PREFIX)/.installed:
 	@command -v micromamba >/dev/null || { \

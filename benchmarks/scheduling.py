@@ -53,11 +53,12 @@ class Simulation:
         self._queue.put(Closure(priority=number % 5, placement=placement[number % 4]))
 
     def microseconds(self) -> float:
-        queue, began = self._queue, time.perf_counter()
+        queue, before, began = self._queue, self._count, time.perf_counter()
         for turn in range(_TURNS):
-            queue.report(queue.get_call(turn % self._workers, 0), Report([None]))
-            self._put()
-        return 1e6 * (time.perf_counter() - began) / _TURNS
+            if call := queue.get_call(turn % self._workers, 0):
+                queue.report(call, Report([None]))
+                self._put()
+        return 1e6 * (time.perf_counter() - began) / (self._count - before)
 
 
 def waking_microseconds(workers: int) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import os
 import sys
@@ -98,26 +99,36 @@ def show_a_bad_step(client: psclient.Client, model: Recommender, train: Ratings)
     print(f"{finished} steps had finished, and it cancelled {cancelled}. Training carries on.")
 
 
+def train_and_score(client: psclient.Client, train: Ratings, test: Ratings) -> float:
+    with client.strategy.scope():
+        model = Recommender(train)
+    batches = sharded(train, shuffle=True)
+    for epoch in range(EPOCHS):
+        client.run_epoch(model.train, batches, progress=True)
+        if epoch == 1:
+            show_a_bad_step(client, model, train)
+    return model.rmse(client.run_epoch(model.evaluate, sharded(test)), test)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ratings", help="a CSV file of user, movie and rating")
+    parser.add_argument("--on", choices=["local", "ray", "yarn"], help="run it as a job there")
+    options = parser.parse_args()
     try:
-        train, test = load_ratings(parser.parse_args().ratings).split(held_out=0.1)
+        train, test = load_ratings(options.ratings).split(held_out=0.1)
     except RatingsError as error:
         sys.exit(str(error))
     began = time.monotonic()
 
-    with psclient.LocalCluster(workers=2, ps=1) as cluster, psclient.Client(cluster) as client:
-        with client.strategy.scope():
-            model = Recommender(train)
-        batches = sharded(train, shuffle=True)
-        for epoch in range(EPOCHS):
-            client.run_epoch(model.train, batches, progress=True)
-            if epoch == 1:
-                show_a_bad_step(client, model, train)
-        rmse = model.rmse(client.run_epoch(model.evaluate, sharded(test)), test)
+    if options.on:
+        job = functools.partial(train_and_score, train=train, test=test)
+        rmse = psclient.run(job, {"worker": 2, "ps": 1}, on=options.on, modules=["ratings"])
+    else:
+        with psclient.LocalCluster(workers=2, ps=1) as cluster, psclient.Client(cluster) as client:
+            rmse = train_and_score(client, train, test)
 
-    baseline = math.sqrt(((test.stars - model.mean) ** 2).mean())
+    baseline = math.sqrt(((test.stars - train.stars.mean()) ** 2).mean())
     print(f"Trained on {len(train):,} ratings in {time.monotonic() - began:.0f} s.")
     print(f"Held-out RMSE: {rmse:.4f} (the global mean gives {baseline:.4f})")
 

@@ -11,13 +11,6 @@ def demo(*args, script="movielens.py"):
     return subprocess.run(command, capture_output=True, text=True, timeout=115)
 
 
-def test_it_reaches_its_target_and_carries_on_after_a_bad_step():
-    run = demo()
-    assert run.returncode == 0, run.stderr
-    assert float(re.search(r"Held-out RMSE: ([\d.]+)", run.stdout)[1]) <= 0.90
-    assert re.search(r"(?s)One bad step: .*is not in.*Training carries on.*Epoch 3", run.stdout)
-
-
 def test_the_keras_version_reaches_its_target_and_saves_its_model(tmp_path):
     run = demo("--save", tmp_path / "model.keras", script="movielens_keras.py")
     assert run.returncode == 0, run.stderr

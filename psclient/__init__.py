@@ -12,12 +12,19 @@ if TYPE_CHECKING:
     from psclient.client import Client as Client
     from psclient.client import ParameterServerClient as ParameterServerClient
     from psclient.clusters.local import LocalCluster as LocalCluster
+    from psclient.clusters.ray import RayCluster as RayCluster
+    from psclient.clusters.server import serve as serve
+    from psclient.clusters.tasks import TaskSpec as TaskSpec
+    from psclient.clusters.yarn import YarnCluster as YarnCluster
     from psclient.errors import ClusterUnavailableError as ClusterUnavailableError
     from psclient.errors import FunctionRetryableError as FunctionRetryableError
     from psclient.errors import InputError as InputError
     from psclient.errors import NoMatchingWorkerError as NoMatchingWorkerError
     from psclient.errors import ParameterServerFailureError as ParameterServerFailureError
     from psclient.errors import WorkerLostError as WorkerLostError
+    from psclient.job.attempt import JobEvent as JobEvent
+    from psclient.job.context import current_task as current_task
+    from psclient.job.runner import run as run
     from psclient.runtime.checkpoints import Checkpointer as Checkpointer
     from psclient.runtime.epochs.progress import EpochProgress as EpochProgress
     from psclient.runtime.epochs.sharded import ShardedDataset as ShardedDataset
@@ -37,16 +44,23 @@ _HOMES = {
     "EpochResult": "runtime.epochs.totals",
     "FunctionRetryableError": "errors",
     "InputError": "errors",
+    "JobEvent": "job.attempt",
     "LocalCluster": "clusters.local",
     "NoMatchingWorkerError": "errors",
     "ParameterServerClient": "client",
     "ParameterServerFailureError": "errors",
     "PerWorkerValues": "runtime.resources",
+    "RayCluster": "clusters.ray",
     "RemoteValue": "runtime.values",
     "ShardedDataset": "runtime.epochs.sharded",
     "Status": "runtime.status",
+    "TaskSpec": "clusters.tasks",
     "WorkerLostError": "errors",
+    "YarnCluster": "clusters.yarn",
     "as_completed": "runtime.waiting",
+    "current_task": "job.context",
+    "run": "job.runner",
+    "serve": "clusters.server",
     "wait": "runtime.waiting",
 }
 __all__ = list(_HOMES)

@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -387,6 +388,9 @@ class Client(_private.CoordinatorHooks):
         Values that have settled can still be fetched.
         """
         with Client._lifecycle:
+            failing = sys.exc_info()[0] or hasattr(sys, "last_value")  # the latter, at exit
+            if not self._closed and not failing:
+                self._members.say_farewell()
             self._closed = True
             atexit.unregister(self.close)
             self._cleanup.close()

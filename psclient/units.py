@@ -1,4 +1,4 @@
-"""Checking the numbers that users give: counts, seconds, sizes and resources."""
+"""Checking plain arguments: counts, seconds, sizes, resources and environment variables."""
 
 from __future__ import annotations
 
@@ -56,3 +56,12 @@ def parse_resources(resources: Any) -> dict[str, float]:
             raise ValueError(f"The resource {name!r} needs a number of at least 0, not {amount!r}.")
         parsed[name.lower()] = amount
     return parsed
+
+
+def check_env(env: Any) -> dict[str, str]:
+    if not isinstance(env or {}, Mapping):
+        raise ValueError(f"env must be a dict of environment variables, not {env!r}.")
+    for name, value in (env or {}).items():
+        if not isinstance(name, str) or not name or "=" in name or value is None:
+            raise ValueError(f"env cannot set {name!r} to {value!r}.")
+    return {name: str(value) for name, value in (env or {}).items()}

@@ -24,17 +24,13 @@ class Cluster(abc.ABC):
         """The address of each task, as `{job: {index: "host:port"}}`."""
 
     @abc.abstractmethod
-    def scale(self, workers: int) -> None:
-        """Starts or stops workers until there are `workers`. A client drains them first."""
-
-    @abc.abstractmethod
     def close(self) -> None:
         """Ends every task. It may be called again."""
 
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
         self.close()
 
     @abc.abstractmethod

@@ -1,143 +1,98 @@
-"""A cluster of real server processes on this machine."""
+"""Real processes on this machine."""
 
 from __future__ import annotations
 
-import atexit
-import itertools
 import os
-import socket
-import subprocess
+import shutil
 import sys
-import threading
-from multiprocessing.connection import Connection, Pipe
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from psclient.clusters.base import Cluster
-from psclient.clusters.spec import Spec, Task
-from psclient.units import check_count
+from psclient.clusters.engine import Engine, Order, Report, Setup
+from psclient.clusters.managed import ManagedCluster
+from psclient.clusters.nursery import Nursery
+from psclient.clusters.spec import Task
+from psclient.clusters.tasks import TaskSpec
 
 
-class LocalCluster(Cluster):
+class LocalCluster(ManagedCluster):
     """Worker and ps processes on this machine, reachable from loopback only. Needs Linux.
 
     The processes end when the cluster is closed or its owner exits, even by SIGKILL.
 
     Args:
-        workers: How many worker tasks to start.
+        workers: How many worker tasks to start, or a `TaskSpec`.
         ps: How many parameter servers to start.
         restart: Whether a task that dies is started again, as a cluster manager would do.
     """
 
-    def __init__(self, workers: int = 2, ps: int = 1, *, restart: bool = True) -> None:
-        super().__init__()
-        check_count("workers", workers, least=1)
-        check_count("ps", ps, least=1)
-        if sys.platform != "linux":
-            raise RuntimeError("LocalCluster needs Linux to keep its servers off the network.")
-        self._owner = os.getpid()
-        self._closed = False
-        self._talking = threading.RLock()
-        self._scaling = threading.Lock()
-        self._leaving: set[Task] = set()
-        self._tickets = itertools.count()
-        self._line, far_end = Pipe()
-        with far_end:
-            self._nursery = _start_nursery(far_end, restart)
-        atexit.register(self.close)
-        try:
-            for job, count in (("worker", workers), ("ps", ps)):
-                for index in range(count):
-                    self._ask("start", Task(job, index))
-        except BaseException:
-            self.close()
-            raise
-
-    @property
-    def spec(self) -> Spec:
-        """The address of each task, as `{job: {index: "host:port"}}`."""
-        spec: Spec = {"worker": {}, "ps": {}}
-        with self._talking:
-            for task, address in sorted(self._ask("addresses").items()):
-                if task not in self._leaving:
-                    spec[task.job][task.index] = address
-        return spec
+    def __init__(
+        self, workers: TaskSpec | int = 2, ps: TaskSpec | int = 1, *, restart: bool = True
+    ) -> None:
+        super().__init__("local", workers, ps, restart=restart)
 
     def pid(self, job: str, index: int) -> int:
         """The current process id of a task, such as `pid("worker", 0)`."""
         if index not in self.spec.get(job, ()):
             raise ValueError(f"This cluster has no {Task(job, index)}. It has {self.spec}.")
-        return self._ask("pid", Task(job, index))
-
-    def scale(self, workers: int) -> None:
-        """Starts or stops workers until those numbered below `workers` are running, and no others.
-
-        A connected client admits the new ones, and drains the others, before this returns.
-        """
-        check_count("workers", workers, least=0)
-        with self._scaling:
-            for index in range(workers):
-                self._ask("start", Task("worker", index))
-            try:
-                self._leaving = {Task("worker", i) for i in self.spec["worker"] if i >= workers}
-                self._announce(self.spec)
-                for task in self._leaving:
-                    self._ask("stop", task)
-            finally:
-                with self._talking:
-                    self._leaving = set()
-
-    def close(self) -> None:
-        """Closes its client, and returns when every process is gone. It may be called again."""
-        if self._closed or os.getpid() != self._owner:  # a fork of the owner may be exiting
-            return
-        try:
-            self._announce({})
-        finally:
-            self._end_nursery()
-
-    def _replace(self, task: Task) -> None:
-        self._ask("replace", task)
-
-    def _end_nursery(self) -> None:
-        with self._talking:
-            if not self._closed:
-                self._closed = True
-                atexit.unregister(self.close)
-                # Unlike closing, this reaches the nursery even if a fork shares the line.
-                with self._line, socket.socket(fileno=os.dup(self._line.fileno())) as line:
-                    line.shutdown(socket.SHUT_RDWR)
-            self._nursery.wait()
-
-    def _ask(self, command: str, *args: object) -> Any:
-        with self._talking:
-            if self._closed:
-                raise RuntimeError("This LocalCluster is closed.")
-            ticket, answered = next(self._tickets), None
-            try:
-                self._line.send((ticket, command, *args))
-                while answered != ticket:  # Ctrl-C may have left an earlier answer unread
-                    answered, reply = self._line.recv()
-            except (EOFError, ConnectionError):
-                raise RuntimeError(
-                    "The LocalCluster's parent process has died. Its output above may say why."
-                ) from None
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+        berth = self._fleet.berths[Task(job, index)]
+        while not ((pid := berth.pid) and os.path.exists(f"/proc/{pid}")):
+            self._check_open()
+            if berth.stillborn or (berth.ending and not berth.relaunch_at and not berth.replaced):
+                raise RuntimeError(f"{berth.task} has died, and has not been restarted.")
+            time.sleep(0.005)
+        return pid
 
 
-def _start_nursery(line: Connection, restart: bool) -> subprocess.Popen[bytes]:
-    environment = {
-        "TF_CPP_MIN_LOG_LEVEL": "3",  # a closure's error reaches the client; once is enough
-        "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # workers here share this machine's GPUs
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    arguments = line.fileno(), os.getpid(), int(restart)
-    return subprocess.Popen(
-        [sys.executable, "-m", "psclient.clusters.nursery", *map(str, arguments)],
-        pass_fds=[line.fileno()],
-        stdin=subprocess.DEVNULL,
-        env=environment,
-        start_new_session=True,  # Ctrl-C is for the program, which may want to carry on
-    )
+class LocalEngine(Engine):
+    """One nursery for all tasks. Its `environment` is the path of a Python interpreter."""
+
+    def __init__(self, setup: Setup, deliver: Callable[[Report], None]) -> None:
+        super().__init__(setup, deliver)
+        if sys.platform != "linux":
+            raise RuntimeError("Local tasks need Linux to keep their servers off the network.")
+        python = setup.environment or sys.executable
+        if not isinstance(python, str | os.PathLike) or not (found := shutil.which(python)):
+            raise ValueError(f"Locally, environment must be a Python interpreter, not {python!r}.")
+        self._python = os.path.abspath(found)
+        self._nursery: Nursery | None = None
+        self._directory: Path | None = None
+
+    def open(self) -> None:
+        luggage, cwd = self.setup.luggage, None
+        path = [] if self.setup.environment else [os.path.abspath(entry) for entry in sys.path]
+        if self.setup.environment or len(luggage.paths) > 1:
+            self._directory = Path(tempfile.mkdtemp(prefix="psclient-"))
+            luggage.link_into(self._directory)
+            path.insert(0, str(self._directory))
+            if any(Path(name).absolute() != source for name, source in luggage.files.items()):
+                cwd = path[0]
+        self._nursery = Nursery(
+            self.deliver, "127.0.0.1", self.setup.preload, self.setup.env, path, cwd, self._python
+        )
+
+    def launch(self, ticket: int, order: Order) -> None:
+        self._send("launch", ticket, order)
+
+    def tell(self, ticket: int, message: Any) -> None:
+        self._send("tell", ticket, message)
+
+    def release(self, ticket: int) -> None:
+        self._send("release", ticket)
+
+    def close(self, error: BaseException | None) -> None:
+        if self._nursery:
+            self._nursery.close()
+        if directory := self._directory:
+            shutil.rmtree(directory / "__pycache__", ignore_errors=True)
+            if any(not path.is_symlink() and path.is_file() for path in directory.rglob("*")):
+                self.deliver(Report(None, "stderr", f"The tasks have left files in {directory}."))
+            else:
+                shutil.rmtree(directory)
+
+    def _send(self, *command: Any) -> None:
+        assert self._nursery
+        self._nursery.send(*command)

@@ -1,141 +1,101 @@
-"""The parent process of a `LocalCluster`'s servers.
-
-It imports TensorFlow once and forks each server, which therefore starts in milliseconds and shares
-most of its memory. It ends them all when its owner goes away, however that happens.
-"""
+"""The owner's end of a nursery: the process that forks and watches the tasks on one machine."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
-import signal
+import socket
+import subprocess
 import sys
-import traceback
-from multiprocessing.connection import Connection, Pipe
-from typing import NoReturn
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Pipe
+from typing import Any
 
-import portpicker
+from psclient.clusters.engine import Report
 
-from psclient.clusters.server import start_server
-from psclient.clusters.spec import Task
-
-_PR_SET_PDEATHSIG = 1
-_POLL_SECONDS = 0.1
-_PORT_TRIES = 3
+_CLOSING_SECONDS = 2.0
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "3",  # a closure's error reaches the client; once is enough
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # tasks on one machine may share its GPUs
+}
 
 
 class Nursery:
-    """Obeys the commands that arrive on `line`: a method's name, and its arguments."""
+    """Starts `parent.py`, and passes on what it reports. It ends with this process, if not before.
 
-    def __init__(self, line: Connection, owner: int, restart: bool) -> None:
-        self._line = line
-        self._owner = owner
-        self._restart = restart
-        self._addresses: dict[Task, str] = {}
-        self._pids: dict[Task, int] = {}  # of those that are running
+    Args:
+        host: The name by which other machines reach this one.
+        path: Where it finds modules, psclient among them.
+    """
 
-    def serve(self) -> None:
-        try:
-            # The line alone would not do: a process forked from the owner keeps it open.
-            while os.getppid() == self._owner:
-                asked = self._line.poll(_POLL_SECONDS)
-                self._tend()
-                if asked:
-                    self._answer(*self._line.recv())
-        except (EOFError, ConnectionError):
-            pass
-        finally:
-            for task in list(self._addresses):
-                self.stop(task)
+    def __init__(
+        self,
+        deliver: Callable[[Report], None],
+        host: str,
+        preload: Sequence[str],
+        env: Mapping[str, str],
+        path: Sequence[str],
+        cwd: str | None = None,
+        python: str = sys.executable,
+    ) -> None:
+        self._deliver = deliver
+        self._sending = threading.Lock()
+        self._line, far_end = Pipe()
+        env = {**_DEFAULTS, **os.environ, "TF_CONFIG": "", **env}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, env.get("PYTHONPATH")]))
+        arguments = far_end.fileno(), os.getpid(), host, *preload
+        with far_end:
+            self._process = subprocess.Popen(
+                [python, "-m", "psclient.clusters.parent", *map(str, arguments)],
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                cwd=cwd,
+                env=env,
+                start_new_session=True,  # Ctrl-C is for the program, which may want to carry on
+            )
+        self._echo = _thread(self._pass_on_output)
+        self._listener = _thread(self._pass_on_reports)
 
-    def _tend(self) -> None:
-        """Buries the servers that have died, and restarts them if that is wanted."""
-        for task, pid in list(self._pids.items()):
-            if os.waitpid(pid, os.WNOHANG)[0]:
-                del self._pids[task]
-        for task in self._addresses.keys() - self._pids if self._restart else ():
-            with contextlib.suppress(OSError, RuntimeError):  # the next round tries again
-                self.start(task)
+    def send(self, command: str, ticket: int, *args: Any) -> None:
+        """Calls a method of `Parent`, and does not wait for it."""
+        with self._sending, contextlib.suppress(OSError):  # its death is reported
+            self._line.send((command, ticket, *args))
 
-    def _answer(self, ticket: int, command: str, *args: object) -> None:
-        try:
-            reply = getattr(self, command)(*args)
-        except (OSError, RuntimeError) as error:
-            reply = error
-        self._line.send((ticket, reply))
+    def close(self) -> None:
+        """Returns when every process is gone."""
+        # Unlike closing, this reaches the nursery even if a fork of this process shares the line.
+        with socket.socket(fileno=os.dup(self._line.fileno())) as line:
+            line.shutdown(socket.SHUT_WR)
+        self._listener.join(_CLOSING_SECONDS)
+        self._process.kill()  # it may still be importing, and deaf to us. Its tasks die with it.
+        self._listener.join()
+        self._line.close()
 
-    def start(self, task: Task) -> None:
-        """Returns once the task is serving: at its old address, if it has one that is free."""
-        if task in self._pids:
-            return
-        address = self._addresses.get(task)
-        for _ in range(_PORT_TRIES):  # somebody else may take a port between picking and binding
-            problem = self._fork(task, address or f"127.0.0.1:{portpicker.pick_unused_port()}")
-            if not problem:
-                return
-            address = None
-        raise RuntimeError(f"{task} did not start: {problem}")
+    def _pass_on_output(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            for line in output:
+                self._deliver(Report(None, "stderr", line.rstrip("\n")))
 
-    def stop(self, task: Task) -> None:
-        del self._addresses[task]
-        self._kill(task)
-
-    def replace(self, task: Task) -> None:
-        if task in self._addresses:
-            self._kill(task)
-            self.start(task)
-
-    def _kill(self, task: Task) -> None:
-        if pid := self._pids.pop(task, None):
-            os.kill(pid, signal.SIGKILL)  # a server holds nothing to save, and may be frozen
-            os.waitpid(pid, 0)
-
-    def addresses(self) -> dict[Task, str]:
-        return self._addresses
-
-    def pid(self, task: Task) -> int:
-        if task not in self._pids:
-            raise RuntimeError(f"{task} has died, and has not been restarted.")
-        return self._pids[task]
-
-    def _fork(self, task: Task, address: str) -> str | None:
-        """Returns what went wrong, if anything did."""
-        ours, theirs = Pipe()
-        nursery = os.getpid()
-        pid = os.fork()
-        if pid == 0:
-            self._line.close()
-            _be_server(task, address, nursery, theirs)
-        theirs.close()
-        with ours:
-            try:
-                problem = ours.recv()
-            except EOFError:
-                problem = "its process died"
-        if problem:
-            os.waitpid(pid, 0)
-        else:
-            self._addresses[task], self._pids[task] = address, pid
-        return problem
+    def _pass_on_reports(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._deliver(self._line.recv())
+        status = self._process.wait()
+        self._echo.join(1)
+        self._deliver(Report(None, "exit", f"lost its parent process, which {ending(status)}"))
 
 
-def _be_server(task: Task, address: str, nursery: int, verdict: Connection) -> NoReturn:
-    try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() == nursery:  # else it died before the line above could take effect
-            if task.job == "ps":
-                os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-            server = start_server(task, address)
-            verdict.send(None)
-            server.join()
-    except Exception:
-        verdict.send(traceback.format_exc())
-    finally:
-        os._exit(1)
+def ending(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
-if __name__ == "__main__":
-    descriptor, owner, restart = map(int, sys.argv[1:])
-    Nursery(Connection(descriptor), owner, bool(restart)).serve()
-    os._exit(0)  # unloading TensorFlow takes most of a second, and `close` waits for it
+def _thread(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name="psclient-nursery", daemon=True)
+    thread.start()
+    return thread

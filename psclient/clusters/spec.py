@@ -34,11 +34,17 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def parse_spec(jobs: object) -> Spec:
-    """Checks a mapping from job to a list, or a mapping by index, of addresses."""
+def parse_spec(jobs: object, *, whole: bool = True) -> Spec:
+    """Checks a mapping from job to a list, or a mapping by index, of addresses.
+
+    Args:
+        whole: Whether it must be a cluster that a client can use.
+    """
     if not isinstance(jobs, Mapping):
         raise ValueError(f"A cluster spec maps job names to addresses, but this is {jobs!r}.")
     spec = {job: _parse_job(job, tasks) for job, tasks in jobs.items()}
+    if not whole:
+        return spec
     for job in ("worker", "ps"):
         if not spec.get(job):
             raise ValueError(

@@ -11,7 +11,7 @@ from psclient.core.line import Line
 from psclient.core.placement import NOTHING, Amounts, Kinds, Roster
 
 PATIENCE_TICKS = 4
-"""After a worker has been behind for so many ticks, idle ones take what merely prefers it."""
+"""After a worker has been behind for so many ticks, others may take what merely prefers it."""
 
 
 class Backlog:
@@ -40,7 +40,7 @@ class Backlog:
         self._pinned: dict[int | None, Line] = {}
         self._at_home: dict[int | None, Line] = {}  # none is empty
         self._ticks: dict[int | None, int] = {}  # for how long each of those has existed
-        self._overdue: dict[int | None, Line] = {}
+        self._overdue: dict[int | None, Line] = {}  # the most urgent first
         self._count = 0
 
     def kind_of(self, worker: int | None) -> Amounts:
@@ -69,6 +69,7 @@ class Backlog:
             self._ticks[worker] = self._ticks.get(worker, 0) + 1
             if self._ticks[worker] >= PATIENCE_TICKS:
                 self._overdue[worker] = line
+        self._overdue = dict(sorted(self._overdue.items(), key=lambda item: item[1].first()))
 
     # Closures.
 
@@ -108,7 +109,9 @@ class Backlog:
         """Removes the worker's next closure, and as many behind it as may join its call."""
         kind = self.kind_of(worker)
         lines = [*self._own_lines(worker), *self._shared_lines(kind)]
-        lines = lines or [next(self._overdue_lines(kind))]
+        overdue = next(self._overdue_lines(kind), None)
+        if overdue and all(overdue.first()[0] < line.first()[0] for line in lines):
+            lines = [overdue]  # it has nothing else to do, or nothing as urgent
         first = min(map(Line.first, lines))[2]
         call, allowance = [first], Allowance(first, share, kind.quota)
         self.remove(first)

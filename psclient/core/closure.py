@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +37,9 @@ class Closure(Outcome):
         inputs: Closures whose results it needs. It holds no worker until they have settled.
         meter: Shared by all closures of one function.
         kin: Closures with equal `kin` may share a remote call. With `None` it runs alone.
-        size: The bytes of its arguments, apart from `blobs` and `unsized`.
+        size: The bytes of its arguments, apart from `blobs` and `late_size`.
         blobs: Its arguments that a worker keeps. Closures of one kin have the same.
-        unsized: The inputs whose bytes are known only when they have settled.
+        late_size: Gives the bytes that are known only when its inputs have settled.
         priority: The higher goes first.
         timeout: The seconds that an attempt may take.
     """
@@ -53,6 +53,7 @@ class Closure(Outcome):
         "home",
         "inputs",
         "kin",
+        "late_size",
         "line",
         "losses",
         "meter",
@@ -61,11 +62,9 @@ class Closure(Outcome):
         "phase",
         "placement",
         "priority",
-        "result_bytes",
         "size",
         "ticket",
         "timeout",
-        "unsized",
         "work",
         "worker",
     )
@@ -78,7 +77,7 @@ class Closure(Outcome):
         kin: Hashable | None = None,
         size: int = 0,
         blobs: Sequence[Blob] = (),
-        unsized: Sequence[Closure] = (),
+        late_size: Callable[[], int] | None = None,
         priority: float = 0,
         placement: Placement = ANYWHERE,
         timeout: float | None = None,
@@ -90,7 +89,7 @@ class Closure(Outcome):
         self.kin = kin
         self.size = size
         self.blobs = blobs
-        self.unsized = unsized
+        self.late_size = late_size
         self.priority = priority
         self.placement = placement
         self.timeout = timeout
@@ -105,7 +104,6 @@ class Closure(Outcome):
         self.line: Line | None = None
         self.ticket: Ticket | None = None
         self.home: int | None = None  # the worker that it would rather wait for
-        self.result_bytes = 0
         self.worker: int | None = None
         self.doom: Failure | None = None  # how it ends if its call stops without its result
 

@@ -147,8 +147,7 @@ class CoordinatedClosureQueue:
 
     def cancel_one(self, closure: Closure) -> bool:
         """Returns whether this call decided its outcome. It has settled then, but may still run."""
-        schedule = self._schedule
-        with self._lock:
+        with self._lock, self._changing() as schedule:
             if closure.settled or closure.doom:
                 return False
             schedule.cancel([closure])
@@ -157,7 +156,6 @@ class CoordinatedClosureQueue:
                 self._progress.wait_for(lambda: closure.settled, 0 if slow else _VERDICT_SECONDS)
             if not closure.settled:
                 schedule.condemn(closure)
-            self._progress.notify_all()
             return closure.failure is not None and closure.failure.cancelled
 
     def set_priority(self, closure: Closure, priority: float) -> None:
@@ -369,9 +367,8 @@ class CoordinatedClosureQueue:
             if holdings := schedule.backlog.workers.get(call[0].worker):  # type: ignore[arg-type]
                 holdings.reserved = 0
             schedule.advance(call[0], report.steps or 0)
-            size = report.result_bytes // max(1, len(report.results))
             for closure, result in zip(call, report.results, strict=False):
-                schedule.finish(closure, result, int(report.steps is None), size)
+                schedule.finish(closure, result, steps=int(report.steps is None))
             rest = list(call[len(report.results) :])
             if report.lost:
                 schedule.lose(rest, report.lost, self.max_attempts)
@@ -400,6 +397,10 @@ class CoordinatedClosureQueue:
     def _changing(self) -> Iterator[Schedule]:
         try:
             yield self._schedule
+        except KeyboardInterrupt:
+            self._schedule.mend()
+            self._sleepers.wake_all()
+            raise
         finally:
             self._announce()
 

@@ -115,10 +115,9 @@ class Schedule:
         if steps:
             closure.losses = 0
 
-    def finish(self, closure: Closure, result: Any, steps: int, size: int = 0) -> None:
+    def finish(self, closure: Closure, result: Any, steps: int) -> None:
         self._land(closure)
         self.finished += steps
-        closure.result_bytes = size
         self._settle(closure, result)
 
     def fail(self, closure: Closure, error: BaseException) -> None:
@@ -200,12 +199,16 @@ class Schedule:
             raise
 
     def mend(self) -> None:
-        """Puts every queued closure in its line afresh."""
+        """Puts every queued closure in its line afresh, and passes on failures that got stuck."""
         queued = [closure for closure in self.unsettled if closure.phase is Phase.QUEUED]
         self.backlog.clear()
         for closure in queued:
             closure.line = closure.ticket = None
         self._place_again(queued)
+        for closure in list(self.unsettled):
+            if closure.phase is Phase.WAITING:
+                for failure in filter(None, [source.failure for source in closure.inputs]):
+                    self._settle(closure, failure=_inherited(failure))
 
     def abandon(self) -> None:
         """Gives up on the doomed closures whose calls have not stopped."""
@@ -234,7 +237,7 @@ class Schedule:
             self._release(closure)
 
     def _release(self, closure: Closure) -> None:
-        closure.size += sum(source.result_bytes for source in closure.unsized)
+        closure.size += closure.late_size() if closure.late_size else 0
         self._enqueue(closure)
 
     def _enqueue(self, closure: Closure) -> None:
@@ -304,8 +307,8 @@ class Schedule:
             join.remaining -= closure.number < join.horizon
         dependants = closure.dependants or []
         # A value that the user keeps must not keep its arguments alive.
-        closure.work = closure.dependants = closure.kin = None
-        closure.inputs = closure.unsized = closure.blobs = ()
+        closure.work = closure.dependants = closure.kin = closure.late_size = None
+        closure.inputs = closure.blobs = ()
         return dependants
 
     def validate(self) -> None:

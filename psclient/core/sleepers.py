@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterable
 
@@ -32,7 +33,7 @@ class Sleepers:
         self._wake(self._by_worker.get(worker, ()))
 
     def wake_one_of(self, kind: Amounts) -> None:
-        self._wake([next(iter(self.by_kind[kind]))])
+        self._wake(itertools.islice(self.by_kind[kind], 1))
 
     def wake_all(self) -> None:
         self._wake(self._asleep)
@@ -40,13 +41,14 @@ class Sleepers:
     def _wake(self, beds: Iterable[threading.Condition]) -> None:
         for bed in list(beds):
             bed.notify()
-            if bed in self._asleep:
-                worker, kind = self._asleep.pop(bed)
+            if bed in self._asleep:  # in this order, so that the sleeper can finish it after Ctrl-C
+                worker, kind = self._asleep[bed]
                 _discard(self._by_worker, worker, bed)
                 _discard(self.by_kind, kind, bed)
+                del self._asleep[bed]
 
 
 def _discard(groups: dict, key: object, bed: threading.Condition) -> None:
-    del groups[key][bed]
-    if not groups[key]:
-        del groups[key]
+    groups.get(key, {}).pop(bed, None)
+    if not groups.get(key):
+        groups.pop(key, None)

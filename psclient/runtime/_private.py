@@ -32,7 +32,6 @@ from tensorflow.python.framework import composite_tensor_gradient, func_graph, o
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 from tensorflow.python.trackable import resource
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
-from tensorflow.python.util import nest
 
 EagerTensor = ops.EagerTensor
 Function = polymorphic_function.Function
@@ -42,7 +41,6 @@ cancellable_by = cancellation.CancellationManagerContext
 copy_handle_data = handle_data_util.copy_handle_data
 specs_of = func_graph.convert_structure_to_signature
 iterator_spec = input_lib.get_iterator_spec_from_dataset
-leaves_with_paths = nest.flatten_with_tuple_paths
 keyword_name = function_type.sanitize_arg_name
 
 # A resource op with this `shared_name` names a new resource each time that it runs.

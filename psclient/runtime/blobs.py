@@ -35,7 +35,7 @@ class TensorBlob(Blob):
 
     def tensor(self) -> tf.Tensor | None:
         value = self._value()
-        return None if value is None else resources.flat_tensors(value.get())[self._position]
+        return None if value is None else _tensor_of(Part(value, self._position))
 
 
 class Blobs:
@@ -44,7 +44,7 @@ class Blobs:
     def __init__(self, queue: CoordinatedClosureQueue) -> None:
         self._queue = queue
         self._lock = threading.Lock()
-        self._known: weakref.WeakKeyDictionary[Closure, dict[Any, TensorBlob | None]]
+        self._known: weakref.WeakKeyDictionary[Closure, dict[int, TensorBlob]]
         self._known = weakref.WeakKeyDictionary()
 
     def put(self, structure: Any, worker: int | None) -> RemoteValue:
@@ -61,21 +61,28 @@ class Blobs:
 
     def of(self, part: Part, spec: tf.TensorSpec) -> TensorBlob | None:
         """`None` unless the tensor was put, or is known to be large."""
-        source = values.closure_of(part.source)
-        size = tensors.size_by(spec) or 0
+        source, size = values.closure_of(part.source), tensors.size_by(spec)
         was_put = source.number < 0
-        if not was_put and max(size, source.result_bytes) < _LARGE_BYTES:
+        if size is None and source.settled and not source.failure:
+            size = tensors.size_of(_tensor_of(part)) if was_put else size_of_result(part)
+        if size is None or (size < _LARGE_BYTES and not was_put):
             return None
         with self._lock:
-            known, key = self._known.setdefault(source, {}), values.name_of(*part)
-            if key not in known:
-                if source.settled and not source.failure:
-                    size = tensors.size_of(resources.flat_tensors(part.source.get())[part.position])
-                worthwhile = was_put or size >= _LARGE_BYTES
-                blob = known[key] = TensorBlob(part, size) if worthwhile else None
-                if blob:  # a finalizer can run under any lock, so it only leaves a note
-                    weakref.finalize(source, self._queue.dropped.append, blob).atexit = False
+            known = self._known.setdefault(source, {})
+            if (key := values.offset_of(part.source) + part.position) not in known:
+                known[key] = TensorBlob(part, size)
+                # A finalizer can run under any lock, so it only leaves a note.
+                weakref.finalize(source, self._queue.dropped.append, known[key]).atexit = False
             return known[key]
+
+
+def size_of_result(part: Part) -> int:
+    """Its closure must have finished."""
+    return len(values.closure_of(part.source).result[values.offset_of(part.source) + part.position])
+
+
+def _tensor_of(part: Part) -> tf.Tensor:
+    return resources.flat_tensors(part.source.get())[part.position]
 
 
 class Shelf:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from absl import logging
 
 from psclient.clusters import network
 from psclient.clusters.base import Cluster, replace, resources_of
+from psclient.clusters.server import FAREWELL_QUEUE
 from psclient.clusters.spec import Spec, Task
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
@@ -24,7 +26,7 @@ from psclient.runtime.members import Member
 from psclient.runtime.operands import Operands
 from psclient.runtime.resources import Resources
 from psclient.runtime.shift import Shift, Workplace
-from psclient.runtime.tensors import CLIENT, device_of
+from psclient.runtime.tensors import CLIENT, device_of, encode_int
 from psclient.runtime.wire import Channel, Link
 
 _CLOSING_SECONDS = 10.0
@@ -240,6 +242,16 @@ class Membership:
         for member in (*self.of_job("ps"), *workers, *joining):
             spec.setdefault(member.task.job, {})[member.task.index] = member.address
         return spec
+
+    def say_farewell(self) -> None:
+        """Tells the servers that the job is done. Those that were asked to will exit."""
+        for member in [] if self._cluster else self.members.copy().values():
+            with contextlib.suppress(tf.errors.OpError):
+                if link := member.link:
+                    options = {"component_types": [tf.int64], "shared_name": FAREWELL_QUEUE}
+                    (queue,) = link.run("FIFOQueueV2", (), PROBE_SECONDS, **options)
+                    operands = queue, encode_int(0)
+                    link.run("QueueEnqueueV2", operands, PROBE_SECONDS, Tcomponents=[tf.int64])
 
     def close(self) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from psclient.runtime.arguments import Part
 from psclient.runtime.blobs import Shelf
 from psclient.runtime.graphs.locate import locate
 from psclient.runtime.graphs.routing import place_of_device
-from psclient.runtime.graphs.wrappers import Layout
+from psclient.runtime.graphs.wrappers import Layout, Wrapper
 from psclient.runtime.lane import Lane, Stopper
 from psclient.runtime.operands import Operands
 from psclient.runtime.resources import PerWorkerValues, Store
@@ -29,6 +30,7 @@ from psclient.runtime.work import PlainWork, TracedWork
 # known to be short gets time to finish, and any other a moment in case it is nearly done.
 _SHORT_SECONDS = 0.1
 _LEAST_GRACE = 0.02
+_SETUP_SECONDS = 1.0  # for a worker to build a graph that is new to it
 
 
 class Feed(NamedTuple):
@@ -44,6 +46,10 @@ class RemoteRunner:
 
     Args:
         escalate: See `Stopper`.
+
+    Attributes:
+        finished: The results that the latest call had when it was told to stop. They outlast a
+            worker that then has to be killed.
     """
 
     def __init__(
@@ -55,7 +61,9 @@ class RemoteRunner:
         escalate: Callable[[threading.Event], None],
     ) -> None:
         self.shelf = Shelf(link)
+        self.finished: list[Any] = []
         self._escalate = escalate
+        self._warm: weakref.WeakSet[Wrapper] = weakref.WeakSet()
         self.link = link
         self.lane = Lane(link)
         self.operands = operands
@@ -105,10 +113,14 @@ class RemoteRunner:
                 operands.append((tensors.encode if position in own else self.operands.of)(tensor))
 
         def running() -> int:
-            in_rows = feed and not feed.element  # the batches of a shard are all one closure's
-            return len(lane.read_log(number)) // wrapper.log_width if in_rows else 0
+            if not feed or feed.element:  # the batches of a shard are all one closure's
+                return 0
+            finished[:] = _from_log(lane.read_log(number), wrapper.log_width).results
+            return len(finished)
 
-        stopper = Stopper(lane, number, _grace(trace.meter.seconds), scope.spares, self._escalate)
+        grace, finished = _grace(trace.meter.seconds, cold=wrapper not in self._warm), self.finished
+        self._warm.add(wrapper)
+        stopper = Stopper(lane, number, grace, scope.spares, self._escalate)
         scope.on_cancel(lambda: stopper.start(running))
         try:
             timing, *outputs = self.link.call(wrapper.function, operands)
@@ -136,13 +148,8 @@ class RemoteRunner:
         return report._replace(interrupted=in_shard or stopper.aborted_at == len(report.results))
 
     def _run_plain(self, work: PlainWork, scope: CancelScope) -> Report:
-        manager, ended = _private.CancellationManager(), threading.Event()
-
-        def stop() -> None:
-            manager.start_cancel()
-            threading.Thread(target=self._escalate, args=(ended,), daemon=True).start()
-
-        scope.on_cancel(stop)
+        manager = _private.CancellationManager()
+        scope.on_cancel(manager.start_cancel)
         given = work.args, work.kwargs
         args, kwargs = resources.localize(values.resolve(given))
         try:
@@ -153,8 +160,6 @@ class RemoteRunner:
             self._restart_iterators(tf.nest.flatten(given))
             cancelled = scope.cancelled and isinstance(error, tf.errors.CancelledError)
             return Report(interrupted=True) if cancelled else Report(error=error)
-        finally:
-            ended.set()
 
     def _run_traced(self, members: list[TracedWork], scope: CancelScope) -> Report:
         first, feed = members[0], None
@@ -184,9 +189,10 @@ def _home(tensor: tf.Tensor | None) -> Task | None:
     return place_of_device(tensor.device)
 
 
-def _grace(seconds: float | None) -> float:
-    short = seconds is not None and seconds <= _SHORT_SECONDS
-    return _LEAST_GRACE + (2 * seconds if short and seconds else 0)
+def _grace(seconds: float | None, *, cold: bool) -> float:
+    if seconds is None or seconds > _SHORT_SECONDS:
+        return _LEAST_GRACE
+    return _LEAST_GRACE + 2 * seconds + cold * _SETUP_SECONDS
 
 
 def _from_log(log: list[bytes], width: int) -> Report:

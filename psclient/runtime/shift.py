@@ -97,11 +97,14 @@ class Shift:
         if self.lost:
             return Report()
         try:
+            self._runner.finished = []
             self._make_room(self._runner.shelf, call[0])
             report = self._runner.run(call, scope)
         except Exception as error:
             report = Report(error=error)
         verdict = self._blame(report.error) if report.error else None
+        if verdict and verdict.lost:
+            verdict = verdict._replace(results=self._runner.finished)
         return verdict._replace(steps=report.steps) if verdict else report
 
     def free(self, links: Mapping[Task, Link]) -> None:

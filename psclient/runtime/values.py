@@ -17,7 +17,6 @@ from psclient.core.callbacks import Callbacks, run_isolated
 from psclient.core.closure import Closure
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import InputError
-from psclient.runtime import _private
 from psclient.runtime.outputs import Outputs
 
 CALLBACKS = Callbacks()
@@ -69,13 +68,14 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         keeps its result. This waits half a second at most to find out which.
 
         Returns:
-            Whether this call decided the outcome. If so, `cancelled()` is now true.
+            Whether this call decided the outcome. If so, `cancelled()` is now true, though the
+            closure may have run, in part or in whole.
         """
         return bool(self._queue and self._queue.cancel_one(self._closure))
 
     def set_priority(self, priority: float) -> None:
         """Moves the closure in the queue. It does nothing to one that has been dispatched."""
-        check_priority(priority)
+        priority = check_priority(priority)
         if self._queue:
             self._queue.set_priority(self._closure, priority)
 
@@ -166,9 +166,11 @@ def closure_of(value: RemoteValue) -> Closure:
 
 
 def check_priority(priority: Any) -> float:
-    if type(priority) is not int and not units.is_number(priority):
+    if type(priority) is int:
+        return priority
+    if not units.is_number(priority):
         raise ValueError(f"priority must be a number, not {priority!r}.")
-    return priority
+    return float(priority)
 
 
 def weakly(value: RemoteValue) -> Callable[[], RemoteValue | None]:
@@ -177,14 +179,15 @@ def weakly(value: RemoteValue) -> Callable[[], RemoteValue | None]:
     return lambda: RemoteValue(alive, outputs, None, path) if (alive := closure()) else None
 
 
-def name_of(value: RemoteValue, position: int) -> Hashable:
-    """Names one of its tensors, alike whether that is reached through a part or the whole."""
-    for path, spec in _private.leaves_with_paths(spec_of(value)):
-        width = len(spec.flatten()) if isinstance(spec, tf.TypeSpec) else 0
-        if position < width:
-            return *value._path, *path, position
-        position -= width
-    raise AssertionError("It has fewer tensors than that.")
+def offset_of(value: RemoteValue) -> int:
+    """How many of its closure's output tensors come before its own."""
+    spec, offset = value._outputs.spec, 0
+    for key in value._path:
+        earlier = [spec[k] for k in spec if k < key] if isinstance(spec, Mapping) else spec[:key]
+        leaves = tf.nest.flatten(earlier)
+        offset += sum(len(leaf.flatten()) for leaf in leaves if isinstance(leaf, tf.TypeSpec))
+        spec = spec[key]
+    return offset
 
 
 def spec_of(value: RemoteValue) -> Any:

@@ -15,7 +15,7 @@ from psclient.core.holdings import Blob
 from psclient.core.placement import Amounts, Placement
 from psclient.runtime import _private, tensors
 from psclient.runtime.arguments import Part
-from psclient.runtime.blobs import Blobs
+from psclient.runtime.blobs import Blobs, size_of_result
 from psclient.runtime.outputs import Outputs
 from psclient.runtime.resources import PerWorkerValues
 from psclient.runtime.traces import Trace, Tracer
@@ -108,15 +108,16 @@ class ClosureMaker:
                     shared.append((position, blob))
                     continue
                 if (known := tensors.size_by(spec)) is None:
-                    unsized.append(sources[-1])
+                    unsized.append(tensor)
                 size += known or 0
             own.append(position)
         kin = (trace, *shared) if self._fuse and trace.fusible else None
         work = TracedWork(concrete, trace, inputs, tuple(own), held)
         closure = Closure(work, (), trace.meter, kin, size)
         if sources:
-            closure.inputs, closure.unsized = _distinct(sources), _distinct(unsized)
-            closure.blobs = _distinct(held.values())
+            closure.inputs, closure.blobs = _distinct(sources), _distinct(held.values())
+        if unsized:
+            closure.late_size = lambda: sum(map(size_of_result, unsized))
         return closure, trace.outputs
 
     def _plain(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Closure:

@@ -31,7 +31,6 @@ export HADOOP_CONF_DIR=$scratch/conf SKEIN_CONFIG=$scratch/skein PATH=$scratch/b
 # Every JVM here is short-lived and mostly idle.
 export JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData -Xms32m"
 export SKEIN_DRIVER_JAVA_OPTIONS=-Xmx128m
-export PSCLIENT_TEST_YARN=1
 
 mkdir "$scratch"/{bin,conf,tmp}
 # skein runs `yarn classpath --glob` and needs nothing else of the command.

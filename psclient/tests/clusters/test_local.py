@@ -28,7 +28,7 @@ def test_each_task_is_a_process_with_a_loopback_address(cluster):
 
 @pytest.mark.parametrize("options", [{"workers": 0}, {"ps": 0}, {"workers": "2"}])
 def test_bad_counts(options):
-    with pytest.raises(ValueError, match="must be a whole number of at least 1"):
+    with pytest.raises(ValueError, match="must be a whole number above 0"):
         psclient.LocalCluster(**options)
 
 

@@ -164,9 +164,11 @@ class Model:
         has = self.members.get(worker, {})
         share = 1 if worker is None else len(self.ready) // len(self.workers)
         ready = self.open_to(worker, homes=(None, worker))
-        if not ready and robbed is not None:
+        if robbed not in (None, worker):
+            loot = [entry for entry in self.ready if entry.closure.home == robbed]
             assert self.ticks >= PATIENCE_TICKS
-            ready = [entry for entry in self.ready if entry.closure.home == robbed]
+            assert all(loot[0].priority > entry.priority for entry in ready)
+            ready = loot
             assert ready[0].fits(has)
         begun = self.finished + len(self.inflight)
         call = []

@@ -47,8 +47,8 @@ def test_a_call_is_bounded(queue, options, lengths):
 
 def test_the_bytes_of_inputs_count(queue):
     source = put(queue)
-    put_kin(queue, 3, inputs=[source], unsized=[source])
-    queue.report([queue.get(0)], Report(["result"], result_bytes=CALL_BYTES // 2))
+    put_kin(queue, 3, inputs=[source], late_size=lambda: CALL_BYTES // 2)
+    queue.mark_finished(queue.get(0))
     assert call_lengths(queue) == [2, 1]
 
 

@@ -68,6 +68,25 @@ def test_a_preference_lapses_when_its_worker_stays_behind(queue):
     assert idle.result() == [closure]
 
 
+def test_an_urgent_closure_does_not_wait_long_for_its_home(queue):
+    ordinary, urgent = put(queue), put(queue, placement=Placement(prefer=0), priority=1)
+    for _ in range(PATIENCE_TICKS):
+        queue.tick()
+    assert [queue.get_call(2, 0) for _ in range(2)] == [[urgent], [ordinary]]
+
+
+def test_ctrl_c_in_the_middle_of_a_change_strands_nothing(queue, monkeypatch):
+    def interrupt(closure):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    closure = put(queue)
+    monkeypatch.setattr(schedule_of(queue).backlog, "add", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        queue.set_priority(closure, 1)
+    assert queue.get_call(0, 0) == [closure]
+
+
 def test_a_pinned_closure_waits_for_a_lost_worker_until_that_is_given_up(queue):
     closure = put(queue, placement=Placement(0))
     queue.detach(0)

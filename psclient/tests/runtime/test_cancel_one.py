@@ -131,18 +131,22 @@ def test_a_stuck_kernel_is_escalated(connect, cluster, servers, owned):
     started, before = counter(client), cluster.pid("worker", 0)
 
     @tf.function
-    def stuck():
+    def stuck(size):
         with tf.control_dependencies([started.assign_add(1)]):
-            return tf.linalg.svd(tf.random.normal([6000, 6000]))[0]
+            return tf.linalg.svd(tf.random.normal([size, size]))[0]
 
-    value = client.schedule(stuck, worker=0)
-    until(started.numpy)
+    runs = warm_up(client, stuck, (tf.constant(2),)) + 4
+    with queued_together(client):
+        sizes = [2, 2, 2, 6000, 2, 2, 2, 2]
+        values = [client.schedule(stuck, (tf.constant(n),), worker=0) for n in sizes]
+        closure_of(value := values[3]).meter.seconds = 1e-3
+    until(lambda: started.numpy() == runs)
     server = psutil.Process(before if owned else servers.pid("worker", 0))
     begun = sum(server.cpu_times())
     until(lambda: sum(server.cpu_times()) > begun + 1.5)
     assert value.cancel()
     client.join(LIMIT)
-    assert client.schedule(one).fetch(LIMIT) == 1
+    assert client.schedule(one).fetch(LIMIT) == 1 and started.numpy() == runs + 4
     if owned:
         assert client.schedule(one, worker=0).fetch(LIMIT) == 1
         until_live(client, 0, 1)

@@ -161,7 +161,10 @@ def test_quota_evicts_copies_and_sends_a_large_closure_where_it_fits(client):
     assert client.fetch([client.schedule(total, (v,), worker=0) for v in values]) == [MB // 4] * 2
     assert client.fetch([client.schedule(where, (ones(4),)) for _ in range(4)]) == [1] * 4
 
-    unknown = client.schedule(tf.function(lambda n: tf.ones([n])), (tf.constant(3 * MB),))
+    make = tf.function(lambda n: {"all": tf.ones([n]), "few": (None, tf.ones([n % 5]))})
+    parts = client.schedule(make, (tf.constant(3 * MB),))
+    assert client.schedule(total, (parts["few"][1],)).fetch() == 3
+    unknown = client.schedule(make, (tf.constant(3 * MB),))["all"]
     with pytest.raises(psclient.NoMatchingWorkerError, match='"memory"'):
         client.schedule(total, (unknown,))
         client.join()

@@ -1,0 +1,127 @@
+"""A cluster of workers and ps tasks on some engine."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from psclient import units
+from psclient.clusters.base import Cluster
+from psclient.clusters.engine import START_TIMEOUT, Setup
+from psclient.clusters.fleet import Fleet, server_order
+from psclient.clusters.luggage import Luggage
+from psclient.clusters.spec import Spec, Task
+from psclient.clusters.tasks import TaskSpec, as_task_spec, declared_by
+
+
+class ManagedCluster(Cluster):
+    """Making one returns when its servers are up. They end with this process, if not before."""
+
+    def __init__(
+        self,
+        engine: str,
+        workers: TaskSpec | int,
+        ps: TaskSpec | int,
+        *,
+        restart: bool = True,
+        env: Mapping[str, str] | None = None,
+        files: Any = None,
+        modules: Any = None,
+        environment: Any = None,
+        queue: str | None = None,
+        start_timeout: float = START_TIMEOUT,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        tasks = {"worker": as_task_spec("workers", workers), "ps": as_task_spec("ps", ps)}
+        setup = Setup(
+            tasks, Luggage(files, modules), units.check_env(env), environment, queue, start_timeout
+        )
+        self._declared = declared_by(workers) if isinstance(workers, TaskSpec) else {}
+        self._fleet = Fleet(engine, setup, options)
+        self._restart = restart
+        self._owner = os.getpid()
+        self._closed = False
+        self._scaling = threading.Lock()
+        self._closing = threading.Lock()
+        self._leaving: set[Task] = set()
+        atexit.register(self.close)
+        try:
+            self._fleet.open()
+            self._start(
+                [Task(job, i) for job, spec in tasks.items() for i in range(spec.instances)]
+            )
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    @property
+    def spec(self) -> Spec:
+        """The address of each task, as `{job: {index: "host:port"}}`."""
+        self._check_open()
+        leaving, spec = self._leaving, self._fleet.spec()
+        for task in leaving:
+            spec[task.job].pop(task.index, None)
+        return spec
+
+    def scale(self, workers: int) -> None:
+        """Starts or stops workers until those numbered below `workers` are running, and no others.
+
+        A connected client admits the new ones, and drains the others, before this returns.
+        """
+        units.check_count("workers", workers, least=0)
+        with self._scaling:
+            self._check_open()
+            self._start([Task("worker", index) for index in range(workers)])
+            try:
+                tasks = self._fleet.berths.copy()
+                self._leaving = {t for t in tasks if t.job == "worker" and t.index >= workers}
+                self._announce(self.spec)
+                for task in self._leaving:
+                    self._fleet.stop(task)
+            finally:
+                self._leaving = set()
+
+    def close(self) -> None:
+        """Closes its client, and returns when every task is gone. It may be called again."""
+        self._end(None)
+
+    def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
+        self._end(error)
+
+    def _start(self, tasks: list[Task]) -> None:
+        new = [task for task in tasks if task not in self._fleet.berths]
+        try:
+            for task in tasks:
+                self._fleet.start(task, server_order, replaced=self._restart)
+            self._fleet.await_arrival(tasks)
+        except BaseException:
+            for task in self._fleet.berths.keys() & new:
+                self._fleet.stop(task)
+            raise
+
+    def _end(self, error: BaseException | None) -> None:
+        if os.getpid() != self._owner:  # a fork of the owner may be exiting
+            return
+        try:
+            if not self._closed:
+                self._announce({})
+        finally:
+            with self._closing:
+                if not self._closed:
+                    self._closed = True
+                    atexit.unregister(self.close)
+                    self._fleet.close(error)
+
+    def _replace(self, task: Task) -> None:
+        self._fleet.replace(task)
+
+    def _worker_resources(self) -> dict[str, float]:
+        return self._declared
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"This {type(self).__name__} is closed.")

@@ -1,0 +1,227 @@
+"""Tasks on YARN, through skein: a container for each, with a nursery inside.
+
+Everything passes through the application's key-value store, so the cluster need not be able to
+reach the caller. `yarn_node.py` is the other end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable
+from typing import Any
+
+from psclient import units
+from psclient.clusters.engine import Engine, Order, Report, Setup, need
+from psclient.clusters.managed import ManagedCluster
+from psclient.clusters.tasks import TaskSpec
+from psclient.clusters.yarn_node import HEARTBEAT, LUGGAGE, Mail
+
+_POLL_SECONDS = 0.1
+_CLOSING_SECONDS = 30.0
+_ENDED = ["SUCCEEDED", "FAILED", "KILLED"]
+_ARCHIVES = ".zip", ".tar", ".tar.gz", ".tgz"
+
+
+class YarnCluster(ManagedCluster):
+    """Worker and ps tasks in one YARN application. One that is lost is replaced, and rejoins.
+
+    Args:
+        workers: How many worker tasks to start, or a `TaskSpec`.
+        ps: Likewise, for parameter servers.
+        **options: `queue`, `env`, `files`, `modules`, `environment` (an archive) and
+            `start_timeout`, as for `run`; and `name`, `acls`, `file_systems`, `prologue` and
+            `orphan_timeout`, which the manual's page on YARN describes.
+    """
+
+    def __init__(self, workers: TaskSpec | int = 2, ps: TaskSpec | int = 1, **options: Any) -> None:
+        super().__init__("yarn", workers, ps, **options)
+
+
+class YarnEngine(Engine):
+    """The application's master ends it if this process's heartbeat stops."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        deliver: Callable[[Report], None],
+        name: str = "psclient",
+        acls: Any = None,
+        file_systems: list[str] | None = None,
+        prologue: str = "",
+        orphan_timeout: float = 60.0,
+    ) -> None:
+        super().__init__(setup, deliver)
+        environment = setup.environment or sys.executable
+        if not isinstance(environment, str | os.PathLike):
+            raise ValueError(
+                f"On YARN, environment is an archive or an interpreter's path, not {environment!r}."
+            )
+        self._environment = os.fspath(environment)
+        self._skein = need("skein", "yarn")
+        self._settings = {"name": name, "acls": acls, "file_systems": file_systems}
+        self._prologue = prologue
+        self._orphan_timeout = units.check_seconds("orphan_timeout", orphan_timeout)
+        self._containers: dict[int, str] = {}
+        self._client: Any = None
+        self._id: str | None = None
+        self._app: Any = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="psclient-yarn", daemon=True)
+
+    def open(self) -> None:
+        self._client = self._skein.Client(log=False)
+        with tempfile.TemporaryDirectory(prefix="psclient-") as directory:
+            self.setup.luggage.zip_into(luggage := os.path.join(directory, "luggage.zip"))
+            self._id = self._client.submit(self._application(luggage))
+        deadline = time.monotonic() + self.setup.start_timeout
+        while (state := (report := self._report()).state) != "RUNNING":
+            if state in ("FINISHED", "FAILED", "KILLED"):
+                raise RuntimeError(f"The YARN application {self._id} failed: {report.diagnostics}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"The YARN application {self._id} was still {state} in {report.queue} after "
+                    f"start_timeout={self.setup.start_timeout} s. {report.diagnostics}"
+                )
+            time.sleep(_POLL_SECONDS)
+        self._app = self._client.connect(self._id)
+        self._mail = Mail(self._app.kv)
+        self._thread.start()
+
+    def launch(self, ticket: int, order: Order) -> None:
+        with contextlib.suppress(self._skein.ConnectionError):  # `_follow` finds out why
+            container = self._containers[ticket] = self._app.add_container(order.task.job).id
+            self._mail.send(f"down/{container}", (self.setup.preload, dict(self.setup.env), order))
+
+    def tell(self, ticket: int, message: Any) -> None:
+        with contextlib.suppress(KeyError, self._skein.SkeinError):
+            self._mail.send(f"down/{self._containers[ticket]}", message)
+
+    def release(self, ticket: int) -> None:
+        with contextlib.suppress(KeyError, self._skein.SkeinError):
+            self._app.kill_container(self._containers.pop(ticket))
+
+    def explain(self, ticket: int) -> str:
+        with contextlib.suppress(self._skein.SkeinError):
+            for container in self._app.get_containers():
+                if container.id == self._containers.get(ticket):
+                    state = f"Its container is {container.state} in {self._id}."
+                    return "\n".join([state, *_log_tail(container)])
+        return ""
+
+    def close(self, error: BaseException | None) -> None:
+        self._closing.set()
+        with contextlib.ExitStack() as stack:
+            if self._client:
+                stack.callback(self._client.close)
+            if self._id:
+                stack.callback(self._client.kill_application, self._id)  # if all else fails
+            if self._thread.is_alive():
+                self._thread.join(_CLOSING_SECONDS)
+            if self._app:
+                self._shut_down(error)
+
+    def _application(self, luggage: str) -> Any:
+        skein, files, python = self._skein, {LUGGAGE: luggage}, self._environment
+        if python.lower().endswith(_ARCHIVES):
+            files["psclient-environment"] = skein.File(python, type="archive")
+            python = "psclient-environment/bin/python"
+        # Nothing goes in YARN's own `env`, which mangles quotes and dollar signs.
+        script = (
+            f'{self._prologue}\nexport PYTHONPATH="$PWD/{LUGGAGE}:$PYTHONPATH"\n'
+            f"exec {shlex.quote(python)} -m psclient.clusters.yarn_node"
+        )
+        services = {
+            job: skein.Service(
+                script=script,
+                files=files,
+                resources=skein.Resources(spec.memory, spec.vcores, gpus=spec.gpus),
+                node_label=spec.label or "",
+                instances=0,
+                allow_failures=True,
+            )
+            for job, spec in self.setup.tasks.items()
+        }
+        master = skein.Master(
+            script=f"{script} {self._orphan_timeout}",
+            files=files,
+            resources=skein.Resources(1024, 1),
+        )
+        queue = self.setup.queue or "default"
+        return skein.ApplicationSpec(services, master, queue=queue, **self._settings)
+
+    def _follow(self) -> None:
+        while not self._closing.wait(_POLL_SECONDS):
+            try:
+                self._poll()
+            except Exception as error:
+                if ending := self._ending(error):
+                    return self.deliver(Report(None, "exit", ending))
+        with contextlib.suppress(Exception):
+            self._poll()  # for the last lines of the logs
+
+    def _poll(self) -> None:
+        self._app.kv[HEARTBEAT] = b"%f" % time.monotonic()
+        # In this order, so that a container's last words come before the news of its end.
+        ended = self._app.get_containers(states=_ENDED)
+        letters = list(self._mail.collect("up/"))
+        tickets = {container: ticket for ticket, container in self._containers.copy().items()}
+        for box, reports in letters:
+            for report in reports if box.removeprefix("up/") in tickets else ():
+                self.deliver(report._replace(ticket=tickets[box.removeprefix("up/")]))
+        for container in ended:
+            if (ticket := tickets.get(container.id)) is not None:
+                self._containers.pop(ticket, None)
+                for line in _log_tail(container):
+                    self.deliver(Report(ticket, "stderr", line))
+                why = f"lost its container ({container.exit_message or container.state})"
+                self.deliver(Report(ticket, "exit", why))
+
+    def _ending(self, error: Exception) -> str | None:
+        """What became of the application, unless it is running and `error` was a passing one."""
+        try:
+            report = self._report()
+        except self._skein.SkeinError:
+            return f"lost touch with YARN ({error})"
+        if report.state == "RUNNING":
+            return None
+        return (
+            f"lost its application {self._id}, which is {report.final_status}: {report.diagnostics}"
+        )
+
+    def _shut_down(self, error: BaseException | None) -> None:
+        stopped = isinstance(error, KeyboardInterrupt)
+        status = "KILLED" if stopped else "FAILED" if error else "SUCCEEDED"
+        with contextlib.suppress(self._skein.SkeinError):
+            self._app.shutdown(status, error and f"{type(error).__name__}: {error}"[:4000])
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while self._report().state == "RUNNING" and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+    def _report(self) -> Any:
+        return self._client.application_report(self._id)
+
+
+def _log_tail(container: Any) -> list[str]:
+    """What the container printed outside its task, from the node manager, if that will say."""
+    url = (
+        f"http://{container.yarn_node_http_address}/ws/v1/node/containers/"
+        f"{container.yarn_container_id}/logs/{container.service_name}.log?size=-2000"
+    )
+    with contextlib.suppress(OSError, ValueError):
+        if container.yarn_container_id:
+            with urllib.request.urlopen(url, timeout=2) as response:
+                text = response.read().decode(errors="replace")
+            return (
+                text.partition("LogContents:")[2]
+                .partition("End of LogType")[0]
+                .strip()
+                .splitlines()
+            )
+    return []

@@ -1,0 +1,1 @@
+"""`run`: a whole job, from starting its tasks to cleaning up."""

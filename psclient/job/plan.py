@@ -1,0 +1,102 @@
+"""Checking what `run` was given, before anything is started."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from psclient.clusters.luggage import Luggage
+from psclient.clusters.spec import Task
+from psclient.clusters.tasks import TaskSpec, as_task_spec
+
+JOBS = "chief", "worker", "ps", "evaluator", "tensorboard"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the tasks of every attempt do. The functions are pickled."""
+
+    tasks: dict[str, TaskSpec]
+    training: bytes | None
+    module: str | None
+    evaluation: bytes | None
+    checkpoint_dir: str | None
+
+    def of_jobs(self, *jobs: str) -> list[Task]:
+        specs = [(job, self.tasks[job]) for job in jobs if job in self.tasks]
+        return [Task(job, index) for job, spec in specs for index in range(spec.instances)]
+
+
+def make_plan(
+    train_fn: Any,
+    tasks: Any,
+    client_options: Any,
+    task_module: Any,
+    evaluate_fn: Any,
+    checkpoint_dir: Any,
+    luggage: Luggage,
+) -> Plan:
+    if not callable(train_fn) and (train_fn is not None or task_module is None):
+        raise ValueError(f"train_fn must be a function that takes a client, not {train_fn!r}.")
+    if evaluate_fn is not None and not callable(evaluate_fn):
+        raise ValueError(f"evaluate_fn must be a function of a checkpoint, not {evaluate_fn!r}.")
+    if not isinstance(client_options or {}, Mapping):
+        raise ValueError(f"client_options must be a dict, not {client_options!r}.")
+    specs = _topology(tasks, trains=train_fn is not None, evaluates=evaluate_fn is not None)
+    for job in specs.keys() & {"evaluator", "tensorboard"}:
+        if checkpoint_dir is None:
+            raise ValueError(f"The {job} task needs checkpoint_dir, the directory to watch.")
+    directory = checkpoint_dir and os.fspath(checkpoint_dir)
+    return Plan(
+        specs,
+        train_fn and _pickled("train_fn", train_fn, dict(client_options or {})),
+        task_module and _packed(task_module, luggage),
+        evaluate_fn and _pickled("evaluate_fn", evaluate_fn),
+        directory and (directory if "://" in directory else os.path.abspath(directory)),
+    )
+
+
+def _topology(tasks: Any, *, trains: bool, evaluates: bool) -> dict[str, TaskSpec]:
+    if tasks is None:
+        tasks = {"worker": 2, "ps": int(trains)}
+    if not isinstance(tasks, Mapping):
+        raise ValueError(f'tasks must be a dict such as {{"worker": TaskSpec(4)}}, not {tasks!r}.')
+    for job in tasks.keys() - JOBS:
+        raise ValueError(f"There is no kind of task called {job!r}. There are: {', '.join(JOBS)}.")
+    given = {"chief": int(trains), "evaluator": int(evaluates), **tasks}
+    specs = {job: as_task_spec(job, given.get(job, 0), least=0) for job in JOBS}
+    for job in ("chief", "worker", "ps") if trains else ("worker",):
+        if not specs[job].instances:
+            raise ValueError(f'The job needs at least one "{job}" task.')
+    for job in ("chief", "evaluator", "tensorboard"):
+        if specs[job].instances > 1:
+            raise ValueError(f'A job can have one "{job}" task, not {specs[job].instances}.')
+    if specs["evaluator"].instances != evaluates:
+        raise ValueError('An "evaluator" task and evaluate_fn need each other.')
+    return {job: spec for job, spec in specs.items() if spec.instances}
+
+
+def _pickled(name: str, *things: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(things)
+    except Exception as error:
+        raise TypeError(
+            f"{name} cannot be pickled, so it cannot be sent to its task: {error}. Make such "
+            "things inside the function."
+        ) from error
+
+
+def _packed(module: Any, luggage: Luggage) -> str:
+    """A file travels with the job. A name is looked up in each task."""
+    name = getattr(module, "__name__", None) or os.fspath(module)
+    if name.endswith(".py"):
+        luggage.add(name)
+        return Path(name).stem
+    if not all(map(str.isidentifier, name.split("."))):
+        raise ValueError(f"task_module must be a module's name or a .py file, not {module!r}.")
+    return name

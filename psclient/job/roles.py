@@ -1,0 +1,150 @@
+"""What the tasks of a job do, other than serving. Each imports only what it needs."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import pickle
+import runpy
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from psclient.clusters.base import Cluster
+from psclient.clusters.post import Post
+from psclient.clusters.spec import Spec, Task, split_address
+from psclient.job import context
+
+_CHECKPOINT_POLL_SECONDS = 0.2
+
+
+class _CallersCluster(Cluster):
+    """The cluster as the chief sees it. The caller of `run` owns it, and says what changes."""
+
+    def __init__(self, post: Post, resources: dict[str, float]) -> None:
+        super().__init__()
+        self._post = post
+        self._resources = resources
+        self._spec = post.receive()
+        threading.Thread(target=self._follow, name="psclient-spec", daemon=True).start()
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    def close(self) -> None:
+        """The caller ends the tasks."""
+
+    def _follow(self) -> None:
+        while True:
+            self._spec = self._post.receive()
+
+    def _replace(self, task: Task) -> None:
+        self._post.send("replace", task)
+
+    def _worker_resources(self) -> dict[str, float]:
+        return self._resources
+
+
+def be_chief(post: Post, attempt: int, training: bytes, resources: dict[str, float]) -> None:
+    from psclient.client import Client
+
+    post.arrive()
+    cluster = _CallersCluster(post, resources)
+    with _as_task(post, attempt, cluster.spec):
+        train_fn, options = pickle.loads(training)
+        with Client(cluster, **options) as client:
+            post.send("training")
+            result = _pickled("train_fn", train_fn(client))
+        post.send("result", result)
+
+
+def be_evaluator(
+    post: Post, attempt: int, evaluation: bytes, directory: str, seen: set[str]
+) -> None:
+    """Evaluates each checkpoint that is not in `seen`, until it is told that there are no more."""
+    import tensorflow as tf
+
+    post.arrive()
+    with _as_task(post, attempt, {}):
+        (evaluate_fn,), last_round = pickle.loads(evaluation), False
+        while True:
+            state = tf.train.get_checkpoint_state(directory)
+            for path in state.all_model_checkpoint_paths if state else ():
+                began = time.monotonic()
+                try:
+                    if path not in seen and tf.io.gfile.exists(f"{path}.index"):
+                        seen.add(path)
+                        result = _pickled("evaluate_fn", evaluate_fn(path))
+                        post.send("evaluated", (path, result, time.monotonic() - began))
+                except (tf.errors.NotFoundError, OSError, ValueError):
+                    if tf.io.gfile.exists(f"{path}.index"):
+                        raise
+                    print(f"{path} was deleted while it was being evaluated.", file=sys.stderr)
+            if last_round:
+                return
+            last_round = post.receive(_CHECKPOINT_POLL_SECONDS) is not None
+
+
+def be_tensorboard(post: Post, directory: str) -> None:
+    from tensorboard import program
+
+    board = program.TensorBoard()
+    board.configure(logdir=directory, host=post.host, port=0, load_fast="false")
+    url = board.launch()
+    print(f"TensorBoard is at {url}", file=sys.stderr)
+    post.arrive(int(url.rstrip("/").rpartition(":")[2]))
+    threading.Event().wait()
+
+
+def be_module(post: Post, attempt: int, module: str, ranks: list[Task]) -> None:
+    """Holds a port until every task has one, and then runs `module` as `python -m` would."""
+    with socket.create_server((post.host, 0)) as reserved:
+        post.arrive(reserved.getsockname()[1])
+        spec = post.receive()
+    rank, (host, port) = ranks.index(post.task), split_address(spec[ranks[0].job][0])
+    cluster = {job: list(tasks.values()) for job, tasks in spec.items()}
+    task = {"type": post.task.job, "index": post.task.index}
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(len(ranks)),
+        MASTER_ADDR=host,
+        MASTER_PORT=str(port),
+        TF_CONFIG=json.dumps({"cluster": cluster, "task": task}),
+    )
+    sys.argv = [module]
+    with _as_task(post, attempt, spec, rank):
+        try:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        except SystemExit as exit:
+            if exit.code:
+                raise
+        atexit._run_exitfuncs()
+
+
+@contextlib.contextmanager
+def _as_task(post: Post, attempt: int, spec: Spec, rank: int | None = None) -> Iterator[None]:
+    """Sets `current_task`, and sends any error to the caller."""
+    context.current = context.TaskContext(*post.task, attempt, spec, rank)
+    try:
+        yield
+    except BaseException as error:
+        pickled = None
+        with contextlib.suppress(Exception):
+            pickled = _pickled("", error) if isinstance(error, Exception) else None
+        post.send("error", (pickled, traceback.format_exc()))
+
+
+def _pickled(function: str, result: Any) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(result)
+    except Exception as error:
+        raise TypeError(f"What {function} returned cannot be pickled: {error}") from None

@@ -1,0 +1,98 @@
+"""`run`, and its retries."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from absl import logging
+
+from psclient import units
+from psclient.clusters.engine import START_TIMEOUT, Setup
+from psclient.clusters.fleet import Fleet
+from psclient.clusters.luggage import Luggage
+from psclient.clusters.tasks import TaskSpec
+from psclient.job.attempt import Attempt, JobEvent
+from psclient.job.plan import make_plan
+
+
+def run(
+    train_fn: Callable[..., Any] | None = None,
+    tasks: Mapping[str, TaskSpec | int] | None = None,
+    *,
+    on: str = "local",
+    retries: int = 0,
+    client_options: Mapping[str, Any] | None = None,
+    env: Mapping[str, str] | None = None,
+    files: Any = None,
+    modules: Any = None,
+    environment: Any = None,
+    queue: str | None = None,
+    evaluate_fn: Callable[[str], Any] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    task_module: Any = None,
+    monitor: Callable[[JobEvent], object] | None = None,
+    start_timeout: float = START_TIMEOUT,
+    **engine_options: Any,
+) -> Any:
+    """Starts the tasks, runs `train_fn(client)` in the chief, cleans up, and returns its result.
+
+    What the tasks print appears here, marked by task. A worker or ps that dies is replaced.
+
+    Args:
+        train_fn: Takes a connected `Client`. It and its result are pickled.
+        tasks: A `TaskSpec` or a count for each of `"chief"`, `"worker"`, `"ps"`, `"evaluator"` and
+            `"tensorboard"`. The default is two workers and one ps. The chief may be left out.
+        on: `"local"`, `"ray"` or `"yarn"`.
+        retries: How often to try again after a failure, each time with fresh tasks.
+        client_options: Passed to `Client`.
+        env: Environment variables for every task.
+        files: Paths to put in each task's working directory, or a dict from name to path.
+        modules: Modules to ship, or their names.
+        environment: The tasks' Python: an interpreter's path locally, a `runtime_env` on Ray, and
+            an archive or an interpreter's path on YARN.
+        queue: The YARN queue. Other engines have none, and ignore it.
+        evaluate_fn: Called in the evaluator with the path of each new checkpoint.
+        checkpoint_dir: The directory that the evaluator and TensorBoard watch.
+        task_module: A module's name or file, to run in each task in place of a TensorFlow server.
+        monitor: Called in this thread with each `JobEvent`. If it raises, the job ends.
+        start_timeout: Seconds to wait for the tasks to start.
+        **engine_options: Those of `RayCluster` or `YarnCluster`.
+
+    Raises:
+        The error of the last attempt, with the task's traceback as its `__cause__`.
+        TimeoutError: A task did not start in time.
+    """
+    units.check_count("retries", retries, least=0)
+    if monitor is not None and not callable(monitor):
+        raise ValueError(f"monitor must be a function of one event, not {monitor!r}.")
+    luggage = Luggage(files, modules)
+    plan = make_plan(
+        train_fn, tasks, client_options, task_module, evaluate_fn, checkpoint_dir, luggage
+    )
+    preload = () if plan.module else ("psclient.clusters.server", "psclient.client")
+    setup = Setup(
+        plan.tasks, luggage, units.check_env(env), environment, queue, start_timeout, preload
+    )
+    make_fleet = functools.partial(Fleet, on, setup, engine_options)
+    evaluated: set[str] = set()
+
+    def notify(event: JobEvent) -> None:
+        nonlocal retries
+        allowed, retries = retries, 0  # so that an error of the monitor's own is final
+        if monitor:
+            monitor(event)
+        retries = allowed
+
+    for number in itertools.count():
+        attempt = Attempt(number, plan, make_fleet, notify, evaluated)
+        try:
+            return attempt.run()
+        except Exception as error:
+            notify(JobEvent("failed", number, detail=error))
+            if number >= retries:
+                raise
+            logging.warning("Attempt %d of %d failed.", number + 1, retries + 1, exc_info=True)

@@ -1,0 +1,110 @@
+"""What differs between engines: how to get one, and how to look for what a job has left."""
+
+import contextlib
+import json
+import os
+import uuid
+
+import psutil
+
+import psclient
+from psclient.tests.support import is_running
+
+
+class Local:
+    """Every process of a test's jobs carries `mark` in its environment."""
+
+    name = "local"
+
+    def __init__(self):
+        self.mark = uuid.uuid4().hex
+        self.options = {"on": self.name, "env": {"PSCLIENT_TEST_MARK": self.mark}}
+
+    @contextlib.contextmanager
+    def started(self):
+        yield
+
+    def cluster(self, **options):
+        return psclient.LocalCluster(**options)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("PSCLIENT_TEST_MARK") == self.mark:
+                    found.append(process.pid)
+        return [*filter(is_running, found)]
+
+    def leftovers(self):
+        return self.processes()
+
+    def ending(self):
+        """How the engine recorded the end of the latest job, if it does."""
+
+
+class Ray(Local):
+    name = "ray"
+
+    @contextlib.contextmanager
+    def started(self):
+        import ray
+        from ray.cluster_utils import Cluster
+
+        node = {
+            "num_cpus": 4,
+            "memory": 12 << 30,
+            "object_store_memory": 150 << 20,
+            "node_ip_address": "127.0.0.1",
+        }
+        nodes = Cluster(initialize_head=True, head_node_args={"include_dashboard": False, **node})
+        try:
+            nodes.add_node(**node, resources={"ssd": 8}, labels={"rack": "b"})
+            nodes.wait_for_nodes()
+            os.environ["RAY_ADDRESS"] = nodes.address
+            ray.init(log_to_driver=False)
+            yield
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+    def cluster(self, **options):
+        return psclient.RayCluster(env=self.options["env"], **options)
+
+    def requested(self):
+        from ray.experimental.internal_kv import _internal_kv_get
+
+        return json.loads(_internal_kv_get(b"autoscaler_resource_request") or "[]")
+
+    def leftovers(self):
+        import ray
+
+        actors = [a for a in ray._private.state.actors().values() if a["State"] != "DEAD"]
+        return [*self.processes(), *actors, *ray.util.placement_group_table(), *self.requested()]
+
+
+class Yarn(Local):
+    name = "yarn"
+
+    def __init__(self):
+        super().__init__()
+        self.options.update(orphan_timeout=10, queue="training")
+
+    @contextlib.contextmanager
+    def started(self):
+        import skein
+
+        with skein.Client(log=False) as self.client:
+            yield
+
+    def cluster(self, **options):
+        return psclient.YarnCluster(env=self.options["env"], **options)
+
+    def leftovers(self):
+        return [*self.processes(), *self.client.get_applications()]
+
+    def ending(self):
+        ended = self.client.get_applications(states=["FINISHED", "FAILED", "KILLED"])
+        return str(max(ended, key=lambda report: report.id).final_status)
+
+
+RIGS = {rig.name: rig for rig in (Local, Ray, Yarn)}

@@ -1,0 +1,245 @@
+"""What every engine must do. The jobs are nested functions, so that they travel whole."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import psclient
+from psclient import TaskSpec
+from psclient.tests.support import LIMIT, python, states, until, until_live, worker_index
+
+pytestmark = pytest.mark.timeout(300)
+EXAMPLES = Path(psclient.__file__).parents[1] / "examples"
+SMALL = {"worker": 1, "ps": 1}
+
+
+def only_on(*names):
+    engine = os.environ.get("PSCLIENT_TEST_ENGINE", "local")
+    return pytest.mark.skipif(engine not in names, reason=f"for {' and '.join(names)}")
+
+
+def example(name, *args):
+    command = [sys.executable, EXAMPLES / name, *args]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def test_movielens(engine):
+    out = example("movielens.py", "--on", engine.name)
+    assert float(re.search(r"Held-out RMSE: ([\d.]+)", out)[1]) <= 0.90
+    assert re.search(r"(?s)\[chief:0] One bad step: .*is not in.*Training carries on.*Epoch 3", out)
+
+
+def test_a_job_gets_its_luggage_survives_a_kill_and_is_evaluated(
+    engine, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "my data.txt").write_text("shipped")
+    (tmp_path / "travels.py").write_text("ANSWER = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    awkward, events, victim = json.dumps({"a": {"b": "$HOME `x` \\ é"}}), [], tmp_path / "victim"
+    ballast = os.urandom(5 << 20)
+
+    def train(client):
+        import tensorflow as tf
+        import travels
+
+        with client.strategy.scope():
+            steps = tf.Variable(0)
+        step = tf.function(lambda: steps.assign_add(1))
+        saver = client.checkpoint(tmp_path / "saved", steps=steps)
+        first = client.status().workers[1]
+        values = [client.schedule(step, worker=1) for _ in range(2000)]
+        values[0].fetch()
+        victim.write_text(first.address)
+        print("killing", first.resources["memory"] >> 20, first.resources["ssd"])
+        client.join()
+        saver.save()
+        while not (tmp_path / "replaced").exists():
+            client.schedule(step).fetch()
+        client.schedule(step, worker=1).fetch()
+        saver.save()
+        given = Path("my data.txt").read_text(), travels.ANSWER, os.environ["AWKWARD"], ballast
+        return given, steps.numpy()
+
+    def evaluate(path):
+        import tensorflow as tf
+
+        return tf.train.load_variable(path, "steps/.ATTRIBUTES/VARIABLE_VALUE")
+
+    def monitor(event):
+        events.append(event)
+        if event.kind == "ready":
+            kill_server_at(until(lambda: victim.exists() and victim.read_text()), engine)
+        if event.kind == "started" and any(earlier.kind == "lost" for earlier in events):
+            (tmp_path / "replaced").touch()
+
+    given, steps = psclient.run(
+        train,
+        {"worker": TaskSpec(2, "1.5 GiB", resources={"ssd": 1}), "ps": 1, "tensorboard": 1},
+        **{**engine.options, "env": {**engine.options["env"], "AWKWARD": awkward}},
+        files=[tmp_path / "my data.txt"],
+        modules=["travels"],
+        evaluate_fn=evaluate,
+        checkpoint_dir=tmp_path / "saved",
+        monitor=monitor,
+    )
+    assert given == ("shipped", 42, awkward, ballast) and steps > 2000
+    assert "[chief:0] killing 1536 1\n" in (printed := capsys.readouterr()).out
+    assert "[tensorboard:0] TensorBoard is at http://" in printed.err
+    assert [event.task for event in events if event.kind == "lost"] == ["worker:1"]
+    scores = [event.detail[1] for event in events if event.kind == "evaluated"]
+    assert len(scores) == 2 and scores[-1] == steps
+    timed = {event.kind for event in events if event.seconds}
+    assert timed == {"ready", "trained", "evaluated"} and engine.ending() in (None, "SUCCEEDED")
+
+
+def kill_server_at(address, engine):
+    import psutil
+
+    port = int(address.rpartition(":")[2])
+    for pid in engine.processes():
+        sockets = psutil.Process(pid).net_connections("tcp")
+        if any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets):
+            return os.kill(pid, signal.SIGKILL)
+    raise AssertionError(f"None of this job's processes listens at {address}.")
+
+
+@pytest.mark.parametrize(("failures", "retries"), [(1, 2), (2, 1)])
+def test_retries_resume_from_the_checkpoint(engine, tmp_path, failures, retries):
+    events = []
+
+    def train(client):
+        import tensorflow as tf
+
+        with client.strategy.scope():
+            seen = tf.Variable(0)
+        saver = client.checkpoint(tmp_path, seen=seen)
+        saver.restore()
+        client.schedule(tf.function(lambda: seen.assign_add(1))).fetch()
+        saver.save()
+        if psclient.current_task().attempt < failures:
+            raise KeyError(f"after {seen.numpy()} attempts")
+        return seen.numpy()
+
+    options = {"retries": retries, "monitor": events.append, **engine.options}
+    if failures <= retries:
+        assert psclient.run(train, SMALL, **options) == failures + 1
+    else:
+        with pytest.raises(KeyError, match=f"after {retries + 1} attempts") as caught:
+            psclient.run(train, SMALL, **options)
+        assert re.search(r"(?s)/job:chief.*in train\n.*KeyError", str(caught.value.__cause__))
+        assert engine.ending() in (None, "FAILED")
+    assert sum(event.kind == "ready" for event in events) == min(failures, retries) + 1
+
+
+def test_a_task_that_never_arrives_is_named_with_its_log(engine, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import time\nprint('so slow')\ntime.sleep(600)")
+    timeout = 3 if engine.name == "local" else 15
+    with pytest.raises(TimeoutError, match=r"(?s)/job:chief/task:0 did not.*/job:ps.*so slow"):
+        psclient.run(
+            print,
+            SMALL,
+            files=[tmp_path / "tensorflow.py"],
+            start_timeout=timeout,
+            **engine.options,
+        )
+    assert engine.ending() in (None, "FAILED")
+
+
+def test_a_task_that_dies_at_its_start_fails_the_job_at_once(engine, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise ImportError('a broken installation')")
+    with pytest.raises(RuntimeError, match=r"(?s)/job:.*a broken installation"):
+        psclient.run(print, SMALL, files=[tmp_path / "tensorflow.py"], **engine.options)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_nothing_outlives_the_caller(engine, tmp_path, how):
+    module = tmp_path / "lingers.py"
+    module.write_text("import subprocess\nprint('up')\nsubprocess.run(['sleep', '600'])")
+    script = f"""if True:
+        import psclient, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        psclient.run(tasks={{"worker": 1}}, task_module={str(module)!r}, **{engine.options!r})
+    """
+    with python(script, start_new_session=True) as caller:
+        try:
+            assert "[worker:0] up\n" in caller.stdout and engine.processes()
+            assert engine.name != "ray" or engine.requested()
+            os.killpg(caller.pid, how)
+            assert caller.wait(LIMIT)
+        finally:
+            caller.kill()
+    until(lambda: not engine.leftovers())
+    assert engine.ending() in (None, "KILLED" if how == signal.SIGINT else "FAILED")
+
+
+def test_modules_learn_their_ranks_and_one_failure_ends_all(engine, tmp_path, capsys):
+    (tmp_path / "ranks.py").write_text(
+        "import os, time, psclient\n"
+        "task = psclient.current_task()\n"
+        "print(task.rank, os.environ['WORLD_SIZE'], list(task.spec['worker']))\n"
+        "time.sleep(600) if task.job == 'ps' or task.attempt < task.rank else 1 / task.attempt\n"
+    )
+    tasks = {"worker": 2, "ps": 1}
+    psclient.run(tasks=tasks, task_module=tmp_path / "ranks.py", retries=1, **engine.options)
+    assert {"[worker:0] 0 3 [0, 1]", "[worker:1] 1 3 [0, 1]"} <= {
+        *capsys.readouterr().out.splitlines()
+    }
+
+
+@only_on("ray", "yarn")
+def test_a_cluster_for_a_client_replaces_workers_and_scales(engine):
+    import tensorflow as tf
+
+    where = tf.function(worker_index)
+    with engine.cluster(workers=1) as cluster, psclient.Client(cluster) as client:
+        cluster.scale(2)
+        assert states(client) == {0: "live", 1: "live"}
+        kill_server_at(cluster.spec["worker"][1], engine)
+        assert client.schedule(where, worker=1).fetch(2 * LIMIT) == 1
+        cluster.scale(1)
+        until_live(client, 0)
+        assert engine.name != "ray" or len(engine.requested()) == 2
+
+
+@only_on("ray")
+def test_ray_places_by_label_and_says_what_it_lacks(engine, tmp_path):
+    (tmp_path / "empty.py").write_text("import os\nassert os.environ['FROM_RAY'] == 'yes'")
+    options = {"task_module": tmp_path / "empty.py", **engine.options}
+    environment = {"env_vars": {"FROM_RAY": "yes"}}
+    psclient.run(tasks={"worker": TaskSpec(label="rack=b")}, environment=environment, **options)
+    with pytest.raises(TimeoutError, match=r"asks Ray for .*'GPU': 1"):
+        psclient.run(tasks={"worker": TaskSpec(gpus=1)}, start_timeout=2, **options)
+
+
+@only_on("yarn")
+def test_yarn_unpacks_an_environment_and_says_why_it_refuses(engine, tmp_path):
+    with zipfile.ZipFile(archive := tmp_path / "environment.zip", "w") as packed:
+        entry = zipfile.ZipInfo("bin/python")
+        entry.external_attr = 0o100755 << 16
+        packed.writestr(entry, f'#!/bin/sh\nPACKED=yes exec {sys.executable} "$@"\n')
+    (tmp_path / "empty.py").write_text("import os\nassert os.environ['PACKED'] == 'yes'")
+    options = {"task_module": tmp_path / "empty.py", **engine.options}
+    psclient.run(tasks={"worker": 1}, environment=archive, **options)
+    with pytest.raises(RuntimeError, match="Invalid resource request"):
+        psclient.run(tasks={"worker": TaskSpec(memory="1 TiB")}, **options)
+    assert engine.ending() == "FAILED"
+    with pytest.raises(Exception, match="unknown queue: nowhere"):
+        psclient.run(tasks={"worker": 1}, **{**options, "queue": "nowhere"})
+
+
+@only_on("local")
+@pytest.mark.skipif("PSCLIENT_TEST_TORCH" not in os.environ, reason="see make test-engines")
+def test_the_pytorch_example():
+    out = example("all_reduce.py", "--python", os.environ["PSCLIENT_TEST_TORCH"])
+    assert sorted(out.splitlines()) == [
+        f"[worker:{n}] Rank {n} of 2 has the sum 11." for n in (0, 1)
+    ]

@@ -1,0 +1,81 @@
+"""Mistakes in a job fail before anything is started."""
+
+import threading
+
+import pytest
+
+import psclient
+from psclient import TaskSpec
+
+LOCK = threading.Lock()
+
+
+@pytest.mark.parametrize(
+    ("memory", "mebibytes"),
+    [(512, 512), ("16 GiB", 16384), ("1.5gi", 1536), (" 2 GB ", 1908), ("100M", 96)],
+)
+def test_memory(memory, mebibytes):
+    assert TaskSpec(memory=memory).memory == mebibytes
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"memory": "16"}, {"memory": 0}, {"memory": "a lot"}, {"instances": -1}, {"vcores": 0.5}],
+)
+def test_a_bad_task_spec(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        TaskSpec(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train_fn": lambda client, lock=LOCK: 0}, "train_fn cannot be pickled.*lock"),
+        ({"train_fn": None}, "train_fn must be a function"),
+        ({"tasks": {"worker": 2}}, 'at least one "ps"'),
+        ({"tasks": {"worker": 1, "ps": 1, "chief": 2}}, 'one "chief" task, not 2'),
+        ({"tasks": {"workers": 1, "ps": 1}}, "no kind of task called 'workers'"),
+        ({"tasks": {"worker": 1, "ps": 1, "evaluator": 1}}, "evaluate_fn need each other"),
+        ({"evaluate_fn": print}, "evaluator task needs checkpoint_dir"),
+        ({"on": "slurm"}, 'on must be "local", "ray" or "yarn"'),
+        ({"retries": -1}, "retries must be"),
+        ({"adress": "x"}, "no option 'adress'"),
+        ({"files": "absent.csv"}, "Cannot ship .*absent.csv"),
+        ({"files": {"../up": __file__}}, "must be a relative path"),
+        ({"modules": ["no_such_module"]}, "Cannot ship 'no_such_module'"),
+        ({"env": {"A=B": 1}}, "env cannot set"),
+        ({"environment": {"pip": []}}, "must be a Python interpreter"),
+    ],
+)
+def test_a_bad_job(options, message):
+    events = []
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        psclient.run(**{"train_fn": print, "retries": 2, "monitor": events.append, **options})
+    assert not events
+
+
+def test_an_error_in_the_monitor_is_not_retried(tmp_path):
+    (module := tmp_path / "empty.py").touch()
+    attempts = set()
+
+    def monitor(event):
+        attempts.add(event.attempt)
+        if event.kind == "started":
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        psclient.run(task_module=module, retries=3, monitor=monitor)
+    assert attempts == {0}
+
+
+def test_what_a_job_writes_beside_its_files_is_kept(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (module := tmp_path / "writes.py").write_text("open('model.txt', 'w').close()")
+    psclient.run(tasks={"worker": 1}, task_module=module, files=[__file__])
+    (kept,) = tmp_path.glob("*/model.txt")
+    assert f"left files in {kept.parent}" in capsys.readouterr().err
+
+
+def test_there_is_no_current_task_outside_a_job():
+    with pytest.raises(RuntimeError, match="not a task"):
+        psclient.current_task()

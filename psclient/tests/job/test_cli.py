@@ -1,0 +1,72 @@
+"""The `psclient` command, and `serve`."""
+
+import contextlib
+import json
+import signal
+import subprocess
+
+import pytest
+
+import psclient
+from psclient import cli
+from psclient.tests.servers import free_address
+from psclient.tests.support import LIMIT, python
+
+JOB = """
+import os
+import tensorflow as tf
+
+def train(client):
+    return client.schedule(tf.function(lambda: tf.constant(6) * int(os.environ["N"]))).fetch()
+"""
+
+
+def command(*args, **popen):
+    return python("import runpy; runpy.run_module('psclient', run_name='__main__')", *args, **popen)
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "my_job.py").write_text(JOB)
+    return f"{tmp_path / 'my_job.py'}:train"
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "message"),
+    [
+        (["--version"], 0, f"psclient {psclient.__version__}"),
+        ([], 2, "required: {serve,run}"),
+        (["serve"], 2, "needs the cluster's spec"),
+        (["serve", "--cluster", '{"ps": ["a:1"]}', "--job", "ps", "--index", "3"], 2, "has no"),
+        (["run", "train.py"], 2, "as file.py:name"),
+        (["run", "absent.py:train"], 2, "no file absent.py"),
+        (["run", "json:train"], 2, "json has no function 'train'"),
+        (["run", "json:loads", "--memory", "much"], 2, "memory must be"),
+    ],
+)
+def test_messages(capsys, args, status, message):
+    with pytest.raises(SystemExit) as caught:
+        cli.main(args)
+    assert caught.value.code == status and message in "".join(capsys.readouterr())
+
+
+def test_run_starts_a_job(job):
+    with command("run", job, "--workers", 1, "--env", "N=7") as process:
+        assert process.communicate(timeout=LIMIT)[0] == "42\n" and process.returncode == 0
+
+
+def test_one_command_for_every_task_of_a_tf_config(job):
+    cluster = {name: [free_address()] for name in ("chief", "worker", "ps", "evaluator")}
+    with contextlib.ExitStack() as stack:
+        tasks = {}
+        for name in cluster:
+            config = json.dumps({"cluster": cluster, "task": {"type": name, "index": 0}})
+            args = ("serve",) if name == "ps" else ("run", job)
+            env = {"TF_CONFIG": config, "N": "2"}
+            tasks[name] = stack.enter_context(command(*args, env=env, stderr=subprocess.DEVNULL))
+            stack.callback(tasks[name].kill)
+        assert tasks["chief"].communicate(timeout=LIMIT)[0] == "12\n"
+        assert [tasks[name].wait(LIMIT) for name in ("chief", "worker", "evaluator")] == [0, 0, 0]
+        assert tasks["ps"].poll() is None  # it was not asked to exit when done
+        tasks["ps"].send_signal(signal.SIGINT)
+        assert tasks["ps"].wait(LIMIT) == 130
