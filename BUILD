@@ -8,7 +8,7 @@ py_library(
         ["psclient/**/*.py"],
         exclude = ["psclient/tests/**"],
     ),
-    data = ["psclient/py.typed"],
+    data = ["psclient/py.typed"] + glob(["psclient/observe/page/*"]),
     imports = ["."],
     visibility = ["//visibility:public"],
 )
@@ -40,6 +40,7 @@ pytest_suite(
         exclude = [
             "psclient/tests/core/**",
             "psclient/tests/test_docs.py",  # reads the checkout
+            "psclient/tests/engines/**",  # so do these
         ],
     ),
     tags = ["exclusive"],

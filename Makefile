@@ -6,6 +6,8 @@
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
 #   make bench [ONLY=names]     compare with the stock coordinator
 #   make chaos [CHAOS=flags]    train through 102 random faults
+#   make docs                   write docs/api.md from the docstrings, and build the manual
+#   make pictures               make the pictures in docs/images; needs Chromium
 #   make test-bazel             run the core tests and one cluster test under Bazel
 #   make test-install           run the README's example from a wheel and from a git URL
 #   make clean                  remove caches and build output; keeps .venv and .tools
@@ -22,7 +24,7 @@ BAZEL_TARGETS ?= //:core_tests //:runtime/test_calls
 override RATINGS := $(value RATINGS)
 export RATINGS
 
-.PHONY: test test-engines lint demo bench chaos test-bazel test-install clean
+.PHONY: test test-engines lint docs pictures demo bench chaos test-bazel test-install clean
 # Targets share one environment, and the tests are sensitive to load.
 .NOTPARALLEL:
 
@@ -42,6 +44,13 @@ lint: .venv/.dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev-installed
+	$(BIN)/python tools/api_page.py >.venv/api.md && mv .venv/api.md docs/api.md
+	$(BIN)/mkdocs build
+
+pictures: .venv/.dev-installed
+	$(BIN)/python tools/pictures.py
 
 demo: .venv/.demo-installed
 	$(BIN)/python examples/movielens.py $${RATINGS:+--ratings "$$RATINGS"}

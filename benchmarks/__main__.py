@@ -8,7 +8,17 @@ import platform
 import sys
 from importlib.metadata import version
 
-SUITES = ("throughput", "silence", "memory", "faults", "epochs", "scheduling", "keras")
+SUITES = (
+    "throughput",
+    "silence",
+    "memory",
+    "faults",
+    "epochs",
+    "scheduling",
+    "keras",
+    "jobs",
+    "bookkeeping",
+)
 
 
 def main(choices: list[str]) -> int:

@@ -25,12 +25,13 @@ if TYPE_CHECKING:
     from psclient.job.attempt import JobEvent as JobEvent
     from psclient.job.context import current_task as current_task
     from psclient.job.runner import run as run
+    from psclient.observe.diagnosis import Diagnosis as Diagnosis
+    from psclient.observe.status import Status as Status
     from psclient.runtime.checkpoints import Checkpointer as Checkpointer
     from psclient.runtime.epochs.progress import EpochProgress as EpochProgress
     from psclient.runtime.epochs.sharded import ShardedDataset as ShardedDataset
     from psclient.runtime.epochs.totals import EpochResult as EpochResult
     from psclient.runtime.resources import PerWorkerValues as PerWorkerValues
-    from psclient.runtime.status import Status as Status
     from psclient.runtime.values import RemoteValue as RemoteValue
     from psclient.runtime.waiting import as_completed as as_completed
     from psclient.runtime.waiting import wait as wait
@@ -40,6 +41,7 @@ _HOMES = {
     "Checkpointer": "runtime.checkpoints",
     "Client": "client",
     "ClusterUnavailableError": "errors",
+    "Diagnosis": "observe.diagnosis",
     "EpochProgress": "runtime.epochs.progress",
     "EpochResult": "runtime.epochs.totals",
     "FunctionRetryableError": "errors",
@@ -53,7 +55,7 @@ _HOMES = {
     "RayCluster": "clusters.ray",
     "RemoteValue": "runtime.values",
     "ShardedDataset": "runtime.epochs.sharded",
-    "Status": "runtime.status",
+    "Status": "observe.status",
     "TaskSpec": "clusters.tasks",
     "WorkerLostError": "errors",
     "YarnCluster": "clusters.yarn",

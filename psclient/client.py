@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import os
+import pathlib
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -21,9 +22,14 @@ from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
+from psclient.observe import diagnosis, trace
+from psclient.observe.diagnosis import Diagnosis
+from psclient.observe.progress import shown
+from psclient.observe.status import Status, take_status
 from psclient.runtime import _private, recovery, resources, targets, values, work
 from psclient.runtime.autosave import Checkpoints
 from psclient.runtime.blobs import Blobs
+from psclient.runtime.census import Census
 from psclient.runtime.checkpoints import Checkpointer
 from psclient.runtime.datasets import PerWorkerDataset
 from psclient.runtime.epochs.driver import Epochs
@@ -33,7 +39,6 @@ from psclient.runtime.epochs.totals import EpochResult
 from psclient.runtime.membership import Membership
 from psclient.runtime.partitioned import Partitioned
 from psclient.runtime.resources import PerWorkerValues
-from psclient.runtime.status import Status, WorkerStatus
 from psclient.runtime.steward import Steward
 from psclient.runtime.traces import Tracer
 from psclient.runtime.values import RemoteValue
@@ -133,7 +138,10 @@ class Client(_private.CoordinatorHooks):
             self._blobs = Blobs(queue)
             self._checkpoints = Checkpoints(queue, self._members)
             self._tracer = Tracer(
-                self._strategy, self._checkpoints.notice_new_variables, rewrite=rewrite
+                self._strategy,
+                queue.journal,
+                self._checkpoints.notice_new_variables,
+                rewrite=rewrite,
             )
             self._closures = work.ClosureMaker(self._tracer, self._blobs, fuse=fuse)
             self._epochs = Epochs(queue, self._tracer, self._members)
@@ -151,7 +159,11 @@ class Client(_private.CoordinatorHooks):
                 worker_timeout=worker_timeout,
             )
             _private.attach(self._strategy, self)
-            _private.partition_as(Partitioned, self._strategy)
+            self._census = Census()
+            if where.strategy:
+                self._census.add_existing(where.strategy)
+            _private.partition_as(Partitioned, self._strategy, self._census.add)
+            self._dashboards: dict[tuple[str, int], str] = {}
             cleanup.callback(where.follow(self._steward.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
             Client._live = self
@@ -216,9 +228,14 @@ class Client(_private.CoordinatorHooks):
             worker = units.check_count("worker", worker, least=0)
         return self._blobs.put(value, worker)
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: float | None = None, *, progress: bool = False) -> None:
         """Waits for every closure that was scheduled before this call, its callbacks, and any
         checkpoint that it made due.
+
+        Args:
+            timeout: The most seconds to wait.
+            progress: Whether to show a bar, with the rate and the time left. Where stderr is not a
+                terminal, that is a plain line every 10 s.
 
         Raises:
             The first error of any closure, once none of them is running. That clears it.
@@ -226,7 +243,7 @@ class Client(_private.CoordinatorHooks):
             TimeoutError: `timeout` seconds have passed. The closures carry on.
         """
         deadline = Deadline(timeout)
-        self._queue.wait(timeout)
+        self._queue.wait(timeout, shown if progress else contextlib.nullcontext)
         self._catch_up(deadline)
         values.CALLBACKS.flush(deadline.remaining())
 
@@ -371,16 +388,47 @@ class Client(_private.CoordinatorHooks):
             raise kind(f"Cannot recover after {seconds} s: {reason}.") from None
 
     def status(self) -> Status:
-        """A snapshot of the queue and the workers."""
+        """A snapshot of the closures, the workers, the ps tasks and the timers."""
         self._check_open()
-        members = self._members.of_job("worker")
-        workers = {
-            m.task.index: WorkerStatus(
-                m.address, m.state, m.resources, self._queue.memory_used(m.task.index)
-            )
-            for m in members
-        }
-        return Status(*self._queue.counts(), workers)
+        return take_status(self._queue, self._members, self._census)
+
+    def diagnose(self, seconds: float = 30.0) -> Diagnosis:
+        """Names what keeps the job from going faster, with the evidence and a next step.
+
+        Args:
+            seconds: How far to look back from the latest call.
+        """
+        self._check_open()
+        workers = [m.task.index for m in self._members.of_job("worker") if m.state == "live"]
+        ps, seconds = len(self._members.of_job("ps")), units.check_seconds("seconds", seconds)
+        return diagnosis.diagnose(self._queue.journal, workers, ps, seconds)
+
+    def dashboard(self, port: int = 0, host: str = "127.0.0.1") -> str:
+        """Serves a live page, and Prometheus metrics at `/metrics`. Returns the page's URL.
+
+        It is read-only, and ends with the client. It has no authentication.
+
+        Args:
+            port: With 0, any that is free.
+            host: The address to listen at. `"0.0.0.0"` opens it to other machines.
+        """
+        from psclient.observe.dashboard import Dashboard  # most programs never need its imports
+
+        key = host, units.check_count("port", port, least=0)
+        with Client._lifecycle:
+            self._check_open()
+            if key not in self._dashboards:
+                server = Dashboard(*key, self._queue.journal, self.status, self.diagnose)
+                self._cleanup.callback(server.close)
+                self._dashboards[key] = server.url
+            return self._dashboards[key]
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the latest 20,000 calls, with faults and cancellations, as JSON for Perfetto.
+
+        It works after `close` too.
+        """
+        pathlib.Path(path).expanduser().write_text(trace.trace_json(self._queue.journal))
 
     def close(self) -> None:
         """Cancels every closure, and frees the workers' resources. It may be called again.

@@ -40,10 +40,12 @@ import psclient
 package = Path(psclient.__file__).resolve().parent
 assert package.is_relative_to(Path(sys.prefix).resolve()), f"imported from {package}"
 assert (package / "py.typed").exists(), "py.typed is not shipped"
+assert (package / "observe/page/page.js").exists(), "the live page is not shipped"
 assert not (package / "tests").exists(), "the tests are shipped"
 assert version("psclient") == psclient.__version__, "the metadata has another version"
 print(f"psclient {psclient.__version__} is imported from {package}")
 PYTHON
+    venv/bin/psclient --version
     timeout --foreground 300 venv/bin/python example.py
     venv/bin/python -m pip uninstall --quiet --yes psclient
 }

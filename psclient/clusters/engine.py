@@ -27,8 +27,9 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """News of the process with some ticket, or with `None` of all of them.
 
-    The kinds are "stdout" and "stderr" with a line, "exit" with a phrase that says how (`None` for
-    success), and whatever the process itself sends.
+    The kinds are "stdout" and "stderr" with a line; "boot" with one from before it was forked,
+    which matters only if it fails; "exit" with a phrase that says how, or `None` for success; and
+    whatever the process itself sends.
     """
 
     ticket: int | None

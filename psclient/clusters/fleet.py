@@ -169,21 +169,22 @@ class Fleet:
     def _take(self, report: Report) -> None:
         ticket, kind, detail = report
         with self._lock:
-            berths = [b for t, b in self._holders.items() if ticket in (None, t)]
+            holders = self._holders.values() if ticket is None else [self._holders.get(ticket)]
+            berths = [*filter(None, holders)]
             if ticket is None and kind == "exit":
                 self._down = self._down or detail
             for berth in berths:
                 self._hear(berth, kind, detail)
             self._changed.notify_all()
-        if kind in ("stdout", "stderr") and (berths or ticket is None):
-            name = "psclient" if ticket is None else "{}:{}".format(*berths[0].task)
+        if kind in ("stdout", "stderr") and berths:
+            name = "{}:{}".format(*berths[0].task)
             with contextlib.suppress(OSError, ValueError):  # nobody is reading any more
                 print(f"[{name}] {detail}", file=getattr(sys, kind), flush=True)
 
     # The lock is held in all that follows.
 
     def _hear(self, berth: Berth, kind: str, detail: Any) -> None:
-        if kind in ("stdout", "stderr"):
+        if kind in ("stdout", "stderr", "boot"):
             return berth.tail.append(detail)
         if kind == "arrived":
             (berth.address, berth.pid), berth.stillborn = detail, 0

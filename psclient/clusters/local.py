@@ -89,7 +89,7 @@ class LocalEngine(Engine):
         if directory := self._directory:
             shutil.rmtree(directory / "__pycache__", ignore_errors=True)
             if any(not path.is_symlink() and path.is_file() for path in directory.rglob("*")):
-                self.deliver(Report(None, "stderr", f"The tasks have left files in {directory}."))
+                print(f"The tasks have left files in {directory}.", file=sys.stderr)
             else:
                 shutil.rmtree(directory)
 

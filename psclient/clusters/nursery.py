@@ -80,7 +80,7 @@ class Nursery:
         assert self._process.stdout
         with self._process.stdout as output:
             for line in output:
-                self._deliver(Report(None, "stderr", line.rstrip("\n")))
+                self._deliver(Report(None, "boot", line.rstrip("\n")))
 
     def _pass_on_reports(self) -> None:
         with contextlib.suppress(EOFError, OSError):

@@ -8,7 +8,7 @@ thread, so that forking is safe, and needs nothing but the standard library.
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import fcntl
 import importlib
 import os
 import pkgutil
@@ -22,15 +22,15 @@ from psclient.clusters.engine import Order, Report
 from psclient.clusters.nursery import ending
 from psclient.clusters.post import Post
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
 _LONGEST_LINE = 1 << 16
 
 
 class Child:
-    """One task's process, its line, and the pipes of its output."""
+    """One task's process, its line, the pipes of its output, and the end of its leash."""
 
-    def __init__(self, pid: int, line: Connection, pipes: dict[int, str]) -> None:
+    def __init__(self, pid: int, line: Connection, pipes: dict[int, str], leash: int) -> None:
+        self._leash = leash
         self.pid = pid
         self.line = line
         self._pipes = pipes
@@ -53,16 +53,14 @@ class Child:
             lines, rest = [*lines, rest], b""
         self._unfinished[source] = rest
         if not data:
-            self.close(source)
+            os.close(source)
+            del self._pipes[source]
         return [(kind, line.decode(errors="replace")) for line in lines]
 
-    def close(self, *sources: Any) -> None:
-        for source in sources:
-            if source is self.line:
-                source.close()
-            else:
-                os.close(source)
-                del self._pipes[source]
+    def close(self) -> None:
+        self.line.close()
+        for descriptor in (*self._pipes, self._leash):
+            os.close(descriptor)
 
     def has_ended(self) -> bool:
         return bool(os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
@@ -105,21 +103,20 @@ class Parent:
                 child.kill()
 
     def launch(self, ticket: int, order: Order) -> None:
-        (ours, theirs), stdout, stderr, parent = Pipe(), os.pipe(), os.pipe(), os.getpid()
-        pid = os.fork()
-        child = self._children[ticket] = Child(
-            pid, ours, {stdout[0]: "stdout", stderr[0]: "stderr"}
-        )
+        (ours, theirs), stdout, stderr, leash = Pipe(), os.pipe(), os.pipe(), os.pipe()
+        parent, pid = os.getpid(), os.fork()
+        pipes = {stdout[0]: "stdout", stderr[0]: "stderr"}
+        self._children[ticket] = Child(pid, ours, pipes, leash[1])
         if pid == 0:
             self._line.close()
             for child in self._children.values():
-                child.close(*child.sources)
+                child.close()
             os.dup2(stdout[1], 1)
             os.dup2(stderr[1], 2)
-            _carry_out(order, Post(order.task, self._host, theirs), parent)
+            _carry_out(order, Post(order.task, self._host, theirs), parent, leash[0])
         theirs.close()
-        os.close(stdout[1])
-        os.close(stderr[1])
+        for descriptor in stdout[1], stderr[1], leash[0]:
+            os.close(descriptor)
 
     def tell(self, ticket: int, message: Any) -> None:
         with contextlib.suppress(KeyError, OSError):
@@ -130,7 +127,7 @@ class Parent:
             status = child.kill()
             while ready := wait(child.sources, 0):
                 self._pass_on(ticket, child, ready)
-            child.close(*child.sources)
+            child.close()
             self._line.send(Report(ticket, "exit", ending(status) if status else None))
 
     def _pass_on(self, ticket: int, child: Child, ready: list[Any]) -> None:
@@ -139,12 +136,16 @@ class Parent:
                 self._line.send(Report(ticket, *news))
 
 
-def _carry_out(order: Order, post: Post, parent: int) -> NoReturn:
+def _carry_out(order: Order, post: Post, parent: int, leash: int) -> NoReturn:
     status = 1
     try:
         os.setsid()
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() == parent:  # else it died before the line above could take effect
+        # When the parent's end of the leash closes, as it does even if the parent is killed, the
+        # kernel kills this process and all that it has started.
+        fcntl.fcntl(leash, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(leash, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(leash, fcntl.F_SETFL, os.O_ASYNC)
+        if os.getppid() == parent:  # else it died before that could take effect
             if numpy := sys.modules.get("numpy"):
                 numpy.random.seed()  # or every task would draw the same numbers
             pkgutil.resolve_name(order.main)(post, *order.args)

@@ -54,10 +54,9 @@ class RayEngine(Engine):
             ray.init(self._address)
         self.setup.luggage.zip_into(archive := io.BytesIO())
         self._luggage = ray.put(archive.getvalue())
-        self._host, janitor = map(ray.remote, _actor_classes())
-        self._janitor = janitor.options(lifetime="detached", num_cpus=0, max_concurrency=3).remote()
-        self._lifeline = self._janitor.block.remote()
-        self._janitor.watch.remote([self._lifeline])
+        self._host, lifeline, janitor = map(ray.remote, _actor_classes())
+        self._lifeline = lifeline.options(num_cpus=0, max_restarts=-1).remote()
+        self._janitor = janitor.options(num_cpus=0, lifetime="detached").remote(self._lifeline)
 
     def launch(self, ticket: int, order: Order) -> None:
         actor = self._host.options(
@@ -95,6 +94,7 @@ class RayEngine(Engine):
                 for actor, _ in actors.values():
                     self._in_background(self._dismiss, actor)
                 ray.kill(self._janitor)
+                ray.kill(self._lifeline)
                 for thread in self._threads:
                     thread.join(2 * _CLOSING_SECONDS)
         finally:
@@ -151,7 +151,7 @@ def _command(name: str, argument: Any) -> bytes:
     return pickle.dumps((name, 0, argument))
 
 
-def _actor_classes() -> tuple[type, type]:
+def _actor_classes() -> tuple[type, ...]:
     """Made in a function, and with their own imports, so that they travel whole."""
     import pickle
     import queue
@@ -186,18 +186,25 @@ def _actor_classes() -> tuple[type, type]:
             self._nursery.close()
             self._directory.cleanup()
 
-    class Janitor:
-        """Outlives a caller that is killed, for just long enough to withdraw its request."""
+    class Lifeline:
+        """Belongs to the caller, and so dies with it."""
 
         def block(self) -> None:
             threading.Event().wait()
 
-        def watch(self, lifeline: list[Any]) -> None:
+    class Janitor:
+        """Outlives a caller that is killed, for just long enough to withdraw its request."""
+
+        def __init__(self, lifeline: Any) -> None:
+            me = ray.get_runtime_context().current_actor
+            threading.Thread(target=self._watch, args=(lifeline, me), daemon=True).start()
+
+        def _watch(self, lifeline: Any, me: Any) -> None:
             from ray.autoscaler.sdk import request_resources
 
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(lifeline)  # which fails when its owner dies
+                ray.get(lifeline.block.options(max_task_retries=-1).remote())
             request_resources(bundles=[])
-            ray.kill(ray.get_runtime_context().current_actor)
+            ray.kill(me)
 
-    return Host, Janitor
+    return Host, Lifeline, Janitor

@@ -179,7 +179,7 @@ class YarnEngine(Engine):
             if (ticket := tickets.get(container.id)) is not None:
                 self._containers.pop(ticket, None)
                 for line in _log_tail(container):
-                    self.deliver(Report(ticket, "stderr", line))
+                    self.deliver(Report(ticket, "boot", line))
                 why = f"lost its container ({container.exit_message or container.state})"
                 self.deliver(Report(ticket, "exit", why))
 

@@ -27,6 +27,7 @@ class Meter:
 
     seconds: float | None = None
     result_bytes: int = 0
+    name: str = ""
 
 
 class Closure(Outcome):
@@ -62,6 +63,7 @@ class Closure(Outcome):
         "phase",
         "placement",
         "priority",
+        "queued_at",
         "size",
         "ticket",
         "timeout",
@@ -97,6 +99,7 @@ class Closure(Outcome):
         # The rest belongs to the schedule.
         self.phase = Phase.NEW
         self.number = -1  # its place in the order of arrival
+        self.queued_at = 0.0
         self.missing = 0  # how many of its inputs have not settled
         self.dependants: list[Closure] | None = None
         self.attempts = 0

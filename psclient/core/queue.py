@@ -6,6 +6,7 @@ import collections
 import concurrent.futures
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -13,10 +14,11 @@ from psclient.core.closure import Closure, Phase
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.holdings import Blob
+from psclient.core.journal import Journal
 from psclient.core.outcome import Failure
 from psclient.core.placement import NOTHING, Amounts, Placement
 from psclient.core.report import Report
-from psclient.core.schedule import Hold, Schedule
+from psclient.core.schedule import Hold, Join, Schedule
 from psclient.core.sleepers import Sleepers
 
 # How long `cancel_one` waits to learn whether a dispatched closure finishes after all.
@@ -57,6 +59,7 @@ class CoordinatedClosureQueue:
     ) -> None:
         self._schedule = Schedule(cancelled_error, cancellation_manager.start_cancel, tolerate)
         self._timeout_error = timeout_error
+        self.journal = Journal()
         self.dropped: collections.deque[Blob] = collections.deque()
         self._max_queued = max_queued
         self.max_attempts = max_attempts
@@ -88,6 +91,7 @@ class CoordinatedClosureQueue:
             pending = schedule.error
             if not pending:
                 schedule.backlog.roster.kinds_for(closure.placement, closure.memory)
+            closure.queued_at = time.perf_counter()
             try:
                 schedule.add(closure)
                 self._rouse()
@@ -101,18 +105,24 @@ class CoordinatedClosureQueue:
             elif schedule.error:  # its own input had failed, or no worker could hold that
                 self._progress.notify_all()
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(
+        self, timeout: float | None = None, watch: Callable[[Join], Any] = contextlib.nullcontext
+    ) -> None:
         """Waits for the closures that were put before this call.
 
         Raises the pending error. If another caller got that first, or the queue was closed, raises
         the error of the closures that were cancelled. A `TimeoutError` changes nothing.
+
+        Args:
+            watch: Makes a context to wait in.
         """
         deadline = Deadline(timeout)
         schedule = self._schedule
-        with self._lock:
+        with contextlib.ExitStack() as watching, self._lock:
             self._check_open()
             join = schedule.begin_join()
             try:
+                watching.enter_context(watch(join))
                 self._wait_until(lambda: not join.remaining, deadline)
                 self._raise_pending(deadline)
             finally:
@@ -132,6 +142,7 @@ class CoordinatedClosureQueue:
         schedule = self._schedule
         with self._lock:
             self._check_open()
+            self.journal.mark("cancellation", f"cancel_all: {len(schedule.unsettled):,} closures")
             schedule.cancel_all(joins_raise=False)
             self._progress.notify_all()
             doomed = set(schedule.inflight)
@@ -152,6 +163,7 @@ class CoordinatedClosureQueue:
                 return False
             schedule.cancel([closure])
             if closure in schedule.inflight:
+                self.journal.mark("cancellation", closure.meter.name, closure.worker)
                 slow = any(c.settled and c.worker == closure.worker for c in schedule.inflight)
                 self._progress.wait_for(lambda: closure.settled, 0 if slow else _VERDICT_SECONDS)
             if not closure.settled:
@@ -203,6 +215,18 @@ class CoordinatedClosureQueue:
         """How many closures await dispatch, and how many are inflight."""
         with self._lock:
             return self._schedule.queued, len(self._schedule.inflight)
+
+    @property
+    def depth(self) -> int:
+        """Like the first of `counts`, without the lock, and so perhaps a moment out of date."""
+        return self._schedule.queued
+
+    def tally(self) -> dict[str, int]:
+        """How many closures are in each state. Those "waiting" are among the "queued"."""
+        with self._lock:
+            queued, inflight = self.counts()
+            waiting = queued - len(self._schedule.backlog)
+            return dict(self._schedule.endings, queued=queued, waiting=waiting, inflight=inflight)
 
     # For whoever needs the variables to keep still.
 
@@ -345,7 +369,9 @@ class CoordinatedClosureQueue:
         with self._lock, self._changing() as schedule:
             if closure in schedule.inflight and closure.attempts == attempt and not closure.doom:
                 message = f"This closure was still running after timeout={closure.timeout} s."
-                schedule.expire(closure, self._timeout_error(message))
+                error = self._timeout_error(message)
+                self.journal.note_error(closure.meter.name, error, closure.worker)
+                schedule.expire(closure, error)
 
     def mark_finished(self, closure: Closure, result: Any = None) -> None:
         self.report([closure], Report([result]))

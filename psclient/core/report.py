@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -18,6 +18,8 @@ class Report(NamedTuple):
         more: That job has further steps. It goes back to the queue, for the same worker.
         result_bytes: The size of all the results together.
         seconds: How long they took, without the round trip, if the runner can tell.
+        input_seconds: How much of that they waited for iterators.
+        traffic: About how many bytes each moved, for each other task.
     """
 
     results: Sequence[Any] = ()
@@ -28,3 +30,5 @@ class Report(NamedTuple):
     steps: int | None = None
     more: bool = False
     seconds: float | None = None
+    input_seconds: float = 0.0
+    traffic: Mapping[Any, int] = {}

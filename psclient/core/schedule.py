@@ -54,7 +54,8 @@ class Schedule:
         self.inflight: set[Closure] = set()
         self.joins: list[Join] = []
         self.holds: list[Hold] = []
-        self.finished = 0
+        self.finished = 0  # steps
+        self.endings = {"finished": 0, "failed": 0, "cancelled": 0}  # closures
         self.error: Failure | None = None  # the first error, until somebody has raised it
         self._fallout: Failure | None = None  # what that error cancels closures with
 
@@ -303,6 +304,9 @@ class Schedule:
         closure.settle(result, failure)
         closure.phase = Phase.SETTLED
         del self.unsettled[closure]
+        self.endings[
+            "finished" if not failure else "cancelled" if failure.cancelled else "failed"
+        ] += 1
         for join in self.joins:
             join.remaining -= closure.number < join.horizon
         dependants = closure.dependants or []

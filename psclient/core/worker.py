@@ -80,6 +80,7 @@ class Worker:
 
         if not call:
             return
+        begun = self._queue.journal.begin(self._index, call, self._queue.depth)
         with self._cancellation_manager.scope(self._index, spares) as scope:
             self._scope = scope
             # A cancellation between dispatch and here found no scope, but it left its mark.
@@ -87,6 +88,7 @@ class Worker:
             run = self._run_timed if call[0].timeout else self._run
             report = Report() if unwanted else run(call, scope)
         self._scope = CancelScope()
+        self._queue.journal.end(begun, call, report)
         self._queue.report(call, report)
 
     def _run_timed(self, call: list[Closure], scope: CancelScope) -> Report:

@@ -15,9 +15,9 @@ import tensorflow as tf
 from psclient.keras import _private
 from psclient.runtime._private import plain_spec
 from psclient.runtime.epochs.sharded import ShardedDataset
-from psclient.runtime.epochs.sources import check_size
 from psclient.runtime.values import RemoteValue
 from psclient.runtime.window import Window
+from psclient.units import check_count
 
 if TYPE_CHECKING:
     from psclient.client import Client
@@ -73,7 +73,7 @@ def make(
     name, limit = steps
     for option, size in (("batch_size", batch_size), steps):
         if size is not None:
-            check_size(option, size)
+            check_count(option, size)
     if x is None:
         raise ValueError("x is None, so there is no data.")
     if _private.are_arrays((x, y, sample_weight)):

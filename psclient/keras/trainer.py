@@ -16,9 +16,9 @@ from psclient.keras import _private, sources, steps
 from psclient.keras.counting import Sums
 from psclient.keras.resuming import Course
 from psclient.keras.sources import Source, Values
-from psclient.runtime.epochs.sources import check_size
 from psclient.runtime.values import RemoteValue
 from psclient.runtime.window import Window
+from psclient.units import check_count
 
 # Working out results from the sums takes milliseconds, which is too long to do for every batch.
 _RESULT_SECONDS = 0.1
@@ -82,7 +82,7 @@ class Trainer:
         """
         model = self._compiled("fit")
         if not isinstance(validation_freq, list | tuple | range):
-            check_size("validation_freq", validation_freq)
+            check_count("validation_freq", validation_freq)
             validation_freq = range(0, epochs + 1, validation_freq)  # type: ignore[arg-type]
         if validation_split and validation_data is None:
             if not _private.are_arrays((x, y, sample_weight)):

@@ -153,6 +153,13 @@ def resource_holders(strategy: Any) -> list[tuple[Any, tf.Tensor]]:
     return [(holder, handle) for holder, handle in found if isinstance(handle, EagerTensor)]
 
 
+def innermost(variable: Any) -> Any:
+    """The real variable, inside the strategy's wrappers."""
+    while isinstance(variable, ps_values.AggregatingVariable | ps_values.CachingVariable):
+        variable = variable._v
+    return variable
+
+
 def partitions(variable: Any) -> list[tf.Variable]:
     """The parts of a variable that a partitioner has split. None, for anything else."""
     return (
@@ -194,16 +201,23 @@ class ShardedHooks(_SavedInSlices):
         return self
 
 
-def partition_as(kind: Any, strategy: Any) -> None:
-    """Makes the strategy's partitioned variables instances of `kind`, a `ShardedHooks`."""
+def partition_as(kind: Any, strategy: Any, made: Callable[[Any], None]) -> None:
+    """Makes the strategy's partitioned variables instances of `kind`, a `ShardedHooks`.
+
+    Args:
+        made: Is shown every variable that the strategy makes.
+    """
     extended = strategy.extended
     original = type(extended)
 
     def create(next_creator: Any, **options: Any) -> Any:
         make = functools.partial(original._create_variable, extended, next_creator)
         if isinstance(options.get("colocate_with"), kind):
-            return options["colocate_with"].create_alike(make, **options)
-        return adopt(kind, make(**options))
+            variable = options["colocate_with"].create_alike(make, **options)
+        else:
+            variable = adopt(kind, make(**options))
+        made(variable)
+        return variable
 
     def update(variable: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         if not isinstance(variable, kind):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import numbers
 import os
 import threading
 import time
@@ -12,12 +13,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient import units
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.schedule import Hold
 from psclient.errors import ParameterServerFailureError
 from psclient.runtime import _private
-from psclient.runtime.checkpoints import Checkpointer, finish_restoring, is_count, keepsakes_of
+from psclient.runtime.checkpoints import Checkpointer, finish_restoring, keepsakes_of
 from psclient.runtime.membership import Membership
 
 
@@ -153,7 +155,8 @@ class Autosaver:
 
 def _check_every(every: object) -> None:
     is_interval = isinstance(every, datetime.timedelta) and every.total_seconds() > 0
-    if every is not None and not is_interval and not is_count(every):
+    is_count = units.is_number(every, numbers.Integral) and every > 0  # type: ignore[operator]
+    if every is not None and not is_interval and not is_count:
         raise ValueError(
             f"every must be a number of closures or a datetime.timedelta, above 0, not {every!r}."
         )

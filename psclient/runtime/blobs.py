@@ -82,7 +82,7 @@ def size_of_result(part: Part) -> int:
 
 
 def _tensor_of(part: Part) -> tf.Tensor:
-    return resources.flat_tensors(part.source.get())[part.position]
+    return resources.flat_tensors(values.tensors_of(part.source))[part.position]
 
 
 class Shelf:

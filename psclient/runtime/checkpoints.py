@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import numbers
 import os
 import re
 import threading
@@ -15,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
+from psclient import units
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.runtime import tensors
 from psclient.runtime.membership import Membership
@@ -38,8 +38,8 @@ class Checkpointer:
         membership: Membership,
         observers: list[Callable[[], object]],
     ) -> None:
-        if keep is not None and not is_count(keep):
-            raise ValueError(f"keep must be a whole number above 0, or None, not {keep!r}.")
+        if keep is not None:
+            units.check_count("keep", keep)
         if not trackables:
             raise ValueError("Name what to save, as in client.checkpoint(path, model=model).")
         self._directory = directory
@@ -118,10 +118,6 @@ def finish_restoring(checkpointer: Checkpointer) -> None:
     if checkpointer._restoration:
         with checkpointer._lock:
             checkpointer._restoration.finish()
-
-
-def is_count(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 def _reachable(

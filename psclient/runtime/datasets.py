@@ -37,6 +37,7 @@ class PerWorkerDataset:
 
     @property
     def element_spec(self) -> Any:
+        """The structure and types of one element."""
         return self._template.element_spec
 
     def build(self) -> PerWorkerValues:

@@ -97,6 +97,12 @@ class Membership:
             if connected.get("worker", {}).get(index) == address:
                 self.admit(member)
 
+    def announce(self, worker: Task | None, text: str, level: int = logging.INFO) -> None:
+        """The one log line, and the mark in the journal, of a change of state."""
+        logging.log(level, "%s", text)
+        kind = "change" if level == logging.INFO else "fault"
+        self._queue.journal.mark(kind, text, worker.index if worker else None)
+
     def of_job(self, job: str) -> list[Member]:
         return [member for task, member in sorted(self.members.copy().items()) if task.job == job]
 
@@ -161,13 +167,13 @@ class Membership:
             return member.refuse(f"could not be admitted: {error.message}")
         if member.shift:
             member.shift.free({member.task: link})
-            logging.info("%s is back.", member)
         with self._lock:
             if self.closed or member.leaving or link.address != member.address:
                 return link.close()
             member.link = self.links[member.task] = link
             member.gpus = sum(device.device_type == "GPU" for device in devices)
             self.declare(member)
+            self.announce(member.task, f"{member} {'is back' if member.shift else 'has joined'}.")
             member.shift = Shift(link, self._workplace)
             self.resources.stores[member.task.index] = member.shift.store
             member.shift.worker.start()
@@ -182,6 +188,8 @@ class Membership:
     def dismiss(self, member: Member, *, drain: bool) -> None:
         """Has a worker finish its call, or hand it back, and then leave. It does not wait."""
         with self._lock:
+            if not member.leaving:
+                self.announce(member.task, f"{member} is leaving.")
             member.leaving = True
             if member.link and member.shift:
                 member.shift.worker.stop(interrupt=not drain)
@@ -198,7 +206,8 @@ class Membership:
         with self._lock:
             if member.link:
                 self._unlink(member, "has left")
-            self.members.pop(member.task, None)
+            if self.members.pop(member.task, None) and not self.closed:
+                self.announce(member.task, f"{member} has left.")
         if link:
             link.close()
 
@@ -212,7 +221,8 @@ class Membership:
             if link.task.job == "ps":
                 self._fail(f"The parameter server {link} {problem}.")
             elif not self.ps_failure and not self.closed:
-                logging.warning("%s %s. Its closures will run elsewhere.", link, problem)
+                text = f"{link} {problem}. Its closures will run elsewhere."
+                self.announce(link.task, text, logging.WARNING)
         link.close()
         network.sever(link.address)
         self.changed.set()
@@ -229,6 +239,8 @@ class Membership:
             missing = next((member for member in self.of_job("ps") if not member.link), None)
             if not missing:
                 self._queue.forgive(ParameterServerFailureError)
+                if self.ps_failure:
+                    self.announce(None, "The client has recovered.")
                 self.ps_failure = None
                 for member in self.of_job("worker"):  # waiting for recover() is not being lost
                     member.lost_at = member.lost_at and time.monotonic()
@@ -284,7 +296,7 @@ class Membership:
         if not self.ps_failure and not self.closed:
             self.ps_failed_at = time.monotonic()
             self.ps_failure = f"{what} Once it is back, call client.recover()."
-            logging.error("%s", self.ps_failure)
+            self.announce(None, self.ps_failure, logging.ERROR)
             self._queue.abort(ParameterServerFailureError(self.ps_failure))
 
     def _unlink(self, member: Member, problem: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -115,7 +116,7 @@ class RemoteRunner:
         def running() -> int:
             if not feed or feed.element:  # the batches of a shard are all one closure's
                 return 0
-            finished[:] = _from_log(lane.read_log(number), wrapper.log_width).results
+            finished[:] = _from_log(lane.read_log(number), wrapper).results
             return len(finished)
 
         grace, finished = _grace(trace.meter.seconds, cold=wrapper not in self._warm), self.finished
@@ -131,8 +132,8 @@ class RemoteRunner:
         else:
             seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
             if not feed:
-                return Report([outputs], result_bytes=sum(map(len, outputs)), seconds=seconds)
-            report = _from_log(tensors.decode_strings(outputs[0]), wrapper.log_width)
+                return _report([outputs], wrapper)._replace(seconds=seconds)
+            report = _from_log(tensors.decode_strings(outputs[0]), wrapper)
             more = bool(feed.element) and not tensors.decode_array(outputs[1])
             return report._replace(more=more, seconds=seconds)
         finally:
@@ -140,7 +141,7 @@ class RemoteRunner:
 
         lane.fence(owners)
         self._restart_iterators([part.source for part in inputs if type(part) is Part])
-        report = _from_log(lane.read_log(number) if feed else [], wrapper.log_width)
+        report = _from_log(lane.read_log(number) if feed else [], wrapper)
         if stopper.aborted_at is None:
             return report._replace(error=failure)
         # That member may have finished after all, and the next has then not begun.
@@ -173,7 +174,7 @@ class RemoteRunner:
             return tensor
         if isinstance(tensor.source, PerWorkerValues):
             return self._store.replica(tensor.source).components()[tensor.position]
-        return resources.flat_tensors(tensor.source.get())[tensor.position]
+        return resources.flat_tensors(values.tensors_of(tensor.source))[tensor.position]
 
     def _restart_iterators(self, arguments: Sequence[Any]) -> None:
         """An abort can leave an iterator at "End of sequence" for good, even an endless one."""
@@ -195,6 +196,13 @@ def _grace(seconds: float | None, *, cold: bool) -> float:
     return _LEAST_GRACE + 2 * seconds + cold * _SETUP_SECONDS
 
 
-def _from_log(log: list[bytes], width: int) -> Report:
-    results = [log[at : at + width] for at in range(0, len(log), width)]
-    return Report(results, result_bytes=sum(map(len, log)))
+def _from_log(log: list[bytes], wrapper: Wrapper) -> Report:
+    width = wrapper.log_width
+    return _report([log[at : at + width] for at in range(0, len(log), width)], wrapper)
+
+
+def _report(results: list[list[bytes]], wrapper: Wrapper) -> Report:
+    # A serialized float64 ends with its eight bytes, and decoding it properly would cost far more.
+    waits = [struct.unpack("d", each.pop()[-8:])[0] for each in results] if wrapper.timed else []
+    size = sum(map(len, itertools.chain.from_iterable(results)))
+    return Report(results, result_bytes=size, input_seconds=sum(waits), traffic=wrapper.traffic)

@@ -226,14 +226,19 @@ class Steward:
         workers = membership.of_job("worker")
         live = sum(member.working for member in workers)
         if live >= self._min_workers or membership.ps_failure:
+            if membership.shortage and not membership.ps_failure:
+                membership.announce(None, "Enough workers are live again.")
             self._patience = membership.shortage = None
             return
         patience = self._patience = self._patience or Deadline(self._worker_timeout)
         if patience.passed():
-            shortage = membership.shortage = (
+            shortage = (
                 f"{live} workers are live, and there have been fewer than min_workers="
                 f"{self._min_workers} for worker_timeout={self._worker_timeout} s."
             ) + "".join(f" {member} {member.problem}." for member in workers if not member.working)
+            if not membership.shortage:
+                membership.announce(None, shortage, logging.ERROR)
+            membership.shortage = shortage
             if any(self._queue.counts()):
                 self._queue.abort(ClusterUnavailableError(shortage))
 

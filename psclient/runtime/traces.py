@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.core.closure import Meter
+from psclient.core.journal import Journal
 from psclient.runtime import _private, arguments, tensors
 from psclient.runtime.graphs.dataflow import Dataflow
 from psclient.runtime.graphs.rewrite import rewrite
 from psclient.runtime.graphs.routing import place_of_device
+from psclient.runtime.graphs.stopwatch import time_input
 from psclient.runtime.graphs.wrappers import Layout, Wrapper
 from psclient.runtime.outputs import TracedOutputs
 
@@ -34,7 +37,7 @@ class Trace:
         self.name = concrete.graph.name
         self.binder = arguments.Binder(concrete)
         self.outputs = TracedOutputs(concrete)
-        self.meter = Meter()
+        self.meter = Meter(name=self.name)
         self.fusible = tensors.SERIALIZABLE.issuperset(self.outputs.dtypes)
         graph = concrete.graph.as_graph_def()
         nodes = [*graph.node, *itertools.chain(*(f.node_def for f in graph.library.function))]
@@ -57,6 +60,7 @@ class Trace:
         flow = Dataflow.of(concrete)
         if self._rewrite:
             rewrite(flow)
+        time_input(flow)
         return flow
 
 
@@ -68,9 +72,15 @@ class Tracer:
     """
 
     def __init__(
-        self, strategy: tf.distribute.Strategy, on_trace: Callable[[], object], *, rewrite: bool
+        self,
+        strategy: tf.distribute.Strategy,
+        journal: Journal,
+        on_trace: Callable[[], object],
+        *,
+        rewrite: bool,
     ) -> None:
         self.rewrite = rewrite
+        self._journal = journal
         self._on_trace = on_trace
         self._strategy = strategy
         self._lock = threading.RLock()
@@ -81,7 +91,7 @@ class Tracer:
     def find(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Trace]:
         """Returns the concrete function that `fn` runs for these arguments, and its trace."""
         if isinstance(fn, _private.ConcreteFunction):
-            return fn, self._traces.get(fn) or self._trace(fn)
+            return fn, self._traces.get(fn) or self._trace(fn, time.perf_counter())
         try:
             key = None if _private.has_one_trace(fn) else arguments.key_of((args, kwargs))
         except arguments.NoKey:
@@ -99,12 +109,14 @@ class Tracer:
         args = [arguments.specs_for_deferred(value) for value in args]
         kwargs = {name: arguments.specs_for_deferred(value) for name, value in kwargs.items()}
         with self._lock, _private.tracing_scope(self._strategy):
+            began = time.perf_counter()
             concrete = fn.get_concrete_function(*args, **kwargs)
-        return concrete, self._trace(concrete)
+        return concrete, self._trace(concrete, began)
 
-    def _trace(self, concrete: Any) -> Trace:
+    def _trace(self, concrete: Any, began: float) -> Trace:
         with self._lock:
             if concrete not in self._traces:
                 self._on_trace()
                 self._traces[concrete] = Trace(concrete, self.rewrite)
+                self._journal.note_trace(concrete.graph.name, began)
             return self._traces[concrete]

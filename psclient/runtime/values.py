@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import operator
+import time
 import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from typing import Any
@@ -51,11 +52,11 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
             FunctionRetryableError: The closure was cancelled.
             TimeoutError: It had not settled after `timeout` seconds. It carries on.
         """
-        return self._select(self._outputs.as_arrays(self._closure.get(timeout)))
+        return self._read(self._outputs.as_arrays, timeout)
 
     def get(self) -> Any:
         """Like `fetch`, but returns tensors."""
-        return self._select(self._outputs.as_tensors(self._closure.get()))
+        return self._read(self._outputs.as_tensors, None)
 
     def done(self) -> bool:
         """Whether it has settled, in any way."""
@@ -154,6 +155,13 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
             state = "cancelled" if self.cancelled() else "failed" if closure.failure else "finished"
         return f"<RemoteValue {state}>"
 
+    def _read(self, decode: Callable[[Any], Any], timeout: float | None) -> Any:
+        began = time.perf_counter()
+        outputs = decode(self._closure.get(timeout))
+        if self._queue:
+            self._queue.journal.fetching += time.perf_counter() - began
+        return self._select(outputs)
+
     def _select(self, structure: Any) -> Any:
         return functools.reduce(operator.getitem, self._path, structure)
 
@@ -205,6 +213,11 @@ def kind_of(value: RemoteValue) -> Hashable:
     return value._outputs.serial, value._path
 
 
+def tensors_of(value: RemoteValue) -> Any:
+    """`get`, for psclient's own use, which the timer of fetches leaves out."""
+    return value._select(value._outputs.as_tensors(value._closure.get()))
+
+
 def fetch(structure: Any) -> Any:
     """Fetches every `RemoteValue` in `structure`. Raises the error that is nearest the cause."""
     leaves = tf.nest.flatten(structure)
@@ -224,5 +237,5 @@ def fetch(structure: Any) -> Any:
 def resolve(structure: Any) -> Any:
     """Replaces each `RemoteValue` in `structure` by its tensors, waiting if need be."""
     return tf.nest.map_structure(
-        lambda leaf: leaf.get() if isinstance(leaf, RemoteValue) else leaf, structure
+        lambda leaf: tensors_of(leaf) if isinstance(leaf, RemoteValue) else leaf, structure
     )

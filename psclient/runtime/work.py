@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient import units
-from psclient.core.closure import Closure
+from psclient.core.closure import Closure, Meter
 from psclient.core.holdings import Blob
 from psclient.core.placement import Amounts, Placement
 from psclient.runtime import _private, tensors
@@ -131,7 +131,11 @@ class ClosureMaker:
             )
         leaves = tf.nest.flatten((args, kwargs))
         sources = [closure_of(leaf) for leaf in leaves if isinstance(leaf, RemoteValue)]
-        return Closure(PlainWork(fn, tuple(args), dict(kwargs)), _distinct(sources))
+        return Closure(
+            PlainWork(fn, tuple(args), dict(kwargs)),
+            _distinct(sources),
+            Meter(name=str(getattr(fn, "__name__", type(fn).__name__))),
+        )
 
 
 def _distinct(things: Collection[Any]) -> tuple[Any, ...]:

@@ -1,16 +1,20 @@
-"""The manual's examples run, and its API page is complete."""
+"""The manual's examples run, it builds, and its API page is current."""
 
-import inspect
 import re
+import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-import psclient
+from psclient import cli
 from psclient.tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"(?ms)(?<!<!-- needs an engine -->\n)^```python\n(.*?)^```")
+COMMAND = re.compile(r"psclient (run|serve)\b")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -26,12 +30,18 @@ def test_the_examples_of_a_page_run_as_one_program(page, tmp_path):
     assert out.endswith("the end\n")
 
 
-def test_the_api_page_has_every_public_name_and_default():
-    page = (ROOT / "docs/api.md").read_text()
-    names = list(psclient.__all__)
-    for kind in ("Client", "RemoteValue", "LocalCluster", "ShardedDataset", "Checkpointer"):
-        names += [name for name in dir(getattr(psclient, kind)) if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
-    for name, parameter in inspect.signature(psclient.Client.__init__).parameters.items():
-        if parameter.kind is parameter.KEYWORD_ONLY:
-            assert f"| `{name}` | `{parameter.default}` |" in page
+def test_the_api_page_is_what_the_docstrings_say():
+    page = runpy.run_path(str(ROOT / "tools/api_page.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text() == page + "\n", "Run `make docs`."
+
+
+def test_the_manual_builds_with_no_warning(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    build = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert build.returncode == 0 and "WARNING" not in build.stderr, build.stderr
+
+
+def test_every_psclient_command_is_one_that_it_takes():
+    lines = [line for page in PAGES for line in page.read_text().splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if COMMAND.match(line)]
+    assert commands and all(cli._parser().parse_args(command[1:]) for command in commands)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.runtime.epochs.sources import check_size
+from psclient.units import check_count
 
 _SEPARATORS = ",;\t|"
 _HEAD_BYTES = 1 << 16
@@ -26,7 +26,7 @@ def plan(
     paths: list[str], batch_size: int, columns: Mapping[str, Any]
 ) -> tuple[list[tuple[str, int]], Callable[[Any], tf.data.Dataset]]:
     """Returns shards, each a path and how many lines precede its rows, and their `read_fn`."""
-    check_size("batch_size", batch_size)
+    check_count("batch_size", batch_size)
     if not isinstance(columns, Mapping) or not columns:
         raise ValueError(f'columns must be a dict such as {{"age": tf.int64}}, not {columns!r}.')
     found = {path: _find_header(path, list(columns)) for path in paths}

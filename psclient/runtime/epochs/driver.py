@@ -97,15 +97,16 @@ class Epochs:
                 wanted = _SHARDS_PER_WORKER * max(1, len(self._members.resources.stores))
                 for shard in itertools.islice(shards, max(0, wanted - len(visits))):
                     opener = dataset._reader.opener(shard)
+                    step = self._step(step_fn, opener.element_spec)
                     visit = Visit(
                         describe(dataset._shards, shard),
                         opener,
-                        self._step(step_fn, opener.element_spec),
+                        step,
                         place.ledger.position(shard),
                         functools.partial(acknowledge, shard),
                         self._queue.headroom,
                     )
-                    closure = Closure(visit)
+                    closure = Closure(visit, meter=step.trace.meter)
                     visits[closure] = visit
                     closure.listen(functools.partial(settled.put, closure))
                     self._queue.put(closure)
@@ -134,7 +135,8 @@ class Epochs:
             def step(optional: tf.experimental.Optional) -> Any:
                 return _call(step_fn, optional.get_value())
 
-            step.__name__ = getattr(step_fn, "__name__", "step")
+            # AutoGraph would look for a lambda in this file if it were called "<lambda>".
+            step.__name__ = getattr(step_fn, "__name__", "step").replace("<lambda>", "lambda")
             known[method, spec] = self._tracer.find(tf.function(step), (spec,), {})
         concrete, trace = known[method, spec]
         return TracedWork(concrete, trace, [None], (0,))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,13 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from psclient.units import check_count
+
 _SHARDS = 32
 _SHARD_BYTES = 16 << 20
-
-
-def check_size(name: str, size: object) -> None:
-    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
-        raise ValueError(f"{name} must be a whole number above 0, not {size!r}.")
 
 
 def matching(pattern: str | os.PathLike[str]) -> list[str]:
@@ -38,7 +34,7 @@ def matching(pattern: str | os.PathLike[str]) -> list[str]:
 def record_reader(
     batch_size: int, features: Mapping[str, Any] | None
 ) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    check_size("batch_size", batch_size)
+    check_count("batch_size", batch_size)
 
     def read(path: tf.Tensor) -> tf.data.Dataset:
         batches = tf.data.TFRecordDataset(path, _compression(path)).batch(batch_size)
@@ -50,7 +46,7 @@ def record_reader(
 
 
 def line_reader(batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    check_size("batch_size", batch_size)
+    check_count("batch_size", batch_size)
     return lambda path: (
         tf.data.TextLineDataset(path, _compression(path)).batch(batch_size).prefetch(2)
     )
@@ -62,7 +58,7 @@ def _compression(path: tf.Tensor) -> tf.Tensor:
 
 def split(arrays: Any, batch_size: int, shard_size: int | None) -> list[Any]:
     """Views of consecutive rows."""
-    check_size("batch_size", batch_size)
+    check_count("batch_size", batch_size)
     arrays = _as_numpy(arrays)
     leaves = tf.nest.flatten(arrays)
     lengths = {len(leaf) if leaf.ndim else None for leaf in leaves}
@@ -73,7 +69,7 @@ def split(arrays: Any, batch_size: int, shard_size: int | None) -> list[Any]:
     if shard_size is None:
         shards = max(_SHARDS, sum(leaf.nbytes for leaf in leaves) / _SHARD_BYTES)
         shard_size = batch_size * math.ceil(rows / batch_size / shards)
-    check_size("shard_size", shard_size)
+    check_count("shard_size", shard_size)
     return [
         tf.nest.map_structure(lambda leaf, at=at: leaf[at : at + shard_size], arrays)
         for at in range(0, rows, shard_size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,7 +74,9 @@ class Visit:
             opened[0].release(opened[1])
 
     def _run(self, runner: RemoteRunner, scope: CancelScope) -> Report:
+        began = time.perf_counter()
         feed = Feed(self._headroom(), self._iterator_on(runner), self._element)
+        opening = time.perf_counter() - began
         report = runner.call(self._step, feed, scope)
         steps, trace = len(report.results), self._step.trace
         if steps and report.seconds:
@@ -82,7 +85,12 @@ class Visit:
         self._acknowledge(trace.outputs, report.results, finished)
         self._position += steps
         results: Sequence[None] = [None] if finished else []
-        return report._replace(results=results, steps=steps)
+        return report._replace(
+            results=results,
+            steps=steps,
+            seconds=opening + (report.seconds or 0),
+            input_seconds=opening + report.input_seconds,
+        )
 
     def _iterator_on(self, runner: RemoteRunner) -> RemoteTensorHandle:
         if not self._open or self._open[0] is not runner.link:

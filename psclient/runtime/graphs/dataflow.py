@@ -60,11 +60,13 @@ class Dataflow:
         parameters: A node for each input, captured ones included.
         outputs: What the function returns.
         end: A node that follows the outputs and every side effect.
+        input_seconds: How long it waited for iterators, if it has been made to time that.
         library: The functions that nodes refer to, by name.
     """
 
     def __init__(self, graph: tf.Graph, output_count: int | None = None) -> None:
         self.library: dict[str, Any] = {}
+        self.input_seconds: Value | None = None
         self.parameters = [Node("Parameter", specs=[spec_of(t)], source=t.op) for t in graph.inputs]
         results, effects = self._inline(graph, [Value(p) for p in self.parameters], [], "")
         self.outputs = [Value(identity(result)) for result in results[:output_count]]

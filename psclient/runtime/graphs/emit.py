@@ -26,6 +26,7 @@ class Emitter:
 
     Attributes:
         outputs: The function's outputs.
+        input_seconds: As in `flow`.
         end: An op that follows those, and every side effect.
         sources: The user's op behind each emitted one, by the emitted one's name.
     """
@@ -55,6 +56,7 @@ class Emitter:
             for parcel in parcels:
                 self._send(parcel)
         self.outputs = [self._tensor(value, None) for value in flow.outputs]
+        self.input_seconds = flow.input_seconds and self._tensor(flow.input_seconds, None)
         self.end = self._ops[flow.end]
 
     def _emit(self, node: Node, place: Place, device: str) -> tf.Operation:

@@ -9,6 +9,7 @@ as one parcel, with no risk of a cycle.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ Place = Task | None
 
 # A larger tensor goes by itself: copying it into a parcel would cost more than its own round trip.
 _PARCEL_ITEM_BYTES = 1 << 18
+_USUAL_SIZE = 64  # a guess at a dimension that is unknown, which is mostly the batch
 
 
 @dataclass
@@ -53,6 +55,21 @@ class Routes:
         # A dense model starts by reading from the ps, and an embedding by sending it some ids.
         plans = (self._plan(nodes, worker_turn) for worker_turn in (0, 1))
         self.stages = min(plans, key=lambda plan: sum(len(parcels) for _, parcels in plan))
+
+    def traffic(self) -> dict[Task, int]:
+        """About how many bytes pass between the worker and each other task."""
+        crossings = {
+            (value, self.place[value.node] or here)
+            for node, here in self.place.items()
+            for value in node.inputs
+            if self._crosses(value.node, here) and value.spec.dtype not in tensors.OPAQUE
+        }
+        moved: defaultdict[Task, int] = defaultdict(int)
+        for value, task in crossings:
+            shape = value.spec.shape
+            dims = [_USUAL_SIZE if size is None else size for size in (shape if shape.rank else ())]
+            moved[task] += math.prod(dims) * value.spec.dtype.size  # type: ignore[index]
+        return moved
 
     def _plan(self, nodes: list[Node], worker_turn: int) -> list[tuple[list[Node], list[Parcel]]]:
         """The worker has the even stages or the odd ones, and the other tasks have the rest."""

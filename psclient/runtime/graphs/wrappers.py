@@ -60,6 +60,8 @@ class Wrapper:
     Attributes:
         function: The concrete function. Its first output, before those above, is how many seconds
             the work took, without what it cost to start and end the call.
+        timed: Whether each closure's outputs end with the seconds that it waited for input.
+        traffic: See `Routes.traffic`.
         sources: The user's op behind each of its nodes, by name.
     """
 
@@ -67,7 +69,11 @@ class Wrapper:
         self._flow = flow
         self._layout = layout
         self._portable = portable
-        self.log_width = max(1, len(flow.outputs))  # an empty string counts a member with none
+        self._routes = Routes(flow, layout.homes)
+        self.traffic = self._routes.traffic()
+        self.timed = bool(flow.input_seconds or layout.element)
+        self._waits: list[tf.Tensor] = []
+        self.log_width = max(1, len(flow.outputs) + self.timed)  # "" counts a member with none
         self.sources: dict[str, tf.Operation] = {}
         own = layout.own
         specs = [_NUMBER, _HANDLE, *[_HANDLE for _ in layout.owners]]
@@ -107,7 +113,7 @@ class Wrapper:
 
     def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:
         closure = self._emit(inputs, lambda place: number.op)
-        return closure.end, self._portable(closure.outputs)
+        return closure.end, [*self._portable(closure.outputs), *self._input_seconds()]
 
     def _repeatedly(
         self, number: tf.Tensor, brake: tf.Tensor, log: tf.Tensor, *rest: tf.Tensor
@@ -139,7 +145,8 @@ class Wrapper:
         member = self._emit(inputs, loop.start)
         # After its end and not just its outputs, which can be ready before its writes are done.
         with tf.control_dependencies([member.end]):
-            texts = tf.stack([tf.io.serialize_tensor(t) for t in member.outputs] or [""])
+            outputs = [*member.outputs, *self._input_seconds()]
+            texts = tf.stack([tf.io.serialize_tensor(t) for t in outputs] or [""])
             keys = loop.index * self.log_width + tf.constant([*range(self.log_width)], tf.int64)
             logged = _ops.LookupTableInsertV2(table_handle=log_in_loop, keys=keys, values=texts)
         ran = loop.repeat_after(logged)
@@ -160,18 +167,26 @@ class Wrapper:
         element = self._layout.element or ()
         no, yes = _ops.Switch(data=wanted, pred=wanted)
         with tf.control_dependencies([tf.identity(yes)]):
+            asked = tf.timestamp()
+        with tf.control_dependencies([asked]):
             optional = _ops.IteratorGetNextAsOptional(
                 iterator=iterator,
                 output_types=[spec.dtype for spec in element],
                 output_shapes=[spec.shape for spec in element],
             )
+        with tf.control_dependencies([optional]):
+            self._waits.append(tf.timestamp() - asked)
         loop.proceed_if(_ops.Merge(inputs=[no, _ops.OptionalHasValue(optional=optional)]).output)
         return [optional]
 
     def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Place], Any]) -> Emitter:
-        closure = Emitter(self._flow, Routes(self._flow, self._layout.homes), inputs, start)
+        closure = Emitter(self._flow, self._routes, inputs, start)
         self.sources = closure.sources
+        self._waits += [] if closure.input_seconds is None else [closure.input_seconds]
         return closure
+
+    def _input_seconds(self) -> list[tf.Tensor]:
+        return [tf.add_n(self._waits)] if self.timed else []
 
 
 def trip_token(number: int) -> int:

@@ -1,5 +1,6 @@
 """These tests run on the engine that PSCLIENT_TEST_ENGINE names; see `make test-engines`."""
 
+import contextlib
 import os
 
 import pytest
@@ -19,4 +20,6 @@ def _engine():
 def engine(_engine):
     """Every test also shows that its job leaves nothing behind."""
     yield _engine
-    until(lambda: not _engine.leftovers())
+    with contextlib.suppress(AssertionError):
+        until(lambda: not _engine.leftovers(), 30)
+    assert _engine.leftovers() == []

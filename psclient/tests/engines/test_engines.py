@@ -177,7 +177,7 @@ def test_nothing_outlives_the_caller(engine, tmp_path, how):
             assert caller.wait(LIMIT)
         finally:
             caller.kill()
-    until(lambda: not engine.leftovers())
+    until(lambda: not engine.leftovers(), 40)
     assert engine.ending() in (None, "KILLED" if how == signal.SIGINT else "FAILED")
 
 

@@ -1,0 +1,16 @@
+site_name: psclient
+site_dir: build/docs
+theme: readthedocs
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - migrating.md
+  - Training: [guide.md, epochs.md, keras.md, scheduling.md, failures.md, monitoring.md]
+  - Clusters: [jobs.md, ray.md, yarn.md, servers.md]
+  - Reference: [guarantees.md, api.md, performance.md, architecture.md]

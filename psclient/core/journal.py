@@ -1,0 +1,129 @@
+"""What has happened lately, in a fixed amount of memory."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from psclient.core.closure import Closure
+from psclient.core.report import Report
+
+_CALLS_KEPT = 20_000
+_MARKS_KEPT = 1_000
+_LONGEST_TEXT = 2_000
+
+
+class Call(NamedTuple):
+    """One remote call. Times are those of `time.perf_counter`.
+
+    Attributes:
+        behind: How many closures were still queued when it began.
+        ending: "running", "finished", "failed", "cancelled" or "lost".
+        work: The seconds of it that its steps took, if the runner can tell.
+        input: The seconds of those that they waited for an iterator.
+        traffic: About how many bytes one step moves, for each other task.
+    """
+
+    worker: int
+    function: str
+    began: float
+    ended: float
+    behind: int
+    ending: str = "running"
+    steps: int = 0
+    work: float | None = None
+    input: float = 0.0
+    traffic: Mapping[Hashable, int] = {}
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+
+class Mark(NamedTuple):
+    """An "error", a "fault", a "change" of the cluster, a "cancellation", or a "trace"."""
+
+    kind: str
+    text: str
+    worker: int | None
+    began: float
+    ended: float
+
+
+@dataclass
+class Account:
+    """One worker's totals. Only that worker's thread adds to them."""
+
+    steps: int = 0
+    queueing: float = 0.0
+    execution: float = 0.0
+    running: Call | None = None
+    last_error: str | None = None
+
+
+class Journal:
+    """It takes no lock, and is written once a call rather than once a closure."""
+
+    def __init__(self) -> None:
+        self.began = time.perf_counter()
+        self.calls: collections.deque[Call] = collections.deque(maxlen=_CALLS_KEPT)
+        self.marks: collections.deque[Mark] = collections.deque(maxlen=_MARKS_KEPT)
+        self.accounts: collections.defaultdict[int, Account] = collections.defaultdict(Account)
+        self.tracing = 0.0
+        self.fetching = 0.0
+
+    def begin(self, worker: int, call: Sequence[Closure], behind: int) -> Call:
+        now, account = time.perf_counter(), self.accounts[worker]
+        # Members stood side by side in the queue, so the first and the last speak for all.
+        account.queueing += len(call) * (now - (call[0].queued_at + call[-1].queued_at) / 2)
+        account.running = Call(worker, call[0].meter.name, now, now, behind)
+        return account.running
+
+    def end(self, begun: Call, call: Sequence[Closure], report: Report) -> None:
+        now, account = time.perf_counter(), self.accounts[begun.worker]
+        steps = len(report.results) if report.steps is None else report.steps
+        stopped = call[len(report.results) :]
+        ending = "finished"
+        if report.lost:
+            ending = "lost"
+        elif report.interrupted or any(closure.doom for closure in stopped):
+            ending = "cancelled"
+        elif report.error:
+            ending = "failed"
+            self.note_error(begun.function, report.error, begun.worker)
+        for closure in stopped:
+            closure.queued_at = now
+        account.steps += steps
+        account.execution += now - begun.began
+        account.running = None
+        worker, function, began, _, behind = begun[:5]
+        details = ending, steps, report.seconds, report.input_seconds, report.traffic
+        self.calls.append(Call(worker, function, began, now, behind, *details))
+
+    def mark(
+        self, kind: str, text: str, worker: int | None = None, began: float | None = None
+    ) -> None:
+        now, text = time.perf_counter(), text[:_LONGEST_TEXT]
+        self.marks.append(Mark(kind, text, worker, began or now, now))
+        if worker is not None and kind in ("error", "fault"):
+            self.accounts[worker].last_error = text
+
+    def note_error(self, function: str, error: BaseException, worker: int | None) -> None:
+        self.mark("error", f"{function}: {type(error).__name__}: {error}", worker)
+
+    def note_trace(self, function: str, began: float) -> None:
+        self.tracing += time.perf_counter() - began
+        self.mark("trace", function, began=began)
+
+    def since(self, moment: float) -> list[Call]:
+        """The calls that have ended after `moment`, and then those that are running."""
+        now, recent = time.perf_counter(), []
+        for call in reversed(self.calls.copy()):
+            if call.ended < moment:
+                break
+            recent.append(call)
+        running = [account.running for account in self.accounts.copy().values()]
+        return [*recent[::-1], *(call._replace(ended=now) for call in running if call)]

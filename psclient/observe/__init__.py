@@ -1,0 +1,1 @@
+"""Views of what a client is doing. Nothing here changes it."""

@@ -1,0 +1,153 @@
+"""The read-only web server behind `Client.dashboard`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import http.server
+import importlib.resources
+import json
+import socket
+import socketserver
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable
+from typing import Any
+
+import prometheus_client
+
+from psclient.clusters import network
+from psclient.clusters.spec import join_address
+from psclient.core.journal import Journal
+from psclient.observe.diagnosis import Diagnosis
+from psclient.observe.metrics import StatusCollector
+from psclient.observe.status import Status, tables
+from psclient.observe.trace import trace_json
+
+_SECONDS_SHOWN = 60
+_FINEST_SECONDS = 0.1  # about one pixel
+_PROBLEMS_SHOWN = 10
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+
+
+class Dashboard(socketserver.ThreadingTCPServer):
+    """Serves from a thread of its own, until `close`."""
+
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        journal: Journal,
+        status: Callable[[], Status],
+        diagnose: Callable[[], Diagnosis],
+    ) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), _Handler)
+        except (OSError, OverflowError) as error:
+            raise OSError(f"The dashboard cannot listen at {host}:{port}: {error}") from None
+        self._journal, self._status, self._diagnose = journal, status, diagnose
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(StatusCollector(status))
+        shown = socket.getfqdn() if host in ("", "0.0.0.0", "::") else host
+        address = join_address(shown, self.server_address[1])
+        self.url, self.private = (
+            f"http://{address}/",
+            network.is_loopback(address) and shown == host,
+        )
+        name = "psclient-dashboard"
+        threading.Thread(target=self.serve_forever, args=(0.1,), name=name, daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def content(self, path: str) -> tuple[bytes, str] | None:
+        if path in _FILES:
+            name, kind = _FILES[path]
+            file = importlib.resources.files(__package__) / "page" / name
+            return file.read_bytes(), f"{kind}; charset=utf-8"
+        if path == "/metrics":
+            text = prometheus_client.generate_latest(self._registry)
+            return text, prometheus_client.CONTENT_TYPE_LATEST
+        if path == "/trace.json":
+            return trace_json(self._journal).encode(), "application/json"
+        if path == "/now.json":
+            return json.dumps(self._now()).encode(), "application/json"
+        return None
+
+    def _now(self) -> dict[str, Any]:
+        """Times are in seconds before now. The series have one point for each whole second."""
+        status, now = self._status(), time.perf_counter()
+        lanes: dict[int, list[list[Any]]] = {index: [] for index in status.workers}
+        rate, depth = [0] * _SECONDS_SHOWN, [0] * _SECONDS_SHOWN
+        for call in self._journal.since(now - _SECONDS_SHOWN):
+            if 0 <= (ago := int(now) - 1 - int(call.ended)) < _SECONDS_SHOWN:
+                rate[-1 - ago] += call.steps
+            for second in range(
+                max(int(call.began), int(now) - _SECONDS_SHOWN), int(call.ended) + 1
+            ):
+                ago = max(0, int(now) - 1 - second)
+                depth[-1 - ago] = max(depth[-1 - ago], call.behind)
+            lane, alike = lanes.setdefault(call.worker, []), [call.function, call.ending]
+            if (
+                lane
+                and lane[-1][2:] == alike
+                and lane[-1][1] - (now - call.began) < _FINEST_SECONDS
+            ):
+                lane[-1][1] = now - call.ended
+            else:
+                lane.append([now - call.began, now - call.ended, *alike])
+        depth[-1] = status.queued
+        marks = [mark for mark in self._journal.marks.copy() if mark.kind in ("error", "fault")]
+        return {
+            "seconds": _SECONDS_SHOWN,
+            "tables": tables(status),
+            "diagnosis": dataclasses.asdict(self._diagnose()),
+            "lanes": lanes,
+            "rate": rate,
+            "depth": depth,
+            "problems": [[now - m.ended, m.worker, m.text] for m in marks[::-1][:_PROBLEMS_SHOWN]],
+        }
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    server: Dashboard
+    timeout = 10
+
+    def do_GET(self) -> None:
+        if self.server.private and not _names_loopback(self.headers.get("Host", "")):
+            # Otherwise any web page could read this one, by pointing its own name at loopback.
+            return self.send_error(403, "Ask for this page as localhost")
+        try:
+            content = self.server.content(urllib.parse.urlsplit(self.path).path)
+        except RuntimeError:
+            return self.send_error(503, "The client is closed")
+        if not content:
+            return self.send_error(404)
+        self.send_response(200)
+        self.send_header("Content-Type", content[1])
+        self.send_header("Content-Security-Policy", "default-src 'self'; img-src data:")
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Cache-Control", "no-store")
+        with contextlib.suppress(ConnectionError):
+            self.end_headers()
+            self.wfile.write(content[0])
+
+    def log_message(self, *args: Any) -> None:
+        """A line for each request would drown the job's own log."""
+
+
+def _names_loopback(host: str) -> bool:
+    try:
+        name = urllib.parse.urlsplit(f"//{host}").hostname or ""
+        return network.is_loopback(join_address(name, 1))
+    except ValueError:
+        return False

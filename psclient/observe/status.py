@@ -1,0 +1,197 @@
+"""A snapshot of what the client is doing."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import rich.box
+import rich.console
+import rich.filesize
+import rich.table
+import rich.text
+
+from psclient.core.journal import Account, Journal
+from psclient.core.queue import CoordinatedClosureQueue
+from psclient.runtime.census import Census
+from psclient.runtime.membership import Membership
+
+_RATE_SECONDS = 10.0
+_LONGEST_CELL = 60
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """One worker.
+
+    Attributes:
+        address: Its "host:port".
+        state: `"live"`, `"draining"` (finishing its last call), or `"lost"` (not reachable now,
+            or not yet; it is admitted when it answers).
+        resources: Its GPUs, and what it was declared with.
+        memory_used: The bytes of the values that it holds, and of its running call's quota.
+        steps: How many it has finished. A closure is one step, and so is a batch of an epoch.
+        rate: Steps a second, over the last 10 s.
+        function: The name of what it is running, or `None`.
+        last_error: Its latest error or fault, as text, or `None`.
+    """
+
+    address: str
+    state: str
+    resources: dict[str, float]
+    memory_used: int
+    steps: int
+    rate: float
+    function: str | None
+    last_error: str | None
+
+
+@dataclass(frozen=True)
+class PsStatus:
+    """One parameter server.
+
+    Attributes:
+        address: Its "host:port".
+        state: `"live"` or `"lost"`.
+        variables: How many variables, or parts of one, the strategy has placed there.
+        bytes: Their size.
+    """
+
+    address: str
+    state: str
+    variables: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Timers:
+    """Seconds since the client began, summed over closures and threads.
+
+    Attributes:
+        tracing: In tracing functions.
+        queueing: That closures waited for dispatch.
+        execution: That workers spent in calls.
+        fetch: That callers spent in `fetch` and `get`.
+    """
+
+    tracing: float
+    queueing: float
+    execution: float
+    fetch: float
+
+
+@dataclass(frozen=True)
+class Status:
+    """What `Client.status` returns. It prints as tables, in a terminal and in a notebook.
+
+    Attributes:
+        queued: Closures that await dispatch, including those that are `waiting`.
+        waiting: Closures that wait for an argument.
+        inflight: Closures in the calls that are running.
+        finished: Closures that have ended with a result.
+        failed: Those that have ended with an error.
+        cancelled: Those that have been cancelled.
+        workers: A `WorkerStatus` for each task index.
+        ps: A `PsStatus` for each task index.
+        timers: Where the time has gone.
+    """
+
+    queued: int
+    waiting: int
+    inflight: int
+    finished: int
+    failed: int
+    cancelled: int
+    workers: dict[int, WorkerStatus]
+    ps: dict[int, PsStatus]
+    timers: Timers
+
+    def __repr__(self) -> str:
+        console = rich.console.Console(width=200, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            for heading, *rows in tables(self):
+                table = rich.table.Table(*heading, box=rich.box.SIMPLE_HEAD, show_edge=False)
+                for row in rows:
+                    table.add_row(*(rich.text.Text(_on_one_line(cell)) for cell in row))
+                console.print(table, "")
+        return "\n".join(map(str.rstrip, captured.get().splitlines())).rstrip()
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: list[str]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        return "".join(
+            f"<table>{line('th', heading)}{''.join(line('td', row) for row in rows)}</table>"
+            for heading, *rows in tables(self)
+        )
+
+
+STATES = "queued", "waiting", "inflight", "finished", "failed", "cancelled"
+
+
+def take_status(queue: CoordinatedClosureQueue, members: Membership, census: Census) -> Status:
+    journal, accounts = queue.journal, queue.journal.accounts.copy()
+    rates, workers, ps = _rates(journal), {}, {}
+    for member in members.of_job("worker"):
+        index = member.task.index
+        account = accounts.get(index, Account())
+        running = account.running
+        workers[index] = WorkerStatus(
+            member.address,
+            member.state,
+            member.resources,
+            queue.memory_used(index),
+            account.steps,
+            rates[index],
+            running.function if running else None,
+            account.last_error,
+        )
+    for member in members.of_job("ps"):
+        sizes = census.sizes_on(member.task)
+        ps[member.task.index] = PsStatus(member.address, member.state, len(sizes), sum(sizes))
+    timers = Timers(
+        journal.tracing,
+        sum(account.queueing for account in accounts.values()),
+        sum(account.execution for account in accounts.values()),
+        journal.fetching,
+    )
+    return Status(**queue.tally(), workers=workers, ps=ps, timers=timers)
+
+
+def tables(status: Status) -> list[list[list[str]]]:
+    """The closures, the workers, the ps tasks and the timers: each a heading, and then its rows."""
+    size, timers = rich.filesize.decimal, dataclasses.asdict(status.timers)
+    workers = [
+        [str(i), w.address, w.state, f"{w.steps:,}", f"{w.rate:,.1f}", size(w.memory_used)]
+        + [w.function or "", w.last_error or ""]
+        for i, w in status.workers.items()
+    ]
+    ps = [
+        [str(i), p.address, p.state, f"{p.variables:,}", size(p.bytes)]
+        for i, p in status.ps.items()
+    ]
+    headings = "worker", "address", "state", "steps", "steps/s", "memory", "running", "last error"
+    return [
+        [[*STATES], [f"{getattr(status, state):,}" for state in STATES]],
+        [[*headings], *workers],
+        [["ps", "address", "state", "variables", "size"], *ps],
+        [[*timers], [f"{seconds:,.2f} s" for seconds in timers.values()]],
+    ]
+
+
+def _rates(journal: Journal) -> Counter[int]:
+    now = time.perf_counter()
+    seconds = min(_RATE_SECONDS, now - journal.began)
+    rates: Counter[int] = Counter()
+    for call in journal.since(now - seconds):
+        rates[call.worker] += call.steps / seconds  # type: ignore[assignment]
+    return rates
+
+
+def _on_one_line(text: str) -> str:
+    """Nothing in it can steer a terminal."""
+    line = "".join(char if char.isprintable() else " " for char in text)
+    return line if len(line) <= _LONGEST_CELL else line[: _LONGEST_CELL - 1] + "…"

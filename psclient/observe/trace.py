@@ -1,0 +1,48 @@
+"""The journal in the Trace Event Format, which Perfetto opens."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from psclient.core.journal import Journal
+
+_CLIENT = 1
+
+
+def trace_json(journal: Journal) -> str:
+    """One track for each worker's calls, and one for the client's tracing."""
+
+    def event(
+        name: str, kind: str, worker: int | None, began: float, **rest: Any
+    ) -> dict[str, Any]:
+        track = _CLIENT if worker is None else _CLIENT + 1 + worker
+        return {"name": name, "cat": kind, "pid": 1, "tid": track, "ts": clock(began), **rest}
+
+    def clock(moment: float) -> int:
+        return round((moment - journal.began) * 1e6)
+
+    def span(
+        name: str, kind: str, worker: int | None, began: float, ended: float, **args: Any
+    ) -> Any:
+        return event(name, kind, worker, began, ph="X", dur=clock(ended) - clock(began), args=args)
+
+    events = []
+    for call in journal.since(journal.began):
+        worker, began, ended = call.worker, call.began, call.ended
+        details = {"steps": call.steps, "ending": call.ending, "input_seconds": call.input}
+        events.append(span(call.function, "call", worker, began, ended, **details))
+        events.append(event("queued", "queue", None, began, ph="C", args={"closures": call.behind}))
+        if call.ending in ("cancelled", "lost"):
+            events.append(event(f"call {call.ending}", "call", worker, ended, ph="i", s="t"))
+    for kind, text, where, began, ended in journal.marks.copy():
+        if kind == "trace":
+            events.append(span(f"tracing {text}", kind, None, began, ended))
+        else:
+            scope = "g" if where is None else "t"
+            events.append(event(kind, kind, where, began, ph="i", s=scope, args={"text": text}))
+    for index in (None, *journal.accounts.copy()):
+        name = {"name": "client" if index is None else f"worker {index}"}
+        events.append(event("thread_name", "", index, journal.began, ph="M", args=name))
+    events.append(event("process_name", "", None, journal.began, ph="M", args={"name": "psclient"}))
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})

@@ -1,0 +1,98 @@
+"""Each bottleneck, built on a real cluster."""
+
+import pytest
+import tensorflow as tf
+
+import psclient
+from psclient.tests.support import queued_together, worker_index
+
+
+def busy_for(seconds):
+    """A step of a known length, whatever else the machine is doing."""
+    end = tf.timestamp() + tf.cast(seconds, tf.float64)
+    while tf.timestamp() < end:
+        pass
+
+
+def slow_numbers():
+    return tf.data.Dataset.range(20).map(lambda n: (tf.function(busy_for)(0.01), n)[1])
+
+
+def run(client, step, count, *args, **options):
+    with queued_together(client):
+        for _ in range(count):
+            client.schedule(step, args, **options)
+    client.join()
+
+
+def assert_diagnosis(client, bottleneck, evidence):
+    diagnosis = client.diagnose()
+    assert diagnosis.bottleneck == bottleneck, diagnosis
+    assert evidence in diagnosis.evidence and diagnosis.advice in str(diagnosis)
+
+
+def test_a_healthy_job_raises_no_alarm(client):
+    assert_diagnosis(client, None, "Only 0 calls")
+    with client.strategy.scope():
+        weights = [tf.Variable(tf.zeros([64, 64])) for _ in range(2)]
+    batches = iter(client.create_per_worker_dataset(lambda: tf.data.Dataset.counter().prefetch(9)))
+
+    @tf.function
+    def step(batches):
+        next(batches)
+        busy_for(0.02)
+        for each in weights:
+            each.assign_add(each * 0)
+
+    for _ in range(2):
+        run(client, step, 80, batches)
+    assert_diagnosis(client, None, "160 steps")
+
+
+def test_a_loop_that_waits_for_each_step(client):
+    step = tf.function(lambda: busy_for(0.005))
+    for _ in range(30):
+        client.schedule(step).fetch()
+    assert_diagnosis(client, "empty queue", "100% of the calls")
+
+
+def test_retracing(client):
+    @tf.function
+    def double(n):
+        return 2 * tf.constant(n)
+
+    client.fetch([client.schedule(double, (n,)) for n in range(12)])
+    assert_diagnosis(client, "retracing", "double was traced 1")
+
+
+@pytest.mark.parametrize("way", ["schedule", "run_epoch"])
+def test_slow_input(client, way):
+    if way == "schedule":
+        numbers = iter(client.create_per_worker_dataset(lambda: slow_numbers().repeat()))
+        run(client, tf.function(lambda numbers: next(numbers)), 160, numbers)
+    else:
+        client.run_epoch(lambda n: n, psclient.ShardedDataset(range(8), lambda _: slow_numbers()))
+    assert_diagnosis(client, "input", "waiting for the next batch")
+
+
+def test_a_straggler(client):
+    run(client, tf.function(lambda: busy_for(0.08 if worker_index() == 1 else 0.005)), 200)
+    assert_diagnosis(client, "straggler", "Worker 1 takes")
+
+
+def test_one_ps_with_most_of_the_traffic(client):
+    with client.strategy.scope():
+        _, table = tf.Variable(0.0), tf.Variable(tf.zeros([1000, 1000]))
+    run(client, tf.function(lambda: tf.reduce_sum(table.assign_add(table * 2)[0])), 40)
+    assert_diagnosis(client, "hot ps", "/job:ps/task:1 carries about 100%")
+
+
+def test_round_trips(connect, cluster):
+    client = connect(cluster, fuse=False)
+    run(client, tf.function(lambda: tf.constant(1)), 400)
+    assert_diagnosis(client, "round trips", "1.0 steps in a call")
+
+
+def test_work_that_is_pinned_to_one_worker(client):
+    run(client, tf.function(lambda: busy_for(0.03)), 20, worker=0)
+    assert_diagnosis(client, "idle workers", "Closures were queued")

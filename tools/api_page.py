@@ -1,0 +1,97 @@
+"""Prints docs/api.md, which is made from the docstrings. `make docs` writes it."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import textwrap
+from typing import Any
+
+import psclient
+from psclient.job.context import TaskContext
+from psclient.observe import status
+from psclient.runtime.datasets import PerWorkerDataset
+
+# What functions return is listed too, though there is no need to import it.
+RETURNED = TaskContext, PerWorkerDataset, status.WorkerStatus, status.PsStatus, status.Timers
+CHAPTERS = {
+    "The client": (
+        "Client RemoteValue wait as_completed PerWorkerDataset PerWorkerValues Checkpointer"
+    ),
+    "Epochs and Keras": "ShardedDataset EpochResult EpochProgress Trainer",
+    "Clusters and jobs": (
+        "LocalCluster RayCluster YarnCluster serve run TaskSpec JobEvent current_task TaskContext"
+    ),
+    "Monitoring": "Status WorkerStatus PsStatus Timers Diagnosis",
+    "Errors": (
+        "FunctionRetryableError ParameterServerFailureError InputError WorkerLostError "
+        "NoMatchingWorkerError ClusterUnavailableError"
+    ),
+}
+PREFACE = """# API
+
+<!-- Made from the docstrings by `make docs`. Edit those, and not this page. -->
+
+Every name is in `psclient`, except `psclient.keras.Trainer` and the classes that are only ever
+returned. `ParameterServerClient` is another name for `Client`. Bad input raises `ValueError` or
+`TypeError` at the call, and a closed client raises `RuntimeError`."""
+SECTION = re.compile(
+    r"^(Args|Attributes|Raises|Returns):\n((?:(?: {4}.*)?(?:\n|$))+)", re.MULTILINE
+)
+
+
+def prose(thing: Any) -> str:
+    def as_list(section: re.Match[str]) -> str:
+        entries = re.split(r"\n(?=\S)", textwrap.dedent(section[2]).strip())
+        if section[1] == "Returns":
+            entries = [" ".join(entries)]
+        items = [re.sub(r"^([*\w]+): ", r"`\1`: ", " ".join(entry.split())) for entry in entries]
+        return f"{section[1]}:\n\n" + "".join(f"- {item}\n" for item in items) + "\n"
+
+    return SECTION.sub(as_list, inspect.getdoc(thing) or "").strip()
+
+
+def signature(name: str, function: Any) -> str:
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"`{name}{inspect.Signature(bare)}`"
+
+
+def describe(name: str, thing: Any) -> list[str]:
+    if not inspect.isclass(thing):
+        return [signature(name, thing), prose(thing)]
+    if issubclass(thing, Exception):
+        base = thing.__base__ or Exception
+        prefix = "tf.errors." if base.__module__.startswith("tensorflow") else ""
+        return [f"A subclass of `{prefix}{base.__name__}`.", prose(thing)]
+    parts = [signature(name, thing.__init__)] if "Args:" in (thing.__doc__ or "") else []
+    members = {}
+    for owner in reversed(thing.__mro__):
+        if owner.__module__.startswith("psclient") and "_private" not in owner.__module__:
+            members.update(vars(owner))
+    parts.append(prose(thing))
+    for key in [key for key in members if not key.startswith("_")]:
+        member = getattr(thing, key)
+        if isinstance(member, property):
+            parts += f"#### {name}.{key}", prose(member)
+        elif inspect.isroutine(member):
+            parts += f"#### {name}.{key}", signature(key, member), prose(member)
+    return parts
+
+
+def page() -> str:
+    things = {name: getattr(psclient, name) for name in psclient.__all__}
+    things.update({kind.__name__: kind for kind in (*RETURNED, psclient.keras.Trainer)})
+    parts = [PREFACE]
+    for chapter, names in CHAPTERS.items():
+        parts.append(f"## {chapter}")
+        for name in names.split():
+            parts += f"### {name}", *describe(name, things.pop(name))
+    assert list(things) == ["ParameterServerClient"], f"Add these to a chapter: {list(things)}"
+    bare = [parts[at - 1] for at, part in enumerate(parts) if not part]
+    assert not bare, f"These have no docstring: {bare}"
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(page())
