@@ -50,6 +50,7 @@ docs: .venv/.dev-installed
 	$(BIN)/mkdocs build
 
 pictures: .venv/.dev-installed
+	$(BIN)/python -m pip install --quiet --editable '.[pictures]'
 	$(BIN)/python tools/pictures.py
 
 demo: .venv/.demo-installed

@@ -206,7 +206,7 @@ class Client(_private.CoordinatorHooks):
         Raises:
             NoMatchingWorkerError: No member of the cluster could ever run it.
             The pending error of an earlier closure, once nothing is running. `fn` is then not
-            queued, and the error is cleared.
+                queued, and the error is cleared.
         """
         self._check_usable()
         closure, outputs = self._closures.make(fn, args, kwargs)

@@ -39,12 +39,22 @@ class LocalCluster(ManagedCluster):
         if index not in self.spec.get(job, ()):
             raise ValueError(f"This cluster has no {Task(job, index)}. It has {self.spec}.")
         berth = self._fleet.berths[Task(job, index)]
-        while not ((pid := berth.pid) and os.path.exists(f"/proc/{pid}")):
+        while not ((pid := berth.pid) and _exists(pid)):
             self._check_open()
             if berth.stillborn or (berth.ending and not berth.relaunch_at and not berth.replaced):
                 raise RuntimeError(f"{berth.task} has died, and has not been restarted.")
             time.sleep(0.005)
         return pid
+
+    def _stop(self, task: Task) -> None:
+        pid = self._fleet.berths[task].pid
+        super()._stop(task)
+        while pid and _exists(pid) and not self._closed:
+            time.sleep(0.005)
+
+
+def _exists(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
 
 
 class LocalEngine(Engine):

@@ -81,7 +81,7 @@ class ManagedCluster(Cluster):
                 self._leaving = {t for t in tasks if t.job == "worker" and t.index >= workers}
                 self._announce(self.spec)
                 for task in self._leaving:
-                    self._fleet.stop(task)
+                    self._stop(task)
             finally:
                 self._leaving = set()
 
@@ -102,6 +102,9 @@ class ManagedCluster(Cluster):
             for task in self._fleet.berths.keys() & new:
                 self._fleet.stop(task)
             raise
+
+    def _stop(self, task: Task) -> None:
+        self._fleet.stop(task)
 
     def _end(self, error: BaseException | None) -> None:
         if os.getpid() != self._owner:  # a fork of the owner may be exiting

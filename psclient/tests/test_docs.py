@@ -25,7 +25,9 @@ def test_the_examples_of_a_page_run_as_one_program(page, tmp_path):
     script = tmp_path / "page.py"  # a file, because AutoGraph reads the source
     script.write_text("\n".join([*BLOCK.findall(page.read_text()), "print('the end')"]))
     out = run_python(
-        "import runpy, sys; runpy.run_path(sys.argv[1])", script, env={"TMPDIR": str(tmp_path)}
+        "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')",
+        script,
+        env={"TMPDIR": str(tmp_path)},
     )
     assert out.endswith("the end\n")
 

@@ -136,7 +136,7 @@ def test_one_that_finishes_while_it_is_being_cancelled_keeps_its_result(queue, m
 
 @pytest.mark.parametrize("broken", ["add", "take", "finish"])
 def test_a_fault_in_scheduling_strands_nothing(monkeypatch, broken):
-    def fail(*args):
+    def fail(*args, **kwargs):
         raise Boom
 
     with Crew() as crew:

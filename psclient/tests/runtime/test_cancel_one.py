@@ -137,8 +137,9 @@ def test_a_stuck_kernel_is_escalated(connect, cluster, servers, owned):
 
     runs = warm_up(client, stuck, (tf.constant(2),)) + 4
     with queued_together(client):
-        sizes = [2, 2, 2, 6000, 2, 2, 2, 2]
-        values = [client.schedule(stuck, (tf.constant(n),), worker=0) for n in sizes]
+        values = [client.schedule(stuck, (tf.constant(n),), worker=0) for n in (2, 2, 2, 6000)]
+        for _ in range(60):  # so that all four are within one worker's share
+            client.schedule(one, worker=1, priority=-1)
         closure_of(value := values[3]).meter.seconds = 1e-3
     until(lambda: started.numpy() == runs)
     server = psutil.Process(before if owned else servers.pid("worker", 0))
@@ -146,7 +147,7 @@ def test_a_stuck_kernel_is_escalated(connect, cluster, servers, owned):
     until(lambda: sum(server.cpu_times()) > begun + 1.5)
     assert value.cancel()
     client.join(LIMIT)
-    assert client.schedule(one).fetch(LIMIT) == 1 and started.numpy() == runs + 4
+    assert client.schedule(one, worker=1).fetch(LIMIT) == 1 and started.numpy() == runs
     if owned:
         assert client.schedule(one, worker=0).fetch(LIMIT) == 1
         until_live(client, 0, 1)

@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import threading
 import time
 
@@ -11,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.tests.core.support import CtrlC
 from psclient.tests.support import LIMIT, Gate, counter, in_background, is_waiting, until
 
 RACES = int(os.environ.get("RACES", "40"))
@@ -220,14 +220,15 @@ def test_ctrl_c_interrupts_each_kind_of_wait(solo, wait):
 
     def interrupt():
         until(lambda: begun and is_waiting(main))
-        signal.pthread_kill(main.ident, signal.SIGINT)
+        ctrl_c.press()
 
     begun = False
-    interrupter = in_background(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        begun = True
-        WAITS[wait](client, value)
-    interrupter.result(LIMIT)
+    with CtrlC() as ctrl_c:
+        interrupter = in_background(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            begun = True
+            WAITS[wait](client, value)
+        interrupter.result(LIMIT)
     gate.open()
     client.join()
     assert value.fetch() == np.int32(1)
