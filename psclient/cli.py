@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import os
-import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -79,18 +79,29 @@ def _serve(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     configured = None if options.on else read_tf_config()
+    if configured and configured[1] and not configured[0].keys() & {"chief", "master"}:
+        logging.warning('TF_CONFIG has no "chief", so the function must be run somewhere else.')
     role = configured[1].job if configured and configured[1] else "chief"
     if role in ("worker", "ps"):
         return psclient.serve(exit_when_done=True)
     if role not in ("chief", "master"):
         return logging.info('A "%s" task has nothing to do here.', role)
     module, train_fn = _load(options.function)
-    if configured:
-        with psclient.Client() as client:
-            options.began = True
-            result = train_fn(client)
-    else:
-        result = psclient.run(train_fn, modules=[module, *options.module], **_settings(options))
+    if not configured:
+        return _show(
+            psclient.run(train_fn, modules=[module, *options.module], **_settings(options))
+        )
+    from psclient.runtime import connection
+
+    with psclient.Client() as client:
+        options.began = True
+        result = train_fn(client)
+        client.join()
+        _show(result)
+    connection.disconnect(configured[0])  # the servers are about to exit
+
+
+def _show(result: Any) -> None:
     if result is not None:
         print(result)
 
@@ -104,7 +115,13 @@ def _load(function: str) -> tuple[str, Any]:
         raise FileNotFoundError(f"There is no file {module}.")
     module = Path(module).stem if module.endswith(".py") else module
     sys.path.insert(0, str(folder.absolute()))
-    if not hasattr(loaded := pkgutil.resolve_name(f"{module}:"), name):
+    if not importlib.util.find_spec(module):
+        raise ValueError(f"There is no module {module!r}.")
+    try:
+        loaded = importlib.import_module(module)
+    except Exception as error:
+        raise ImportError(f"{module} raised an error while it was imported.") from error
+    if not hasattr(loaded, name):
         raise ValueError(f"{module} has no function {name!r}.")
     return module, getattr(loaded, name)
 

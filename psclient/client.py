@@ -124,7 +124,7 @@ class Client(_private.CoordinatorHooks):
             where = targets.resolve(strategy if target is None else target, cleanup)
             self._strategy = where.connect(variable_partitioner, min_workers, connect_timeout)
             self._connect_timeout = connect_timeout
-            self._closed = False
+            self._closed = self._succeeded = False
             manager = CancellationManager()
             self._queue = queue = CoordinatedClosureQueue(
                 manager,
@@ -146,6 +146,7 @@ class Client(_private.CoordinatorHooks):
             self._closures = work.ClosureMaker(self._tracer, self._blobs, fuse=fuse)
             self._epochs = Epochs(queue, self._tracer, self._members)
             cleanup.callback(self._members.close)
+            cleanup.callback(lambda: self._members.say_farewell() if self._succeeded else None)
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)
             self._members.start(where.spec)
@@ -167,7 +168,7 @@ class Client(_private.CoordinatorHooks):
             cleanup.callback(where.follow(self._steward.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
             Client._live = self
-            atexit.register(self.close)
+            atexit.register(self._close_at_exit)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -435,13 +436,7 @@ class Client(_private.CoordinatorHooks):
 
         Values that have settled can still be fetched.
         """
-        with Client._lifecycle:
-            failing = sys.exc_info()[0] or hasattr(sys, "last_value")  # the latter, at exit
-            if not self._closed and not failing:
-                self._members.say_farewell()
-            self._closed = True
-            atexit.unregister(self.close)
-            self._cleanup.close()
+        self._close(sys.exc_info()[1])
 
     def __enter__(self) -> Client:
         self._check_open()
@@ -453,6 +448,16 @@ class Client(_private.CoordinatorHooks):
                 self.join()
         finally:
             self.close()
+
+    def _close(self, error: BaseException | None) -> None:
+        with Client._lifecycle:
+            self._succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+            self._closed = True
+            atexit.unregister(self._close_at_exit)
+            self._cleanup.close()
+
+    def _close_at_exit(self) -> None:
+        self._close(getattr(sys, "last_value", None))
 
     def _catch_up(self, deadline: Deadline) -> None:
         if self._checkpoints.catch_up(deadline):

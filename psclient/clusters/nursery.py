@@ -43,7 +43,8 @@ class Nursery:
         self._deliver = deliver
         self._sending = threading.Lock()
         self._line, far_end = Pipe()
-        env = {**_DEFAULTS, **os.environ, "TF_CONFIG": "", **env}
+        inherited = {name: text for name, text in os.environ.items() if name != "TF_CONFIG"}
+        env = {**_DEFAULTS, **inherited, **env}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, env.get("PYTHONPATH")]))
         arguments = far_end.fileno(), os.getpid(), host, *preload
         with far_end:

@@ -160,6 +160,8 @@ def _carry_out(order: Order, post: Post, parent: int, leash: int) -> NoReturn:
 
 if __name__ == "__main__":
     descriptor, owner, host, *preload = sys.argv[1:]
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]  # the working directory, which would come before the shipped modules
     signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(owner) or os._exit(1))
     signal.setitimer(signal.ITIMER_REAL, 1, 1)  # an import may hang, and must not outlast the owner
     for module in preload:

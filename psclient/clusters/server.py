@@ -75,10 +75,12 @@ def serve(
     except tf.errors.OpError:
         raise OSError(f"{task} cannot listen at {address}. Is that port in use?") from None
     logging.info("%s is serving at %s.", task, address)
-    done = threading.Event()
-    if exit_when_done:
-        threading.Thread(target=_await_farewell, args=(server, done), daemon=True).start()
-    done.wait()  # unlike `server.join`, Ctrl-C can interrupt this
+    # Unlike TensorFlow's own waits, these can be interrupted by Ctrl-C.
+    if not exit_when_done:
+        threading.Event().wait()
+    waiter = threading.Thread(target=_await_farewell, args=(server,), daemon=True)
+    waiter.start()
+    waiter.join()
 
 
 def _own_entry(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
@@ -96,9 +98,8 @@ def _own_entry(spec: Any, job: str | None, index: int | None) -> tuple[Task, str
     return task, jobs[job][task.index]
 
 
-def _await_farewell(server: tf.distribute.Server, done: threading.Event) -> None:
+def _await_farewell(server: tf.distribute.Server) -> None:
     with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
         with tf.device("CPU:0"):
             session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=FAREWELL_QUEUE).dequeue())
     time.sleep(_FAREWELL_SECONDS)
-    done.set()

@@ -69,6 +69,7 @@ class YarnEngine(Engine):
         self._prologue = prologue
         self._orphan_timeout = units.check_seconds("orphan_timeout", orphan_timeout)
         self._containers: dict[int, str] = {}
+        self._tickets: dict[str, int] = {}
         self._client: Any = None
         self._id: str | None = None
         self._app: Any = None
@@ -93,15 +94,22 @@ class YarnEngine(Engine):
         self._app = self._client.connect(self._id)
         self._mail = Mail(self._app.kv)
         self._thread.start()
+        threading.Thread(target=self._beat, name="psclient-heartbeat", daemon=True).start()
 
     def launch(self, ticket: int, order: Order) -> None:
-        with contextlib.suppress(self._skein.ConnectionError):  # `_follow` finds out why
+        try:
             container = self._containers[ticket] = self._app.add_container(order.task.job).id
+            self._tickets[container] = ticket
             self._mail.send(f"down/{container}", (self.setup.preload, dict(self.setup.env), order))
+        except self._skein.ConnectionError as error:
+            raise RuntimeError(self._ending(error) or error) from None
 
     def tell(self, ticket: int, message: Any) -> None:
-        with contextlib.suppress(KeyError, self._skein.SkeinError):
-            self._mail.send(f"down/{self._containers[ticket]}", message)
+        try:
+            if container := self._containers.get(ticket):
+                self._mail.send(f"down/{container}", message)
+        except self._skein.SkeinError as error:
+            self.deliver(Report(ticket, "exit", f"could not be sent a message ({error})"))
 
     def release(self, ticket: int) -> None:
         with contextlib.suppress(KeyError, self._skein.SkeinError):
@@ -156,6 +164,11 @@ class YarnEngine(Engine):
         queue = self.setup.queue or "default"
         return skein.ApplicationSpec(services, master, queue=queue, **self._settings)
 
+    def _beat(self) -> None:
+        while not self._closing.wait(min(1, self._orphan_timeout / 4)):
+            with contextlib.suppress(Exception):  # `_follow` says if the application has gone
+                self._app.kv[HEARTBEAT] = b"%f" % time.monotonic()
+
     def _follow(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
             try:
@@ -167,17 +180,15 @@ class YarnEngine(Engine):
             self._poll()  # for the last lines of the logs
 
     def _poll(self) -> None:
-        self._app.kv[HEARTBEAT] = b"%f" % time.monotonic()
         # In this order, so that a container's last words come before the news of its end.
         ended = self._app.get_containers(states=_ENDED)
-        letters = list(self._mail.collect("up/"))
-        tickets = {container: ticket for ticket, container in self._containers.copy().items()}
-        for box, reports in letters:
-            for report in reports if box.removeprefix("up/") in tickets else ():
-                self.deliver(report._replace(ticket=tickets[box.removeprefix("up/")]))
+        for box, reports in self._mail.collect("up/"):
+            if (ticket := self._tickets.get(box.removeprefix("up/"))) is not None:
+                for report in reports:
+                    self.deliver(report._replace(ticket=ticket))
         for container in ended:
-            if (ticket := tickets.get(container.id)) is not None:
-                self._containers.pop(ticket, None)
+            ticket = self._tickets.pop(container.id, None)
+            if ticket is not None and ticket in self._containers:
                 for line in _log_tail(container):
                     self.deliver(Report(ticket, "boot", line))
                 why = f"lost its container ({container.exit_message or container.state})"

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from absl import logging
+
 from psclient.clusters.engine import Order
 from psclient.clusters.fleet import Berth, Fleet, Observer, server_order
 from psclient.clusters.spec import Task
@@ -17,6 +19,7 @@ from psclient.clusters.tasks import declared_by
 from psclient.job.plan import Plan
 
 CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)
+_MOST_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ class Attempt:
         self._peers = plan.of_jobs(*([] if plan.training else ["chief"]), "worker", "ps")
         self._awaited = {CHIEF} if plan.training else set(plan.of_jobs("chief", "worker"))
         self._stage = "starting"
-        self._result: Any = None
+        self._results: list[Any] = []
+        self._crashes = 0  # of the evaluator, since it last got through a checkpoint
 
     def run(self) -> Any:
         try:
@@ -77,7 +81,7 @@ class Attempt:
             self._fleet.close(error)
             raise
         self._fleet.close()
-        return self._result
+        return self._results[0] if self._results else None
 
     def _run(self) -> None:
         fleet, plan, self._began = self._fleet, self._plan, time.monotonic()
@@ -102,6 +106,8 @@ class Attempt:
 
     def _await_evaluator(self) -> None:
         self._stage, self._awaited = "evaluating", {EVALUATOR}
+        for task in self._peers:  # it may need their room
+            self._fleet.stop(task)
         self._fleet.tell(EVALUATOR, "finish")
         while self._awaited:
             try:
@@ -109,6 +115,8 @@ class Attempt:
             except queue.Empty:
                 if not self._fleet.berths[EVALUATOR].pid:
                     raise self._fleet.overdue([EVALUATOR]) from None
+        if not self._evaluated:
+            logging.warning("The evaluator found no checkpoint in %s.", self._plan.checkpoint_dir)
 
     def _order(self, berth: Berth) -> Order:
         plan, task = self._plan, berth.task
@@ -139,8 +147,10 @@ class Attempt:
                 self._welcome(task)
             case "lost":
                 self._notify(kind, task, detail=detail)
-                if self._fleet.berths[task].stillborn >= 3 and task == EVALUATOR:
-                    raise RuntimeError(self._fleet.describe(task, detail))
+                self._crashes += task == EVALUATOR
+                if self._crashes == _MOST_CRASHES:
+                    how = f"was lost {self._crashes} times in a row. The last time, it {detail}"
+                    raise RuntimeError(self._fleet.describe(task, how))
             case "training":
                 self._lap("ready")
             case "replace":
@@ -148,10 +158,10 @@ class Attempt:
             case "evaluated":
                 path, result, seconds = detail
                 self._evaluated.add(path)
+                self._crashes = 0
                 self._notify(kind, task, seconds, (path, pickle.loads(result)))
             case "result":
-                self._result = pickle.loads(detail)
-                self._awaited.discard(task)
+                self._results.append(pickle.loads(detail))  # the last of its log may follow
             case "error":
                 raise _rebuilt(task, *detail)
             case "exit":
@@ -165,10 +175,9 @@ class Attempt:
             self._send_spec(CHIEF)
 
     def _bury(self, task: Task, how: str | None) -> None:
-        is_chief = task == CHIEF and self._plan.training
-        if task in self._awaited and (how or is_chief):
-            raise RuntimeError(self._fleet.describe(task, how or "exited without a result"))
-        if how and task in self._peers and self._stage == "training":
+        if task == CHIEF and self._plan.training:
+            how = None if self._results else how or "exited without a result"
+        if how and (task in self._awaited or (task in self._peers and self._stage == "training")):
             raise RuntimeError(self._fleet.describe(task, how))
         self._awaited.discard(task)
 

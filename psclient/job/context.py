@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+import os
+from dataclasses import astuple, dataclass
 
 from psclient.clusters.spec import Spec
+
+_VARIABLE = "PSCLIENT_TASK"
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,14 @@ class TaskContext:
     rank: int | None = None
 
 
-current: TaskContext | None = None
-
-
 def current_task() -> TaskContext:
-    """Describes the task that this process is. Raises `RuntimeError` unless `run` started it."""
-    if current is None:
+    """Describes the task that this process is part of. Raises `RuntimeError` outside `run`."""
+    if _VARIABLE not in os.environ:
         raise RuntimeError("This process is not a task of psclient.run.")
-    return current
+    job, index, attempt, addresses, rank = json.loads(os.environ[_VARIABLE])
+    spec = {name: {int(i): at for i, at in tasks.items()} for name, tasks in addresses.items()}
+    return TaskContext(job, index, attempt, spec, rank)
+
+
+def become(task: TaskContext) -> None:
+    os.environ[_VARIABLE] = json.dumps(astuple(task))

@@ -57,7 +57,8 @@ def make_plan(
         train_fn and _pickled("train_fn", train_fn, dict(client_options or {})),
         task_module and _packed(task_module, luggage),
         evaluate_fn and _pickled("evaluate_fn", evaluate_fn),
-        directory and (directory if "://" in directory else os.path.abspath(directory)),
+        directory
+        and (directory if "://" in directory else os.path.abspath(os.path.expanduser(directory))),
     )
 
 

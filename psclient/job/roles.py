@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
+import importlib.util
 import json
 import os
 import pickle
-import runpy
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -104,7 +104,7 @@ def be_tensorboard(post: Post, directory: str) -> None:
 
 
 def be_module(post: Post, attempt: int, module: str, ranks: list[Task]) -> None:
-    """Holds a port until every task has one, and then runs `module` as `python -m` would."""
+    """Holds a port until every task has one, and then runs `module` in a new interpreter."""
     with socket.create_server((post.host, 0)) as reserved:
         post.arrive(reserved.getsockname()[1])
         spec = post.receive()
@@ -118,20 +118,19 @@ def be_module(post: Post, attempt: int, module: str, ranks: list[Task]) -> None:
         MASTER_PORT=str(port),
         TF_CONFIG=json.dumps({"cluster": cluster, "task": task}),
     )
-    sys.argv = [module]
-    with _as_task(post, attempt, spec, rank):
-        try:
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
-        except SystemExit as exit:
-            if exit.code:
-                raise
-        atexit._run_exitfuncs()
+    context.become(context.TaskContext(*post.task, attempt, spec, rank))
+    # By its path if possible, since `-m` would prefer a namesake in the working directory.
+    found = None if "." in module else importlib.util.find_spec(module)
+    is_file = found and found.has_location and not found.submodule_search_locations
+    arguments = [str(found.origin)] if found and is_file else ["-m", module]
+    status = subprocess.call([sys.executable, *arguments])
+    os._exit(status if status >= 0 else 128 - status)
 
 
 @contextlib.contextmanager
-def _as_task(post: Post, attempt: int, spec: Spec, rank: int | None = None) -> Iterator[None]:
+def _as_task(post: Post, attempt: int, spec: Spec) -> Iterator[None]:
     """Sets `current_task`, and sends any error to the caller."""
-    context.current = context.TaskContext(*post.task, attempt, spec, rank)
+    context.become(context.TaskContext(*post.task, attempt, spec))
     try:
         yield
     except BaseException as error:

@@ -37,7 +37,9 @@ class Diagnosis:
 def diagnose(journal: Journal, workers: Collection[int], ps: int, seconds: float) -> Diagnosis:
     """Looks at the last `seconds` in which anything ran. An earlier check explains later ones."""
     ends = [call.ended for call in [*journal.calls.copy(), *journal.since(time.perf_counter())]]
-    start = max(ends, default=0) - seconds
+    latest = max(ends, default=0)
+    changes = [m.ended for m in journal.marks.copy() if m.kind == "change" and m.ended < latest]
+    start = max([latest - seconds, *changes])  # what came before was another cluster
     calls = [call for call in journal.since(start) if call.worker in workers]
     if len(calls) < _LEAST_CALLS:
         return Diagnosis(None, f"Only {len(calls)} calls have run.", "Ask again after some more.")
@@ -173,6 +175,14 @@ def _hot_ps(window: _Window) -> Diagnosis | None:
 
 
 def _round_trips(window: _Window) -> Diagnosis | None:
+    plain = [call for call in window.steady if call.work is None]
+    if sum(call.seconds for call in plain) > sum(call.seconds for call in window.steady) / 2:
+        return Diagnosis(
+            "round trips",
+            f"Most of the time went to plain callables, such as {plain[-1].function}. Their Python "
+            "runs in the client, and each of their ops is a round trip.",
+            "Decorate them with @tf.function.",
+        )
     if window.overhead > 0.5:
         size = sum(call.steps for call in window.steady) / len(window.steady)
         return Diagnosis(

@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
 from typing import Any
 
 import portpicker
@@ -81,7 +82,9 @@ def _own_address(spec: Spec) -> str:
         return spec[CLIENT.job][0]
     addresses = [*spec["ps"].values(), *spec["worker"].values()]
     remote = [address for address in addresses if not network.is_loopback(address)]
-    host = network.host_towards(remote[0]) if remote else "127.0.0.1"
+    # A name may stand for loopback on its own machine, as it does on Debian.
+    hosts = (host for host in map(network.host_towards, remote) if not ip_address(host).is_loopback)
+    host = next(hosts, "127.0.0.1")
     current = _private.connected_spec().get(CLIENT.job, {}).get(0)
     if current and split_address(current)[0] in (host, "localhost" if not remote else host):
         return current

@@ -1,5 +1,6 @@
-"""Mistakes in a job fail before anything is started."""
+"""Mistakes in a job, and the corners of running one locally."""
 
+import os
 import threading
 
 import pytest
@@ -74,6 +75,27 @@ def test_what_a_job_writes_beside_its_files_is_kept(tmp_path, capsys, monkeypatc
     psclient.run(tasks={"worker": 1}, task_module=module, files=[__file__])
     (kept,) = tmp_path.glob("*/model.txt")
     assert f"left files in {kept.parent}" in capsys.readouterr().err
+
+
+def test_a_module_ends_as_a_script_does_and_no_namesake_is_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/task.py").write_text("log = open('log', 'w'); log.write('new')")
+    (tmp_path / "task.py").write_text("raise SystemExit(3)")
+    psclient.run(tasks={"worker": 1}, task_module="new/task.py")
+    assert (tmp_path / "log").read_text() == "new"
+    with pytest.raises(RuntimeError, match="/job:worker/task:0 exited with status 3"):
+        psclient.run(tasks={"worker": 1}, task_module="task.py")
+
+
+def test_an_evaluator_that_keeps_dying_fails_the_job(tmp_path):
+    def train(client):
+        import tensorflow as tf
+
+        client.checkpoint(tmp_path, v=tf.Variable(0)).save()
+
+    with pytest.raises(RuntimeError, match="evaluator.* lost 3 times .* status 9"):
+        psclient.run(train, evaluate_fn=lambda path: os._exit(9), checkpoint_dir=tmp_path)
 
 
 def test_there_is_no_current_task_outside_a_job():
