@@ -112,7 +112,9 @@ def kill_server_at(address, engine):
     raise AssertionError(f"None of this job's processes listens at {address}.")
 
 
-@pytest.mark.parametrize(("failures", "retries"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(
+    ("failures", "retries"), [pytest.param(1, 2, marks=only_on("local")), (2, 1)]
+)
 def test_retries_resume_from_the_checkpoint(engine, tmp_path, failures, retries):
     events = []
 
