@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import psclient
-
 
 class Luggage:
     """Files and directories, by the name that each has in a task's working directory.
@@ -29,7 +27,7 @@ class Luggage:
         for name, path in named:
             self.add(path, name)
         self.files = dict(self.paths)
-        for module in (*listed(modules), psclient):
+        for module in (*listed(modules), "psclient"):
             self.add(_source_of(module))
 
     def add(self, path: Any, name: str | None = None) -> None:
