@@ -11,6 +11,8 @@ import tensorflow as tf
 
 _NODE = re.compile(r"\{\{node ([^}\s]+)\}\}")
 _FUNCTION = re.compile(r"\{\{function_node \S+\}\} ?")
+_LIST = re.compile(r"\d+ root error\(s\) found\.")
+_ITEM = re.compile(r"(?ms)^  \(\d+\) ([A-Z_]+): (.*?)\n(?=  \(\d+\) [A-Z_]+: |\d+ successful op)")
 _TENSORFLOW = str(Path(tf.__file__).parent)
 _RUNTIME = str(Path(__file__).parents[1])
 _FRAMES = 8
@@ -20,11 +22,18 @@ def locate(
     error: tf.errors.OpError, function: str, sources: Mapping[str, tf.Operation]
 ) -> tf.errors.OpError:
     """The same error, naming the user's `function` and line in place of our wrapper."""
-    message = _FUNCTION.sub("", error.message)
+    message = _cause(_FUNCTION.sub("", error.message))
     node = _NODE.search(message)
     origin = _origin(node[1], sources) if node else ""
     message = _NODE.sub(r"\1", message)
     return type(error)(None, None, f"In {function}: {message}{origin}")
+
+
+def _cause(message: str) -> str:
+    """When several parts of a call fail at once, TensorFlow lists them all, echoes included."""
+    items = _ITEM.findall(message) if _LIST.match(message) else []
+    causes = (text for code, text in items if code != "CANCELLED" and not _LIST.match(text))
+    return next(causes, message)
 
 
 def _origin(node: str, sources: Mapping[str, tf.Operation]) -> str:

@@ -43,6 +43,22 @@ def test_the_error_names_the_users_line(client):
     assert "psclient_" not in str(error)
 
 
+def test_an_error_on_a_ps_begins_with_its_cause(client):
+    with client.strategy.scope():
+        table = tf.Variable([1.0, 2.0])
+
+    @tf.function
+    def look_up(row):
+        return table.sparse_read(row)
+
+    for _ in range(50):  # how many parts of the call report it is a race
+        error = client.schedule(look_up, args=(tf.constant([7]),)).exception(LIMIT)
+        assert error.message.startswith("In look_up: indices[0] = 7 is not in [0, 2)")
+        assert "table.sparse_read(row)" in error.message
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            client.join()
+
+
 @pytest.mark.parametrize("call", ["schedule", "join", "done"])
 def test_each_error_is_raised_once_and_then_cleared(client, call):
     arguments = (one,) if call == "schedule" else ()
