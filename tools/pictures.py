@@ -25,7 +25,7 @@ def plot_ratios() -> None:
     names, widths = [name.replace("`", "") for name, _ in rows], [float(r) - 1 for _, r in rows]
     axes.bar_label(axes.barh(names, widths, left=1, color="#2f6fde"), [f" {r}×" for _, r in rows])
     axes.set(
-        xscale="log", xlim=(0.8, 60), xlabel="Steps a second, as a ratio to the stock coordinator"
+        xscale="log", xlim=(0.6, 60), xlabel="Steps a second, as a ratio to the stock coordinator"
     )
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1×", "2×", "5×", "10×", "20×", "50×"])
     axes.axvline(1, color="black", linewidth=0.8)
