@@ -81,7 +81,7 @@ def megabyte(strategy: tf.distribute.Strategy) -> Workload:
 
 @functools.cache
 def compute(strategy: tf.distribute.Strategy) -> Workload:
-    """About 100 ms of arithmetic on the machine that the documented figures come from."""
+    """A fixed amount of arithmetic, which takes 75 to 110 ms, by machine."""
 
     @tf.function
     def multiply() -> tf.Tensor:
