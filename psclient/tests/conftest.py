@@ -1,12 +1,15 @@
 """Clusters and clients that tests share. TensorFlow loads only for the tests that ask for one."""
 
 import os
+import signal
 
 import pytest
 
 import psclient
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# A shell's background jobs ignore SIGINT, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -167,8 +167,7 @@ def test_nothing_outlives_the_caller(engine, tmp_path, how):
     module = tmp_path / "lingers.py"
     module.write_text("import subprocess\nprint('up')\nsubprocess.run(['sleep', '600'])")
     script = f"""if True:
-        import psclient, signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import psclient
         psclient.run(tasks={{"worker": 1}}, task_module={str(module)!r}, **{engine.options!r})
     """
     with python(script, start_new_session=True) as caller:

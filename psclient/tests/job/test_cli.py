@@ -20,16 +20,9 @@ def train(client):
     return client.schedule(tf.function(lambda: tf.constant(6) * int(os.environ["N"]))).fetch()
 """
 
-# A shell's background jobs ignore SIGINT, and so would the command if the tests ran as one.
-MAIN = """
-import runpy, signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
-runpy.run_module("psclient", run_name="__main__")
-"""
-
 
 def command(*args, **popen):
-    return python(MAIN, *args, **popen)
+    return python("import runpy; runpy.run_module('psclient', run_name='__main__')", *args, **popen)
 
 
 @pytest.fixture
