@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from psclient import paths
 from psclient.clusters.luggage import Luggage
 from psclient.clusters.spec import Task
 from psclient.clusters.tasks import TaskSpec, as_task_spec
@@ -51,14 +52,12 @@ def make_plan(
     for job in specs.keys() & {"evaluator", "tensorboard"}:
         if checkpoint_dir is None:
             raise ValueError(f"The {job} task needs checkpoint_dir, the directory to watch.")
-    directory = checkpoint_dir and os.fspath(checkpoint_dir)
     return Plan(
         specs,
         train_fn and _pickled("train_fn", train_fn, dict(client_options or {})),
         task_module and _packed(task_module, luggage),
         evaluate_fn and _pickled("evaluate_fn", evaluate_fn),
-        directory
-        and (directory if "://" in directory else os.path.abspath(os.path.expanduser(directory))),
+        checkpoint_dir and paths.absolute(checkpoint_dir),
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient import units
+from psclient import paths, units
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.schedule import Hold
@@ -44,7 +44,7 @@ class Checkpoints:
         trackables: dict[str, Any],
     ) -> Checkpointer:
         _check_every(every)
-        path = _absolute(directory)
+        path = paths.absolute(directory)
         with self._lock:
             checkpointer = Checkpointer(
                 path, keep, options, trackables, self._queue, self._membership, self._observers
@@ -59,7 +59,7 @@ class Checkpoints:
         return checkpointer
 
     def remove(self, directory: str | os.PathLike[str]) -> None:
-        path = _absolute(directory)
+        path = paths.absolute(directory)
         with self._lock:
             autosaver = self._autosavers.get(path)
             self.all = {key: kept for key, kept in self.all.items() if key != path}
@@ -160,9 +160,3 @@ def _check_every(every: object) -> None:
         raise ValueError(
             f"every must be a number of closures or a datetime.timedelta, above 0, not {every!r}."
         )
-
-
-def _absolute(directory: str | os.PathLike[str]) -> str:
-    """The servers have working directories of their own."""
-    path = os.fspath(directory)
-    return path if "://" in path else os.path.abspath(os.path.expanduser(path))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from psclient import paths
 from psclient.units import check_count
 
 _SHARDS = 32
@@ -18,8 +19,7 @@ _SHARD_BYTES = 16 << 20
 
 def matching(pattern: str | os.PathLike[str]) -> list[str]:
     """The files, in order, by paths that hold on a worker with another working directory."""
-    text = os.fspath(pattern)
-    text = text if "://" in text else os.path.abspath(os.path.expanduser(text))
+    text = paths.absolute(pattern)
     try:
         found = [text] if tf.io.gfile.exists(text) else tf.io.gfile.glob(text)
     except tf.errors.NotFoundError:
