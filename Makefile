@@ -18,7 +18,7 @@ BIN := .venv/bin
 BAZEL_VERSION := 7.7.1
 BAZEL_PREFIX := .tools/bazel-$(BAZEL_VERSION)
 TORCH_PREFIX := .tools/torch
-BAZEL_TARGETS ?= //:core_tests //:runtime/test_calls
+BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 
 # The path reaches the recipe through the environment, so neither make nor the shell interprets it.
 override RATINGS := $(value RATINGS)

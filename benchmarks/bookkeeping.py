@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from benchmarks.harness import Contender, Rig, Row
 from psclient.core.journal import Journal
-from psclient.runtime.values import RemoteValue
+from psclient.values.remote_value import RemoteValue
 
 _PAIRS = 100
 # Title, whether it reads an iterator and writes to the ps, closures in a run, and one at a time.
@@ -33,7 +33,7 @@ def _without_bookkeeping() -> Iterator[None]:
     with (
         mock.patch.multiple(Journal, begin=lambda *_: None, end=lambda *_: None),
         mock.patch.object(RemoteValue, "_read", read),
-        mock.patch("psclient.runtime.traces.time_input", lambda flow: None),
+        mock.patch("psclient.submit.tracing.time_input", lambda flow: None),
     ):
         yield
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import psclient
 from benchmarks.harness import Contender, Rig, Row, interleave
-from psclient.core.ledger import Ledger
+from psclient.data.positions import Ledger
 
 _SHARDS, _BATCHES = 8, 100  # for the comparison with `schedule`
 _UNEVEN_SHARDS, _UNEVEN_BATCHES, _STEP_SECONDS = 40, 3, 0.02

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 from benchmarks import silence
 from benchmarks.harness import Contender, Rig, Row, interleave
+from psclient.core.call_report import Report
 from psclient.core.cancellation import CancellationManager
 from psclient.core.closure import Closure
 from psclient.core.placement import Amounts, Placement
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.core.report import Report
 
 _TRIALS = 40
 _TURNS = 30_000

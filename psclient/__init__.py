@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from psclient import keras as keras
+    from psclient.checkpoints.checkpointer import Checkpointer as Checkpointer
     from psclient.client import Client as Client
     from psclient.client import ParameterServerClient as ParameterServerClient
     from psclient.clusters.local import LocalCluster as LocalCluster
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from psclient.clusters.server import serve as serve
     from psclient.clusters.tasks import TaskSpec as TaskSpec
     from psclient.clusters.yarn import YarnCluster as YarnCluster
+    from psclient.data.epochs.progress import EpochProgress as EpochProgress
+    from psclient.data.epochs.totals import EpochResult as EpochResult
+    from psclient.data.sharded import ShardedDataset as ShardedDataset
     from psclient.errors import ClusterUnavailableError as ClusterUnavailableError
     from psclient.errors import FunctionRetryableError as FunctionRetryableError
     from psclient.errors import InputError as InputError
@@ -27,23 +31,19 @@ if TYPE_CHECKING:
     from psclient.job.runner import run as run
     from psclient.observe.diagnosis import Diagnosis as Diagnosis
     from psclient.observe.status import Status as Status
-    from psclient.runtime.checkpoints import Checkpointer as Checkpointer
-    from psclient.runtime.epochs.progress import EpochProgress as EpochProgress
-    from psclient.runtime.epochs.sharded import ShardedDataset as ShardedDataset
-    from psclient.runtime.epochs.totals import EpochResult as EpochResult
-    from psclient.runtime.resources import PerWorkerValues as PerWorkerValues
-    from psclient.runtime.values import RemoteValue as RemoteValue
-    from psclient.runtime.waiting import as_completed as as_completed
-    from psclient.runtime.waiting import wait as wait
+    from psclient.values.per_worker import PerWorkerValues as PerWorkerValues
+    from psclient.values.remote_value import RemoteValue as RemoteValue
+    from psclient.values.waiting import as_completed as as_completed
+    from psclient.values.waiting import wait as wait
 
 # Names load on first use, so that the core and the clusters import without TensorFlow.
 _HOMES = {
-    "Checkpointer": "runtime.checkpoints",
+    "Checkpointer": "checkpoints.checkpointer",
     "Client": "client",
     "ClusterUnavailableError": "errors",
     "Diagnosis": "observe.diagnosis",
-    "EpochProgress": "runtime.epochs.progress",
-    "EpochResult": "runtime.epochs.totals",
+    "EpochProgress": "data.epochs.progress",
+    "EpochResult": "data.epochs.totals",
     "FunctionRetryableError": "errors",
     "InputError": "errors",
     "JobEvent": "job.attempt",
@@ -51,19 +51,19 @@ _HOMES = {
     "NoMatchingWorkerError": "errors",
     "ParameterServerClient": "client",
     "ParameterServerFailureError": "errors",
-    "PerWorkerValues": "runtime.resources",
+    "PerWorkerValues": "values.per_worker",
     "RayCluster": "clusters.ray",
-    "RemoteValue": "runtime.values",
-    "ShardedDataset": "runtime.epochs.sharded",
+    "RemoteValue": "values.remote_value",
+    "ShardedDataset": "data.sharded",
     "Status": "observe.status",
     "TaskSpec": "clusters.tasks",
     "WorkerLostError": "errors",
     "YarnCluster": "clusters.yarn",
-    "as_completed": "runtime.waiting",
+    "as_completed": "values.waiting",
     "current_task": "job.context",
     "run": "job.runner",
     "serve": "clusters.server",
-    "wait": "runtime.waiting",
+    "wait": "values.waiting",
 }
 __all__ = list(_HOMES)
 

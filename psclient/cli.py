@@ -91,7 +91,7 @@ def _run(options: argparse.Namespace) -> None:
         return _show(
             psclient.run(train_fn, modules=[module, *options.module], **_settings(options))
         )
-    from psclient.runtime import connection
+    from psclient.membership import connection
 
     with psclient.Client() as client:
         options.began = True

@@ -17,31 +17,35 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import units
+from psclient.checkpoints import recovery
+from psclient.checkpoints.autosave import Checkpoints
+from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
+from psclient.data.epochs.epoch_runner import Epochs
+from psclient.data.epochs.progress import EpochProgress, epoch_progress
+from psclient.data.epochs.totals import EpochResult
+from psclient.data.per_worker_dataset import PerWorkerDataset
+from psclient.data.sharded import ShardedDataset
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
-from psclient.observe import diagnosis, trace
+from psclient.membership import targets
+from psclient.membership.membership import Membership
+from psclient.membership.reconciler import Steward
+from psclient.observe import diagnosis, timeline
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.progress import shown
 from psclient.observe.status import Status, take_status
-from psclient.runtime import _private, recovery, resources, targets, values, work
-from psclient.runtime.autosave import Checkpoints
-from psclient.runtime.blobs import Blobs
-from psclient.runtime.census import Census
-from psclient.runtime.checkpoints import Checkpointer
-from psclient.runtime.datasets import PerWorkerDataset
-from psclient.runtime.epochs.driver import Epochs
-from psclient.runtime.epochs.progress import EpochProgress, epoch_progress
-from psclient.runtime.epochs.sharded import ShardedDataset
-from psclient.runtime.epochs.totals import EpochResult
-from psclient.runtime.membership import Membership
-from psclient.runtime.partitioned import Partitioned
-from psclient.runtime.resources import PerWorkerValues
-from psclient.runtime.steward import Steward
-from psclient.runtime.traces import Tracer
-from psclient.runtime.values import RemoteValue
+from psclient.submit import closures
+from psclient.submit.cached_tensors import Blobs
+from psclient.submit.tracing import Tracer
+from psclient.tfcompat import _private
+from psclient.values import per_worker, remote_value
+from psclient.values.per_worker import PerWorkerValues
+from psclient.values.remote_value import RemoteValue
+from psclient.variables.partitioned import Partitioned
+from psclient.variables.registry import Census
 
 _CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
 
@@ -143,7 +147,7 @@ class Client(_private.CoordinatorHooks):
                 self._checkpoints.notice_new_variables,
                 rewrite=rewrite,
             )
-            self._closures = work.ClosureMaker(self._tracer, self._blobs, fuse=fuse)
+            self._closures = closures.ClosureMaker(self._tracer, self._blobs, fuse=fuse)
             self._epochs = Epochs(queue, self._tracer, self._members)
             cleanup.callback(self._members.close)
             cleanup.callback(lambda: self._members.say_farewell() if self._succeeded else None)
@@ -211,7 +215,7 @@ class Client(_private.CoordinatorHooks):
         """
         self._check_usable()
         closure, outputs = self._closures.make(fn, args, kwargs)
-        work.direct(closure, priority, worker, prefer, resources, timeout)
+        closures.direct(closure, priority, worker, prefer, resources, timeout)
         self._queue.put(closure)
         return RemoteValue(closure, outputs, self._queue)
 
@@ -246,7 +250,7 @@ class Client(_private.CoordinatorHooks):
         deadline = Deadline(timeout)
         self._queue.wait(timeout, shown if progress else contextlib.nullcontext)
         self._catch_up(deadline)
-        values.CALLBACKS.flush(deadline.remaining())
+        remote_value.CALLBACKS.flush(deadline.remaining())
 
     def done(self) -> bool:
         """Whether every closure has settled. Raises a pending error as `join` does."""
@@ -257,7 +261,7 @@ class Client(_private.CoordinatorHooks):
 
         If some failed, it raises a real error in preference to a cancellation, and clears nothing.
         """
-        return values.fetch(val)
+        return remote_value.fetch(val)
 
     def cancel_all(self) -> None:
         """Cancels every closure, and waits until none is running. `join` does not raise for it."""
@@ -284,10 +288,10 @@ class Client(_private.CoordinatorHooks):
         `InputError` if `fn` failed there.
         """
         self._check_open()
-        given = values.resolve(work.check_call(fn, args, kwargs))
+        given = remote_value.resolve(closures.check_call(fn, args, kwargs))
 
         def build() -> Any:
-            args, kwargs = resources.localize(given)
+            args, kwargs = per_worker.localize(given)
             return fn(*args, **kwargs)
 
         return PerWorkerValues(self._members.resources, build)
@@ -429,7 +433,7 @@ class Client(_private.CoordinatorHooks):
 
         It works after `close` too.
         """
-        pathlib.Path(path).expanduser().write_text(trace.trace_json(self._queue.journal))
+        pathlib.Path(path).expanduser().write_text(timeline.trace_json(self._queue.journal))
 
     def close(self) -> None:
         """Cancels every closure, and frees the workers' resources. It may be called again.
@@ -481,7 +485,9 @@ def _carry_on(error: BaseException) -> bool:
     if isinstance(error, ParameterServerFailureError):
         return False
     text = "A closure failed, and the others carry on. %s: %s"
-    values.CALLBACKS.submit(functools.partial(logging.error, text, type(error).__name__, error))
+    remote_value.CALLBACKS.submit(
+        functools.partial(logging.error, text, type(error).__name__, error)
+    )
     return True
 
 

@@ -8,9 +8,9 @@ import textwrap
 from typing import Any
 
 import psclient
+from psclient.data.per_worker_dataset import PerWorkerDataset
 from psclient.job.context import TaskContext
 from psclient.observe import status
-from psclient.runtime.datasets import PerWorkerDataset
 
 # What functions return is listed too, though there is no need to import it.
 RETURNED = TaskContext, PerWorkerDataset, status.WorkerStatus, status.PsStatus, status.Timers

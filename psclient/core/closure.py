@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from psclient.core.holdings import Blob
-from psclient.core.line import Line, Ticket
+from psclient.core.cached_values import Blob
 from psclient.core.outcome import Failure, Outcome
 from psclient.core.placement import ANYWHERE, Placement
+from psclient.core.scheduler.closure_heap import Line, Ticket
 
 
 class Phase(enum.Enum):

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from psclient.core.cached_values import Blob
+from psclient.core.call_report import Report
 from psclient.core.closure import Closure, Phase
 from psclient.core.deadline import Deadline
-from psclient.core.holdings import Blob
 from psclient.core.journal import Journal
 from psclient.core.outcome import Failure
 from psclient.core.placement import NOTHING, Amounts, Placement
-from psclient.core.report import Report
-from psclient.core.schedule import Schedule
-from psclient.core.sleepers import Sleepers
+from psclient.core.scheduler.idle_workers import Sleepers
+from psclient.core.scheduler.state import Schedule
 
 
 class Dispatcher:

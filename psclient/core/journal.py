@@ -8,8 +8,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from psclient.core.call_report import Report
 from psclient.core.closure import Closure
-from psclient.core.report import Report
 
 _CALLS_KEPT = 20_000
 _MARKS_KEPT = 1_000

@@ -13,7 +13,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.dispatcher import Dispatcher
 from psclient.core.errors import closed_error
 from psclient.core.outcome import Failure
-from psclient.core.schedule import Hold, Join, Schedule
+from psclient.core.scheduler.state import Hold, Join, Schedule
 
 # How long `cancel_one` waits to learn whether a dispatched closure finishes after all.
 _VERDICT_SECONDS = 0.5

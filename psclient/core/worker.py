@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from psclient.core.call_report import Report
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.core.report import Report
 
 
 class Runner(Protocol):

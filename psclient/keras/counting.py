@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from psclient.data.epochs import totals
 from psclient.keras import _private
-from psclient.runtime.epochs import totals
 
 
 class Counting(keras.StatelessScope):

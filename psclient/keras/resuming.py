@@ -12,9 +12,9 @@ import keras
 import tensorflow as tf
 from absl import logging
 
+from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.keras import updates
 from psclient.keras.sources import Source
-from psclient.runtime import checkpoints
 
 if TYPE_CHECKING:
     from psclient.client import Client
@@ -34,7 +34,7 @@ class Course:
         self._model = model
         self._source = source
         self._lock = threading.Lock()
-        self._backups: list[checkpoints.Checkpointer] = []  # saved after each epoch
+        self._backups: list[Checkpointer] = []  # saved after each epoch
         self._note_save()
 
     @contextlib.contextmanager

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from psclient.data.sharded import ShardedDataset
 from psclient.keras import _private
-from psclient.runtime._private import plain_spec
-from psclient.runtime.epochs.sharded import ShardedDataset
-from psclient.runtime.values import RemoteValue
-from psclient.runtime.window import Window
+from psclient.keras.window import Window
+from psclient.tfcompat._private import plain_spec
 from psclient.units import check_count
+from psclient.values.remote_value import RemoteValue
 
 if TYPE_CHECKING:
     from psclient.client import Client

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from psclient.keras import _private, updates
 from psclient.keras.counting import Counting
-from psclient.runtime import tensors
-from psclient.runtime._private import adopt
-from psclient.runtime.partitioned import Partitioned
+from psclient.rpc import tensors
+from psclient.tfcompat._private import adopt
+from psclient.variables.partitioned import Partitioned
 
 
 class Steps:

@@ -16,9 +16,9 @@ from psclient.keras import _private, sources, steps
 from psclient.keras.counting import Sums
 from psclient.keras.resuming import Course
 from psclient.keras.sources import Source, Values
-from psclient.runtime.values import RemoteValue
-from psclient.runtime.window import Window
+from psclient.keras.window import Window
 from psclient.units import check_count
+from psclient.values.remote_value import RemoteValue
 
 # Working out results from the sums takes milliseconds, which is too long to do for every batch.
 _RESULT_SECONDS = 0.1

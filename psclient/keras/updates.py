@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from psclient.keras import _private
-from psclient.runtime.partitioned import Partitioned, split_rows
+from psclient.variables.partitioned import Partitioned, split_rows
 
 _o = keras.optimizers
 _LAZY = {kind.update_step for kind in (_o.SGD, _o.Adagrad, _o.Ftrl, _o.Adam)}

@@ -23,7 +23,7 @@ from psclient.core.journal import Journal
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.metrics import StatusCollector
 from psclient.observe.status import Status, tables
-from psclient.observe.trace import trace_json
+from psclient.observe.timeline import trace_json
 
 _SECONDS_SHOWN = 60
 _FINEST_SECONDS = 0.1  # about one pixel

@@ -13,7 +13,7 @@ import rich.live
 import rich.progress_bar
 import rich.table
 
-from psclient.core.schedule import Join
+from psclient.core.scheduler.state import Join
 
 _FRAME_SECONDS = 0.1
 _LINE_SECONDS = 10.0

@@ -16,8 +16,8 @@ import rich.text
 
 from psclient.core.journal import Account, Journal
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.runtime.census import Census
-from psclient.runtime.membership import Membership
+from psclient.membership.membership import Membership
+from psclient.variables.registry import Census
 
 _RATE_SECONDS = 10.0
 _LONGEST_CELL = 60

@@ -73,7 +73,7 @@ class Farm:
         os.kill(self.pid(job, index), signal.SIGCONT)
 
     def reset(self):
-        from psclient.runtime import connection
+        from psclient.membership import connection
 
         if psclient.Client._live:
             psclient.Client._live.close()

@@ -156,7 +156,7 @@ def call_sizes(client):
 
 def warm_up(client, fn, args=()):
     """Runs `fn` until it is known to be short enough to fuse. Returns how often that took."""
-    from psclient.runtime.values import closure_of
+    from psclient.values.remote_value import closure_of
 
     for count in range(1, 500):
         value = client.schedule(fn, args)

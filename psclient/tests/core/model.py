@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from psclient.core.backlog import PATIENCE_TICKS
-from psclient.core.fusion import CALL_BYTES, CALL_SECONDS
+from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
+from psclient.core.scheduler.ready_queues import PATIENCE_TICKS
 
 
 class Ending(NamedTuple):

@@ -7,10 +7,10 @@ import sys
 import threading
 import time
 
+from psclient.core.call_report import Report
 from psclient.core.cancellation import CancellationManager
 from psclient.core.closure import Closure, Meter
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.core.report import Report
 from psclient.core.worker import Worker
 
 # Seconds that any one wait may take. Only a failing test uses them up.

@@ -2,9 +2,9 @@
 
 import pytest
 
+from psclient.core.call_report import Report
 from psclient.core.closure import Closure
 from psclient.core.errors import WorkerLostError
-from psclient.core.report import Report
 from psclient.tests.core.support import (
     Background,
     Boom,

@@ -2,9 +2,9 @@
 
 import pytest
 
+from psclient.core.call_report import Report
 from psclient.core.closure import Meter
-from psclient.core.fusion import CALL_BYTES, CALL_SECONDS
-from psclient.core.report import Report
+from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
 from psclient.tests.core.support import Boom, is_cancelled, make_queue, put, put_kin
 
 

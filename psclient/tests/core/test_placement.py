@@ -2,11 +2,11 @@
 
 import pytest
 
-from psclient.core.backlog import PATIENCE_TICKS
+from psclient.core.cached_values import Blob
+from psclient.core.call_report import Report
 from psclient.core.errors import NoMatchingWorkerError
-from psclient.core.holdings import Blob
 from psclient.core.placement import Amounts, Placement
-from psclient.core.report import Report
+from psclient.core.scheduler.ready_queues import PATIENCE_TICKS
 from psclient.tests.core.support import (
     PATIENCE,
     Background,

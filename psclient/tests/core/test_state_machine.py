@@ -12,12 +12,12 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from psclient.core.cached_values import Blob
+from psclient.core.call_report import Report
 from psclient.core.closure import Closure, Meter
 from psclient.core.errors import InputError, NoMatchingWorkerError, WorkerLostError
-from psclient.core.fusion import CALL_BYTES, CALL_SECONDS
-from psclient.core.holdings import Blob
 from psclient.core.placement import Amounts, Placement
-from psclient.core.report import Report
+from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
 from psclient.tests.core.model import Entry, Model
 from psclient.tests.core.support import (
     Boom,

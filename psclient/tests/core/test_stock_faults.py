@@ -1,7 +1,7 @@
 """The faults of the stock coordinator's queue, none of which this one may have."""
 
+from psclient.core.call_report import Report
 from psclient.core.closure import Closure
-from psclient.core.report import Report
 from psclient.tests.core.support import (
     PATIENCE,
     Background,

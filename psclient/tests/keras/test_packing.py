@@ -4,7 +4,7 @@ import keras
 import pytest
 
 from psclient.clusters.spec import Task
-from psclient.runtime.graphs import wrappers
+from psclient.graphs import wrappers
 from psclient.tests.keras.twins import X, Y, dense, on_cluster
 
 

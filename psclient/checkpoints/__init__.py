@@ -1,0 +1,1 @@
+"""Saving and restoring checkpoints, and recovering from the failure of a ps."""

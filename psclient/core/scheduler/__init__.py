@@ -1,0 +1,1 @@
+"""The state behind the queue: which closure runs next, where, and with which others."""

@@ -1,0 +1,1 @@
+"""Running and stopping calls on one worker."""

@@ -1,0 +1,249 @@
+"""The thread that keeps TensorFlow connected to exactly the tasks that work."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+import tensorflow as tf
+from absl import logging
+
+from psclient.clusters.spec import Spec, Task, split_address
+from psclient.core.deadline import Deadline
+from psclient.core.queue import CoordinatedClosureQueue
+from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
+from psclient.membership import connection
+from psclient.membership.member import Member
+from psclient.membership.membership import Membership
+from psclient.rpc import transport
+from psclient.tfcompat import _private
+
+ABORT_SECONDS = 1.0
+"""When a ps fails, calls get this long to be aborted before their workers' links are closed."""
+
+_TICK_SECONDS = 0.25
+_POLL_SECONDS = 0.01
+_LOOKUP_SECONDS = 1.0
+
+
+class Steward:
+    """Admits the workers that answer, drops those that have gone, and notices a shortage.
+
+    Args:
+        spec: The tasks that the membership started with.
+        lookup: Gives the spec of today. It is asked while a task is lost, in case that has moved.
+    """
+
+    def __init__(
+        self,
+        membership: Membership,
+        queue: CoordinatedClosureQueue,
+        spec: Spec,
+        lookup: Callable[[], Spec] | None,
+        *,
+        min_workers: int,
+        connect_timeout: float,
+        worker_timeout: float,
+    ) -> None:
+        self._membership = membership
+        self._queue = queue
+        self._addresses = _addresses(spec)
+        self._lookup = lookup
+        self._next_lookup = Deadline(0)
+        self._min_workers = min_workers
+        self._connect_timeout = connect_timeout
+        self._worker_timeout = worker_timeout
+        self._patience: Deadline | None = None
+        self._next_tick = Deadline(0)
+        self._in_doubt = False  # the last change of TensorFlow's view failed part of the way
+        self._following = threading.Lock()
+        threading.Thread(target=self._keep_house, name="psclient-steward", daemon=True).start()
+
+    def add_worker(self, address: str, resources: dict[str, float] | None) -> int:
+        split_address(address)
+        membership, deadline = self._membership, Deadline(self._connect_timeout)
+        task = connection.identify(address, self._connect_timeout)
+        known = membership.members.get(task)
+        if task.job != "worker":
+            raise ValueError(f"The server at {address} was started as {task}, not as a worker.")
+        if known and (link := known.link) and link.address != address and not link.problem():
+            raise ValueError(
+                f"The server at {address} was started as {task}, but {known} is live. Start it "
+                "with a task index that is free, or remove that worker first."
+            )
+        if known and known.leaving:
+            known.gone.wait()
+        member = membership.enrol(task, address)
+        membership.declare(member, resources)
+        try:
+            self._await_admission(member, deadline)
+        except BaseException:
+            if not known:
+                membership.dismiss(member, drain=True)
+            raise
+        return task.index
+
+    def remove_worker(self, index: int, *, drain: bool) -> None:
+        member = self._membership.members.get(Task("worker", index))
+        if not member:
+            indexes = [member.task.index for member in self._membership.of_job("worker")]
+            raise ValueError(f"There is no worker {index!r}. The workers are {indexes}.")
+        self._membership.dismiss(member, drain=drain)
+        member.gone.wait()
+
+    def follow(self, spec: Spec) -> None:
+        """Takes on the new spec of a psclient cluster, and waits until that has been done."""
+        membership, deadline = self._membership, Deadline(self._connect_timeout)
+        wanted = _addresses(spec)
+        for member in membership.of_job("worker"):
+            if member.leaving and member.task in wanted:  # an earlier change was interrupted
+                member.gone.wait()
+        with self._following:
+            dropped = [task for task in self._addresses if task not in wanted]
+            enrolled = self._enrol_changes(wanted)
+            self._addresses = wanted
+        leaving = [member for member in membership.of_job("worker") if member.task in dropped]
+        for member in leaving:
+            membership.dismiss(member, drain=True)
+        for member in leaving:
+            member.gone.wait()
+        for member in enrolled:
+            with contextlib.suppress(tf.errors.UnavailableError):  # it joins after recover()
+                self._await_admission(member, deadline)
+
+    def _enrol_changes(self, wanted: dict[Task, str]) -> list[Member]:
+        changes = {task: at for task, at in wanted.items() if self._addresses.get(task) != at}
+        self._addresses.update(changes)
+        return [self._membership.enrol(task, address) for task, address in changes.items()]
+
+    def _await_admission(self, member: Member, deadline: Deadline) -> None:
+        while not member.working:
+            with contextlib.suppress(ClusterUnavailableError):  # this worker may end the shortage
+                self._membership.check()
+            if deadline.passed() or member.leaving:
+                raise ClusterUnavailableError(f"{member} {member.problem}.")
+            time.sleep(_POLL_SECONDS)
+        self._count_heads()
+
+    def _keep_house(self) -> None:
+        membership = self._membership
+        while not membership.closed:
+            try:
+                self._tick()
+                self._look_for_moves()
+                with membership.reshaping:
+                    if not membership.closed:
+                        self._tidy()
+                self._count_heads()
+            except Exception as error:  # a dead steward would strand closures without a word
+                if not membership.closed:
+                    self._queue.abort(error)
+            leaving = any(member.leaving for member in membership.of_job("worker"))
+            membership.changed.wait(_POLL_SECONDS if leaving else _TICK_SECONDS)
+            membership.changed.clear()
+
+    def _tick(self) -> None:
+        if self._next_tick.passed():
+            self._next_tick = Deadline(_TICK_SECONDS)
+            self._queue.tick()
+            if not self._membership.ps_failure:
+                for member in self._membership.of_job("worker"):
+                    self._membership.stop_waiting_for(member, self._worker_timeout)
+
+    def _look_for_moves(self) -> None:
+        members = self._membership.members.copy()
+        lost = [task for task, member in members.items() if not member.link]
+        if not (self._lookup and lost and self._next_lookup.passed()):
+            return
+        self._next_lookup = Deadline(_LOOKUP_SECONDS)
+        try:
+            found = _addresses(self._lookup())
+        except Exception as error:  # a resolver may refuse to answer while a task is down
+            return logging.debug("Could not look up the cluster: %s", error)
+        with self._following:
+            self._enrol_changes({task: found[task] for task in lost if task in found})
+
+    def _tidy(self) -> None:
+        membership = self._membership
+        departed = [
+            member
+            for member in membership.of_job("worker")
+            if member.leaving
+            and (not member.link or not member.shift or member.shift.worker.join(0))
+        ]
+        try:
+            for member in departed:
+                membership.see_off(member)
+            if not membership.ps_failure:
+                self._reconcile()
+            elif time.monotonic() > membership.ps_failed_at + ABORT_SECONDS:
+                membership.stand_down()
+                if any(self._queue.counts()):  # scheduled as the ps failed, and with no worker now
+                    self._queue.abort(ParameterServerFailureError(membership.ps_failure))
+        finally:
+            for member in departed:
+                member.gone.set()
+
+    def _reconcile(self) -> None:
+        membership = self._membership
+        # A worker that was lost is dropped before it rejoins, so that it starts with a clean slate.
+        if self._in_doubt or membership.wanted() != _private.connected_spec():
+            if self._reshape(membership.wanted()):
+                return
+        connected = _private.connected_spec().get("worker", {})
+        absent = [m for m in membership.of_job("worker") if m.task.index not in connected]
+        for member in absent:
+            if member.shift:
+                member.shift.store.clear()
+        joining = [member for member in absent if member.admissible]
+        if any(member.refusals for member in joining):  # one bad worker must not keep others out
+            joining = [min(joining, key=lambda member: member.refusals)]
+        if not joining:
+            return
+        problem = self._reshape(membership.wanted(joining))
+        for member in joining:
+            if problem:
+                member.refuse(f"could not be admitted: {problem}")
+            else:
+                membership.admit(member)
+
+    def _reshape(self, spec: Spec) -> str | None:
+        """Changes TensorFlow's view to `spec`. Returns what went wrong, if anything did."""
+        # TensorFlow gives a task that it cannot reach a new context, which would empty a ps.
+        reachable = all(transport.touch(Task("ps", index)) for index in spec["ps"])
+        if self._membership.check_ps() or not reachable:
+            return "a ps is not reachable"
+        self._in_doubt = True
+        try:
+            _private.update_cluster(spec)
+        except tf.errors.OpError as error:
+            return error.message
+        self._in_doubt = False
+        return None
+
+    def _count_heads(self) -> None:
+        membership = self._membership
+        workers = membership.of_job("worker")
+        live = sum(member.working for member in workers)
+        if live >= self._min_workers or membership.ps_failure:
+            if membership.shortage and not membership.ps_failure:
+                membership.announce(None, "Enough workers are live again.")
+            self._patience = membership.shortage = None
+            return
+        patience = self._patience = self._patience or Deadline(self._worker_timeout)
+        if patience.passed():
+            shortage = (
+                f"{live} workers are live, and there have been fewer than min_workers="
+                f"{self._min_workers} for worker_timeout={self._worker_timeout} s."
+            ) + "".join(f" {member} {member.problem}." for member in workers if not member.working)
+            if not membership.shortage:
+                membership.announce(None, shortage, logging.ERROR)
+            membership.shortage = shortage
+            if any(self._queue.counts()):
+                self._queue.abort(ClusterUnavailableError(shortage))
+
+
+def _addresses(spec: Spec) -> dict[Task, str]:
+    return {Task(job, i): at for job in ("ps", "worker") for i, at in spec.get(job, {}).items()}

@@ -1,0 +1,115 @@
+"""Each kind of `target` that a client takes, reduced to one form."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from psclient.clusters.base import Cluster, subscribe
+from psclient.clusters.local import LocalCluster
+from psclient.clusters.spec import Spec, parse_spec, read_tf_config
+from psclient.membership import connection
+from psclient.rpc import transport
+from psclient.tfcompat import _private
+
+
+@dataclass(frozen=True)
+class Target:
+    """A cluster to work with.
+
+    Attributes:
+        spec: Its tasks at the start.
+        lookup: Gives its tasks later on, if they can move.
+        cluster: Set if psclient started the servers.
+        strategy: Set if the user has connected already.
+    """
+
+    spec: Spec
+    lookup: Callable[[], Spec] | None = None
+    cluster: Cluster | None = None
+    strategy: tf.distribute.Strategy | None = None
+
+    def connect(self, partitioner: Any, min_workers: int, timeout: float) -> tf.distribute.Strategy:
+        if self.strategy and partitioner is not None:
+            raise ValueError("Give variable_partitioner to the strategy's own constructor.")
+        strategy = self.strategy or connection.connect(self.spec, partitioner, min_workers, timeout)
+        transport.fail_fast()
+        if self.cluster:
+            subscribe(self.cluster, functools.partial(_disconnect_at_end, self.cluster))
+        if not transport.has_keepalive():
+            warnings.warn(
+                "TensorFlow was connected before psclient could turn on gRPC keepalive. A frozen "
+                "task is still detected, but tracing a new function in the seconds before that "
+                "blocks this process until the task thaws or dies. To rule that out, pass the "
+                "cluster resolver to psclient.Client, and use client.strategy.",
+                stacklevel=3,
+            )
+        return strategy
+
+    def follow(
+        self, changed: Callable[[Spec], None], ending: Callable[[], None]
+    ) -> Callable[[], None]:
+        """Passes on the news from a psclient cluster. Returns a function that stops that."""
+        if not self.cluster:
+            return lambda: None
+        return subscribe(self.cluster, lambda spec: changed(spec) if spec else ending())
+
+
+def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
+    """Checks `target`. If that means starting a cluster, `cleanup` closes it."""
+    if target is None and (configured := read_tf_config()):
+        spec, task = configured
+        _check_role(task.job if task else None)
+        return Target(spec)
+    if target is None:
+        target = cleanup.enter_context(LocalCluster())
+    if isinstance(target, Cluster):
+        return Target(target.spec, lambda: target.spec, cluster=target)
+    if isinstance(target, tf.distribute.ParameterServerStrategy):
+        return _of_strategy(target)
+    if isinstance(target, tf.distribute.cluster_resolver.ClusterResolver):
+        _check_role(target.task_type)
+        return Target(_ask(target), functools.partial(_ask, target))
+    if isinstance(target, tf.train.ClusterSpec):
+        target = target.as_dict()
+    if not isinstance(target, Mapping):
+        raise ValueError(
+            "target must be a psclient cluster, a ParameterServerStrategy, a ClusterResolver, a "
+            f"ClusterSpec, a dict or None, not {target!r}."
+        )
+    return Target(parse_spec(target))
+
+
+def _of_strategy(strategy: tf.distribute.ParameterServerStrategy) -> Target:
+    resolver = _private.resolver_of(strategy)
+    spec = _ask(resolver)
+    if spec["ps"] != _private.connected_spec().get("ps"):
+        raise ValueError(
+            "This strategy is no longer connected: its cluster has closed, or the process has "
+            "connected to another. Pass a cluster or a spec instead, and make the variables again."
+        )
+    return Target(spec, functools.partial(_ask, resolver), strategy=strategy)
+
+
+def _ask(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Spec:
+    return parse_spec(resolver.cluster_spec().as_dict())
+
+
+def _check_role(job: str | None) -> None:
+    if job in ("worker", "ps"):
+        raise ValueError(
+            f'This process is configured as a "{job}" task, which should run a server. Make the '
+            'client in the "chief" task.'
+        )
+
+
+def _disconnect_at_end(cluster: Cluster, spec: Spec) -> None:
+    if not spec:
+        with contextlib.suppress(RuntimeError):  # its servers have gone already
+            connection.disconnect(cluster.spec)

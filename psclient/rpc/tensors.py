@@ -1,0 +1,142 @@
+"""Tensors as serialized `TensorProto`s, and where tensors live."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+
+from psclient.clusters.spec import Task
+from psclient.rpc import protobuf
+from psclient.tfcompat import _private
+
+CLIENT = Task("chief", 0)
+# These stand for objects in one process, so their bytes cannot simply be copied about.
+OPAQUE = (tf.resource, tf.variant)
+# The types for which a graph can turn a tensor into a string and back.
+SERIALIZABLE = frozenset(
+    {tf.bool, tf.string, tf.complex64, tf.complex128}
+    | {tf.bfloat16, tf.float16, tf.float32, tf.float64}
+    | {tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16}
+)
+
+_STRING = tf.string.as_datatype_enum
+
+
+def device_of(task: Task) -> str:
+    return f"/job:{task.job}/replica:0/task:{task.index}/device:CPU:0"
+
+
+@functools.lru_cache(maxsize=4096)
+def task_of(device: str) -> Task:
+    spec = tf.DeviceSpec.from_string(device)
+    return Task(spec.job or CLIENT.job, spec.task or 0)
+
+
+def encode(tensor: tf.Tensor) -> bytes:
+    dtype, shape = _private.tensor_type(tensor)
+    array = _private.array_view(tensor)
+    if dtype == _STRING:
+        return encode_strings(array.ravel().tolist(), shape)
+    return b"".join((_preamble(dtype, shape, array.nbytes), array.reshape(-1).view(np.uint8).data))
+
+
+def encode_int(number: int) -> bytes:
+    return _preamble(tf.int64.as_datatype_enum, (), 8) + np.int64(number).tobytes()
+
+
+def encode_strings(strings: Sequence[bytes], shape: tuple[int, ...]) -> bytes:
+    dims = tf.TensorShape(shape).as_proto()
+    return TensorProto(dtype=_STRING, tensor_shape=dims, string_val=strings).SerializeToString()
+
+
+@functools.lru_cache(maxsize=4096)
+def _preamble(dtype: int, shape: tuple[int, ...], size: int) -> bytes:
+    proto = TensorProto(dtype=dtype, tensor_shape=tf.TensorShape(shape).as_proto())
+    return proto.SerializeToString() + protobuf.header(
+        TensorProto.TENSOR_CONTENT_FIELD_NUMBER, size
+    )
+
+
+def decode_array(data: bytes) -> Any:
+    """What `.numpy()` would give: an array that the caller may change, or a scalar."""
+    proto = TensorProto.FromString(data)
+    if proto.dtype == _STRING:
+        array = np.array(_strings(proto), dtype=object)
+    else:
+        array = np.frombuffer(proto.tensor_content, _numpy_type(proto.dtype)).copy()
+    shape = [dim.size for dim in proto.tensor_shape.dim]
+    return array.reshape(shape) if shape else array[0]
+
+
+def decode_tensor(data: bytes, dtype: tf.DType) -> tf.Tensor:
+    with tf.init_scope(), tf.device(device_of(CLIENT)):
+        if dtype in OPAQUE:
+            return tf.io.parse_tensor(bytes(data), dtype)
+        return tf.convert_to_tensor(decode_array(data), dtype)
+
+
+def decode_strings(data: bytes) -> list[bytes]:
+    return _strings(TensorProto.FromString(data))
+
+
+def _strings(proto: TensorProto) -> list[bytes]:
+    content = proto.tensor_content
+    if not content:
+        return list(proto.string_val)
+    # The packed form: every length as a varint, then every string.
+    lengths, at = [], 0
+    for _ in range(np.prod([dim.size for dim in proto.tensor_shape.dim], dtype=int)):
+        length, at = protobuf.read_varint(content, at)
+        lengths.append(length)
+    strings = []
+    for length in lengths:
+        strings.append(content[at : at + length])
+        at += length
+    return strings
+
+
+@functools.cache
+def _numpy_type(dtype: int) -> np.dtype:
+    return np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
+
+
+def size_of(tensor: tf.Tensor) -> int:
+    """The bytes that it takes to send `tensor`."""
+    dtype, shape = _private.tensor_type(tensor)
+    if dtype == _STRING:
+        return sum(map(len, _private.array_view(tensor).flat))
+    return _dense_size(dtype, shape)
+
+
+def size_by(spec: tf.TensorSpec) -> int | None:
+    """Likewise for any tensor that fits `spec`, if that is the same for all."""
+    count = None if spec.dtype in (tf.string, *OPAQUE) else spec.shape.num_elements()
+    return None if count is None else count * spec.dtype.size
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense_size(dtype: int, shape: tuple[int, ...]) -> int:
+    return int(np.prod(shape)) * tf.as_dtype(dtype).size
+
+
+def to_client(structure: Any) -> Any:
+    """Copies the tensors and variables in `structure` to this process. The rest stays as it is."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, tf.Variable | tf.Tensor):
+            return leaf if leaf.dtype in OPAQUE else tf.identity(leaf)
+        if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices):
+            return tf.nest.map_structure(tf.identity, leaf, expand_composites=True)
+        return leaf
+
+    with tf.device(device_of(CLIENT)):
+        return tf.nest.map_structure(copy, structure)
+
+
+def to_numpy(structure: Any) -> Any:
+    return tf.nest.map_structure(lambda x: x.numpy() if hasattr(x, "numpy") else x, structure)

@@ -1,1 +1,0 @@
-"""Everything that touches TensorFlow: traces, remote calls, values, datasets and membership."""

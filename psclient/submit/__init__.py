@@ -1,0 +1,1 @@
+"""From the arguments of `schedule` to a closure."""

@@ -1,0 +1,76 @@
+"""The shard ledger, and the closures that carry shards."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from psclient.core.call_report import Report
+from psclient.core.closure import Closure
+from psclient.data.positions import Ledger
+from psclient.tests.core.support import is_cancelled, make_queue, schedule_of
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(sizes=st.lists(st.integers(0, 9), min_size=1, max_size=8), chance=st.randoms())
+def test_every_batch_is_acknowledged_once_through_any_restarts(sizes, chance):
+    ledger, seen = Ledger(len(sizes), seed=1), []
+    while ledger.remaining():
+        shard = chance.choice(ledger.remaining())
+        start = ledger.position(shard)
+        end = min(sizes[shard], start + chance.randint(1, 4))
+        seen += [(shard, batch) for batch in range(start, end)]
+        ledger.acknowledge(shard, end - start, finished=end == sizes[shard])
+        ledger = Ledger.from_json(json.loads(json.dumps(ledger.to_json())))
+    assert sorted(seen) == [(shard, i) for shard, size in enumerate(sizes) for i in range(size)]
+    assert (ledger.batches, ledger.finished) == (sum(sizes), len(sizes))
+    with pytest.raises(AssertionError):
+        ledger.acknowledge(0, 1, finished=True)
+
+
+def test_shuffling_is_seeded_and_differs_each_epoch():
+    def orders(seed):
+        ledger = Ledger(20, seed)
+        return [(ledger.remaining(), ledger.next_epoch())[0] for _ in range(3)]
+
+    assert orders(None) == [list(range(20))] * 3
+    assert orders(0) == orders(0) != orders(1)
+    assert len({tuple(order) for order in orders(0)}) == 3
+    assert all(sorted(order) == list(range(20)) for order in orders(0))
+
+
+def queue_with_a_job():
+    queue, job = make_queue(max_attempts=2), Closure()
+    queue.attach(0)
+    queue.attach(1)
+    queue.put(job)
+    queue.report(queue.get_call(0, 0), Report(steps=7, more=True))
+    schedule_of(queue).validate()
+    return queue, job
+
+
+def test_a_job_with_more_to_do_waits_for_its_worker_until_that_leaves():
+    queue, job = queue_with_a_job()
+    assert queue.finished == 7 and queue.get_call(1, 0) == []
+    queue.detach(0)
+    assert queue.get_call(1, 0) == [job]
+    queue.report([job], Report([None], steps=2))
+    assert queue.finished == 9 and queue.done()
+
+
+def test_progress_clears_a_jobs_losses():
+    queue, job = queue_with_a_job()
+    for _ in range(3):
+        queue.report(queue.get_call(0, 0), Report(lost="gone"))
+        queue.report(queue.get_call(0, 0), Report(steps=1, more=True))
+    assert not job.settled
+
+
+def test_cancelling_a_job_leaves_other_closures_alone():
+    queue, job = queue_with_a_job()
+    other = Closure()
+    queue.put(other)
+    queue.cancel([job])
+    schedule_of(queue).validate()
+    assert is_cancelled(job) and queue.get_call(0, 0) == [other]

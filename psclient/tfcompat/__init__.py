@@ -1,0 +1,1 @@
+"""Every assumption that psclient makes about TensorFlow's insides."""

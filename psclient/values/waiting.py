@@ -1,0 +1,83 @@
+"""Waiting for many `RemoteValue`s, in the manner of `concurrent.futures`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, FIRST_EXCEPTION
+from typing import NamedTuple
+
+from psclient.core.deadline import Deadline
+from psclient.values.remote_value import RemoteValue, closure_of
+
+
+class DoneAndNotDone(NamedTuple):
+    done: set[RemoteValue]
+    not_done: set[RemoteValue]
+
+
+def as_completed(
+    values: Iterable[RemoteValue], timeout: float | None = None
+) -> Iterator[RemoteValue]:
+    """Yields each value once, as it settles.
+
+    Raises `TimeoutError` if some have not settled `timeout` seconds after this call.
+    """
+    return _arrivals(_distinct(values), Deadline(timeout))
+
+
+def wait(
+    values: Iterable[RemoteValue], timeout: float | None = None, return_when: str = ALL_COMPLETED
+) -> DoneAndNotDone:
+    """Waits for values to settle, and returns the sets `(done, not_done)`.
+
+    Args:
+        values: What to wait for.
+        timeout: Return after this many seconds in any case.
+        return_when: `"ALL_COMPLETED"`, `"FIRST_COMPLETED"` or `"FIRST_EXCEPTION"`, which are the
+            constants of `concurrent.futures`. A cancellation is not an exception.
+    """
+    choices = ALL_COMPLETED, FIRST_COMPLETED, FIRST_EXCEPTION
+    if return_when not in choices:
+        raise ValueError(f"return_when must be one of {choices}, not {return_when!r}.")
+    everything = _distinct(values)
+    arrivals = _arrivals(everything, Deadline(timeout))
+    with contextlib.closing(arrivals), contextlib.suppress(TimeoutError):
+        for value in arrivals:
+            if return_when == FIRST_COMPLETED:
+                break
+            if return_when == FIRST_EXCEPTION and value.exception() and not value.cancelled():
+                break
+    done = {value for value in everything if value.done()}
+    return DoneAndNotDone(done, set(everything) - done)
+
+
+def _distinct(values: Iterable[RemoteValue]) -> list[RemoteValue]:
+    if isinstance(values, RemoteValue):
+        raise ValueError("Pass a list of RemoteValues, and not a single one.")
+    listed = list(values)
+    for value in listed:
+        if not isinstance(value, RemoteValue):
+            raise ValueError(f"Only RemoteValues can be waited for, not {value!r}.")
+    return list(dict.fromkeys(listed))
+
+
+def _arrivals(values: list[RemoteValue], deadline: Deadline) -> Generator[RemoteValue, None, None]:
+    arrived: queue.SimpleQueue[RemoteValue] = queue.SimpleQueue()
+    listeners = {value: functools.partial(arrived.put, value) for value in values}
+    del values  # so that a value which the caller has dealt with can be freed
+    try:
+        for value, listener in listeners.items():
+            closure_of(value).listen(listener)
+        while listeners:
+            try:
+                value = arrived.get(timeout=deadline.remaining())
+            except queue.Empty:
+                raise TimeoutError(f"{len(listeners)} values were not ready in time.") from None
+            del listeners[value]
+            yield value
+    finally:
+        for value, listener in listeners.items():
+            closure_of(value).forget(listener)

@@ -1,0 +1,86 @@
+"""Partitioned variables that can stand wherever an ordinary one does.
+
+TensorFlow's have no gradient, no colocated slots and no way into a checkpoint from behind a
+wrapper. tf-keras works round that by handling the parts itself. Keras 3 does not.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from psclient.tfcompat import _private
+
+
+class Partitioned(_private.ShardedHooks):
+    """A variable whose rows are in `variables`, in order."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [part.shape[0] for part in self.variables]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def assign(self, value: Any, *args: Any, **kwargs: Any) -> Partitioned:
+        """Gives each part its own `v.assign(v + x)`, which the rewrite can make atomic."""
+        summed = tf.is_symbolic_tensor(value) and value.op.type in ("AddV2", "Sub", "BiasAdd")
+        olds = self._pieces_of(value.op.inputs[0]) if summed else None
+        if not olds:
+            return super().assign(value, *args, **kwargs)
+        changes = tf.split(tf.broadcast_to(value.op.inputs[1], self.shape), self.sizes)
+        for part, old, change in zip(self.variables, olds, changes, strict=True):
+            part.assign(old - change if value.op.type == "Sub" else old + change, read_value=False)
+        return self
+
+    def join_gradients(self, gradients: Sequence[Any]) -> Any:
+        if all(gradient is None for gradient in gradients):
+            return None
+        if not all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+            pairs = zip(self.variables, gradients, strict=True)
+            return tf.concat([tf.zeros(v.shape, v.dtype) if g is None else g for v, g in pairs], 0)
+        starts = itertools.accumulate(self.sizes, initial=0)
+        return tf.IndexedSlices(
+            tf.concat([gradient.values for gradient in gradients], 0),
+            tf.concat([g.indices + start for g, start in zip(gradients, starts, strict=False)], 0),
+            tf.constant(self.shape.as_list(), gradients[0].indices.dtype),
+        )
+
+    def create_alike(self, create: Callable[..., tf.Variable], **options: Any) -> Any:
+        """A variable that is colocated with this one, as an optimizer's slot is."""
+        initial, shape = options["initial_value"], options.get("shape")
+        if shape is None or self.shape != shape:
+            return create(**{**options, "colocate_with": self.variables[0]})
+
+        def rows(start: int, size: int) -> tf.Tensor:
+            return (initial() if callable(initial) else initial)[start : start + size]
+
+        parts = []
+        for part, start in zip(
+            self.variables, itertools.accumulate(self.sizes, initial=0), strict=False
+        ):
+            value = functools.partial(rows, start, part.shape[0])
+            own = {"colocate_with": part, "shape": part.shape, "initial_value": value}
+            parts.append(create(**{**options, **own}))
+        return Partitioned(parts)
+
+    def _pieces_of(self, whole: tf.Tensor) -> Sequence[tf.Tensor] | None:
+        """The tensors that `whole` was concatenated from, if they are shaped like the parts."""
+        pieces = whole.op.inputs[:-1] if whole.op.type == "ConcatV2" else []
+        alike = [piece.shape for piece in pieces] == [part.shape for part in self.variables]
+        return pieces if alike and whole.shape == self.shape else None
+
+
+def split_rows(
+    sizes: Sequence[int], ids: tf.Tensor, rows: tf.Tensor
+) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """For each part of those sizes: the `ids` in it, counted from its start, and their `rows`."""
+    starts = tf.constant([*itertools.accumulate(sizes[:-1], initial=0)], ids.dtype)
+    owners = tf.searchsorted(starts[1:], ids, side="right")
+    local = tf.dynamic_partition(ids - tf.gather(starts, owners), owners, len(sizes))
+    return list(zip(local, tf.dynamic_partition(rows, owners, len(sizes)), strict=True))
