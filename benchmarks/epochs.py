@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import psclient
 from benchmarks.harness import Contender, Rig, Row, interleave
-from psclient.data.positions import Ledger
+from psclient.data.positions import ShardPositions
 
 _SHARDS, _BATCHES = 8, 100  # for the comparison with `schedule`
 _UNEVEN_SHARDS, _UNEVEN_BATCHES, _STEP_SECONDS = 40, 3, 0.02
@@ -93,12 +93,12 @@ def _uneven_seconds(rig: Rig, by_epoch: bool) -> float:
 
 def _ledger_seconds(count: int) -> float:
     began = time.perf_counter()
-    ledger = Ledger(count, seed=1)
-    for shard in ledger.remaining():
+    positions = ShardPositions(count, seed=1)
+    for shard in positions.remaining():
         for last in (False, False, True):
-            ledger.position(shard)
-            ledger.acknowledge(shard, 10, finished=last)
-    ledger.to_json()
+            positions.position(shard)
+            positions.acknowledge(shard, 10, finished=last)
+    positions.to_json()
     return time.perf_counter() - began
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from benchmarks import silence
 from benchmarks.harness import Contender, Rig, Row, interleave
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
 from psclient.core.closure import Closure
-from psclient.core.placement import Amounts, Placement
+from psclient.core.placement import Placement, ResourceAmounts
 from psclient.core.queue import CoordinatedClosureQueue
 
 _TRIALS = 40
@@ -40,9 +40,9 @@ class Simulation:
         self._queue = CoordinatedClosureQueue(CancellationManager(), max_queued=2 * queued)
         self._workers, self._count = workers, 0
         for worker in range(workers):
-            self._queue.declare(worker, Amounts.of({"gpu": worker % 2}))
+            self._queue.declare(worker, ResourceAmounts.of({"gpu": worker % 2}))
             self._queue.attach(worker)
-        self._gpu = Placement(needs=Amounts.of({"gpu": 1}))
+        self._gpu = Placement(needs=ResourceAmounts.of({"gpu": 1}))
         for _ in range(queued):
             self._put()
 
@@ -56,7 +56,7 @@ class Simulation:
         queue, before, began = self._queue, self._count, time.perf_counter()
         for turn in range(_TURNS):
             if call := queue.get_call(turn % self._workers, 0):
-                queue.report(call, Report([None]))
+                queue.report(call, CallReport([None]))
                 self._put()
         return 1e6 * (time.perf_counter() - began) / (self._count - before)
 
@@ -67,7 +67,7 @@ def waking_microseconds(workers: int) -> float:
 
     def serve(worker: int) -> None:
         while call := queue.get_call(worker):
-            queue.report(call, Report([None]))
+            queue.report(call, CallReport([None]))
 
     def visit(turns: int) -> float:
         began = time.perf_counter()

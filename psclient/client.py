@@ -18,13 +18,13 @@ from absl import logging
 
 from psclient import units
 from psclient.checkpoints import recovery
-from psclient.checkpoints.autosave import Checkpoints
+from psclient.checkpoints.autosave import CheckpointerSet
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.data.epochs.epoch_runner import Epochs
+from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.data.epochs.progress import EpochProgress, epoch_progress
 from psclient.data.epochs.totals import EpochResult
 from psclient.data.per_worker_dataset import PerWorkerDataset
@@ -32,25 +32,26 @@ from psclient.data.sharded import ShardedDataset
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
 from psclient.membership import targets
 from psclient.membership.membership import Membership
-from psclient.membership.reconciler import Steward
+from psclient.membership.reconciler import ClusterReconciler
 from psclient.observe import diagnosis, timeline
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.progress import shown
 from psclient.observe.status import Status, take_status
 from psclient.submit import closures
-from psclient.submit.cached_tensors import Blobs
+from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.tracing import Tracer
-from psclient.tfcompat import _private
+from psclient.tfcompat.coordinator import CoordinatorHooks, attach_coordinator
+from psclient.tfcompat.variables import partition_as
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue
-from psclient.variables.partitioned import Partitioned
-from psclient.variables.registry import Census
+from psclient.variables.partitioned import PartitionedVariable
+from psclient.variables.registry import VariableRegistry
 
 _CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
 
 
-class Client(_private.CoordinatorHooks):
+class Client(CoordinatorHooks):
     """Schedules functions on the workers of a parameter-server cluster.
 
     Every method is safe from any thread, and Ctrl-C interrupts every wait. One client is live in
@@ -138,24 +139,28 @@ class Client(_private.CoordinatorHooks):
                 _ERROR_POLICIES[on_error],
                 functools.partial(tf.errors.DeadlineExceededError, None, None),
             )
-            self._members = Membership(self._strategy, queue, manager, kill_timeout, where.cluster)
-            self._blobs = Blobs(queue)
-            self._checkpoints = Checkpoints(queue, self._members)
+            self._membership = Membership(
+                self._strategy, queue, manager, kill_timeout, where.cluster
+            )
+            self._cached_tensors = CachedTensors(queue)
+            self._checkpoints = CheckpointerSet(queue, self._membership)
             self._tracer = Tracer(
                 self._strategy,
                 queue.journal,
                 self._checkpoints.notice_new_variables,
                 rewrite=rewrite,
             )
-            self._closures = closures.ClosureMaker(self._tracer, self._blobs, fuse=fuse)
-            self._epochs = Epochs(queue, self._tracer, self._members)
-            cleanup.callback(self._members.close)
-            cleanup.callback(lambda: self._members.say_farewell() if self._succeeded else None)
+            self._closures = closures.ClosureMaker(self._tracer, self._cached_tensors, fuse=fuse)
+            self._epochs = EpochRunner(queue, self._tracer, self._membership)
+            cleanup.callback(self._membership.close)
+            cleanup.callback(
+                lambda: self._membership.notify_job_done() if self._succeeded else None
+            )
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)
-            self._members.start(where.spec)
-            self._steward = Steward(
-                self._members,
+            self._membership.start(where.spec)
+            self._reconciler = ClusterReconciler(
+                self._membership,
                 queue,
                 where.spec,
                 where.lookup,
@@ -163,13 +168,13 @@ class Client(_private.CoordinatorHooks):
                 connect_timeout=connect_timeout,
                 worker_timeout=worker_timeout,
             )
-            _private.attach(self._strategy, self)
-            self._census = Census()
+            attach_coordinator(self._strategy, self)
+            self._variables = VariableRegistry()
             if where.strategy:
-                self._census.add_existing(where.strategy)
-            _private.partition_as(Partitioned, self._strategy, self._census.add)
+                self._variables.add_existing(where.strategy)
+            partition_as(PartitionedVariable, self._strategy, self._variables.add)
             self._dashboards: dict[tuple[str, int], str] = {}
-            cleanup.callback(where.follow(self._steward.follow, self.close))
+            cleanup.callback(where.follow(self._reconciler.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
             Client._live = self
             atexit.register(self._close_at_exit)
@@ -231,7 +236,7 @@ class Client(_private.CoordinatorHooks):
         self._check_open()
         if worker is not None:
             worker = units.check_count("worker", worker, least=0)
-        return self._blobs.put(value, worker)
+        return self._cached_tensors.put(value, worker)
 
     def join(self, timeout: float | None = None, *, progress: bool = False) -> None:
         """Waits for every closure that was scheduled before this call, its callbacks, and any
@@ -250,7 +255,7 @@ class Client(_private.CoordinatorHooks):
         deadline = Deadline(timeout)
         self._queue.wait(timeout, shown if progress else contextlib.nullcontext)
         self._catch_up(deadline)
-        remote_value.CALLBACKS.flush(deadline.remaining())
+        remote_value.CALLBACK_RUNNER.flush(deadline.remaining())
 
     def done(self) -> bool:
         """Whether every closure has settled. Raises a pending error as `join` does."""
@@ -274,7 +279,7 @@ class Client(_private.CoordinatorHooks):
             dataset_fn: A function that returns a dataset and creates no variable, or a dataset.
         """
         self._check_open()
-        return PerWorkerDataset(dataset_fn, self._strategy, self._members.resources)
+        return PerWorkerDataset(dataset_fn, self._strategy, self._membership.per_worker_registry)
 
     def create_per_worker_resource(
         self,
@@ -294,7 +299,7 @@ class Client(_private.CoordinatorHooks):
             args, kwargs = per_worker.localize(given)
             return fn(*args, **kwargs)
 
-        return PerWorkerValues(self._members.resources, build)
+        return PerWorkerValues(self._membership.per_worker_registry, build)
 
     def run_epoch(
         self,
@@ -337,7 +342,7 @@ class Client(_private.CoordinatorHooks):
         """
         self._check_open()
         declared = None if resources is None else units.parse_resources(resources)
-        return self._steward.add_worker(address, declared)
+        return self._reconciler.add_worker(address, declared)
 
     def remove_worker(self, index: int, *, drain: bool = True) -> None:
         """Gives a worker nothing more, and returns when its server can be stopped.
@@ -348,7 +353,7 @@ class Client(_private.CoordinatorHooks):
                 unfinished closures run elsewhere.
         """
         self._check_open()
-        self._steward.remove_worker(index, drain=drain)
+        self._reconciler.remove_worker(index, drain=drain)
 
     def checkpoint(
         self,
@@ -387,15 +392,17 @@ class Client(_private.CoordinatorHooks):
         self._check_open()
         seconds = self._connect_timeout if timeout is None else timeout
         try:
-            recovery.recover(self._members, self._queue, self._checkpoints.all, Deadline(seconds))
-        except recovery.NotBack as reason:
+            recovery.recover(
+                self._membership, self._queue, self._checkpoints.all, Deadline(seconds)
+            )
+        except recovery.PsNotBackError as reason:
             kind = ParameterServerFailureError if timeout is None else TimeoutError
             raise kind(f"Cannot recover after {seconds} s: {reason}.") from None
 
     def status(self) -> Status:
         """A snapshot of the closures, the workers, the ps tasks and the timers."""
         self._check_open()
-        return take_status(self._queue, self._members, self._census)
+        return take_status(self._queue, self._membership, self._variables)
 
     def diagnose(self, seconds: float = 30.0) -> Diagnosis:
         """Names what keeps the job from going faster, with the evidence and a next step.
@@ -404,8 +411,8 @@ class Client(_private.CoordinatorHooks):
             seconds: How far to look back from the latest call.
         """
         self._check_open()
-        workers = [m.task.index for m in self._members.of_job("worker") if m.state == "live"]
-        ps, seconds = len(self._members.of_job("ps")), units.check_seconds("seconds", seconds)
+        workers = [m.task.index for m in self._membership.of_job("worker") if m.state == "live"]
+        ps, seconds = len(self._membership.of_job("ps")), units.check_seconds("seconds", seconds)
         return diagnosis.diagnose(self._queue.journal, workers, ps, seconds)
 
     def dashboard(self, port: int = 0, host: str = "127.0.0.1") -> str:
@@ -433,7 +440,7 @@ class Client(_private.CoordinatorHooks):
 
         It works after `close` too.
         """
-        pathlib.Path(path).expanduser().write_text(timeline.trace_json(self._queue.journal))
+        pathlib.Path(path).expanduser().write_text(timeline.timeline_json(self._queue.journal))
 
     def close(self) -> None:
         """Cancels every closure, and frees the workers' resources. It may be called again.
@@ -469,9 +476,9 @@ class Client(_private.CoordinatorHooks):
 
     def _check_usable(self) -> None:
         self._check_open()
-        if self._members.ps_failure or self._members.shortage:
+        if self._membership.ps_failure or self._membership.shortage:
             self._queue.done()  # if the same error is pending, this is its one raising
-            self._members.check()
+            self._membership.check()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -485,7 +492,7 @@ def _carry_on(error: BaseException) -> bool:
     if isinstance(error, ParameterServerFailureError):
         return False
     text = "A closure failed, and the others carry on. %s: %s"
-    remote_value.CALLBACKS.submit(
+    remote_value.CALLBACK_RUNNER.submit(
         functools.partial(logging.error, text, type(error).__name__, error)
     )
     return True

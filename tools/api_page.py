@@ -67,7 +67,7 @@ def describe(name: str, thing: Any) -> list[str]:
     parts = [signature(name, thing.__init__)] if "Args:" in (thing.__doc__ or "") else []
     members = {}
     for owner in reversed(thing.__mro__):
-        if owner.__module__.startswith("psclient") and "_private" not in owner.__module__:
+        if owner.__module__.startswith("psclient") and "tfcompat" not in owner.__module__:
             members.update(vars(owner))
     parts.append(prose(thing))
     for key in [key for key in members if not key.startswith("_")]:

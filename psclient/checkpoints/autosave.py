@@ -17,13 +17,13 @@ from psclient import paths, units
 from psclient.checkpoints.checkpointer import Checkpointer, finish_restoring, keepsakes_of
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.core.scheduler.state import Hold
+from psclient.core.scheduler.state import DispatchLimit
 from psclient.errors import ParameterServerFailureError
 from psclient.membership.membership import Membership
-from psclient.tfcompat import _private
+from psclient.tfcompat.context import own_executor
 
 
-class Checkpoints:
+class CheckpointerSet:
     """One checkpointer for each directory, and the autosavers of some."""
 
     def __init__(self, queue: CoordinatedClosureQueue, membership: Membership) -> None:
@@ -105,7 +105,7 @@ class Autosaver:
         self._checkpointer = checkpointer
         self._queue = queue
         self._stopped = threading.Event()
-        self._hold: Hold | None = None
+        self._hold: DispatchLimit | None = None
         self._holding = contextlib.ExitStack()
         self._thread = threading.Thread(name="psclient-autosave", daemon=True, target=self._run)
         self._every = every
@@ -145,7 +145,7 @@ class Autosaver:
             return
         self._saved_at = self._queue.finished
         try:
-            with _private.own_executor():
+            with own_executor():
                 self._checkpointer.save()
         except ParameterServerFailureError:
             pass  # which has been reported

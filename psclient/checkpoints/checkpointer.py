@@ -19,7 +19,7 @@ from psclient.checkpoints.restoring import Restoration
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.membership.membership import Membership
 from psclient.rpc import tensors
-from psclient.variables.recreation import Keepsakes
+from psclient.variables.recreation import UnsavedValueBackup
 
 
 class Checkpointer:
@@ -51,7 +51,7 @@ class Checkpointer:
         self._checkpoint = tf.train.Checkpoint(**trackables)
         with tf.device(tensors.device_of(tensors.CLIENT)):
             self._checkpoint.save_counter  # noqa: B018  # made on first use, wherever that is
-        self._keepsakes = Keepsakes(self._checkpoint, membership.strategy)
+        self._keepsakes = UnsavedValueBackup(self._checkpoint, membership.strategy)
         self._options = _reachable(directory, options or tf.train.CheckpointOptions(), membership)
         self._manager = tf.train.CheckpointManager(self._checkpoint, directory, keep)
 
@@ -85,7 +85,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def _at_rest(self) -> Iterator[None]:
-        with self._queue.paused(), self._membership.reshaping, self._lock:
+        with self._queue.paused(), self._membership.reconnect_lock, self._lock:
             try:
                 if failure := self._membership.check_ps():
                     raise failure
@@ -109,7 +109,7 @@ def restore_newest(checkpointer: Checkpointer) -> bool:
         return path is not None
 
 
-def keepsakes_of(checkpointer: Checkpointer) -> Keepsakes:
+def keepsakes_of(checkpointer: Checkpointer) -> UnsavedValueBackup:
     return checkpointer._keepsakes
 
 
@@ -134,10 +134,10 @@ def _reachable(
         raise OSError(f"Cannot write checkpoints in {directory}: {error.message}") from None
     try:
         for member in membership.of_job("ps"):
-            if options.experimental_io_device or not member.link:
+            if options.experimental_io_device or not member.channel:
                 continue
             try:
-                member.link.run("ReadFile", [tensors.encode_strings([os.fsencode(probe)], ())])
+                member.channel.run("ReadFile", [tensors.encode_strings([os.fsencode(probe)], ())])
             except tf.errors.OpError:
                 logging.warning(
                     "%s cannot see %s, so checkpoints will pass through the client.",

@@ -17,14 +17,14 @@ from psclient.membership.member import Member
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ABORT_SECONDS
 from psclient.rpc import health, transport
-from psclient.rpc.health import WatchedLink
-from psclient.tfcompat import _private
+from psclient.rpc.health import ProbedChannel
+from psclient.tfcompat.context import update_cluster
 from psclient.variables import recreation
 
 _RETRY_SECONDS = 0.05
 
 
-class NotBack(Exception):
+class PsNotBackError(Exception):
     """A ps cannot be used yet. The message says which, and why."""
 
 
@@ -34,22 +34,22 @@ def recover(
     checkpointers: Mapping[str, Checkpointer],
     deadline: Deadline,
 ) -> None:
-    """Raises `NotBack` if the deadline passes. It can then be called again."""
+    """Raises `PsNotBackError` if the deadline passes. It can then be called again."""
     with queue.hold(0) as hold:
         if membership.check_ps():
             with contextlib.suppress(TimeoutError):
                 queue.reach(hold, ABORT_SECONDS)
-            with membership.reshaping:
-                membership.stand_down()
+            with membership.reconnect_lock:
+                membership.evict_all_workers()
         queue.reach(hold, deadline.remaining() if membership.ps_failure else None)
         while True:
             try:
-                with membership.reshaping:
+                with membership.reconnect_lock:
                     _attempt(membership, checkpointers)
                     if missing := membership.resume():
-                        raise NotBack(f"{missing} {missing.problem}")
+                        raise PsNotBackError(f"{missing} {missing.problem}")
                 return
-            except NotBack:
+            except PsNotBackError:
                 if deadline.passed():
                     raise
             time.sleep(_RETRY_SECONDS)
@@ -65,19 +65,19 @@ def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) 
             # TensorFlow gives a task that it cannot reach a new context, which would empty it.
             for member in servers:
                 if not transport.touch(member.task) and member not in emptied:
-                    raise NotBack(f"{member} is not reachable")
-            membership.stand_down()
-            _private.update_cluster(membership.wanted())
+                    raise PsNotBackError(f"{member} is not reachable")
+            membership.evict_all_workers()
+            update_cluster(membership.wanted())
             emptied = _emptied(servers, checkpointers)
         with contextlib.ExitStack() as unless_done:
             # Before the restore, so that a restart in the middle of it is noticed.
-            links = {
-                member: unless_done.enter_context(WatchedLink(member.task, member.address))
+            channels = {
+                member: unless_done.enter_context(ProbedChannel(member.task, member.address))
                 for member in servers
-                if member in emptied or not member.link
+                if member in emptied or not member.channel
             }
             keepsakes = [*map(keepsakes_of, checkpointers.values())]
-            with recreation.revived(
+            with recreation.recreate_handles(
                 membership.strategy, [member.task for member in emptied], keepsakes
             ):
                 for checkpointer in checkpointers.values():
@@ -87,23 +87,23 @@ def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) 
         if isinstance(error, ParameterServerFailureError) or not health.is_transport_error(error):
             raise
         membership.check_ps()
-        raise NotBack(f"a ps failed again: {error.message}") from None
-    for member, link in links.items():
-        membership.link_ps(member, link)
+        raise PsNotBackError(f"a ps failed again: {error.message}") from None
+    for member, channel in channels.items():
+        membership.attach_ps(member, channel)
 
 
 def _emptied(servers: list[Member], checkpointers: Mapping[str, Checkpointer]) -> list[Member]:
     """The ps tasks that have lost their variables. There is then a checkpoint to restore."""
     emptied = []
     for member in servers:
-        if not member.link and not member.answering:
-            raise NotBack(f"{member} {member.problem}")
-        with WatchedLink(member.task, member.address, member.last_link) as link:
-            problem = link.problem()
+        if not member.channel and not member.answering:
+            raise PsNotBackError(f"{member} {member.problem}")
+        with ProbedChannel(member.task, member.address, member.last_channel) as channel:
+            problem = channel.problem()
         if problem == health.RESTARTED:
             emptied.append(member)
         elif problem:
-            raise NotBack(f"{member} {problem}")
+            raise PsNotBackError(f"{member} {problem}")
     if emptied and not any(map(newest, checkpointers.values())):
         why = (
             f"there is no checkpoint in {', '.join(checkpointers)} yet"

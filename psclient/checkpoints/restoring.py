@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from psclient.tfcompat import _private
+from psclient.tfcompat.variables import parts_of
 
 
 class Restoration:
@@ -48,7 +48,7 @@ class Restoration:
         arrivals = {key: objects[n] for n, key in self._awaited.items() if n in objects}
         self._check_shapes(arrivals)
         for key, variable in arrivals.items():
-            if parts := _private.partitions(variable):
+            if parts := parts_of(variable):
                 self._restore_parts(key, parts)
         self._awaited = {n: key for n, key in self._awaited.items() if key not in arrivals}
 

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 
 
-class Blob:
+class CachedValue:
     """A value that is sent to a worker once. The client keeps the original."""
 
     def __init__(self, size: int) -> None:
@@ -14,7 +14,7 @@ class Blob:
         self.holders: set[int] = set()
 
 
-class Holdings:
+class WorkerCacheState:
     """One worker's copies, the least recently used first. Its runner makes the server agree.
 
     Attributes:
@@ -24,37 +24,37 @@ class Holdings:
 
     def __init__(self, worker: int) -> None:
         self._worker = worker
-        self.blobs: OrderedDict[Blob, None] = OrderedDict()
+        self.cached_values: OrderedDict[CachedValue, None] = OrderedDict()
         self.held = 0
         self.reserved: float = 0
 
-    def take_in(self, blobs: Collection[Blob], quota: float) -> None:
-        """Adds `blobs`, and evicts others until all fit beside what is reserved."""
-        for blob in blobs:
-            if blob not in self.blobs:
-                blob.holders.add(self._worker)
-                self.blobs[blob] = None
-                self.held += blob.size
-            self.blobs.move_to_end(blob)
-        while self.held + self.reserved > quota and len(self.blobs) > len(blobs):
-            self.drop([next(iter(self.blobs))])
+    def take_in(self, cached_values: Collection[CachedValue], quota: float) -> None:
+        """Adds `cached_values`, and evicts others until all fit beside what is reserved."""
+        for cached in cached_values:
+            if cached not in self.cached_values:
+                cached.holders.add(self._worker)
+                self.cached_values[cached] = None
+                self.held += cached.size
+            self.cached_values.move_to_end(cached)
+        while self.held + self.reserved > quota and len(self.cached_values) > len(cached_values):
+            self.drop([next(iter(self.cached_values))])
 
-    def drop(self, blobs: Iterable[Blob]) -> None:
-        for blob in blobs:
-            blob.holders.remove(self._worker)
-            del self.blobs[blob]
-            self.held -= blob.size
+    def drop(self, cached_values: Iterable[CachedValue]) -> None:
+        for cached in cached_values:
+            cached.holders.remove(self._worker)
+            del self.cached_values[cached]
+            self.held -= cached.size
 
 
-def nearest(blobs: Sequence[Blob], workers: int) -> list[list[int]]:
-    """The holders of `blobs`, in groups by bytes held, most first.
+def nearest(cached_values: Sequence[CachedValue], workers: int) -> list[list[int]]:
+    """The holders of `cached_values`, in groups by bytes held, most first.
 
     What all of the `workers` hold decides nothing, and is left out.
     """
     held: Counter[int] = Counter()
-    for blob in blobs:
-        if len(blob.holders) < workers:
-            held.update(dict.fromkeys(blob.holders, blob.size))
+    for cached in cached_values:
+        if len(cached.holders) < workers:
+            held.update(dict.fromkeys(cached.holders, cached.size))
     groups: dict[int, list[int]] = {}
     for worker, size in held.most_common():
         groups.setdefault(size, []).append(worker)

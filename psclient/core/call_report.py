@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
-class Report(NamedTuple):
+class CallReport(NamedTuple):
     """How far a call got. Nothing of it is running any more, unless its worker is lost.
 
     Attributes:

@@ -12,7 +12,7 @@ from absl import logging
 from psclient.core.deadline import Deadline
 
 
-class Callbacks:
+class CallbackRunner:
     """One thread that runs callbacks in order.
 
     They hold up no worker and no lock, so they may schedule, fetch and join.

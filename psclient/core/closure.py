@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from psclient.core.cached_values import Blob
+from psclient.core.cached_values import CachedValue
 from psclient.core.outcome import Failure, Outcome
 from psclient.core.placement import ANYWHERE, Placement
-from psclient.core.scheduler.closure_heap import Line, Ticket
+from psclient.core.scheduler.closure_heap import ClosureHeap, Ticket
 
 
 class Phase(enum.Enum):
@@ -22,7 +22,7 @@ class Phase(enum.Enum):
 
 
 @dataclass
-class Meter:
+class FunctionStats:
     """What one closure of some function took, on average, in that function's latest call."""
 
     seconds: float | None = None
@@ -36,10 +36,10 @@ class Closure(Outcome):
     Args:
         work: What to run. Only the runner looks inside.
         inputs: Closures whose results it needs. It holds no worker until they have settled.
-        meter: Shared by all closures of one function.
-        kin: Closures with equal `kin` may share a remote call. With `None` it runs alone.
-        size: The bytes of its arguments, apart from `blobs` and `late_size`.
-        blobs: Its arguments that a worker keeps. Closures of one kin have the same.
+        stats: Shared by all closures of one function.
+        fusion_key: Closures with equal keys may share a remote call. With `None` it runs alone.
+        size: The bytes of its arguments, apart from `cached_values` and `late_size`.
+        cached_values: Its arguments that a worker keeps. Closures of one kin have the same.
         late_size: Gives the bytes that are known only when its inputs have settled.
         priority: The higher goes first.
         timeout: The seconds that an attempt may take.
@@ -48,16 +48,16 @@ class Closure(Outcome):
     __slots__ = (
         "__weakref__",
         "attempts",
-        "blobs",
+        "cached_values",
         "dependants",
-        "doom",
+        "pending_failure",
         "home",
         "inputs",
-        "kin",
+        "fusion_key",
         "late_size",
         "line",
         "losses",
-        "meter",
+        "stats",
         "missing",
         "number",
         "phase",
@@ -75,10 +75,10 @@ class Closure(Outcome):
         self,
         work: Any = None,
         inputs: Sequence[Closure] = (),
-        meter: Meter | None = None,
-        kin: Hashable | None = None,
+        stats: FunctionStats | None = None,
+        fusion_key: Hashable | None = None,
         size: int = 0,
-        blobs: Sequence[Blob] = (),
+        cached_values: Sequence[CachedValue] = (),
         late_size: Callable[[], int] | None = None,
         priority: float = 0,
         placement: Placement = ANYWHERE,
@@ -87,10 +87,10 @@ class Closure(Outcome):
         super().__init__()
         self.work = work
         self.inputs = inputs
-        self.meter = meter or Meter()
-        self.kin = kin
+        self.stats = stats or FunctionStats()
+        self.fusion_key = fusion_key
         self.size = size
-        self.blobs = blobs
+        self.cached_values = cached_values
         self.late_size = late_size
         self.priority = priority
         self.placement = placement
@@ -104,14 +104,16 @@ class Closure(Outcome):
         self.dependants: list[Closure] | None = None
         self.attempts = 0
         self.losses = 0  # how many of those attempts ended with the loss of the worker
-        self.line: Line | None = None
+        self.line: ClosureHeap | None = None
         self.ticket: Ticket | None = None
         self.home: int | None = None  # the worker that it would rather wait for
         self.worker: int | None = None
-        self.doom: Failure | None = None  # how it ends if its call stops without its result
+        self.pending_failure: Failure | None = (
+            None  # how it ends if its call stops without its result
+        )
 
     @property
     def memory(self) -> float:
         """The bytes that a worker must have for it."""
-        held = sum(blob.size for blob in self.blobs) if self.blobs else 0
+        held = sum(cached.size for cached in self.cached_values) if self.cached_values else 0
         return max(self.size + held, self.placement.needs.memory or 0)

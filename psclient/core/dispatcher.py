@@ -8,31 +8,34 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from psclient.core.cached_values import Blob
-from psclient.core.call_report import Report
+from psclient.core.cached_values import CachedValue
+from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure, Phase
 from psclient.core.deadline import Deadline
 from psclient.core.journal import Journal
 from psclient.core.outcome import Failure
-from psclient.core.placement import NOTHING, Amounts, Placement
-from psclient.core.scheduler.idle_workers import Sleepers
-from psclient.core.scheduler.state import Schedule
+from psclient.core.placement import NOTHING, Placement, ResourceAmounts
+from psclient.core.scheduler.idle_workers import IdleWorkers
+from psclient.core.scheduler.state import SchedulerState
 
 
 class Dispatcher:
-    """Puts a `Schedule` behind a lock, hands out its calls, and wakes only those with work to do.
+    """Puts a `SchedulerState` behind a lock, hands out its calls, and wakes workers for them.
 
     Attributes:
         dropped: Blobs that nobody can use any more. Any thread may append, under any lock.
     """
 
     def __init__(
-        self, schedule: Schedule, max_attempts: int, timeout_error: Callable[[str], BaseException]
+        self,
+        schedule: SchedulerState,
+        max_attempts: int,
+        timeout_error: Callable[[str], BaseException],
     ) -> None:
         self._schedule = schedule
         self._timeout_error = timeout_error
         self.journal = Journal()
-        self.dropped: collections.deque[Blob] = collections.deque()
+        self.dropped: collections.deque[CachedValue] = collections.deque()
         self.max_attempts = max_attempts
         self.closed = False
         self._woken: set[int | None] = set()
@@ -40,7 +43,7 @@ class Dispatcher:
         # `__enter__` from the `with` block, as it can one that is written in Python. And it is an
         # RLock because a condition takes only that kind back in a way that Ctrl-C cannot interrupt.
         self._lock = threading.RLock()
-        self._sleepers = Sleepers(self._lock)  # workers wait here
+        self._sleepers = IdleWorkers(self._lock)  # workers wait here
         self._progress = threading.Condition(self._lock)  # and everybody else here
 
     @property
@@ -56,7 +59,7 @@ class Dispatcher:
 
     # For whoever knows the cluster.
 
-    def declare(self, worker: int, has: Amounts) -> None:
+    def declare(self, worker: int, has: ResourceAmounts) -> None:
         """Makes `worker` one that closures may wait for, even while it is not attached."""
         with self._lock, self._changing() as schedule:
             schedule.declare(worker, has)
@@ -68,12 +71,14 @@ class Dispatcher:
             schedule.retire(worker, why)
             self._sleepers.wake(worker)
 
-    def store(self, blobs: Collection[Blob], worker: int) -> None:
+    def store(self, cached_values: Collection[CachedValue], worker: int) -> None:
         """Has `worker` keep copies. Raises `NoMatchingWorkerError` if it never could."""
         with self._lock:
             backlog = self._schedule.backlog
-            backlog.roster.kinds_for(Placement(worker), sum(blob.size for blob in blobs))
-            backlog.store(blobs, worker)
+            backlog.roster.kinds_for(
+                Placement(worker), sum(cached.size for cached in cached_values)
+            )
+            backlog.store(cached_values, worker)
             self.wake(worker)
 
     def tick(self) -> None:
@@ -81,9 +86,9 @@ class Dispatcher:
         with self._lock, self._changing() as schedule:
             schedule.backlog.tick()
             while self.dropped:
-                blob = self.dropped.popleft()
-                for worker in list(blob.holders):
-                    schedule.backlog.workers[worker].drop([blob])
+                cached = self.dropped.popleft()
+                for worker in list(cached.holders):
+                    schedule.backlog.workers[worker].drop([cached])
                     self.wake(worker)
 
     def memory_used(self, worker: int) -> int:
@@ -112,11 +117,11 @@ class Dispatcher:
             self._woken.add(worker)
             self._sleepers.wake(worker)
 
-    def held_by(self, worker: int) -> set[Blob]:
+    def held_by(self, worker: int) -> set[CachedValue]:
         """The blobs that `worker` should have copies of."""
         with self._lock:
             holdings = self._schedule.backlog.workers.get(worker)
-            return set(holdings.blobs if holdings else ())
+            return set(holdings.cached_values if holdings else ())
 
     def get(self, timeout: float | None = None) -> Closure | None:
         """Makes the next closure inflight. Returns `None` on timeout, and once closed."""
@@ -153,24 +158,28 @@ class Dispatcher:
     def expire(self, closure: Closure, attempt: int) -> None:
         """Fails a closure whose timeout has passed, unless that attempt is over."""
         with self._lock, self._changing() as schedule:
-            if closure in schedule.inflight and closure.attempts == attempt and not closure.doom:
+            if (
+                closure in schedule.inflight
+                and closure.attempts == attempt
+                and not closure.pending_failure
+            ):
                 message = f"This closure was still running after timeout={closure.timeout} s."
                 error = self._timeout_error(message)
-                self.journal.note_error(closure.meter.name, error, closure.worker)
+                self.journal.note_error(closure.stats.name, error, closure.worker)
                 schedule.expire(closure, error)
 
     def mark_finished(self, closure: Closure, result: Any = None) -> None:
-        self.report([closure], Report([result]))
+        self.report([closure], CallReport([result]))
 
     def mark_failed(self, closure: Closure, error: BaseException) -> None:
         """The first error is kept for a caller to raise. A later one stays on its closure."""
-        self.report([closure], Report(error=error))
+        self.report([closure], CallReport(error=error))
 
     def put_back(self, closure: Closure) -> None:
         """Requeues a closure past any capacity, or cancels it if that is due."""
-        self.report([closure], Report(interrupted=True))
+        self.report([closure], CallReport(interrupted=True))
 
-    def report(self, call: Sequence[Closure], report: Report) -> None:
+    def report(self, call: Sequence[Closure], report: CallReport) -> None:
         """Ends a call, in one step. Members that never started go back, with no attempt charged."""
         schedule = self._schedule
         with self._lock:
@@ -198,7 +207,7 @@ class Dispatcher:
     def salvage(self, worker: int, error: BaseException) -> None:
         """After a fault in the queue's own code: makes it pending, and strands no closure."""
         with self._lock, self._changing() as schedule:
-            schedule.mend()
+            schedule.rebuild_queues()
             schedule.abort(Failure.of(error))
             for closure in [each for each in schedule.inflight if each.worker == worker]:
                 schedule.fail(closure, error)
@@ -206,11 +215,11 @@ class Dispatcher:
     # The lock is held in all that follows.
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[Schedule]:
+    def _changing(self) -> Iterator[SchedulerState]:
         try:
             yield self._schedule
         except KeyboardInterrupt:
-            self._schedule.mend()
+            self._schedule.rebuild_queues()
             self._sleepers.wake_all()
             raise
         finally:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
 
 _CALLS_KEPT = 20_000
@@ -16,7 +16,7 @@ _MARKS_KEPT = 1_000
 _LONGEST_TEXT = 2_000
 
 
-class Call(NamedTuple):
+class CallRecord(NamedTuple):
     """One remote call. Times are those of `time.perf_counter`.
 
     Attributes:
@@ -43,7 +43,7 @@ class Call(NamedTuple):
         return self.ended - self.began
 
 
-class Mark(NamedTuple):
+class JournalEvent(NamedTuple):
     """An "error", a "fault", a "change" of the cluster, a "cancellation", or a "trace"."""
 
     kind: str
@@ -54,13 +54,13 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class Account:
+class WorkerTotals:
     """One worker's totals. Only that worker's thread adds to them."""
 
     steps: int = 0
     queueing: float = 0.0
     execution: float = 0.0
-    running: Call | None = None
+    running: CallRecord | None = None
     last_error: str | None = None
 
 
@@ -69,27 +69,29 @@ class Journal:
 
     def __init__(self) -> None:
         self.began = time.perf_counter()
-        self.calls: collections.deque[Call] = collections.deque(maxlen=_CALLS_KEPT)
-        self.marks: collections.deque[Mark] = collections.deque(maxlen=_MARKS_KEPT)
-        self.accounts: collections.defaultdict[int, Account] = collections.defaultdict(Account)
+        self.calls: collections.deque[CallRecord] = collections.deque(maxlen=_CALLS_KEPT)
+        self.events: collections.deque[JournalEvent] = collections.deque(maxlen=_MARKS_KEPT)
+        self.worker_totals: collections.defaultdict[int, WorkerTotals] = collections.defaultdict(
+            WorkerTotals
+        )
         self.tracing = 0.0
         self.fetching = 0.0
 
-    def begin(self, worker: int, call: Sequence[Closure], behind: int) -> Call:
-        now, account = time.perf_counter(), self.accounts[worker]
+    def begin(self, worker: int, call: Sequence[Closure], behind: int) -> CallRecord:
+        now, account = time.perf_counter(), self.worker_totals[worker]
         # Members stood side by side in the queue, so the first and the last speak for all.
         account.queueing += len(call) * (now - (call[0].queued_at + call[-1].queued_at) / 2)
-        account.running = Call(worker, call[0].meter.name, now, now, behind)
+        account.running = CallRecord(worker, call[0].stats.name, now, now, behind)
         return account.running
 
-    def end(self, begun: Call, call: Sequence[Closure], report: Report) -> None:
-        now, account = time.perf_counter(), self.accounts[begun.worker]
+    def end(self, begun: CallRecord, call: Sequence[Closure], report: CallReport) -> None:
+        now, account = time.perf_counter(), self.worker_totals[begun.worker]
         steps = len(report.results) if report.steps is None else report.steps
         stopped = call[len(report.results) :]
         ending = "finished"
         if report.lost:
             ending = "lost"
-        elif report.interrupted or any(closure.doom for closure in stopped):
+        elif report.interrupted or any(closure.pending_failure for closure in stopped):
             ending = "cancelled"
         elif report.error:
             ending = "failed"
@@ -101,15 +103,15 @@ class Journal:
         account.running = None
         worker, function, began, _, behind = begun[:5]
         details = ending, steps, report.seconds, report.input_seconds, report.traffic
-        self.calls.append(Call(worker, function, began, now, behind, *details))
+        self.calls.append(CallRecord(worker, function, began, now, behind, *details))
 
     def mark(
         self, kind: str, text: str, worker: int | None = None, began: float | None = None
     ) -> None:
         now, text = time.perf_counter(), text[:_LONGEST_TEXT]
-        self.marks.append(Mark(kind, text, worker, began or now, now))
+        self.events.append(JournalEvent(kind, text, worker, began or now, now))
         if worker is not None and kind in ("error", "fault"):
-            self.accounts[worker].last_error = text
+            self.worker_totals[worker].last_error = text
 
     def note_error(self, function: str, error: BaseException, worker: int | None) -> None:
         self.mark("error", f"{function}: {type(error).__name__}: {error}", worker)
@@ -118,12 +120,12 @@ class Journal:
         self.tracing += time.perf_counter() - began
         self.mark("trace", function, began=began)
 
-    def since(self, moment: float) -> list[Call]:
+    def since(self, moment: float) -> list[CallRecord]:
         """The calls that have ended after `moment`, and then those that are running."""
         now, recent = time.perf_counter(), []
         for call in reversed(self.calls.copy()):
             if call.ended < moment:
                 break
             recent.append(call)
-        running = [account.running for account in self.accounts.copy().values()]
+        running = [account.running for account in self.worker_totals.copy().values()]
         return [*recent[::-1], *(call._replace(ended=now) for call in running if call)]

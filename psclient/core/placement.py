@@ -14,14 +14,14 @@ MEMORY = "memory"
 
 
 @dataclass(frozen=True)
-class Amounts:
+class ResourceAmounts:
     """Resources by name: what a worker has, or what a closure needs. Equal ones hash alike."""
 
     items: tuple[tuple[str, float], ...] = ()
     memory: float | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, amounts: Mapping[str, float]) -> Amounts:
+    def of(cls, amounts: Mapping[str, float]) -> ResourceAmounts:
         return cls(tuple(sorted(amounts.items())), amounts.get(MEMORY))
 
     @property
@@ -29,7 +29,7 @@ class Amounts:
         """A worker that declares no memory is taken to have enough."""
         return math.inf if self.memory is None else self.memory
 
-    def lacks(self, needs: Amounts, memory: float) -> list[str]:
+    def lacks(self, needs: ResourceAmounts, memory: float) -> list[str]:
         """The names of what a closure needs more of than this."""
         have = dict(self.items)
         short = [name for name, n in needs.items if name != MEMORY and n > have.get(name, 0)]
@@ -39,7 +39,7 @@ class Amounts:
         return ", ".join(f"{name}={amount:,.12g}" for name, amount in self.items) or "no resources"
 
 
-NOTHING = Amounts()
+NOTHING = ResourceAmounts()
 
 
 class Placement(NamedTuple):
@@ -47,11 +47,11 @@ class Placement(NamedTuple):
 
     worker: int | None = None
     prefer: int | None = None
-    needs: Amounts = NOTHING
+    needs: ResourceAmounts = NOTHING
 
 
 ANYWHERE = Placement()
-Kinds = frozenset[Amounts] | None
+Kinds = frozenset[ResourceAmounts] | None
 """The kinds of worker that can run a closure, each given by what it has. `None` means all."""
 
 
@@ -59,12 +59,12 @@ class Roster:
     """The workers that could run a closure, now or once they are back, and what each has."""
 
     def __init__(self) -> None:
-        self.members: dict[int, Amounts] = {}
-        self._kinds: Counter[Amounts] = Counter()  # far fewer than the members
+        self.members: dict[int, ResourceAmounts] = {}
+        self._kinds: Counter[ResourceAmounts] = Counter()  # far fewer than the members
         self._least_memory = math.inf
         self._departed: dict[int, str] = {}
 
-    def declare(self, worker: int, has: Amounts) -> bool:
+    def declare(self, worker: int, has: ResourceAmounts) -> bool:
         """Returns whether the kinds of worker have changed."""
         self._departed.pop(worker, None)
         before, self.members[worker] = self.members.get(worker), has
@@ -89,7 +89,7 @@ class Roster:
             raise self._no_match(placement, memory)
         return None if len(kinds) == len(self._kinds) else kinds
 
-    def _recount(self, before: Amounts | None, after: Amounts | None) -> bool:
+    def _recount(self, before: ResourceAmounts | None, after: ResourceAmounts | None) -> bool:
         kinds = set(self._kinds)
         self._kinds += Counter(filter(None, [after]))
         self._kinds -= Counter(filter(None, [before]))
@@ -98,7 +98,7 @@ class Roster:
 
     def _no_match(self, placement: Placement, memory: float) -> NoMatchingWorkerError:
         worker, _, needs = placement
-        demands = Amounts.of({**dict(needs.items), **({MEMORY: memory} if memory else {})})
+        demands = ResourceAmounts.of({**dict(needs.items), **({MEMORY: memory} if memory else {})})
         if worker is None:
             lacking = {name for kind in self._kinds for name in kind.lacks(needs, memory)}
             problem = f"No worker has the {_quoted(lacking)} for a closure that needs {demands}."
@@ -107,7 +107,7 @@ class Roster:
             problem = f"Worker {worker} lacks the {_quoted(lacking)}: this needs {demands}."
         else:
             problem = f"This needs worker {worker}, which is not a member of the cluster."
-        by_kind: dict[Amounts, list[int]] = {}
+        by_kind: dict[ResourceAmounts, list[int]] = {}
         for index, kind in sorted(self.members.items()):
             by_kind.setdefault(kind, []).append(index)
         has = [

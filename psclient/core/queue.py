@@ -13,7 +13,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.dispatcher import Dispatcher
 from psclient.core.errors import closed_error
 from psclient.core.outcome import Failure
-from psclient.core.scheduler.state import Hold, Join, Schedule
+from psclient.core.scheduler.state import DispatchLimit, JoinWait, SchedulerState
 
 # How long `cancel_one` waits to learn whether a dispatched closure finishes after all.
 _VERDICT_SECONDS = 0.5
@@ -48,7 +48,7 @@ class CoordinatedClosureQueue(Dispatcher):
         tolerate: Callable[[BaseException], bool] = lambda error: False,
         timeout_error: Callable[[str], BaseException] = TimeoutError,
     ) -> None:
-        schedule = Schedule(cancelled_error, cancellation_manager.start_cancel, tolerate)
+        schedule = SchedulerState(cancelled_error, cancellation_manager.start_cancel, tolerate)
         super().__init__(schedule, max_attempts, timeout_error)
         self._max_queued = max_queued
 
@@ -76,7 +76,7 @@ class CoordinatedClosureQueue(Dispatcher):
                 schedule.add(closure)
                 self._rouse()
             except KeyboardInterrupt:
-                schedule.mend()
+                schedule.rebuild_queues()
                 schedule.cancel([closure])
                 self._sleepers.wake_all()
                 raise
@@ -86,7 +86,9 @@ class CoordinatedClosureQueue(Dispatcher):
                 self._progress.notify_all()
 
     def wait(
-        self, timeout: float | None = None, watch: Callable[[Join], Any] = contextlib.nullcontext
+        self,
+        timeout: float | None = None,
+        watch: Callable[[JoinWait], Any] = contextlib.nullcontext,
     ) -> None:
         """Waits for the closures that were put before this call.
 
@@ -139,11 +141,11 @@ class CoordinatedClosureQueue(Dispatcher):
     def cancel_one(self, closure: Closure) -> bool:
         """Returns whether this call decided its outcome. It has settled then, but may still run."""
         with self._lock, self._changing() as schedule:
-            if closure.settled or closure.doom:
+            if closure.settled or closure.pending_failure:
                 return False
             schedule.cancel([closure])
             if closure in schedule.inflight:
-                self.journal.mark("cancellation", closure.meter.name, closure.worker)
+                self.journal.mark("cancellation", closure.stats.name, closure.worker)
                 slow = any(c.settled and c.worker == closure.worker for c in schedule.inflight)
                 self._progress.wait_for(lambda: closure.settled, 0 if slow else _VERDICT_SECONDS)
             if not closure.settled:
@@ -202,9 +204,9 @@ class CoordinatedClosureQueue(Dispatcher):
             return 1 + self._schedule.headroom // max(1, len(self._schedule.backlog.workers))
 
     @contextlib.contextmanager
-    def hold(self, limit: int) -> Iterator[Hold]:
+    def hold(self, limit: int) -> Iterator[DispatchLimit]:
         """Stops dispatch when `limit` closures have finished or are inflight."""
-        hold = Hold(limit)
+        hold = DispatchLimit(limit)
         try:
             with self._lock:
                 self._schedule.holds.append(hold)
@@ -214,12 +216,12 @@ class CoordinatedClosureQueue(Dispatcher):
                 self._schedule.holds.remove(hold)
                 self._notify_all()
 
-    def move(self, hold: Hold, limit: int) -> None:
+    def move(self, hold: DispatchLimit, limit: int) -> None:
         with self._lock:
             hold.limit = limit
             self._notify_all()
 
-    def reach(self, hold: Hold, timeout: float | None = None) -> None:
+    def reach(self, hold: DispatchLimit, timeout: float | None = None) -> None:
         """Waits until `hold` has brought everything to rest."""
         schedule = self._schedule
 

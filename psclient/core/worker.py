@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
 from psclient.core.queue import CoordinatedClosureQueue
@@ -19,7 +19,7 @@ class Runner(Protocol):
     def prepare(self) -> None:
         """Does what has to precede the next call, such as building datasets. Never cancelled."""
 
-    def run(self, call: Sequence[Closure], scope: CancelScope) -> Report:
+    def run(self, call: Sequence[Closure], scope: CancelScope) -> CallReport:
         """Runs the closures in order, and returns only when none of them is running."""
 
 
@@ -76,7 +76,11 @@ class Worker:
 
     def _serve(self, call: list[Closure]) -> None:
         def spares(position: int) -> bool:
-            return not self._interrupted and position < len(call) and not call[position].doom
+            return (
+                not self._interrupted
+                and position < len(call)
+                and not call[position].pending_failure
+            )
 
         if not call:
             return
@@ -84,14 +88,14 @@ class Worker:
         with self._cancellation_manager.scope(self._index, spares) as scope:
             self._scope = scope
             # A cancellation between dispatch and here found no scope, but it left its mark.
-            unwanted = self._interrupted or any(closure.doom for closure in call)
+            unwanted = self._interrupted or any(closure.pending_failure for closure in call)
             run = self._run_timed if call[0].timeout else self._run
-            report = Report() if unwanted else run(call, scope)
+            report = CallReport() if unwanted else run(call, scope)
         self._scope = CancelScope()
         self._queue.journal.end(begun, call, report)
         self._queue.report(call, report)
 
-    def _run_timed(self, call: list[Closure], scope: CancelScope) -> Report:
+    def _run_timed(self, call: list[Closure], scope: CancelScope) -> CallReport:
         (closure,) = call
         alarm = threading.Timer(
             closure.timeout or 0, self._queue.expire, (closure, closure.attempts)
@@ -103,15 +107,15 @@ class Worker:
         finally:
             alarm.cancel()
 
-    def _run(self, call: list[Closure], scope: CancelScope) -> Report:
+    def _run(self, call: list[Closure], scope: CancelScope) -> CallReport:
         began = time.perf_counter()
         try:
             report = self._runner.run(call, scope)
         except BaseException as error:  # even SystemExit: no closure may be left inflight
-            return Report(error=error)
+            return CallReport(error=error)
         if report.results and report.steps is None:
-            meter = call[0].meter
+            stats = call[0].stats
             seconds = report.seconds or time.perf_counter() - began
-            meter.seconds = seconds / len(report.results)
-            meter.result_bytes = report.result_bytes // len(report.results)
+            stats.seconds = seconds / len(report.results)
+            stats.result_bytes = report.result_bytes // len(report.results)
         return report

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from psclient.tfcompat import _private
-from psclient.values.per_worker import PerWorkerValues, Resources
+from psclient.tfcompat.datasets import dataset_function, iterator_spec
+from psclient.values.per_worker import PerWorkerRegistry, PerWorkerValues
 
 _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
@@ -17,13 +17,15 @@ _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 class PerWorkerDataset:
     """A dataset on each worker. `iter()` of it gives an argument for `schedule`."""
 
-    def __init__(self, source: Any, strategy: tf.distribute.Strategy, resources: Resources) -> None:
+    def __init__(
+        self, source: Any, strategy: tf.distribute.Strategy, registry: PerWorkerRegistry
+    ) -> None:
         if not callable(source) and not isinstance(source, _DATASETS):
             raise ValueError(
                 "create_per_worker_dataset takes a function that returns a tf.data.Dataset, or a "
                 f"dataset, not {type(source).__name__}."
             )
-        self._make = _private.dataset_function(source)
+        self._make = dataset_function(source)
         self._template = self._make.structured_outputs
         if not isinstance(self._template, _DATASETS):
             raise ValueError(f"dataset_fn must return a tf.data.Dataset, not {self._template!r}.")
@@ -33,7 +35,7 @@ class PerWorkerDataset:
             else self._make.graph.as_graph_def()
         )
         self._strategy = strategy
-        self._resources = resources
+        self._registry = registry
 
     @property
     def element_spec(self) -> Any:
@@ -42,7 +44,7 @@ class PerWorkerDataset:
 
     def build(self) -> PerWorkerValues:
         """The datasets themselves, for a function that iterates over a whole one."""
-        return PerWorkerValues(self._resources, self._make, tf.type_spec_from_value(self._template))
+        return PerWorkerValues(self._registry, self._make, tf.type_spec_from_value(self._template))
 
     def __iter__(self) -> PerWorkerIterator:
         if not tf.executing_eagerly():
@@ -51,8 +53,8 @@ class PerWorkerDataset:
                 "to schedule."
             )
         make = self._make
-        spec = _private.iterator_spec(self._strategy, self._template)
-        return PerWorkerIterator(self._resources, lambda: iter(make()), spec)
+        spec = iterator_spec(self._strategy, self._template)
+        return PerWorkerIterator(self._registry, lambda: iter(make()), spec)
 
 
 class PerWorkerIterator(PerWorkerValues):

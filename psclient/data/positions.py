@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 
-class Ledger:
+class ShardPositions:
     """Positions in `count` shards, as a plain object with no threads, clock or I/O.
 
     A position counts acknowledged batches, so a shard can resume from it on any worker.
@@ -67,8 +67,8 @@ class Ledger:
         }
 
     @classmethod
-    def from_json(cls, state: dict[str, Any]) -> Ledger:
-        ledger = cls(state["shards"], state["seed"])
-        ledger.epoch, ledger.batches = state["epoch"], state["batches"]
-        ledger._finished, ledger._positions = set(state["finished"]), dict(state["positions"])
-        return ledger
+    def from_json(cls, state: dict[str, Any]) -> ShardPositions:
+        positions = cls(state["shards"], state["seed"])
+        positions.epoch, positions.batches = state["epoch"], state["batches"]
+        positions._finished, positions._positions = set(state["finished"]), dict(state["positions"])
+        return positions

@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from psclient.data.per_worker_dataset import warn_of_python_ops
 from psclient.data.sources import map_tuple
-from psclient.tfcompat import _private
+from psclient.tfcompat.datasets import iterator_handle
 
 _POSITION = tf.TensorSpec([], tf.int64)
 
 
-class Opener(NamedTuple):
+class ShardOpener(NamedTuple):
     """A concrete function that takes a position and `arguments`, and returns an iterator there."""
 
     function: Any
@@ -26,20 +26,20 @@ class Opener(NamedTuple):
     arguments: Sequence[tf.Tensor] = ()
 
 
-class Reader:
+class ShardReader:
     """Traces `read_fn` once, with the shard as tensors, or else once for each shard as it is."""
 
     def __init__(self, shards: Sequence[Any], read_fn: Callable[[Any], Any]) -> None:
         self._shards = shards
         self._read_fn = read_fn
         self._warned = False
-        self._each: dict[int, Opener] = {}
-        self._common: Opener | None = None
+        self._each: dict[int, ShardOpener] = {}
+        self._common: ShardOpener | None = None
         # A `read_fn` that is simply wrong fails again in `opener`, and the user sees it there.
         with contextlib.suppress(Exception):
             self._common = self._trace_for_all()
 
-    def opener(self, index: int) -> Opener:
+    def opener(self, index: int) -> ShardOpener:
         shard = self._shards[index]
         if self._common:
             with tf.device(None):
@@ -56,7 +56,7 @@ class Reader:
             shard = tf.nest.map_structure(tf.convert_to_tensor, _as_arrays(shard))
         return self._read_fn(shard)
 
-    def _trace_for_all(self) -> Opener | None:
+    def _trace_for_all(self) -> ShardOpener | None:
         first = _as_arrays(self._shards[0])
         specs = [tf.type_spec_from_value(array) for array in tf.nest.flatten(first)]
         for shard in self._shards:
@@ -72,7 +72,7 @@ class Reader:
         used = any(tensor.consumers() for tensor in opener.function.inputs[1 : 1 + len(specs)])
         return opener if used else None
 
-    def _trace(self, read: Callable[..., Any], specs: list[tf.TensorSpec]) -> Opener:
+    def _trace(self, read: Callable[..., Any], specs: list[tf.TensorSpec]) -> ShardOpener:
         element_specs = []
 
         def open_shard(position: tf.Tensor, *shard: tf.Tensor) -> tf.Tensor:
@@ -80,12 +80,12 @@ class Reader:
             if not isinstance(dataset, tf.data.Dataset):
                 raise ValueError(f"read_fn must return a tf.data.Dataset, not {dataset!r}.")
             element_specs.append(dataset.element_spec)
-            return _private.iterator_handle(iter(dataset.skip(position)))
+            return iterator_handle(iter(dataset.skip(position)))
 
         with tf.variable_creator_scope(_refuse_variable):
             function = tf.function(open_shard).get_concrete_function(_POSITION, *specs)
         self._warned = self._warned or warn_of_python_ops(function.graph.as_graph_def())
-        return Opener(function, element_specs[-1])
+        return ShardOpener(function, element_specs[-1])
 
 
 def describe(shards: Sequence[Any], index: int) -> str:

@@ -15,25 +15,25 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.data import csv_files, sources
-from psclient.data.positions import Ledger
-from psclient.data.reading import Reader
+from psclient.data.positions import ShardPositions
+from psclient.data.reading import ShardReader
 
 FORMAT_VERSION = 1
 
 Pattern = str | os.PathLike[str]
 
 
-class Place:
+class EpochState:
     """A ledger, and the sums of the batches that it has acknowledged. Change both under `lock`."""
 
-    def __init__(self, ledger: Ledger, sums: list[np.ndarray] | None = None) -> None:
-        self.ledger = ledger
+    def __init__(self, positions: ShardPositions, sums: list[np.ndarray] | None = None) -> None:
+        self.positions = positions
         self.sums = sums
         self.lock = threading.Lock()
 
     def next_epoch(self) -> None:
         with self.lock:
-            self.ledger.next_epoch()
+            self.positions.next_epoch()
             self.sums = None
 
 
@@ -75,7 +75,7 @@ class ShardedDataset(tf.train.experimental.PythonState):
             raise ValueError("shards is empty: there must be at least one.")
         self._read_fn = read_fn
         seed = secrets.randbits(63) if seed is None else int(seed)
-        self._place = Place(Ledger(len(self._shards), seed if shuffle else None))
+        self._epoch_state = EpochState(ShardPositions(len(self._shards), seed if shuffle else None))
         self._in_use = threading.Lock()
 
     @classmethod
@@ -135,14 +135,16 @@ class ShardedDataset(tf.train.experimental.PythonState):
     @property
     def epoch(self) -> int:
         """How many epochs have been completed. A checkpoint restores it."""
-        return self._place.ledger.epoch
+        return self._epoch_state.positions.epoch
 
     def serialize(self) -> str:
         """The place, as the JSON that a checkpoint holds. Every later release must read it."""
-        place = self._place
+        place = self._epoch_state
         with place.lock:
             sums = None if place.sums is None else [total.tolist() for total in place.sums]
-            return json.dumps({"version": FORMAT_VERSION, **place.ledger.to_json(), "sums": sums})
+            return json.dumps(
+                {"version": FORMAT_VERSION, **place.positions.to_json(), "sums": sums}
+            )
 
     def deserialize(self, string_value: str | bytes) -> None:
         """Goes to a place that `serialize` gave."""
@@ -152,17 +154,20 @@ class ShardedDataset(tf.train.experimental.PythonState):
                 f"This checkpoint holds an epoch position of format {state['version']}, which "
                 "needs a newer psclient."
             )
-        ledger = Ledger.from_json(state)
-        if ledger.count != len(self._shards):
+        positions = ShardPositions.from_json(state)
+        if positions.count != len(self._shards):
             raise ValueError(
-                f"This checkpoint holds a position in {ledger.count} shards, but the "
+                f"This checkpoint holds a position in {positions.count} shards, but the "
                 f"ShardedDataset has {len(self._shards)}. It needs the same shards, in order."
             )
-        if None in (ledger.seed, self._place.ledger.seed):  # whether to shuffle is today's choice
-            ledger.seed = self._place.ledger.seed
+        if None in (
+            positions.seed,
+            self._epoch_state.positions.seed,
+        ):  # whether to shuffle is today's choice
+            positions.seed = self._epoch_state.positions.seed
         sums = None if state["sums"] is None else [np.array(total) for total in state["sums"]]
-        self._place = Place(ledger, sums)
+        self._epoch_state = EpochState(positions, sums)
 
     @functools.cached_property
-    def _reader(self) -> Reader:
-        return Reader(self._shards, self._read_fn)
+    def _reader(self) -> ShardReader:
+        return ShardReader(self._shards, self._read_fn)

@@ -25,8 +25,8 @@ import tensorflow as tf
 from psclient.clusters.spec import Task
 from psclient.graphs import wrappers
 from psclient.rpc import tensors
-from psclient.rpc.channel import Link
-from psclient.tfcompat import _private
+from psclient.rpc.channel import EagerChannel
+from psclient.tfcompat.variables import ANONYMOUS_NAME
 
 # Waiting for a lock ties up one of a server's few threads, so only one waits at a time.
 _FENCE_TURNS: defaultdict[Task, threading.Lock] = defaultdict(threading.Lock)
@@ -34,20 +34,20 @@ _CLOSING_SECONDS = 1.0
 _SURVIVOR_SECONDS = 10.0
 
 
-class Lane:
+class CallControls:
     """The controls of one worker, which runs one numbered call at a time."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._locks: dict[Link, bytes] = {}
+    def __init__(self, channel: EagerChannel) -> None:
+        self._channel = channel
+        self._locks: dict[EagerChannel, bytes] = {}
         name = f"psclient-{uuid.uuid4().hex}"
-        (self.brake,) = link.run(
+        (self.brake,) = channel.run(
             "VarHandleOp", dtype=tf.int64, shape=tf.TensorShape([]), shared_name=f"{name}-brake"
         )
-        (self.wire,) = link.run(
+        (self.wire,) = channel.run(
             "FIFOQueueV2", component_types=[tf.int64], shared_name=f"{name}-wire"
         )
-        (self.log,) = link.run(
+        (self.log,) = channel.run(
             "MutableHashTableV2",
             key_dtype=tf.int64,
             value_dtype=tf.string,
@@ -57,15 +57,15 @@ class Lane:
 
     def apply_brake(self, number: int) -> None:
         operands = [self.brake, tensors.encode_int(number)]
-        self._link.run("AssignVariableOp", operands, dtype=tf.int64)
+        self._channel.run("AssignVariableOp", operands, dtype=tf.int64)
 
     def trip(self, number: int) -> None:
         operands = [self.wire, tensors.encode_int(wrappers.trip_token(number))]
-        self._link.run("QueueEnqueueV2", operands, Tcomponents=[tf.int64])
+        self._channel.run("QueueEnqueueV2", operands, Tcomponents=[tf.int64])
 
     def read_log(self, number: int) -> list[bytes]:
         """What call `number` logged before it was aborted."""
-        keys, texts = self._link.run(
+        keys, texts = self._channel.run(
             "LookupTableExportV2", [self.log], Tkeys=tf.int64, Tvalues=tf.string
         )
         log = dict(zip(tensors.decode_array(keys), tensors.decode_strings(texts), strict=True))
@@ -73,12 +73,12 @@ class Lane:
             return []  # it never got as far as clearing the log
         return [log[key] for key in range(len(log))]
 
-    def lock_on(self, owner: Link) -> bytes:
+    def lock_on(self, owner: EagerChannel) -> bytes:
         if owner not in self._locks:
-            (self._locks[owner],) = owner.run("MutexV2", shared_name=_private.ANONYMOUS)
+            (self._locks[owner],) = owner.run("MutexV2", shared_name=ANONYMOUS_NAME)
         return self._locks[owner]
 
-    def fence(self, owners: Sequence[Link], timeout: float | None = None) -> None:
+    def fence(self, owners: Sequence[EagerChannel], timeout: float | None = None) -> None:
         """Returns when nothing of an aborted call is left on `owners`."""
         for owner in owners:
             # Never used again: a part that starts after the fence could hold it for good.
@@ -87,38 +87,38 @@ class Lane:
                 owner.run("MutexLock", [lock], timeout)
             owner.run("DestroyResourceOp", [lock], timeout)
 
-    def fence_survivors(self, links: Mapping[Task, Link]) -> None:
+    def fence_survivors(self, channels: Mapping[Task, EagerChannel]) -> None:
         """After a ps has failed: fences the tasks that have not, as far as that can be done."""
         for owner in list(self._locks):
-            if links.get(owner.task) is owner:
+            if channels.get(owner.task) is owner:
                 with contextlib.suppress(tf.errors.OpError):
                     self.fence([owner], _SURVIVOR_SECONDS)
 
-    def close(self, links: Mapping[Task, Link]) -> None:
+    def close(self, channels: Mapping[Task, EagerChannel]) -> None:
         """Aborts any call that an eviction left running, and frees the controls.
 
         Args:
-            links: The links of today, since those that made the controls may have been closed.
+            channels: The links of today, since those that made the controls may have been closed.
         """
-        worker = self._link.task
+        worker = self._channel.task
         steps = [(worker, "QueueCloseV2", self.wire)]
         steps += [(worker, "DestroyResourceOp", h) for h in (self.brake, self.wire, self.log)]
         # A restarted ps has given the name of our old lock to somebody else's.
         steps += [
             (owner.task, "DestroyResourceOp", lock)
             for owner, lock in self._locks.copy().items()
-            if links.get(owner.task) is owner
+            if channels.get(owner.task) is owner
         ]
         unreachable = set()
         for task, op, handle in steps:
             try:
-                if task in links and task not in unreachable:
-                    links[task].run(op, [handle], _CLOSING_SECONDS)
+                if task in channels and task not in unreachable:
+                    channels[task].run(op, [handle], _CLOSING_SECONDS)
             except tf.errors.OpError:
                 unreachable.add(task)
 
 
-class Stopper:
+class CallCanceller:
     """Stops one call from another thread: by the brake, then the tripwire, then by force.
 
     Args:
@@ -129,14 +129,14 @@ class Stopper:
 
     def __init__(
         self,
-        lane: Lane,
+        controls: CallControls,
         number: int,
         grace: float,
         spares: Callable[[int], bool],
         escalate: Callable[[threading.Event], None],
     ) -> None:
         self.aborted_at: int | None = None  # the position of the member that was running
-        self._lane = lane
+        self._controls = controls
         self._number = number
         self._grace = grace
         self._spares = spares
@@ -152,7 +152,7 @@ class Stopper:
         self._ended.set()
 
     def _stop(self, running: Callable[[], int]) -> None:
-        self._insist(lambda: self._lane.apply_brake(self._number))
+        self._insist(lambda: self._controls.apply_brake(self._number))
         if self._ended.wait(self._grace):
             return
         position = self._insist(running) or 0  # no later one can start, now that the brake is on
@@ -160,7 +160,7 @@ class Stopper:
             if self._ended.wait(self._grace):
                 return
         self.aborted_at = position
-        self._insist(lambda: self._lane.trip(self._number))
+        self._insist(lambda: self._controls.trip(self._number))
         self._escalate(self._ended)
 
     def _insist(self, action: Callable[[], Any]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
@@ -19,23 +19,23 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 from psclient.execution.runner import RemoteRunner
 from psclient.rpc import health
-from psclient.rpc.channel import Link, LinkError
-from psclient.rpc.health import WatchedLink
-from psclient.rpc.operands import Operands
-from psclient.submit.cached_tensors import Shelf
-from psclient.tfcompat import _private
-from psclient.values.per_worker import Resources, Store
+from psclient.rpc.channel import ChannelError, EagerChannel
+from psclient.rpc.health import ProbedChannel
+from psclient.rpc.operands import OperandCache
+from psclient.submit.cached_tensors import WorkerCache
+from psclient.tfcompat.coordinator import dispatching_to
+from psclient.values.per_worker import PerWorkerRegistry, ReplicaStore
 
 # After a ps has restarted, a worker's connection to it stays in backoff for a second or two.
 _GREETING_SECONDS = 5.0
 _GREETING_TIMEOUT = 30.0
 
 
-class Workplace(NamedTuple):
+class SessionContext(NamedTuple):
     """What all shifts share.
 
     Attributes:
-        links: To each task that is in good standing.
+        channels: To each task that is in good standing.
         greeting: A function that succeeds on a worker which can reach every ps.
         check_ps: Looks at each ps, and returns the failure to report if one has failed.
         evict: Gives up on the task at the far end of a link, for a reason.
@@ -45,27 +45,27 @@ class Workplace(NamedTuple):
 
     queue: CoordinatedClosureQueue
     cancellation_manager: CancellationManager
-    resources: Resources
-    links: Mapping[Task, Link]
-    operands: Operands
+    per_worker_registry: PerWorkerRegistry
+    channels: Mapping[Task, EagerChannel]
+    operands: OperandCache
     greeting: Any
     check_ps: Callable[[], BaseException | None]
-    evict: Callable[[WatchedLink, str], None]
+    evict: Callable[[ProbedChannel, str], None]
     kill_timeout: float
     restart: Callable[[Task], None]
 
 
-class Shift:
+class WorkerSession:
     """The `Runner` of one worker. It decides whether a failure is the closure's or a machine's."""
 
-    def __init__(self, link: WatchedLink, workplace: Workplace) -> None:
-        self.link = link
+    def __init__(self, channel: ProbedChannel, workplace: SessionContext) -> None:
+        self.channel = channel
         self.lost: str | None = None
         self._workplace = workplace
         self._runner: RemoteRunner | None = None
-        index = link.task.index
+        index = channel.task.index
         wake = functools.partial(workplace.queue.wake, index)
-        self.store = Store(workplace.resources, link.task, wake, self._blame)
+        self.store = ReplicaStore(workplace.per_worker_registry, channel.task, wake, self._blame)
         self.worker = Worker(index, self, workplace.queue, workplace.cancellation_manager)
 
     @property
@@ -78,79 +78,81 @@ class Shift:
             if not self._runner:
                 self._greet()
                 self._runner = RemoteRunner(
-                    self.link, place.links, place.operands, self.store, self._escalate
+                    self.channel, place.channels, place.operands, self.store, self._escalate
                 )
-            wanted = place.queue.held_by(self.link.task.index)
-            self._runner.shelf.keep_only(wanted)
-            self._runner.shelf.stock(wanted)
+            wanted = place.queue.held_by(self.channel.task.index)
+            self._runner.cache.keep_only(wanted)
+            self._runner.cache.stock(wanted)
         except tf.errors.OpError as error:
             self._blame(error)
-            return place.evict(self.link, f"could not be set up: {error.message}")
-        with _private.dispatching_to(self.store):
+            return place.evict(self.channel, f"could not be set up: {error.message}")
+        with dispatching_to(self.store):
             self.store.build_missing()
         place.operands.release_unwanted()
 
-    def run(self, call: Sequence[Closure], scope: CancelScope) -> Report:
+    def run(self, call: Sequence[Closure], scope: CancelScope) -> CallReport:
         assert self._runner
         # Machines often go together. A retry must not be charged for each that has already gone.
-        if call[0].losses and (problem := self.link.problem()):
-            self._workplace.evict(self.link, problem)
+        if call[0].losses and (problem := self.channel.problem()):
+            self._workplace.evict(self.channel, problem)
         if self.lost:
-            return Report()
+            return CallReport()
         try:
             self._runner.finished = []
-            self._make_room(self._runner.shelf, call[0])
+            self._make_room(self._runner.cache, call[0])
             report = self._runner.run(call, scope)
         except Exception as error:
-            report = Report(error=error)
+            report = CallReport(error=error)
         verdict = self._blame(report.error) if report.error else None
         if verdict and verdict.lost:
             verdict = verdict._replace(results=self._runner.finished)
         return verdict._replace(steps=report.steps) if verdict else report
 
-    def free(self, links: Mapping[Task, Link]) -> None:
-        """Frees what this shift has left on the servers, as far as `links` reach them."""
+    def free(self, channels: Mapping[Task, EagerChannel]) -> None:
+        """Frees what this shift has left on the servers, as far as `channels` reach them."""
         self.store.clear()
         if self._runner:
-            self._runner.lane.close({**self._workplace.links, **links})
+            self._runner.controls.close({**self._workplace.channels, **channels})
 
-    def _make_room(self, shelf: Shelf, closure: Closure) -> None:
+    def _make_room(self, cache: WorkerCache, closure: Closure) -> None:
         """Frees the copies that the call's dispatch has evicted, and sends those that it needs."""
-        if shelf.handles:
-            shelf.keep_only(self._workplace.queue.held_by(self.link.task.index) | {*closure.blobs})
-        shelf.stock(closure.blobs)
+        if cache.handles:
+            cache.keep_only(
+                self._workplace.queue.held_by(self.channel.task.index) | {*closure.cached_values}
+            )
+        cache.stock(closure.cached_values)
 
     def _escalate(self, ended: threading.Event) -> None:
         place = self._workplace
         if not ended.wait(Deadline(place.kill_timeout).remaining()) and not self.lost:
             late = f"has not stopped a cancelled call within kill_timeout={place.kill_timeout} s"
-            place.evict(self.link, late)
-            place.restart(self.link.task)
+            place.evict(self.channel, late)
+            place.restart(self.channel.task)
 
     def _greet(self) -> None:
         deadline = Deadline(_GREETING_SECONDS)
         while True:
             try:
-                self.link.call(self._workplace.greeting, [], _GREETING_TIMEOUT)
+                self.channel.call(self._workplace.greeting, [], _GREETING_TIMEOUT)
                 return
             except tf.errors.OpError as error:
-                if isinstance(error, LinkError) or deadline.passed():
+                if isinstance(error, ChannelError) or deadline.passed():
                     raise
             time.sleep(0.1)
 
-    def _blame(self, error: BaseException) -> Report | None:
+    def _blame(self, error: BaseException) -> CallReport | None:
         """What to report if a machine caused `error`. The machines are asked, not the message."""
-        problem = None if self.lost else self.link.problem()
+        problem = None if self.lost else self.channel.problem()
         if not problem and (ps_failure := self._workplace.check_ps()):
             if self._runner:
-                self._runner.lane.fence_survivors(self._workplace.links)
-            return Report(error=ps_failure)
+                self._runner.controls.fence_survivors(self._workplace.channels)
+            return CallReport(error=ps_failure)
         if not problem and health.is_transport_error(error):
             problem = f"lost touch with the cluster ({' '.join(str(error).split())})"
         if problem:
-            self._workplace.evict(self.link, problem)
+            self._workplace.evict(self.channel, problem)
         if not self.lost:
             return None
-        if isinstance(error, LinkError) and not error.delivered:
-            return Report()
-        return Report(lost=self.lost)
+        if isinstance(error, ChannelError) and not error.delivered:
+            return CallReport()
+        return CallReport(lost=self.lost)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.tfcompat import _private
+from psclient.tfcompat.functions import outputs_of
+from psclient.tfcompat.graphs import functions_of, graph_of, graph_that_calls
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
@@ -75,8 +76,8 @@ class Dataflow:
     @classmethod
     def of(cls, concrete: Any) -> Dataflow:
         if _can_inline(concrete.graph, concrete.function_def):
-            return cls(concrete.graph, len(_private.outputs_of(concrete)))
-        return cls(_private.graph_that_calls(concrete))
+            return cls(concrete.graph, len(outputs_of(concrete)))
+        return cls(graph_that_calls(concrete))
 
     @classmethod
     def of_body(cls, function: Any) -> Dataflow | None:
@@ -99,14 +100,14 @@ class Dataflow:
 
     def splice(self, build: Callable[..., tf.Tensor], inputs: list[Value], device: str) -> Value:
         """Makes the nodes of a pure function of `inputs`, and returns its result."""
-        graph = _private.graph_of(build, [value.spec for value in inputs])
+        graph = graph_of(build, [value.spec for value in inputs])
         return self._inline(graph, inputs, [], device)[0][0]
 
     def _inline(
         self, graph: tf.Graph, arguments: Sequence[Value], after: list[Node], device: str
     ) -> tuple[list[Value], list[Node]]:
         """Copies `graph`, to run after `after`. Returns its outputs and its side effects."""
-        self.library.update(_private.functions_of(graph))
+        self.library.update(functions_of(graph))
         # For each op: what its outputs have become, and what to wait for in order to wait for it.
         outputs = {t.op: [value] for t, value in zip(graph.inputs, arguments, strict=True)}
         ends = {op: [values[0].node] for op, values in outputs.items()}

@@ -9,13 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.graphs.dataflow import Dataflow, Node, Value
-from psclient.graphs.routing import Parcel, Place, Routes
+from psclient.graphs.routing import Location, Parcel, Routes
 from psclient.rpc import tensors
-from psclient.tfcompat import _private
+from psclient.tfcompat.graphs import add_op
+from psclient.tfcompat.variables import copy_handle_data
 
 
-def at(place: Place) -> contextlib.AbstractContextManager[Any]:
-    return tf.device(tensors.device_of(place) if place else "/device:CPU:0")
+def at(location: Location) -> contextlib.AbstractContextManager[Any]:
+    return tf.device(tensors.device_of(location) if location else "/device:CPU:0")
 
 
 class Emitter:
@@ -37,7 +38,7 @@ class Emitter:
         flow: Dataflow,
         routes: Routes,
         inputs: Sequence[tf.Tensor],
-        start: Callable[[Place], tf.Operation],
+        start: Callable[[Location], tf.Operation],
     ) -> None:
         self._library = flow.library
         self._routes = routes
@@ -45,53 +46,53 @@ class Emitter:
         self._ops: dict[Node, tf.Operation] = {}
         self._inputs = dict(zip(flow.parameters, inputs, strict=True))
         # What a place has received in parcels, or made for itself.
-        self._local: dict[tuple[Value | Node, Place], Any] = {}
+        self._local: dict[tuple[Value | Node, Location], Any] = {}
         self.sources: dict[str, tf.Operation] = {}
 
         for parameter, tensor in self._inputs.items():
-            _private.copy_handle_data(parameter.source.outputs[0], tensor)  # type: ignore[union-attr]
+            copy_handle_data(parameter.source.outputs[0], tensor)  # type: ignore[union-attr]
         for nodes, parcels in routes.stages:
             for node in nodes:
                 if not node.given:
-                    self._ops[node] = self._emit(node, routes.place[node], node.device)
+                    self._ops[node] = self._emit(node, routes.location[node], node.device)
             for parcel in parcels:
                 self._send(parcel)
         self.outputs = [self._tensor(value, None) for value in flow.outputs]
         self.input_seconds = flow.input_seconds and self._tensor(flow.input_seconds, None)
         self.end = self._ops[flow.end]
 
-    def _emit(self, node: Node, place: Place, device: str) -> tf.Operation:
-        inputs = [self._tensor(value, place) for value in node.inputs]
-        controls = [self._signal(control, place) for control in node.controls if not control.given]
+    def _emit(self, node: Node, location: Location, device: str) -> tf.Operation:
+        inputs = [self._tensor(value, location) for value in node.inputs]
+        controls = [
+            self._signal(control, location) for control in node.controls if not control.given
+        ]
         if all(needed.given for needed in node.before):
-            controls.append(self._start(place))
+            controls.append(self._start(location))
         functions = [self._library[name] for name in node.functions]
         name = node.source.name if node.source else node.kind
         dtypes = [spec.dtype for spec in node.specs]
-        op = _private.add_op(
-            node.kind, name, inputs, controls, dtypes, node.attrs, device, functions
-        )
+        op = add_op(node.kind, name, inputs, controls, dtypes, node.attrs, device, functions)
         for tensor, spec in zip(op.outputs, node.specs, strict=True):
             tensor.set_shape(spec.shape)
         if node.source:
             self.sources[op.name] = node.source
         return op
 
-    def _tensor(self, value: Value, place: Place) -> tf.Tensor:
+    def _tensor(self, value: Value, location: Location) -> tf.Tensor:
         node = value.node
-        if (value, place) in self._local:
-            return self._local[value, place]
+        if (value, location) in self._local:
+            return self._local[value, location]
         if node in self._inputs:
             return self._inputs[node]
         if node.given:
-            device = tensors.device_of(place) if place else ""
+            device = tensors.device_of(location) if location else ""
             return self._local.setdefault(
-                (value, place), self._emit(node, place, device).outputs[0]
+                (value, location), self._emit(node, location, device).outputs[0]
             )
         return self._ops[node].outputs[value.slot]
 
-    def _signal(self, node: Node, place: Place) -> tf.Operation:
-        return self._local.get((node, place)) or self._ops[node]
+    def _signal(self, node: Node, location: Location) -> tf.Operation:
+        return self._local.get((node, location)) or self._ops[node]
 
     def _send(self, parcel: Parcel) -> None:
         origin, destination, values = parcel.origin, parcel.destination, list(parcel.values)

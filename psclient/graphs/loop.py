@@ -11,8 +11,8 @@ import functools
 import tensorflow as tf
 
 from psclient.graphs.emit import at
-from psclient.graphs.routing import Place
-from psclient.tfcompat import _private
+from psclient.graphs.routing import Location
+from psclient.tfcompat.graphs import replace_input
 
 _ops = tf.raw_ops
 _FRAME = {"frame_name": "psclient_members", "parallel_iterations": 1}
@@ -45,12 +45,12 @@ class Loop:
         """Closes the loop, and returns how many iterations ran."""
         with tf.control_dependencies([self.index, last]):
             following = _ops.NextIteration(data=self.index + 1)
-        _private.replace_input(self.counter.op, 1, following)
+        replace_input(self.counter.op, 1, following)
         return self.final(self.counter)
 
-    def _start(self, place: Place) -> tf.Operation:
-        """An op in `place` that runs at the start of each iteration."""
-        if place is None:
+    def _start(self, location: Location) -> tf.Operation:
+        """An op in `location` that runs at the start of each iteration."""
+        if location is None:
             return self.index.op
-        with at(place), tf.control_dependencies(None):
+        with at(location), tf.control_dependencies(None):
             return tf.identity(_ops.Switch(data=self._verdict, pred=self._verdict)[1]).op

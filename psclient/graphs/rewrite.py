@@ -15,7 +15,7 @@ import tensorflow as tf
 from psclient.graphs.dataflow import Dataflow, Node, Value, identity
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
-from psclient.tfcompat import _private
+from psclient.tfcompat.graphs import make_function
 from psclient.variables.partitioned import split_rows
 
 _UPDATES = {
@@ -196,7 +196,7 @@ def _rewrite_bodies(node: Node, flow: Dataflow) -> bool:
 def _as_function(flow: Dataflow, name: str) -> Any:
     def build(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], tf.Operation]:
         start = tf.no_op()
-        body = Emitter(flow, Routes(flow, [None] * len(inputs)), inputs, lambda place: start)
+        body = Emitter(flow, Routes(flow, [None] * len(inputs)), inputs, lambda location: start)
         given = dict(zip(flow.parameters, inputs, strict=True))
         # A loop knows that a variable stays on its ps only if the body returns the handle itself.
         outputs = [
@@ -205,7 +205,7 @@ def _as_function(flow: Dataflow, name: str) -> Any:
         ]
         return outputs, body.end
 
-    return _private.make_function(name, [p.specs[0] for p in flow.parameters], build)
+    return make_function(name, [p.specs[0] for p in flow.parameters], build)
 
 
 def _share_reads(flow: Dataflow) -> bool:

@@ -20,7 +20,7 @@ from psclient.clusters.spec import Task
 from psclient.graphs.dataflow import Dataflow, Node, Value
 from psclient.rpc import tensors
 
-Place = Task | None
+Location = Task | None
 """A ps task or the client, or `None` for whichever worker runs the graph."""
 
 # A larger tensor goes by itself: copying it into a parcel would cost more than its own round trip.
@@ -32,8 +32,8 @@ _USUAL_SIZE = 64  # a guess at a dimension that is unknown, which is mostly the 
 class Parcel:
     """Tensors, and the news that some nodes have run, going from one place to another."""
 
-    origin: Place
-    destination: Place
+    origin: Location
+    destination: Location
     values: dict[Value, None] = field(default_factory=dict)
     news: dict[Node, None] = field(default_factory=dict)
 
@@ -42,16 +42,16 @@ class Routes:
     """The plan for one dataflow whose resource inputs live at `homes`.
 
     Attributes:
-        place: Where each node runs. TensorFlow decides that, so a wrong guess only costs speed.
+        location: Where each node runs. TensorFlow decides that, so a wrong guess only costs speed.
         stages: For each stage, its nodes in order and the parcels that leave after them.
     """
 
-    def __init__(self, flow: Dataflow, homes: Sequence[Place]) -> None:
+    def __init__(self, flow: Dataflow, homes: Sequence[Location]) -> None:
         nodes = flow.nodes()
-        self.place: dict[Node, Place] = dict(zip(flow.parameters, homes, strict=True))
+        self.location: dict[Node, Location] = dict(zip(flow.parameters, homes, strict=True))
         for node in nodes:
             if node.kind != "Parameter":
-                self.place[node] = self._place_of(node)
+                self.location[node] = self._place_of(node)
         # A dense model starts by reading from the ps, and an embedding by sending it some ids.
         plans = (self._plan(nodes, worker_turn) for worker_turn in (0, 1))
         self.stages = min(plans, key=lambda plan: sum(len(parcels) for _, parcels in plan))
@@ -59,8 +59,8 @@ class Routes:
     def traffic(self) -> dict[Task, int]:
         """About how many bytes pass between the worker and each other task."""
         crossings = {
-            (value, self.place[value.node] or here)
-            for node, here in self.place.items()
+            (value, self.location[value.node] or here)
+            for node, here in self.location.items()
             for value in node.inputs
             if self._crosses(value.node, here) and value.spec.dtype not in tensors.OPAQUE
         }
@@ -75,18 +75,18 @@ class Routes:
         """The worker has the even stages or the odd ones, and the other tasks have the rest."""
         stage: dict[Node, int] = {}
         by_stage: defaultdict[int, list[Node]] = defaultdict(list)
-        parcels: defaultdict[int, dict[tuple[Place, Place], Parcel]] = defaultdict(dict)
+        parcels: defaultdict[int, dict[tuple[Location, Location], Parcel]] = defaultdict(dict)
 
-        def parcel(sender: Node, destination: Place) -> Parcel:
-            route = self.place[sender], destination
+        def parcel(sender: Node, destination: Location) -> Parcel:
+            route = self.location[sender], destination
             return parcels[stage[sender]].setdefault(route, Parcel(*route))
 
         # A parcel waits for all that it holds. If one of those can block, that may be a deadlock.
         bundle = not any(node.kind == "MutexLock" or "Dequeue" in node.kind for node in nodes)
         for node in nodes:
-            here = self.place[node]
+            here = self.location[node]
             earliest = max(
-                (stage[n] + (self.place[n] != here) for n in node.before if not _anywhere(n)),
+                (stage[n] + (self.location[n] != here) for n in node.before if not _anywhere(n)),
                 default=0,
             )
             stage[node] = earliest + (earliest + worker_turn + (here is not None)) % 2
@@ -100,18 +100,18 @@ class Routes:
                     parcel(control, here).news[control] = None
         return [(by_stage[n], [*parcels[n].values()]) for n in range(max(stage.values()) + 1)]
 
-    def _crosses(self, node: Node, destination: Place) -> bool:
-        return not _anywhere(node) and self.place[node] != destination
+    def _crosses(self, node: Node, destination: Location) -> bool:
+        return not _anywhere(node) and self.location[node] != destination
 
-    def _place_of(self, node: Node) -> Place:
+    def _place_of(self, node: Node) -> Location:
         for value in node.inputs:
             if value.spec.dtype == tf.resource:
                 # The ops of a body are placed one by one.
-                return None if node.functions else self.place[value.node]
-        return place_of_device(node.device)
+                return None if node.functions else self.location[value.node]
+        return location_of_device(node.device)
 
 
-def place_of_device(device: str) -> Place:
+def location_of_device(device: str) -> Location:
     task = tensors.task_of(device) if "/job:" in device else None
     return None if task is None or task.job == "worker" else task
 

@@ -17,7 +17,7 @@ from psclient.core.scheduler.fusion import CALL_SECONDS
 from psclient.graphs.dataflow import Dataflow
 from psclient.graphs.emit import Emitter, at, parse
 from psclient.graphs.loop import Loop
-from psclient.graphs.routing import Place, Routes
+from psclient.graphs.routing import Location, Routes
 
 LOG_OWNER_KEY = -1
 """Under this key the log holds the number of the call that wrote it."""
@@ -29,7 +29,7 @@ _NUMBER = tf.TensorSpec([], tf.int64)
 _ops = tf.raw_ops
 
 
-class Layout(NamedTuple):
+class WrapperLayout(NamedTuple):
     """What a wrapper depends on, besides the function.
 
     Attributes:
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
             function's first input is then an optional that holds one.
     """
 
-    homes: tuple[Place, ...]
+    homes: tuple[Location, ...]
     owners: tuple[Task, ...]
     own: tuple[int, ...] | None
     element: tuple[tf.TensorSpec, ...] | None = None
@@ -65,7 +65,9 @@ class Wrapper:
         sources: The user's op behind each of its nodes, by name.
     """
 
-    def __init__(self, flow: Dataflow, layout: Layout, portable: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, flow: Dataflow, layout: WrapperLayout, portable: Callable[[Any], Any]
+    ) -> None:
         self._flow = flow
         self._layout = layout
         self._portable = portable
@@ -112,7 +114,7 @@ class Wrapper:
             return [tf.identity(tensor) for tensor in (seconds, *outputs)]
 
     def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:
-        closure = self._emit(inputs, lambda place: number.op)
+        closure = self._emit(inputs, lambda location: number.op)
         return closure.end, [*self._portable(closure.outputs), *self._input_seconds()]
 
     def _repeatedly(
@@ -179,7 +181,7 @@ class Wrapper:
         loop.proceed_if(_ops.Merge(inputs=[no, _ops.OptionalHasValue(optional=optional)]).output)
         return [optional]
 
-    def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Place], Any]) -> Emitter:
+    def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Location], Any]) -> Emitter:
         closure = Emitter(self._flow, self._routes, inputs, start)
         self.sources = closure.sources
         self._waits += [] if closure.input_seconds is None else [closure.input_seconds]

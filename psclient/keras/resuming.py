@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from psclient.client import Client
 
 
-class Course:
+class FitState:
     """How far a `fit` has got, and how far it had got when the variables were last saved.
 
     Attributes:
@@ -62,7 +62,7 @@ class Course:
     def recover_from(self, error: tf.errors.OpError) -> None:
         """Raises unless a ps is to blame, is back in time, and there is a checkpoint."""
         client = self._client
-        failure = client._members.check_ps()
+        failure = client._membership.check_ps()
         if not failure:
             raise error
         self._setbacks += 1

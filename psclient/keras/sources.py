@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from psclient.data.sharded import ShardedDataset
 from psclient.keras import _private
-from psclient.keras.window import Window
-from psclient.tfcompat._private import plain_spec
+from psclient.keras.window import InflightWindow
+from psclient.tfcompat.datasets import spec_with_nones
 from psclient.units import check_count
 from psclient.values.remote_value import RemoteValue
 
@@ -139,7 +139,7 @@ class _Windowed(Source):
         return _Cursor(passes, offset + finished, taken + finished)
 
     def _go_to(self, cursor: _Cursor) -> None:
-        self._state = cursor, Window(self._client._queue, self._client._members)
+        self._state = cursor, InflightWindow(self._client._queue, self._client._membership)
 
     def _schedule(self, step: Any, spec: Any, arguments: Iterator[Any]) -> Values:
         concrete, _ = self._client._tracer.find(step, (spec,), {})
@@ -169,7 +169,7 @@ class _Streamed(_Windowed):
         self._begin_pass, self._end_pass = batches, end_pass
         self._dataset: tf.data.Dataset | None = batches(self._seed)
         self._iterator: Iterator[Any] | None = None
-        self.element_spec = plain_spec(self._dataset.element_spec)
+        self.element_spec = spec_with_nones(self._dataset.element_spec)
         self._size = int(self._dataset.cardinality())
         self.length = self._limit or (self._size if self._size >= 0 else None)
         if self._size == tf.data.INFINITE_CARDINALITY and not self._limit:
@@ -233,7 +233,7 @@ class _OnWorkers(_Windowed):
     def __init__(self, client: Client, dataset_fn: Callable[[], Any], steps: int) -> None:
         super().__init__(client)
         dataset = client.create_per_worker_dataset(dataset_fn)
-        self.element_spec = plain_spec(dataset.element_spec)
+        self.element_spec = spec_with_nones(dataset.element_spec)
         self.length: int | None = steps
         self._steps = steps
         self._iterator = iter(dataset)
@@ -265,7 +265,7 @@ class _Sharded(Source):
         self._dataset = dataset if training else _with_own_place(dataset)
         self._weigh = _private.class_weighting(class_weight) if class_weight else None
         self._weighing: Any = None
-        self.element_spec = plain_spec(dataset._reader.opener(0).element_spec)
+        self.element_spec = spec_with_nones(dataset._reader.opener(0).element_spec)
         if self._weigh:
             traced = tf.function(self._weigh).get_concrete_function(*self.element_spec)
             self.element_spec = tf.nest.map_structure(
@@ -275,7 +275,7 @@ class _Sharded(Source):
 
     @property
     def taken(self) -> int:
-        return self._dataset._place.ledger.batches
+        return self._dataset._epoch_state.positions.batches
 
     def run(self, step: Any) -> Values:
         if weigh := self._weigh:
@@ -290,7 +290,7 @@ class _Sharded(Source):
             yield from self._dataset._reader.read_here(shard)
 
     def next_epoch(self) -> None:
-        self._dataset._place.next_epoch()
+        self._dataset._epoch_state.next_epoch()
 
     def mark(self) -> str:
         return self._dataset.serialize()

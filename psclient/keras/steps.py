@@ -11,8 +11,8 @@ import tensorflow as tf
 from psclient.keras import _private, updates
 from psclient.keras.counting import Counting
 from psclient.rpc import tensors
-from psclient.tfcompat._private import adopt
-from psclient.variables.partitioned import Partitioned
+from psclient.tfcompat.variables import adopt_partitioned
+from psclient.variables.partitioned import PartitionedVariable
 
 
 class Steps:
@@ -92,8 +92,11 @@ def check(model: keras.Model) -> None:
     state = [variable for optimizer in optimizers for variable in optimizer.variables]
     for variable in (*model.weights, *model.metrics_variables, *state):
         # One that is older than the client is still of TensorFlow's own class.
-        stored = adopt(Partitioned, _private.storage(variable))
-        if not isinstance(stored, Partitioned) and tensors.task_of(stored.device).job != "ps":
+        stored = adopt_partitioned(PartitionedVariable, _private.storage(variable))
+        if (
+            not isinstance(stored, PartitionedVariable)
+            and tensors.task_of(stored.device).job != "ps"
+        ):
             raise ValueError(
                 f"The variable {variable.path} is not on a parameter server. Make the model, its "
                 "optimizer and its metrics, and compile it, inside `with client.strategy.scope():`."

@@ -14,9 +14,9 @@ from psclient.client import Client
 from psclient.core.deadline import Deadline
 from psclient.keras import _private, sources, steps
 from psclient.keras.counting import Sums
-from psclient.keras.resuming import Course
+from psclient.keras.resuming import FitState
 from psclient.keras.sources import Source, Values
-from psclient.keras.window import Window
+from psclient.keras.window import InflightWindow
 from psclient.units import check_count
 from psclient.values.remote_value import RemoteValue
 
@@ -115,7 +115,7 @@ class Trainer:
         model.stop_training, logs = False, None
         callbacks.on_train_begin()
         first = _private.take_restored_epoch(model) or initial_epoch
-        course = Course(self._client, model, source, first)
+        course = FitState(self._client, model, source, first)
         with course.kept(callbacks), _resting(source, validation):
             while course.epoch < epochs and not model.stop_training:
                 due = validation if course.epoch + 1 in validation_freq else None
@@ -173,7 +173,7 @@ class Trainer:
         return _private.join_predictions(batches)
 
     def _epoch(
-        self, course: Course, source: Source, validation: Source | None, callbacks: Callbacks
+        self, course: FitState, source: Source, validation: Source | None, callbacks: Callbacks
     ) -> Logs:
         first = source.taken
         if not first:
@@ -232,7 +232,7 @@ class Trainer:
                 state, logs = client.schedule(step, (state, batch))
                 yield logs
 
-        values = Window(client._queue, client._members).in_order(chain())
+        values = InflightWindow(client._queue, client._membership).in_order(chain())
         return self._follow(values, RemoteValue.fetch, callbacks, "test", "stop_evaluating")
 
     def _follow(

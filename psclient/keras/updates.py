@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from psclient.keras import _private
-from psclient.variables.partitioned import Partitioned, split_rows
+from psclient.variables.partitioned import PartitionedVariable, split_rows
 
 _o = keras.optimizers
 _LAZY = {kind.update_step for kind in (_o.SGD, _o.Adagrad, _o.Ftrl, _o.Adam)}
@@ -116,7 +116,7 @@ def _adam_in_one_op(optimizer: Any, state: list[tf.Variable], gradient: Any, rat
 
 def _shares(gradient: Any, variable: Any) -> list[tuple[tf.Variable, Any]]:
     """Each part of `variable`, with its share of `gradient`."""
-    if not isinstance(variable, Partitioned):
+    if not isinstance(variable, PartitionedVariable):
         return [(variable, gradient)]
     parts = variable.variables
     if not isinstance(gradient, tf.IndexedSlices):
@@ -139,7 +139,11 @@ class _Viewing(keras.StatelessScope):
         self._views: dict[int, _View] = {}
 
     def view(self, variable: Any) -> _View:
-        part = variable.variables[self._number] if isinstance(variable, Partitioned) else variable
+        part = (
+            variable.variables[self._number]
+            if isinstance(variable, PartitionedVariable)
+            else variable
+        )
         return self._views.setdefault(id(part), _View(variable, part, self._ids))
 
     def get_current_value(self, variable: keras.Variable) -> _View | None:

@@ -17,12 +17,12 @@ from psclient.values.remote_value import RemoteValue, closure_of
 _CALLS_PER_WORKER = 3
 
 
-class Window:
+class InflightWindow:
     """Takes values from an iterator that schedules each as it is asked for."""
 
     def __init__(self, closures: CoordinatedClosureQueue, members: Membership) -> None:
         self._queue = closures
-        self._members = members
+        self._membership = members
         self._taken = 0
         self._open: collections.deque[tuple[int, RemoteValue]] = collections.deque()
 
@@ -69,5 +69,5 @@ class Window:
         return [closure_of(value) for _, value in self._open]
 
     def _width(self, closure: Closure) -> int:
-        workers = max(1, len(self._members.resources.stores))
+        workers = max(1, len(self._membership.per_worker_registry.stores))
         return workers * _CALLS_PER_WORKER * fusion.call_size(closure)

@@ -21,7 +21,7 @@ from psclient.rpc import transport
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
-from psclient.tfcompat import _private
+from psclient.tfcompat.context import connected_spec, update_cluster
 
 _RETRY_SECONDS = 0.05
 _SECONDS_BEFORE_WARNING = 10.0
@@ -43,8 +43,8 @@ def connect(
     with transport.keepalive():
         # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
         # variables into segfaults. Changing the members of the connection does neither.
-        if _private.connected_spec().get(CLIENT.job) == jobs[CLIENT.job]:
-            _private.update_cluster(jobs)
+        if connected_spec().get(CLIENT.job) == jobs[CLIENT.job]:
+            update_cluster(jobs)
         strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
     if network.is_loopback(jobs[CLIENT.job][0]):
         network.confine_to_loopback(split_address(jobs[CLIENT.job][0])[1])
@@ -56,10 +56,10 @@ def disconnect(spec: Spec) -> None:
 
     def drop() -> None:
         with contextlib.suppress(tf.errors.OpError):
-            _private.update_cluster({CLIENT.job: _private.connected_spec()[CLIENT.job]})
+            update_cluster({CLIENT.job: connected_spec()[CLIENT.job]})
 
     global _dropping
-    if _private.connected_spec().get("ps") == spec["ps"]:
+    if connected_spec().get("ps") == spec["ps"]:
         # A server that is stuck holds this up until it ends, which is what comes next.
         _dropping = threading.Thread(target=drop, name="psclient-disconnect", daemon=True)
         _dropping.start()
@@ -86,7 +86,7 @@ def _own_address(spec: Spec) -> str:
     # A name may stand for loopback on its own machine, as it does on Debian.
     hosts = (host for host in map(network.host_towards, remote) if not ip_address(host).is_loopback)
     host = next(hosts, "127.0.0.1")
-    current = _private.connected_spec().get(CLIENT.job, {}).get(0)
+    current = connected_spec().get(CLIENT.job, {}).get(0)
     if current and split_address(current)[0] in (host, "localhost" if not remote else host):
         return current
     return join_address(host, portpicker.pick_unused_port())

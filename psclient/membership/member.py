@@ -10,10 +10,10 @@ from collections.abc import Callable
 from psclient.clusters import network
 from psclient.clusters.spec import Task
 from psclient.core.deadline import Deadline
-from psclient.execution.session import Shift
+from psclient.execution.session import WorkerSession
 from psclient.rpc import transport
 from psclient.rpc.channel import Channel
-from psclient.rpc.health import PROBE_SECONDS, WatchedLink
+from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
 
 CHECK_SECONDS = 1.0
 _RETURN_CHECK_SECONDS = 0.1
@@ -25,9 +25,9 @@ class Member:
     """A worker or a ps, whether or not it is there.
 
     Attributes:
-        link: Set while it is in good standing.
-        last_link: A ps's latest link, which knows what it should be holding.
-        shift: A worker's latest stay.
+        channel: Set while it is in good standing.
+        last_channel: A ps's latest link, which knows what it should be holding.
+        session: A worker's latest stay.
         problem: Why it has no link, in words that follow its name.
         answering: It has no link, but the right server is at its address.
         leaving: It has been asked to finish its call and go.
@@ -40,9 +40,9 @@ class Member:
     def __init__(self, task: Task, address: str) -> None:
         self.task = task
         self.address = address
-        self.link: WatchedLink | None = None
-        self.last_link: WatchedLink | None = None
-        self.shift: Shift | None = None
+        self.channel: ProbedChannel | None = None
+        self.last_channel: ProbedChannel | None = None
+        self.session: WorkerSession | None = None
         self.problem = "has not answered yet"
         self.answering = False
         self.leaving = False
@@ -62,17 +62,17 @@ class Member:
 
     @property
     def state(self) -> str:
-        return "lost" if not self.link else "draining" if self.leaving else "live"
+        return "lost" if not self.channel else "draining" if self.leaving else "live"
 
     @property
     def working(self) -> bool:
         """Whether it is live. One that has failed its set-up must first pass it, to count."""
-        proven = not self.refusals or (self.shift is not None and self.shift.ready)
+        proven = not self.refusals or (self.session is not None and self.session.ready)
         return self.state == "live" and proven
 
     @property
     def admissible(self) -> bool:
-        waiting = self.answering and not self.link and not self.leaving
+        waiting = self.answering and not self.channel and not self.leaving
         return waiting and time.monotonic() >= self._not_before
 
     def refuse(self, problem: str) -> None:
@@ -81,19 +81,19 @@ class Member:
         self._not_before = time.monotonic() + min(0.1 * 2**self.refusals, _LONGEST_BACKOFF)
         self.refusals = min(self.refusals + 1, 10)
 
-    def watch(self, evict: Callable[[WatchedLink, str], None], back: Callable[[], None]) -> None:
+    def watch(self, evict: Callable[[ProbedChannel, str], None], back: Callable[[], None]) -> None:
         """Starts the thread that calls `evict` when the task fails, and `back` when it answers."""
         name = f"psclient-watch-{self.task.job}-{self.task.index}"
         threading.Thread(target=self._watch, args=(evict, back), name=name, daemon=True).start()
 
-    def _watch(self, evict: Callable[[WatchedLink, str], None], back: Callable[[], None]) -> None:
+    def _watch(self, evict: Callable[[ProbedChannel, str], None], back: Callable[[], None]) -> None:
         for count in itertools.count(1):
-            if self.gone.wait(CHECK_SECONDS if self.link else _RETURN_CHECK_SECONDS):
+            if self.gone.wait(CHECK_SECONDS if self.channel else _RETURN_CHECK_SECONDS):
                 return
-            if not (link := self.link):
+            if not (channel := self.channel):
                 self._look_for_return(back)
-            elif problem := link.problem():
-                evict(link, problem)
+            elif problem := channel.problem():
+                evict(channel, problem)
             elif count % _CHECKS_PER_TOUCH == 0 and transport.has_keepalive():
                 # In a thread of its own, since nothing limits how long it takes.
                 threading.Thread(target=transport.touch, args=(self.task,), daemon=True).start()
@@ -107,5 +107,5 @@ class Member:
             back()
         elif identity:
             self.problem = f"is a server that was started as {identity}"
-        elif silence.passed() and not self.link:
+        elif silence.passed() and not self.channel:
             network.sever(address)  # TensorFlow may have dialled it again, and be waiting

@@ -17,17 +17,17 @@ from psclient.clusters.server import FAREWELL_QUEUE
 from psclient.clusters.spec import Spec, Task
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
-from psclient.core.placement import Amounts
+from psclient.core.placement import ResourceAmounts
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
-from psclient.execution.session import Shift, Workplace
+from psclient.execution.session import SessionContext, WorkerSession
 from psclient.membership.member import Member
-from psclient.rpc.channel import Channel, Link
-from psclient.rpc.health import PROBE_SECONDS, WatchedLink
-from psclient.rpc.operands import Operands
+from psclient.rpc.channel import Channel, EagerChannel
+from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
+from psclient.rpc.operands import OperandCache
 from psclient.rpc.tensors import CLIENT, device_of, encode_int
-from psclient.tfcompat import _private
-from psclient.values.per_worker import Resources
+from psclient.tfcompat.context import connected_spec, context_id
+from psclient.values.per_worker import PerWorkerRegistry
 
 _CLOSING_SECONDS = 10.0
 
@@ -35,14 +35,14 @@ _CLOSING_SECONDS = 10.0
 class Membership:
     """The tasks, and a link to each that is in good standing.
 
-    Any thread may evict a task, which takes effect at once. The `Steward` then brings TensorFlow's
-    view of the cluster into line.
+    Any thread may evict a task, which takes effect at once. The `ClusterReconciler` then brings
+    TensorFlow's view of the cluster into line.
 
     Attributes:
         ps_failure: What happened, from when a ps fails until the client has recovered.
         shortage: Which workers are missing, while too few have been live for too long.
         changed: Tells the steward that there is something to do.
-        reshaping: Held while TensorFlow's view is being changed.
+        reconnect_lock: Held while TensorFlow's view is being changed.
     """
 
     def __init__(
@@ -56,29 +56,29 @@ class Membership:
         self._kill_timeout = kill_timeout
         self._cluster = cluster
         self.strategy = strategy
-        self.resources = Resources(self.check, queue.max_attempts)
+        self.per_worker_registry = PerWorkerRegistry(self.check, queue.max_attempts)
         self.members: dict[Task, Member] = {}
-        self.links: dict[Task, Link] = {}
-        self.operands = Operands(self.links)
+        self.channels: dict[Task, EagerChannel] = {}
+        self.operands = OperandCache(self.channels)
         self.ps_failure: str | None = None
         self.ps_failed_at = 0.0
         self.shortage: str | None = None
         self.closed = False
         self.changed = threading.Event()
-        self.reshaping = threading.RLock()
+        self.reconnect_lock = threading.RLock()
         self._queue = queue
         self._manager = manager
         self._lock = threading.RLock()
 
     def start(self, spec: Spec) -> None:
         """TensorFlow must be connected to every ps in `spec`. Other workers join as they answer."""
-        connected = _private.connected_spec()
-        self.links[CLIENT] = Link(CLIENT, connected[CLIENT.job][0], _private.context_id())
-        self._workplace = Workplace(
+        connected = connected_spec()
+        self.channels[CLIENT] = EagerChannel(CLIENT, connected[CLIENT.job][0], context_id())
+        self._workplace = SessionContext(
             self._queue,
             self._manager,
-            self.resources,
-            self.links,
+            self.per_worker_registry,
+            self.channels,
             self.operands,
             _greeting([Task("ps", index) for index in spec["ps"]]),
             self.check_ps,
@@ -87,13 +87,13 @@ class Membership:
             self._restart,
         )
         for index, address in spec["ps"].items():
-            member = self.enrol(Task("ps", index), address)
+            member = self.register(Task("ps", index), address)
             try:
-                self.link_ps(member, WatchedLink(member.task, address))
+                self.attach_ps(member, ProbedChannel(member.task, address))
             except tf.errors.OpError as error:
                 raise ParameterServerFailureError(f"{member} has failed: {error.message}") from None
         for index, address in spec["worker"].items():
-            member = self.enrol(Task("worker", index), address)
+            member = self.register(Task("worker", index), address)
             if connected.get("worker", {}).get(index) == address:
                 self.admit(member)
 
@@ -118,12 +118,12 @@ class Membership:
     def check_ps(self) -> ParameterServerFailureError | None:
         """Asks each ps now, rather than waiting for its watcher to."""
         for member in self.of_job("ps"):
-            link = member.link
-            if link and not self.ps_failure and (problem := link.problem()):
-                self.evict(link, problem)
+            channel = member.channel
+            if channel and not self.ps_failure and (problem := channel.problem()):
+                self.evict(channel, problem)
         return ParameterServerFailureError(self.ps_failure) if self.ps_failure else None
 
-    def enrol(self, task: Task, address: str) -> Member:
+    def register(self, task: Task, address: str) -> Member:
         """Makes `task` a member at `address`, which may be new for it. It does not wait."""
         with self._lock:
             if self.closed:
@@ -135,11 +135,11 @@ class Membership:
                     self.declare(
                         self.members[task], resources_of(self._cluster) if self._cluster else {}
                     )
-            member, old_link = self.members[task], None
+            member, old_channel = self.members[task], None
             if member.address != address:
-                member.address, member.answering, old_link = address, False, member.link
-        if old_link:
-            self.evict(old_link, f"has moved to {address}")
+                member.address, member.answering, old_channel = address, False, member.channel
+        if old_channel:
+            self.evict(old_channel, f"has moved to {address}")
         return member
 
     def declare(self, member: Member, resources: dict[str, float] | None = None) -> None:
@@ -147,12 +147,16 @@ class Membership:
         with self._lock:
             member.declared = member.declared if resources is None else resources
             if not member.leaving:
-                self._queue.declare(member.task.index, Amounts.of(member.resources))
+                self._queue.declare(member.task.index, ResourceAmounts.of(member.resources))
 
     def stop_waiting_for(self, member: Member, seconds: float) -> None:
         """Fails the closures that need a worker, if that has been lost for so long."""
         with self._lock:
-            if not member.link and member.lost_at and time.monotonic() > member.lost_at + seconds:
+            if (
+                not member.channel
+                and member.lost_at
+                and time.monotonic() > member.lost_at + seconds
+            ):
                 member.lost_at = None
                 why = f"{member} {member.problem}, and worker_timeout={seconds} s has passed."
                 self._queue.retire(member.task.index, why)
@@ -160,83 +164,83 @@ class Membership:
     def admit(self, member: Member) -> None:
         """Starts a shift on a worker that TensorFlow is connected to."""
         try:
-            with Channel(member.task, member.address) as channel:
-                devices = channel.devices(5 * PROBE_SECONDS)
-            link = WatchedLink(member.task, member.address)
+            with Channel(member.task, member.address) as probe:
+                devices = probe.devices(5 * PROBE_SECONDS)
+            channel = ProbedChannel(member.task, member.address)
         except tf.errors.OpError as error:
             return member.refuse(f"could not be admitted: {error.message}")
-        if member.shift:
-            member.shift.free({member.task: link})
+        if member.session:
+            member.session.free({member.task: channel})
         with self._lock:
-            if self.closed or member.leaving or link.address != member.address:
-                return link.close()
-            member.link = self.links[member.task] = link
+            if self.closed or member.leaving or channel.address != member.address:
+                return channel.close()
+            member.channel = self.channels[member.task] = channel
             member.gpus = sum(device.device_type == "GPU" for device in devices)
             self.declare(member)
-            self.announce(member.task, f"{member} {'is back' if member.shift else 'has joined'}.")
-            member.shift = Shift(link, self._workplace)
-            self.resources.stores[member.task.index] = member.shift.store
-            member.shift.worker.start()
+            self.announce(member.task, f"{member} {'is back' if member.session else 'has joined'}.")
+            member.session = WorkerSession(channel, self._workplace)
+            self.per_worker_registry.stores[member.task.index] = member.session.store
+            member.session.worker.start()
 
-    def link_ps(self, member: Member, link: WatchedLink) -> None:
+    def attach_ps(self, member: Member, channel: ProbedChannel) -> None:
         with self._lock:
-            stale, member.link = member.link, link
-            member.last_link = self.links[member.task] = link
+            stale, member.channel = member.channel, channel
+            member.last_channel = self.channels[member.task] = channel
         if stale:
             stale.close()
 
-    def dismiss(self, member: Member, *, drain: bool) -> None:
+    def begin_removal(self, member: Member, *, drain: bool) -> None:
         """Has a worker finish its call, or hand it back, and then leave. It does not wait."""
         with self._lock:
             if not member.leaving:
                 self.announce(member.task, f"{member} is leaving.")
             member.leaving = True
-            if member.link and member.shift:
-                member.shift.worker.stop(interrupt=not drain)
+            if member.channel and member.session:
+                member.session.worker.stop(interrupt=not drain)
             self._queue.retire(member.task.index, f"{member} has been removed.")
         self.changed.set()
 
-    def see_off(self, member: Member) -> None:
+    def finish_removal(self, member: Member) -> None:
         """Lets go of a worker whose thread has ended, and frees what it holds for us."""
-        link = member.link
-        if link and member.shift and not link.problem():
-            member.shift.store.close(ClusterUnavailableError(f"{member} has left."))
-            member.shift.free(self.links)
-            link.release_all()
+        channel = member.channel
+        if channel and member.session and not channel.problem():
+            member.session.store.close(ClusterUnavailableError(f"{member} has left."))
+            member.session.free(self.channels)
+            channel.release_all()
         with self._lock:
-            if member.link:
-                self._unlink(member, "has left")
+            if member.channel:
+                self._detach(member, "has left")
             if self.members.pop(member.task, None) and not self.closed:
                 self.announce(member.task, f"{member} has left.")
-        if link:
-            link.close()
+        if channel:
+            channel.close()
 
-    def evict(self, link: WatchedLink, problem: str) -> None:
-        """Gives up on the task behind `link`, unless that has been done already."""
+    def evict(self, channel: ProbedChannel, problem: str) -> None:
+        """Gives up on the task behind `channel`, unless that has been done already."""
         with self._lock:
-            member = self.members.get(link.task)
-            if not member or member.link is not link:
+            member = self.members.get(channel.task)
+            if not member or member.channel is not channel:
                 return
-            self._unlink(member, problem)
-            if link.task.job == "ps":
-                self._fail(f"The parameter server {link} {problem}.")
+            self._detach(member, problem)
+            if channel.task.job == "ps":
+                self._fail(f"The parameter server {channel} {problem}.")
             elif not self.ps_failure and not self.closed:
-                text = f"{link} {problem}. Its closures will run elsewhere."
-                self.announce(link.task, text, logging.WARNING)
-        link.close()
-        network.sever(link.address)
+                text = f"{channel} {problem}. Its closures will run elsewhere."
+                self.announce(channel.task, text, logging.WARNING)
+        channel.close()
+        network.sever(channel.address)
         self.changed.set()
 
-    def stand_down(self) -> None:
+    def evict_all_workers(self) -> None:
         """Ends every shift, since their calls and resources depend on a ps that has failed."""
         for member in self.of_job("worker"):
-            if link := member.link:
-                self.evict(link, "is waiting for recover()")
+            if channel := member.channel:
+                self.evict(channel, "is waiting for recover()")
 
     def resume(self) -> Member | None:
         """Ends the state of failure, unless a ps has no link. That one is then returned."""
         with self._lock:
-            missing = next((member for member in self.of_job("ps") if not member.link), None)
+            missing = next((member for member in self.of_job("ps") if not member.channel), None)
             if not missing:
                 self._queue.forgive(ParameterServerFailureError)
                 if self.ps_failure:
@@ -249,21 +253,21 @@ class Membership:
 
     def wanted(self, joining: Iterable[Member] = ()) -> Spec:
         """What TensorFlow should be connected to: each ps, the linked workers, and `joining`."""
-        workers = [member for member in self.of_job("worker") if member.link]
-        spec = {CLIENT.job: _private.connected_spec()[CLIENT.job]}
+        workers = [member for member in self.of_job("worker") if member.channel]
+        spec = {CLIENT.job: connected_spec()[CLIENT.job]}
         for member in (*self.of_job("ps"), *workers, *joining):
             spec.setdefault(member.task.job, {})[member.task.index] = member.address
         return spec
 
-    def say_farewell(self) -> None:
+    def notify_job_done(self) -> None:
         """Tells the servers that the job is done. Those that were asked to will exit."""
         for member in [] if self._cluster else self.members.copy().values():
             with contextlib.suppress(tf.errors.OpError):
-                if link := member.link:
+                if channel := member.channel:
                     options = {"component_types": [tf.int64], "shared_name": FAREWELL_QUEUE}
-                    (queue,) = link.run("FIFOQueueV2", (), PROBE_SECONDS, **options)
+                    (queue,) = channel.run("FIFOQueueV2", (), PROBE_SECONDS, **options)
                     operands = queue, encode_int(0)
-                    link.run("QueueEnqueueV2", operands, PROBE_SECONDS, Tcomponents=[tf.int64])
+                    channel.run("QueueEnqueueV2", operands, PROBE_SECONDS, Tcomponents=[tf.int64])
 
     def close(self) -> None:
         with self._lock:
@@ -271,19 +275,25 @@ class Membership:
         self.changed.set()
         everyone = [*self.of_job("worker"), *self.of_job("ps")]
         try:
-            if self.reshaping.acquire(timeout=_CLOSING_SECONDS):  # the steward starts nothing more
-                self.reshaping.release()
+            if self.reconnect_lock.acquire(
+                timeout=_CLOSING_SECONDS
+            ):  # the steward starts nothing more
+                self.reconnect_lock.release()
             for member in self.of_job("worker"):
-                if (link := member.link) and member.shift and not member.shift.worker.join(1.0):
-                    self.evict(link, "did not stop in time")
-                self.see_off(member)
-            for open_link in self.links.copy().values():
-                open_link.release_all()
+                if (
+                    (channel := member.channel)
+                    and member.session
+                    and not member.session.worker.join(1.0)
+                ):
+                    self.evict(channel, "did not stop in time")
+                self.finish_removal(member)
+            for open_channel in self.channels.copy().values():
+                open_channel.release_all()
         finally:
             for member in everyone:
                 member.gone.set()
-            for open_link in self.links.copy().values():
-                open_link.close()
+            for open_channel in self.channels.copy().values():
+                open_channel.close()
 
     def _restart(self, task: Task) -> None:
         try:
@@ -299,19 +309,19 @@ class Membership:
             self.announce(None, self.ps_failure, logging.ERROR)
             self._queue.abort(ParameterServerFailureError(self.ps_failure))
 
-    def _unlink(self, member: Member, problem: str) -> None:
-        member.link, member.problem, member.answering = None, problem, False
+    def _detach(self, member: Member, problem: str) -> None:
+        member.channel, member.problem, member.answering = None, problem, False
         member.lost_at = time.monotonic()
-        del self.links[member.task]
-        if shift := member.shift:
-            shift.lost = f"{member} {problem}"
-            if shift.ready:
+        del self.channels[member.task]
+        if session := member.session:
+            session.lost = f"{member} {problem}"
+            if session.ready:
                 member.refusals = 0
             else:
                 member.refuse(problem)
-            shift.worker.stop()
-            shift.store.close(ClusterUnavailableError(f"{shift.lost}."))
-            del self.resources.stores[member.task.index]
+            session.worker.stop()
+            session.store.close(ClusterUnavailableError(f"{session.lost}."))
+            del self.per_worker_registry.stores[member.task.index]
 
 
 def _greeting(ps_tasks: list[Task]) -> Any:

@@ -18,7 +18,7 @@ from psclient.membership import connection
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
 from psclient.rpc import transport
-from psclient.tfcompat import _private
+from psclient.tfcompat.context import connected_spec, update_cluster
 
 ABORT_SECONDS = 1.0
 """When a ps fails, calls get this long to be aborted before their workers' links are closed."""
@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.01
 _LOOKUP_SECONDS = 1.0
 
 
-class Steward:
+class ClusterReconciler:
     """Admits the workers that answer, drops those that have gone, and notices a shortage.
 
     Args:
@@ -68,20 +68,25 @@ class Steward:
         known = membership.members.get(task)
         if task.job != "worker":
             raise ValueError(f"The server at {address} was started as {task}, not as a worker.")
-        if known and (link := known.link) and link.address != address and not link.problem():
+        if (
+            known
+            and (channel := known.channel)
+            and channel.address != address
+            and not channel.problem()
+        ):
             raise ValueError(
                 f"The server at {address} was started as {task}, but {known} is live. Start it "
                 "with a task index that is free, or remove that worker first."
             )
         if known and known.leaving:
             known.gone.wait()
-        member = membership.enrol(task, address)
+        member = membership.register(task, address)
         membership.declare(member, resources)
         try:
             self._await_admission(member, deadline)
         except BaseException:
             if not known:
-                membership.dismiss(member, drain=True)
+                membership.begin_removal(member, drain=True)
             raise
         return task.index
 
@@ -90,7 +95,7 @@ class Steward:
         if not member:
             indexes = [member.task.index for member in self._membership.of_job("worker")]
             raise ValueError(f"There is no worker {index!r}. The workers are {indexes}.")
-        self._membership.dismiss(member, drain=drain)
+        self._membership.begin_removal(member, drain=drain)
         member.gone.wait()
 
     def follow(self, spec: Spec) -> None:
@@ -106,7 +111,7 @@ class Steward:
             self._addresses = wanted
         leaving = [member for member in membership.of_job("worker") if member.task in dropped]
         for member in leaving:
-            membership.dismiss(member, drain=True)
+            membership.begin_removal(member, drain=True)
         for member in leaving:
             member.gone.wait()
         for member in enrolled:
@@ -116,7 +121,7 @@ class Steward:
     def _enrol_changes(self, wanted: dict[Task, str]) -> list[Member]:
         changes = {task: at for task, at in wanted.items() if self._addresses.get(task) != at}
         self._addresses.update(changes)
-        return [self._membership.enrol(task, address) for task, address in changes.items()]
+        return [self._membership.register(task, address) for task, address in changes.items()]
 
     def _await_admission(self, member: Member, deadline: Deadline) -> None:
         while not member.working:
@@ -133,7 +138,7 @@ class Steward:
             try:
                 self._tick()
                 self._look_for_moves()
-                with membership.reshaping:
+                with membership.reconnect_lock:
                     if not membership.closed:
                         self._tidy()
                 self._count_heads()
@@ -154,7 +159,7 @@ class Steward:
 
     def _look_for_moves(self) -> None:
         members = self._membership.members.copy()
-        lost = [task for task, member in members.items() if not member.link]
+        lost = [task for task, member in members.items() if not member.channel]
         if not (self._lookup and lost and self._next_lookup.passed()):
             return
         self._next_lookup = Deadline(_LOOKUP_SECONDS)
@@ -171,15 +176,15 @@ class Steward:
             member
             for member in membership.of_job("worker")
             if member.leaving
-            and (not member.link or not member.shift or member.shift.worker.join(0))
+            and (not member.channel or not member.session or member.session.worker.join(0))
         ]
         try:
             for member in departed:
-                membership.see_off(member)
+                membership.finish_removal(member)
             if not membership.ps_failure:
                 self._reconcile()
             elif time.monotonic() > membership.ps_failed_at + ABORT_SECONDS:
-                membership.stand_down()
+                membership.evict_all_workers()
                 if any(self._queue.counts()):  # scheduled as the ps failed, and with no worker now
                     self._queue.abort(ParameterServerFailureError(membership.ps_failure))
         finally:
@@ -189,14 +194,14 @@ class Steward:
     def _reconcile(self) -> None:
         membership = self._membership
         # A worker that was lost is dropped before it rejoins, so that it starts with a clean slate.
-        if self._in_doubt or membership.wanted() != _private.connected_spec():
+        if self._in_doubt or membership.wanted() != connected_spec():
             if self._reshape(membership.wanted()):
                 return
-        connected = _private.connected_spec().get("worker", {})
+        connected = connected_spec().get("worker", {})
         absent = [m for m in membership.of_job("worker") if m.task.index not in connected]
         for member in absent:
-            if member.shift:
-                member.shift.store.clear()
+            if member.session:
+                member.session.store.clear()
         joining = [member for member in absent if member.admissible]
         if any(member.refusals for member in joining):  # one bad worker must not keep others out
             joining = [min(joining, key=lambda member: member.refusals)]
@@ -217,7 +222,7 @@ class Steward:
             return "a ps is not reachable"
         self._in_doubt = True
         try:
-            _private.update_cluster(spec)
+            update_cluster(spec)
         except tf.errors.OpError as error:
             return error.message
         self._in_doubt = False

@@ -16,7 +16,8 @@ from psclient.clusters.local import LocalCluster
 from psclient.clusters.spec import Spec, parse_spec, read_tf_config
 from psclient.membership import connection
 from psclient.rpc import transport
-from psclient.tfcompat import _private
+from psclient.tfcompat.context import connected_spec
+from psclient.tfcompat.coordinator import resolver_of
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,9 @@ def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
 
 
 def _of_strategy(strategy: tf.distribute.ParameterServerStrategy) -> Target:
-    resolver = _private.resolver_of(strategy)
+    resolver = resolver_of(strategy)
     spec = _ask(resolver)
-    if spec["ps"] != _private.connected_spec().get("ps"):
+    if spec["ps"] != connected_spec().get("ps"):
         raise ValueError(
             "This strategy is no longer connected: its cluster has closed, or the process has "
             "connected to another. Pass a cluster or a spec instead, and make the variables again."

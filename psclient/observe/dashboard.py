@@ -23,7 +23,7 @@ from psclient.core.journal import Journal
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.metrics import StatusCollector
 from psclient.observe.status import Status, tables
-from psclient.observe.timeline import trace_json
+from psclient.observe.timeline import timeline_json
 
 _SECONDS_SHOWN = 60
 _FINEST_SECONDS = 0.1  # about one pixel
@@ -78,7 +78,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
             text = prometheus_client.generate_latest(self._registry)
             return text, prometheus_client.CONTENT_TYPE_LATEST
         if path == "/trace.json":
-            return trace_json(self._journal).encode(), "application/json"
+            return timeline_json(self._journal).encode(), "application/json"
         if path == "/now.json":
             return json.dumps(self._now()).encode(), "application/json"
         return None
@@ -106,7 +106,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
             else:
                 lane.append([now - call.began, now - call.ended, *alike])
         depth[-1] = status.queued
-        marks = [mark for mark in self._journal.marks.copy() if mark.kind in ("error", "fault")]
+        events = [mark for mark in self._journal.events.copy() if mark.kind in ("error", "fault")]
         return {
             "seconds": _SECONDS_SHOWN,
             "tables": tables(status),
@@ -114,7 +114,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
             "lanes": lanes,
             "rate": rate,
             "depth": depth,
-            "problems": [[now - m.ended, m.worker, m.text] for m in marks[::-1][:_PROBLEMS_SHOWN]],
+            "problems": [[now - m.ended, m.worker, m.text] for m in events[::-1][:_PROBLEMS_SHOWN]],
         }
 
 

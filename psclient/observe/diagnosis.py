@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from psclient.clusters.spec import Task
-from psclient.core.journal import Call, Journal
+from psclient.core.journal import CallRecord, Journal
 
 _LEAST_CALLS = 5
 
@@ -38,7 +38,7 @@ def diagnose(journal: Journal, workers: Collection[int], ps: int, seconds: float
     """Looks at the last `seconds` in which anything ran. An earlier check explains later ones."""
     ends = [call.ended for call in [*journal.calls.copy(), *journal.since(time.perf_counter())]]
     latest = max(ends, default=0)
-    changes = [m.ended for m in journal.marks.copy() if m.kind == "change" and m.ended < latest]
+    changes = [m.ended for m in journal.events.copy() if m.kind == "change" and m.ended < latest]
     start = max([latest - seconds, *changes])  # what came before was another cluster
     calls = [call for call in journal.since(start) if call.worker in workers]
     if len(calls) < _LEAST_CALLS:
@@ -64,14 +64,14 @@ class _Window:
     """
 
     def __init__(
-        self, journal: Journal, calls: list[Call], start: float, workers: int, ps: int
+        self, journal: Journal, calls: list[CallRecord], start: float, workers: int, ps: int
     ) -> None:
         self.calls, self.workers, self.ps = calls, workers, ps
         start, end = max(start, min(c.began for c in calls)), max(c.ended for c in calls)
         self.seconds = max(end - start, 1e-9)
         self.steps = sum(call.steps for call in calls)
         self.busy = sum(c.ended - max(c.began, start) for c in calls) / (workers * self.seconds)
-        self.traces = [m for m in journal.marks.copy() if m.kind == "trace" and m.ended > start]
+        self.traces = [m for m in journal.events.copy() if m.kind == "trace" and m.ended > start]
         self.empty = sum(call.behind < workers for call in calls) / len(calls)
         first = {(call.worker, call.function): call for call in reversed(calls)}
         self.steady = [c for c in calls if c.steps and c is not first[c.worker, c.function]]

@@ -13,14 +13,14 @@ import rich.live
 import rich.progress_bar
 import rich.table
 
-from psclient.core.scheduler.state import Join
+from psclient.core.scheduler.state import JoinWait
 
 _FRAME_SECONDS = 0.1
 _LINE_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def shown(join: Join) -> Iterator[None]:
+def shown(join: JoinWait) -> Iterator[None]:
     """A bar on a terminal, and elsewhere a plain line every so often. Both go to stderr."""
     console, ended = rich.console.Console(stderr=True), threading.Event()
     total, began = join.remaining, time.monotonic()

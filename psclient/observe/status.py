@@ -14,10 +14,10 @@ import rich.filesize
 import rich.table
 import rich.text
 
-from psclient.core.journal import Account, Journal
+from psclient.core.journal import Journal, WorkerTotals
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.membership.membership import Membership
-from psclient.variables.registry import Census
+from psclient.variables.registry import VariableRegistry
 
 _RATE_SECONDS = 10.0
 _LONGEST_CELL = 60
@@ -132,12 +132,14 @@ class Status:
 STATES = "queued", "waiting", "inflight", "finished", "failed", "cancelled"
 
 
-def take_status(queue: CoordinatedClosureQueue, members: Membership, census: Census) -> Status:
-    journal, accounts = queue.journal, queue.journal.accounts.copy()
+def take_status(
+    queue: CoordinatedClosureQueue, members: Membership, registry: VariableRegistry
+) -> Status:
+    journal, worker_totals = queue.journal, queue.journal.worker_totals.copy()
     rates, workers, ps = _rates(journal), {}, {}
     for member in members.of_job("worker"):
         index = member.task.index
-        account = accounts.get(index, Account())
+        account = worker_totals.get(index, WorkerTotals())
         running = account.running
         workers[index] = WorkerStatus(
             member.address,
@@ -150,12 +152,12 @@ def take_status(queue: CoordinatedClosureQueue, members: Membership, census: Cen
             account.last_error,
         )
     for member in members.of_job("ps"):
-        sizes = census.sizes_on(member.task)
+        sizes = registry.sizes_on(member.task)
         ps[member.task.index] = PsStatus(member.address, member.state, len(sizes), sum(sizes))
     timers = Timers(
         journal.tracing,
-        sum(account.queueing for account in accounts.values()),
-        sum(account.execution for account in accounts.values()),
+        sum(account.queueing for account in worker_totals.values()),
+        sum(account.execution for account in worker_totals.values()),
         journal.fetching,
     )
     return Status(**queue.tally(), workers=workers, ps=ps, timers=timers)

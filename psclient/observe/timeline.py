@@ -10,7 +10,7 @@ from psclient.core.journal import Journal
 _CLIENT = 1
 
 
-def trace_json(journal: Journal) -> str:
+def timeline_json(journal: Journal) -> str:
     """One track for each worker's calls, and one for the client's tracing."""
 
     def event(
@@ -35,13 +35,13 @@ def trace_json(journal: Journal) -> str:
         events.append(event("queued", "queue", None, began, ph="C", args={"closures": call.behind}))
         if call.ending in ("cancelled", "lost"):
             events.append(event(f"call {call.ending}", "call", worker, ended, ph="i", s="t"))
-    for kind, text, where, began, ended in journal.marks.copy():
+    for kind, text, where, began, ended in journal.events.copy():
         if kind == "trace":
             events.append(span(f"tracing {text}", kind, None, began, ended))
         else:
             scope = "g" if where is None else "t"
             events.append(event(kind, kind, where, began, ph="i", s=scope, args={"text": text}))
-    for index in (None, *journal.accounts.copy()):
+    for index in (None, *journal.worker_totals.copy()):
         name = {"name": "client" if index is None else f"worker {index}"}
         events.append(event("thread_name", "", index, journal.began, ph="M", args=name))
     events.append(event("process_name", "", None, journal.began, ph="M", args={"name": "psclient"}))

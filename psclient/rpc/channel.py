@@ -49,7 +49,7 @@ _OPTIONS = {
 }
 
 
-class LinkError(tf.errors.UnavailableError):
+class ChannelError(tf.errors.UnavailableError):
     """The connection itself failed, and not the operation that was sent over it."""
 
     @property
@@ -110,11 +110,11 @@ class Channel:
         except ValueError:
             code, message = grpc.StatusCode.UNAVAILABLE, _CLOSED
         if code in _BROKEN and "{{" not in message:  # TensorFlow tags its errors with their node
-            raise LinkError(None, None, message)
+            raise ChannelError(None, None, message)
         raise tf.compat.v1.errors.exception_type_from_error_code(code.value[0])(None, None, message)
 
 
-class Link(Channel):
+class EagerChannel(Channel):
     """Runs operations on one task, within TensorFlow's context `context_id`."""
 
     def __init__(self, task: Task, address: str, context_id: int) -> None:
@@ -138,7 +138,7 @@ class Link(Channel):
         """Like `call`, for one primitive operation."""
         return self._operate(_NO_ID, op, operands, attrs, timeout)
 
-    def hold(
+    def run_and_keep(
         self,
         op: Any,
         operands: Sequence[Operand],

@@ -7,8 +7,8 @@ import tensorflow as tf
 from psclient.clusters.spec import Task
 from psclient.core.errors import InputError
 from psclient.rpc import tensors
-from psclient.rpc.channel import Link, LinkError, Operand
-from psclient.tfcompat import _private
+from psclient.rpc.channel import ChannelError, EagerChannel, Operand
+from psclient.tfcompat.context import context_id
 
 PROBE_SECONDS = 2.0
 
@@ -23,7 +23,7 @@ _OUT_OF_STEP = (
 )
 
 
-class WatchedLink(Link):
+class ProbedChannel(EagerChannel):
     """A link that can tell whether its task still holds what it held when the link was made.
 
     It leaves a tensor with the task. Whatever makes a task forget our variables and iterators, be
@@ -33,8 +33,8 @@ class WatchedLink(Link):
         predecessor: An earlier link to the task, whose tensor to look for instead.
     """
 
-    def __init__(self, task: Task, address: str, predecessor: WatchedLink | None = None) -> None:
-        super().__init__(task, address, _private.context_id())
+    def __init__(self, task: Task, address: str, predecessor: ProbedChannel | None = None) -> None:
+        super().__init__(task, address, context_id())
         self._patience = _WORKER_PATIENCE if task.job == "worker" else _PS_PATIENCE
         try:
             self._canary: Operand = predecessor._canary if predecessor else self._leave_canary()
@@ -44,7 +44,7 @@ class WatchedLink(Link):
 
     def _leave_canary(self) -> Operand:
         timeout = _PS_PATIENCE * PROBE_SECONDS
-        return self.hold("Identity", [tensors.encode_int(0)], tf.int64, timeout, T=tf.int64)
+        return self.run_and_keep("Identity", [tensors.encode_int(0)], tf.int64, timeout, T=tf.int64)
 
     def problem(self) -> str | None:
         """What is wrong with the task, in words that follow its name. `None` if nothing is."""
@@ -52,7 +52,7 @@ class WatchedLink(Link):
             try:
                 self.run("Identity", [self._canary], PROBE_SECONDS, T=tf.int64)
                 return None
-            except LinkError:
+            except ChannelError:
                 continue
             except tf.errors.DeadlineExceededError:
                 return self._problem_unless_busy()
@@ -75,7 +75,7 @@ def is_transport_error(error: BaseException | None) -> bool:
         return is_transport_error(error.__cause__)
     if not isinstance(error, tf.errors.OpError):
         return False
-    if isinstance(error, LinkError) or any(sign in error.message for sign in _OUT_OF_STEP):
+    if isinstance(error, ChannelError) or any(sign in error.message for sign in _OUT_OF_STEP):
         return True
     broken = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError)
     return broken and _RELAYED in error.message

@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.clusters.spec import Task
 from psclient.rpc import tensors
-from psclient.rpc.channel import Link, Operand
+from psclient.rpc.channel import EagerChannel, Operand
 
 _SMALL_ELEMENTS = 1 << 14
 
@@ -23,13 +23,13 @@ def _stays_put(tensor: tf.Tensor) -> bool:
     return not small and tensors.task_of(tensor.device) != tensors.CLIENT
 
 
-class Operands:
+class OperandCache:
     """Remembers the operand of each tensor that was costly to find, while that tensor lives."""
 
-    def __init__(self, links: Mapping[Task, Link]) -> None:
-        self._links = links
+    def __init__(self, channels: Mapping[Task, EagerChannel]) -> None:
+        self._channels = channels
         self._known: dict[int, Operand] = {}
-        self._unwanted: list[tuple[Link, RemoteTensorHandle]] = []
+        self._unwanted: list[tuple[EagerChannel, RemoteTensorHandle]] = []
         self._lock = threading.Lock()
 
     def of(self, tensor: tf.Tensor) -> Operand:
@@ -54,17 +54,19 @@ class Operands:
         """Frees what the servers hold for tensors that have died."""
         with self._lock:
             unwanted = [self._unwanted.pop() for _ in range(len(self._unwanted))]
-        for link, handle in unwanted:
-            link.release(handle)
+        for channel, handle in unwanted:
+            channel.release(handle)
 
     def _refer_to(self, tensor: tf.Tensor) -> RemoteTensorHandle:
         """TensorFlow hides its id for a tensor, so we pass it through a staging area to ours."""
-        link = self._links[tensors.task_of(tensor.device)]
+        channel = self._channels[tensors.task_of(tensor.device)]
         area = {"dtypes": [tensor.dtype], "shared_name": f"psclient-{tensor.dtype.name}"}
         slot = [tf.constant(secrets.randbits(63), tf.int64), tf.constant([0])]
-        with tf.device(link.device):
+        with tf.device(channel.device):
             tf.raw_ops.MapStage(key=slot[0], indices=slot[1], values=[tensor], **area)
-        handle = link.hold("MapUnstage", [*map(tensors.encode, slot)], tensor.dtype, None, **area)
+        handle = channel.run_and_keep(
+            "MapUnstage", [*map(tensors.encode, slot)], tensor.dtype, None, **area
+        )
         # A finalizer can run in any thread, under any lock, so it only leaves a note.
-        weakref.finalize(tensor, self._unwanted.append, (link, handle)).atexit = False
+        weakref.finalize(tensor, self._unwanted.append, (channel, handle)).atexit = False
         return handle

@@ -12,7 +12,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from psclient.clusters.spec import Task
 from psclient.rpc import protobuf
-from psclient.tfcompat import _private
+from psclient.tfcompat.eager import array_view, tensor_type
 
 CLIENT = Task("chief", 0)
 # These stand for objects in one process, so their bytes cannot simply be copied about.
@@ -38,8 +38,8 @@ def task_of(device: str) -> Task:
 
 
 def encode(tensor: tf.Tensor) -> bytes:
-    dtype, shape = _private.tensor_type(tensor)
-    array = _private.array_view(tensor)
+    dtype, shape = tensor_type(tensor)
+    array = array_view(tensor)
     if dtype == _STRING:
         return encode_strings(array.ravel().tolist(), shape)
     return b"".join((_preamble(dtype, shape, array.nbytes), array.reshape(-1).view(np.uint8).data))
@@ -107,9 +107,9 @@ def _numpy_type(dtype: int) -> np.dtype:
 
 def size_of(tensor: tf.Tensor) -> int:
     """The bytes that it takes to send `tensor`."""
-    dtype, shape = _private.tensor_type(tensor)
+    dtype, shape = tensor_type(tensor)
     if dtype == _STRING:
-        return sum(map(len, _private.array_view(tensor).flat))
+        return sum(map(len, array_view(tensor).flat))
     return _dense_size(dtype, shape)
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from psclient.clusters.spec import Task
 from psclient.rpc import tensors
-from psclient.tfcompat import _private
+from psclient.tfcompat.context import connected_spec, own_executor
 
 KEEPALIVE = (
     "grpc.keepalive_time_ms=1000,grpc.keepalive_timeout_ms=3000,grpc.http2.ping_timeout_ms=3000,"
@@ -32,14 +32,14 @@ def keepalive() -> Iterator[None]:
     """Connect within this. TensorFlow reads the setting once, and child processes should not."""
     global _applied
     theirs = os.environ.get(_OPTIONS)
-    if _private.connected_spec() or has_keepalive():
+    if connected_spec() or has_keepalive():
         yield
         return
     os.environ[_OPTIONS] = ",".join(filter(None, [KEEPALIVE, theirs]))
     try:
         yield
     finally:
-        _applied = bool(_private.connected_spec())
+        _applied = bool(connected_spec())
         if theirs is None:
             del os.environ[_OPTIONS]
         else:
@@ -61,7 +61,7 @@ def touch(task: Task) -> bool:
     An answer also makes the server forgive our pings, which go on at one a minute in a long call.
     """
     try:
-        with _private.own_executor(), tf.device(tensors.device_of(task)):
+        with own_executor(), tf.device(tensors.device_of(task)):
             tf.raw_ops.NoOp()
     except tf.errors.OpError as error:
         return not isinstance(error, tf.errors.UnavailableError)

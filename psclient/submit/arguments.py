@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from psclient.tfcompat import _private
+from psclient.tfcompat.eager import EagerTensor, tensor_type
+from psclient.tfcompat.functions import (
+    cast_to_tensors,
+    default_arguments,
+    keyword_name,
+    pair_with_type,
+    parameters_of,
+    repeated_inputs,
+    spec_fits,
+)
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue
@@ -19,7 +28,7 @@ DEFERRED = (RemoteValue, PerWorkerValues)
 _LITERALS = frozenset({bool, bytes, float, int, str, type(None)})
 
 
-class Part(NamedTuple):
+class DeferredTensor(NamedTuple):
     """One of the tensors of a deferred argument."""
 
     source: RemoteValue | PerWorkerValues
@@ -33,8 +42,8 @@ class NoKey(Exception):
 def key_of(value: Any) -> Hashable:
     """Arguments with equal keys use the same trace."""
     kind: Any = type(value)
-    if kind is _private.EagerTensor:
-        return _private.tensor_type(value)
+    if kind is EagerTensor:
+        return tensor_type(value)
     if kind in _LITERALS:
         return kind, value
     if kind is tuple or kind is list:
@@ -63,18 +72,18 @@ def _spec_if_deferred(leaf: Any) -> Any:
     return per_worker.spec_of(leaf) if isinstance(leaf, PerWorkerValues) else leaf
 
 
-class Binder:
+class ArgumentBinder:
     """Flattens arguments in the order of one trace's inputs, checking each against its type."""
 
     def __init__(self, concrete: Any) -> None:
         self._name = concrete.graph.name
         self._signature = concrete.function_type
-        self._parameters = [(p.name, p.type_constraint) for p in _private.parameters(concrete)]
-        self._repeats = _private.repeated_inputs(concrete)
+        self._parameters = [(p.name, p.type_constraint) for p in parameters_of(concrete)]
+        self._repeats = repeated_inputs(concrete)
         self._widths: dict[Hashable, int] = {}
 
     def bind(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """Returns an eager tensor or a `Part` for each input. Raises `TypeError` for a misfit."""
+        """Returns an eager tensor or a `DeferredTensor` for each input, or raises `TypeError`."""
         if kwargs or len(args) != len(self._parameters):
             args = self._in_order(fn, args, kwargs)
         flat: list[Any] = []
@@ -93,12 +102,12 @@ class Binder:
         return flat
 
     def _in_order(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        keywords = {_private.keyword_name(name): value for name, value in kwargs.items()}
+        keywords = {keyword_name(name): value for name, value in kwargs.items()}
         try:
             given = self._signature.bind_partial(*args, **keywords).arguments
         except TypeError as error:
             raise TypeError(f"The arguments do not fit {self._name}: {error}.") from None
-        given = {**_private.default_arguments(fn), **given}
+        given = {**default_arguments(fn), **given}
         for name, constraint in self._parameters:
             # A Python value is part of the trace, and need not be given again.
             if name not in given and constraint.flatten():
@@ -107,14 +116,17 @@ class Binder:
 
     def _flatten(self, constraint: Any, value: Any, flat: list[Any]) -> None:
         if isinstance(value, DEFERRED):
-            flat += [Part(value, position) for position in range(self._width(constraint, value))]
+            flat += [
+                DeferredTensor(value, position)
+                for position in range(self._width(constraint, value))
+            ]
         elif type(constraint) is tf.TensorSpec:
             flat.append(self._as_tensor(constraint, value))
-        elif (branches := _private.branches(constraint, value)) is not None:
+        elif (branches := pair_with_type(constraint, value)) is not None:
             for branch in branches:
                 self._flatten(*branch, flat)
         else:
-            flat += _private.cast_to_tensors(constraint, value)
+            flat += cast_to_tensors(constraint, value)
 
     def _width(self, constraint: Any, value: Any) -> int:
         """How many tensors a deferred argument consists of, once it is known to fit."""
@@ -122,17 +134,17 @@ class Binder:
         width = self._widths.get(key)
         if width is None:
             spec = _spec_if_deferred(value)
-            if not _private.spec_fits(spec, constraint):
+            if not spec_fits(spec, constraint):
                 raise TypeError(f"it is {spec}.")
             width = remember(self._widths, key, len(constraint.flatten()))
         return width
 
     def _as_tensor(self, spec: tf.TensorSpec, value: Any) -> tf.Tensor:
-        if type(value) is not _private.EagerTensor:
+        if type(value) is not EagerTensor:
             # The copy lets the caller fill the same array again while this one is queued.
             value = value.copy() if isinstance(value, np.ndarray) else value
             value = tf.convert_to_tensor(value, spec.dtype)
-        key = id(spec), _private.tensor_type(value)
+        key = id(spec), tensor_type(value)
         if key not in self._widths:
             if not spec.is_compatible_with(value):
                 raise TypeError(f"it has shape {value.shape} and type {value.dtype.name}.")

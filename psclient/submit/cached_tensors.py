@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.core.cached_values import Blob
+from psclient.core.cached_values import CachedValue
 from psclient.core.closure import Closure, Phase
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.rpc import tensors
-from psclient.rpc.channel import Link
-from psclient.submit.arguments import Part
+from psclient.rpc.channel import EagerChannel
+from psclient.submit.arguments import DeferredTensor
 from psclient.values import per_worker, remote_value
 from psclient.values.outputs import GivenOutputs
 from psclient.values.remote_value import RemoteValue
@@ -26,26 +26,26 @@ _LARGE_BYTES = 1 << 16
 _COMPOSITES = tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices
 
 
-class TensorBlob(Blob):
+class CachedTensor(CachedValue):
     """One tensor of a `RemoteValue`. It does not keep that value alive."""
 
-    def __init__(self, part: Part, size: int) -> None:
+    def __init__(self, part: DeferredTensor, size: int) -> None:
         super().__init__(size)
         self._value = remote_value.weakly(part.source)
         self._position = part.position
 
     def tensor(self) -> tf.Tensor | None:
         value = self._value()
-        return None if value is None else _tensor_of(Part(value, self._position))
+        return None if value is None else _tensor_of(DeferredTensor(value, self._position))
 
 
-class Blobs:
+class CachedTensors:
     """The blob of each tensor that is worth keeping on workers, for as long as its value lives."""
 
     def __init__(self, queue: CoordinatedClosureQueue) -> None:
         self._queue = queue
         self._lock = threading.Lock()
-        self._known: weakref.WeakKeyDictionary[Closure, dict[int, TensorBlob]]
+        self._known: weakref.WeakKeyDictionary[Closure, dict[int, CachedTensor]]
         self._known = weakref.WeakKeyDictionary()
 
     def put(self, structure: Any, worker: int | None) -> RemoteValue:
@@ -56,11 +56,13 @@ class Blobs:
         value = RemoteValue(closure, GivenOutputs(structure))
         if worker is not None:
             specs = map(tf.TensorSpec.from_tensor, per_worker.flat_tensors(structure))
-            blobs = [self.of(Part(value, n), spec) for n, spec in enumerate(specs)]
-            self._queue.store([*filter(None, blobs)], worker)
+            cached_values = [
+                self.of(DeferredTensor(value, n), spec) for n, spec in enumerate(specs)
+            ]
+            self._queue.store([*filter(None, cached_values)], worker)
         return value
 
-    def of(self, part: Part, spec: tf.TensorSpec) -> TensorBlob | None:
+    def of(self, part: DeferredTensor, spec: tf.TensorSpec) -> CachedTensor | None:
         """`None` unless the tensor was put, or is known to be large."""
         source, size = remote_value.closure_of(part.source), tensors.size_by(spec)
         was_put = source.number < 0
@@ -71,13 +73,13 @@ class Blobs:
         with self._lock:
             known = self._known.setdefault(source, {})
             if (key := remote_value.offset_of(part.source) + part.position) not in known:
-                known[key] = TensorBlob(part, size)
+                known[key] = CachedTensor(part, size)
                 # A finalizer can run under any lock, so it only leaves a note.
                 weakref.finalize(source, self._queue.dropped.append, known[key]).atexit = False
             return known[key]
 
 
-def size_of_result(part: Part) -> int:
+def size_of_result(part: DeferredTensor) -> int:
     """Its closure must have finished."""
     return len(
         remote_value.closure_of(part.source).result[
@@ -86,26 +88,28 @@ def size_of_result(part: Part) -> int:
     )
 
 
-def _tensor_of(part: Part) -> tf.Tensor:
+def _tensor_of(part: DeferredTensor) -> tf.Tensor:
     return per_worker.flat_tensors(remote_value.tensors_of(part.source))[part.position]
 
 
-class Shelf:
+class WorkerCache:
     """The copies on one worker. Only that worker's thread uses it."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self.handles: dict[Blob, RemoteTensorHandle] = {}
+    def __init__(self, channel: EagerChannel) -> None:
+        self._channel = channel
+        self.handles: dict[CachedValue, RemoteTensorHandle] = {}
 
-    def keep_only(self, wanted: Collection[Blob]) -> None:
-        for blob in self.handles.keys() - wanted:
-            self._link.release(self.handles.pop(blob))
+    def keep_only(self, wanted: Collection[CachedValue]) -> None:
+        for cached in self.handles.keys() - wanted:
+            self._channel.release(self.handles.pop(cached))
 
-    def stock(self, blobs: Collection[Any]) -> None:
-        for blob in blobs:
-            if blob not in self.handles and (tensor := blob.tensor()) is not None:
+    def stock(self, cached_values: Collection[Any]) -> None:
+        for cached in cached_values:
+            if cached not in self.handles and (tensor := cached.tensor()) is not None:
                 operands, dtype = [tensors.encode(tensor)], tensor.dtype
-                self.handles[blob] = self._link.hold("Identity", operands, dtype, T=dtype)
+                self.handles[cached] = self._channel.run_and_keep(
+                    "Identity", operands, dtype, T=dtype
+                )
 
 
 def _snapshot(leaf: Any) -> Any:

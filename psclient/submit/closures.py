@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient import units
-from psclient.core.cached_values import Blob
-from psclient.core.closure import Closure, Meter
-from psclient.core.placement import Amounts, Placement
+from psclient.core.cached_values import CachedValue
+from psclient.core.closure import Closure, FunctionStats
+from psclient.core.placement import Placement, ResourceAmounts
 from psclient.rpc import tensors
-from psclient.submit.arguments import Part
-from psclient.submit.cached_tensors import Blobs, size_of_result
-from psclient.submit.tracing import Trace, Tracer
-from psclient.tfcompat import _private
+from psclient.submit.arguments import DeferredTensor
+from psclient.submit.cached_tensors import CachedTensors, size_of_result
+from psclient.submit.tracing import TracedFunction, Tracer
+from psclient.tfcompat.eager import tensor_type
+from psclient.tfcompat.functions import ConcreteFunction, Function
 from psclient.values.outputs import Outputs
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue, check_priority, closure_of
 
-_TRACEABLE = (_private.Function, _private.ConcreteFunction)
+_TRACEABLE = (Function, ConcreteFunction)
 _OPAQUE = {dtype.as_datatype_enum for dtype in tensors.OPAQUE}
 _PLAIN_OUTPUTS = Outputs()
 
@@ -31,16 +32,16 @@ class TracedWork(NamedTuple):
     """A call of a concrete function.
 
     Attributes:
-        inputs: An eager tensor or a `Part` for each input that it has not captured.
+        inputs: An eager tensor or a `DeferredTensor` for each input that it has not captured.
         own: The positions in `inputs` that may differ among the members of a fused call.
         held: The inputs that a worker keeps a copy of, by position.
     """
 
     concrete: Any
-    trace: Trace
+    trace: TracedFunction
     inputs: list[Any]
     own: tuple[int, ...]
-    held: Mapping[int, Blob] = {}
+    held: Mapping[int, CachedValue] = {}
 
 
 class PlainWork(NamedTuple):
@@ -72,8 +73,8 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[
 class ClosureMaker:
     """Traces, checks and flattens at the call of `schedule`, so that mistakes raise there."""
 
-    def __init__(self, tracer: Tracer, blobs: Blobs, *, fuse: bool) -> None:
-        self._blobs = blobs
+    def __init__(self, tracer: Tracer, cached_values: CachedTensors, *, fuse: bool) -> None:
+        self._cached_tensors = cached_values
         self._tracer = tracer
         self._fuse = fuse
         self._warned = False
@@ -90,8 +91,8 @@ class ClosureMaker:
         shared: list[tuple[int, object]] = []
         own, held, sources, unsized, size = [], {}, [], [], 0
         for position, tensor in enumerate(inputs):
-            if type(tensor) is not Part:
-                if _private.tensor_type(tensor)[0] in _OPAQUE:
+            if type(tensor) is not DeferredTensor:
+                if tensor_type(tensor)[0] in _OPAQUE:
                     shared.append((position, id(tensor)))
                     continue
                 size += tensors.size_of(tensor)
@@ -104,19 +105,19 @@ class ClosureMaker:
                 if spec.dtype in tensors.OPAQUE:
                     shared.append((position, tensor))
                     continue
-                if blob := self._blobs.of(tensor, spec):
-                    held[position] = blob
-                    shared.append((position, blob))
+                if cached := self._cached_tensors.of(tensor, spec):
+                    held[position] = cached
+                    shared.append((position, cached))
                     continue
                 if (known := tensors.size_by(spec)) is None:
                     unsized.append(tensor)
                 size += known or 0
             own.append(position)
-        kin = (trace, *shared) if self._fuse and trace.fusible else None
+        fusion_key = (trace, *shared) if self._fuse and trace.fusible else None
         work = TracedWork(concrete, trace, inputs, tuple(own), held)
-        closure = Closure(work, (), trace.meter, kin, size)
+        closure = Closure(work, (), trace.stats, fusion_key, size)
         if sources:
-            closure.inputs, closure.blobs = _distinct(sources), _distinct(held.values())
+            closure.inputs, closure.cached_values = _distinct(sources), _distinct(held.values())
         if unsized:
             closure.late_size = lambda: sum(map(size_of_result, unsized))
         return closure, trace.outputs
@@ -135,7 +136,7 @@ class ClosureMaker:
         return Closure(
             PlainWork(fn, tuple(args), dict(kwargs)),
             _distinct(sources),
-            Meter(name=str(getattr(fn, "__name__", type(fn).__name__))),
+            FunctionStats(name=str(getattr(fn, "__name__", type(fn).__name__))),
         )
 
 
@@ -156,5 +157,5 @@ def direct(
         closure.placement = Placement(
             None if worker is None else units.check_count("worker", worker, least=0),
             None if prefer is None else units.check_count("prefer", prefer, least=0),
-            Amounts.of(units.parse_resources(resources)),
+            ResourceAmounts.of(units.parse_resources(resources)),
         )

@@ -161,6 +161,6 @@ def warm_up(client, fn, args=()):
     for count in range(1, 500):
         value = client.schedule(fn, args)
         value.fetch(LIMIT)
-        if closure_of(value).meter.seconds < 0.02:
+        if closure_of(value).stats.seconds < 0.02:
             return count
     raise AssertionError("it never ran quickly")

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.rpc import tensors
-from psclient.tfcompat import _private
+from psclient.tfcompat.functions import outputs_of, specs_of
 
 _serials = itertools.count()
 
@@ -37,7 +37,7 @@ class GivenOutputs(Outputs):
 
     def __init__(self, structure: Any) -> None:
         super().__init__()
-        self.spec = tf.nest.map_structure(_unnamed, _private.specs_of(structure))
+        self.spec = tf.nest.map_structure(_unnamed, specs_of(structure))
 
 
 class TracedOutputs(Outputs):
@@ -47,9 +47,9 @@ class TracedOutputs(Outputs):
 
     def __init__(self, concrete: Any) -> None:
         super().__init__()
-        self.spec = tf.nest.map_structure(_unnamed, _private.specs_of(concrete.structured_outputs))
+        self.spec = tf.nest.map_structure(_unnamed, specs_of(concrete.structured_outputs))
         self._type = concrete.function_type.output
-        self.dtypes = [tensor.dtype for tensor in _private.outputs_of(concrete)]
+        self.dtypes = [tensor.dtype for tensor in outputs_of(concrete)]
         leaves = tf.nest.flatten(self.spec)
         self._dense = all(
             isinstance(leaf, tf.TensorSpec) and leaf.dtype not in tensors.OPAQUE for leaf in leaves

@@ -17,29 +17,32 @@ from psclient.clusters.spec import Task
 from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure, Outcome
 from psclient.rpc import tensors
-from psclient.tfcompat import _private
+from psclient.tfcompat.coordinator import PerWorkerHooks, ReplicaHooks, dispatch_target
+from psclient.tfcompat.functions import cast_to_tensors
 
 _serials = itertools.count()
 
 
-class PerWorkerValues(_private.PerWorkerHooks):
+class PerWorkerValues(PerWorkerHooks):
     """One value on each worker. A scheduled function that is passed this gets its own worker's.
 
     The values are built in the background, and freed when this object is dropped.
     """
 
-    def __init__(self, resources: Resources, build: Callable[[], Any], spec: Any = None) -> None:
-        self._resources = resources
+    def __init__(
+        self, registry: PerWorkerRegistry, build: Callable[[], Any], spec: Any = None
+    ) -> None:
+        self._registry = registry
         self._build = build
         self._spec = spec
         self._serial = next(_serials)
         self._losses: Counter[int] = Counter()  # how often each worker was lost in building it
-        resources.add(self)
+        registry.add(self)
 
     @property
     def replicas(self) -> Replicas:
         """Each worker's value, by worker index, as an object with `fetch()` and `get()`."""
-        return Replicas(self, self._resources)
+        return Replicas(self, self._registry)
 
 
 def kind_of(resource: PerWorkerValues) -> int:
@@ -64,10 +67,10 @@ def _leaf_spec(leaf: Any) -> tf.TypeSpec | None:
         ) from None
 
 
-class Replica(_private.ReplicaHooks):
+class Replica(ReplicaHooks):
     """One worker's copy of a resource."""
 
-    def __init__(self, store: Store, resource: PerWorkerValues) -> None:
+    def __init__(self, store: ReplicaStore, resource: PerWorkerValues) -> None:
         self.outcome = Outcome()
         self._store = store
         self._resource: Callable[[], PerWorkerValues | None] = weakref.ref(resource)
@@ -75,7 +78,7 @@ class Replica(_private.ReplicaHooks):
 
     def value(self) -> Any:
         """The value itself, which lives on the worker. Raises `InputError` if its build failed."""
-        if _private.dispatch_target() is self._store:
+        if dispatch_target() is self._store:
             self.build()  # one resource may need another while it is being built itself
         self.outcome.wait()
         if self.outcome.failure:
@@ -100,7 +103,7 @@ class Replica(_private.ReplicaHooks):
             return
         store, losses = self._store, resource._losses
         try:
-            if losses[store.worker_index] >= resource._resources.max_attempts:
+            if losses[store.worker_index] >= resource._registry.max_attempts:
                 raise WorkerLostError(
                     f"{store.device} was lost {losses[store.worker_index]} times while it built "
                     "this dataset or resource. Does that run it out of memory?"
@@ -129,11 +132,11 @@ def flat_tensors(structure: Any) -> list[tf.Tensor]:
         tensor
         for leaf in tf.nest.flatten(structure)
         if leaf is not None
-        for tensor in _private.cast_to_tensors(tf.type_spec_from_value(leaf), leaf)
+        for tensor in cast_to_tensors(tf.type_spec_from_value(leaf), leaf)
     ]
 
 
-class Store:
+class ReplicaStore:
     """The replicas on one worker. That worker's thread builds them, between calls.
 
     Args:
@@ -143,7 +146,7 @@ class Store:
 
     def __init__(
         self,
-        resources: Resources,
+        registry: PerWorkerRegistry,
         task: Task,
         wake: Callable[[], object],
         suspect: Callable[[BaseException], object],
@@ -151,7 +154,7 @@ class Store:
         self.suspect = suspect
         self.worker_index = task.index
         self.device = f"/job:{task.job}/replica:0/task:{task.index}"
-        self._resources = resources
+        self._registry = registry
         self._wake = wake
         self._replicas: weakref.WeakKeyDictionary[PerWorkerValues, Replica]
         self._replicas = weakref.WeakKeyDictionary()
@@ -179,13 +182,13 @@ class Store:
     def build_missing(self) -> None:
         while not self._complete and not self.closed:
             self._complete = True
-            for resource in self._resources.all():
+            for resource in self._registry.all():
                 self.replica(resource).build()
 
     def close(self, reason: BaseException) -> None:
         """Builds nothing more. Whoever waits for a replica gets `reason`."""
         self.closed = Failure.of(reason)
-        for resource in self._resources.all():
+        for resource in self._registry.all():
             self.replica(resource)
 
     def clear(self) -> None:
@@ -193,7 +196,7 @@ class Store:
         self._replicas.clear()
 
 
-class Resources:
+class PerWorkerRegistry:
     """The recipes of all live resources, and the store of each live worker.
 
     Args:
@@ -206,7 +209,7 @@ class Resources:
         self.check = check
         self._lock = threading.Lock()
         self._recipes: list[weakref.ref[PerWorkerValues]] = []  # in order: one may use an earlier
-        self.stores: dict[int, Store] = {}
+        self.stores: dict[int, ReplicaStore] = {}
 
     def add(self, resource: PerWorkerValues) -> None:
         with self._lock:
@@ -221,13 +224,13 @@ class Resources:
 class Replicas:
     """A resource's replicas on the workers that are live now."""
 
-    def __init__(self, resource: PerWorkerValues, resources: Resources) -> None:
+    def __init__(self, resource: PerWorkerValues, registry: PerWorkerRegistry) -> None:
         self._resource = resource
-        self._stores = resources.stores
-        self._check = resources.check
+        self._stores = registry.stores
+        self._check = registry.check
 
     def __getitem__(self, worker: int) -> Replica:
-        store = _private.dispatch_target()
+        store = dispatch_target()
         if store is None or store.worker_index != worker:
             store = self._stores[worker]
         return store.replica(self._resource).keeping(self._resource)
@@ -251,7 +254,7 @@ class Replicas:
 
 def localize(structure: Any) -> Any:
     """On a worker's thread: replaces each `PerWorkerValues` by that worker's value."""
-    store = _private.dispatch_target()
+    store = dispatch_target()
     return tf.nest.map_structure(
         lambda leaf: store.replica(leaf).value() if isinstance(leaf, PerWorkerValues) else leaf,
         structure,

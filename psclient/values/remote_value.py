@@ -14,13 +14,13 @@ from typing import Any
 import tensorflow as tf
 
 from psclient import units
-from psclient.core.callbacks import Callbacks, run_isolated
+from psclient.core.callbacks import CallbackRunner, run_isolated
 from psclient.core.closure import Closure
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import InputError
 from psclient.values.outputs import Outputs
 
-CALLBACKS = Callbacks()
+CALLBACK_RUNNER = CallbackRunner()
 
 
 class RemoteValue(tf.distribute.coordinator.RemoteValue):
@@ -103,7 +103,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         if self.done():
             run_isolated(callback)
         else:
-            self._closure.listen(functools.partial(CALLBACKS.submit, callback))
+            self._closure.listen(functools.partial(CALLBACK_RUNNER.submit, callback))
 
     @property
     def worker(self) -> int | None:

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psclient.tfcompat import _private
+from psclient.tfcompat.variables import ShardedHooks
 
 
-class Partitioned(_private.ShardedHooks):
+class PartitionedVariable(ShardedHooks):
     """A variable whose rows are in `variables`, in order."""
 
     @property
@@ -27,7 +27,7 @@ class Partitioned(_private.ShardedHooks):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
-    def assign(self, value: Any, *args: Any, **kwargs: Any) -> Partitioned:
+    def assign(self, value: Any, *args: Any, **kwargs: Any) -> PartitionedVariable:
         """Gives each part its own `v.assign(v + x)`, which the rewrite can make atomic."""
         summed = tf.is_symbolic_tensor(value) and value.op.type in ("AddV2", "Sub", "BiasAdd")
         olds = self._pieces_of(value.op.inputs[0]) if summed else None
@@ -67,7 +67,7 @@ class Partitioned(_private.ShardedHooks):
             value = functools.partial(rows, start, part.shape[0])
             own = {"colocate_with": part, "shape": part.shape, "initial_value": value}
             parts.append(create(**{**options, **own}))
-        return Partitioned(parts)
+        return PartitionedVariable(parts)
 
     def _pieces_of(self, whole: tf.Tensor) -> Sequence[tf.Tensor] | None:
         """The tensors that `whole` was concatenated from, if they are shaped like the parts."""

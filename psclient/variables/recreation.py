@@ -14,12 +14,20 @@ import tensorflow as tf
 
 from psclient.clusters.spec import Task
 from psclient.rpc import tensors
-from psclient.tfcompat import _private
+from psclient.tfcompat.eager import EagerTensor
+from psclient.tfcompat.variables import (
+    ANONYMOUS_NAME,
+    copy_handle_data,
+    create_resource,
+    initialize_resource,
+    parts_of,
+    resource_holders,
+)
 
 _SMALL_ELEMENTS = 1 << 14
 
 
-class Keepsakes:
+class UnsavedValueBackup:
     """The client's copies of the small things on the ps tasks that a checkpoint leaves out.
 
     Libraries make such things unasked, as Keras does its step counters and a table its default
@@ -47,10 +55,10 @@ class Keepsakes:
 
     def _search(self) -> list[weakref.ref[Any]]:
         everything = tf.train.TrackableView(self._root).descendants()
-        parts = [part for thing in everything for part in _private.partitions(thing) or [thing]]
+        parts = [part for thing in everything for part in parts_of(thing) or [thing]]
         seen = {id(part.handle) for part in parts if hasattr(type(part), "handle")}
         candidates = []
-        for holder, handle in _private.resource_holders(self._strategy):
+        for holder, handle in resource_holders(self._strategy):
             if id(handle) not in seen and tensors.task_of(handle.device).job == "ps":
                 seen.add(id(handle))
                 candidates += [holder] if isinstance(holder, tf.Variable) else _constants(holder)
@@ -64,8 +72,10 @@ class Keepsakes:
 
 
 @contextlib.contextmanager
-def revived(
-    strategy: tf.distribute.Strategy, tasks: Collection[Task], keepsakes: Sequence[Keepsakes]
+def recreate_handles(
+    strategy: tf.distribute.Strategy,
+    tasks: Collection[Task],
+    keepsakes: Sequence[UnsavedValueBackup],
 ) -> Iterator[None]:
     """Restore a checkpoint within this. What is in neither it nor `keepsakes` becomes zeros."""
 
@@ -101,7 +111,7 @@ def _is_small(shape: tf.TensorShape) -> bool:
 
 
 def _constants(holder: Any) -> list[tf.Tensor]:
-    found = [part for part in vars(holder).values() if isinstance(part, _private.EagerTensor)]
+    found = [part for part in vars(holder).values() if isinstance(part, EagerTensor)]
     return [tensor for tensor in found if tensor.dtype not in tensors.OPAQUE]
 
 
@@ -113,19 +123,19 @@ def _renew_handles(
     """Returns the variables concerned, which have no value yet."""
     gc.collect()
     old_handles, renewals, variables, others = [], {}, [], []
-    for holder, old in _private.resource_holders(strategy):
+    for holder, old in resource_holders(strategy):
         if id(old) in renewals or tensors.task_of(old.device) not in tasks:
             continue
         with tf.device(old.device):
             if isinstance(holder, tf.Variable):
                 new = tf.raw_ops.VarHandleOp(
-                    dtype=holder.dtype, shape=holder.shape, shared_name=_private.ANONYMOUS
+                    dtype=holder.dtype, shape=holder.shape, shared_name=ANONYMOUS_NAME
                 )
                 variables.append(holder)
             else:
-                new = _private.create_resource(holder)
+                new = create_resource(holder)
                 others.append(holder)
-        _private.copy_handle_data(old, new)
+        copy_handle_data(old, new)
         old_handles.append(old)
         renewals[id(old)] = new
     for constant in itertools.chain(*map(_constants, others)):
@@ -137,7 +147,7 @@ def _renew_handles(
         if referrer is not old_handles:
             _swap(referrer, renewals)
     for holder in others:
-        _private.initialize_resource(holder)
+        initialize_resource(holder)
     return variables
 
 

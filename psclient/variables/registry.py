@@ -9,24 +9,24 @@ import tensorflow as tf
 
 from psclient.clusters.spec import Task
 from psclient.rpc import tensors
-from psclient.tfcompat import _private
+from psclient.tfcompat.variables import parts_of, resource_holders, unwrap_variable
 
 
-class Census:
+class VariableRegistry:
     """Forgets a variable when the program does."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[Task, int]] = {}  # by the id of a variable
 
     def add(self, variable: Any) -> None:
-        for part in _private.partitions(variable) or [variable]:
-            stored = _private.innermost(part)
+        for part in parts_of(variable) or [variable]:
+            stored = unwrap_variable(part)
             size = (stored.shape.num_elements() or 0) * stored.dtype.size
             self._entries[id(stored)] = tensors.task_of(stored.device), size
             weakref.finalize(stored, self._entries.pop, id(stored), None).atexit = False
 
     def add_existing(self, strategy: tf.distribute.Strategy) -> None:
-        for holder, _ in _private.resource_holders(strategy):
+        for holder, _ in resource_holders(strategy):
             if isinstance(holder, tf.Variable):
                 self.add(holder)
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Ticket = tuple[float, int, "Closure"]
 
 
-class Line:
+class ClosureHeap:
     """Higher priority first, then first in, first out. One that comes back takes its old place."""
 
     __slots__ = ("_heap", "count")

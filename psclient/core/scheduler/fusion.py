@@ -13,13 +13,13 @@ CALL_BYTES = 1 << 20
 
 def call_size(closure: Closure) -> int:
     """How many closures like this one fill a call."""
-    seconds, size = closure.meter.seconds, closure.size + closure.meter.result_bytes
-    if closure.kin is None or seconds is None or closure.timeout:
+    seconds, size = closure.stats.seconds, closure.size + closure.stats.result_bytes
+    if closure.fusion_key is None or seconds is None or closure.timeout:
         return 1
     return max(1, min(int(CALL_SECONDS / max(seconds, 1e-6)), CALL_BYTES // max(size, 1)))
 
 
-class Allowance:
+class FusionBudget:
     """Decides which closures may join the call that `first` begins.
 
     Args:
@@ -31,9 +31,9 @@ class Allowance:
     def __init__(self, first: Closure, share: int, quota: float) -> None:
         self._first = first
         self._places = 0 if first.attempts else min(share, call_size(first)) - 1
-        self._result_bytes = first.meter.result_bytes
+        self._result_bytes = first.stats.result_bytes
         self._bytes = CALL_BYTES - first.size - self._result_bytes
-        self._memory = quota - first.size - sum(blob.size for blob in first.blobs)
+        self._memory = quota - first.size - sum(cached.size for cached in first.cached_values)
 
     def admit(self, closure: Closure) -> bool:
         """Counts `closure` in, and returns whether the call could hold it."""
@@ -44,7 +44,7 @@ class Allowance:
         return (
             min(self._places, self._bytes, self._memory) >= 0
             and not (closure.attempts or closure.timeout)
-            and closure.kin == first.kin
+            and closure.fusion_key == first.fusion_key
             and closure.priority == first.priority
             and closure.placement == first.placement
         )

@@ -6,20 +6,20 @@ import itertools
 import threading
 from collections.abc import Iterable
 
-from psclient.core.placement import Amounts
+from psclient.core.placement import ResourceAmounts
 
 
-class Sleepers:
+class IdleWorkers:
     """Every method needs `lock` held. A sleeper counts as awake from the moment it is told."""
 
     def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
-        self._asleep: dict[threading.Condition, tuple[int | None, Amounts]] = {}
+        self._asleep: dict[threading.Condition, tuple[int | None, ResourceAmounts]] = {}
         # An index can have two threads for a moment: one that was lost, and its successor.
         self._by_worker: dict[int | None, dict[threading.Condition, None]] = {}
-        self.by_kind: dict[Amounts, dict[threading.Condition, None]] = {}
+        self.by_kind: dict[ResourceAmounts, dict[threading.Condition, None]] = {}
 
-    def sleep(self, worker: int | None, kind: Amounts, timeout: float | None) -> None:
+    def sleep(self, worker: int | None, kind: ResourceAmounts, timeout: float | None) -> None:
         bed = threading.Condition(self._lock)
         self._asleep[bed] = worker, kind
         self._by_worker.setdefault(worker, {})[bed] = None
@@ -32,7 +32,7 @@ class Sleepers:
     def wake(self, worker: int | None) -> None:
         self._wake(self._by_worker.get(worker, ()))
 
-    def wake_one_of(self, kind: Amounts) -> None:
+    def wake_one_of(self, kind: ResourceAmounts) -> None:
         self._wake(itertools.islice(self.by_kind[kind], 1))
 
     def wake_all(self) -> None:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from psclient.core.cached_values import Blob, Holdings, nearest
+from psclient.core.cached_values import CachedValue, WorkerCacheState, nearest
 from psclient.core.closure import Closure
-from psclient.core.placement import NOTHING, Amounts, Kinds, Roster
-from psclient.core.scheduler.closure_heap import Line
-from psclient.core.scheduler.fusion import Allowance
+from psclient.core.placement import NOTHING, Kinds, ResourceAmounts, Roster
+from psclient.core.scheduler.closure_heap import ClosureHeap
+from psclient.core.scheduler.fusion import FusionBudget
 
 PATIENCE_TICKS = 4
 """After a worker has been behind for so many ticks, others may take what merely prefers it."""
 
 
-class Backlog:
+class ReadyQueues:
     """Each closure stands in one line, so no operation looks at all closures or all workers.
 
     A worker has a line for the closures that are *pinned* to it, and one for those whose *home* it
@@ -28,7 +28,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self.roster = Roster()
-        self.workers: dict[int, Holdings] = {}
+        self.workers: dict[int, WorkerCacheState] = {}
         self.called: set[int] = set()
         self.clear()
 
@@ -36,33 +36,33 @@ class Backlog:
         return self._count
 
     def clear(self) -> None:
-        self._shared: dict[Kinds, Line] = {}
-        self._pinned: dict[int | None, Line] = {}
-        self._at_home: dict[int | None, Line] = {}  # none is empty
+        self._shared: dict[Kinds, ClosureHeap] = {}
+        self._pinned: dict[int | None, ClosureHeap] = {}
+        self._at_home: dict[int | None, ClosureHeap] = {}  # none is empty
         self._ticks: dict[int | None, int] = {}  # for how long each of those has existed
-        self._overdue: dict[int | None, Line] = {}  # the most urgent first
+        self._overdue: dict[int | None, ClosureHeap] = {}  # the most urgent first
         self._count = 0
 
-    def kind_of(self, worker: int | None) -> Amounts:
+    def kind_of(self, worker: int | None) -> ResourceAmounts:
         return NOTHING if worker is None else self.roster.members.get(worker, NOTHING)
 
     # Workers.
 
     def attach(self, worker: int) -> None:
-        self.workers.setdefault(worker, Holdings(worker))
+        self.workers.setdefault(worker, WorkerCacheState(worker))
 
     def detach(self, worker: int) -> list[Closure]:
         """Forgets what the worker holds. Returns the closures that need another home."""
         if holdings := self.workers.pop(worker, None):
-            holdings.drop(list(holdings.blobs))
+            holdings.drop(list(holdings.cached_values))
         return list(self._at_home.get(worker, ()))
 
     def waiting_for(self, worker: int) -> list[Closure]:
         return [*self._pinned.get(worker, ()), *self._at_home.get(worker, ())]
 
-    def store(self, blobs: Collection[Blob], worker: int) -> None:
+    def store(self, cached_values: Collection[CachedValue], worker: int) -> None:
         if worker in self.workers:
-            self.workers[worker].take_in(blobs, self.kind_of(worker).quota)
+            self.workers[worker].take_in(cached_values, self.kind_of(worker).quota)
 
     def tick(self) -> None:
         for worker, line in self._at_home.items():
@@ -101,7 +101,7 @@ class Backlog:
     def has_work_for(self, worker: int | None) -> bool:
         return any(self._own_lines(worker)) or self.is_open_to(self.kind_of(worker))
 
-    def is_open_to(self, kind: Amounts) -> bool:
+    def is_open_to(self, kind: ResourceAmounts) -> bool:
         """Whether there is a closure that any worker of this kind may take."""
         return any(self._shared_lines(kind)) or any(self._overdue_lines(kind))
 
@@ -112,8 +112,8 @@ class Backlog:
         overdue = next(self._overdue_lines(kind), None)
         if overdue and all(overdue.first()[0] < line.first()[0] for line in lines):
             lines = [overdue]  # it has nothing else to do, or nothing as urgent
-        first = min(map(Line.first, lines))[2]
-        call, allowance = [first], Allowance(first, share, kind.quota)
+        first = min(map(ClosureHeap.first, lines))[2]
+        call, allowance = [first], FusionBudget(first, share, kind.quota)
         self.remove(first)
         while tickets := [line.first() for line in lines if line.count]:
             if not allowance.admit(closure := min(tickets)[2]):
@@ -122,9 +122,9 @@ class Backlog:
             call.append(closure)
         if worker is not None:
             holdings = self.workers[worker]
-            shared = sum(blob.size for blob in first.blobs)
+            shared = sum(cached.size for cached in first.cached_values)
             holdings.reserved = max(first.memory - shared, sum(each.size for each in call))
-            holdings.take_in(first.blobs, kind.quota)
+            holdings.take_in(first.cached_values, kind.quota)
         return call
 
     def _home_for(self, closure: Closure, kinds: Kinds) -> int | None:
@@ -137,20 +137,22 @@ class Backlog:
         prefer = closure.placement.prefer
         if prefer is not None and suits(prefer):
             return prefer
-        for equals in nearest(closure.blobs, len(self.workers)) if closure.blobs else ():
+        for equals in (
+            nearest(closure.cached_values, len(self.workers)) if closure.cached_values else ()
+        ):
             if candidates := [*filter(suits, equals)]:
                 return min(candidates, key=load)
         return None
 
-    def _own_lines(self, worker: int | None) -> list[Line]:
+    def _own_lines(self, worker: int | None) -> list[ClosureHeap]:
         lines = self._pinned.get(worker), self._at_home.get(worker)
         return [line for line in lines if line and line.count]
 
-    def _shared_lines(self, kind: Amounts) -> list[Line]:
+    def _shared_lines(self, kind: ResourceAmounts) -> list[ClosureHeap]:
         shared = self._shared.items()
         return [line for kinds, line in shared if line.count and (not kinds or kind in kinds)]
 
-    def _overdue_lines(self, kind: Amounts) -> Iterator[Line]:
+    def _overdue_lines(self, kind: ResourceAmounts) -> Iterator[ClosureHeap]:
         for line in self._overdue.values():
             first = line.first()[2]
             if not kind.lacks(first.placement.needs, first.memory):
@@ -163,9 +165,9 @@ class Backlog:
         assert all(line.count and home in self.workers for home, line in self._at_home.items())
         assert self._overdue.keys() <= self._ticks.keys() <= self._at_home.keys()
         for worker, holdings in self.workers.items():
-            assert holdings.held == sum(blob.size for blob in holdings.blobs)
-            assert all(worker in blob.holders for blob in holdings.blobs)
+            assert holdings.held == sum(cached.size for cached in holdings.cached_values)
+            assert all(worker in cached.holders for cached in holdings.cached_values)
 
 
-def _line_in(lines: dict, key: object) -> Line:
-    return lines.get(key) or lines.setdefault(key, Line())
+def _line_in(lines: dict, key: object) -> ClosureHeap:
+    return lines.get(key) or lines.setdefault(key, ClosureHeap())

@@ -10,12 +10,12 @@ from typing import Any
 from psclient.core.closure import Closure, Phase
 from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure
-from psclient.core.placement import Amounts
-from psclient.core.scheduler.ready_queues import Backlog
+from psclient.core.placement import ResourceAmounts
+from psclient.core.scheduler.ready_queues import ReadyQueues
 
 
 @dataclass(eq=False)
-class Join:
+class JoinWait:
     """One caller's wait for the closures that were scheduled before it began."""
 
     horizon: int
@@ -24,13 +24,13 @@ class Join:
 
 
 @dataclass(eq=False)
-class Hold:
+class DispatchLimit:
     """Lets closures be dispatched only until `limit` of them, in all, have finished."""
 
     limit: int
 
 
-class Schedule:
+class SchedulerState:
     """Moves closures from phase to phase. `CoordinatedClosureQueue` adds the lock and the waiting.
 
     Args:
@@ -50,10 +50,10 @@ class Schedule:
         self._interrupt = interrupt
         self._numbers = itertools.count()
         self.unsettled: dict[Closure, None] = {}  # an ordered set
-        self.backlog = Backlog()
+        self.backlog = ReadyQueues()
         self.inflight: set[Closure] = set()
-        self.joins: list[Join] = []
-        self.holds: list[Hold] = []
+        self.joins: list[JoinWait] = []
+        self.holds: list[DispatchLimit] = []
         self.finished = 0  # steps
         self.endings = {"finished": 0, "failed": 0, "cancelled": 0}  # closures
         self.error: Failure | None = None  # the first error, until somebody has raised it
@@ -91,7 +91,7 @@ class Schedule:
     def detach(self, worker: int) -> None:
         self._place_again(self.backlog.detach(worker))
 
-    def declare(self, worker: int, has: Amounts) -> None:
+    def declare(self, worker: int, has: ResourceAmounts) -> None:
         if self.backlog.roster.members.get(worker) != has:
             self._after_change(worker, self.backlog.roster.declare(worker, has))
             self.backlog.store((), worker)
@@ -131,8 +131,8 @@ class Schedule:
         if not started:
             closure.attempts -= 1
             closure.worker = None
-        if closure.doom:
-            self._settle(closure, failure=closure.doom)
+        if closure.pending_failure:
+            self._settle(closure, failure=closure.pending_failure)
         else:
             self._enqueue(closure)
 
@@ -140,7 +140,7 @@ class Schedule:
         """Requeues a call whose worker was lost. Only a closure that ran alone can be to blame."""
         for closure in call:
             closure.losses += 1
-            if len(call) == 1 and closure.losses >= max_attempts and not closure.doom:
+            if len(call) == 1 and closure.losses >= max_attempts and not closure.pending_failure:
                 message = f"This closure lost {closure.losses} workers. The last time, {how}."
                 self.fail(closure, WorkerLostError(message))
             else:
@@ -171,14 +171,14 @@ class Schedule:
 
     def condemn(self, closure: Closure) -> None:
         """Settles a doomed closure now, whatever its call goes on to do. It stays inflight."""
-        assert closure.doom
-        closure.settle(failure=closure.doom)
-        heirs, closure.dependants = closure.dependants or [], None
-        self._bequeath(closure.doom, heirs)
+        assert closure.pending_failure
+        closure.settle(failure=closure.pending_failure)
+        dependants, closure.dependants = closure.dependants or [], None
+        self._fail_dependants(closure.pending_failure, dependants)
 
     def expire(self, closure: Closure, error: BaseException) -> None:
         """Fails a running closure now, and has its call stopped."""
-        closure.doom = failure = Failure.of(error)
+        closure.pending_failure = failure = Failure.of(error)
         self.condemn(closure)
         self._interrupt(closure.worker)
         self._report(closure, failure)
@@ -192,14 +192,14 @@ class Schedule:
         try:
             for closure in closures:
                 if closure in self.inflight:
-                    closure.doom = closure.doom or cancellation
+                    closure.pending_failure = closure.pending_failure or cancellation
                 elif closure in self.unsettled:
                     self._settle(closure, failure=cancellation)
         except KeyboardInterrupt:  # which may have stopped the loop anywhere
-            self.mend()
+            self.rebuild_queues()
             raise
 
-    def mend(self) -> None:
+    def rebuild_queues(self) -> None:
         """Puts every queued closure in its line afresh, and passes on failures that got stuck."""
         queued = [closure for closure in self.unsettled if closure.phase is Phase.QUEUED]
         self.backlog.clear()
@@ -216,8 +216,8 @@ class Schedule:
         for closure in list(self.inflight):
             self.put_back(closure, started=True)
 
-    def begin_join(self) -> Join:
-        join = Join(next(self._numbers), len(self.unsettled), self._fallout)
+    def begin_join(self) -> JoinWait:
+        join = JoinWait(next(self._numbers), len(self.unsettled), self._fallout)
         self.joins.append(join)
         return join
 
@@ -256,13 +256,13 @@ class Schedule:
 
     def _after_change(self, worker: int, of_kinds: bool) -> None:
         if of_kinds:
-            self.mend()
+            self.rebuild_queues()
         else:
             self._place_again(sorted(self.backlog.waiting_for(worker), key=lambda c: c.number))
 
     def _reject(self, closure: Closure, failure: Failure) -> None:
         self._settle(closure, failure=failure)
-        if not closure.doom and not failure.cancelled:
+        if not closure.pending_failure and not failure.cancelled:
             self._report(closure, failure)
 
     def _report(self, closure: Closure, failure: Failure) -> None:
@@ -287,14 +287,14 @@ class Schedule:
                 if not dependant.missing and dependant.phase is Phase.WAITING:
                     self._release(dependant)
             return
-        self._bequeath(failure, self._publish(closure, None, failure))
+        self._fail_dependants(failure, self._publish(closure, None, failure))
 
-    def _bequeath(self, failure: Failure, heirs: list[Closure]) -> None:
+    def _fail_dependants(self, failure: Failure, dependants: list[Closure]) -> None:
         # A loop, since a chain of dependants can be far longer than the recursion limit.
-        inherited = _inherited(failure) if heirs else None
-        while heirs:
-            heir = heirs.pop()
-            heirs += self._publish(heir, None, inherited)
+        inherited = _inherited(failure) if dependants else None
+        while dependants:
+            dependant = dependants.pop()
+            dependants += self._publish(dependant, None, inherited)
 
     def _publish(self, closure: Closure, result: Any, failure: Failure | None) -> list[Closure]:
         """Settles one closure, unless it has settled, and returns its dependants."""
@@ -311,8 +311,8 @@ class Schedule:
             join.remaining -= closure.number < join.horizon
         dependants = closure.dependants or []
         # A value that the user keeps must not keep its arguments alive.
-        closure.work = closure.dependants = closure.kin = closure.late_size = None
-        closure.inputs = closure.blobs = ()
+        closure.work = closure.dependants = closure.fusion_key = closure.late_size = None
+        closure.inputs = closure.cached_values = ()
         return dependants
 
     def validate(self) -> None:
@@ -324,14 +324,14 @@ class Schedule:
         assert all(closure.phase is Phase.INFLIGHT for closure in self.inflight)
         for closure in self.unsettled:
             assert closure.phase is not Phase.NEW
-            assert not closure.settled or (closure.doom and closure in self.inflight)
+            assert not closure.settled or (closure.pending_failure and closure in self.inflight)
             assert not any(source.failure for source in closure.inputs)
             assert closure.missing == sum(not source.settled for source in closure.inputs)
             assert (closure.phase is Phase.WAITING) == (closure.missing > 0)
         for join in self.joins:
             assert join.remaining == sum(c.number < join.horizon for c in self.unsettled)
         if self.error:
-            assert not self.queued and all(closure.doom for closure in self.inflight)
+            assert not self.queued and all(closure.pending_failure for closure in self.inflight)
 
 
 def _inherited(failure: Failure) -> Failure:

@@ -16,16 +16,16 @@ import tensorflow as tf
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.data.epochs.collectors import Arrivals, Tally
+from psclient.data.epochs.collectors import BatchResults, OutputSummer
 from psclient.data.epochs.progress import Reporter
-from psclient.data.epochs.shard_work import Visit
+from psclient.data.epochs.shard_work import ShardWork
 from psclient.data.epochs.totals import EpochResult
 from psclient.data.reading import describe
-from psclient.data.sharded import Place, ShardedDataset
+from psclient.data.sharded import EpochState, ShardedDataset
 from psclient.membership.membership import Membership
 from psclient.submit.closures import TracedWork
 from psclient.submit.tracing import Tracer
-from psclient.tfcompat import _private
+from psclient.tfcompat.functions import Function
 from psclient.values.remote_value import RemoteValue
 
 _REPORT_SECONDS = 0.1
@@ -33,13 +33,13 @@ _REPORT_SECONDS = 0.1
 _SHARDS_PER_WORKER = 2
 
 
-class Epochs:
+class EpochRunner:
     """Runs one client's epochs, each in its caller's thread."""
 
     def __init__(self, queue: CoordinatedClosureQueue, tracer: Tracer, members: Membership) -> None:
         self._queue = queue
         self._tracer = tracer
-        self._members = members
+        self._membership = members
         self._steps: dict[int, dict[Any, Any]] = {}  # by the id of what they were traced from
 
     def run(self, step_fn: Any, dataset: ShardedDataset, report: Reporter | None) -> EpochResult:
@@ -49,10 +49,10 @@ class Epochs:
             raise ValueError(
                 f"run_epoch takes a psclient.ShardedDataset, not {type(dataset).__name__}."
             )
-        with _reserved(dataset) as place:
+        with _reserved(dataset) as state:
             step = self._step(step_fn, dataset._reader.opener(0).element_spec)
-            tally, next_report = Tally(place, step.trace.outputs.spec), Deadline(0)
-            turns = self._hand_out(step_fn, dataset, place, tally.acknowledge)
+            tally, next_report = OutputSummer(state, step.trace.outputs.spec), Deadline(0)
+            turns = self._hand_out(step_fn, dataset, state, tally.acknowledge)
             with contextlib.closing(turns):
                 for _ in turns:
                     if report and next_report.passed():
@@ -60,8 +60,8 @@ class Epochs:
                         next_report = Deadline(_REPORT_SECONDS)
             if report:
                 report(tally.progress())
-            result = EpochResult(place.ledger.batches, tally.progress().total)
-            place.next_epoch()
+            result = EpochResult(state.positions.batches, tally.progress().total)
+            state.next_epoch()
             return result
 
     def values(
@@ -72,41 +72,47 @@ class Epochs:
         Args:
             ordered: Whether to hold values back until those of all earlier shards are out.
         """
-        with _reserved(dataset) as place:
-            arrivals = Arrivals(place, ordered)
-            turns = self._hand_out(step_fn, dataset, place, arrivals.acknowledge)
+        with _reserved(dataset) as state:
+            arrivals = BatchResults(state, ordered)
+            turns = self._hand_out(step_fn, dataset, state, arrivals.acknowledge)
             with contextlib.closing(turns):
                 for _ in turns:
                     yield from arrivals.take()
             yield from arrivals.take()
 
     def _hand_out(
-        self, step_fn: Any, dataset: ShardedDataset, place: Place, acknowledge: Callable[..., None]
+        self,
+        step_fn: Any,
+        dataset: ShardedDataset,
+        state: EpochState,
+        acknowledge: Callable[..., None],
     ) -> Generator[None, None, None]:
         """Yields every so often. Closing it stops the epoch where it is."""
-        shards = iter(place.ledger.remaining())
-        visits: dict[Closure, Visit] = {}
+        shards = iter(state.positions.remaining())
+        visits: dict[Closure, ShardWork] = {}
         settled: queue.SimpleQueue[Closure] = queue.SimpleQueue()
         try:
             while True:
-                if dataset._place is not place:
+                if dataset._epoch_state is not state:
                     raise RuntimeError(
                         "A checkpoint was restored in the middle of this epoch. Call run_epoch "
                         "again to go on from the checkpoint's place."
                     )
-                wanted = _SHARDS_PER_WORKER * max(1, len(self._members.resources.stores))
+                wanted = _SHARDS_PER_WORKER * max(
+                    1, len(self._membership.per_worker_registry.stores)
+                )
                 for shard in itertools.islice(shards, max(0, wanted - len(visits))):
                     opener = dataset._reader.opener(shard)
                     step = self._step(step_fn, opener.element_spec)
-                    visit = Visit(
+                    visit = ShardWork(
                         describe(dataset._shards, shard),
                         opener,
                         step,
-                        place.ledger.position(shard),
+                        state.positions.position(shard),
                         functools.partial(acknowledge, shard),
                         self._queue.headroom,
                     )
-                    closure = Closure(visit, meter=step.trace.meter)
+                    closure = Closure(visit, stats=step.trace.stats)
                     visits[closure] = visit
                     closure.listen(functools.partial(settled.put, closure))
                     self._queue.put(closure)
@@ -152,18 +158,18 @@ class Epochs:
 
 
 @contextlib.contextmanager
-def _reserved(dataset: ShardedDataset) -> Iterator[Place]:
+def _reserved(dataset: ShardedDataset) -> Iterator[EpochState]:
     if not dataset._in_use.acquire(blocking=False):
         raise RuntimeError("This ShardedDataset is in the middle of another run_epoch call.")
     try:
-        yield dataset._place
+        yield dataset._epoch_state
     finally:
         dataset._in_use.release()
 
 
 def _call(step_fn: Callable[..., Any], batch: Any) -> Any:
     """A batch that is a tuple is spread over the parameters of a step that needs several."""
-    python = step_fn.python_function if isinstance(step_fn, _private.Function) else step_fn
+    python = step_fn.python_function if isinstance(step_fn, Function) else step_fn
     try:
         inspect.signature(python).bind(batch)
     except TypeError:

@@ -9,22 +9,22 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
-from psclient.data.reading import Opener
+from psclient.data.reading import ShardOpener
 from psclient.execution.runner import Feed, RemoteRunner
 from psclient.graphs.locate import locate
 from psclient.rpc import health, tensors
-from psclient.rpc.channel import Link
+from psclient.rpc.channel import EagerChannel
 from psclient.submit.closures import TracedWork
-from psclient.tfcompat import _private
+from psclient.tfcompat.datasets import element_layout
 from psclient.values.outputs import TracedOutputs
 
 Acknowledge = Callable[[TracedOutputs, Sequence[Any], bool], None]
 """Takes the means to decode results, those of the next batches, and whether they are the last."""
 
 
-class Visit:
+class ShardWork:
     """Runs `step` on the batches of one shard from `position` on.
 
     Its closure is inflight on one worker at a time, and a batch is acknowledged only with its
@@ -38,7 +38,7 @@ class Visit:
     def __init__(
         self,
         name: str,
-        opener: Opener,
+        opener: ShardOpener,
         step: TracedWork,
         position: int,
         acknowledge: Acknowledge,
@@ -50,17 +50,17 @@ class Visit:
         self._position = position
         self._acknowledge = acknowledge
         self._headroom = headroom
-        self._element = _private.element_layout(opener.element_spec)
-        self._open: tuple[Link, RemoteTensorHandle] | None = None
+        self._element = element_layout(opener.element_spec)
+        self._open: tuple[EagerChannel, RemoteTensorHandle] | None = None
 
-    def run(self, runner: RemoteRunner, scope: CancelScope) -> Report:
+    def run(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
         try:
             report = self._run(runner, scope)
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
                 self._open = None  # the worker's next context starts without it
                 raise
-            report = Report(error=locate(error, "read_fn", {}))
+            report = CallReport(error=locate(error, "read_fn", {}))
         if not report.more:
             self.close()
         if isinstance(failure := report.error, tf.errors.OpError):
@@ -74,14 +74,14 @@ class Visit:
         if opened:
             opened[0].release(opened[1])
 
-    def _run(self, runner: RemoteRunner, scope: CancelScope) -> Report:
+    def _run(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
         began = time.perf_counter()
         feed = Feed(self._headroom(), self._iterator_on(runner), self._element)
         opening = time.perf_counter() - began
         report = runner.call(self._step, feed, scope)
         steps, trace = len(report.results), self._step.trace
         if steps and report.seconds:
-            trace.meter.seconds = report.seconds / steps
+            trace.stats.seconds = report.seconds / steps
         finished = not (report.more or report.error or report.interrupted)
         self._acknowledge(trace.outputs, report.results, finished)
         self._position += steps
@@ -94,10 +94,13 @@ class Visit:
         )
 
     def _iterator_on(self, runner: RemoteRunner) -> RemoteTensorHandle:
-        if not self._open or self._open[0] is not runner.link:
+        if not self._open or self._open[0] is not runner.channel:
             self.close()
             function, _, arguments = self._opener
             operands = [*map(runner.operands.of, [*arguments, *function.captured_inputs])]
             position = tensors.encode_int(self._position)
-            self._open = runner.link, runner.link.hold(function, [position, *operands], tf.resource)
+            self._open = (
+                runner.channel,
+                runner.channel.run_and_keep(function, [position, *operands], tf.resource),
+            )
         return self._open[1]

@@ -24,10 +24,10 @@ class Ending(NamedTuple):
 class Entry:
     closure: Any
     inputs: list
-    kin: Any
+    fusion_key: Any
     seconds: float | None
     size: int
-    blobs: list = field(default_factory=list)
+    cached_values: list = field(default_factory=list)
     priority: int = 0
     pin: int | None = None
     prefer: int | None = None
@@ -37,13 +37,16 @@ class Entry:
     attempts: int = 0
     losses: int = 0
     worker: int | None = None
-    doom: Ending | None = None
+    pending_failure: Ending | None = None
     ending: Ending | None = None
     settlings: int = 0  # how often the real closure has told its listener
 
     @property
     def memory(self):
-        return max(self.size + sum(blob.size for blob in self.blobs), self.needs.get("memory", 0))
+        return max(
+            self.size + sum(cached.size for cached in self.cached_values),
+            self.needs.get("memory", 0),
+        )
 
     def fits(self, has):
         enough = all(has.get(name, 0) >= n for name, n in self.needs.items() if name != "memory")
@@ -95,8 +98,8 @@ class Model:
         able = [worker for worker in self.workers if entry.fits(self.members[worker])]
         if entry.pin is not None or entry.prefer in able:
             return [None if entry.pin is not None else entry.prefer]
-        rare = [b for b in entry.blobs if any(b not in self.held[w] for w in self.workers)]
-        held = {w: sum(blob.size for blob in rare if blob in self.held[w]) for w in able}
+        rare = [b for b in entry.cached_values if any(b not in self.held[w] for w in self.workers)]
+        held = {w: sum(cached.size for cached in rare if cached in self.held[w]) for w in able}
         return [w for w in able if held[w] == max(held.values()) > 0] or [None]
 
     def declare(self, worker, has):
@@ -109,13 +112,13 @@ class Model:
             self.held[worker], self.reserved[worker] = [], 0
         self.members.setdefault(worker, {})
 
-    def store(self, blobs, worker):
+    def store(self, cached_values, worker):
         if worker in self.workers:
-            others = [blob for blob in self.held[worker] if blob not in blobs]
+            others = [cached for cached in self.held[worker] if cached not in cached_values]
             room = self.members[worker].get("memory", math.inf) - self.reserved[worker]
-            while others and sum(blob.size for blob in others + blobs) > room:
+            while others and sum(cached.size for cached in others + cached_values) > room:
                 del others[0]
-            self.held[worker] = others + blobs
+            self.held[worker] = others + cached_values
 
     def check_matches(self):
         for entry in self.queued:
@@ -133,7 +136,7 @@ class Model:
         self._report(entry)
 
     def _condemn(self, entry, ending):
-        inflight, entry.doom = entry.inflight, ending
+        inflight, entry.pending_failure = entry.inflight, ending
         self._end(entry, ending)
         entry.inflight = inflight
 
@@ -182,9 +185,9 @@ class Model:
             entry.inflight, entry.worker = True, worker
             entry.attempts += 1
         if call and worker is not None:
-            shared = sum(blob.size for blob in call[0].blobs)
+            shared = sum(cached.size for cached in call[0].cached_values)
             self.reserved[worker] = max(call[0].memory - shared, sum(entry.size for entry in call))
-            self.store(call[0].blobs, worker)
+            self.store(call[0].cached_values, worker)
         return call
 
     def open_to(self, worker, homes):
@@ -199,12 +202,12 @@ class Model:
 
     def fail(self, entry, error):
         self._end(entry, Ending("error", error))
-        if not entry.doom:
+        if not entry.pending_failure:
             self._report(error)
 
     def requeue(self, entry):
-        if entry.doom:
-            self._end(entry, entry.doom)
+        if entry.pending_failure:
+            self._end(entry, entry.pending_failure)
         entry.inflight = False
         self.check_matches()
 
@@ -216,7 +219,11 @@ class Model:
     def lose(self, entries):
         for entry in entries:
             entry.losses += 1
-            if entries == [entry] and entry.losses >= self.max_attempts and not entry.doom:
+            if (
+                entries == [entry]
+                and entry.losses >= self.max_attempts
+                and not entry.pending_failure
+            ):
                 self._end(entry, Ending("lost"))
                 self._report(entry)
             else:
@@ -232,7 +239,7 @@ class Model:
         for entry in self.queued:
             entry.ending = Ending("cancelled", cause)
         for entry in self.inflight:
-            entry.doom = entry.doom or Ending("cancelled", cause)
+            entry.pending_failure = entry.pending_failure or Ending("cancelled", cause)
 
     def close(self):
         self.closed = True
@@ -245,9 +252,9 @@ class Model:
         ending = entry.ending or ending
         entry.inflight, entry.ending = False, ending
         if ending.kind != "result":
-            for heir in self.entries:
-                if not heir.ending and entry in heir.inputs:
-                    self._end(heir, _bequest(entry))
+            for dependant in self.entries:
+                if not dependant.ending and entry in dependant.inputs:
+                    self._end(dependant, _bequest(entry))
 
 
 def _bequest(entry):
@@ -261,12 +268,12 @@ def _bequest(entry):
 def _fuses(call, share, has):
     first = call[0]
     return (
-        first.kin is not None
+        first.fusion_key is not None
         and first.seconds is not None
-        and all(entry.kin == first.kin and not entry.attempts for entry in call)
+        and all(entry.fusion_key == first.fusion_key and not entry.attempts for entry in call)
         and len({(e.priority, e.pin, e.prefer, str(e.needs)) for e in call}) == 1
         and not any(entry.timeout for entry in call)
-        and sum(e.size for e in call + first.blobs) <= has.get("memory", math.inf)
+        and sum(e.size for e in call + first.cached_values) <= has.get("memory", math.inf)
         and len(call) <= share
         and len(call) * first.seconds <= CALL_SECONDS
         and sum(entry.size for entry in call) <= CALL_BYTES

@@ -7,9 +7,9 @@ import sys
 import threading
 import time
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
-from psclient.core.closure import Closure, Meter
+from psclient.core.closure import Closure, FunctionStats
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 
@@ -51,8 +51,8 @@ def put(queue, work=None, **options):
 
 def put_kin(queue, count, seconds=1e-6, result_bytes=0, **options):
     """Puts `count` closures of one measured function, which may share calls."""
-    meter = Meter(seconds, result_bytes)
-    return [put(queue, n, meter=meter, kin="kin", **options) for n in range(count)]
+    stats = FunctionStats(seconds, result_bytes)
+    return [put(queue, n, stats=stats, fusion_key="kin", **options) for n in range(count)]
 
 
 def dispatch(queue):
@@ -175,7 +175,7 @@ class Attempt:
         self.ending = stdlib_queue.SimpleQueue()
 
     def end(self, ending):
-        """Makes the runner return a `Report`, or raise an exception."""
+        """Makes the runner return a `CallReport`, or raise an exception."""
         self.ending.put(ending)
 
 
@@ -191,7 +191,7 @@ class SteppedRunner:
 
     def run(self, call, scope):
         attempt = Attempt(call, scope)
-        scope.on_cancel(lambda: attempt.end(Report(interrupted=True)))
+        scope.on_cancel(lambda: attempt.end(CallReport(interrupted=True)))
         self._attempts.put(attempt)
         ending = attempt.ending.get(timeout=PATIENCE)
         if isinstance(ending, BaseException):
@@ -219,8 +219,8 @@ class CallingRunner:
             try:
                 results.append(closure.work())
             except Boom as error:
-                return Report(results, error=error)
-        return Report(results)
+                return CallReport(results, error=error)
+        return CallReport(results)
 
 
 class Crew:

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from psclient.core.callbacks import Callbacks
+from psclient.core.callbacks import CallbackRunner
 from psclient.tests.core.support import (
     PATIENCE,
     Background,
@@ -15,7 +15,7 @@ from psclient.tests.core.support import (
 
 
 def test_callbacks_run_in_order_and_off_the_callers_thread():
-    callbacks, seen = Callbacks(), []
+    callbacks, seen = CallbackRunner(), []
     for number in range(200):
         callbacks.submit(lambda n=number: seen.append((n, threading.current_thread())))
     callbacks.flush(PATIENCE)
@@ -25,7 +25,7 @@ def test_callbacks_run_in_order_and_off_the_callers_thread():
 
 @pytest.mark.parametrize("kind", [Boom, SystemExit, asyncio.CancelledError])
 def test_a_callback_that_raises_is_logged_and_the_next_one_runs(kind, caplog):
-    callbacks, threads, seen = Callbacks(), [], []
+    callbacks, threads, seen = CallbackRunner(), [], []
 
     def fail():
         threads.append(threading.current_thread())
@@ -40,7 +40,7 @@ def test_a_callback_that_raises_is_logged_and_the_next_one_runs(kind, caplog):
 
 
 def test_flush_waits_for_a_running_callback_or_times_out():
-    callbacks, gate = Callbacks(), threading.Event()
+    callbacks, gate = CallbackRunner(), threading.Event()
     callbacks.submit(lambda: gate.wait(PATIENCE))
     with pytest.raises(TimeoutError, match="callback"):
         callbacks.flush(0.001)
@@ -50,13 +50,13 @@ def test_flush_waits_for_a_running_callback_or_times_out():
 
 
 def test_a_callback_may_flush_and_submit():
-    callbacks, reached = Callbacks(), threading.Event()
+    callbacks, reached = CallbackRunner(), threading.Event()
     callbacks.submit(lambda: (callbacks.flush(), callbacks.submit(reached.set)))
     assert reached.wait(PATIENCE)
 
 
 def test_the_thread_ends_when_idle_and_comes_back():
-    callbacks, threads = Callbacks(), []
+    callbacks, threads = CallbackRunner(), []
     for count in (1, 2):
         callbacks.submit(lambda: threads.append(threading.current_thread()))
         callbacks.flush(PATIENCE)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
 from psclient.core.errors import WorkerLostError
 from psclient.tests.core.support import (
@@ -101,7 +101,7 @@ def test_a_closure_that_loses_max_attempts_workers_fails():
     closure = put(queue)
     for number in range(3):
         assert queue.get(0) is closure
-        queue.report([closure], Report(lost=f"worker {number} died"))
+        queue.report([closure], CallReport(lost=f"worker {number} died"))
     with pytest.raises(WorkerLostError, match="lost 3 workers.*worker 2 died"):
         queue.wait(0)
     assert closure.attempts == 3
@@ -111,8 +111,8 @@ def test_a_closure_that_kills_workers_does_not_take_its_neighbours_with_it():
     queue = make_queue(max_attempts=2)
     queue.attach(0)
     innocent, killer = put_kin(queue, 2)
-    queue.report(queue.get_call(0, 0), Report(lost="it died"))
-    queue.report(queue.get_call(0, 0), Report(["fine"]))
-    queue.report(queue.get_call(0, 0), Report(lost="it died"))
+    queue.report(queue.get_call(0, 0), CallReport(lost="it died"))
+    queue.report(queue.get_call(0, 0), CallReport(["fine"]))
+    queue.report(queue.get_call(0, 0), CallReport(lost="it died"))
     assert innocent.get(0) == "fine"
     assert isinstance(killer.failure.error, WorkerLostError)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from psclient.core.call_report import Report
-from psclient.core.closure import Meter
+from psclient.core.call_report import CallReport
+from psclient.core.closure import FunctionStats
 from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
 from psclient.tests.core.support import Boom, is_cancelled, make_queue, put, put_kin
 
@@ -61,8 +61,8 @@ def test_a_call_takes_no_more_than_its_share_among_the_live_workers(queue):
 
 
 def test_only_neighbouring_kin_fuse(queue):
-    for kin in ["a", "a", "b", "a", None, None, "b", "b"]:
-        put(queue, meter=Meter(1e-6), kin=kin)
+    for fusion_key in ["a", "a", "b", "a", None, None, "b", "b"]:
+        put(queue, stats=FunctionStats(1e-6), fusion_key=fusion_key)
     assert call_lengths(queue) == [2, 1, 1, 1, 1, 2]
 
 
@@ -73,7 +73,7 @@ def test_get_never_fuses(queue):
 
 def test_the_members_of_a_lost_call_run_again_alone(queue):
     closures = put_kin(queue, 3)
-    queue.report(queue.get_call(0, 0), Report(lost="it died"))
+    queue.report(queue.get_call(0, 0), CallReport(lost="it died"))
     assert {(closure.attempts, closure.losses) for closure in closures} == {(1, 1)}
     put_kin(queue, 2)
     assert call_lengths(queue) == [1, 1, 1, 2]
@@ -82,14 +82,14 @@ def test_the_members_of_a_lost_call_run_again_alone(queue):
 def test_a_retry_does_not_join_a_fresh_closures_call(queue):
     put_kin(queue, 2)
     fresh, retry = queue.get(0), queue.get(0)
-    queue.report([fresh], Report())
+    queue.report([fresh], CallReport())
     queue.put_back(retry)
     assert call_lengths(queue) == [1, 1]
 
 
 def test_an_interrupted_call_charges_only_the_members_that_started(queue):
     closures = put_kin(queue, 5)
-    queue.report(queue.get_call(0, 0), Report(["a", "b"], interrupted=True))
+    queue.report(queue.get_call(0, 0), CallReport(["a", "b"], interrupted=True))
     assert [closure.result for closure in closures] == ["a", "b", None, None, None]
     assert [closure.attempts for closure in closures] == [1, 1, 1, 0, 0]
     assert [closure.worker for closure in closures] == [0, 0, 0, None, None]
@@ -98,6 +98,6 @@ def test_an_interrupted_call_charges_only_the_members_that_started(queue):
 
 def test_an_error_goes_to_the_running_member_and_the_finished_keep_their_results(queue):
     finished, failed, unstarted = put_kin(queue, 3)
-    queue.report(queue.get_call(0, 0), Report(["a"], error=(error := Boom())))
+    queue.report(queue.get_call(0, 0), CallReport(["a"], error=(error := Boom())))
     assert finished.get(0) == "a" and failed.failure.error is error
     assert is_cancelled(unstarted, error) and unstarted.attempts == 0

@@ -46,12 +46,12 @@ def test_a_released_closure_keeps_its_place_in_the_order():
 def test_a_failed_input_gives_an_input_error_chained_to_the_root(length):
     queue = make_queue()
     root = dispatch(queue)
-    heirs = chain(queue, root, length)
+    dependants = chain(queue, root, length)
     queue.mark_failed(root, error := Boom("bad batch"))
-    assert {(type(h.failure.error), h.failure.error.__cause__) for h in heirs} == {
+    assert {(type(h.failure.error), h.failure.error.__cause__) for h in dependants} == {
         (InputError, error)
     }
-    assert "Boom: bad batch" in str(heirs[-1].failure.error)
+    assert "Boom: bad batch" in str(dependants[-1].failure.error)
     assert Background(queue.wait).error() is error
     assert_usable(queue)
 
@@ -67,9 +67,9 @@ def test_a_long_chain_runs_in_order():
 
 def test_a_long_chain_is_cancelled():
     queue = make_queue()
-    heirs = chain(queue, put(queue), 10_000)
+    dependants = chain(queue, put(queue), 10_000)
     queue.cancel_all()
-    assert all(is_cancelled(heir) for heir in heirs)
+    assert all(is_cancelled(dependant) for dependant in dependants)
     assert_usable(queue)
 
 

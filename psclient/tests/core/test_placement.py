@@ -2,10 +2,10 @@
 
 import pytest
 
-from psclient.core.cached_values import Blob
-from psclient.core.call_report import Report
+from psclient.core.cached_values import CachedValue
+from psclient.core.call_report import CallReport
 from psclient.core.errors import NoMatchingWorkerError
-from psclient.core.placement import Amounts, Placement
+from psclient.core.placement import Placement, ResourceAmounts
 from psclient.core.scheduler.ready_queues import PATIENCE_TICKS
 from psclient.tests.core.support import (
     PATIENCE,
@@ -23,14 +23,14 @@ from psclient.tests.core.support import (
     schedule_of,
 )
 
-GPU = Placement(needs=Amounts.of({"gpu": 1}))
+GPU = Placement(needs=ResourceAmounts.of({"gpu": 1}))
 
 
 @pytest.fixture
 def queue():
     queue = make_queue()
     for worker, has in enumerate([{"memory": 100}, {"gpu": 1}, {"memory": 100}]):
-        queue.declare(worker, Amounts.of(has))
+        queue.declare(worker, ResourceAmounts.of(has))
         queue.attach(worker)
     return queue
 
@@ -38,7 +38,7 @@ def queue():
 @pytest.mark.parametrize(
     ("placement", "message"),
     [
-        (Placement(needs=Amounts.of({"gpu": 2})), 'No worker has the "gpu" .* needs gpu=2'),
+        (Placement(needs=ResourceAmounts.of({"gpu": 2})), 'No worker has the "gpu" .* needs gpu=2'),
         (Placement(0, needs=GPU.needs), 'Worker 0 lacks the "gpu"'),
         (Placement(7), "worker 7, which is not a member"),
     ],
@@ -97,11 +97,11 @@ def test_a_pinned_closure_waits_for_a_lost_worker_until_that_is_given_up(queue):
 
 
 def test_copies_are_evicted_for_a_closure_and_the_oldest_go_first(queue):
-    old, used, new = Blob(30), Blob(30), Blob(30)
-    for blob in used, old, new:
-        queue.store([blob], 0)
+    old, used, new = CachedValue(30), CachedValue(30), CachedValue(30)
+    for cached in used, old, new:
+        queue.store([cached], 0)
     assert queue.get_call(0, 0) == []  # woken, to fetch them
-    closure = put(queue, blobs=[used], size=40)
+    closure = put(queue, cached_values=[used], size=40)
     assert queue.get_call(0, 0) == [closure]
     assert (queue.held_by(0), queue.memory_used(0)) == ({used, new}, 100)
     queue.mark_finished(closure)
@@ -130,7 +130,7 @@ def test_one_that_finishes_while_it_is_being_cancelled_keeps_its_result(queue, m
     closure = put(queue)
     queue.get_call(0)
     cancelling = Background(queue.cancel_one, closure).blocked()
-    queue.report([closure], Report(["result"]))
+    queue.report([closure], CallReport(["result"]))
     assert cancelling.result() is False and closure.get() == "result"
 
 
@@ -156,7 +156,7 @@ def test_no_wake_up_is_lost_among_many_kinds_of_closure():
     placements = [Placement(), GPU, *map(Placement, range(4)), Placement(prefer=2)]
     with eager_switching(), Crew() as crew:
         for worker in range(4):
-            crew.queue.declare(worker, Amounts.of({"gpu": worker % 2}))
+            crew.queue.declare(worker, ResourceAmounts.of({"gpu": worker % 2}))
             crew.hire(CallingRunner())
         for turn in range(300):
             with crew.queue.hold(crew.queue.finished + turn % 3) as hold:

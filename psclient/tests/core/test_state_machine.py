@@ -1,7 +1,7 @@
 """Random histories of the queue, compared after every step with `model.Model`.
 
-To cover a new operation, give the model a method for it and add a rule that does it to both.
-There is one thread, so an operation that would block is done on the `Schedule` without its wait.
+To cover a new operation, give the model a method for it and add a rule that does it to both. There
+is one thread, so an operation that would block is done on the `SchedulerState` without its wait.
 """
 
 import contextlib
@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from psclient.core.cached_values import Blob
-from psclient.core.call_report import Report
-from psclient.core.closure import Closure, Meter
+from psclient.core.cached_values import CachedValue
+from psclient.core.call_report import CallReport
+from psclient.core.closure import Closure, FunctionStats
 from psclient.core.errors import InputError, NoMatchingWorkerError, WorkerLostError
-from psclient.core.placement import Amounts, Placement
+from psclient.core.placement import Placement, ResourceAmounts
 from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
 from psclient.tests.core.model import Entry, Model
 from psclient.tests.core.support import (
@@ -58,7 +58,7 @@ def real(error):
 class QueueMachine(RuleBasedStateMachine):
     @initialize(max_attempts=st.integers(1, 3), backlog=st.integers(0, 8), tolerant=st.booleans())
     def begin(self, max_attempts, backlog, tolerant):
-        self.blobs = [Blob(size) for size in (30, 40, 50)]
+        self.cached_values = [CachedValue(size) for size in (30, 40, 50)]
         self.manager = RecordingManager()
         self.queue = make_queue(
             self.manager, max_attempts=max_attempts, tolerate=lambda error: tolerant
@@ -83,9 +83,9 @@ class QueueMachine(RuleBasedStateMachine):
     @while_open
     @rule(picks=st.sets(st.integers(0, 2), min_size=1), count=st.integers(1, 3), options=OPTIONS)
     def put_with_blobs(self, picks, count, options):
-        blobs = [self.blobs[number] for number in sorted(picks)]
+        cached_values = [self.cached_values[number] for number in sorted(picks)]
         for _ in range(count):
-            self._put((tuple(blobs), 1e-6), 5, [], blobs=blobs, **options)
+            self._put((tuple(cached_values), 1e-6), 5, [], cached_values=cached_values, **options)
 
     @precondition(lambda self: self.model.entries and not self.model.closed)
     @rule(function=FUNCTIONS, picks=st.lists(PICKS, min_size=1, max_size=3), options=OPTIONS)
@@ -93,15 +93,17 @@ class QueueMachine(RuleBasedStateMachine):
         self._put(function, 0, [pick(self.model.entries, number) for number in picks], **options)
 
     def _put(self, function, size, inputs, **options):
-        kin, seconds = function
-        closure = Closure(None, [each.closure for each in inputs], Meter(seconds), kin, size)
-        entry = Entry(closure, inputs, kin, seconds, size, **options)
-        closure.blobs, closure.priority, closure.timeout = (
-            entry.blobs,
+        fusion_key, seconds = function
+        closure = Closure(
+            None, [each.closure for each in inputs], FunctionStats(seconds), fusion_key, size
+        )
+        entry = Entry(closure, inputs, fusion_key, seconds, size, **options)
+        closure.cached_values, closure.priority, closure.timeout = (
+            entry.cached_values,
             entry.priority,
             entry.timeout,
         )
-        closure.placement = Placement(entry.pin, entry.prefer, Amounts.of(entry.needs))
+        closure.placement = Placement(entry.pin, entry.prefer, ResourceAmounts.of(entry.needs))
         closure.listen(lambda: setattr(entry, "settlings", entry.settlings + 1))
         pending = self.model.pending
         if not pending and self.model.is_hopeless(entry):
@@ -129,7 +131,7 @@ class QueueMachine(RuleBasedStateMachine):
 
     @rule(worker=WORKERS, has=AMOUNTS)
     def declare(self, worker, has):
-        self.queue.declare(worker, Amounts.of(has))
+        self.queue.declare(worker, ResourceAmounts.of(has))
         self.model.declare(worker, has)
         self.model.check_matches()
 
@@ -144,19 +146,19 @@ class QueueMachine(RuleBasedStateMachine):
     def store(self, which, worker):
         if worker not in self.model.members:
             with pytest.raises(NoMatchingWorkerError):
-                self.queue.store([self.blobs[which]], worker)
+                self.queue.store([self.cached_values[which]], worker)
         else:
-            self.queue.store([self.blobs[which]], worker)
-            self.model.store([self.blobs[which]], worker)
+            self.queue.store([self.cached_values[which]], worker)
+            self.model.store([self.cached_values[which]], worker)
             self.model.woken.add(worker)
 
     @rule(which=st.none() | st.integers(0, 2), ticks=st.integers(1, 4))
     def drop_and_tick(self, which, ticks):
         if which is not None:
-            self.queue.dropped.append(blob := self.blobs[which])
+            self.queue.dropped.append(cached := self.cached_values[which])
             for worker in self.model.workers:
-                if blob in self.model.held[worker]:
-                    self.model.held[worker].remove(blob)
+                if cached in self.model.held[worker]:
+                    self.model.held[worker].remove(cached)
                     self.model.woken.add(worker)
         for _ in range(ticks):
             self.queue.tick()
@@ -193,7 +195,7 @@ class QueueMachine(RuleBasedStateMachine):
         self.model.check_matches()
 
     @rule(worker=WORKERS, for_good=st.booleans())
-    def dismiss(self, worker, for_good):
+    def begin_removal(self, worker, for_good):
         if for_good:
             self.queue.detach(worker)
             self.model.workers.discard(worker)
@@ -224,7 +226,7 @@ class QueueMachine(RuleBasedStateMachine):
 
     def _report(self, call, done, **how):
         self.calls.remove(call)
-        report = Report([object() for _ in range(done)], **how)
+        report = CallReport([object() for _ in range(done)], **how)
         self.queue.report([entry.closure for entry in call], report)
         if self.model.closed:
             return  # too late to change anything
@@ -263,7 +265,7 @@ class QueueMachine(RuleBasedStateMachine):
     @rule(which=PICKS)
     def cancel_one(self, which):
         entry = pick(self.model.entries, which)
-        decisive = not entry.ending and not entry.doom
+        decisive = not entry.ending and not entry.pending_failure
         with mock.patch("psclient.core.queue._VERDICT_SECONDS", 0):
             assert self.queue.cancel_one(entry.closure) == decisive
         if decisive:
@@ -274,7 +276,7 @@ class QueueMachine(RuleBasedStateMachine):
     def expire(self, which, stale):
         entry = pick(self.calls, which)[0]
         self.queue.expire(entry.closure, entry.attempts - stale)
-        if entry.inflight and not entry.doom and not stale:
+        if entry.inflight and not entry.pending_failure and not stale:
             self.model.expire(entry)
 
     @precondition(lambda self: self.model.pending)
@@ -377,7 +379,7 @@ class QueueMachine(RuleBasedStateMachine):
         model = self.model
         for worker in model.workers:
             assert self.queue.held_by(worker) == set(model.held[worker])
-            held = sum(blob.size for blob in model.held[worker])
+            held = sum(cached.size for cached in model.held[worker])
             assert model.closed or self.queue.memory_used(worker) == held + model.reserved[worker]
         for entry in model.ready:
             home = entry.closure.home

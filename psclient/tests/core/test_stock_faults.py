@@ -1,6 +1,6 @@
 """The faults of the stock coordinator's queue, none of which this one may have."""
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
 from psclient.tests.core.support import (
     PATIENCE,
@@ -107,10 +107,10 @@ def test_a_value_is_not_published_before_it_is_copied_off_the_worker():
         crew.hire(runner := SteppedRunner())
         closure, seen = put(crew.queue), []
         closure.listen(lambda: seen.append(closure.result))
-        runner.next_attempt().end(Report(lost="it died with the result"))
+        runner.next_attempt().end(CallReport(lost="it died with the result"))
         retry = runner.next_attempt()
         assert not closure.settled
-        retry.end(Report(["copied"]))
+        retry.end(CallReport(["copied"]))
         crew.queue.wait(PATIENCE)
         assert seen == ["copied"]
 
@@ -120,7 +120,7 @@ def test_counts_of_transient_errors_do_not_add_up_over_a_long_job():
         crew.hire(runner := SteppedRunner())
         closures = [put(crew.queue) for _ in range(20)]
         for _ in closures:
-            runner.next_attempt().end(Report(lost="a blip"))
-            runner.next_attempt().end(Report(["result"]))
+            runner.next_attempt().end(CallReport(lost="a blip"))
+            runner.next_attempt().end(CallReport(["result"]))
         crew.queue.wait(PATIENCE)
         assert {(c.get(0), c.attempts, c.losses) for c in closures} == {("result", 2, 1)}

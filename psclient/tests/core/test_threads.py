@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from psclient.core.closure import Closure, Meter
+from psclient.core.closure import Closure, FunctionStats
 from psclient.tests.core.support import (
     PATIENCE,
     Background,
@@ -19,7 +19,7 @@ from psclient.tests.core.support import (
 
 @pytest.mark.parametrize("max_queued", [1, 1000])
 def test_closures_put_from_many_threads_each_run_once(max_queued):
-    ran, meter = [], Meter()
+    ran, stats = [], FunctionStats()
 
     def work(name):
         ran.append(name)
@@ -27,7 +27,9 @@ def test_closures_put_from_many_threads_each_run_once(max_queued):
 
     def produce(producer):
         names = [(producer, number) for number in range(100)]
-        closures = [put(crew.queue, functools.partial(work, n), meter=meter, kin=1) for n in names]
+        closures = [
+            put(crew.queue, functools.partial(work, n), stats=stats, fusion_key=1) for n in names
+        ]
         crew.queue.wait(PATIENCE)
         assert [closure.get(0) for closure in closures] == names
 
@@ -40,7 +42,7 @@ def test_closures_put_from_many_threads_each_run_once(max_queued):
 
 
 def test_errors_that_race_with_producers_are_raised_once_and_strand_nothing():
-    closures, raised, meter = [], [], Meter()
+    closures, raised, stats = [], [], FunctionStats()
 
     def fail():
         raise Boom
@@ -53,7 +55,7 @@ def test_errors_that_race_with_producers_are_raised_once_and_strand_nothing():
 
     def produce():
         for number in range(150):
-            closure = Closure(fail if number % 15 == 7 else int, meter=meter, kin=1)
+            closure = Closure(fail if number % 15 == 7 else int, stats=stats, fusion_key=1)
             closures.append(closure)
             noting_errors(crew.queue.put, closure)
 

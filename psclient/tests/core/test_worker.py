@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
 from psclient.tests.core.support import (
     PATIENCE,
@@ -31,17 +31,17 @@ def test_a_function_runs_alone_until_it_is_measured(crew):
     crew.hire(runner := SteppedRunner(), index=5)
     attempt = runner.next_attempt()
     assert attempt.call == closures[:1] and runner.prepared == 1
-    attempt.end(Report(["a"], result_bytes=40))
+    attempt.end(CallReport(["a"], result_bytes=40))
     assert closures[0].get(PATIENCE) == "a" and closures[0].worker == 5
-    assert closures[1].meter.seconds > 0 and closures[1].meter.result_bytes == 40
+    assert closures[1].stats.seconds > 0 and closures[1].stats.result_bytes == 40
 
 
 def test_result_bytes_are_measured_per_closure(crew):
     closures = put_kin(crew.queue, 4)
     crew.hire(runner := SteppedRunner())
-    runner.next_attempt().end(Report("abcd", result_bytes=40))
+    runner.next_attempt().end(CallReport("abcd", result_bytes=40))
     crew.queue.wait(PATIENCE)
-    assert closures[0].meter.result_bytes == 10
+    assert closures[0].stats.result_bytes == 10
 
 
 @pytest.mark.parametrize("kind", [Boom, SystemExit])
@@ -59,7 +59,7 @@ def test_an_error_stops_another_workers_call_with_no_help_from_the_user(crew):
     crew.hire(runner)
     put(crew.queue), put(crew.queue)
     endless, failing = runner.next_attempt(), runner.next_attempt()
-    failing.end(Report(error=(error := Boom())))
+    failing.end(CallReport(error=(error := Boom())))
     endless.call[0].wait(PATIENCE)
     assert is_cancelled(endless.call[0], error)
 
@@ -100,7 +100,7 @@ def test_stop_lets_the_current_call_finish_and_takes_no_other(crew):
     attempt = runner.next_attempt()
     worker.stop()
     assert not worker.join(0) and not attempt.scope.cancelled
-    attempt.end(Report(["result"]))
+    attempt.end(CallReport(["result"]))
     assert worker.join(PATIENCE)
     assert current.get(0) == "result" and following.attempts == 0
 
@@ -117,7 +117,7 @@ def test_stop_with_interrupt_sends_back_this_workers_call_alone(crew, draining):
         worker.stop()
     worker.stop(interrupt=True)
     assert worker.join(PATIENCE) and not bystander.scope.cancelled
-    bystander.end(Report([None]))
+    bystander.end(CallReport([None]))
     assert staying.next_attempt().call == [closure]
     assert (closure.attempts, closure.losses, closure.worker) == (2, 0, 1)
 

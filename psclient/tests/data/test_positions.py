@@ -6,33 +6,33 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psclient.core.call_report import Report
+from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
-from psclient.data.positions import Ledger
+from psclient.data.positions import ShardPositions
 from psclient.tests.core.support import is_cancelled, make_queue, schedule_of
 
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(sizes=st.lists(st.integers(0, 9), min_size=1, max_size=8), chance=st.randoms())
 def test_every_batch_is_acknowledged_once_through_any_restarts(sizes, chance):
-    ledger, seen = Ledger(len(sizes), seed=1), []
-    while ledger.remaining():
-        shard = chance.choice(ledger.remaining())
-        start = ledger.position(shard)
+    positions, seen = ShardPositions(len(sizes), seed=1), []
+    while positions.remaining():
+        shard = chance.choice(positions.remaining())
+        start = positions.position(shard)
         end = min(sizes[shard], start + chance.randint(1, 4))
         seen += [(shard, batch) for batch in range(start, end)]
-        ledger.acknowledge(shard, end - start, finished=end == sizes[shard])
-        ledger = Ledger.from_json(json.loads(json.dumps(ledger.to_json())))
+        positions.acknowledge(shard, end - start, finished=end == sizes[shard])
+        positions = ShardPositions.from_json(json.loads(json.dumps(positions.to_json())))
     assert sorted(seen) == [(shard, i) for shard, size in enumerate(sizes) for i in range(size)]
-    assert (ledger.batches, ledger.finished) == (sum(sizes), len(sizes))
+    assert (positions.batches, positions.finished) == (sum(sizes), len(sizes))
     with pytest.raises(AssertionError):
-        ledger.acknowledge(0, 1, finished=True)
+        positions.acknowledge(0, 1, finished=True)
 
 
 def test_shuffling_is_seeded_and_differs_each_epoch():
     def orders(seed):
-        ledger = Ledger(20, seed)
-        return [(ledger.remaining(), ledger.next_epoch())[0] for _ in range(3)]
+        positions = ShardPositions(20, seed)
+        return [(positions.remaining(), positions.next_epoch())[0] for _ in range(3)]
 
     assert orders(None) == [list(range(20))] * 3
     assert orders(0) == orders(0) != orders(1)
@@ -45,7 +45,7 @@ def queue_with_a_job():
     queue.attach(0)
     queue.attach(1)
     queue.put(job)
-    queue.report(queue.get_call(0, 0), Report(steps=7, more=True))
+    queue.report(queue.get_call(0, 0), CallReport(steps=7, more=True))
     schedule_of(queue).validate()
     return queue, job
 
@@ -55,15 +55,15 @@ def test_a_job_with_more_to_do_waits_for_its_worker_until_that_leaves():
     assert queue.finished == 7 and queue.get_call(1, 0) == []
     queue.detach(0)
     assert queue.get_call(1, 0) == [job]
-    queue.report([job], Report([None], steps=2))
+    queue.report([job], CallReport([None], steps=2))
     assert queue.finished == 9 and queue.done()
 
 
 def test_progress_clears_a_jobs_losses():
     queue, job = queue_with_a_job()
     for _ in range(3):
-        queue.report(queue.get_call(0, 0), Report(lost="gone"))
-        queue.report(queue.get_call(0, 0), Report(steps=1, more=True))
+        queue.report(queue.get_call(0, 0), CallReport(lost="gone"))
+        queue.report(queue.get_call(0, 0), CallReport(steps=1, more=True))
     assert not job.settled
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.tests.support import Gate, counter, in_background, is_waiting, until, worker_index
-from psclient.tfcompat import _private
+from psclient.tfcompat.coordinator import dispatch_target
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -164,9 +164,9 @@ def test_dispatch_context_does_not_leak_when_a_closure_raises(solo):
     def fail():
         raise KeyError("mine")
 
-    prepare = client._members.of_job("worker")[0].shift.prepare
-    client._members.of_job("worker")[0].shift.prepare = lambda: (
-        seen.append(_private.dispatch_target()),
+    prepare = client._membership.of_job("worker")[0].session.prepare
+    client._membership.of_job("worker")[0].session.prepare = lambda: (
+        seen.append(dispatch_target()),
         prepare(),
     )
     client.schedule(fail)

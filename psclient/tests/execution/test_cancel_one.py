@@ -87,7 +87,7 @@ def test_inside_a_fused_call(client, victim):
     with call_sizes(client) as sizes:
         with queued_together(client):
             values = [client.schedule(member, (tf.constant(i),)) for i in range(5)]
-            closure_of(values[0]).meter.seconds = 1e-3
+            closure_of(values[0]).stats.seconds = 1e-3
         until(gate.spins.numpy)
         assert values[victim].cancel()
         if victim != 1:
@@ -140,7 +140,7 @@ def test_a_stuck_kernel_is_escalated(connect, cluster, servers, owned):
         values = [client.schedule(stuck, (tf.constant(n),), worker=0) for n in (2, 2, 2, 6000)]
         for _ in range(60):  # so that all four are within one worker's share
             client.schedule(one, worker=1, priority=-1)
-        closure_of(value := values[3]).meter.seconds = 1e-3
+        closure_of(value := values[3]).stats.seconds = 1e-3
     until(lambda: started.numpy() == runs)
     server = psutil.Process(before if owned else servers.pid("worker", 0))
     begun = sum(server.cpu_times())

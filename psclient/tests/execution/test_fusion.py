@@ -147,8 +147,8 @@ def run(client, case):
             with queued_together(client):
                 values += [client.schedule(fn, arguments(i)) for i in range(start, start + 8)]
                 for value in values[start:]:
-                    if value._closure.meter.seconds:
-                        value._closure.meter.seconds = 1e-4  # whatever the load on this machine
+                    if value._closure.stats.seconds:
+                        value._closure.stats.seconds = 1e-4  # whatever the load on this machine
             client.join()
     return plain([client.fetch(values), [read() for read in final]]), max(sizes)
 

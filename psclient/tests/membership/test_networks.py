@@ -61,10 +61,10 @@ print("done")
 
 CONFINED = """
 import socket, subprocess, sys, psclient
-from psclient.tfcompat import _private
+from psclient.tfcompat.context import connected_spec
 
 with psclient.Client() as client:
-    jobs = _private.connected_spec().values()
+    jobs = connected_spec().values()
     ports = [address.split(":")[1] for tasks in jobs for address in tasks.values()]
     with socket.create_server(("0.0.0.0", 0)) as control:
         ports.append(str(control.getsockname()[1]))

@@ -113,13 +113,16 @@ def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers):
 
     warm_up(client, spin, (np.float64(0),))
     end = tf.constant(time.time() + 7, tf.float64)
-    link, concrete = client._members.of_job("worker")[0].link, spin.get_concrete_function(end)
+    channel, concrete = (
+        client._membership.of_job("worker")[0].channel,
+        spin.get_concrete_function(end),
+    )
     value = client.schedule(spin, (end,))
     jams = [
-        in_background(link.call, concrete, [tensors.encode(end)]) for _ in range(os.cpu_count())
+        in_background(channel.call, concrete, [tensors.encode(end)]) for _ in range(os.cpu_count())
     ]
-    until(lambda: link.identity(0.5) is None)
-    assert link.problem() is None
+    until(lambda: channel.identity(0.5) is None)
+    assert channel.problem() is None
     assert (value.fetch(LIMIT), value.attempts) == (None, 1)
     assert [jam.result(LIMIT) for jam in jams] == [[]] * len(jams)
 
@@ -186,7 +189,7 @@ def test_a_closure_that_kills_its_workers_fails_alone(connect, servers):
     with call_sizes(client) as sizes:
         with queued_together(client):
             values = [client.schedule(step, (np.int64(i),)) for i in range(6)]
-            values[0]._closure.meter.seconds = 1e-3
+            values[0]._closure.stats.seconds = 1e-3
         with pytest.raises(
             psclient.WorkerLostError, match=r"lost 2 workers.*/job:worker/task:0 at"
         ):

@@ -130,8 +130,8 @@ def test_the_trace_and_the_log_mark_faults_and_cancellations(servers, connect, t
     assert all({"name", "ph", "pid", "tid", "ts"} <= event.keys() for event in events)
     calls = [event for event in events if event["ph"] == "X" and event["cat"] == "call"]
     assert sum(call["args"]["steps"] for call in calls) == 50
-    marks = {event["name"] for event in events if event["ph"] == "i"}
-    assert marks == {"change", "fault", "call lost", "cancellation", "call cancelled"}
+    events = {event["name"] for event in events if event["ph"] == "i"}
+    assert events == {"change", "fault", "call lost", "cancellation", "call cancelled"}
 
 
 def test_start_up_is_quiet():

@@ -127,12 +127,12 @@ def test_a_large_value_is_sent_once_and_freed_when_it_is_dropped(solo, origin):
     assert client.schedule(total, (value,)).fetch() == 16 * MB
     assert loopback_bytes(lambda v=value: client.schedule(total, (v,)).fetch()) < MB
     assert memory_used(client) == [64 * MB]
-    runner = client._members.of_job("worker")[0].shift._runner
-    (copy,) = runner.shelf.handles.values()
+    runner = client._membership.of_job("worker")[0].session._runner
+    (copy,) = runner.cache.handles.values()
 
     def server_has_it():
         with contextlib.suppress(tf.errors.InvalidArgumentError):
-            return runner.link.run("Size", [copy], T=tf.float32, out_type=tf.int32)
+            return runner.channel.run("Size", [copy], T=tf.float32, out_type=tf.int32)
 
     assert server_has_it()
     del value

@@ -1,0 +1,72 @@
+"""Building graphs and functions op by op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+)
+from tensorflow.python.framework import func_graph, ops
+
+from psclient.tfcompat.variables import copy_handle_data
+
+
+def graph_that_calls(concrete: Any) -> tf.Graph:
+    """A graph with one call of `concrete`, whose inputs include what that has captured."""
+    graph = func_graph.FuncGraph(concrete.graph.name)
+    with graph.as_default():
+        for parameter in concrete.inputs:
+            graph.inputs.append(tf.compat.v1.placeholder(parameter.dtype, parameter.shape))
+            copy_handle_data(parameter, graph.inputs[-1])
+        graph.outputs += concrete._inference_function.call_flat(*graph.inputs)
+    graph.control_outputs.append(graph.get_operations()[-1])
+    return graph
+
+
+def graph_of(build: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) -> tf.Graph:
+    """The graph of a pure function. Unlike a trace, it is not sent to every server."""
+    graph = func_graph.FuncGraph(build.__name__)
+    with graph.as_default():
+        graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+        graph.outputs.append(build(*graph.inputs))
+    return graph
+
+
+def functions_of(graph: tf.Graph) -> dict[str, Any]:
+    """The functions that ops of `graph` refer to. Each has a `graph` and a `cached_definition`."""
+    return dict(graph._functions)
+
+
+def make_function(name: str, specs: Sequence[tf.TensorSpec], build: Callable[..., Any]) -> Any:
+    """A function like those of `functions_of`. `build` returns its outputs and its last op."""
+    graph = func_graph.FuncGraph(name)
+    with graph.as_default():
+        graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+        graph.outputs, end = build(*graph.inputs)
+    graph.control_outputs.append(end)
+    return atomic_function.from_func_graph(f"{name}_psclient_{ops.uid()}", graph, {})
+
+
+def add_op(
+    kind: str,
+    name: str,
+    inputs: Sequence[tf.Tensor],
+    controls: Sequence[tf.Operation],
+    dtypes: Sequence[tf.DType],
+    attrs: Mapping[str, Any],
+    device: str,
+    functions: Sequence[Any],
+) -> tf.Operation:
+    """Adds an op of any kind to the graph that is being traced."""
+    graph = tf.compat.v1.get_default_graph()
+    for function in functions:
+        graph._add_function_recursive(function)
+    with graph.control_dependencies(controls), graph.device(device or None):
+        return graph._create_op_internal(kind, list(inputs), dtypes, name=name, attrs=attrs)
+
+
+def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
+    op._update_input(position, tensor)
