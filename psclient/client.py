@@ -30,6 +30,7 @@ from psclient.data.epochs.totals import EpochResult
 from psclient.data.per_worker_dataset import PerWorkerDataset
 from psclient.data.sharded import ShardedDataset
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
+from psclient.internals import ClientInternals
 from psclient.membership import targets
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
@@ -173,6 +174,14 @@ class Client(CoordinatorHooks):
             if where.strategy:
                 self._variables.add_existing(where.strategy)
             partition_as(PartitionedVariable, self._strategy, self._variables.add)
+            self._internals = ClientInternals(
+                queue,
+                self._membership,
+                self._variables,
+                self._tracer,
+                self._epochs,
+                self._checkpoints,
+            )
             self._dashboards: dict[tuple[str, int], str] = {}
             cleanup.callback(where.follow(self._reconciler.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
@@ -476,9 +485,7 @@ class Client(CoordinatorHooks):
 
     def _check_usable(self) -> None:
         self._check_open()
-        if self._membership.ps_failure or self._membership.shortage:
-            self._queue.done()  # if the same error is pending, this is its one raising
-            self._membership.check()
+        self._internals.check_usable()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -486,6 +493,11 @@ class Client(CoordinatorHooks):
 
 
 ParameterServerClient = Client
+
+
+def internals_of(client: Client) -> ClientInternals:
+    """Returns the components of `client`. As a function, it stays out of the client's API."""
+    return client._internals
 
 
 def _carry_on(error: BaseException) -> bool:
