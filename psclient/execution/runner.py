@@ -16,6 +16,7 @@ from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
 from psclient.execution.controls import CallCanceller, CallControls
+from psclient.execution.worker_cache import WorkerCache
 from psclient.graphs.locate import locate
 from psclient.graphs.routing import location_of_device
 from psclient.graphs.wrappers import Wrapper, WrapperLayout
@@ -23,7 +24,6 @@ from psclient.rpc import health, tensors
 from psclient.rpc.channel import EagerChannel, Operand
 from psclient.rpc.operands import OperandCache
 from psclient.submit.arguments import DeferredTensor
-from psclient.submit.cached_tensors import WorkerCache
 from psclient.submit.closures import PlainWork, TracedWork
 from psclient.tfcompat.coordinator import dispatching_to
 from psclient.tfcompat.eager import CancellationManager, cancellable_by

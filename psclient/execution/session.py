@@ -18,11 +18,11 @@ from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 from psclient.execution.runner import RemoteRunner
+from psclient.execution.worker_cache import WorkerCache
 from psclient.rpc import health
 from psclient.rpc.channel import ChannelError, EagerChannel
 from psclient.rpc.health import ProbedChannel
 from psclient.rpc.operands import OperandCache
-from psclient.submit.cached_tensors import WorkerCache
 from psclient.tfcompat.coordinator import dispatching_to
 from psclient.values.per_worker import PerWorkerRegistry, ReplicaStore
 
@@ -82,7 +82,7 @@ class WorkerSession:
                 )
             wanted = place.queue.held_by(self.channel.task.index)
             self._runner.cache.keep_only(wanted)
-            self._runner.cache.stock(wanted)
+            self._runner.cache.send_missing(wanted)
         except tf.errors.OpError as error:
             self._blame(error)
             return place.evict(self.channel, f"could not be set up: {error.message}")
@@ -120,7 +120,7 @@ class WorkerSession:
             cache.keep_only(
                 self._workplace.queue.held_by(self.channel.task.index) | {*closure.cached_values}
             )
-        cache.stock(closure.cached_values)
+        cache.send_missing(closure.cached_values)
 
     def _escalate(self, ended: threading.Event) -> None:
         place = self._workplace
