@@ -55,8 +55,12 @@ _CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` lea
 class Client(CoordinatorHooks):
     """Schedules functions on the workers of a parameter-server cluster.
 
+    One scheduled call of a function is a closure. A closure has settled when it has a result, has
+    failed or has been cancelled.
+
     Every method is safe from any thread, and Ctrl-C interrupts every wait. One client is live in
-    a process at a time. Leaving `with` joins and then closes; an exception only closes.
+    a process at a time. At the end of a `with` block the client calls `join` and then `close`. If
+    the block raises, it only calls `close`.
 
     Args:
         target: The cluster: a psclient cluster, a `ParameterServerStrategy`, a `ClusterResolver`,
@@ -69,7 +73,7 @@ class Client(CoordinatorHooks):
         rewrite: Whether to make `v.assign(v + x)` atomic, and a lookup in a variable move only its
             rows. Keras 3 needs both.
         on_error: With `"cancel"`, a closure's error cancels all the others and is raised. With
-            `"continue"` it is logged, and fails that closure and its dependants only.
+            `"continue"` it is logged, and fails only that closure and those that need its outputs.
         max_queued: How many closures may await dispatch before `schedule` blocks.
         max_attempts: A closure that has lost this many workers fails with `WorkerLostError`.
         min_workers: How many workers must be live, at the start and later.
@@ -79,6 +83,22 @@ class Client(CoordinatorHooks):
             `ClusterUnavailableError`. A closure that needs one lost worker waits as long for it.
         kill_timeout: Seconds that a cancelled call gets to stop. Its worker is then evicted, and
             restarted if the target is a psclient cluster.
+
+    Example:
+        ```python
+        with psclient.Client() as client:
+            with client.strategy.scope():
+                steps = tf.Variable(0)
+
+            @tf.function
+            def step():
+                steps.assign_add(1)
+
+            for _ in range(100):
+                client.schedule(step)
+            client.join()
+            assert steps.numpy() == 100
+        ```
     """
 
     _live: Client | None = None
@@ -191,7 +211,15 @@ class Client(CoordinatorHooks):
 
     @property
     def strategy(self) -> tf.distribute.ParameterServerStrategy:
-        """Variables made in `strategy.scope()` live on the ps tasks."""
+        """The strategy of this cluster. Variables that are made in its scope live on the ps tasks.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                weights = tf.Variable(tf.zeros([10]))
+            assert "/job:ps" in weights.device
+            ```
+        """
         return self._strategy
 
     def schedule(
@@ -213,19 +241,33 @@ class Client(CoordinatorHooks):
 
         Args:
             fn: A `tf.function` or a concrete function. A plain callable works too, but slowly.
-            args: May hold per-worker values, and the `RemoteValue`s of earlier closures.
-            kwargs: Likewise.
-            priority: Higher goes first, and equals go in order of arrival.
+            args: The positional arguments of `fn`. They may include per-worker values, and the
+                `RemoteValue`s of earlier closures.
+            kwargs: The keyword arguments of `fn`. They may include the same things as `args`.
+            priority: A closure with a higher priority runs first. Equal ones run in the order in
+                which they were scheduled.
             worker: The index of the only worker that may run it.
-            prefer: A worker to wait for, unless that is away or has been behind for a second.
-                Without it, that is the worker which holds most of the arguments' bytes.
+            prefer: The index of a worker to wait for. Another worker runs the closure if that one
+                is not live, or has been behind for a second. By default, the preferred worker is
+                the one that already has most of the arguments' bytes.
             resources: What its worker must have, such as `{"gpu": 1, "memory": "2 GiB"}`.
             timeout: Seconds that an attempt may take before it fails with `DeadlineExceededError`.
+
+        Returns:
+            A `RemoteValue` for the outputs of `fn`.
 
         Raises:
             NoMatchingWorkerError: No member of the cluster could ever run it.
             The pending error of an earlier closure, once nothing is running. `fn` is then not
                 queued, and the error is cleared.
+
+        Example:
+            ```python
+            double = tf.function(lambda x: 2 * x)
+            first = client.schedule(double, args=(tf.constant(3),))
+            second = client.schedule(double, args=(first,), priority=1)
+            assert second.fetch() == 12
+            ```
         """
         self._check_usable()
         closure, outputs = self._closures.make(fn, args, kwargs)
@@ -234,13 +276,23 @@ class Client(CoordinatorHooks):
         return RemoteValue(closure, outputs, self._queue)
 
     def put(self, value: Any, *, worker: int | None = None) -> RemoteValue:
-        """Returns `value` as an argument that is sent to each worker once, when that needs it.
+        """Wraps `value` as an argument that is sent to each worker only once, when it is needed.
 
         The client keeps a copy. The workers' copies are freed when the result is dropped.
 
         Args:
             value: Tensors, arrays and numbers, in any structure.
-            worker: Sends it to this worker now, so that closures which take it go there.
+            worker: The index of a worker to send it to now. Closures that take it prefer that one.
+
+        Returns:
+            A `RemoteValue` to pass to `schedule`.
+
+        Example:
+            ```python
+            table = client.put(np.arange(100_000))
+            pick = tf.function(lambda table, row: table[row])
+            assert client.schedule(pick, args=(table, tf.constant(7))).fetch() == 7
+            ```
         """
         self._check_open()
         if worker is not None:
@@ -248,11 +300,12 @@ class Client(CoordinatorHooks):
         return self._cached_tensors.put(value, worker)
 
     def join(self, timeout: float | None = None, *, progress: bool = False) -> None:
-        """Waits for every closure that was scheduled before this call, its callbacks, and any
-        checkpoint that it made due.
+        """Waits for every closure that was scheduled before this call.
+
+        It also waits for their callbacks, and for any checkpoint that they made due.
 
         Args:
-            timeout: The most seconds to wait.
+            timeout: The most seconds to wait. With `None` there is no limit.
             progress: Whether to show a bar, with the rate and the time left. Where stderr is not a
                 terminal, that is a plain line every 10 s.
 
@@ -260,6 +313,14 @@ class Client(CoordinatorHooks):
             The first error of any closure, once none of them is running. That clears it.
             FunctionRetryableError: Another thread got that error, or closed the client.
             TimeoutError: `timeout` seconds have passed. The closures carry on.
+
+        Example:
+            ```python
+            step = tf.function(lambda: tf.random.uniform([]))
+            values = [client.schedule(step) for _ in range(10)]
+            client.join(timeout=60)
+            assert all(value.done() for value in values)
+            ```
         """
         deadline = Deadline(timeout)
         self._queue.wait(timeout, shown if progress else contextlib.nullcontext)
@@ -267,18 +328,45 @@ class Client(CoordinatorHooks):
         remote_value.CALLBACK_RUNNER.flush(deadline.remaining())
 
     def done(self) -> bool:
-        """Whether every closure has settled. Raises a pending error as `join` does."""
+        """Returns whether every closure has settled. It raises a pending error as `join` does.
+
+        Example:
+            ```python
+            client.schedule(tf.function(lambda: tf.constant(1)))
+            print("idle" if client.done() else "busy")
+            ```
+        """
         return self._queue.done()
 
     def fetch(self, val: Any) -> Any:
-        """Returns `val` with each `RemoteValue` in it replaced by its outputs, as NumPy values.
+        """Waits, and returns `val` with each `RemoteValue` replaced by its outputs as NumPy values.
 
-        If some failed, it raises a real error in preference to a cancellation, and clears nothing.
+        If some of them failed, it raises a real error in preference to a cancellation. It does not
+        clear the pending error, so `join` still raises that.
+
+        Args:
+            val: A `RemoteValue`, or any structure of lists, tuples and dicts that has some in it.
+
+        Example:
+            ```python
+            loss = client.schedule(tf.function(lambda: tf.constant(0.5)))
+            assert client.fetch({"loss": loss, "epoch": 3}) == {"loss": 0.5, "epoch": 3}
+            ```
         """
         return remote_value.fetch(val)
 
     def cancel_all(self) -> None:
-        """Cancels every closure, and waits until none is running. `join` does not raise for it."""
+        """Cancels every closure, and waits until none is running. `join` does not raise for it.
+
+        Example:
+            ```python
+            step = tf.function(lambda: tf.random.uniform([]))
+            for _ in range(1000):
+                client.schedule(step)
+            client.cancel_all()
+            assert client.done()
+            ```
+        """
         self._queue.cancel_all()
 
     def create_per_worker_dataset(self, dataset_fn: Any) -> PerWorkerDataset:
@@ -286,6 +374,13 @@ class Client(CoordinatorHooks):
 
         Args:
             dataset_fn: A function that returns a dataset and creates no variable, or a dataset.
+
+        Example:
+            ```python
+            dataset = client.create_per_worker_dataset(lambda: tf.data.Dataset.range(8).batch(4))
+            step = tf.function(lambda batches: tf.reduce_sum(next(batches)))
+            assert client.schedule(step, args=(iter(dataset),)).fetch() == 0 + 1 + 2 + 3
+            ```
         """
         self._check_open()
         return PerWorkerDataset(dataset_fn, self._strategy, self._membership.per_worker_registry)
@@ -296,10 +391,23 @@ class Client(CoordinatorHooks):
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> PerWorkerValues:
-        """Runs `fn(*args, **kwargs)` for each worker, with its ops there, and keeps the results.
+        """Builds a value on each worker by calling `fn(*args, **kwargs)` once for each.
 
-        A closure that is passed the return value gets its own worker's result, or fails with
-        `InputError` if `fn` failed there.
+        The Python code of `fn` runs in the client, and its ops run on the worker. A closure that is
+        passed the return value gets its own worker's result, or fails with `InputError` if `fn`
+        failed there.
+
+        Args:
+            fn: Returns one worker's value: tensors, variables or iterators, in any structure.
+            args: The positional arguments of `fn`. They may include other per-worker values.
+            kwargs: The keyword arguments of `fn`. They may include other per-worker values too.
+
+        Example:
+            ```python
+            calls = client.create_per_worker_resource(lambda: tf.Variable(0))
+            count = tf.function(lambda calls: calls.assign_add(1))
+            assert client.schedule(count, args=(calls,)).fetch() == 1
+            ```
         """
         self._check_open()
         given = remote_value.resolve(closures.check_call(fn, args, kwargs))
@@ -325,11 +433,19 @@ class Client(CoordinatorHooks):
 
         Args:
             step_fn: Traced like a `tf.function`. It returns numbers in any structure, or nothing.
-            sharded_dataset: What to read, and the record of how far the epoch has got.
+            sharded_dataset: What to read. It also keeps the position, which is how far the epoch
+                has got.
             progress: `True` for a bar, or a function that is called now and then in this thread.
 
         Raises:
             The first error of any closure, as `join` does. It names the shard.
+
+        Example:
+            ```python
+            data = psclient.ShardedDataset([4, 6], lambda n: tf.data.Dataset.range(n).batch(2))
+            result = client.run_epoch(lambda batch: tf.size(batch), data)
+            assert (result.batches, result.total) == (5, 10)
+            ```
         """
         self._check_usable()
         with epoch_progress(progress) as report:
@@ -340,26 +456,41 @@ class Client(CoordinatorHooks):
     def add_worker(
         self, address: str, *, resources: Mapping[str, float | str] | None = None
     ) -> int:
-        """Admits the worker at `address` ("host:port"), and returns its task index.
+        """Adds a running worker to the cluster, and returns its task index.
 
         That is the index that its server was started with. If it belongs to a lost worker, this
         tells the client where that worker is now.
 
         Args:
+            address: Where its server listens, as `"host:port"`.
             resources: What it has besides its GPUs, such as `{"memory": "16 GiB", "ssd": 1}`.
                 For a worker that is a member already, these replace what it was declared with.
+
+        Example:
+            ```python
+            address = client.status().workers[1].address
+            assert client.add_worker(address, resources={"ssd": 1}) == 1
+            ```
         """
         self._check_open()
         declared = None if resources is None else units.parse_resources(resources)
         return self._reconciler.add_worker(address, declared)
 
     def remove_worker(self, index: int, *, drain: bool = True) -> None:
-        """Gives a worker nothing more, and returns when its server can be stopped.
+        """Takes a worker out of the cluster, and returns when its server can be stopped.
 
         Args:
             index: Its task index.
             drain: Whether to let its current call finish. If not, that call is stopped, and its
                 unfinished closures run elsewhere.
+
+        Example:
+            ```python
+            client.remove_worker(1)
+            value = client.schedule(tf.function(lambda: tf.constant(1)))
+            client.join()
+            assert value.worker == 0
+            ```
         """
         self._check_open()
         self._reconciler.remove_worker(index, drain=drain)
@@ -375,14 +506,23 @@ class Client(CoordinatorHooks):
     ) -> Checkpointer:
         """Sets up checkpoints of `trackables`, which `recover` restores after a ps has failed.
 
-        It neither saves nor restores yet. A second call for a directory replaces the first.
+        This call neither saves nor restores: the `Checkpointer` that it returns does. A second call
+        for the same directory replaces the first.
 
         Args:
             directory: Where to keep them. If a ps cannot see it, data passes through the client.
-            every: Save by itself after this many closures, or this often.
+            every: Saves automatically after this many closures, or after this much time.
             keep: How many of the newest to keep. `None` keeps all.
             options: Passed to TensorFlow for each save and restore.
             **trackables: Variables, models and optimizers, as for `tf.train.Checkpoint`.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                steps = tf.Variable(0)
+            checkpointer = client.checkpoint("checkpoints", every=1000, steps=steps)
+            checkpointer.save()
+            ```
         """
         self._check_open()
         return self._checkpoints.add(directory, every, keep, options, trackables)
@@ -390,13 +530,28 @@ class Client(CoordinatorHooks):
     def recover(self, timeout: float | None = None) -> None:
         """Waits for a failed ps to be back, and restores the newest checkpoint in place.
 
-        Variables, traced functions, datasets and tables go on working. Per-worker resources are
-        rebuilt, so iterators start again.
+        Variables, traced functions, datasets and tables go on working. Per-worker values are built
+        again, so iterators start from their beginning.
+
+        Args:
+            timeout: The most seconds to wait for the ps. With `None` it is `connect_timeout`.
 
         Raises:
             ParameterServerFailureError: A ps lost its variables and there is no checkpoint; or,
                 with no `timeout`, it was not back within `connect_timeout`.
             TimeoutError: It was not back within `timeout` seconds.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                steps = tf.Variable(0)
+            client.checkpoint("checkpoints", steps=steps).save()
+            try:
+                client.schedule(tf.function(lambda: steps.assign_add(1)))
+                client.join()
+            except psclient.ParameterServerFailureError:
+                client.recover()
+            ```
         """
         self._check_open()
         seconds = self._connect_timeout if timeout is None else timeout
@@ -409,7 +564,15 @@ class Client(CoordinatorHooks):
             raise kind(f"Cannot recover after {seconds} s: {reason}.") from None
 
     def status(self) -> Status:
-        """A snapshot of the closures, the workers, the ps tasks and the timers."""
+        """Returns a snapshot of the closures, the workers, the ps tasks and the timers.
+
+        Example:
+            ```python
+            status = client.status()
+            print(status)
+            assert status.queued == 0
+            ```
+        """
         self._check_open()
         return take_status(self._queue, self._membership, self._variables)
 
@@ -417,7 +580,13 @@ class Client(CoordinatorHooks):
         """Names what keeps the job from going faster, with the evidence and a next step.
 
         Args:
-            seconds: How far to look back from the latest call.
+            seconds: How many seconds to look back from the latest call.
+
+        Example:
+            ```python
+            client.schedule(tf.function(lambda: tf.random.uniform([]))).fetch()
+            print(client.diagnose(seconds=10))
+            ```
         """
         self._check_open()
         workers = [m.task.index for m in self._membership.of_job("worker") if m.state == "live"]
@@ -430,8 +599,13 @@ class Client(CoordinatorHooks):
         It is read-only, and ends with the client. It has no authentication.
 
         Args:
-            port: With 0, any that is free.
+            port: The port to listen at. With 0 it takes any free port.
             host: The address to listen at. `"0.0.0.0"` opens it to other machines.
+
+        Example:
+            ```python
+            print("Watch the job at", client.dashboard())
+            ```
         """
         from psclient.observe.dashboard import Dashboard  # most programs never need its imports
 
@@ -445,16 +619,33 @@ class Client(CoordinatorHooks):
             return self._dashboards[key]
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the latest 20,000 calls, with faults and cancellations, as JSON for Perfetto.
+        """Writes a timeline of the latest 20,000 calls, with faults and cancellations.
 
         It works after `close` too.
+
+        Args:
+            path: The JSON file to write. Perfetto opens it.
+
+        Example:
+            ```python
+            client.schedule(tf.function(lambda: tf.constant(1))).fetch()
+            client.export_trace("timeline.json")
+            ```
         """
         pathlib.Path(path).expanduser().write_text(timeline.timeline_json(self._queue.journal))
 
     def close(self) -> None:
-        """Cancels every closure, and frees the workers' resources. It may be called again.
+        """Cancels every closure, and frees what the client has put on the workers.
 
-        Values that have settled can still be fetched.
+        It may be called again. Values that have settled can still be fetched.
+
+        Example:
+            ```python
+            value = client.schedule(tf.function(lambda: tf.constant(1)))
+            client.join()
+            client.close()
+            assert value.fetch() == 1
+            ```
         """
         self._close(sys.exc_info()[1])
 
@@ -470,6 +661,7 @@ class Client(CoordinatorHooks):
             self.close()
 
     def _close(self, error: BaseException | None) -> None:
+        """Closes the client. `error` is the exception that is ending the program, if any."""
         with Client._lifecycle:
             self._succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
             self._closed = True
@@ -480,6 +672,7 @@ class Client(CoordinatorHooks):
         self._close(getattr(sys, "last_value", None))
 
     def _catch_up(self, deadline: Deadline) -> None:
+        """Waits for the checkpoints that are due."""
         if self._checkpoints.catch_up(deadline):
             self._queue.done()  # raises the error of a save that failed
 
@@ -501,6 +694,7 @@ def internals_of(client: Client) -> ClientInternals:
 
 
 def _carry_on(error: BaseException) -> bool:
+    """The policy of `on_error="continue"`: logs the error, and says if the others may go on."""
     if isinstance(error, ParameterServerFailureError):
         return False
     text = "A closure failed, and the others carry on. %s: %s"

@@ -26,7 +26,15 @@ _serials = itertools.count()
 class PerWorkerValues(PerWorkerHooks):
     """One value on each worker. A scheduled function that is passed this gets its own worker's.
 
+    `Client.create_per_worker_resource` returns one, and so does `iter()` of a per-worker dataset.
     The values are built in the background, and freed when this object is dropped.
+
+    Example:
+        ```python
+        ones = client.create_per_worker_resource(lambda: tf.ones([3]))
+        total = tf.function(lambda ones: tf.reduce_sum(ones))
+        assert client.schedule(total, args=(ones,)).fetch() == 3
+        ```
     """
 
     def __init__(
@@ -41,7 +49,14 @@ class PerWorkerValues(PerWorkerHooks):
 
     @property
     def replicas(self) -> Replicas:
-        """Each worker's value, by worker index, as an object with `fetch()` and `get()`."""
+        """Each live worker's value, by worker index, as an object with `fetch()` and `get()`.
+
+        Example:
+            ```python
+            ones = client.create_per_worker_resource(lambda: tf.ones([2]))
+            assert ones.replicas[0].fetch().tolist() == [1, 1]
+            ```
+        """
         return Replicas(self, self._registry)
 
 

@@ -1,4 +1,4 @@
-"""`RemoteValue`: what `schedule` returns."""
+"""`RemoteValue`, the future that `schedule` returns, and psclient's own ways to look inside it."""
 
 from __future__ import annotations
 
@@ -24,11 +24,18 @@ CALLBACK_RUNNER = CallbackRunner()
 
 
 class RemoteValue(tf.distribute.coordinator.RemoteValue):
-    """The future outputs of a scheduled function.
+    """The future outputs of a scheduled function. `Client.schedule` and `Client.put` return one.
 
     It settles exactly once: with a result, an error or a cancellation. It can be awaited, and
     passed as an argument to a later `schedule`. `value["loss"]` and `a, b = value` give one
-    `RemoteValue` for each part of the outputs, without waiting.
+    `RemoteValue` for each of the outputs, without waiting.
+
+    Example:
+        ```python
+        value = client.schedule(tf.function(lambda: {"loss": tf.constant(0.5)}))
+        doubled = client.schedule(tf.function(lambda x: 2 * x), args=(value["loss"],))
+        assert doubled.fetch() == 1
+        ```
     """
 
     __slots__ = ("_closure", "_outputs", "_path", "_queue")
@@ -48,54 +55,129 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
     def fetch(self, timeout: float | None = None) -> Any:
         """Waits, and returns the outputs as NumPy values, or raises the closure's error.
 
+        Args:
+            timeout: The most seconds to wait. With `None` there is no limit.
+
         Raises:
             FunctionRetryableError: The closure was cancelled.
             TimeoutError: It had not settled after `timeout` seconds. It carries on.
+
+        Example:
+            ```python
+            value = client.schedule(tf.function(lambda: tf.range(3)))
+            assert value.fetch(timeout=60).tolist() == [0, 1, 2]
+            ```
         """
         return self._read(self._outputs.as_arrays, timeout)
 
     def get(self) -> Any:
-        """Like `fetch`, but returns tensors."""
+        """Waits, and returns the outputs as tensors in the client, or raises as `fetch` does.
+
+        Example:
+            ```python
+            value = client.schedule(tf.function(lambda: tf.range(3)))
+            assert tf.is_tensor(value.get())
+            ```
+        """
         return self._read(self._outputs.as_tensors, None)
 
     def done(self) -> bool:
-        """Whether it has settled, in any way."""
+        """Returns whether it has a result, has failed or has been cancelled. It does not wait.
+
+        Example:
+            ```python
+            value = client.schedule(tf.function(lambda: tf.constant(1)))
+            client.join()
+            assert value.done()
+            ```
+        """
         return self._closure.settled
 
     def cancel(self) -> bool:
-        """Cancels this closure and its dependants, and no other. `join` does not raise for it.
+        """Cancels this closure and those that need its outputs. `join` does not raise for it.
 
-        One that is running is stopped. If it is known to be short it finishes its step, and then
-        keeps its result. This waits half a second at most to find out which.
+        A closure that is running is stopped. If it is known to be short, it finishes its step and
+        keeps its result. This waits half a second at most to find out which of the two happens.
 
         Returns:
             Whether this call decided the outcome. If so, `cancelled()` is now true, though the
             closure may have run, in part or in whole.
+
+        Example:
+            ```python
+            value = client.schedule(tf.function(lambda: tf.constant(1)))
+            if not value.cancel():
+                print("It had finished already:", value.fetch())
+            ```
         """
         return bool(self._queue and self._queue.cancel_one(self._closure))
 
     def set_priority(self, priority: float) -> None:
-        """Moves the closure in the queue. It does nothing to one that has been dispatched."""
+        """Changes the closure's priority. It has no effect once a worker has taken the closure.
+
+        Args:
+            priority: The new priority. A closure with a higher one runs first.
+
+        Example:
+            ```python
+            step = tf.function(lambda: tf.random.uniform([]))
+            values = [client.schedule(step) for _ in range(100)]
+            values[-1].set_priority(10)
+            ```
+        """
         priority = check_priority(priority)
         if self._queue:
             self._queue.set_priority(self._closure, priority)
 
     def cancelled(self) -> bool:
-        """Whether it has settled by being cancelled."""
+        """Returns whether it has settled by being cancelled. It does not wait.
+
+        Example:
+            ```python
+            value = client.schedule(tf.function(lambda: tf.constant(1)))
+            client.cancel_all()
+            print("cancelled" if value.cancelled() else value.fetch())
+            ```
+        """
         failure = self._closure.failure
         return failure is not None and failure.cancelled
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """Waits, and returns the error that `fetch` would raise, or `None`."""
+        """Waits, and returns the error that `fetch` would raise, or `None` if there is a result.
+
+        Args:
+            timeout: The most seconds to wait. With `None` there is no limit.
+
+        Raises:
+            TimeoutError: It had not settled after `timeout` seconds. It carries on.
+
+        Example:
+            ```python
+            value = client.schedule(tf.function(lambda: tf.constant(1)))
+            assert value.exception(timeout=60) is None
+            ```
+        """
         self._closure.wait(timeout)
         failure = self._closure.failure
         return failure.error if failure else None
 
     def add_done_callback(self, fn: Callable[[RemoteValue], object]) -> None:
-        """Calls `fn(self)` once this has settled; at once, if it has.
+        """Calls `fn(self)` when this value settles, or at once if it has settled already.
 
-        Later calls come from a thread that runs callbacks only, and `join` waits for them. An
+        A later call comes from a thread that only runs callbacks, and `join` waits for it. An
         error in `fn` is logged.
+
+        Args:
+            fn: A function that takes this `RemoteValue`.
+
+        Example:
+            ```python
+            losses = []
+            value = client.schedule(tf.function(lambda: tf.constant(0.5)))
+            value.add_done_callback(lambda settled: losses.append(settled.fetch()))
+            client.join()
+            assert losses == [0.5]
+            ```
         """
         if not callable(fn):
             raise ValueError(f"add_done_callback takes a callable, not {fn!r}.")
@@ -107,12 +189,12 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
 
     @property
     def worker(self) -> int | None:
-        """The index of the worker that it was last dispatched to."""
+        """The index of the worker that last took the closure, or `None` if none has yet."""
         return self._closure.worker
 
     @property
     def attempts(self) -> int:
-        """How many times it has been dispatched."""
+        """How many times a worker has taken the closure. It is above 1 if it had to run again."""
         return self._closure.attempts
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -156,6 +238,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         return f"<RemoteValue {state}>"
 
     def _read(self, decode: Callable[[Any], Any], timeout: float | None) -> Any:
+        """Waits, decodes the result, and adds the time that took to the timer of fetches."""
         began = time.perf_counter()
         outputs = decode(self._closure.get(timeout))
         if self._queue:
@@ -163,6 +246,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         return self._select(outputs)
 
     def _select(self, structure: Any) -> Any:
+        """Returns the piece of the closure's whole outputs that this value stands for."""
         return functools.reduce(operator.getitem, self._path, structure)
 
 
@@ -170,10 +254,12 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
 
 
 def closure_of(value: RemoteValue) -> Closure:
+    """Returns the closure whose outputs `value` stands for."""
     return value._closure
 
 
 def check_priority(priority: Any) -> float:
+    """Returns `priority` as a Python number, or raises `ValueError`."""
     if type(priority) is int:
         return priority
     if not units.is_number(priority):
@@ -182,13 +268,16 @@ def check_priority(priority: Any) -> float:
 
 
 def weakly(value: RemoteValue) -> Callable[[], RemoteValue | None]:
-    """Gives an equal value for as long as anything else refers to its closure."""
+    """Returns a weak reference to `value`, which lasts as long as its closure does.
+
+    The `RemoteValue` object itself may be gone by then, so the reference makes an equal one.
+    """
     closure, outputs, path = weakref.ref(value._closure), value._outputs, value._path
     return lambda: RemoteValue(alive, outputs, None, path) if (alive := closure()) else None
 
 
 def offset_of(value: RemoteValue) -> int:
-    """How many of its closure's output tensors come before its own."""
+    """Returns the index of the first tensor of `value` among all that its closure returns."""
     spec, offset = value._outputs.spec, 0
     for key in value._path:
         earlier = [spec[k] for k in spec if k < key] if isinstance(spec, Mapping) else spec[:key]
@@ -199,7 +288,7 @@ def offset_of(value: RemoteValue) -> int:
 
 
 def spec_of(value: RemoteValue) -> Any:
-    """The structure of `TypeSpec`s that describes the value."""
+    """Returns the `TypeSpec`s of `value`, in its structure. It does not wait."""
     if not value._outputs.traced:
         raise ValueError(
             "The outputs of a plain callable have no known type until it has run, so they cannot "
@@ -209,17 +298,21 @@ def spec_of(value: RemoteValue) -> Any:
 
 
 def kind_of(value: RemoteValue) -> Hashable:
-    """Equal for values with the same spec, and far cheaper to compare."""
+    """Returns a key that is cheap to compare. Values with equal keys have the same spec."""
     return value._outputs.serial, value._path
 
 
 def tensors_of(value: RemoteValue) -> Any:
-    """`get`, for psclient's own use, which the timer of fetches leaves out."""
+    """Returns what `value.get()` does, but does not count as time that the user spent fetching."""
     return value._select(value._outputs.as_tensors(value._closure.get()))
 
 
 def fetch(structure: Any) -> Any:
-    """Fetches every `RemoteValue` in `structure`. Raises the error that is nearest the cause."""
+    """Fetches every `RemoteValue` in `structure`.
+
+    If several failed, it raises the error that is nearest the cause: a closure's own error, else
+    an `InputError`, else a cancellation.
+    """
     leaves = tf.nest.flatten(structure)
     consequences = []
     for leaf in leaves:

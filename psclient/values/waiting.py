@@ -14,6 +14,8 @@ from psclient.values.remote_value import RemoteValue, closure_of
 
 
 class DoneAndNotDone(NamedTuple):
+    """What `wait` returns: the values that have settled, and those that have not."""
+
     done: set[RemoteValue]
     not_done: set[RemoteValue]
 
@@ -21,9 +23,22 @@ class DoneAndNotDone(NamedTuple):
 def as_completed(
     values: Iterable[RemoteValue], timeout: float | None = None
 ) -> Iterator[RemoteValue]:
-    """Yields each value once, as it settles.
+    """Yields each value once, in the order in which they settle.
 
-    Raises `TimeoutError` if some have not settled `timeout` seconds after this call.
+    Args:
+        values: The `RemoteValue`s to wait for.
+        timeout: The most seconds to wait for all of them, counted from this call.
+
+    Raises:
+        TimeoutError: Some values had not settled after `timeout` seconds. They carry on.
+
+    Example:
+        ```python
+        square = tf.function(lambda x: x * x)
+        values = [client.schedule(square, args=(tf.constant(n),)) for n in range(4)]
+        for value in psclient.as_completed(values):
+            print(value.fetch())
+        ```
     """
     return _arrivals(_distinct(values), Deadline(timeout))
 
@@ -34,10 +49,18 @@ def wait(
     """Waits for values to settle, and returns the sets `(done, not_done)`.
 
     Args:
-        values: What to wait for.
-        timeout: Return after this many seconds in any case.
+        values: The `RemoteValue`s to wait for.
+        timeout: The most seconds to wait. After that it returns, and does not raise.
         return_when: `"ALL_COMPLETED"`, `"FIRST_COMPLETED"` or `"FIRST_EXCEPTION"`, which are the
             constants of `concurrent.futures`. A cancellation is not an exception.
+
+    Example:
+        ```python
+        step = tf.function(lambda: tf.random.uniform([]))
+        values = [client.schedule(step) for _ in range(4)]
+        done, not_done = psclient.wait(values, return_when="FIRST_COMPLETED")
+        assert done
+        ```
     """
     choices = ALL_COMPLETED, FIRST_COMPLETED, FIRST_EXCEPTION
     if return_when not in choices:
@@ -55,6 +78,7 @@ def wait(
 
 
 def _distinct(values: Iterable[RemoteValue]) -> list[RemoteValue]:
+    """Checks that `values` are `RemoteValue`s, and returns them without repeats."""
     if isinstance(values, RemoteValue):
         raise ValueError("Pass a list of RemoteValues, and not a single one.")
     listed = list(values)
@@ -65,6 +89,7 @@ def _distinct(values: Iterable[RemoteValue]) -> list[RemoteValue]:
 
 
 def _arrivals(values: list[RemoteValue], deadline: Deadline) -> Generator[RemoteValue, None, None]:
+    """Yields each value as it settles. Raises `TimeoutError` at the deadline."""
     arrived: queue.SimpleQueue[RemoteValue] = queue.SimpleQueue()
     listeners = {value: functools.partial(arrived.put, value) for value in values}
     del values  # so that a value which the caller has dealt with can be freed
