@@ -16,11 +16,11 @@ ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?ms)(?<!<!-- needs an engine -->\n)^```python\n(.*?)^```")
 COMMAND = re.compile(r"psclient (run|serve)\b")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The examples of the API page each run alone, in test_docstring_examples.py.
+PROGRAMS = [page for page in PAGES if page.name != "api.md" and BLOCK.search(page.read_text())]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_as_one_program(page, tmp_path):
     script = tmp_path / "page.py"  # a file, because AutoGraph reads the source
     script.write_text("\n".join([*BLOCK.findall(page.read_text()), "print('the end')"]))
