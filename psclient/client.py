@@ -25,7 +25,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
-from psclient.data.epochs.progress import EpochProgress, epoch_progress
+from psclient.data.epochs.progress import EpochProgress
 from psclient.data.epochs.totals import EpochResult
 from psclient.data.per_worker_dataset import PerWorkerDataset
 from psclient.data.sharded import ShardedDataset
@@ -36,7 +36,7 @@ from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
 from psclient.observe import diagnosis, timeline
 from psclient.observe.diagnosis import Diagnosis
-from psclient.observe.progress import shown
+from psclient.observe.progress import epoch_progress, join_progress
 from psclient.observe.status import Status, take_status
 from psclient.submit import closures
 from psclient.submit.cached_tensors import CachedTensors
@@ -323,7 +323,7 @@ class Client(CoordinatorHooks):
             ```
         """
         deadline = Deadline(timeout)
-        self._queue.wait(timeout, shown if progress else contextlib.nullcontext)
+        self._queue.wait(timeout, join_progress if progress else contextlib.nullcontext)
         self._catch_up(deadline)
         remote_value.CALLBACK_RUNNER.flush(deadline.remaining())
 

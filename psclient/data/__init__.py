@@ -1,1 +1,1 @@
-"""Datasets, file readers and epochs."""
+"""Input data for workers: per-worker datasets, sharded datasets, their readers, and epochs."""

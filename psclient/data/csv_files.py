@@ -1,4 +1,8 @@
-"""Reading CSV files as people really save them."""
+"""Finds the header and the separator of CSV files, and reads their rows.
+
+Files from spreadsheets are untidy. So this accepts a byte order mark, lines above the header, empty
+rows, four separators, and column names that differ in case or spacing.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +16,25 @@ import tensorflow as tf
 from psclient.units import check_count
 
 _SEPARATORS = ",;\t|"
-_HEAD_BYTES = 1 << 16
+_HEADER_SEARCH_BYTES = 1 << 16
 _EMPTY_ROW = r'[\s,;|"]*'
 
 
 class Header(NamedTuple):
+    """The layout of a CSV file, as its header line gives it."""
+
     separator: str
-    names: tuple[str, ...]
-    positions: tuple[int, ...]  # of the columns that are wanted
+    names: tuple[str, ...]  # of all columns, normalized
+    indexes: tuple[int, ...]  # of the wanted columns, in the order that the user gave them
 
 
-def plan(
+def shards_and_read_fn(
     paths: list[str], batch_size: int, columns: Mapping[str, Any]
 ) -> tuple[list[tuple[str, int]], Callable[[Any], tf.data.Dataset]]:
-    """Returns shards, each a path and how many lines precede its rows, and their `read_fn`."""
+    """Checks that all files have the same header, and returns their shards and a `read_fn`.
+
+    Each shard is a path, and the number of lines that come before the file's first row.
+    """
     check_count("batch_size", batch_size)
     if not isinstance(columns, Mapping) or not columns:
         raise ValueError(f'columns must be a dict such as {{"age": tf.int64}}, not {columns!r}.')
@@ -36,17 +45,17 @@ def plan(
     first, header = next(iter(headers.items()))
     for path, other in headers.items():
         if other != header:
-            raise ValueError(f"{path} has {_show(other)}, but {first} has {_show(header)}.")
+            raise ValueError(f"{path} has {_describe(other)}, but {first} has {_describe(header)}.")
 
-    positions = dict(zip(columns, header.positions, strict=True))
+    indexes = dict(zip(columns, header.indexes, strict=True))
     # Every field is decoded, so that a row with a stray separator is an error and not a misreading.
     defaults: list[Any] = [""] * len(header.names)
     for name, kind in columns.items():
-        defaults[positions[name]] = tf.zeros([0], kind) if isinstance(kind, tf.DType) else kind
+        defaults[indexes[name]] = tf.zeros([0], kind) if isinstance(kind, tf.DType) else kind
 
     def decode(lines: tf.Tensor) -> dict[str, tf.Tensor]:
         fields = tf.io.decode_csv(lines, defaults, header.separator)
-        return {name: _trimmed(fields[position]) for name, position in positions.items()}
+        return {name: _trimmed(fields[index]) for name, index in indexes.items()}
 
     def read(shard: tuple[tf.Tensor, tf.Tensor]) -> tf.data.Dataset:
         lines = tf.data.TextLineDataset(shard[0]).skip(shard[1])
@@ -57,13 +66,17 @@ def plan(
 
 
 def _trimmed(column: tf.Tensor) -> tf.Tensor:
+    """Removes the spaces around the values of a string column."""
     return tf.strings.strip(column) if column.dtype == tf.string else column
 
 
 def _find_header(path: str, wanted: list[str]) -> tuple[int, Header | None]:
-    """Returns the header's line number, and the header. An empty file has none."""
+    """Returns the number of the first line that names all `wanted` columns, and its header.
+
+    For an empty file the header is `None`. If no line names them all, the error shows the nearest.
+    """
     with tf.io.gfile.GFile(path, "rb") as file:
-        lines = file.read(_HEAD_BYTES).decode("utf-8-sig", "replace").split("\n")
+        lines = file.read(_HEADER_SEARCH_BYTES).decode("utf-8-sig", "replace").split("\n")
     if all(re.fullmatch(_EMPTY_ROW, line) for line in lines):
         return len(lines), None
     closest, missing = "", wanted
@@ -74,13 +87,13 @@ def _find_header(path: str, wanted: list[str]) -> tuple[int, Header | None]:
             )
         for separator in _SEPARATORS:
             fields = [field.strip() for field in next(csv.reader([line], delimiter=separator), [])]
-            matches = {name: _matches(name, fields, wanted) for name in wanted}
+            matches = {name: _matching_fields(name, fields, wanted) for name in wanted}
             absent = [name for name, found in matches.items() if not found]
             if not absent:
                 if twice := [name for name, found in matches.items() if len(found) > 1]:
                     raise ValueError(f"{path} has more than one column called {twice[0]!r}.")
-                positions = tuple(found[0] for found in matches.values())
-                return number, Header(separator, tuple(map(_plain, fields)), positions)
+                indexes = tuple(found[0] for found in matches.values())
+                return number, Header(separator, tuple(map(_normalized, fields)), indexes)
             if len(absent) < len(missing) or not closest.strip():
                 closest, missing = line, absent
     raise ValueError(
@@ -88,18 +101,23 @@ def _find_header(path: str, wanted: list[str]) -> tuple[int, Header | None]:
     )
 
 
-def _matches(name: str, fields: list[str], wanted: list[str]) -> list[int]:
-    """The fields called exactly `name` or, if that cannot be mistaken, roughly so."""
-    exact = [position for position, field in enumerate(fields) if field == name]
-    if exact or [*map(_plain, wanted)].count(_plain(name)) > 1:
+def _matching_fields(name: str, fields: list[str], wanted: list[str]) -> list[int]:
+    """Returns the indexes of the header fields that are called `name`.
+
+    If none is called exactly that, normalized names are compared, unless two wanted columns have
+    the same normalized name.
+    """
+    exact = [index for index, field in enumerate(fields) if field == name]
+    if exact or [*map(_normalized, wanted)].count(_normalized(name)) > 1:
         return exact
-    return [position for position, field in enumerate(fields) if _plain(field) == _plain(name)]
+    return [index for index, field in enumerate(fields) if _normalized(field) == _normalized(name)]
 
 
-def _plain(name: str) -> str:
-    """The same for "User ID", "user_id" and "userId"."""
+def _normalized(name: str) -> str:
+    """Drops case and punctuation, so that "User ID", "user_id" and "userId" are equal."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _show(header: Header) -> str:
+def _describe(header: Header) -> str:
+    """Returns a header in words, for an error message."""
     return f"the columns {list(header.names)} separated by {header.separator!r}"

@@ -15,7 +15,18 @@ _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 class PerWorkerDataset:
-    """A dataset on each worker. `iter()` of it gives an argument for `schedule`."""
+    """A dataset that each worker builds and reads for itself.
+
+    `Client.create_per_worker_dataset` makes one. Pass `iter()` of it to `schedule`, and the
+    function gets the iterator of the worker that runs it.
+
+    Example:
+        ```python
+        dataset = client.create_per_worker_dataset(lambda: tf.data.Dataset.range(7, 8).repeat())
+        step = tf.function(lambda iterator: next(iterator))
+        assert client.schedule(step, args=(iter(dataset),)).fetch() == 7
+        ```
+    """
 
     def __init__(
         self, source: Any, strategy: tf.distribute.Strategy, registry: PerWorkerRegistry
@@ -25,14 +36,16 @@ class PerWorkerDataset:
                 "create_per_worker_dataset takes a function that returns a tf.data.Dataset, or a "
                 f"dataset, not {type(source).__name__}."
             )
-        self._make = dataset_function(source)
-        self._template = self._make.structured_outputs
-        if not isinstance(self._template, _DATASETS):
-            raise ValueError(f"dataset_fn must return a tf.data.Dataset, not {self._template!r}.")
+        self._dataset_fn = dataset_function(source)
+        self._traced_dataset = self._dataset_fn.structured_outputs
+        if not isinstance(self._traced_dataset, _DATASETS):
+            raise ValueError(
+                f"dataset_fn must return a tf.data.Dataset, not {self._traced_dataset!r}."
+            )
         warn_of_python_ops(
             _graph_of(source)
             if isinstance(source, tf.data.Dataset)
-            else self._make.graph.as_graph_def()
+            else self._dataset_fn.graph.as_graph_def()
         )
         self._strategy = strategy
         self._registry = registry
@@ -40,25 +53,36 @@ class PerWorkerDataset:
     @property
     def element_spec(self) -> Any:
         """The structure and types of one element."""
-        return self._template.element_spec
+        return self._traced_dataset.element_spec
 
     def build(self) -> PerWorkerValues:
-        """The datasets themselves, for a function that iterates over a whole one."""
-        return PerWorkerValues(self._registry, self._make, tf.type_spec_from_value(self._template))
+        """Returns an argument for `schedule` that becomes the worker's whole dataset.
+
+        Example:
+            ```python
+            dataset = client.create_per_worker_dataset(lambda: tf.data.Dataset.range(4))
+            total = tf.function(lambda numbers: numbers.reduce(np.int64(0), tf.add))
+            assert client.schedule(total, args=(dataset.build(),)).fetch() == 6
+            ```
+        """
+        return PerWorkerValues(
+            self._registry, self._dataset_fn, tf.type_spec_from_value(self._traced_dataset)
+        )
 
     def __iter__(self) -> PerWorkerIterator:
+        """Returns an argument for `schedule` that becomes the worker's own iterator."""
         if not tf.executing_eagerly():
             raise RuntimeError(
                 "Call iter() on a per-worker dataset outside any tf.function, and pass the result "
                 "to schedule."
             )
-        make = self._make
-        spec = iterator_spec(self._strategy, self._template)
-        return PerWorkerIterator(self._registry, lambda: iter(make()), spec)
+        dataset_fn = self._dataset_fn
+        spec = iterator_spec(self._strategy, self._traced_dataset)
+        return PerWorkerIterator(self._registry, lambda: iter(dataset_fn()), spec)
 
 
 class PerWorkerIterator(PerWorkerValues):
-    """An iterator on each worker, all independent."""
+    """One iterator on each worker. Each advances independently of the others."""
 
     def __next__(self) -> NoReturn:
         raise NotImplementedError(
@@ -68,7 +92,7 @@ class PerWorkerIterator(PerWorkerValues):
 
 
 def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
-    """Returns whether it warned."""
+    """Warns if a dataset's graph calls Python in the client, and returns whether it did warn."""
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
     found = any(node.op in _PYTHON_OPS for body in bodies for node in body)
     if found:
@@ -82,5 +106,6 @@ def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
 
 
 def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
-    recipe = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
-    return tf.compat.v1.GraphDef.FromString(recipe.numpy())
+    """Returns the graph that rebuilds `dataset`."""
+    serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy())

@@ -7,11 +7,13 @@ from typing import Any
 
 
 class ShardPositions:
-    """Positions in `count` shards, as a plain object with no threads, clock or I/O.
+    """How many batches of each shard have been run in the current epoch.
 
-    A position counts acknowledged batches, so a shard can resume from it on any worker.
+    A batch counts once it is acknowledged, which means that the client has its outputs. So a shard
+    can go on from its position on any worker. This class has no lock, clock or I/O.
 
     Args:
+        count: How many shards there are.
         seed: Shuffles the shards, differently in each epoch. With `None` they stay in order.
     """
 
@@ -19,29 +21,32 @@ class ShardPositions:
         self.count = count
         self.seed = seed
         self.epoch = 0
-        self._begin()
+        self._reset()
 
-    def _begin(self) -> None:
-        self.batches = 0
+    def _reset(self) -> None:
+        """Puts every shard at its start."""
+        self.batches = 0  # acknowledged in this epoch, over all shards
         self._finished: set[int] = set()
-        self._positions: dict[int, int] = {}
+        self._positions: dict[int, int] = {}  # only for shards that are partly done
 
     @property
-    def finished(self) -> int:
+    def finished_count(self) -> int:
+        """How many shards have been read to the end in this epoch."""
         return len(self._finished)
 
     def remaining(self) -> list[int]:
-        """The shards that are not finished, in the order in which to hand them out."""
+        """Returns the shards that are not finished, in the order in which to run them."""
         order = list(range(self.count))
         if self.seed is not None:
             random.Random(f"{self.seed}/{self.epoch}").shuffle(order)
         return [shard for shard in order if shard not in self._finished]
 
     def position(self, shard: int) -> int:
+        """Returns how many batches of an unfinished shard have been acknowledged."""
         return self._positions.get(shard, 0)
 
     def acknowledge(self, shard: int, batches: int, *, finished: bool) -> None:
-        """Notes that the next `batches` of `shard` have been run, and whether any are left."""
+        """Records that the next `batches` of `shard` have run, and whether they were its last."""
         if shard in self._finished:
             raise AssertionError(f"Shard {shard} is finished already.")
         self.batches += batches
@@ -52,11 +57,12 @@ class ShardPositions:
             self._positions[shard] = position
 
     def next_epoch(self) -> None:
+        """Goes to the start of the next epoch."""
         self.epoch += 1
-        self._begin()
+        self._reset()
 
     def to_json(self) -> dict[str, Any]:
-        """Part of the checkpoint format: see `ShardedDataset.serialize` before changing it."""
+        """Returns the positions as JSON values. Checkpoints hold these keys, so they must stay."""
         return {
             "shards": self.count,
             "seed": self.seed,
@@ -67,8 +73,9 @@ class ShardPositions:
         }
 
     @classmethod
-    def from_json(cls, state: dict[str, Any]) -> ShardPositions:
-        positions = cls(state["shards"], state["seed"])
-        positions.epoch, positions.batches = state["epoch"], state["batches"]
-        positions._finished, positions._positions = set(state["finished"]), dict(state["positions"])
+    def from_json(cls, saved: dict[str, Any]) -> ShardPositions:
+        """Makes positions from what `to_json` returned."""
+        positions = cls(saved["shards"], saved["seed"])
+        positions.epoch, positions.batches = saved["epoch"], saved["batches"]
+        positions._finished, positions._positions = set(saved["finished"]), dict(saved["positions"])
         return positions

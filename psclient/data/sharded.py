@@ -1,56 +1,44 @@
-"""`ShardedDataset`: data in pieces, and the place that an epoch has reached in them."""
+"""`ShardedDataset`, the public class for data that is read once in each epoch."""
 
 from __future__ import annotations
 
 import functools
-import json
 import numbers
 import os
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from psclient.data import csv_files, sources
-from psclient.data.positions import ShardPositions
-from psclient.data.reading import ShardReader
-
-FORMAT_VERSION = 1
+from psclient.data import csv_files, files
+from psclient.data.arrays import read_rows, split_into_shards
+from psclient.data.dataset_internals import DatasetInternals
 
 Pattern = str | os.PathLike[str]
 
 
-class EpochState:
-    """A ledger, and the sums of the batches that it has acknowledged. Change both under `lock`."""
-
-    def __init__(self, positions: ShardPositions, sums: list[np.ndarray] | None = None) -> None:
-        self.positions = positions
-        self.sums = sums
-        self.lock = threading.Lock()
-
-    def next_epoch(self) -> None:
-        with self.lock:
-            self.positions.next_epoch()
-            self.sums = None
-
-
 class ShardedDataset(tf.train.experimental.PythonState):
-    """Data in shards that any worker can read, for `Client.run_epoch`.
+    """Data in pieces, called shards, that any worker can read.
 
-    Pass it to `Client.checkpoint` to save the place that its epoch has reached.
+    Pass it to `Client.run_epoch` or to `Trainer.fit`, and each batch counts once in an epoch. Pass
+    it to `Client.checkpoint` too, to save how far the epoch has got.
 
     Args:
-        shards: File names, numbers, arrays, or tuples or dicts of those. Several for each worker
-            keep all busy to the end.
+        shards: File names, numbers, arrays, or tuples or dicts of those. Have several for each
+            worker, so that all workers are busy until the end.
         read_fn: Takes one shard, and returns a finite `tf.data.Dataset` of batches. Its ops run on
             the worker. **It must be deterministic**, because a shard is resumed by skipping the
             batches that are done. It is traced once, with the shard as tensors. If it needs the
             Python value it is traced for each shard, which is slower.
-        shuffle: Whether to hand out the shards in another order each epoch.
+        shuffle: Whether to run the shards in another order each epoch.
         seed: Makes those orders repeatable.
+
+    Example:
+        ```python
+        data = psclient.ShardedDataset([3, 5], lambda n: tf.data.Dataset.range(n).batch(2))
+        assert client.run_epoch(lambda batch: tf.size(batch), data).total == 8
+        ```
     """
 
     def __init__(
@@ -70,20 +58,34 @@ class ShardedDataset(tf.train.experimental.PythonState):
             raise ValueError(f"read_fn must be a function of one shard, not {read_fn!r}.")
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise ValueError(f"seed must be a whole number, not {seed!r}.")
-        self._shards = list(shards)
-        if not self._shards:
+        shards = list(shards)
+        if not shards:
             raise ValueError("shards is empty: there must be at least one.")
-        self._read_fn = read_fn
         seed = secrets.randbits(63) if seed is None else int(seed)
-        self._epoch_state = EpochState(ShardPositions(len(self._shards), seed if shuffle else None))
-        self._in_use = threading.Lock()
+        self._internals = DatasetInternals(shards, read_fn, seed if shuffle else None)
 
     @classmethod
     def from_files(
         cls, pattern: Pattern, read_fn: Callable[[Any], tf.data.Dataset], **order: Any
     ) -> ShardedDataset:
-        """One shard for each file that matches `pattern`. `order` is `shuffle` and `seed`."""
-        return cls(sources.matching(pattern), read_fn, **order)
+        """Makes a dataset with one shard for each file that matches `pattern`.
+
+        Args:
+            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
+                files.
+            read_fn: Takes one file's path, and returns a finite, deterministic dataset of batches.
+            **order: `shuffle` and `seed`, as for `ShardedDataset`.
+
+        Example:
+            ```python
+            np.savetxt("words.txt", ["one", "two", "three"], fmt="%s")
+            data = psclient.ShardedDataset.from_files(
+                "*.txt", lambda path: tf.data.TextLineDataset(path).batch(2)
+            )
+            assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
+            ```
+        """
+        return cls(files.matching_files(pattern), read_fn, **order)
 
     @classmethod
     def from_tfrecords(
@@ -93,81 +95,138 @@ class ShardedDataset(tf.train.experimental.PythonState):
         features: Mapping[str, Any] | None = None,
         **order: Any,
     ) -> ShardedDataset:
-        """Batches of records, parsed by `tf.io.parse_example` if there are `features`.
+        """Makes a dataset of batches of records, with one shard for each TFRecord file.
 
-        A file whose name ends in ".gz" is decompressed, here and in `from_text`.
+        A file whose name ends in ".gz" is decompressed.
+
+        Args:
+            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
+                files.
+            batch_size: The number of records in a batch. A file's last batch may be smaller.
+            features: What `tf.io.parse_example` should parse. Without it, a batch is raw records.
+            **order: `shuffle` and `seed`, as for `ShardedDataset`.
+
+        Example:
+            ```python
+            with tf.io.TFRecordWriter("clicks.tfrecord") as writer:
+                writer.write(b"a record")
+            data = psclient.ShardedDataset.from_tfrecords("*.tfrecord", batch_size=32)
+            assert client.run_epoch(lambda records: tf.size(records), data).total == 1
+            ```
         """
-        return cls.from_files(pattern, sources.record_reader(batch_size, features), **order)
+        return cls.from_files(pattern, files.tfrecord_read_fn(batch_size, features), **order)
 
     @classmethod
     def from_text(cls, pattern: Pattern, batch_size: int, **order: Any) -> ShardedDataset:
-        """Batches of lines, without their line ends."""
-        return cls.from_files(pattern, sources.line_reader(batch_size), **order)
+        """Makes a dataset of batches of lines, with one shard for each text file.
+
+        The line ends are removed. A file whose name ends in ".gz" is decompressed.
+
+        Args:
+            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
+                files.
+            batch_size: The number of lines in a batch. A file's last batch may be smaller.
+            **order: `shuffle` and `seed`, as for `ShardedDataset`.
+
+        Example:
+            ```python
+            np.savetxt("words.txt", ["one", "two", "three"], fmt="%s")
+            data = psclient.ShardedDataset.from_text("*.txt", batch_size=2)
+            assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
+            ```
+        """
+        return cls.from_files(pattern, files.text_read_fn(batch_size), **order)
 
     @classmethod
     def from_csv(
         cls, pattern: Pattern, batch_size: int, columns: Mapping[str, Any], **order: Any
     ) -> ShardedDataset:
-        """Batches of rows, as a dict of columns.
+        """Makes a dataset whose batches are dicts of columns, with one shard for each CSV file.
 
         The header and the separator are found by the columns' names, whatever their case and
         spacing. Lines above the header, and empty rows, are skipped.
 
         Args:
-            columns: For each name, a `tf.DType` if every row has a value, or else a default.
+            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
+                files.
+            batch_size: The number of rows in a batch. A file's last batch may be smaller.
+            columns: The columns to read. It maps each name to a `tf.DType` if every row has a
+                value, or else to a default value.
+            **order: `shuffle` and `seed`, as for `ShardedDataset`.
+
+        Example:
+            ```python
+            np.savetxt("users.csv", ["name,age", "Ada,36", "Bo,"], fmt="%s")
+            data = psclient.ShardedDataset.from_csv("*.csv", 32, {"name": tf.string, "age": 0})
+            assert client.run_epoch(lambda rows: tf.reduce_sum(rows["age"]), data).total == 36
+            ```
         """
-        return cls(*csv_files.plan(sources.matching(pattern), batch_size, columns), **order)
+        return cls(
+            *csv_files.shards_and_read_fn(files.matching_files(pattern), batch_size, columns),
+            **order,
+        )
 
     @classmethod
     def from_arrays(
         cls, arrays: Any, batch_size: int, *, shard_size: int | None = None, **order: Any
     ) -> ShardedDataset:
-        """Batches of rows of an array, or of a tuple or dict of arrays of one length.
+        """Makes a dataset of batches of rows from arrays in the client's memory.
 
         A worker is sent one shard at a time.
 
         Args:
-            shard_size: Rows in a shard. By default there are 32 shards, or more of 16 MB.
+            arrays: An array, or a tuple or dict of arrays that have the same length.
+            batch_size: The number of rows in a batch. A shard's last batch may be smaller.
+            shard_size: The number of rows in a shard. By default there are up to 32 shards, or more
+                if a shard would be larger than 16 MB.
+            **order: `shuffle` and `seed`, as for `ShardedDataset`.
+
+        Example:
+            ```python
+            data = psclient.ShardedDataset.from_arrays(np.arange(10), batch_size=5)
+            assert client.run_epoch(lambda batch: tf.reduce_sum(batch), data).total == 45
+            ```
         """
-        shards = sources.split(arrays, batch_size, shard_size)
-        return cls(shards, functools.partial(sources.read_rows, batch_size), **order)
+        shards = split_into_shards(arrays, batch_size, shard_size)
+        return cls(shards, functools.partial(read_rows, batch_size), **order)
 
     @property
     def epoch(self) -> int:
         """How many epochs have been completed. A checkpoint restores it."""
-        return self._epoch_state.positions.epoch
+        return self._internals.epoch_state.positions.epoch
 
     def serialize(self) -> str:
-        """The place, as the JSON that a checkpoint holds. Every later release must read it."""
-        place = self._epoch_state
-        with place.lock:
-            sums = None if place.sums is None else [total.tolist() for total in place.sums]
-            return json.dumps(
-                {"version": FORMAT_VERSION, **place.positions.to_json(), "sums": sums}
-            )
+        """Returns how far the epoch has got, as the JSON text that a checkpoint holds.
+
+        `Client.checkpoint` calls this for you. Every later release of psclient can read the text.
+
+        Example:
+            ```python
+            data = psclient.ShardedDataset.from_arrays(np.arange(4), batch_size=2)
+            position = data.serialize()
+            ```
+        """
+        return self._internals.serialize()
 
     def deserialize(self, string_value: str | bytes) -> None:
-        """Goes to a place that `serialize` gave."""
-        state = json.loads(string_value)
-        if state["version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"This checkpoint holds an epoch position of format {state['version']}, which "
-                "needs a newer psclient."
-            )
-        positions = ShardPositions.from_json(state)
-        if positions.count != len(self._shards):
-            raise ValueError(
-                f"This checkpoint holds a position in {positions.count} shards, but the "
-                f"ShardedDataset has {len(self._shards)}. It needs the same shards, in order."
-            )
-        if None in (
-            positions.seed,
-            self._epoch_state.positions.seed,
-        ):  # whether to shuffle is today's choice
-            positions.seed = self._epoch_state.positions.seed
-        sums = None if state["sums"] is None else [np.array(total) for total in state["sums"]]
-        self._epoch_state = EpochState(positions, sums)
+        """Goes to a position that `serialize` returned. Restoring a checkpoint calls this.
 
-    @functools.cached_property
-    def _reader(self) -> ShardReader:
-        return ShardReader(self._shards, self._read_fn)
+        Args:
+            string_value: The text from `serialize`, of a dataset with the same shards in the same
+                order.
+
+        Example:
+            ```python
+            data = psclient.ShardedDataset.from_arrays(np.arange(4), batch_size=2)
+            start = data.serialize()
+            client.run_epoch(lambda batch: tf.size(batch), data)
+            data.deserialize(start)
+            assert data.epoch == 0
+            ```
+        """
+        self._internals.deserialize(string_value)
+
+
+def dataset_internals(dataset: ShardedDataset) -> DatasetInternals:
+    """Returns the object through which other psclient code works with `dataset`."""
+    return dataset._internals

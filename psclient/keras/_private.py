@@ -1,4 +1,8 @@
-"""Every private Keras import and attribute that psclient relies on."""
+"""Every private Keras import and attribute that psclient relies on.
+
+Each entry says which behaviour of Keras it needs. When a new Keras breaks the trainer, look here
+first. The tests that are named are in psclient/tests/keras.
+"""
 
 from __future__ import annotations
 
@@ -13,39 +17,63 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, tf_dataset_adapter
 from keras.src.utils import python_utils
 
+# Tells whether `fit` would take the data as arrays, and not as a dataset or a generator.
 are_arrays = array_data_adapter.can_convert_arrays
+# Makes the function with which `fit` turns `class_weight` into each batch's sample weights.
 class_weighting = tf_dataset_adapter.make_class_weight_map_fn
+# Converts logs to the Python numbers that Keras gives to callbacks.
 plain_logs = python_utils.pythonify_logs
+# Cuts the last rows off the arrays, as `fit` does for `validation_split`.
 split_off_validation = array_slicing.train_validation_split
 
 
 # Data.
 
 
-class Batching:
-    """Keras's own way of making batches, a pass over the data at a time."""
+class DataAdapter:
+    """Makes batches of arrays, a `PyDataset` or a generator, exactly as `Model.fit` would.
+
+    It relies on Keras's data adapters, which give a `tf.data.Dataset` for each pass over the data,
+    and which expect `on_epoch_begin` and `on_epoch_end` around that pass.
+    """
 
     def __init__(self, x: Any, **options: Any) -> None:
         self._adapter = data_adapters.get_data_adapter(x, **options)
-        self._begun = False
+        self._in_pass = False
 
-    def begin(self, seed: int) -> tf.data.Dataset:
-        self.end()
-        adapter, self._begun = self._adapter, True
+    def begin_pass(self, seed: int) -> tf.data.Dataset:
+        """Ends any earlier pass, and returns the batches of a new one.
+
+        Keras's adapter for arrays derives its shuffle from `_epoch`. Setting that to `seed` gives
+        each pass its own order, and the same order if the pass is repeated after a fault. See
+        `test_arrays_are_shuffled_afresh_each_epoch`.
+        """
+        self.end_pass()
+        adapter, self._in_pass = self._adapter, True
         if isinstance(adapter, array_data_adapter.ArrayDataAdapter):
             adapter._epoch = seed
         adapter.on_epoch_begin()
         dataset, count = adapter.get_tf_dataset(), adapter.num_batches
         return dataset.apply(tf.data.experimental.assert_cardinality(count)) if count else dataset
 
-    def end(self) -> None:
-        """Calls a `PyDataset`'s hook, and stops its threads."""
-        if self._begun:
-            self._begun = False
+    def end_pass(self) -> None:
+        """Ends the pass, if one has begun.
+
+        For a `PyDataset`, Keras then calls its hook and stops its threads. See
+        `test_a_py_dataset_hears_of_each_pass_and_its_threads_end`.
+        """
+        if self._in_pass:
+            self._in_pass = False
             self._adapter.on_epoch_end()
 
 
 def join_predictions(batches: Sequence[Any]) -> Any:
+    """Joins the outputs of all batches, with the two helpers that `Model.predict` uses.
+
+    They give numpy arrays, or ragged tensors if the batches differ in shape. See
+    `test_predict_keeps_the_order`.
+    """
+
     def join(*parts: Any) -> Any:
         return trainer.convert_to_np_if_not_ragged(trainer.potentially_ragged_concat(parts))
 
@@ -56,7 +84,12 @@ def join_predictions(batches: Sequence[Any]) -> Any:
 
 
 def build(model: keras.Model, element_spec: Any) -> None:
-    """Makes the variables of the layers, losses, metrics and optimizer."""
+    """Creates the variables of the model's layers, losses, metrics and optimizer.
+
+    `_symbolic_build` does so without data, but it calls the model as the standard steps do. It can
+    fail for a model with its own step, and that failure is ignored. See
+    `test_a_model_with_only_a_step`.
+    """
     try:
         model._symbolic_build(data_batch=element_spec)
     except (AttributeError, RuntimeError):
@@ -69,27 +102,39 @@ def build(model: keras.Model, element_spec: Any) -> None:
             raise
 
 
-def compilation(model: keras.Model) -> object:
-    """Something that each `compile` replaces."""
+def compile_token(model: keras.Model) -> object:
+    """Returns an object that changes whenever the model is compiled again.
+
+    It relies on `compile` making a new `_loss_tracker` each time.
+    """
     return model._loss_tracker
 
 
 def layers_of(model: keras.Model) -> list[keras.Layer]:
+    """Returns the model and all layers in it at any depth. Keras's `layers` has only one level."""
     return model._flatten_layers()
 
 
 def take_restored_epoch(model: keras.Model) -> int | None:
-    """Where `BackupAndRestore` says to go on."""
+    """Returns the epoch that `BackupAndRestore` has restored, or `None`, and clears it.
+
+    That callback leaves the number in `model._initial_epoch` during `on_train_begin`.
+    """
     epoch, model._initial_epoch = model._initial_epoch, None
     return epoch
 
 
 def in_metric_order(model: keras.Model, logs: Mapping[str, Any]) -> Any:
+    """Returns the logs as `Model.evaluate` does: one number, or a list in the metrics' order."""
     return model._flatten_metrics_in_order(logs)
 
 
 def callback_list(callbacks: Any, **options: Any) -> keras.callbacks.CallbackList:
-    """One that calls its hooks in the caller's thread, which has nothing else to do."""
+    """Returns a `CallbackList` that calls every hook in the caller's thread.
+
+    Keras may run batch hooks in a thread pool, unless the `_async_*` flags are off. The trainer's
+    thread only waits for workers, so it can run them itself, in order. See `test_callbacks`.
+    """
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         callbacks = keras.callbacks.CallbackList(callbacks, **options)
     callbacks._async_train = callbacks._async_test = callbacks._async_predict = False
@@ -100,17 +145,26 @@ def callback_list(callbacks: Any, **options: Any) -> keras.callbacks.CallbackLis
 
 
 def storage(variable: keras.Variable) -> Any:
-    """The TensorFlow variable inside, or `None` if it has not been made yet."""
+    """Returns the TensorFlow variable inside a Keras variable, or `None` if it is not made yet.
+
+    The public `value` will not do, because a `StatelessScope` or autocasting replaces it.
+    """
     return variable._value
 
 
 def assign_for_real(variable: keras.Variable, value: tf.Tensor) -> None:
-    """Even within a `StatelessScope`."""
+    """Writes `value` to the TensorFlow variable, even within a `StatelessScope`.
+
+    There the public `assign` only records the update in the scope, and `_direct_assign` writes it.
+    """
     variable._direct_assign(value)
 
 
 class VariableStandIn:
-    """What an optimizer asks of a variable, apart from its values."""
+    """A base class for objects that an optimizer should take for `variable`.
+
+    A Keras optimizer finds a variable's slots by its `_unique_id`, so this copies that.
+    """
 
     def __init__(self, variable: Any) -> None:
         self._unique_id = variable._unique_id
@@ -120,22 +174,39 @@ class VariableStandIn:
 
 
 def has_ordinary_decay(optimizer: keras.Optimizer) -> bool:
+    """Returns whether the optimizer applies weight decay as Keras's base class does.
+
+    A subclass changes that by overriding `_apply_weight_decay`.
+    """
     return type(optimizer)._apply_weight_decay is keras.Optimizer._apply_weight_decay
 
 
 def adam_slots(optimizer: keras.optimizers.Adam, variable: Any) -> tuple[Any, Any]:
+    """Returns the TensorFlow variables that hold Adam's momentum and velocity for `variable`.
+
+    Adam keeps them in two private lists, in the order of `_get_variable_index`.
+    """
     index = optimizer._get_variable_index(variable)
     return storage(optimizer._momentums[index]), storage(optimizer._velocities[index])
 
 
 def decays(optimizer: keras.Optimizer, variable: Any) -> bool:
+    """Returns whether the optimizer applies weight decay to `variable`.
+
+    `_use_weight_decay` is what takes `exclude_from_weight_decay` into account.
+    """
     return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
 
 
 def growing_in_time(
     optimizer: keras.optimizers.LossScaleOptimizer,
 ) -> contextlib.AbstractContextManager[None]:
-    """Keras raises the loss scale at one exact count, which two workers can jump together."""
+    """Returns a context in which a traced step raises the loss scale even if it is overdue.
+
+    Keras raises the scale only when its step counter equals one exact number, and two workers that
+    add to the counter together can jump past it. So the counter is first brought back to that
+    number. See `test_the_loss_scale_grows_even_if_workers_have_jumped_its_count`.
+    """
     original = optimizer._stateful_handle_finite_grads
 
     def handle(*args: Any) -> None:
@@ -149,7 +220,12 @@ def growing_in_time(
 def updating_with(
     optimizer: keras.Optimizer, clip: Callable[..., Any], update: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Within this, `clip` wraps the optimizer's clipping, and `update` decays and updates."""
+    """Returns a context in which the optimizer clips with `clip`, and updates with `update`.
+
+    Keras's `apply` calls `_clip_gradients`, then `_apply_weight_decay`, and then `update_step` for
+    each variable. Here the first is `clip(original, gradients)`, and the second does nothing, so
+    `update` must apply the decay too. See test_embeddings.py.
+    """
     original = optimizer._clip_gradients
     return _overridden(
         optimizer,
@@ -161,6 +237,7 @@ def updating_with(
 
 @contextlib.contextmanager
 def _overridden(optimizer: keras.Optimizer, **overrides: Any) -> Iterator[None]:
+    """Hides some methods of one optimizer behind instance attributes, within the block."""
     vars(optimizer).update(overrides)
     try:
         yield

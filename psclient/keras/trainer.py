@@ -10,17 +10,17 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from psclient.client import Client
+from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
-from psclient.keras import _private, sources, steps
-from psclient.keras.counting import Sums
-from psclient.keras.resuming import FitState
-from psclient.keras.sources import Source, Values
-from psclient.keras.window import InflightWindow
+from psclient.keras import _private, steps
+from psclient.keras.batch_sources import BatchSource, FinishedValues, make_source
+from psclient.keras.fit_state import FitState
+from psclient.keras.metric_sums import MetricSums
+from psclient.keras.ordered_values import OrderedValues
 from psclient.units import check_count
 from psclient.values.remote_value import RemoteValue
 
-# Working out results from the sums takes milliseconds, which is too long to do for every batch.
+# How often the logs of `evaluate` are refreshed. It takes milliseconds, too long for every batch.
 _RESULT_SECONDS = 0.1
 
 Callbacks: TypeAlias = keras.callbacks.CallbackList
@@ -28,13 +28,22 @@ Logs = dict[str, Any]
 
 
 class Trainer:
-    """Runs a Keras 3 model on a client's cluster. Use it from one thread at a time.
+    """Trains, evaluates and runs a Keras 3 model on a client's cluster.
 
-    The methods take the arguments of `keras.Model`'s, and return what those return. `x` may also be
-    a `ShardedDataset`, or a function that returns a dataset.
+    Its methods take the same arguments as those of `keras.Model`, and return the same results. Use
+    it from one thread at a time.
 
     Args:
-        model: Made and compiled inside `client.strategy.scope()`.
+        model: A model that was made and compiled inside `client.strategy.scope()`.
+        client: The client whose workers run the steps.
+
+    Example:
+        ```python
+        with client.strategy.scope():
+            model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        trainer = psclient.keras.Trainer(model, client)
+        ```
     """
 
     def __init__(self, model: keras.Model, client: Client) -> None:
@@ -45,7 +54,7 @@ class Trainer:
             )
         if not isinstance(client, Client):
             raise ValueError(f"Trainer takes a psclient.Client, not {client!r}.")
-        if not client._tracer.rewrite:
+        if not internals_of(client).tracer.rewrite:
             raise ValueError("With Client(rewrite=False), Keras 3 would lose updates.")
         if (gpus := client.strategy.num_replicas_in_sync) > 1:
             raise ValueError(
@@ -54,7 +63,8 @@ class Trainer:
             )
         self._model = model
         self._client = client
-        self._steps = steps.Steps(model, client.strategy)
+        self._internals = internals_of(client)
+        self._steps = steps.ModelSteps(model, client.strategy)
 
     def fit(
         self,
@@ -75,12 +85,49 @@ class Trainer:
         validation_batch_size: int | None = None,
         validation_freq: int | Sequence[int] = 1,
     ) -> keras.callbacks.History:
-        """Trains asynchronously, and returns the history.
+        """Trains the model asynchronously on the workers, and returns the history.
 
         If a ps restarts, it goes on from the newest checkpoint that `client.checkpoint` or a
         `BackupAndRestore` callback made. With neither, it raises `ParameterServerFailureError`.
+
+        Args:
+            x: The data. The client reads arrays, a `tf.data.Dataset`, a `PyDataset` or a generator.
+                The workers read a `ShardedDataset`. A function that returns a dataset is read by
+                each worker if `steps_per_epoch` is given, and otherwise by the client.
+            y: The targets, if `x` is arrays. Any other `x` has the targets in its batches.
+            batch_size: The number of rows in a batch, if `x` is arrays. The default is 32.
+            epochs: The number of the epoch to stop after, counting from 1.
+            verbose: 0 prints nothing, 1 or `"auto"` a progress bar, and 2 one line for each epoch.
+            callbacks: A list of Keras callbacks. Both hooks of a batch are called after it has run.
+            validation_split: The share of the arrays, taken from their end, to validate on.
+            validation_data: The data to evaluate after an epoch: a tuple `(x, y)` or `(x, y,
+                sample_weight)` of arrays, or any other kind of `x`. It overrides
+                `validation_split`.
+            shuffle: Whether to shuffle arrays or a `PyDataset` for each epoch. Other kinds of data
+                keep their own order.
+            class_weight: Maps each class number to its weight in the loss.
+            sample_weight: The weight of each row in the loss, if `x` is arrays.
+            initial_epoch: The epoch to start with, counting from 0.
+            steps_per_epoch: The number of batches in an epoch. By default an epoch is all the data.
+                Endless data needs it, and a `ShardedDataset` does not take it.
+            validation_steps: The number of batches to validate on. The default is all of them.
+            validation_batch_size: The batch size for validation arrays. The default is
+                `batch_size`.
+            validation_freq: Validates after every so many epochs, or after each epoch in a list,
+                counting from 1.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+                model.compile("sgd", "mse")
+            x, y = np.ones((8, 2), "float32"), np.ones((8, 1), "float32")
+            trainer = psclient.keras.Trainer(model, client)
+            history = trainer.fit(x, y, batch_size=4, epochs=2, verbose=0)
+            assert len(history.history["loss"]) == 2
+            ```
         """
-        model = self._compiled("fit")
+        model = self._compiled_model("fit")
         if not isinstance(validation_freq, list | tuple | range):
             check_count("validation_freq", validation_freq)
             validation_freq = range(0, epochs + 1, validation_freq)  # type: ignore[arg-type]
@@ -90,7 +137,7 @@ class Trainer:
             (x, y, sample_weight), validation_data = _private.split_off_validation(
                 (x, y, sample_weight), validation_split
             )
-        source = sources.make(
+        source = make_source(
             self._client,
             x,
             y,
@@ -101,28 +148,28 @@ class Trainer:
             shuffle=shuffle,
             class_weight=class_weight,
         )
-        self._trace(self._prepare(source).train, source)
+        self._trace(self._build_model(source).train, source)
         validation = None
         if validation_data is not None:
-            validation = sources.make(
+            validation = make_source(
                 self._client,
                 *keras.utils.unpack_x_y_sample_weight(validation_data),
                 batch_size=validation_batch_size or batch_size,
                 steps=("validation_steps", validation_steps),
             )
 
-        callbacks = self._callbacks(callbacks, verbose, source, epochs, add_history=True)
+        callbacks = self._callback_list(callbacks, verbose, source, epochs, add_history=True)
         model.stop_training, logs = False, None
         callbacks.on_train_begin()
         first = _private.take_restored_epoch(model) or initial_epoch
-        course = FitState(self._client, model, source, first)
-        with course.kept(callbacks), _resting(source, validation):
-            while course.epoch < epochs and not model.stop_training:
-                due = validation if course.epoch + 1 in validation_freq else None
+        fit_state = FitState(self._client, model, source, first)
+        with fit_state.following_checkpoints(callbacks), _stop_reading_after(source, validation):
+            while fit_state.epoch < epochs and not model.stop_training:
+                validation_now = validation if fit_state.epoch + 1 in validation_freq else None
                 try:
-                    logs = self._epoch(course, source, due, callbacks)
+                    logs = self._fit_epoch(fit_state, source, validation_now, callbacks)
                 except tf.errors.OpError as error:
-                    course.recover_from(error)
+                    fit_state.recover_from(error)
         if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(logs)
@@ -139,12 +186,37 @@ class Trainer:
         callbacks: Any = None,
         return_dict: bool = False,
     ) -> Any:
-        """Returns the loss and the metrics. Each batch counts exactly once, whatever fails."""
-        model = self._compiled("evaluate")
-        source = sources.make(
+        """Returns the model's loss and metrics on some data.
+
+        Each batch counts exactly once, even if a worker fails.
+
+        Args:
+            x: The data, of any kind that `fit` takes.
+            y: The targets, if `x` is arrays.
+            batch_size: The number of rows in a batch, if `x` is arrays. The default is 32.
+            verbose: 0 prints nothing, 1 or `"auto"` a progress bar, and 2 one line.
+            sample_weight: The weight of each row, if `x` is arrays.
+            steps: The number of batches to run. The default is all of them. Endless data needs it,
+                and a `ShardedDataset` does not take it.
+            callbacks: A list of Keras callbacks.
+            return_dict: Whether to return a dict by name. Otherwise the result is a list, or one
+                number if the model has no metrics.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+                model.compile("sgd", "mse")
+            x, y = np.ones((8, 2), "float32"), np.ones((8, 1), "float32")
+            trainer = psclient.keras.Trainer(model, client)
+            assert trainer.evaluate(x, y, verbose=0, return_dict=True)["loss"] >= 0
+            ```
+        """
+        model = self._compiled_model("evaluate")
+        source = make_source(
             self._client, x, y, sample_weight, batch_size=batch_size, steps=("steps", steps)
         )
-        logs = self._evaluate(source, self._callbacks(callbacks, verbose, source))
+        logs = self._evaluate(source, self._callback_list(callbacks, verbose, source))
         return logs if return_dict else _private.in_metric_order(model, logs)
 
     def predict(
@@ -155,10 +227,28 @@ class Trainer:
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        """Returns the outputs, in the order of the inputs."""
-        source = sources.make(self._client, x, batch_size=batch_size, steps=("steps", steps))
+        """Returns the model's outputs for some data, in the order of the inputs.
+
+        Args:
+            x: The inputs, of any kind that `fit` takes.
+            batch_size: The number of rows in a batch, if `x` is arrays. The default is 32.
+            verbose: 0 prints nothing, 1 or `"auto"` a progress bar, and 2 one line.
+            steps: The number of batches to run. The default is all of them. Endless data needs it,
+                and a `ShardedDataset` does not take it.
+            callbacks: A list of Keras callbacks.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+                model.compile("sgd", "mse")
+            trainer = psclient.keras.Trainer(model, client)
+            assert trainer.predict(np.ones((8, 2), "float32"), verbose=0).shape == (8, 1)
+            ```
+        """
+        source = make_source(self._client, x, batch_size=batch_size, steps=("steps", steps))
         step = self._current_steps().predict
-        callbacks = self._callbacks(callbacks, verbose, source)
+        callbacks = self._callback_list(callbacks, verbose, source)
         batches = []
 
         def keep(value: RemoteValue) -> Logs:
@@ -167,136 +257,176 @@ class Trainer:
 
         self._model.stop_predicting = False
         callbacks.on_predict_begin()
-        with _resting(source):
-            self._follow(source.run(step), keep, callbacks, "predict", "stop_predicting")
+        with _stop_reading_after(source):
+            self._call_batch_hooks(source.run(step), keep, callbacks, "predict", "stop_predicting")
         callbacks.on_predict_end()
         return _private.join_predictions(batches)
 
-    def _epoch(
-        self, course: FitState, source: Source, validation: Source | None, callbacks: Callbacks
+    def _fit_epoch(
+        self,
+        fit_state: FitState,
+        source: BatchSource,
+        validation: BatchSource | None,
+        callbacks: Callbacks,
     ) -> Logs:
-        first = source.taken
+        """Trains on the rest of one epoch, validates if asked to, and returns the logs.
+
+        After a recovery the epoch may be partly done, or have only its validation left.
+        """
+        first = source.batches_done
         if not first:
             self._model.reset_metrics()
-        callbacks.on_epoch_begin(course.epoch)
-        if course.logs is None:
+        callbacks.on_epoch_begin(fit_state.epoch)
+        if fit_state.logs is None:
             values = source.run(self._steps.train)
-            last = self._follow(
+            last = self._call_batch_hooks(
                 values, RemoteValue.fetch, callbacks, "train", "stop_training", first
             )
-            course.logs = self._final(last)
-        logs = dict(course.logs)
+            fit_state.logs = self._final_logs(last)
+        logs = dict(fit_state.logs)
         if validation:
             logs.update({f"val_{k}": v for k, v in self._evaluate(validation, callbacks).items()})
-        callbacks.on_epoch_end(course.epoch, logs)
-        course.next_epoch()
+        callbacks.on_epoch_end(fit_state.epoch, logs)
+        fit_state.next_epoch()
         return logs
 
-    def _evaluate(self, source: Source, callbacks: Callbacks) -> Logs:
-        model, compiled = self._model, self._prepare(source)
-        self._trace(compiled.count, source)
+    def _evaluate(self, source: BatchSource, callbacks: Callbacks) -> Logs:
+        """Runs one evaluation with its callbacks, and then puts `source` back where it was."""
+        model, compiled = self._model, self._build_model(source)
+        self._trace(compiled.metric_increments, source)
         model.stop_evaluating = False
         callbacks.on_test_begin()
         model.reset_metrics()
-        start = source.mark()
+        start = source.position()
         try:
-            evaluate = self._by_sums if compiled.countable else self._batch_by_batch
-            logs = self._final(evaluate(source, callbacks))
+            evaluate = (
+                self._evaluate_by_sums if compiled.metrics_are_sums else self._evaluate_in_sequence
+            )
+            logs = self._final_logs(evaluate(source, callbacks))
         finally:
-            source.return_to(start)
+            source.seek(start)
         callbacks.on_test_end(logs)
         return logs
 
-    def _by_sums(self, source: Source, callbacks: Callbacks) -> Logs | None:
-        sums, logs, stale = Sums(self._model), {}, Deadline(0)
+    def _evaluate_by_sums(self, source: BatchSource, callbacks: Callbacks) -> Logs | None:
+        """Evaluates batches in parallel, and stores the sum of their increments in the metrics."""
+        sums, logs, next_refresh = MetricSums(self._model), {}, Deadline(0)
 
-        def count(value: RemoteValue) -> Logs:
-            nonlocal logs, stale
+        def add_batch(value: RemoteValue) -> Logs:
+            nonlocal logs, next_refresh
             sums.add(value.fetch())
-            if stale.passed():
-                logs, stale = _private.plain_logs(sums.results()), Deadline(_RESULT_SECONDS)
+            if next_refresh.passed():
+                logs, next_refresh = _private.plain_logs(sums.results()), Deadline(_RESULT_SECONDS)
             return logs
 
-        self._follow(source.run(self._steps.count), count, callbacks, "test", "stop_evaluating")
+        self._call_batch_hooks(
+            source.run(self._steps.metric_increments),
+            add_batch,
+            callbacks,
+            "test",
+            "stop_evaluating",
+        )
         sums.store()
         return None
 
-    def _batch_by_batch(self, source: Source, callbacks: Callbacks) -> Logs | None:
-        """For metrics that are no sums: each batch waits for the state that the last one left."""
-        client = self._client
+    def _evaluate_in_sequence(self, source: BatchSource, callbacks: Callbacks) -> Logs | None:
+        """Evaluates one batch after another, and returns the last batch's logs.
+
+        This is for metrics that are not sums. Each batch takes the metric values that the one
+        before it returned.
+        """
 
         def chain() -> Iterator[RemoteValue]:
-            state: Any = [tf.constant(v.numpy()) for v in self._model.metrics_variables]
-            step, _ = client._tracer.find(self._steps.test, (state, source.element_spec), {})
-            for batch in source.read():
-                state, logs = client.schedule(step, (state, batch))
+            metric_values: Any = [tf.constant(v.numpy()) for v in self._model.metrics_variables]
+            step, _ = self._internals.tracer.find(
+                self._steps.test, (metric_values, source.element_spec), {}
+            )
+            for batch in source.read_in_client():
+                metric_values, logs = self._client.schedule(step, (metric_values, batch))
                 yield logs
 
-        values = InflightWindow(client._queue, client._membership).in_order(chain())
-        return self._follow(values, RemoteValue.fetch, callbacks, "test", "stop_evaluating")
+        values = OrderedValues(self._internals).run(chain())
+        return self._call_batch_hooks(
+            values, RemoteValue.fetch, callbacks, "test", "stop_evaluating"
+        )
 
-    def _follow(
+    def _call_batch_hooks(
         self,
-        values: Values,
+        values: FinishedValues,
         read: Callable[[RemoteValue], Logs],
         callbacks: Callbacks,
         mode: str,
-        stop: str,
+        stop_flag: str,
         first: int = 0,
     ) -> Logs | None:
-        """Calls the batch hooks as values finish, until they end or the flag `stop` is set."""
+        """Calls the callbacks' batch hooks as the values finish, and returns the last logs.
+
+        Args:
+            values: The finished value of each batch. It is closed at the end.
+            read: Turns one value into logs.
+            callbacks: The callbacks whose hooks are called.
+            mode: "train", "test" or "predict", as in the names of the hooks.
+            stop_flag: The model's attribute that a callback sets to stop early.
+            first: The number of the first batch.
+        """
         begin, end = (getattr(callbacks, f"on_{mode}_batch_{when}") for when in ("begin", "end"))
         done, logs = first, None
         with contextlib.closing(values):
-            while not getattr(self._model, stop):
+            while not getattr(self._model, stop_flag):
                 group = [*map(read, itertools.islice(values, self._model.steps_per_execution))]
                 if not group:
                     break
                 begin(done)
                 done, logs = done + len(group), group[-1]
                 end(done - 1, logs)
-        if not done and not getattr(self._model, stop):
+        if not done and not getattr(self._model, stop_flag):
             raise ValueError("The data has no batches.")
         return logs
 
-    def _final(self, last: Logs | None) -> Logs:
-        """The metrics' results, unless a custom step reports something else."""
+    def _final_logs(self, last: Logs | None) -> Logs:
+        """Returns the metrics' results, or the `last` logs if a custom step has other keys."""
         results = self._model.get_metrics_result()
         return _private.plain_logs(last if last and last.keys() != results.keys() else results)
 
-    def _compiled(self, method: str) -> keras.Model:
+    def _compiled_model(self, method: str) -> keras.Model:
+        """Returns the model, or raises an error that names `method` if it is not compiled."""
         if not self._model.compiled:
             raise ValueError(f"Call model.compile() before {method}().")
         return self._model
 
-    def _current_steps(self) -> steps.Steps:
-        self._client._check_usable()
-        steps.check(self._model)
-        if self._steps.compilation is not _private.compilation(self._model):
-            self._steps = steps.Steps(self._model, self._client.strategy)
+    def _current_steps(self) -> steps.ModelSteps:
+        """Checks the client and the model, and returns the steps for the latest `compile`."""
+        self._internals.check_usable()
+        steps.check_model(self._model)
+        if self._steps.compile_token is not _private.compile_token(self._model):
+            self._steps = steps.ModelSteps(self._model, self._client.strategy)
         return self._steps
 
-    def _prepare(self, source: Source) -> steps.Steps:
+    def _build_model(self, source: BatchSource) -> steps.ModelSteps:
+        """Creates the model's variables for the batches of `source`, and returns its steps."""
         current = self._current_steps()
         with self._client.strategy.scope():
             _private.build(self._model, source.element_spec)
         return current
 
-    def _trace(self, step: Any, source: Source) -> None:
-        self._client._tracer.find(step, (source.element_spec,), {})
-        steps.check(self._model)  # again, now that the metrics and all variables exist
+    def _trace(self, step: Any, source: BatchSource) -> None:
+        """Traces `step` now, so that a variable that is not on a ps is refused before any step."""
+        self._internals.tracer.find(step, (source.element_spec,), {})
+        steps.check_model(self._model)  # again, now that the metrics and all variables exist
 
-    def _callbacks(
-        self, given: Any, verbose: int | str, source: Source, epochs: int = 1, **options: Any
+    def _callback_list(
+        self, given: Any, verbose: int | str, source: BatchSource, epochs: int = 1, **options: Any
     ) -> Callbacks:
+        """Returns the user's callbacks as a `CallbackList`, with a progress bar if `verbose`."""
         options.update(verbose=verbose, epochs=epochs, steps=source.length, model=self._model)
         return _private.callback_list(given, add_progbar=verbose != 0, **options)
 
 
 @contextlib.contextmanager
-def _resting(*used: Source | None) -> Iterator[None]:
+def _stop_reading_after(*sources: BatchSource | None) -> Iterator[None]:
+    """Frees the sources' iterators and threads when the block ends."""
     try:
         yield
     finally:
-        for source in filter(None, used):
-            source.rest()
+        for source in filter(None, sources):
+            source.stop_reading()

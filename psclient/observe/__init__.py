@@ -1,1 +1,1 @@
-"""Views of what a client is doing. Nothing here changes it."""
+"""Read-only views of a client: status, diagnosis, progress bars, timeline, metrics, dashboard."""

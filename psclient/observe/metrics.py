@@ -1,4 +1,4 @@
-"""`Status` as Prometheus metrics."""
+"""Presents a client's `Status` as Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from psclient.observe.status import STATES, Status
 
 
 class StatusCollector(Collector):
-    """Reads the status at each scrape, so the two cannot disagree."""
+    """A Prometheus collector that takes a new `Status` at each scrape, so the two always agree."""
 
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
@@ -28,13 +28,14 @@ class StatusCollector(Collector):
         yield _family(Total, "closures_ended", "Closures that have ended.", "state", counts)
         timers = dataclasses.asdict(status.timers)
         yield _family(Total, "seconds", "Time spent, summed over threads.", "activity", timers)
-        for kind, job, name, text, read in _BY_TASK:
+        for kind, job, name, text, read in _TASK_METRICS:
             tasks: Mapping[int, Any] = status.workers if job == "worker" else status.ps
             values = {index: read(task) for index, task in tasks.items()}
             yield _family(kind, f"{job}_{name}", text, job, values)
 
 
-_BY_TASK: list[tuple[type, str, str, str, Callable[[Any], float]]] = [
+# Each row has a metric's type, job, name and help text, and reads it from one task's status.
+_TASK_METRICS: list[tuple[type, str, str, str, Callable[[Any], float]]] = [
     (Gauge, "worker", "up", "Whether the worker is reachable.", lambda w: w.state != "lost"),
     (Total, "worker", "steps", "Steps that the worker has finished.", lambda w: w.steps),
     (Gauge, "worker", "memory_bytes", "Held values and quota.", lambda w: w.memory_used),
@@ -45,6 +46,7 @@ _BY_TASK: list[tuple[type, str, str, str, Callable[[Any], float]]] = [
 
 
 def _family(kind: type, name: str, text: str, label: str, values: Mapping[Any, float]) -> Metric:
+    """Returns one metric, with a sample for each entry of `values`, whose key is its `label`."""
     family = kind(f"psclient_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([str(key)], value)

@@ -1,4 +1,4 @@
-"""Showing how far a `join` has got."""
+"""The progress bars of `Client.join` and `Client.run_epoch`."""
 
 from __future__ import annotations
 
@@ -6,22 +6,29 @@ import contextlib
 import datetime
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import rich
 import rich.console
 import rich.live
+import rich.progress
 import rich.progress_bar
 import rich.table
 
 from psclient.core.scheduler.state import JoinWait
+from psclient.data.epochs.progress import ProgressFn
 
-_FRAME_SECONDS = 0.1
-_LINE_SECONDS = 10.0
+_FRAME_SECONDS = 0.1  # between two drawings of a bar
+_LINE_SECONDS = 10.0  # between two plain lines, when stderr is not a terminal
 
 
 @contextlib.contextmanager
-def shown(join: JoinWait) -> Iterator[None]:
-    """A bar on a terminal, and elsewhere a plain line every so often. Both go to stderr."""
+def join_progress(join: JoinWait) -> Iterator[None]:
+    """Shows on stderr how many closures of a `join` have ended, while the block runs.
+
+    A terminal or a notebook gets a bar. Anything else, such as a log file, gets a plain line every
+    so often.
+    """
     console, ended = rich.console.Console(stderr=True), threading.Event()
     total, began = join.remaining, time.monotonic()
 
@@ -46,13 +53,56 @@ def shown(join: JoinWait) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         if console.is_terminal or console.is_jupyter:
-            live = rich.live.Live(
-                console=console, get_renderable=bar, refresh_per_second=1 / _FRAME_SECONDS
-            )
-            stack.enter_context(live)
+            stack.enter_context(_redrawn(console, bar))
         else:
             printer = threading.Thread(target=print_lines, name="psclient-progress", daemon=True)
             printer.start()
             stack.callback(printer.join)
             stack.callback(ended.set)
         yield
+
+
+@contextlib.contextmanager
+def epoch_progress(progress: bool | ProgressFn | None) -> Iterator[ProgressFn | None]:
+    """Turns the `progress` argument of `run_epoch` into a function to call, or `None`.
+
+    For `True`, that function updates a bar on stdout, which is shown while the block runs.
+    """
+    if callable(progress) or progress is None or progress is False:
+        yield progress or None
+        return
+    if progress is not True:
+        raise ValueError(f"progress must be True, False or a function, not {progress!r}.")
+    bar = rich.progress.Progress(
+        "{task.description}",
+        rich.progress.BarColumn(),
+        "{task.completed:,}/{task.total:,} shards, {task.fields[batches]:,} batches",
+        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    row = bar.add_task("", total=1, batches=0, visible=False)
+    with _redrawn(rich.get_console(), bar.get_renderable):
+        yield lambda now: bar.update(
+            row,
+            description=f"Epoch {now.epoch + 1}",
+            completed=now.finished_shards,
+            total=now.shards,
+            batches=now.batches,
+            visible=True,
+        )
+
+
+@contextlib.contextmanager
+def _redrawn(
+    console: rich.console.Console, draw: Callable[[], rich.console.RenderableType]
+) -> Iterator[None]:
+    """Keeps what `draw` returns up to date on `console`, while the block runs.
+
+    If the console is neither a terminal nor a notebook, it is drawn only once, at the end.
+    """
+    rate = 1 / _FRAME_SECONDS
+    try:
+        with rich.live.Live(console=console, get_renderable=draw, refresh_per_second=rate):
+            yield
+    finally:
+        if not console.is_terminal and not console.is_jupyter:
+            console.line()  # rich ends the last drawing with a newline only on a terminal

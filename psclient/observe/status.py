@@ -1,4 +1,4 @@
-"""A snapshot of what the client is doing."""
+"""`Status`, a snapshot of what the client is doing, and the tables that it prints as."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LONGEST_CELL = 60
 
 @dataclass(frozen=True)
 class WorkerStatus:
-    """One worker.
+    """The state of one worker, as an entry of `Status.workers`.
 
     Attributes:
         address: Its "host:port".
@@ -33,7 +33,7 @@ class WorkerStatus:
             or not yet; it is admitted when it answers).
         resources: Its GPUs, and what it was declared with.
         memory_used: The bytes of the values that it holds, and of its running call's quota.
-        steps: How many it has finished. A closure is one step, and so is a batch of an epoch.
+        steps: How many steps it has finished. A closure is one step, and so is a batch of an epoch.
         rate: Steps a second, over the last 10 s.
         function: The name of what it is running, or `None`.
         last_error: Its latest error or fault, as text, or `None`.
@@ -51,7 +51,7 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class PsStatus:
-    """One parameter server.
+    """The state of one parameter server, as an entry of `Status.ps`.
 
     Attributes:
         address: Its "host:port".
@@ -68,13 +68,13 @@ class PsStatus:
 
 @dataclass(frozen=True)
 class Timers:
-    """Seconds since the client began, summed over closures and threads.
+    """Where the time has gone since the client began, in seconds summed over closures and threads.
 
     Attributes:
-        tracing: In tracing functions.
-        queueing: That closures waited for dispatch.
-        execution: That workers spent in calls.
-        fetch: That callers spent in `fetch` and `get`.
+        tracing: The time spent tracing functions.
+        queueing: The time that closures waited for dispatch.
+        execution: The time that workers spent in calls.
+        fetch: The time that callers spent in `fetch` and `get`.
     """
 
     tracing: float
@@ -85,7 +85,9 @@ class Timers:
 
 @dataclass(frozen=True)
 class Status:
-    """What `Client.status` returns. It prints as tables, in a terminal and in a notebook.
+    """A snapshot of the closures, workers and ps tasks, which `Client.status` returns.
+
+    It prints as tables, in a terminal and in a notebook.
 
     Attributes:
         queued: Closures that await dispatch, including those that are `waiting`.
@@ -129,42 +131,47 @@ class Status:
         )
 
 
+# The fields of `Status` that count closures. The first three count those that have not ended.
 STATES = "queued", "waiting", "inflight", "finished", "failed", "cancelled"
 
 
 def take_status(
-    queue: CoordinatedClosureQueue, members: Membership, registry: VariableRegistry
+    queue: CoordinatedClosureQueue, membership: Membership, registry: VariableRegistry
 ) -> Status:
+    """Returns a `Status` from the queue's counts and journal, the members and the variables."""
     journal, worker_totals = queue.journal, queue.journal.worker_totals.copy()
     rates, workers, ps = _rates(journal), {}, {}
-    for member in members.of_job("worker"):
+    for member in membership.of_job("worker"):
         index = member.task.index
-        account = worker_totals.get(index, WorkerTotals())
-        running = account.running
+        totals = worker_totals.get(index, WorkerTotals())
+        running = totals.running
         workers[index] = WorkerStatus(
             member.address,
             member.state,
             member.resources,
             queue.memory_used(index),
-            account.steps,
+            totals.steps,
             rates[index],
             running.function if running else None,
-            account.last_error,
+            totals.last_error,
         )
-    for member in members.of_job("ps"):
+    for member in membership.of_job("ps"):
         sizes = registry.sizes_on(member.task)
         ps[member.task.index] = PsStatus(member.address, member.state, len(sizes), sum(sizes))
     timers = Timers(
         journal.tracing,
-        sum(account.queueing for account in worker_totals.values()),
-        sum(account.execution for account in worker_totals.values()),
+        sum(totals.queueing for totals in worker_totals.values()),
+        sum(totals.execution for totals in worker_totals.values()),
         journal.fetching,
     )
     return Status(**queue.tally(), workers=workers, ps=ps, timers=timers)
 
 
 def tables(status: Status) -> list[list[list[str]]]:
-    """The closures, the workers, the ps tasks and the timers: each a heading, and then its rows."""
+    """Returns four tables of text: the closures, the workers, the ps tasks and the timers.
+
+    The first row of each table is its heading.
+    """
     size, timers = rich.filesize.decimal, dataclasses.asdict(status.timers)
     workers = [
         [str(i), w.address, w.state, f"{w.steps:,}", f"{w.rate:,.1f}", size(w.memory_used)]
@@ -185,6 +192,7 @@ def tables(status: Status) -> list[list[list[str]]]:
 
 
 def _rates(journal: Journal) -> Counter[int]:
+    """Returns each worker's steps a second, over the last `_RATE_SECONDS`."""
     now = time.perf_counter()
     seconds = min(_RATE_SECONDS, now - journal.began)
     rates: Counter[int] = Counter()
@@ -194,6 +202,6 @@ def _rates(journal: Journal) -> Counter[int]:
 
 
 def _on_one_line(text: str) -> str:
-    """Nothing in it can steer a terminal."""
+    """Shortens a table cell, and blanks the control characters that a terminal would act on."""
     line = "".join(char if char.isprintable() else " " for char in text)
     return line if len(line) <= _LONGEST_CELL else line[: _LONGEST_CELL - 1] + "…"

@@ -1,4 +1,4 @@
-"""The journal in the Trace Event Format, which Perfetto opens."""
+"""Writes the journal as a timeline in the Trace Event Format, which Perfetto opens."""
 
 from __future__ import annotations
 
@@ -7,25 +7,44 @@ from typing import Any
 
 from psclient.core.journal import Journal
 
-_CLIENT = 1
+_CLIENT_TRACK = 1
 
 
 def timeline_json(journal: Journal) -> str:
-    """One track for each worker's calls, and one for the client's tracing."""
+    """Returns the timeline as JSON, with one track for each worker and one for the client.
+
+    The format's "ph" field is the type of an event: "X" is a span, "i" an instant, "C" a counter,
+    and "M" the name of a track or a process.
+    """
 
     def event(
-        name: str, kind: str, worker: int | None, began: float, **rest: Any
+        name: str, kind: str, worker: int | None, began: float, **fields: Any
     ) -> dict[str, Any]:
-        track = _CLIENT if worker is None else _CLIENT + 1 + worker
-        return {"name": name, "cat": kind, "pid": 1, "tid": track, "ts": clock(began), **rest}
+        track = _CLIENT_TRACK if worker is None else _CLIENT_TRACK + 1 + worker
+        return {
+            "name": name,
+            "cat": kind,
+            "pid": 1,
+            "tid": track,
+            "ts": microseconds(began),
+            **fields,
+        }
 
-    def clock(moment: float) -> int:
+    def microseconds(moment: float) -> int:
         return round((moment - journal.began) * 1e6)
 
     def span(
         name: str, kind: str, worker: int | None, began: float, ended: float, **args: Any
     ) -> Any:
-        return event(name, kind, worker, began, ph="X", dur=clock(ended) - clock(began), args=args)
+        return event(
+            name,
+            kind,
+            worker,
+            began,
+            ph="X",
+            dur=microseconds(ended) - microseconds(began),
+            args=args,
+        )
 
     events = []
     for call in journal.since(journal.began):
@@ -35,12 +54,14 @@ def timeline_json(journal: Journal) -> str:
         events.append(event("queued", "queue", None, began, ph="C", args={"closures": call.behind}))
         if call.ending in ("cancelled", "lost"):
             events.append(event(f"call {call.ending}", "call", worker, ended, ph="i", s="t"))
-    for kind, text, where, began, ended in journal.events.copy():
+    for kind, text, event_worker, began, ended in journal.events.copy():
         if kind == "trace":
             events.append(span(f"tracing {text}", kind, None, began, ended))
         else:
-            scope = "g" if where is None else "t"
-            events.append(event(kind, kind, where, began, ph="i", s=scope, args={"text": text}))
+            scope = "g" if event_worker is None else "t"
+            events.append(
+                event(kind, kind, event_worker, began, ph="i", s=scope, args={"text": text})
+            )
     for index in (None, *journal.worker_totals.copy()):
         name = {"name": "client" if index is None else f"worker {index}"}
         events.append(event("thread_name", "", index, journal.began, ph="M", args=name))

@@ -1,4 +1,8 @@
-"""What becomes of the results of an epoch's batches. Workers' threads call `acknowledge`."""
+"""The two ways to collect the outputs of an epoch's batches: as a sum, or one by one.
+
+Workers' threads call `acknowledge`, which stores the outputs and moves the shard's position under
+one lock. The thread that runs the epoch calls the other methods.
+"""
 
 from __future__ import annotations
 
@@ -8,62 +12,75 @@ from collections.abc import Sequence
 from typing import Any
 
 from psclient.core.closure import Closure
+from psclient.data.dataset_internals import EpochState
 from psclient.data.epochs import totals
 from psclient.data.epochs.progress import EpochProgress
-from psclient.data.sharded import EpochState
 from psclient.rpc import tensors
 from psclient.values.outputs import TracedOutputs
 from psclient.values.remote_value import RemoteValue
 
 
 class OutputSummer:
-    """Sums the outputs of a step, whose structure is `spec`, at a dataset's place."""
+    """Sums the outputs of an epoch's batches, for `Client.run_epoch`.
 
-    def __init__(self, state: EpochState, spec: Any) -> None:
+    Args:
+        epoch_state: Holds the sums, so that a checkpoint saves them with the position.
+        spec: The structure and types of the step's outputs.
+    """
+
+    def __init__(self, epoch_state: EpochState, spec: Any) -> None:
         totals.check_summable(spec)
-        self._epoch_state = state
+        self._epoch_state = epoch_state
         self._spec = spec
-        if state.sums is not None and not totals.fit(state.sums, spec):
+        if epoch_state.sums is not None and not totals.match_spec(epoch_state.sums, spec):
             warnings.warn(
                 "This epoch was begun by a step with other outputs, so its total will cover only "
                 "the batches from here on.",
                 stacklevel=4,
             )
-            state.sums = None
+            epoch_state.sums = None
 
     def acknowledge(
         self, shard: int, outputs: TracedOutputs, results: Sequence[Any], last: bool
     ) -> None:
-        state, width = self._epoch_state, len(outputs.dtypes)
-        arrays = [[*map(tensors.decode_array, result[:width])] for result in results]
-        with state.lock:
+        """Adds the `results` of a shard's next batches. `last` says that the shard is finished."""
+        epoch_state, output_count = self._epoch_state, len(outputs.dtypes)
+        arrays = [[*map(tensors.decode_array, result[:output_count])] for result in results]
+        with epoch_state.lock:
             if arrays:
-                state.sums = totals.add(state.sums, arrays)
-            state.positions.acknowledge(shard, len(arrays), finished=last)
+                epoch_state.sums = totals.add(epoch_state.sums, arrays)
+            epoch_state.positions.acknowledge(shard, len(arrays), finished=last)
 
     def progress(self) -> EpochProgress:
-        state, positions = self._epoch_state, self._epoch_state.positions
-        with state.lock:
-            sums = totals.zeros(self._spec) if state.sums is None else state.sums
+        """Returns the epoch's counts and its total so far."""
+        epoch_state, positions = self._epoch_state, self._epoch_state.positions
+        with epoch_state.lock:
+            sums = totals.zeros(self._spec) if epoch_state.sums is None else epoch_state.sums
             total = totals.pack(sums, self._spec)
             return EpochProgress(
-                positions.epoch, positions.count, positions.finished, positions.batches, total
+                positions.epoch, positions.count, positions.finished_count, positions.batches, total
             )
 
 
 class BatchResults:
-    """Keeps a value for each batch until it is taken: in the order of the shards, if `ordered`."""
+    """Keeps a finished `RemoteValue` for each batch until it is taken, for the Keras trainer.
 
-    def __init__(self, state: EpochState, ordered: bool) -> None:
-        self._epoch_state = state
+    Args:
+        epoch_state: The position to move.
+        ordered: Whether to hold a shard's values back until all earlier shards are finished.
+    """
+
+    def __init__(self, epoch_state: EpochState, ordered: bool) -> None:
+        self._epoch_state = epoch_state
         self._ordered = ordered
-        self._turns = collections.deque(state.positions.remaining())
+        self._shard_order = collections.deque(epoch_state.positions.remaining())
         self._values: dict[int, list[RemoteValue]] = {}
-        self._ended: set[int] = set()
+        self._finished_shards: set[int] = set()
 
     def acknowledge(
         self, shard: int, outputs: TracedOutputs, results: Sequence[Any], last: bool
     ) -> None:
+        """Keeps the `results` of a shard's next batches. `last` says that the shard is finished."""
         closures = [Closure() for _ in results]
         for closure, result in zip(closures, results, strict=True):
             closure.settle(result)
@@ -71,15 +88,17 @@ class BatchResults:
             self._values.setdefault(shard, []).extend(RemoteValue(c, outputs) for c in closures)
             self._epoch_state.positions.acknowledge(shard, len(results), finished=last)
             if last:
-                self._ended.add(shard)
+                self._finished_shards.add(shard)
 
     def take(self) -> list[RemoteValue]:
+        """Removes and returns the values that are not held back."""
         with self._epoch_state.lock:
-            shards = self._due() if self._ordered else list(self._values)
+            shards = self._releasable_shards() if self._ordered else list(self._values)
             return [value for shard in shards for value in self._values.pop(shard, ())]
 
-    def _due(self) -> list[int]:
-        due = []
-        while self._turns and self._turns[0] in self._ended:
-            due.append(self._turns.popleft())
-        return [*due, self._turns[0]] if self._turns else due
+    def _releasable_shards(self) -> list[int]:
+        """Returns the finished shards at the front of the order, and the first unfinished one."""
+        shards = []
+        while self._shard_order and self._shard_order[0] in self._finished_shards:
+            shards.append(self._shard_order.popleft())
+        return [*shards, self._shard_order[0]] if self._shard_order else shards

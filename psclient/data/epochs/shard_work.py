@@ -1,4 +1,4 @@
-"""The work of one shard's closure: a call at a time, on whichever worker has it."""
+"""Runs the batches of one shard, one call at a time, on whichever worker has its closure."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
-from psclient.data.reading import ShardOpener
+from psclient.data.shard_reader import ShardOpener
 from psclient.execution.runner import Feed, RemoteRunner
 from psclient.graphs.locate import locate
 from psclient.rpc import health, tensors
@@ -21,18 +21,23 @@ from psclient.tfcompat.datasets import element_layout
 from psclient.values.outputs import TracedOutputs
 
 Acknowledge = Callable[[TracedOutputs, Sequence[Any], bool], None]
-"""Takes the means to decode results, those of the next batches, and whether they are the last."""
+"""Records batches that have run. It takes the output types, the results, and `last`."""
 
 
 class ShardWork:
-    """Runs `step` on the batches of one shard from `position` on.
+    """The work of one shard's closure, which runs a step on each batch of the shard.
 
-    Its closure is inflight on one worker at a time, and a batch is acknowledged only with its
-    outputs in hand. That is why none counts twice.
+    Each call runs some batches, and the closure is dispatched again until the shard ends. No batch
+    counts twice, because the closure is inflight on one worker at a time, and a batch is
+    acknowledged only when the client has its outputs.
 
     Args:
-        name: The shard's, for errors.
-        headroom: Gives the most batches that the next call may run.
+        name: Names the shard in errors.
+        opener: Opens the shard on a worker.
+        step: The traced step.
+        position: How many batches have been run before, and are skipped.
+        acknowledge: Is called after each call, with the results.
+        headroom: Returns the most batches that the next call may run.
     """
 
     def __init__(
@@ -50,15 +55,17 @@ class ShardWork:
         self._position = position
         self._acknowledge = acknowledge
         self._headroom = headroom
-        self._element = element_layout(opener.element_spec)
-        self._open: tuple[EagerChannel, RemoteTensorHandle] | None = None
+        self._element_layout = element_layout(opener.element_spec)
+        # Set while the shard is open on a worker: that worker's channel, and the iterator there.
+        self._iterator: tuple[EagerChannel, RemoteTensorHandle] | None = None
 
     def run(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
+        """Makes one call on a worker. An error in its report names the shard and the batch."""
         try:
-            report = self._run(runner, scope)
+            report = self._run_one_call(runner, scope)
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
-                self._open = None  # the worker's next context starts without it
+                self._iterator = None  # it was lost with the worker, so there is nothing to free
                 raise
             report = CallReport(error=locate(error, "read_fn", {}))
         if not report.more:
@@ -69,15 +76,16 @@ class ShardWork:
         return report
 
     def close(self) -> None:
-        """Frees the iterator, with its buffers and threads."""
-        opened, self._open = self._open, None
-        if opened:
-            opened[0].release(opened[1])
+        """Frees the iterator on the worker, with its buffers and threads."""
+        iterator, self._iterator = self._iterator, None
+        if iterator:
+            iterator[0].release(iterator[1])
 
-    def _run(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
+    def _run_one_call(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
+        """Runs the next batches, acknowledges them, and moves the position past them."""
         began = time.perf_counter()
-        feed = Feed(self._headroom(), self._iterator_on(runner), self._element)
-        opening = time.perf_counter() - began
+        feed = Feed(self._headroom(), self._iterator_on(runner), self._element_layout)
+        open_seconds = time.perf_counter() - began
         report = runner.call(self._step, feed, scope)
         steps, trace = len(report.results), self._step.trace
         if steps and report.seconds:
@@ -85,22 +93,24 @@ class ShardWork:
         finished = not (report.more or report.error or report.interrupted)
         self._acknowledge(trace.outputs, report.results, finished)
         self._position += steps
+        # The closure settles, with one empty result, only when the whole shard is done.
         results: Sequence[None] = [None] if finished else []
         return report._replace(
             results=results,
             steps=steps,
-            seconds=opening + (report.seconds or 0),
-            input_seconds=opening + report.input_seconds,
+            seconds=open_seconds + (report.seconds or 0),
+            input_seconds=open_seconds + report.input_seconds,
         )
 
     def _iterator_on(self, runner: RemoteRunner) -> RemoteTensorHandle:
-        if not self._open or self._open[0] is not runner.channel:
+        """Returns the iterator on the runner's worker. A new worker opens it at the position."""
+        if not self._iterator or self._iterator[0] is not runner.channel:
             self.close()
             function, _, arguments = self._opener
             operands = [*map(runner.operands.of, [*arguments, *function.captured_inputs])]
             position = tensors.encode_int(self._position)
-            self._open = (
+            self._iterator = (
                 runner.channel,
                 runner.channel.run_and_keep(function, [position, *operands], tf.resource),
             )
-        return self._open[1]
+        return self._iterator[1]

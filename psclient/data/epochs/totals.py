@@ -1,4 +1,8 @@
-"""Summing the outputs of an epoch's steps."""
+"""`EpochResult`, and the arithmetic that sums the outputs of an epoch's steps.
+
+Here `spec` is the structure and types of a step's outputs, and `sums` is a flat list with one array
+for each output that is not `None`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,9 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class EpochResult:
-    """What `Client.run_epoch` returns. For a resumed epoch, it covers the earlier part too.
+    """The number of batches in an epoch and their summed outputs, from `Client.run_epoch`.
+
+    For an epoch that was resumed, it covers the earlier part too.
 
     Attributes:
         batches: How many batches the epoch had.
@@ -25,6 +31,7 @@ class EpochResult:
 
 
 def check_summable(spec: Any) -> None:
+    """Raises unless every output is a tensor of numbers or booleans, or is `None`."""
     for leaf in tf.nest.flatten(spec):
         is_numbers = isinstance(leaf, tf.TensorSpec) and (
             leaf.dtype.is_floating or leaf.dtype.is_integer or leaf.dtype.is_bool
@@ -34,7 +41,7 @@ def check_summable(spec: Any) -> None:
 
 
 def zeros(spec: Any) -> list[np.ndarray]:
-    """The sums of no batches."""
+    """Returns the sums of an epoch in which no batch has run."""
     return [
         _widened(
             np.zeros(leaf.shape if leaf.shape.is_fully_defined() else (), leaf.dtype.as_numpy_dtype)
@@ -44,8 +51,8 @@ def zeros(spec: Any) -> list[np.ndarray]:
     ]
 
 
-def fit(sums: Sequence[np.ndarray], spec: Any) -> bool:
-    """Whether `sums` can be of outputs like `spec`."""
+def match_spec(sums: Sequence[np.ndarray], spec: Any) -> bool:
+    """Returns whether `sums` has the length and the shapes of outputs like `spec`."""
     leaves = [leaf for leaf in tf.nest.flatten(spec) if leaf is not None]
     return len(sums) == len(leaves) and all(
         leaf.shape.is_compatible_with(total.shape) for leaf, total in zip(leaves, sums, strict=True)
@@ -53,10 +60,10 @@ def fit(sums: Sequence[np.ndarray], spec: Any) -> bool:
 
 
 def add(sums: Sequence[np.ndarray] | None, outputs: Sequence[Sequence[Any]]) -> list[np.ndarray]:
-    """New sums, with the flat `outputs` of some more batches."""
+    """Returns new sums, which also include the flat `outputs` of some more batches."""
     added = []
-    for position, column in enumerate(zip(*outputs, strict=True)):
-        terms = [*([sums[position]] if sums else []), *column]
+    for index, column in enumerate(zip(*outputs, strict=True)):
+        terms = [*([sums[index]] if sums else []), *column]
         shapes = {term.shape for term in terms}
         if len(shapes) > 1:
             raise ValueError(
@@ -68,9 +75,11 @@ def add(sums: Sequence[np.ndarray] | None, outputs: Sequence[Sequence[Any]]) -> 
 
 
 def pack(sums: Sequence[np.ndarray], spec: Any) -> Any:
+    """Returns `sums` in the structure of the step's outputs, with scalars as numpy numbers."""
     flat = iter(sums)
     return tf.nest.map_structure(lambda leaf: leaf and next(flat)[()], spec)
 
 
 def _widened(array: Any) -> np.ndarray:
+    """Converts to int64 or float64, so that a long sum neither overflows nor loses precision."""
     return np.asarray(array, np.int64 if array.dtype.kind in "biu" else np.float64)

@@ -47,12 +47,12 @@ function drawSeries(id, values, seconds) {
   );
 }
 
-function drawTimeline({ lanes, problems, seconds }) {
+function drawTimeline({ lanes: spansByWorker, problems, seconds }) {
   const [left, right, pitch] = [70, 1058, 22];
   const x = (ago) => right - (Math.min(ago, seconds) / seconds) * (right - left);
   const shapes = [];
   const legend = new Map();
-  Object.entries(lanes).forEach(([worker, calls], row) => {
+  Object.entries(spansByWorker).forEach(([worker, calls], row) => {
     const y = row * pitch;
     shapes.push(label(0, y + 13, "start", `worker ${worker}`));
     shapes.push(svg("line", { class: "grid", x1: left, x2: right, y1: y + 9, y2: y + 9 }));
@@ -70,7 +70,7 @@ function drawTimeline({ lanes, problems, seconds }) {
       }
     }
   });
-  const height = Object.keys(lanes).length * pitch + 14;
+  const height = Object.keys(spansByWorker).length * pitch + 14;
   byId("timeline").setAttribute("viewBox", `0 0 1060 ${height}`);
   byId("timeline").replaceChildren(...shapes, ...timeAxis(left, right, height - 2, seconds));
   byId("legend").replaceChildren(...[...legend].map(([name, tint]) => html("span", { class: tint }, name)));

@@ -112,7 +112,7 @@ def test_progress(client, capsys):
     assert "Epoch 2" in (shown := capsys.readouterr().out) and "3/3 shards, 6 batches" in shown
 
 
-def test_a_failed_epoch_keeps_its_place(client):
+def test_a_failed_epoch_keeps_its_position(client):
     sizes, broken = [400, 400, 400], counter(client)
     census, data = Census(client, 1200), spans(sizes)
 
@@ -144,16 +144,16 @@ def test_stopping_an_epoch_spares_other_closures(client):
     assert client.status().inflight == 1 and not other.done()
 
 
-def test_checkpoints_count_batches_and_hold_the_place(client, tmp_path):
+def test_checkpoints_count_batches_and_hold_the_position(client, tmp_path):
     census, data = Census(client, 2000), spans([1000, 1000])
     client.checkpoint(tmp_path, every=100, keep=None, seen=census.seen, data=data)
     client.run_epoch(census.step, data)
     paths = tf.train.get_checkpoint_state(tmp_path).all_model_checkpoint_paths
     assert len(paths) >= 3
     for path in paths:
-        place = json.loads(tf.train.load_variable(path, "data/.ATTRIBUTES/py_state"))
+        position = json.loads(tf.train.load_variable(path, "data/.ATTRIBUTES/py_state"))
         seen = tf.train.load_variable(path, "seen/.ATTRIBUTES/VARIABLE_VALUE")
-        assert 4 * place["batches"] + 2000 * place["epoch"] == seen.sum()
+        assert 4 * position["batches"] + 2000 * position["epoch"] == seen.sum()
 
 
 def test_a_checkpoint_of_format_1_resumes(client):

@@ -1,4 +1,4 @@
-"""The shard ledger, and the closures that carry shards."""
+"""The positions in shards, and the closures that carry shards."""
 
 import json
 
@@ -24,7 +24,7 @@ def test_every_batch_is_acknowledged_once_through_any_restarts(sizes, chance):
         positions.acknowledge(shard, end - start, finished=end == sizes[shard])
         positions = ShardPositions.from_json(json.loads(json.dumps(positions.to_json())))
     assert sorted(seen) == [(shard, i) for shard, size in enumerate(sizes) for i in range(size)]
-    assert (positions.batches, positions.finished) == (sum(sizes), len(sizes))
+    assert (positions.batches, positions.finished_count) == (sum(sizes), len(sizes))
     with pytest.raises(AssertionError):
         positions.acknowledge(0, 1, finished=True)
 

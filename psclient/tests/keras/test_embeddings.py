@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.keras.twins import IN_ORDER, assert_close, assert_same_fit, on_cluster
+from psclient.tests.keras.model_pairs import IN_ORDER, assert_close, assert_same_fit, on_cluster
 from psclient.tests.models import partitioner
 from psclient.tests.support import loopback_bytes, run_python
 
@@ -139,5 +139,5 @@ assert model.optimizer.iterations.numpy() == 2 and "psclient" not in sys.modules
         loaded, restored = keras.saving.load_model(tmp_path / "model.keras"), recommender("adam")
     assert client.checkpoint(tmp_path, model=restored).restore()  # before its optimizer is built
     psclient.keras.Trainer(restored, client).evaluate(IDS, TARGETS, verbose=0)
-    for twin in (loaded, restored):
-        assert_close([v.numpy() for v in (*twin.weights, *twin.optimizer.variables)], state)
+    for copy in (loaded, restored):
+        assert_close([v.numpy() for v in (*copy.weights, *copy.optimizer.variables)], state)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from psclient import ShardedDataset
-from psclient.tests.keras.twins import WEIGHTS, X, Y, assert_close, dense, twins
+from psclient.tests.keras.model_pairs import WEIGHTS, X, Y, assert_close, dense, model_pair
 
 
 class Worst(keras.Metric):
@@ -43,11 +43,11 @@ def summing():
     ids=["sums", "no sum", "own logs"],
 )
 def test_evaluate(client, make):
-    local, model, trainer = twins(client, make)
+    local, model, trainer = model_pair(client, make)
     expected = local.evaluate(X, Y, 8, 0, WEIGHTS, return_dict=True)
     assert_close(trainer.evaluate(X, Y, 8, 0, WEIGHTS, return_dict=True), expected)
     assert_close(model.get_metrics_result(), local.get_metrics_result())
-    assert trainer._steps.countable == (make is summing)
+    assert trainer._steps.metrics_are_sums == (make is summing)
     sharded = ShardedDataset.from_arrays((X, Y, WEIGHTS), 8, shard_size=24, shuffle=True)
     assert_close(trainer.evaluate(sharded, verbose=0, return_dict=True), expected)
     assert sharded.epoch == 0
@@ -59,7 +59,7 @@ def test_evaluate(client, make):
 
 
 def test_predict_keeps_the_order(client):
-    local, _, trainer = twins(
+    local, _, trainer = model_pair(
         client, lambda: keras.Sequential([keras.layers.Dense(2, kernel_initializer="ones")])
     )
     x = np.random.default_rng(0).normal(size=(2001, 4)).astype("float32")

@@ -6,7 +6,15 @@ import pytest
 
 import psclient
 from psclient import ShardedDataset
-from psclient.tests.keras.twins import Hooks, X, Y, assert_close, dense, on_cluster, twins
+from psclient.tests.keras.model_pairs import (
+    Hooks,
+    X,
+    Y,
+    assert_close,
+    dense,
+    model_pair,
+    on_cluster,
+)
 from psclient.tests.models import partitioner
 from psclient.tests.support import until_live
 
@@ -15,7 +23,7 @@ MANY = np.tile(X, (16, 1)) + np.linspace(0, 1, 1600, dtype="float32")[:, None], 
 
 def test_through_a_killed_worker(servers, connect):
     client = connect(servers.cluster(workers=2))
-    local, model, trainer = twins(client, lambda: dense("adam", metrics=["auc"]))
+    local, model, trainer = model_pair(client, lambda: dense("adam", metrics=["auc"]))
 
     def killing():
         until_live(client, 0, 1)
@@ -41,7 +49,7 @@ def test_through_a_killed_worker(servers, connect):
 
 def test_through_a_ps_restart(servers, connect, tmp_path):
     client = connect(servers.cluster(workers=1, ps=2), variable_partitioner=partitioner(2))
-    local, model, trainer = twins(client, lambda: dense("adam", metrics=["accuracy"]))
+    local, model, trainer = model_pair(client, lambda: dense("adam", metrics=["accuracy"]))
     x, y = (part[:320] for part in MANY)
     options = {"epochs": 2, "verbose": 0, "shuffle": False, "validation_data": (X, Y)}
 

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 import psclient
 from psclient import ShardedDataset
-from psclient.tests.keras.twins import (
+from psclient.tests.keras.model_pairs import (
     IN_ORDER,
     WEIGHTS,
     Hooks,
@@ -17,8 +17,8 @@ from psclient.tests.keras.twins import (
     assert_close,
     assert_same_fit,
     dense,
+    model_pair,
     on_cluster,
-    twins,
 )
 
 layers, optimizers = keras.layers, keras.optimizers
@@ -205,7 +205,7 @@ def test_mixed_precision_trains_as_it_does_locally(solo):
         hidden = layers.Dense(3, dtype="mixed_float16"), layers.Dense(3, dtype="mixed_bfloat16")
         return dense(optimizers.LossScaleOptimizer(optimizers.SGD(0.1), 128.0), *hidden)
 
-    local, model, trainer = twins(solo(), make)
+    local, model, trainer = model_pair(solo(), make)
     local.fit(X[:96], Y[:96], **IN_ORDER)
     trainer.fit(X[:96], Y[:96], **IN_ORDER)
     assert model.optimizer.iterations.numpy() == 3

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.keras.twins import X, Y, dense, on_cluster, twins
+from psclient.tests.keras.model_pairs import X, Y, dense, model_pair, on_cluster
 
 pytestmark = pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a GPU")
 
@@ -34,7 +34,7 @@ def test_fit_loses_no_step_and_evaluates_as_local_keras_does(client):
         hidden = keras.layers.Dense(16, "relu")
         return dense(keras.optimizers.Adam(0.02), hidden, metrics=["accuracy"], jit_compile=False)
 
-    local, model, trainer = twins(client, make)
+    local, model, trainer = model_pair(client, make)
     trainer.fit(X, Y, batch_size=10, epochs=10, verbose=0)
     assert model.optimizer.iterations.numpy() == 100
     local.set_weights(model.get_weights())

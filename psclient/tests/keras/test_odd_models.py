@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from psclient.tests.keras.twins import X, Y, assert_same_fit, dense, on_cluster
+from psclient.tests.keras.model_pairs import X, Y, assert_same_fit, dense, on_cluster
 
 
 class Autoencoder(keras.Model):

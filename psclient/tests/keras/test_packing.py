@@ -5,7 +5,7 @@ import pytest
 
 from psclient.clusters.spec import Task
 from psclient.graphs import wrappers
-from psclient.tests.keras.twins import X, Y, dense, on_cluster
+from psclient.tests.keras.model_pairs import X, Y, dense, on_cluster
 
 
 @pytest.mark.parametrize("depth", [2, 8])

@@ -25,7 +25,7 @@ def on_cluster(client, make):
     return model, psclient.keras.Trainer(model, client)
 
 
-def twins(client, make):
+def model_pair(client, make):
     """The local model, the cluster's, and the trainer of that."""
     keras.utils.set_random_seed(1)
     return make(), *on_cluster(client, make)
@@ -38,7 +38,7 @@ def assert_close(actual, expected):
 
 
 def assert_same_fit(client, make, *data, **options):
-    local, model, trainer = twins(client, make)
+    local, model, trainer = model_pair(client, make)
     expected = local.fit(*data, **IN_ORDER, **options).history
     assert_close(trainer.fit(*data, **IN_ORDER, **options).history, expected)
     assert_close(model.get_weights(), local.get_weights())

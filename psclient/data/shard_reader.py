@@ -1,4 +1,4 @@
-"""Tracing a `read_fn` into functions that open a shard on a worker."""
+"""Traces a `read_fn` into TensorFlow functions that open a shard on a worker."""
 
 from __future__ import annotations
 
@@ -11,15 +11,23 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import tensorflow as tf
 
+from psclient.data.arrays import map_tuple
 from psclient.data.per_worker_dataset import warn_of_python_ops
-from psclient.data.sources import map_tuple
 from psclient.tfcompat.datasets import iterator_handle
 
 _POSITION = tf.TensorSpec([], tf.int64)
 
 
 class ShardOpener(NamedTuple):
-    """A concrete function that takes a position and `arguments`, and returns an iterator there."""
+    """A traced function that opens one shard, with the arguments to call it with.
+
+    Attributes:
+        function: Takes a position and then `arguments`. It returns the handle of an iterator that
+            has skipped that many batches.
+        element_spec: The structure and types of one batch.
+        arguments: The shard as tensors. It is empty if the function was traced for this shard
+            alone.
+    """
 
     function: Any
     element_spec: Any
@@ -27,45 +35,56 @@ class ShardOpener(NamedTuple):
 
 
 class ShardReader:
-    """Traces `read_fn` once, with the shard as tensors, or else once for each shard as it is."""
+    """Makes the `ShardOpener` for each shard of one dataset.
+
+    If it can, it traces `read_fn` once for all shards, with the shard as tensors. If `read_fn`
+    needs the shard's Python value, it traces it again for each shard.
+    """
 
     def __init__(self, shards: Sequence[Any], read_fn: Callable[[Any], Any]) -> None:
         self._shards = shards
         self._read_fn = read_fn
-        self._warned = False
-        self._each: dict[int, ShardOpener] = {}
-        self._common: ShardOpener | None = None
-        # A `read_fn` that is simply wrong fails again in `opener`, and the user sees it there.
+        self._warned = False  # about Python ops, which is done once
+        self._opener_by_shard: dict[int, ShardOpener] = {}  # used if there is no shared opener
+        self._shared_opener: ShardOpener | None = None
+        # Any error here means that `read_fn` cannot take tensors. If it is simply wrong, it fails
+        # again in `opener`, where the user sees the error.
         with contextlib.suppress(Exception):
-            self._common = self._trace_for_all()
+            self._shared_opener = self._trace_shared_opener()
 
     def opener(self, index: int) -> ShardOpener:
+        """Returns the opener of shard number `index`, and traces it if that is needed."""
         shard = self._shards[index]
-        if self._common:
+        if self._shared_opener:
             with tf.device(None):
                 arguments = [tf.convert_to_tensor(a) for a in tf.nest.flatten(_as_arrays(shard))]
-            return self._common._replace(arguments=arguments)
-        if index not in self._each:
-            self._each[index] = self._trace(lambda: self._read_fn(shard), [])
-        return self._each[index]
+            return self._shared_opener._replace(arguments=arguments)
+        if index not in self._opener_by_shard:
+            self._opener_by_shard[index] = self._trace(lambda: self._read_fn(shard), [])
+        return self._opener_by_shard[index]
 
-    def read_here(self, index: int) -> tf.data.Dataset:
-        """The shard's batches, for the client itself to read."""
+    def read_in_client(self, index: int) -> tf.data.Dataset:
+        """Returns the batches of shard number `index`, for the client itself to read."""
         shard = self._shards[index]
-        if self._common:
+        if self._shared_opener:
             shard = tf.nest.map_structure(tf.convert_to_tensor, _as_arrays(shard))
         return self._read_fn(shard)
 
-    def _trace_for_all(self) -> ShardOpener | None:
+    def _trace_shared_opener(self) -> ShardOpener | None:
+        """Traces `read_fn` with the shard as tensors, and raises if that cannot be done.
+
+        It returns `None` if the graph does not use those tensors, because then every shard would
+        read the same data.
+        """
         first = _as_arrays(self._shards[0])
         specs = [tf.type_spec_from_value(array) for array in tf.nest.flatten(first)]
         for shard in self._shards:
             arrays = _as_arrays(shard)
             tf.nest.assert_same_structure(first, arrays)
-            specs = list(map(_covering, specs, tf.nest.flatten(arrays)))
+            specs = list(map(_widen_spec, specs, tf.nest.flatten(arrays)))
 
         def read(*flat: tf.Tensor) -> Any:
-            with _refusing_to_be_text(flat):
+            with _forbid_formatting(flat):
                 return self._read_fn(tf.nest.pack_sequence_as(first, flat))
 
         opener = self._trace(read, specs)
@@ -73,6 +92,7 @@ class ShardReader:
         return opener if used else None
 
     def _trace(self, read: Callable[..., Any], specs: list[tf.TensorSpec]) -> ShardOpener:
+        """Traces a function that calls `read` with tensors of `specs`, and skips to a position."""
         element_specs = []
 
         def open_shard(position: tf.Tensor, *shard: tf.Tensor) -> tf.Tensor:
@@ -88,8 +108,8 @@ class ShardReader:
         return ShardOpener(function, element_specs[-1])
 
 
-def describe(shards: Sequence[Any], index: int) -> str:
-    """Names a shard in an error."""
+def describe_shard(shards: Sequence[Any], index: int) -> str:
+    """Returns a shard's number, with its paths or a short form of its value, for an error."""
     leaves = [leaf for leaf in tf.nest.flatten(shards[index]) if not hasattr(leaf, "shape")]
     paths = [os.fspath(leaf) for leaf in leaves if isinstance(leaf, str | os.PathLike)]
     detail = ", ".join(paths[:3]) or (reprlib.repr(shards[index]) if leaves else "")
@@ -97,9 +117,12 @@ def describe(shards: Sequence[Any], index: int) -> str:
 
 
 def _as_arrays(shard: Any) -> Any:
-    """Tuples and dicts stay as they are, and anything else in them becomes one array."""
+    """Converts a shard to numpy arrays, and keeps the tuples and dicts around them.
+
+    It raises `TypeError` if that would change a value, as in a list that mixes integers and floats.
+    """
     if isinstance(shard, Mapping):
-        return {key: _as_arrays(part) for key, part in shard.items()}
+        return {key: _as_arrays(item) for key, item in shard.items()}
     if isinstance(shard, tuple):
         return map_tuple(_as_arrays, shard)
     if hasattr(shard, "dtype"):
@@ -118,24 +141,32 @@ def _as_arrays(shard: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _refusing_to_be_text(tensors: Sequence[tf.Tensor]) -> Iterator[None]:
-    """Otherwise `str(path)` or an f-string would quietly describe the tensor, and not the shard."""
+def _forbid_formatting(tensors: Sequence[tf.Tensor]) -> Iterator[None]:
+    """Makes `str` and `repr` of `tensors` raise within the block.
+
+    TensorFlow formats a symbolic tensor as its name and shape. So `str(path)` in a `read_fn` would
+    give the same wrong text for every shard, with no error. Raising makes `ShardReader` trace each
+    shard with its Python value. See `test_shards_are_never_misread_as_tensors`.
+    """
 
     def refuse(*_: object) -> NoReturn:
         raise TypeError("read_fn needs the shard's Python value.")
 
     kind = type(tensors[0])
-    mute = type(kind.__name__, (kind,), {"__slots__": (), "__str__": refuse, "__repr__": refuse})
+    unformattable = type(
+        kind.__name__, (kind,), {"__slots__": (), "__str__": refuse, "__repr__": refuse}
+    )
     try:
         for tensor in tensors:
-            tensor.__class__ = mute
+            tensor.__class__ = unformattable
         yield
     finally:
         for tensor in tensors:
             tensor.__class__ = kind
 
 
-def _covering(spec: tf.TensorSpec, array: np.ndarray) -> tf.TensorSpec:
+def _widen_spec(spec: tf.TensorSpec, array: np.ndarray) -> tf.TensorSpec:
+    """Returns the most exact spec that fits both `spec` and `array`."""
     if tf.as_dtype(array.dtype) != spec.dtype:
         raise TypeError("The shards differ in type.")
     if spec.shape.is_compatible_with(array.shape):
@@ -144,4 +175,5 @@ def _covering(spec: tf.TensorSpec, array: np.ndarray) -> tf.TensorSpec:
 
 
 def _refuse_variable(*_: Any, **__: Any) -> NoReturn:
+    """Raises, as the variable creator that is in force while `read_fn` is traced."""
     raise ValueError("Creating variables in `read_fn` is not allowed.")

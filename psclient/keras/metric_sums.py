@@ -1,7 +1,8 @@
-"""Metrics that count each batch exactly once.
+"""Evaluates metrics so that each batch counts exactly once.
 
 A step that is repeated after a fault would add to a metric on the ps twice. So an evaluation step
-writes nothing. It returns what it would have added, and the client keeps the sum.
+writes no metric. It returns its increments, which are the amounts that it would have added, and the
+client sums them.
 """
 
 from __future__ import annotations
@@ -17,40 +18,47 @@ from psclient.data.epochs import totals
 from psclient.keras import _private
 
 
-class Counting(keras.StatelessScope):
-    """Within this, while a step is traced, the metrics' `variables` start from zero and are local.
+class MetricIncrementScope(keras.StatelessScope):
+    """A scope for tracing a step, which captures what the step adds to the metrics' variables.
 
-    Other variables are read and written as usual.
+    Within it, each of `variables` is a tensor in the graph that starts at zero. Other variables are
+    read and written as usual.
     """
 
     def __init__(self, variables: Sequence[keras.Variable]) -> None:
         self._variables = variables
         self._zeros = [tf.identity(tf.zeros(v.shape, v.dtype)) for v in variables]
         self._graph = tf.compat.v1.get_default_graph()
-        self._followed = True
+        self._saw_every_update = True
         super().__init__(list(zip(variables, self._zeros, strict=True)), collect_losses=True)
 
     def get_current_value(self, variable: keras.Variable) -> Any:
+        """Gives Keras a metric's tensor, or else the real variable, whenever it reads one."""
         local = super().get_current_value(variable)
         return _private.storage(variable) if local is None else local
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        """Takes each assignment from Keras. It captures a metric's, and carries out any other."""
         variable, value = update
         is_local = super().get_current_value(variable) is not None
         if is_local and value.graph is self._graph:
             super().add_update(update)
         elif is_local or _private.storage(variable) is None:
-            self._followed = False  # it is inside a branch or a loop, or has only just been made
+            self._saw_every_update = False  # it is in a branch or a loop, or the variable is new
         else:
             _private.assign_for_real(variable, value)
 
     def increments(self) -> list[tf.Tensor]:
+        """Returns what the step has added to each variable."""
         return [self.get_current_value(variable) for variable in self._variables]
 
     def only_adds(self) -> bool:
-        """Whether each variable was only added to, by amounts that no metric's state affects."""
+        """Returns whether the step only adds to the variables, by amounts independent of them.
+
+        Only then is the sum of all batches' increments the same as running the batches in turn.
+        """
         stateful = {zero.op for zero in self._zeros}
-        for op in self._graph.get_operations():  # which are in order
+        for op in self._graph.get_operations():  # each op comes after its inputs
             if any(tensor.op in stateful for tensor in op.inputs):
                 stateful.add(op)
 
@@ -62,11 +70,11 @@ class Counting(keras.StatelessScope):
                 total = terms[0]
             return True
 
-        return self._followed and all(map(adds_to, self._zeros, self.increments()))
+        return self._saw_every_update and all(map(adds_to, self._zeros, self.increments()))
 
 
-class Sums:
-    """The state of a model's metrics, kept in the client."""
+class MetricSums:
+    """The values of a model's metric variables, summed in the client."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -74,17 +82,20 @@ class Sums:
         self._sums = totals.add(None, [[variable.numpy() for variable in self._variables]])
 
     def add(self, increments: Sequence[np.ndarray]) -> None:
+        """Adds the increments of one batch."""
         self._sums = [total + more for total, more in zip(self._sums, increments, strict=True)]
 
     def results(self) -> dict[str, Any]:
+        """Returns the metrics' results for the sums so far, and writes no variable."""
         with keras.StatelessScope(self._values()):
             return self._model.get_metrics_result()
 
     def store(self) -> None:
-        """Puts it into the metrics themselves."""
+        """Writes the sums to the metrics' variables."""
         for variable, value in self._values():
             variable.assign(value)
 
     def _values(self) -> list[tuple[keras.Variable, np.ndarray]]:
+        """Returns each variable with its sum, in the variable's dtype."""
         pairs = zip(self._variables, self._sums, strict=True)
         return [(variable, np.asarray(total, variable.dtype)) for variable, total in pairs]

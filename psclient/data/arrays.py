@@ -1,0 +1,60 @@
+"""Splits arrays in memory into shards, and reads them, for `ShardedDataset.from_arrays`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from psclient.units import check_count
+
+# By default there are about this many shards, or more if one would be larger than this size.
+_DEFAULT_SHARDS = 32
+_DEFAULT_SHARD_BYTES = 16 << 20
+
+
+def split_into_shards(arrays: Any, batch_size: int, shard_size: int | None) -> list[Any]:
+    """Returns shards of consecutive rows. They are views, so nothing is copied."""
+    check_count("batch_size", batch_size)
+    arrays = _as_numpy(arrays)
+    leaves = tf.nest.flatten(arrays)
+    lengths = {len(leaf) if leaf.ndim else None for leaf in leaves}
+    if len(lengths) != 1 or not all(lengths):
+        shapes = [leaf.shape for leaf in leaves]
+        raise ValueError(f"The arrays must have one length above 0, but their shapes are {shapes}.")
+    rows = len(leaves[0])
+    if shard_size is None:
+        shards = max(_DEFAULT_SHARDS, sum(leaf.nbytes for leaf in leaves) / _DEFAULT_SHARD_BYTES)
+        shard_size = batch_size * math.ceil(rows / batch_size / shards)
+    check_count("shard_size", shard_size)
+    return [
+        tf.nest.map_structure(lambda leaf, start=start: leaf[start : start + shard_size], arrays)
+        for start in range(0, rows, shard_size)
+    ]
+
+
+def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
+    """Returns a dataset of the batches of one shard.
+
+    It slices whole batches, which is far quicker than joining single rows.
+    """
+    rows = tf.shape(tf.nest.flatten(shard)[0], tf.int64)[0]
+    starts = tf.data.Dataset.range(0, rows, batch_size)
+    return starts.map(
+        lambda start: tf.nest.map_structure(lambda x: x[start : start + batch_size], shard)
+    )
+
+
+def _as_numpy(arrays: Any) -> Any:
+    """Converts each array to numpy, and keeps the tuples and dicts around them."""
+    if isinstance(arrays, Mapping):
+        return {key: _as_numpy(item) for key, item in arrays.items()}
+    return map_tuple(_as_numpy, arrays) if isinstance(arrays, tuple) else np.asarray(arrays)
+
+
+def map_tuple(fn: Callable[[Any], Any], items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Applies `fn` to each item of a tuple. A named tuple keeps its type."""
+    return getattr(type(items), "_make", tuple)(map(fn, items))

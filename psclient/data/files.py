@@ -1,0 +1,57 @@
+"""Finds the files of a `ShardedDataset`, and reads TFRecord and text files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from psclient import paths
+from psclient.units import check_count
+
+
+def matching_files(pattern: str | os.PathLike[str]) -> list[str]:
+    """Returns the sorted paths of the files that match `pattern`, or raises if there are none.
+
+    The paths are absolute, because a worker may have another working directory.
+    """
+    text = paths.absolute(pattern)
+    try:
+        found = [text] if tf.io.gfile.exists(text) else tf.io.gfile.glob(text)
+    except tf.errors.NotFoundError:
+        found = []
+    files = sorted(path for path in found if not tf.io.gfile.isdir(path))
+    if not files:
+        hint = " It matches only directories: add /* to it." if found else ""
+        raise FileNotFoundError(f"No file matches {text}.{hint}")
+    return files
+
+
+def tfrecord_read_fn(
+    batch_size: int, features: Mapping[str, Any] | None
+) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    """Returns a `read_fn` that batches a file's records, and parses them if `features` is given."""
+    check_count("batch_size", batch_size)
+
+    def read(path: tf.Tensor) -> tf.data.Dataset:
+        batches = tf.data.TFRecordDataset(path, _compression(path)).batch(batch_size)
+        if features:
+            batches = batches.map(lambda records: tf.io.parse_example(records, dict(features)))
+        return batches.prefetch(2)
+
+    return read
+
+
+def text_read_fn(batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    """Returns a `read_fn` that batches a file's lines."""
+    check_count("batch_size", batch_size)
+    return lambda path: (
+        tf.data.TextLineDataset(path, _compression(path)).batch(batch_size).prefetch(2)
+    )
+
+
+def _compression(path: tf.Tensor) -> tf.Tensor:
+    """Returns TensorFlow's name for the file's compression, judged by the end of its path."""
+    return tf.where(tf.strings.regex_full_match(path, r"(?i).*\.gz"), "GZIP", "")
