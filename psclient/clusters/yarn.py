@@ -21,6 +21,7 @@ from psclient import units
 from psclient.clusters.engine import Engine, Order, Report, Setup, need
 from psclient.clusters.managed import ManagedCluster
 from psclient.clusters.tasks import TaskSpec
+from psclient.clusters.yarn_containers import Containers
 from psclient.clusters.yarn_node import HEARTBEAT, LUGGAGE, Mail
 
 _POLL_SECONDS = 0.1
@@ -68,8 +69,7 @@ class YarnEngine(Engine):
         self._settings = {"name": name, "acls": acls, "file_systems": file_systems}
         self._prologue = prologue
         self._orphan_timeout = units.check_seconds("orphan_timeout", orphan_timeout)
-        self._containers: dict[int, str] = {}
-        self._tickets: dict[str, int] = {}
+        self._ended_containers: set[str] = set()
         self._client: Any = None
         self._id: str | None = None
         self._app: Any = None
@@ -91,34 +91,37 @@ class YarnEngine(Engine):
                     f"start_timeout={self.setup.start_timeout} s. {report.diagnostics}"
                 )
             time.sleep(_POLL_SECONDS)
-        self._app = self._client.connect(self._id)
+        try:
+            self._app = self._client.connect(self._id)
+        except self._skein.SkeinError as error:  # as when YARN has refused the first containers
+            diagnostics = self._report().diagnostics or error
+            raise RuntimeError(f"The YARN application {self._id} failed: {diagnostics}") from None
         self._mail = Mail(self._app.kv)
+        self._containers = Containers(self._app, self._mail, self.setup.tasks)
         self._thread.start()
         threading.Thread(target=self._beat, name="psclient-heartbeat", daemon=True).start()
 
     def launch(self, ticket: int, order: Order) -> None:
         try:
-            container = self._containers[ticket] = self._app.add_container(order.task.job).id
-            self._tickets[container] = ticket
-            self._mail.send(f"down/{container}", (self.setup.preload, dict(self.setup.env), order))
+            self._containers.request(ticket, order.task.job)
+            self._containers.send(ticket, (self.setup.preload, dict(self.setup.env), order))
         except self._skein.ConnectionError as error:
             raise RuntimeError(self._ending(error) or error) from None
 
     def tell(self, ticket: int, message: Any) -> None:
         try:
-            if container := self._containers.get(ticket):
-                self._mail.send(f"down/{container}", message)
+            self._containers.send(ticket, message)
         except self._skein.SkeinError as error:
             self.deliver(Report(ticket, "exit", f"could not be sent a message ({error})"))
 
     def release(self, ticket: int) -> None:
-        with contextlib.suppress(KeyError, self._skein.SkeinError):
-            self._app.kill_container(self._containers.pop(ticket))
+        with contextlib.suppress(self._skein.SkeinError):
+            self._containers.release(ticket)
 
     def explain(self, ticket: int) -> str:
         with contextlib.suppress(self._skein.SkeinError):
             for container in self._app.get_containers():
-                if container.id == self._containers.get(ticket):
+                if container.id == self._containers.container_of(ticket):
                     state = f"Its container is {container.state} in {self._id}."
                     return "\n".join([state, *_log_tail(container)])
         return ""
@@ -151,7 +154,7 @@ class YarnEngine(Engine):
                 files=files,
                 resources=skein.Resources(spec.memory, spec.vcores, gpus=spec.gpus),
                 node_label=spec.label or "",
-                instances=0,
+                instances=spec.instances,
                 allow_failures=True,
             )
             for job, spec in self.setup.tasks.items()
@@ -183,16 +186,20 @@ class YarnEngine(Engine):
         # In this order, so that a container's last words come before the news of its end.
         ended = self._app.get_containers(states=_ENDED)
         for box, reports in self._mail.collect("up/"):
-            if (ticket := self._tickets.get(box.removeprefix("up/"))) is not None:
+            if (ticket := self._containers.launch_in(box.removeprefix("up/"))) is not None:
                 for report in reports:
                     self.deliver(report._replace(ticket=ticket))
         for container in ended:
-            ticket = self._tickets.pop(container.id, None)
-            if ticket is not None and ticket in self._containers:
+            ticket = self._containers.launch_in(container.id)
+            if ticket is None or container.id in self._ended_containers:
+                continue
+            self._ended_containers.add(container.id)
+            if self._containers.container_of(ticket):  # else psclient itself has ended it
                 for line in _log_tail(container):
                     self.deliver(Report(ticket, "boot", line))
                 why = f"lost its container ({container.exit_message or container.state})"
                 self.deliver(Report(ticket, "exit", why))
+        self._containers.renew_lost_requests()
 
     def _ending(self, error: Exception) -> str | None:
         """What became of the application, unless it is running and `error` was a passing one."""

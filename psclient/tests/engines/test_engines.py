@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import re
 import signal
 import subprocess
@@ -13,6 +14,9 @@ import pytest
 
 import psclient
 from psclient import TaskSpec
+from psclient.clusters.engine import Order, Setup, make_engine
+from psclient.clusters.luggage import Luggage
+from psclient.clusters.spec import Task
 from psclient.tests.support import LIMIT, python, states, until, until_live, worker_index
 
 pytestmark = pytest.mark.timeout(300)
@@ -235,6 +239,27 @@ def test_yarn_unpacks_an_environment_and_says_why_it_refuses(engine, tmp_path):
     assert engine.ending() == "FAILED"
     with pytest.raises(Exception, match="unknown queue: nowhere"):
         psclient.run(tasks={"worker": 1}, **{**options, "queue": "nowhere"})
+
+
+@only_on("yarn")
+def test_yarn_grants_a_small_container_right_after_a_large_one(engine):
+    """Tasks 0 are in the application's spec. Tasks 1 are asked for later, as replacements are."""
+    tasks, events = {"ps": TaskSpec(memory=2048), "worker": TaskSpec(memory=1024)}, queue.Queue()
+    setup = Setup(tasks, Luggage(), engine.options["env"], preload=())
+    yarn, main = make_engine("yarn", setup, events.put, {}), "psclient.clusters.post:Post.arrive"
+    try:
+        yarn.open()
+        for index, (large, small) in enumerate([(0, 1), (2, 3)]):
+            yarn.launch(large, Order(Task("ps", index), main))
+            until(lambda: not yarn._app.get_containers(states=["REQUESTED"]))
+            yarn.launch(small, Order(Task("worker", index), main))
+            missing = {large, small}
+            while missing:
+                if (event := events.get(timeout=LIMIT)).kind == "arrived":
+                    missing.remove(event.ticket)
+        assert yarn._containers.container_of(1) == "worker_0"  # it needed no second request
+    finally:
+        yarn.close(None)
 
 
 @only_on("local")
