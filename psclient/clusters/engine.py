@@ -61,6 +61,9 @@ class Engine(abc.ABC):
     Making one checks its arguments and starts nothing. Methods are called from any thread.
     """
 
+    reminder_seconds = 30.0
+    """How often a start that is waiting logs what it waits for."""
+
     def __init__(self, setup: Setup, deliver: Callable[[Report], None]) -> None:
         self.setup = setup
         self.deliver = deliver

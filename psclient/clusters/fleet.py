@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
 import queue
 import sys
 import threading
@@ -12,6 +13,8 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from absl import logging
 
 from psclient import units
 from psclient.clusters.engine import Order, Report, Setup, make_engine
@@ -21,6 +24,7 @@ Observer = Callable[[Task, str, Any], None]
 
 _TAIL_LINES = 30
 _LONGEST_BACKOFF = 30.0
+_MOST_EXPLAINED = 3  # tasks in one reminder; the others are only named
 
 
 @dataclass(eq=False)
@@ -34,6 +38,7 @@ class Berth:
         pid: Set while a process is up.
         ending: How its latest process ended, in words that follow its name.
         stillborn: How many processes in a row have ended without arriving.
+        waiting_since: When it was first launched, or launched again. Set until it has arrived.
     """
 
     task: Task
@@ -45,6 +50,7 @@ class Berth:
     ending: str | None = None
     stillborn: int = 0
     relaunch_at: float | None = None
+    waiting_since: float | None = None
     tail: collections.deque[str] = field(default_factory=lambda: collections.deque((), _TAIL_LINES))
 
 
@@ -74,10 +80,13 @@ class Fleet:
         self._changed = threading.Condition(self._lock)
         self._down: str | None = None  # why nothing more can be launched
         self._thread = threading.Thread(target=self._run, name="psclient-fleet", daemon=True)
+        self._closing = threading.Event()
+        self._reminder = threading.Thread(target=self._remind, name="psclient-waits", daemon=True)
 
     def open(self) -> None:
         self._engine.open()
         self._thread.start()
+        self._reminder.start()
 
     def spec(self, jobs: Collection[str] = ("worker", "ps")) -> Spec:
         """By index, whatever the order of arrival."""
@@ -147,7 +156,10 @@ class Fleet:
         """Returns when every task is gone, and all that they printed has been passed on."""
         with self._lock:
             self._down = self._down or "has been shut down"
+        self._closing.set()
         try:
+            if self._reminder.is_alive():
+                self._reminder.join(10)  # it may be asking the engine, which is about to close
             self._engine.close(error)
         finally:
             self._reports.put(None)
@@ -165,6 +177,31 @@ class Fleet:
                 for berth in self.berths.values():
                     if berth.relaunch_at and berth.relaunch_at <= time.monotonic():
                         self._launch(berth)
+
+    def _remind(self) -> None:
+        """Logs which tasks have not started, and why, for as long as there are any."""
+        interval, logged_at = self._engine.reminder_seconds, -math.inf
+        while not self._closing.wait(interval / 30):
+            with self._lock:
+                waiting = [berth for berth in self.berths.values() if berth.waiting_since]
+                now = time.monotonic()
+                since = min((berth.waiting_since or now for berth in waiting), default=now)
+            if now >= max(since, logged_at) + interval:
+                logged_at = now
+                names = ", ".join(str(berth.task) for berth in waiting)
+                reasons = "\n".join(map(self._why_waiting, waiting[:_MOST_EXPLAINED]))
+                logging.warning("Still waiting for %s after %d s.\n%s", names, now - since, reasons)
+
+    def _why_waiting(self, berth: Berth) -> str:
+        ticket, log = berth.ticket, berth.tail.copy()
+        if ticket is None:
+            reason = f"Its last process {berth.ending}, and another will be launched."
+        else:
+            try:
+                reason = self._engine.explain(ticket) or "Its process is still starting up."
+            except Exception as error:
+                reason = f"The engine cannot say why ({error})."
+        return f"{berth.task}: {reason}" + (f" It last printed: {log[-1]}" if log else "")
 
     def _take(self, report: Report) -> None:
         ticket, kind, detail = report
@@ -188,6 +225,7 @@ class Fleet:
             return berth.tail.append(detail)
         if kind == "arrived":
             (berth.address, berth.pid), berth.stillborn = detail, 0
+            berth.waiting_since = None
         elif kind == "exit":
             berth.stillborn += not berth.pid
             berth.ending = detail or "exited"
@@ -195,12 +233,16 @@ class Fleet:
             if berth.replaced and detail and not self._down:
                 backoff = min(0.1 * (2 ** min(berth.stillborn, 10) - 1), _LONGEST_BACKOFF)
                 berth.relaunch_at, kind = time.monotonic() + backoff, "lost"
+            else:
+                berth.waiting_since = None
         self._observe(berth.task, kind, detail)
 
     def _launch(self, berth: Berth) -> None:
         berth.relaunch_at, berth.ending = None, self._down
         if self._down:
+            berth.waiting_since = None
             return self._observe(berth.task, "exit", self._down)
+        berth.waiting_since = berth.waiting_since or time.monotonic()
         ticket = berth.ticket = next(self._tickets)
         self._holders[ticket] = berth
         self._observe(berth.task, "requested", None)

@@ -43,6 +43,7 @@ class RayEngine(Engine):
         self._address = address
         self._options = {job: _actor_options(spec) for job, spec in setup.tasks.items()}
         self._actors: dict[int, tuple[Any, str]] = {}
+        self._placed: set[int] = set()  # the launches whose actors Ray has started
         self._threads: list[threading.Thread] = []
         self._janitor: Any = None
         self._connected = False
@@ -79,6 +80,8 @@ class RayEngine(Engine):
             self._in_background(self._dismiss, entry[0])
 
     def explain(self, ticket: int) -> str:
+        if ticket in self._placed:
+            return "Ray has started its actor, and its process is still starting up."
         wanted = (
             _bundle(self.setup.tasks[self._actors[ticket][1]]) if ticket in self._actors else {}
         )
@@ -109,11 +112,15 @@ class RayEngine(Engine):
 
     def _collect(self, ticket: int, actor: Any) -> None:
         try:
+            self._ray.get(actor.__ray_ready__.remote())
+            self._placed.add(ticket)
             while True:
                 for report in pickle.loads(self._ray.get(actor.collect.remote())):
                     self.deliver(report._replace(ticket=ticket))
         except Exception as error:
             self.deliver(Report(ticket, "exit", f"lost its actor ({str(error).strip()})"))
+        finally:
+            self._placed.discard(ticket)
 
     def _dismiss(self, actor: Any) -> None:
         with contextlib.suppress(Exception):

@@ -17,6 +17,8 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any
 
+from absl import logging
+
 from psclient import units
 from psclient.clusters.engine import Engine, Order, Report, Setup, need
 from psclient.clusters.managed import ManagedCluster
@@ -81,14 +83,21 @@ class YarnEngine(Engine):
         with tempfile.TemporaryDirectory(prefix="psclient-") as directory:
             self.setup.luggage.zip_into(luggage := os.path.join(directory, "luggage.zip"))
             self._id = self._client.submit(self._application(luggage))
-        deadline = time.monotonic() + self.setup.start_timeout
+        began = logged_at = time.monotonic()
         while (state := (report := self._report()).state) != "RUNNING":
             if state in ("FINISHED", "FAILED", "KILLED"):
                 raise RuntimeError(f"The YARN application {self._id} failed: {report.diagnostics}")
-            if time.monotonic() > deadline:
+            if (now := time.monotonic()) > began + self.setup.start_timeout:
                 raise TimeoutError(
                     f"The YARN application {self._id} was still {state} in {report.queue} after "
                     f"start_timeout={self.setup.start_timeout} s. {report.diagnostics}"
+                )
+            if now >= logged_at + self.reminder_seconds:
+                logged_at = now
+                logging.warning(
+                    f"Still waiting for the YARN application {self._id} after {now - began:.0f} s. "
+                    f"It is {state} in {report.queue}, and no task can start before its master. "
+                    f"{report.diagnostics}"
                 )
             time.sleep(_POLL_SECONDS)
         try:
@@ -123,6 +132,12 @@ class YarnEngine(Engine):
             for container in self._app.get_containers():
                 if container.id == self._containers.container_of(ticket):
                     state = f"Its container is {container.state} in {self._id}."
+                    if container.state == "REQUESTED":
+                        spec = self.setup.tasks[container.service_name]
+                        state += (
+                            f" YARN has not granted its {spec.memory} MiB, {spec.vcores} vcores "
+                            f"and {spec.gpus} GPUs."
+                        )
                     return "\n".join([state, *_log_tail(container)])
         return ""
 

@@ -14,10 +14,18 @@ import pytest
 
 import psclient
 from psclient import TaskSpec
-from psclient.clusters.engine import Order, Setup, make_engine
+from psclient.clusters.engine import Engine, Order, Setup, make_engine
 from psclient.clusters.luggage import Luggage
 from psclient.clusters.spec import Task
-from psclient.tests.support import LIMIT, python, states, until, until_live, worker_index
+from psclient.tests.support import (
+    LIMIT,
+    in_background,
+    python,
+    states,
+    until,
+    until_live,
+    worker_index,
+)
 
 pytestmark = pytest.mark.timeout(300)
 EXAMPLES = Path(psclient.__file__).parents[1] / "examples"
@@ -158,6 +166,27 @@ def test_a_task_that_never_arrives_is_named_with_its_log(engine, tmp_path):
             **engine.options,
         )
     assert engine.ending() in (None, "FAILED")
+
+
+def test_a_start_that_waits_says_for_which_task_and_why(engine, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Engine, "reminder_seconds", 0.2)
+    (tmp_path / "tensorflow.py").write_text(
+        "import os, time\nprint('so slow')\n"
+        f"while not os.path.exists({str(tmp_path / 'enough')!r}): time.sleep(0.01)\n"
+        "raise ImportError('enough')"
+    )
+    why = "Its container is RUNNING" if engine.name == "yarn" else "process is still starting up"
+    reminder = rf"(?s)Still waiting for .*/job:ps/task:0 after \d+ s.*/job:ps.*{why}.*so slow"
+    job = in_background(
+        lambda: psclient.run(print, SMALL, files=[tmp_path / "tensorflow.py"], **engine.options)
+    )
+    try:
+        until(lambda: sum(bool(re.match(reminder, text)) for text in caplog.messages) >= 2)
+    finally:
+        (tmp_path / "enough").touch()
+        assert "enough" in str(job.exception(LIMIT))
+    if engine.name == "yarn":
+        assert re.search(r"waiting for the YARN application \S+ after .* ACCEPTED", caplog.text)
 
 
 def test_a_task_that_dies_at_its_start_fails_the_job_at_once(engine, tmp_path):
