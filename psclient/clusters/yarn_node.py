@@ -18,6 +18,7 @@ from psclient.clusters.nursery import Nursery
 
 HEARTBEAT = "heartbeat"
 LUGGAGE = "psclient-luggage"
+_LONGEST_PAUSE = 0.5  # seconds; every container polls the one master
 _PIECE_BYTES = 1 << 20  # well within the largest message that skein takes
 
 
@@ -44,9 +45,16 @@ class Mail:
                 self._numbers[box] += 1
 
     def receive(self, box: str) -> Iterator[Any]:
-        """Waits for each message in turn."""
+        """Yields the messages of one box, and waits for each in turn.
+
+        It polls. skein's `wait` depends on a stream that two threads of the master can write to at
+        once, which gRPC does not allow.
+        """
         while True:
-            self._store.wait(self._key(box))
+            pause = 0.01
+            while not self._store.exists(self._key(box)):
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
             yield from self._take(box)
 
     def collect(self, prefix: str) -> Iterator[tuple[str, Any]]:
