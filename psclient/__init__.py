@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from psclient.checkpoints.checkpointer import Checkpointer as Checkpointer
     from psclient.client import Client as Client
     from psclient.client import ParameterServerClient as ParameterServerClient
+    from psclient.clusters.engines.ray import RayCluster as RayCluster
+    from psclient.clusters.engines.yarn import YarnCluster as YarnCluster
     from psclient.clusters.local import LocalCluster as LocalCluster
-    from psclient.clusters.ray import RayCluster as RayCluster
     from psclient.clusters.server import serve as serve
-    from psclient.clusters.tasks import TaskSpec as TaskSpec
-    from psclient.clusters.yarn import YarnCluster as YarnCluster
+    from psclient.clusters.task_spec import TaskSpec as TaskSpec
     from psclient.data.epochs.progress import EpochProgress as EpochProgress
     from psclient.data.epochs.totals import EpochResult as EpochResult
     from psclient.data.sharded import ShardedDataset as ShardedDataset
@@ -52,13 +52,13 @@ _HOMES = {
     "ParameterServerClient": "client",
     "ParameterServerFailureError": "errors",
     "PerWorkerValues": "values.per_worker",
-    "RayCluster": "clusters.ray",
+    "RayCluster": "clusters.engines.ray",
     "RemoteValue": "values.remote_value",
     "ShardedDataset": "data.sharded",
     "Status": "observe.status",
-    "TaskSpec": "clusters.tasks",
+    "TaskSpec": "clusters.task_spec",
     "WorkerLostError": "errors",
-    "YarnCluster": "clusters.yarn",
+    "YarnCluster": "clusters.engines.yarn",
     "as_completed": "values.waiting",
     "current_task": "job.context",
     "run": "job.runner",

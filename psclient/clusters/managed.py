@@ -10,11 +10,11 @@ from typing import Any
 
 from psclient import units
 from psclient.clusters.base import Cluster
-from psclient.clusters.engine import START_TIMEOUT, Setup
-from psclient.clusters.fleet import Fleet, server_order
-from psclient.clusters.luggage import Luggage
+from psclient.clusters.engines.base import START_TIMEOUT, Setup
+from psclient.clusters.shipped_files import Luggage
 from psclient.clusters.spec import Spec, Task
-from psclient.clusters.tasks import TaskSpec, as_task_spec, declared_by
+from psclient.clusters.supervisor import Fleet, server_order
+from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_by
 
 
 class ManagedCluster(Cluster):

@@ -12,7 +12,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.clusters import network
-from psclient.clusters.post import Post
+from psclient.clusters.process.task_pipe import Post
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
 FAREWELL_QUEUE = "psclient-farewell"

@@ -12,10 +12,10 @@ from typing import Any
 
 from absl import logging
 
-from psclient.clusters.engine import Order
-from psclient.clusters.fleet import Berth, Fleet, Observer, server_order
+from psclient.clusters.process.messages import Order
 from psclient.clusters.spec import Task
-from psclient.clusters.tasks import declared_by
+from psclient.clusters.supervisor import Berth, Fleet, Observer, server_order
+from psclient.clusters.task_spec import declared_by
 from psclient.job.plan import Plan
 
 CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)

@@ -11,9 +11,9 @@ from typing import Any
 import cloudpickle
 
 from psclient import paths
-from psclient.clusters.luggage import Luggage
+from psclient.clusters.shipped_files import Luggage
 from psclient.clusters.spec import Task
-from psclient.clusters.tasks import TaskSpec, as_task_spec
+from psclient.clusters.task_spec import TaskSpec, as_task_spec
 
 JOBS = "chief", "worker", "ps", "evaluator", "tensorboard"
 

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from psclient.clusters.base import Cluster
-from psclient.clusters.post import Post
+from psclient.clusters.process.task_pipe import Post
 from psclient.clusters.spec import Spec, Task, split_address
 from psclient.job import context
 

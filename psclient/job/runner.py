@@ -11,10 +11,10 @@ from typing import Any
 from absl import logging
 
 from psclient import units
-from psclient.clusters.engine import START_TIMEOUT, Setup
-from psclient.clusters.fleet import Fleet
-from psclient.clusters.luggage import Luggage
-from psclient.clusters.tasks import TaskSpec
+from psclient.clusters.engines.base import START_TIMEOUT, Setup
+from psclient.clusters.shipped_files import Luggage
+from psclient.clusters.supervisor import Fleet
+from psclient.clusters.task_spec import TaskSpec
 from psclient.job.attempt import Attempt, JobEvent
 from psclient.job.plan import make_plan
 

@@ -14,8 +14,9 @@ import pytest
 
 import psclient
 from psclient import TaskSpec
-from psclient.clusters.engine import Engine, Order, Setup, make_engine
-from psclient.clusters.luggage import Luggage
+from psclient.clusters.engines.base import Engine, Setup, make_engine
+from psclient.clusters.process.messages import Order
+from psclient.clusters.shipped_files import Luggage
 from psclient.clusters.spec import Task
 from psclient.tests.support import (
     LIMIT,
@@ -275,7 +276,10 @@ def test_yarn_grants_a_small_container_right_after_a_large_one(engine):
     """Tasks 0 are in the application's spec. Tasks 1 are asked for later, as replacements are."""
     tasks, events = {"ps": TaskSpec(memory=2048), "worker": TaskSpec(memory=1024)}, queue.Queue()
     setup = Setup(tasks, Luggage(), engine.options["env"], preload=())
-    yarn, main = make_engine("yarn", setup, events.put, {}), "psclient.clusters.post:Post.arrive"
+    yarn, main = (
+        make_engine("yarn", setup, events.put, {}),
+        "psclient.clusters.process.task_pipe:Post.arrive",
+    )
     try:
         yarn.open()
         for index, (large, small) in enumerate([(0, 1), (2, 3)]):

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from psclient.clusters.engine import Report
-from psclient.clusters.nursery import Nursery
+from psclient.clusters.process.fork_client import Nursery
+from psclient.clusters.process.messages import Report
 
 HEARTBEAT = "heartbeat"
 LUGGAGE = "psclient-luggage"

@@ -20,8 +20,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from psclient.clusters.tasks import TaskSpec
-from psclient.clusters.yarn_node import Mail
+from psclient.clusters.engines.yarn_node import Mail
+from psclient.clusters.task_spec import TaskSpec
 
 _RISK_SECONDS = 10.0  # twice the longest time between two heartbeats of skein's master
 

@@ -8,33 +8,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from psclient.clusters.luggage import Luggage
-from psclient.clusters.spec import Task
-from psclient.clusters.tasks import TaskSpec
+from psclient.clusters.process.messages import Order, Report
+from psclient.clusters.shipped_files import Luggage
+from psclient.clusters.task_spec import TaskSpec
 
 START_TIMEOUT = 600.0
 _ENGINES = {"local": "LocalEngine", "ray": "RayEngine", "yarn": "YarnEngine"}
-
-
-class Order(NamedTuple):
-    """What one process is to do: call `main`, a "module:function", with a `Post` and `args`."""
-
-    task: Task
-    main: str
-    args: tuple[Any, ...] = ()
-
-
-class Report(NamedTuple):
-    """News of the process with some ticket, or with `None` of all of them.
-
-    The kinds are "stdout" and "stderr" with a line; "boot" with one from before it was forked,
-    which matters only if it fails; "exit" with a phrase that says how, or `None` for success; and
-    whatever the process itself sends.
-    """
-
-    ticket: int | None
-    kind: str
-    detail: Any = None
 
 
 class Setup(NamedTuple):
@@ -99,7 +78,7 @@ def make_engine(
     key = str(name).lower()
     if key not in _ENGINES:
         raise ValueError(f'on must be "local", "ray" or "yarn", not {name!r}.')
-    kind = getattr(importlib.import_module(f"psclient.clusters.{key}"), _ENGINES[key])
+    kind = getattr(importlib.import_module(f"psclient.clusters.engines.{key}"), _ENGINES[key])
     known = list(inspect.signature(kind).parameters)[2:]
     for option in options.keys() - known:
         raise TypeError(f"There is no option {option!r}. The {key} engine's own are {known}.")

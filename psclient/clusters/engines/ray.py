@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from psclient.clusters.engine import Engine, Order, Report, Setup, need
+from psclient.clusters.engines.base import Engine, Setup, need
 from psclient.clusters.managed import ManagedCluster
-from psclient.clusters.tasks import MIB, TaskSpec
+from psclient.clusters.process.messages import Order, Report
+from psclient.clusters.task_spec import MIB, TaskSpec
 
 _CLOSING_SECONDS = 10.0
 
@@ -174,7 +175,7 @@ def _actor_classes() -> tuple[type, ...]:
             here = self._directory.name
             zipfile.ZipFile(io.BytesIO(luggage)).extractall(here)
             sys.path.insert(0, here)
-            from psclient.clusters.nursery import Nursery
+            from psclient.clusters.process.fork_client import Nursery
 
             self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
             host = ray.util.get_node_ip_address()

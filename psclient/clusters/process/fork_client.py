@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from psclient.clusters.engine import Report
+from psclient.clusters.process.messages import Report
 
 _CLOSING_SECONDS = 2.0
 _DEFAULTS = {
@@ -49,7 +49,7 @@ class Nursery:
         arguments = far_end.fileno(), os.getpid(), host, *preload
         with far_end:
             self._process = subprocess.Popen(
-                [python, "-m", "psclient.clusters.parent", *map(str, arguments)],
+                [python, "-m", "psclient.clusters.process.fork_server", *map(str, arguments)],
                 pass_fds=[far_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

@@ -18,9 +18,9 @@ import traceback
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
-from psclient.clusters.engine import Order, Report
-from psclient.clusters.nursery import ending
-from psclient.clusters.post import Post
+from psclient.clusters.process.fork_client import ending
+from psclient.clusters.process.messages import Order, Report
+from psclient.clusters.process.task_pipe import Post
 
 _POLL_SECONDS = 0.1
 _LONGEST_LINE = 1 << 16

@@ -17,7 +17,8 @@ from typing import Any
 from absl import logging
 
 from psclient import units
-from psclient.clusters.engine import Order, Report, Setup, make_engine
+from psclient.clusters.engines.base import Setup, make_engine
+from psclient.clusters.process.messages import Order, Report
 from psclient.clusters.spec import Spec, Task
 
 Observer = Callable[[Task, str, Any], None]

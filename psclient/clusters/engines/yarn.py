@@ -20,11 +20,12 @@ from typing import Any
 from absl import logging
 
 from psclient import units
-from psclient.clusters.engine import Engine, Order, Report, Setup, need
+from psclient.clusters.engines.base import Engine, Setup, need
+from psclient.clusters.engines.yarn_containers import Containers
+from psclient.clusters.engines.yarn_node import HEARTBEAT, LUGGAGE, Mail
 from psclient.clusters.managed import ManagedCluster
-from psclient.clusters.tasks import TaskSpec
-from psclient.clusters.yarn_containers import Containers
-from psclient.clusters.yarn_node import HEARTBEAT, LUGGAGE, Mail
+from psclient.clusters.process.messages import Order, Report
+from psclient.clusters.task_spec import TaskSpec
 
 _POLL_SECONDS = 0.1
 _CLOSING_SECONDS = 30.0
@@ -161,7 +162,7 @@ class YarnEngine(Engine):
         # Nothing goes in YARN's own `env`, which mangles quotes and dollar signs.
         script = (
             f'{self._prologue}\nexport PYTHONPATH="$PWD/{LUGGAGE}:$PYTHONPATH"\n'
-            f"exec {shlex.quote(python)} -m psclient.clusters.yarn_node"
+            f"exec {shlex.quote(python)} -m psclient.clusters.engines.yarn_node"
         )
         services = {
             job: skein.Service(

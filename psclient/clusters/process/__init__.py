@@ -1,0 +1,1 @@
+"""Forking tasks from one process on each machine, and exchanging messages with them."""
