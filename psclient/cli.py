@@ -16,9 +16,9 @@ from absl.flags import argparse_flags
 import psclient
 from psclient.clusters.spec import read_tf_config
 
-_RUN = """Runs FUNCTION(client) as a job. If TF_CONFIG is set and --on is not, this process is one
-task of a job that something else has started: a worker or ps serves until the job has succeeded,
-and the chief runs FUNCTION."""
+_RUN_HELP = """Runs FUNCTION(client) as a job. If TF_CONFIG is set and --on is not, this process is
+one task of a job that something else has started: a worker or ps serves until the job has
+succeeded, and the chief runs FUNCTION."""
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--index", type=int)
     serve.add_argument("--exit-when-done", action="store_true", help="exit when the job succeeds")
 
-    run = commands.add_parser("run", help="run a job", description=_RUN)
+    run = commands.add_parser("run", help="run a job", description=_RUN_HELP)
     run.set_defaults(command=_run)
     run.add_argument("function", metavar="FUNCTION", help="file.py:name or package.module:name")
     run.add_argument("--on", type=str.lower, choices=["local", "ray", "yarn"])
@@ -86,10 +86,10 @@ def _run(options: argparse.Namespace) -> None:
         return psclient.serve(exit_when_done=True)
     if role not in ("chief", "master"):
         return logging.info('A "%s" task has nothing to do here.', role)
-    module, train_fn = _load(options.function)
+    module, train_fn = _load_function(options.function)
     if not configured:
-        return _show(
-            psclient.run(train_fn, modules=[module, *options.module], **_settings(options))
+        return _print_result(
+            psclient.run(train_fn, modules=[module, *options.module], **_run_arguments(options))
         )
     from psclient.membership import connection
 
@@ -97,16 +97,16 @@ def _run(options: argparse.Namespace) -> None:
         options.began = True
         result = train_fn(client)
         client.join()
-        _show(result)
+        _print_result(result)
     connection.disconnect(configured[0])  # the servers are about to exit
 
 
-def _show(result: Any) -> None:
+def _print_result(result: Any) -> None:
     if result is not None:
         print(result)
 
 
-def _load(function: str) -> tuple[str, Any]:
+def _load_function(function: str) -> tuple[str, Any]:
     module, _, name = function.rpartition(":")
     if not module or not name:
         raise ValueError(f"Name the function as file.py:name or module:name, not {function!r}.")
@@ -126,7 +126,7 @@ def _load(function: str) -> tuple[str, Any]:
     return module, getattr(loaded, name)
 
 
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
+def _run_arguments(options: argparse.Namespace) -> dict[str, Any]:
     memory = int(options.memory) if options.memory.isdecimal() else options.memory
     sizes = {"chief": (1, 0), "worker": (options.workers, options.gpus), "ps": (options.ps, 0)}
     if bare := [pair for pair in options.env if "=" not in pair]:

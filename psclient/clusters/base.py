@@ -40,7 +40,7 @@ class Cluster(abc.ABC):
     def _worker_resources(self) -> dict[str, float]:
         return {}
 
-    def _announce(self, spec: Spec) -> None:
+    def _notify_listeners(self, spec: Spec) -> None:
         for listener in self._listeners[::-1]:
             listener(spec)
 

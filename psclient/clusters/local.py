@@ -30,16 +30,18 @@ class LocalCluster(ManagedCluster):
         """The current process id of a task, such as `pid("worker", 0)`."""
         if index not in self.spec.get(job, ()):
             raise ValueError(f"This cluster has no {Task(job, index)}. It has {self.spec}.")
-        berth = self._fleet.berths[Task(job, index)]
-        while not ((pid := berth.pid) and _exists(pid)):
+        slot = self._supervisor.slots[Task(job, index)]
+        while not ((pid := slot.pid) and _exists(pid)):
             self._check_open()
-            if berth.stillborn or (berth.ending and not berth.relaunch_at and not berth.replaced):
-                raise RuntimeError(f"{berth.task} has died, and has not been restarted.")
+            if slot.failed_starts or (
+                slot.exit_reason and not slot.relaunch_at and not slot.restart
+            ):
+                raise RuntimeError(f"{slot.task} has died, and has not been restarted.")
             time.sleep(0.005)
         return pid
 
     def _stop(self, task: Task) -> None:
-        pid = self._fleet.berths[task].pid
+        pid = self._supervisor.slots[task].pid
         super()._stop(task)
         while pid and _exists(pid) and not self._closed:
             time.sleep(0.005)

@@ -10,11 +10,11 @@ from typing import Any
 
 from psclient import units
 from psclient.clusters.base import Cluster
-from psclient.clusters.engines.base import START_TIMEOUT, Setup
-from psclient.clusters.shipped_files import Luggage
+from psclient.clusters.engines.base import START_TIMEOUT, ClusterSetup
+from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Spec, Task
-from psclient.clusters.supervisor import Fleet, server_order
-from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_by
+from psclient.clusters.supervisor import TaskSupervisor, server_entry_point
+from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_resources
 
 
 class ManagedCluster(Cluster):
@@ -37,32 +37,39 @@ class ManagedCluster(Cluster):
     ) -> None:
         super().__init__()
         tasks = {"worker": as_task_spec("workers", workers), "ps": as_task_spec("ps", ps)}
-        setup = Setup(
-            tasks, Luggage(files, modules), units.check_env(env), environment, queue, start_timeout
+        setup = ClusterSetup(
+            tasks,
+            ShippedFiles(files, modules),
+            units.check_env(env),
+            environment,
+            queue,
+            start_timeout,
         )
-        self._declared = declared_by(workers) if isinstance(workers, TaskSpec) else {}
-        self._fleet = Fleet(engine, setup, options)
+        self._declared_resources = (
+            declared_resources(workers) if isinstance(workers, TaskSpec) else {}
+        )
+        self._supervisor = TaskSupervisor(engine, setup, options)
         self._restart = restart
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self._closed = False
-        self._scaling = threading.Lock()
-        self._closing = threading.Lock()
+        self._scale_lock = threading.Lock()
+        self._close_lock = threading.Lock()
         self._leaving: set[Task] = set()
         atexit.register(self.close)
         try:
-            self._fleet.open()
+            self._supervisor.open()
             self._start(
                 [Task(job, i) for job, spec in tasks.items() for i in range(spec.instances)]
             )
         except BaseException as error:
-            self._end(error)
+            self._close(error)
             raise
 
     @property
     def spec(self) -> Spec:
         """The address of each task, as `{job: {index: "host:port"}}`."""
         self._check_open()
-        leaving, spec = self._leaving, self._fleet.spec()
+        leaving, spec = self._leaving, self._supervisor.spec()
         for task in leaving:
             spec[task.job].pop(task.index, None)
         return spec
@@ -73,13 +80,13 @@ class ManagedCluster(Cluster):
         A connected client admits the new ones, and drains the others, before this returns.
         """
         units.check_count("workers", workers, least=0)
-        with self._scaling:
+        with self._scale_lock:
             self._check_open()
             self._start([Task("worker", index) for index in range(workers)])
             try:
-                tasks = self._fleet.berths.copy()
+                tasks = self._supervisor.slots.copy()
                 self._leaving = {t for t in tasks if t.job == "worker" and t.index >= workers}
-                self._announce(self.spec)
+                self._notify_listeners(self.spec)
                 for task in self._leaving:
                     self._stop(task)
             finally:
@@ -87,43 +94,43 @@ class ManagedCluster(Cluster):
 
     def close(self) -> None:
         """Closes its client, and returns when every task is gone. It may be called again."""
-        self._end(None)
+        self._close(None)
 
     def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
-        self._end(error)
+        self._close(error)
 
     def _start(self, tasks: list[Task]) -> None:
-        new = [task for task in tasks if task not in self._fleet.berths]
+        new = [task for task in tasks if task not in self._supervisor.slots]
         try:
             for task in tasks:
-                self._fleet.start(task, server_order, replaced=self._restart)
-            self._fleet.await_arrival(tasks)
+                self._supervisor.start(task, server_entry_point, restart=self._restart)
+            self._supervisor.wait_until_started(tasks)
         except BaseException:
-            for task in self._fleet.berths.keys() & new:
-                self._fleet.stop(task)
+            for task in self._supervisor.slots.keys() & new:
+                self._supervisor.stop(task)
             raise
 
     def _stop(self, task: Task) -> None:
-        self._fleet.stop(task)
+        self._supervisor.stop(task)
 
-    def _end(self, error: BaseException | None) -> None:
-        if os.getpid() != self._owner:  # a fork of the owner may be exiting
+    def _close(self, error: BaseException | None) -> None:
+        if os.getpid() != self._owner_pid:  # a fork of the owner may be exiting
             return
         try:
             if not self._closed:
-                self._announce({})
+                self._notify_listeners({})
         finally:
-            with self._closing:
+            with self._close_lock:
                 if not self._closed:
                     self._closed = True
                     atexit.unregister(self.close)
-                    self._fleet.close(error)
+                    self._supervisor.close(error)
 
     def _replace(self, task: Task) -> None:
-        self._fleet.replace(task)
+        self._supervisor.replace(task)
 
     def _worker_resources(self) -> dict[str, float]:
-        return self._declared
+        return self._declared_resources
 
     def _check_open(self) -> None:
         if self._closed:

@@ -12,13 +12,13 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.clusters import network
-from psclient.clusters.process.task_pipe import Post
+from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
 FAREWELL_QUEUE = "psclient-farewell"
 """A client that has finished puts a number on the queue of this name, on each server."""
 
-_FAREWELL_SECONDS = 1.0  # for that client to free what it holds
+_EXIT_DELAY_SECONDS = 1.0  # for that client to free what it holds
 _PORT_TRIES = 3
 
 
@@ -36,21 +36,21 @@ def start_server(task: Task, address: str) -> tf.distribute.Server:
     return server
 
 
-def be_server(post: Post, former_address: str | None) -> None:
+def run_server(pipe: TaskPipe, former_address: str | None) -> None:
     """A task of an engine. It takes its predecessor's port if that is free."""
-    if post.task.job == "ps":
+    if pipe.task.job == "ps":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     port = split_address(former_address)[1] if former_address else None
     for tries_left in reversed(range(_PORT_TRIES)):
         port = port or portpicker.pick_unused_port()
         try:
-            server = start_server(post.task, join_address(post.host, port))
+            server = start_server(pipe.task, join_address(pipe.host, port))
             break
         except tf.errors.OpError:  # somebody else may take a port between picking and binding
             port = None
             if not tries_left:
                 raise
-    post.arrive(port)
+    pipe.announce_started(port)
     server.join()
 
 
@@ -69,7 +69,7 @@ def serve(
         index: The task's index. These three default to what `TF_CONFIG` says.
         exit_when_done: Return when a client that used this server has closed without an error.
     """
-    task, address = _own_entry(spec, job, index)
+    task, address = _own_task_and_address(spec, job, index)
     try:
         server = start_server(task, address)
     except tf.errors.OpError:
@@ -78,12 +78,12 @@ def serve(
     # Unlike TensorFlow's own waits, these can be interrupted by Ctrl-C.
     if not exit_when_done:
         threading.Event().wait()
-    waiter = threading.Thread(target=_await_farewell, args=(server,), daemon=True)
+    waiter = threading.Thread(target=_wait_for_job_done, args=(server,), daemon=True)
     waiter.start()
     waiter.join()
 
 
-def _own_entry(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
+def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
     configured, own = (read_tf_config() if None in (spec, job, index) else None) or (None, None)
     if spec is None and configured is None:
         raise ValueError("serve needs the cluster's spec, as an argument or in TF_CONFIG.")
@@ -98,8 +98,8 @@ def _own_entry(spec: Any, job: str | None, index: int | None) -> tuple[Task, str
     return task, jobs[job][task.index]
 
 
-def _await_farewell(server: tf.distribute.Server) -> None:
+def _wait_for_job_done(server: tf.distribute.Server) -> None:
     with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
         with tf.device("CPU:0"):
             session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=FAREWELL_QUEUE).dequeue())
-    time.sleep(_FAREWELL_SECONDS)
+    time.sleep(_EXIT_DELAY_SECONDS)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 
-class Luggage:
+class ShippedFiles:
     """Files and directories, by the name that each has in a task's working directory.
 
     psclient itself always travels, so that both ends run the same release.
@@ -23,11 +23,11 @@ class Luggage:
 
     def __init__(self, files: Any = None, modules: Any = None) -> None:
         self.paths: dict[str, Path] = {}
-        named = files.items() if isinstance(files, Mapping) else [(None, f) for f in listed(files)]
+        named = files.items() if isinstance(files, Mapping) else [(None, f) for f in as_list(files)]
         for name, path in named:
             self.add(path, name)
         self.files = dict(self.paths)
-        for module in (*listed(modules), "psclient"):
+        for module in (*as_list(modules), "psclient"):
             self.add(_source_of(module))
 
     def add(self, path: Any, name: str | None = None) -> None:
@@ -55,7 +55,7 @@ class Luggage:
                         archive.write(source, name / source.relative_to(path))
 
 
-def listed(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     """One thing stands for a list of it."""
     single = isinstance(given, str | os.PathLike | types.ModuleType)
     return [given] if single else list(given or ())

@@ -54,6 +54,6 @@ def as_task_spec(name: str, given: TaskSpec | int, least: int = 1) -> TaskSpec:
     return TaskSpec(units.check_count(name, given, least))
 
 
-def declared_by(spec: TaskSpec) -> dict[str, float]:
+def declared_resources(spec: TaskSpec) -> dict[str, float]:
     """The resources that a client is told of. It discovers the GPUs itself."""
     return {**units.parse_resources(spec.resources), "memory": spec.memory * MIB}

@@ -12,14 +12,14 @@ from typing import Any
 
 from absl import logging
 
-from psclient.clusters.process.messages import Order
+from psclient.clusters.process.messages import EntryPoint
 from psclient.clusters.spec import Task
-from psclient.clusters.supervisor import Berth, Fleet, Observer, server_order
-from psclient.clusters.task_spec import declared_by
-from psclient.job.plan import Plan
+from psclient.clusters.supervisor import Observer, TaskSlot, TaskSupervisor, server_entry_point
+from psclient.clusters.task_spec import declared_resources
+from psclient.job.plan import JobPlan
 
 CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)
-_MOST_CRASHES = 3
+_MAX_EVALUATOR_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Attempt:
     def __init__(
         self,
         number: int,
-        plan: Plan,
-        make_fleet: Callable[[Observer], Fleet],
+        plan: JobPlan,
+        make_supervisor: Callable[[Observer], TaskSupervisor],
         monitor: Callable[[JobEvent], object],
         evaluated: set[str],
     ) -> None:
@@ -66,128 +66,141 @@ class Attempt:
         self._plan = plan
         self._monitor = monitor
         self._evaluated = evaluated
-        self._news: queue.SimpleQueue[tuple[Task, str, Any]] = queue.SimpleQueue()
-        self._fleet = make_fleet(lambda *news: self._news.put(news))
-        self._peers = plan.of_jobs(*([] if plan.training else ["chief"]), "worker", "ps")
-        self._awaited = {CHIEF} if plan.training else set(plan.of_jobs("chief", "worker"))
+        self._events: queue.SimpleQueue[tuple[Task, str, Any]] = queue.SimpleQueue()
+        self._supervisor = make_supervisor(lambda *event: self._events.put(event))
+        self._cluster_tasks = plan.tasks_of(
+            *([] if plan.pickled_train_fn else ["chief"]), "worker", "ps"
+        )
+        self._must_finish = (
+            {CHIEF} if plan.pickled_train_fn else set(plan.tasks_of("chief", "worker"))
+        )
         self._stage = "starting"
         self._results: list[Any] = []
-        self._crashes = 0  # of the evaluator, since it last got through a checkpoint
+        self._evaluator_crashes = 0  # of the evaluator, since it last got through a checkpoint
 
     def run(self) -> Any:
         try:
             self._run()
         except BaseException as error:
-            self._fleet.close(error)
+            self._supervisor.close(error)
             raise
-        self._fleet.close()
+        self._supervisor.close()
         return self._results[0] if self._results else None
 
     def _run(self) -> None:
-        fleet, plan, self._began = self._fleet, self._plan, time.monotonic()
-        fleet.open()
-        for task in plan.of_jobs(*plan.tasks):
+        supervisor, plan, self._phase_began = self._supervisor, self._plan, time.monotonic()
+        supervisor.open()
+        for task in plan.tasks_of(*plan.tasks):
             # Without a chief, the modules have no way to take in a newcomer.
-            needed = task == CHIEF or (task in self._peers and not plan.training)
-            fleet.start(task, self._order, replaced=not needed)
-        starters = {*self._peers, *self._awaited}
-        fleet.await_arrival(sorted(starters), self._catch_up)
-        self._catch_up()
+            needed = task == CHIEF or (task in self._cluster_tasks and not plan.pickled_train_fn)
+            supervisor.start(task, self._entry_point, restart=not needed)
+        must_start = {*self._cluster_tasks, *self._must_finish}
+        supervisor.wait_until_started(sorted(must_start), self._handle_pending_events)
+        self._handle_pending_events()
         self._stage = "training"
-        for task in starters:
+        for task in must_start:
             self._send_spec(task)
-        if not plan.training:
-            self._lap("ready")
-        while self._awaited:
-            self._hear(*self._news.get())
-        self._lap("trained")
-        if plan.evaluation:
-            self._await_evaluator()
+        if not plan.pickled_train_fn:
+            self._end_phase("ready")
+        while self._must_finish:
+            self._handle_event(*self._events.get())
+        self._end_phase("trained")
+        if plan.pickled_evaluate_fn:
+            self._wait_for_evaluator()
 
-    def _await_evaluator(self) -> None:
-        self._stage, self._awaited = "evaluating", {EVALUATOR}
-        for task in self._peers:  # it may need their room
-            self._fleet.stop(task)
-        self._fleet.tell(EVALUATOR, "finish")
-        while self._awaited:
+    def _wait_for_evaluator(self) -> None:
+        self._stage, self._must_finish = "evaluating", {EVALUATOR}
+        for task in self._cluster_tasks:  # it may need their room
+            self._supervisor.stop(task)
+        self._supervisor.send_message(EVALUATOR, "finish")
+        while self._must_finish:
             try:
-                self._hear(*self._news.get(timeout=self._fleet.start_timeout))
+                self._handle_event(*self._events.get(timeout=self._supervisor.start_timeout))
             except queue.Empty:
-                if not self._fleet.berths[EVALUATOR].pid:
-                    raise self._fleet.overdue([EVALUATOR]) from None
+                if not self._supervisor.slots[EVALUATOR].pid:
+                    raise self._supervisor.start_timeout_error([EVALUATOR]) from None
         if not self._evaluated:
             logging.warning("The evaluator found no checkpoint in %s.", self._plan.checkpoint_dir)
 
-    def _order(self, berth: Berth) -> Order:
-        plan, task = self._plan, berth.task
+    def _entry_point(self, slot: TaskSlot) -> EntryPoint:
+        plan, task = self._plan, slot.task
         role: tuple[Any, ...]
-        if task in self._peers and not plan.module:
-            return server_order(berth)
-        if task in self._peers:
-            role = "module", self._number, plan.module, self._peers
+        if task in self._cluster_tasks and not plan.module:
+            return server_entry_point(slot)
+        if task in self._cluster_tasks:
+            role = "module", self._number, plan.module, self._cluster_tasks
         elif task == CHIEF:
-            role = "chief", self._number, plan.training, declared_by(plan.tasks["worker"])
+            role = (
+                "chief",
+                self._number,
+                plan.pickled_train_fn,
+                declared_resources(plan.tasks["worker"]),
+            )
         elif task == EVALUATOR:
             seen = self._evaluated.copy()
-            role = "evaluator", self._number, plan.evaluation, plan.checkpoint_dir, seen
+            role = "evaluator", self._number, plan.pickled_evaluate_fn, plan.checkpoint_dir, seen
         else:
             role = "tensorboard", plan.checkpoint_dir
-        return Order(task, f"psclient.job.roles:be_{role[0]}", role[1:])
+        return EntryPoint(task, f"psclient.job.roles:run_{role[0]}", role[1:])
 
-    def _catch_up(self) -> None:
-        while not self._news.empty():
-            self._hear(*self._news.get())
+    def _handle_pending_events(self) -> None:
+        while not self._events.empty():
+            self._handle_event(*self._events.get())
 
-    def _hear(self, task: Task, kind: str, detail: Any) -> None:
+    def _handle_event(self, task: Task, kind: str, detail: Any) -> None:
         match kind:
             case "requested":
                 self._notify(kind, task)
-            case "arrived":
+            case "started":
                 self._notify("started", task, detail=detail[0])
-                self._welcome(task)
+                self._on_task_started(task)
             case "lost":
                 self._notify(kind, task, detail=detail)
-                self._crashes += task == EVALUATOR
-                if self._crashes == _MOST_CRASHES:
-                    how = f"was lost {self._crashes} times in a row. The last time, it {detail}"
-                    raise RuntimeError(self._fleet.describe(task, how))
+                self._evaluator_crashes += task == EVALUATOR
+                if self._evaluator_crashes == _MAX_EVALUATOR_CRASHES:
+                    what = f"was lost {_MAX_EVALUATOR_CRASHES} times in a row. The last time, it"
+                    raise RuntimeError(self._supervisor.describe(task, f"{what} {detail}"))
             case "training":
-                self._lap("ready")
+                self._end_phase("ready")
             case "replace":
-                self._fleet.replace(detail)
+                self._supervisor.replace(detail)
             case "evaluated":
                 path, result, seconds = detail
                 self._evaluated.add(path)
-                self._crashes = 0
+                self._evaluator_crashes = 0
                 self._notify(kind, task, seconds, (path, pickle.loads(result)))
             case "result":
                 self._results.append(pickle.loads(detail))  # the last of its log may follow
             case "error":
-                raise _rebuilt(task, *detail)
+                raise _rebuild_error(task, *detail)
             case "exit":
-                self._bury(task, detail)
+                self._on_task_exit(task, detail)
 
-    def _welcome(self, task: Task) -> None:
+    def _on_task_started(self, task: Task) -> None:
         if task == EVALUATOR and self._stage == "evaluating":
-            self._fleet.tell(task, "finish")
-        elif task in self._peers and self._stage == "training":
+            self._supervisor.send_message(task, "finish")
+        elif task in self._cluster_tasks and self._stage == "training":
             self._send_spec(task)
             self._send_spec(CHIEF)
 
-    def _bury(self, task: Task, how: str | None) -> None:
-        if task == CHIEF and self._plan.training:
-            how = None if self._results else how or "exited without a result"
-        if how and (task in self._awaited or (task in self._peers and self._stage == "training")):
-            raise RuntimeError(self._fleet.describe(task, how))
-        self._awaited.discard(task)
+    def _on_task_exit(self, task: Task, exit_reason: str | None) -> None:
+        if task == CHIEF and self._plan.pickled_train_fn:
+            exit_reason = None if self._results else exit_reason or "exited without a result"
+        if exit_reason and (
+            task in self._must_finish or (task in self._cluster_tasks and self._stage == "training")
+        ):
+            raise RuntimeError(self._supervisor.describe(task, exit_reason))
+        self._must_finish.discard(task)
 
     def _send_spec(self, task: Task) -> None:
-        if task not in self._peers or self._plan.module:
-            self._fleet.tell(task, self._fleet.spec([*dict.fromkeys(t.job for t in self._peers)]))
+        if task not in self._cluster_tasks or self._plan.module:
+            self._supervisor.send_message(
+                task, self._supervisor.spec([*dict.fromkeys(t.job for t in self._cluster_tasks)])
+            )
 
-    def _lap(self, kind: str) -> None:
-        began, self._began = self._began, time.monotonic()
-        self._notify(kind, None, self._began - began)
+    def _end_phase(self, kind: str) -> None:
+        began, self._phase_began = self._phase_began, time.monotonic()
+        self._notify(kind, None, self._phase_began - began)
 
     def _notify(
         self, kind: str, task: Task | None, seconds: float | None = None, detail: Any = None
@@ -196,7 +209,7 @@ class Attempt:
         self._monitor(JobEvent(kind, self._number, name, seconds, detail))
 
 
-def _rebuilt(task: Task, pickled: bytes | None, traceback: str) -> BaseException:
+def _rebuild_error(task: Task, pickled: bytes | None, traceback: str) -> BaseException:
     """The task's own error, if that can be had here."""
     error: BaseException = RuntimeError(f"{task} failed: {traceback.strip().splitlines()[-1]}")
     with contextlib.suppress(Exception):

@@ -39,5 +39,5 @@ def current_task() -> TaskContext:
     return TaskContext(job, index, attempt, spec, rank)
 
 
-def become(task: TaskContext) -> None:
+def set_current_task(task: TaskContext) -> None:
     os.environ[_VARIABLE] = json.dumps(astuple(task))

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from psclient import paths
-from psclient.clusters.shipped_files import Luggage
+from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Task
 from psclient.clusters.task_spec import TaskSpec, as_task_spec
 
@@ -19,16 +19,16 @@ JOBS = "chief", "worker", "ps", "evaluator", "tensorboard"
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobPlan:
     """What the tasks of every attempt do. The functions are pickled."""
 
     tasks: dict[str, TaskSpec]
-    training: bytes | None
+    pickled_train_fn: bytes | None
     module: str | None
-    evaluation: bytes | None
+    pickled_evaluate_fn: bytes | None
     checkpoint_dir: str | None
 
-    def of_jobs(self, *jobs: str) -> list[Task]:
+    def tasks_of(self, *jobs: str) -> list[Task]:
         specs = [(job, self.tasks[job]) for job in jobs if job in self.tasks]
         return [Task(job, index) for job, spec in specs for index in range(spec.instances)]
 
@@ -40,28 +40,28 @@ def make_plan(
     task_module: Any,
     evaluate_fn: Any,
     checkpoint_dir: Any,
-    luggage: Luggage,
-) -> Plan:
+    shipped: ShippedFiles,
+) -> JobPlan:
     if not callable(train_fn) and (train_fn is not None or task_module is None):
         raise ValueError(f"train_fn must be a function that takes a client, not {train_fn!r}.")
     if evaluate_fn is not None and not callable(evaluate_fn):
         raise ValueError(f"evaluate_fn must be a function of a checkpoint, not {evaluate_fn!r}.")
     if not isinstance(client_options or {}, Mapping):
         raise ValueError(f"client_options must be a dict, not {client_options!r}.")
-    specs = _topology(tasks, trains=train_fn is not None, evaluates=evaluate_fn is not None)
+    specs = _task_specs(tasks, trains=train_fn is not None, evaluates=evaluate_fn is not None)
     for job in specs.keys() & {"evaluator", "tensorboard"}:
         if checkpoint_dir is None:
             raise ValueError(f"The {job} task needs checkpoint_dir, the directory to watch.")
-    return Plan(
+    return JobPlan(
         specs,
-        train_fn and _pickled("train_fn", train_fn, dict(client_options or {})),
-        task_module and _packed(task_module, luggage),
-        evaluate_fn and _pickled("evaluate_fn", evaluate_fn),
+        train_fn and _pickle("train_fn", train_fn, dict(client_options or {})),
+        task_module and _ship_module(task_module, shipped),
+        evaluate_fn and _pickle("evaluate_fn", evaluate_fn),
         checkpoint_dir and paths.absolute(checkpoint_dir),
     )
 
 
-def _topology(tasks: Any, *, trains: bool, evaluates: bool) -> dict[str, TaskSpec]:
+def _task_specs(tasks: Any, *, trains: bool, evaluates: bool) -> dict[str, TaskSpec]:
     if tasks is None:
         tasks = {"worker": 2, "ps": int(trains)}
     if not isinstance(tasks, Mapping):
@@ -81,7 +81,7 @@ def _topology(tasks: Any, *, trains: bool, evaluates: bool) -> dict[str, TaskSpe
     return {job: spec for job, spec in specs.items() if spec.instances}
 
 
-def _pickled(name: str, *things: Any) -> bytes:
+def _pickle(name: str, *things: Any) -> bytes:
     try:
         return cloudpickle.dumps(things)
     except Exception as error:
@@ -91,11 +91,11 @@ def _pickled(name: str, *things: Any) -> bytes:
         ) from error
 
 
-def _packed(module: Any, luggage: Luggage) -> str:
+def _ship_module(module: Any, shipped: ShippedFiles) -> str:
     """A file travels with the job. A name is looked up in each task."""
     name = getattr(module, "__name__", None) or os.fspath(module)
     if name.endswith(".py"):
-        luggage.add(name)
+        shipped.add(name)
         return Path(name).stem
     if not all(map(str.isidentifier, name.split("."))):
         raise ValueError(f"task_module must be a module's name or a .py file, not {module!r}.")

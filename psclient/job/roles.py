@@ -17,22 +17,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from psclient.clusters.base import Cluster
-from psclient.clusters.process.task_pipe import Post
+from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Spec, Task, split_address
 from psclient.job import context
 
 _CHECKPOINT_POLL_SECONDS = 0.2
 
 
-class _CallersCluster(Cluster):
+class _ChiefCluster(Cluster):
     """The cluster as the chief sees it. The caller of `run` owns it, and says what changes."""
 
-    def __init__(self, post: Post, resources: dict[str, float]) -> None:
+    def __init__(self, pipe: TaskPipe, resources: dict[str, float]) -> None:
         super().__init__()
-        self._post = post
+        self._pipe = pipe
         self._resources = resources
-        self._spec = post.receive()
-        threading.Thread(target=self._follow, name="psclient-spec", daemon=True).start()
+        self._spec = pipe.receive()
+        threading.Thread(target=self._follow_spec, name="psclient-spec", daemon=True).start()
 
     @property
     def spec(self) -> Spec:
@@ -41,39 +41,41 @@ class _CallersCluster(Cluster):
     def close(self) -> None:
         """The caller ends the tasks."""
 
-    def _follow(self) -> None:
+    def _follow_spec(self) -> None:
         while True:
-            self._spec = self._post.receive()
+            self._spec = self._pipe.receive()
 
     def _replace(self, task: Task) -> None:
-        self._post.send("replace", task)
+        self._pipe.send("replace", task)
 
     def _worker_resources(self) -> dict[str, float]:
         return self._resources
 
 
-def be_chief(post: Post, attempt: int, training: bytes, resources: dict[str, float]) -> None:
+def run_chief(
+    pipe: TaskPipe, attempt: int, pickled_train_fn: bytes, resources: dict[str, float]
+) -> None:
     from psclient.client import Client
 
-    post.arrive()
-    cluster = _CallersCluster(post, resources)
-    with _as_task(post, attempt, cluster.spec):
-        train_fn, options = pickle.loads(training)
+    pipe.announce_started()
+    cluster = _ChiefCluster(pipe, resources)
+    with _running_user_code(pipe, attempt, cluster.spec):
+        train_fn, options = pickle.loads(pickled_train_fn)
         with Client(cluster, **options) as client:
-            post.send("training")
-            result = _pickled("train_fn", train_fn(client))
-        post.send("result", result)
+            pipe.send("training")
+            result = _pickle("train_fn", train_fn(client))
+        pipe.send("result", result)
 
 
-def be_evaluator(
-    post: Post, attempt: int, evaluation: bytes, directory: str, seen: set[str]
+def run_evaluator(
+    pipe: TaskPipe, attempt: int, pickled_evaluate_fn: bytes, directory: str, seen: set[str]
 ) -> None:
     """Evaluates each checkpoint that is not in `seen`, until it is told that there are no more."""
     import tensorflow as tf
 
-    post.arrive()
-    with _as_task(post, attempt, {}):
-        (evaluate_fn,), last_round = pickle.loads(evaluation), False
+    pipe.announce_started()
+    with _running_user_code(pipe, attempt, {}):
+        (evaluate_fn,), last_round = pickle.loads(pickled_evaluate_fn), False
         while True:
             state = tf.train.get_checkpoint_state(directory)
             for path in state.all_model_checkpoint_paths if state else ():
@@ -81,36 +83,36 @@ def be_evaluator(
                 try:
                     if path not in seen and tf.io.gfile.exists(f"{path}.index"):
                         seen.add(path)
-                        result = _pickled("evaluate_fn", evaluate_fn(path))
-                        post.send("evaluated", (path, result, time.monotonic() - began))
+                        result = _pickle("evaluate_fn", evaluate_fn(path))
+                        pipe.send("evaluated", (path, result, time.monotonic() - began))
                 except (tf.errors.NotFoundError, OSError, ValueError):
                     if tf.io.gfile.exists(f"{path}.index"):
                         raise
                     print(f"{path} was deleted while it was being evaluated.", file=sys.stderr)
             if last_round:
                 return
-            last_round = post.receive(_CHECKPOINT_POLL_SECONDS) is not None
+            last_round = pipe.receive(_CHECKPOINT_POLL_SECONDS) is not None
 
 
-def be_tensorboard(post: Post, directory: str) -> None:
+def run_tensorboard(pipe: TaskPipe, directory: str) -> None:
     from tensorboard import program
 
     board = program.TensorBoard()
-    board.configure(logdir=directory, host=post.host, port=0, load_fast="false")
+    board.configure(logdir=directory, host=pipe.host, port=0, load_fast="false")
     url = board.launch()
     print(f"TensorBoard is at {url}", file=sys.stderr)
-    post.arrive(int(url.rstrip("/").rpartition(":")[2]))
+    pipe.announce_started(int(url.rstrip("/").rpartition(":")[2]))
     threading.Event().wait()
 
 
-def be_module(post: Post, attempt: int, module: str, ranks: list[Task]) -> None:
+def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> None:
     """Holds a port until every task has one, and then runs `module` in a new interpreter."""
-    with socket.create_server((post.host, 0)) as reserved:
-        post.arrive(reserved.getsockname()[1])
-        spec = post.receive()
-    rank, (host, port) = ranks.index(post.task), split_address(spec[ranks[0].job][0])
+    with socket.create_server((pipe.host, 0)) as reserved:
+        pipe.announce_started(reserved.getsockname()[1])
+        spec = pipe.receive()
+    rank, (host, port) = ranks.index(pipe.task), split_address(spec[ranks[0].job][0])
     cluster = {job: list(tasks.values()) for job, tasks in spec.items()}
-    task = {"type": post.task.job, "index": post.task.index}
+    task = {"type": pipe.task.job, "index": pipe.task.index}
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(len(ranks)),
@@ -118,7 +120,7 @@ def be_module(post: Post, attempt: int, module: str, ranks: list[Task]) -> None:
         MASTER_PORT=str(port),
         TF_CONFIG=json.dumps({"cluster": cluster, "task": task}),
     )
-    context.become(context.TaskContext(*post.task, attempt, spec, rank))
+    context.set_current_task(context.TaskContext(*pipe.task, attempt, spec, rank))
     # By its path if possible, since `-m` would prefer a namesake in the working directory.
     found = None if "." in module else importlib.util.find_spec(module)
     is_file = found and found.has_location and not found.submodule_search_locations
@@ -128,19 +130,19 @@ def be_module(post: Post, attempt: int, module: str, ranks: list[Task]) -> None:
 
 
 @contextlib.contextmanager
-def _as_task(post: Post, attempt: int, spec: Spec) -> Iterator[None]:
+def _running_user_code(pipe: TaskPipe, attempt: int, spec: Spec) -> Iterator[None]:
     """Sets `current_task`, and sends any error to the caller."""
-    context.become(context.TaskContext(*post.task, attempt, spec))
+    context.set_current_task(context.TaskContext(*pipe.task, attempt, spec))
     try:
         yield
     except BaseException as error:
         pickled = None
         with contextlib.suppress(Exception):
-            pickled = _pickled("", error) if isinstance(error, Exception) else None
-        post.send("error", (pickled, traceback.format_exc()))
+            pickled = _pickle("", error) if isinstance(error, Exception) else None
+        pipe.send("error", (pickled, traceback.format_exc()))
 
 
-def _pickled(function: str, result: Any) -> bytes:
+def _pickle(function: str, result: Any) -> bytes:
     import cloudpickle
 
     try:

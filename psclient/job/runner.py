@@ -11,9 +11,9 @@ from typing import Any
 from absl import logging
 
 from psclient import units
-from psclient.clusters.engines.base import START_TIMEOUT, Setup
-from psclient.clusters.shipped_files import Luggage
-from psclient.clusters.supervisor import Fleet
+from psclient.clusters.engines.base import START_TIMEOUT, ClusterSetup
+from psclient.clusters.shipped_files import ShippedFiles
+from psclient.clusters.supervisor import TaskSupervisor
 from psclient.clusters.task_spec import TaskSpec
 from psclient.job.attempt import Attempt, JobEvent
 from psclient.job.plan import make_plan
@@ -69,15 +69,15 @@ def run(
     units.check_count("retries", retries, least=0)
     if monitor is not None and not callable(monitor):
         raise ValueError(f"monitor must be a function of one event, not {monitor!r}.")
-    luggage = Luggage(files, modules)
+    shipped = ShippedFiles(files, modules)
     plan = make_plan(
-        train_fn, tasks, client_options, task_module, evaluate_fn, checkpoint_dir, luggage
+        train_fn, tasks, client_options, task_module, evaluate_fn, checkpoint_dir, shipped
     )
     preload = () if plan.module else ("psclient.clusters.server", "psclient.client")
-    setup = Setup(
-        plan.tasks, luggage, units.check_env(env), environment, queue, start_timeout, preload
+    setup = ClusterSetup(
+        plan.tasks, shipped, units.check_env(env), environment, queue, start_timeout, preload
     )
-    make_fleet = functools.partial(Fleet, on, setup, engine_options)
+    make_supervisor = functools.partial(TaskSupervisor, on, setup, engine_options)
     evaluated: set[str] = set()
 
     def notify(event: JobEvent) -> None:
@@ -88,7 +88,7 @@ def run(
         retries = allowed
 
     for number in itertools.count():
-        attempt = Attempt(number, plan, make_fleet, notify, evaluated)
+        attempt = Attempt(number, plan, make_supervisor, notify, evaluated)
         try:
             return attempt.run()
         except Exception as error:

@@ -8,15 +8,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from psclient.clusters.process.messages import Order, Report
-from psclient.clusters.shipped_files import Luggage
+from psclient.clusters.process.messages import EntryPoint, ProcessEvent
+from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.task_spec import TaskSpec
 
 START_TIMEOUT = 600.0
 _ENGINES = {"local": "LocalEngine", "ray": "RayEngine", "yarn": "YarnEngine"}
 
 
-class Setup(NamedTuple):
+class ClusterSetup(NamedTuple):
     """What all the processes of one cluster share.
 
     Attributes:
@@ -26,7 +26,7 @@ class Setup(NamedTuple):
     """
 
     tasks: Mapping[str, TaskSpec]
-    luggage: Luggage
+    shipped: ShippedFiles
     env: Mapping[str, str]
     environment: Any = None
     queue: str | None = None
@@ -43,37 +43,40 @@ class Engine(abc.ABC):
     reminder_seconds = 30.0
     """How often a start that is waiting logs what it waits for."""
 
-    def __init__(self, setup: Setup, deliver: Callable[[Report], None]) -> None:
+    def __init__(self, setup: ClusterSetup, on_event: Callable[[ProcessEvent], None]) -> None:
         self.setup = setup
-        self.deliver = deliver
+        self.on_event = on_event
 
     @abc.abstractmethod
     def open(self) -> None:
         """Gets ready to launch."""
 
     @abc.abstractmethod
-    def launch(self, ticket: int, order: Order) -> None:
+    def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
         """Asks for a process, and does not wait for it."""
 
     @abc.abstractmethod
-    def tell(self, ticket: int, message: Any) -> None:
+    def send_message(self, launch_id: int, message: Any) -> None:
         """Sends a process a message, unless it has gone."""
 
     @abc.abstractmethod
-    def release(self, ticket: int) -> None:
+    def release(self, launch_id: int) -> None:
         """Kills a process if it is still there, and gives back what it occupied."""
 
     @abc.abstractmethod
     def close(self, error: BaseException | None) -> None:
         """Returns when nothing is left, even if `open` failed. `error` is why it is closing."""
 
-    def explain(self, ticket: int) -> str:
+    def explain(self, launch_id: int) -> str:
         """What the engine knows of a process that is missing."""
         return ""
 
 
 def make_engine(
-    name: str, setup: Setup, deliver: Callable[[Report], None], options: Mapping[str, Any]
+    name: str,
+    setup: ClusterSetup,
+    on_event: Callable[[ProcessEvent], None],
+    options: Mapping[str, Any],
 ) -> Engine:
     key = str(name).lower()
     if key not in _ENGINES:
@@ -82,10 +85,10 @@ def make_engine(
     known = list(inspect.signature(kind).parameters)[2:]
     for option in options.keys() - known:
         raise TypeError(f"There is no option {option!r}. The {key} engine's own are {known}.")
-    return kind(setup, deliver, **options)
+    return kind(setup, on_event, **options)
 
 
-def need(package: str, extra: str) -> Any:
+def import_optional(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:

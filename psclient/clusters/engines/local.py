@@ -10,50 +10,50 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from psclient.clusters.engines.base import Engine, Setup
-from psclient.clusters.process.fork_client import Nursery
-from psclient.clusters.process.messages import Order, Report
+from psclient.clusters.engines.base import ClusterSetup, Engine
+from psclient.clusters.process.fork_client import ForkServerClient
+from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 
 
 class LocalEngine(Engine):
     """One nursery for all tasks. Its `environment` is the path of a Python interpreter."""
 
-    def __init__(self, setup: Setup, deliver: Callable[[Report], None]) -> None:
-        super().__init__(setup, deliver)
+    def __init__(self, setup: ClusterSetup, on_event: Callable[[ProcessEvent], None]) -> None:
+        super().__init__(setup, on_event)
         if sys.platform != "linux":
             raise RuntimeError("Local tasks need Linux to keep their servers off the network.")
         python = setup.environment or sys.executable
         if not isinstance(python, str | os.PathLike) or not (found := shutil.which(python)):
             raise ValueError(f"Locally, environment must be a Python interpreter, not {python!r}.")
         self._python = os.path.abspath(found)
-        self._nursery: Nursery | None = None
+        self._fork_client: ForkServerClient | None = None
         self._directory: Path | None = None
 
     def open(self) -> None:
-        luggage, cwd = self.setup.luggage, None
+        shipped, cwd = self.setup.shipped, None
         path = [] if self.setup.environment else [os.path.abspath(entry) for entry in sys.path]
-        if self.setup.environment or len(luggage.paths) > 1:
+        if self.setup.environment or len(shipped.paths) > 1:
             self._directory = Path(tempfile.mkdtemp(prefix="psclient-"))
-            luggage.link_into(self._directory)
+            shipped.link_into(self._directory)
             path.insert(0, str(self._directory))
-            if any(Path(name).absolute() != source for name, source in luggage.files.items()):
+            if any(Path(name).absolute() != source for name, source in shipped.files.items()):
                 cwd = path[0]
-        self._nursery = Nursery(
-            self.deliver, "127.0.0.1", self.setup.preload, self.setup.env, path, cwd, self._python
+        self._fork_client = ForkServerClient(
+            self.on_event, "127.0.0.1", self.setup.preload, self.setup.env, path, cwd, self._python
         )
 
-    def launch(self, ticket: int, order: Order) -> None:
-        self._send("launch", ticket, order)
+    def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
+        self._send_command("launch", launch_id, entry_point)
 
-    def tell(self, ticket: int, message: Any) -> None:
-        self._send("tell", ticket, message)
+    def send_message(self, launch_id: int, message: Any) -> None:
+        self._send_command("send_message", launch_id, message)
 
-    def release(self, ticket: int) -> None:
-        self._send("release", ticket)
+    def release(self, launch_id: int) -> None:
+        self._send_command("release", launch_id)
 
     def close(self, error: BaseException | None) -> None:
-        if self._nursery:
-            self._nursery.close()
+        if self._fork_client:
+            self._fork_client.close()
         if directory := self._directory:
             shutil.rmtree(directory / "__pycache__", ignore_errors=True)
             if any(not path.is_symlink() and path.is_file() for path in directory.rglob("*")):
@@ -61,6 +61,6 @@ class LocalEngine(Engine):
             else:
                 shutil.rmtree(directory)
 
-    def _send(self, *command: Any) -> None:
-        assert self._nursery
-        self._nursery.send(*command)
+    def _send_command(self, *command: Any) -> None:
+        assert self._fork_client
+        self._fork_client.send_command(*command)

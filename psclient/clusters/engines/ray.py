@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from psclient.clusters.engines.base import Engine, Setup, need
+from psclient.clusters.engines.base import ClusterSetup, Engine, import_optional
 from psclient.clusters.managed import ManagedCluster
-from psclient.clusters.process.messages import Order, Report
+from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 from psclient.clusters.task_spec import MIB, TaskSpec
 
 _CLOSING_SECONDS = 10.0
@@ -35,56 +35,66 @@ class RayEngine(Engine):
     """The actors belong to this process, so Ray ends them if it dies."""
 
     def __init__(
-        self, setup: Setup, deliver: Callable[[Report], None], address: str | None = None
+        self,
+        setup: ClusterSetup,
+        on_event: Callable[[ProcessEvent], None],
+        address: str | None = None,
     ) -> None:
-        super().__init__(setup, deliver)
+        super().__init__(setup, on_event)
         if not isinstance(setup.environment or {}, Mapping):
             raise ValueError(f"On Ray, environment is a runtime_env, not {setup.environment!r}.")
-        self._ray = need("ray", "ray")
+        self._ray = import_optional("ray", "ray")
         self._address = address
-        self._options = {job: _actor_options(spec) for job, spec in setup.tasks.items()}
+        self._actor_options = {job: _actor_options(spec) for job, spec in setup.tasks.items()}
         self._actors: dict[int, tuple[Any, str]] = {}
         self._placed: set[int] = set()  # the launches whose actors Ray has started
         self._threads: list[threading.Thread] = []
-        self._janitor: Any = None
-        self._connected = False
+        self._cleaner: Any = None
+        self._called_ray_init = False
 
     def open(self) -> None:
         ray = self._ray
         if not ray.is_initialized():
-            self._connected = True
+            self._called_ray_init = True
             ray.init(self._address)
-        self.setup.luggage.zip_into(archive := io.BytesIO())
-        self._luggage = ray.put(archive.getvalue())
-        self._host, lifeline, janitor = map(ray.remote, _actor_classes())
-        self._lifeline = lifeline.options(num_cpus=0, max_restarts=-1).remote()
-        self._janitor = janitor.options(num_cpus=0, lifetime="detached").remote(self._lifeline)
+        self.setup.shipped.zip_into(archive := io.BytesIO())
+        self._shipped_archive = ray.put(archive.getvalue())
+        self._task_actor_class, sentinel, cleaner = map(ray.remote, _actor_classes())
+        self._sentinel = sentinel.options(num_cpus=0, max_restarts=-1).remote()
+        self._cleaner = cleaner.options(num_cpus=0, lifetime="detached").remote(self._sentinel)
 
-    def launch(self, ticket: int, order: Order) -> None:
-        actor = self._host.options(
-            **self._options[order.task.job],
+    def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
+        actor = self._task_actor_class.options(
+            **self._actor_options[entry_point.task.job],
             runtime_env=dict(self.setup.environment or {}),
             scheduling_strategy="SPREAD",
             max_concurrency=2,
-        ).remote(self._luggage, self.setup.preload, dict(self.setup.env), _command("launch", order))
-        self._actors[ticket] = actor, order.task.job
-        self._update_request()
-        self._in_background(self._collect, ticket, actor)
+        ).remote(
+            self._shipped_archive,
+            self.setup.preload,
+            dict(self.setup.env),
+            _command("launch", entry_point),
+        )
+        self._actors[launch_id] = actor, entry_point.task.job
+        self._update_autoscaler_request()
+        self._in_background(self._forward_events, launch_id, actor)
 
-    def tell(self, ticket: int, message: Any) -> None:
-        if entry := self._actors.get(ticket):
-            entry[0].obey.remote(_command("tell", message))
+    def send_message(self, launch_id: int, message: Any) -> None:
+        if entry := self._actors.get(launch_id):
+            entry[0].send_command.remote(_command("send_message", message))
 
-    def release(self, ticket: int) -> None:
-        if entry := self._actors.pop(ticket, None):
-            self._update_request()
-            self._in_background(self._dismiss, entry[0])
+    def release(self, launch_id: int) -> None:
+        if entry := self._actors.pop(launch_id, None):
+            self._update_autoscaler_request()
+            self._in_background(self._stop_actor, entry[0])
 
-    def explain(self, ticket: int) -> str:
-        if ticket in self._placed:
+    def explain(self, launch_id: int) -> str:
+        if launch_id in self._placed:
             return "Ray has started its actor, and its process is still starting up."
         wanted = (
-            _bundle(self.setup.tasks[self._actors[ticket][1]]) if ticket in self._actors else {}
+            _bundle(self.setup.tasks[self._actors[launch_id][1]])
+            if launch_id in self._actors
+            else {}
         )
         free = {name: self._ray.available_resources().get(name, 0) for name in wanted}
         return f"It asks Ray for {wanted}, and the cluster has {free} free."
@@ -92,38 +102,38 @@ class RayEngine(Engine):
     def close(self, error: BaseException | None) -> None:
         ray = self._ray
         try:
-            if ray.is_initialized() and self._janitor:
+            if ray.is_initialized() and self._cleaner:
                 actors, self._actors = self._actors, {}
-                self._update_request()
+                self._update_autoscaler_request()
                 for actor, _ in actors.values():
-                    self._in_background(self._dismiss, actor)
-                ray.kill(self._janitor)
-                ray.kill(self._lifeline)
+                    self._in_background(self._stop_actor, actor)
+                ray.kill(self._cleaner)
+                ray.kill(self._sentinel)
                 for thread in self._threads:
                     thread.join(2 * _CLOSING_SECONDS)
         finally:
-            if self._connected:
+            if self._called_ray_init:
                 ray.shutdown()
 
-    def _update_request(self) -> None:
+    def _update_autoscaler_request(self) -> None:
         """Has the autoscaler add all the nodes that are wanted at once, and keep them."""
         bundles = [_bundle(self.setup.tasks[job]) for _, job in self._actors.copy().values()]
         with contextlib.suppress(Exception):  # the actors' own deaths say that Ray has gone
-            need("ray.autoscaler.sdk", "ray").request_resources(bundles=bundles)
+            import_optional("ray.autoscaler.sdk", "ray").request_resources(bundles=bundles)
 
-    def _collect(self, ticket: int, actor: Any) -> None:
+    def _forward_events(self, launch_id: int, actor: Any) -> None:
         try:
             self._ray.get(actor.__ray_ready__.remote())
-            self._placed.add(ticket)
+            self._placed.add(launch_id)
             while True:
-                for report in pickle.loads(self._ray.get(actor.collect.remote())):
-                    self.deliver(report._replace(ticket=ticket))
+                for event in pickle.loads(self._ray.get(actor.take_events.remote())):
+                    self.on_event(event._replace(launch_id=launch_id))
         except Exception as error:
-            self.deliver(Report(ticket, "exit", f"lost its actor ({str(error).strip()})"))
+            self.on_event(ProcessEvent(launch_id, "exit", f"lost its actor ({str(error).strip()})"))
         finally:
-            self._placed.discard(ticket)
+            self._placed.discard(launch_id)
 
-    def _dismiss(self, actor: Any) -> None:
+    def _stop_actor(self, actor: Any) -> None:
         with contextlib.suppress(Exception):
             with contextlib.suppress(self._ray.exceptions.RayError):
                 self._ray.get(actor.__ray_ready__.remote(), timeout=2)  # else it was never placed
@@ -169,50 +179,52 @@ def _actor_classes() -> tuple[type, ...]:
 
     import ray
 
-    class Host:
-        def __init__(self, luggage: bytes, preload: Any, env: Any, command: bytes) -> None:
+    class TaskActor:
+        def __init__(self, shipped: bytes, preload: Any, env: Any, command: bytes) -> None:
             self._directory = tempfile.TemporaryDirectory(prefix="psclient-")
             here = self._directory.name
-            zipfile.ZipFile(io.BytesIO(luggage)).extractall(here)
+            zipfile.ZipFile(io.BytesIO(shipped)).extractall(here)
             sys.path.insert(0, here)
-            from psclient.clusters.process.fork_client import Nursery
+            from psclient.clusters.process.fork_client import ForkServerClient
 
-            self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
             host = ray.util.get_node_ip_address()
-            self._nursery = Nursery(self._reports.put, host, preload, env, sys.path, here)
-            self.obey(command)
+            self._fork_client = ForkServerClient(
+                self._events.put, host, preload, env, sys.path, here
+            )
+            self.send_command(command)
 
-        def obey(self, command: bytes) -> None:
-            self._nursery.send(*pickle.loads(command))
+        def send_command(self, command: bytes) -> None:
+            self._fork_client.send_command(*pickle.loads(command))
 
-        def collect(self) -> bytes:
-            reports = [self._reports.get()]
-            reports += [self._reports.get() for _ in range(self._reports.qsize())]
-            return pickle.dumps(reports)
+        def take_events(self) -> bytes:
+            events = [self._events.get()]
+            events += [self._events.get() for _ in range(self._events.qsize())]
+            return pickle.dumps(events)
 
         def close(self) -> None:
-            self._nursery.close()
+            self._fork_client.close()
             self._directory.cleanup()
 
-    class Lifeline:
+    class OwnerSentinel:
         """Belongs to the caller, and so dies with it."""
 
         def block(self) -> None:
             threading.Event().wait()
 
-    class Janitor:
+    class AutoscalerCleaner:
         """Outlives a caller that is killed, for just long enough to withdraw its request."""
 
-        def __init__(self, lifeline: Any) -> None:
+        def __init__(self, sentinel: Any) -> None:
             me = ray.get_runtime_context().current_actor
-            threading.Thread(target=self._watch, args=(lifeline, me), daemon=True).start()
+            threading.Thread(target=self._watch, args=(sentinel, me), daemon=True).start()
 
-        def _watch(self, lifeline: Any, me: Any) -> None:
+        def _watch(self, sentinel: Any, me: Any) -> None:
             from ray.autoscaler.sdk import request_resources
 
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(lifeline.block.options(max_task_retries=-1).remote())
+                ray.get(sentinel.block.options(max_task_retries=-1).remote())
             request_resources(bundles=[])
             ray.kill(me)
 
-    return Host, Lifeline, Janitor
+    return TaskActor, OwnerSentinel, AutoscalerCleaner

@@ -20,11 +20,11 @@ from typing import Any
 from absl import logging
 
 from psclient import units
-from psclient.clusters.engines.base import Engine, Setup, need
+from psclient.clusters.engines.base import ClusterSetup, Engine, import_optional
 from psclient.clusters.engines.yarn_containers import Containers
-from psclient.clusters.engines.yarn_node import HEARTBEAT, LUGGAGE, Mail
+from psclient.clusters.engines.yarn_node import HEARTBEAT, SHIPPED_DIRECTORY, Mailboxes
 from psclient.clusters.managed import ManagedCluster
-from psclient.clusters.process.messages import Order, Report
+from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 from psclient.clusters.task_spec import TaskSpec
 
 _POLL_SECONDS = 0.1
@@ -53,86 +53,96 @@ class YarnEngine(Engine):
 
     def __init__(
         self,
-        setup: Setup,
-        deliver: Callable[[Report], None],
+        setup: ClusterSetup,
+        on_event: Callable[[ProcessEvent], None],
         name: str = "psclient",
         acls: Any = None,
         file_systems: list[str] | None = None,
         prologue: str = "",
         orphan_timeout: float = 60.0,
     ) -> None:
-        super().__init__(setup, deliver)
+        super().__init__(setup, on_event)
         environment = setup.environment or sys.executable
         if not isinstance(environment, str | os.PathLike):
             raise ValueError(
                 f"On YARN, environment is an archive or an interpreter's path, not {environment!r}."
             )
         self._environment = os.fspath(environment)
-        self._skein = need("skein", "yarn")
-        self._settings = {"name": name, "acls": acls, "file_systems": file_systems}
+        self._skein = import_optional("skein", "yarn")
+        self._spec_options = {"name": name, "acls": acls, "file_systems": file_systems}
         self._prologue = prologue
         self._orphan_timeout = units.check_seconds("orphan_timeout", orphan_timeout)
         self._ended_containers: set[str] = set()
         self._client: Any = None
-        self._id: str | None = None
+        self._app_id: str | None = None
         self._app: Any = None
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="psclient-yarn", daemon=True)
+        self._thread = threading.Thread(
+            target=self._poll_until_closed, name="psclient-yarn", daemon=True
+        )
 
     def open(self) -> None:
         self._client = self._skein.Client(log=False)
         with tempfile.TemporaryDirectory(prefix="psclient-") as directory:
-            self.setup.luggage.zip_into(luggage := os.path.join(directory, "luggage.zip"))
-            self._id = self._client.submit(self._application(luggage))
+            self.setup.shipped.zip_into(shipped := os.path.join(directory, "shipped.zip"))
+            self._app_id = self._client.submit(self._application_spec(shipped))
         began = logged_at = time.monotonic()
-        while (state := (report := self._report()).state) != "RUNNING":
+        while (state := (status := self._fetch_status()).state) != "RUNNING":
             if state in ("FINISHED", "FAILED", "KILLED"):
-                raise RuntimeError(f"The YARN application {self._id} failed: {report.diagnostics}")
+                raise RuntimeError(
+                    f"The YARN application {self._app_id} failed: {status.diagnostics}"
+                )
             if (now := time.monotonic()) > began + self.setup.start_timeout:
                 raise TimeoutError(
-                    f"The YARN application {self._id} was still {state} in {report.queue} after "
-                    f"start_timeout={self.setup.start_timeout} s. {report.diagnostics}"
+                    f"The YARN application {self._app_id} was still {state} in {status.queue} "
+                    f"after start_timeout={self.setup.start_timeout} s. {status.diagnostics}"
                 )
             if now >= logged_at + self.reminder_seconds:
                 logged_at = now
                 logging.warning(
-                    f"Still waiting for the YARN application {self._id} after {now - began:.0f} s. "
-                    f"It is {state} in {report.queue}, and no task can start before its master. "
-                    f"{report.diagnostics}"
+                    f"Still waiting for the YARN application {self._app_id} after "
+                    f"{now - began:.0f} s. It is {state} in {status.queue}, and no task can start "
+                    f"before its master. {status.diagnostics}"
                 )
             time.sleep(_POLL_SECONDS)
         try:
-            self._app = self._client.connect(self._id)
+            self._app = self._client.connect(self._app_id)
         except self._skein.SkeinError as error:  # as when YARN has refused the first containers
-            diagnostics = self._report().diagnostics or error
-            raise RuntimeError(f"The YARN application {self._id} failed: {diagnostics}") from None
-        self._mail = Mail(self._app.kv)
-        self._containers = Containers(self._app, self._mail, self.setup.tasks)
+            diagnostics = self._fetch_status().diagnostics or error
+            raise RuntimeError(
+                f"The YARN application {self._app_id} failed: {diagnostics}"
+            ) from None
+        self._mailboxes = Mailboxes(self._app.kv)
+        self._containers = Containers(self._app, self._mailboxes, self.setup.tasks)
         self._thread.start()
-        threading.Thread(target=self._beat, name="psclient-heartbeat", daemon=True).start()
+        threading.Thread(
+            target=self._send_heartbeats, name="psclient-heartbeat", daemon=True
+        ).start()
 
-    def launch(self, ticket: int, order: Order) -> None:
+    def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
         try:
-            self._containers.request(ticket, order.task.job)
-            self._containers.send(ticket, (self.setup.preload, dict(self.setup.env), order))
+            self._containers.request(launch_id, entry_point.task.job)
+            self._containers.send(
+                launch_id, (self.setup.preload, dict(self.setup.env), entry_point)
+            )
         except self._skein.ConnectionError as error:
-            raise RuntimeError(self._ending(error) or error) from None
+            raise RuntimeError(self._why_application_ended(error) or error) from None
 
-    def tell(self, ticket: int, message: Any) -> None:
+    def send_message(self, launch_id: int, message: Any) -> None:
         try:
-            self._containers.send(ticket, message)
+            self._containers.send(launch_id, message)
         except self._skein.SkeinError as error:
-            self.deliver(Report(ticket, "exit", f"could not be sent a message ({error})"))
+            self.on_event(ProcessEvent(launch_id, "exit", f"could not be sent a message ({error})"))
 
-    def release(self, ticket: int) -> None:
+    def release(self, launch_id: int) -> None:
         with contextlib.suppress(self._skein.SkeinError):
-            self._containers.release(ticket)
+            self._containers.release(launch_id)
 
-    def explain(self, ticket: int) -> str:
+    def explain(self, launch_id: int) -> str:
         with contextlib.suppress(self._skein.SkeinError):
             for container in self._app.get_containers():
-                if container.id == self._containers.container_of(ticket):
-                    state = f"Its container is {container.state} in {self._id}."
+                if container.id == self._containers.container_of(launch_id):
+                    state = f"Its container is {container.state} in {self._app_id}."
                     if container.state == "REQUESTED":
                         spec = self.setup.tasks[container.service_name]
                         state += (
@@ -147,21 +157,21 @@ class YarnEngine(Engine):
         with contextlib.ExitStack() as stack:
             if self._client:
                 stack.callback(self._client.close)
-            if self._id:
-                stack.callback(self._client.kill_application, self._id)  # if all else fails
+            if self._app_id:
+                stack.callback(self._client.kill_application, self._app_id)  # if all else fails
             if self._thread.is_alive():
                 self._thread.join(_CLOSING_SECONDS)
             if self._app:
                 self._shut_down(error)
 
-    def _application(self, luggage: str) -> Any:
-        skein, files, python = self._skein, {LUGGAGE: luggage}, self._environment
+    def _application_spec(self, shipped: str) -> Any:
+        skein, files, python = self._skein, {SHIPPED_DIRECTORY: shipped}, self._environment
         if python.lower().endswith(_ARCHIVES):
             files["psclient-environment"] = skein.File(python, type="archive")
             python = "psclient-environment/bin/python"
         # Nothing goes in YARN's own `env`, which mangles quotes and dollar signs.
         script = (
-            f'{self._prologue}\nexport PYTHONPATH="$PWD/{LUGGAGE}:$PYTHONPATH"\n'
+            f'{self._prologue}\nexport PYTHONPATH="$PWD/{SHIPPED_DIRECTORY}:$PYTHONPATH"\n'
             f"exec {shlex.quote(python)} -m psclient.clusters.engines.yarn_node"
         )
         services = {
@@ -181,53 +191,52 @@ class YarnEngine(Engine):
             resources=skein.Resources(1024, 1),
         )
         queue = self.setup.queue or "default"
-        return skein.ApplicationSpec(services, master, queue=queue, **self._settings)
+        return skein.ApplicationSpec(services, master, queue=queue, **self._spec_options)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closing.wait(min(1, self._orphan_timeout / 4)):
             with contextlib.suppress(Exception):  # `_follow` says if the application has gone
                 self._app.kv[HEARTBEAT] = b"%f" % time.monotonic()
 
-    def _follow(self) -> None:
+    def _poll_until_closed(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
             try:
                 self._poll()
             except Exception as error:
-                if ending := self._ending(error):
-                    return self.deliver(Report(None, "exit", ending))
+                if reason := self._why_application_ended(error):
+                    return self.on_event(ProcessEvent(None, "exit", reason))
         with contextlib.suppress(Exception):
             self._poll()  # for the last lines of the logs
 
     def _poll(self) -> None:
         # In this order, so that a container's last words come before the news of its end.
         ended = self._app.get_containers(states=_ENDED)
-        for box, reports in self._mail.collect("up/"):
-            if (ticket := self._containers.launch_in(box.removeprefix("up/"))) is not None:
-                for report in reports:
-                    self.deliver(report._replace(ticket=ticket))
+        for mailbox, events in self._mailboxes.collect("up/"):
+            if (launch_id := self._containers.launch_in(mailbox.removeprefix("up/"))) is not None:
+                for event in events:
+                    self.on_event(event._replace(launch_id=launch_id))
         for container in ended:
-            ticket = self._containers.launch_in(container.id)
-            if ticket is None or container.id in self._ended_containers:
+            launch_id = self._containers.launch_in(container.id)
+            if launch_id is None or container.id in self._ended_containers:
                 continue
             self._ended_containers.add(container.id)
-            if self._containers.container_of(ticket):  # else psclient itself has ended it
+            if self._containers.container_of(launch_id):  # else psclient itself has ended it
                 for line in _log_tail(container):
-                    self.deliver(Report(ticket, "boot", line))
+                    self.on_event(ProcessEvent(launch_id, "boot", line))
                 why = f"lost its container ({container.exit_message or container.state})"
-                self.deliver(Report(ticket, "exit", why))
+                self.on_event(ProcessEvent(launch_id, "exit", why))
         self._containers.renew_lost_requests()
 
-    def _ending(self, error: Exception) -> str | None:
+    def _why_application_ended(self, error: Exception) -> str | None:
         """What became of the application, unless it is running and `error` was a passing one."""
         try:
-            report = self._report()
+            status = self._fetch_status()
         except self._skein.SkeinError:
             return f"lost touch with YARN ({error})"
-        if report.state == "RUNNING":
+        if status.state == "RUNNING":
             return None
-        return (
-            f"lost its application {self._id}, which is {report.final_status}: {report.diagnostics}"
-        )
+        outcome = f"{status.final_status}: {status.diagnostics}"
+        return f"lost its application {self._app_id}, which is {outcome}"
 
     def _shut_down(self, error: BaseException | None) -> None:
         stopped = isinstance(error, KeyboardInterrupt)
@@ -235,11 +244,11 @@ class YarnEngine(Engine):
         with contextlib.suppress(self._skein.SkeinError):
             self._app.shutdown(status, error and f"{type(error).__name__}: {error}"[:4000])
         deadline = time.monotonic() + _CLOSING_SECONDS
-        while self._report().state == "RUNNING" and time.monotonic() < deadline:
+        while self._fetch_status().state == "RUNNING" and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
 
-    def _report(self) -> Any:
-        return self._client.application_report(self._id)
+    def _fetch_status(self) -> Any:
+        return self._client.application_report(self._app_id)
 
 
 def _log_tail(container: Any) -> list[str]:

@@ -20,7 +20,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from psclient.clusters.engines.yarn_node import Mail
+from psclient.clusters.engines.yarn_node import Mailboxes
 from psclient.clusters.task_spec import TaskSpec
 
 _RISK_SECONDS = 10.0  # twice the longest time between two heartbeats of skein's master
@@ -44,9 +44,9 @@ class _Request:
 class Containers:
     """The container of each launch in one application. Any thread may call its methods."""
 
-    def __init__(self, app: Any, mail: Mail, tasks: Mapping[str, TaskSpec]) -> None:
+    def __init__(self, app: Any, mailboxes: Mailboxes, tasks: Mapping[str, TaskSpec]) -> None:
         self._app = app
-        self._mail = mail
+        self._mailboxes = mailboxes
         self._sizes = {job: (spec.memory, spec.vcores, spec.gpus) for job, spec in tasks.items()}
         # skein gives these ids to the containers in the application's spec.
         self._unclaimed = {
@@ -54,41 +54,41 @@ class Containers:
         }
         self._lock = threading.RLock()
         self._ids: dict[int, str] = {}
-        self._tickets: dict[str, int] = {}
+        self._launch_ids: dict[str, int] = {}
         self._requests: dict[int, _Request] = {}
         self._request_ended_at: dict[tuple[int, int, int], float] = {}  # by size
 
-    def container_of(self, ticket: int) -> str | None:
+    def container_of(self, launch_id: int) -> str | None:
         """Returns the id of a launch's container, or `None` once it has been released."""
-        return self._ids.get(ticket)
+        return self._ids.get(launch_id)
 
     def launch_in(self, container_id: str) -> int | None:
         """Returns the launch that a container was given to, even if that has been released."""
-        return self._tickets.get(container_id)
+        return self._launch_ids.get(container_id)
 
-    def request(self, ticket: int, job: str) -> None:
+    def request(self, launch_id: int, job: str) -> None:
         """Gives a launch one of the first containers, or asks YARN for another."""
         with self._lock:
             unclaimed = self._unclaimed[job]
             request = _Request(job, time.monotonic(), at_risk=False if unclaimed else None)
             container_id = unclaimed.pop(0) if unclaimed else self._app.add_container(job).id
-            self._ids[ticket], self._tickets[container_id] = container_id, ticket
-            self._requests[ticket] = request
+            self._ids[launch_id], self._launch_ids[container_id] = container_id, launch_id
+            self._requests[launch_id] = request
 
-    def send(self, ticket: int, message: Any) -> None:
+    def send(self, launch_id: int, message: Any) -> None:
         """Leaves a message for a launch's container, unless that has been released."""
         with self._lock:
-            if request := self._requests.get(ticket):
+            if request := self._requests.get(launch_id):
                 request.messages.append(message)
-            if container_id := self._ids.get(ticket):
-                self._mail.send(f"down/{container_id}", message)
+            if container_id := self._ids.get(launch_id):
+                self._mailboxes.send(f"down/{container_id}", message)
 
-    def release(self, ticket: int) -> None:
+    def release(self, launch_id: int) -> None:
         """Kills a launch's container, or withdraws the request for it."""
         with self._lock:
-            if ticket in self._requests:
-                self._end_request(ticket)
-            if container_id := self._ids.pop(ticket, None):
+            if launch_id in self._requests:
+                self._end_request(launch_id)
+            if container_id := self._ids.pop(launch_id, None):
                 self._app.kill_container(container_id)
 
     def renew_lost_requests(self) -> None:
@@ -97,26 +97,26 @@ class Containers:
             if not self._requests:
                 return
             waiting = {each.id for each in self._app.get_containers(states=["REQUESTED"])}
-            for ticket in list(self._requests):
-                if self._ids[ticket] not in waiting:
-                    self._end_request(ticket)
-            for ticket, request in list(self._requests.items()):
+            for launch_id in list(self._requests):
+                if self._ids[launch_id] not in waiting:
+                    self._end_request(launch_id)
+            for launch_id, request in list(self._requests.items()):
                 if request.at_risk is None:
                     request.at_risk = any(
                         size != self._sizes[request.job] and at > request.made_at - _RISK_SECONDS
                         for size, at in self._request_ended_at.items()
                     )
                 if request.at_risk and time.monotonic() > request.made_at + _RISK_SECONDS:
-                    self._renew(ticket, request)
+                    self._renew(launch_id, request)
 
-    def _end_request(self, ticket: int) -> None:
-        self._request_ended_at[self._sizes[self._requests.pop(ticket).job]] = time.monotonic()
+    def _end_request(self, launch_id: int) -> None:
+        self._request_ended_at[self._sizes[self._requests.pop(launch_id).job]] = time.monotonic()
 
-    def _renew(self, ticket: int, request: _Request) -> None:
-        old_id = self._ids[ticket]
-        self.request(ticket, request.job)  # first, so that the old priority is not used again
-        del self._tickets[old_id]
+    def _renew(self, launch_id: int, request: _Request) -> None:
+        old_id = self._ids[launch_id]
+        self.request(launch_id, request.job)  # first, so that the old priority is not used again
+        del self._launch_ids[old_id]
         for message in request.messages:
-            self.send(ticket, message)
+            self.send(launch_id, message)
         self._app.kill_container(old_id)
         self._app.kv.discard_prefix(f"down/{old_id}/")

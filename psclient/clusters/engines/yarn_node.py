@@ -13,16 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from psclient.clusters.process.fork_client import Nursery
-from psclient.clusters.process.messages import Report
+from psclient.clusters.process.fork_client import ForkServerClient
+from psclient.clusters.process.messages import ProcessEvent
 
 HEARTBEAT = "heartbeat"
-LUGGAGE = "psclient-luggage"
-_LONGEST_PAUSE = 0.5  # seconds; every container polls the one master
+SHIPPED_DIRECTORY = "psclient-shipped"
+_MAX_POLL_SECONDS = 0.5  # seconds; every container polls the one master
 _PIECE_BYTES = 1 << 20  # well within the largest message that skein takes
 
 
-class Mail:
+class Mailboxes:
     """Messages of any size, in order, through the application's key-value store.
 
     Each box has one sender. A message is a run of numbered pieces, whose first byte says whether
@@ -35,16 +35,16 @@ class Mail:
         self._numbers: collections.Counter[str] = collections.Counter()
         self._pieces: collections.defaultdict[str, list[bytes]] = collections.defaultdict(list)
 
-    def send(self, box: str, message: Any) -> None:
+    def send(self, mailbox: str, message: Any) -> None:
         data = pickle.dumps(message)
         with self._lock:
             for end in range(_PIECE_BYTES, len(data) + _PIECE_BYTES, _PIECE_BYTES):
-                self._store[self._key(box)] = (
+                self._store[self._key(mailbox)] = (
                     bytes([end < len(data)]) + data[end - _PIECE_BYTES : end]
                 )
-                self._numbers[box] += 1
+                self._numbers[mailbox] += 1
 
-    def receive(self, box: str) -> Iterator[Any]:
+    def receive(self, mailbox: str) -> Iterator[Any]:
         """Yields the messages of one box, and waits for each in turn.
 
         It polls. skein's `wait` depends on a stream that two threads of the master can write to at
@@ -52,61 +52,63 @@ class Mail:
         """
         while True:
             pause = 0.01
-            while not self._store.exists(self._key(box)):
+            while not self._store.exists(self._key(mailbox)):
                 time.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            yield from self._take(box)
+                pause = min(2 * pause, _MAX_POLL_SECONDS)
+            yield from self._take_piece(mailbox)
 
     def collect(self, prefix: str) -> Iterator[tuple[str, Any]]:
         """The messages that have come, in all boxes under `prefix`."""
         for key in sorted(self._store.list_keys(prefix=prefix)):
-            box = key.rpartition("/")[0]
-            yield from ((box, message) for message in self._take(box))
+            mailbox = key.rpartition("/")[0]
+            yield from ((mailbox, message) for message in self._take_piece(mailbox))
 
-    def _take(self, box: str) -> Iterator[Any]:
-        piece = self._store.pop(self._key(box))
-        self._numbers[box] += 1
-        self._pieces[box].append(piece[1:])
+    def _take_piece(self, mailbox: str) -> Iterator[Any]:
+        piece = self._store.pop(self._key(mailbox))
+        self._numbers[mailbox] += 1
+        self._pieces[mailbox].append(piece[1:])
         if not piece[0]:
-            yield pickle.loads(b"".join(self._pieces.pop(box)))
+            yield pickle.loads(b"".join(self._pieces.pop(mailbox)))
 
-    def _key(self, box: str) -> str:
-        return f"{box}/{self._numbers[box]:012}"
+    def _key(self, mailbox: str) -> str:
+        return f"{mailbox}/{self._numbers[mailbox]:012}"
 
 
-def relay(app: Any) -> None:
+def run_container(app: Any) -> None:
     """The container's id says which box holds its order. The caller ends it."""
-    me, mail = os.environ["SKEIN_CONTAINER_ID"], Mail(app.kv)
-    for item in Path(LUGGAGE).iterdir():  # which is read-only
+    container_id, mailboxes = os.environ["SKEIN_CONTAINER_ID"], Mailboxes(app.kv)
+    for item in Path(SHIPPED_DIRECTORY).iterdir():  # which is read-only
         if not os.path.lexists(item.name):
             os.symlink(item, item.name)
-    inbox, reports = mail.receive(f"down/{me}"), queue.SimpleQueue[Report]()
-    preload, env, order = next(inbox)
-    nursery = Nursery(reports.put, os.environ["NM_HOST"], preload, env, [os.getcwd()])
-    nursery.send("launch", 0, order)
+    inbox, events = mailboxes.receive(f"down/{container_id}"), queue.SimpleQueue[ProcessEvent]()
+    preload, env, entry_point = next(inbox)
+    fork_client = ForkServerClient(events.put, os.environ["NM_HOST"], preload, env, [os.getcwd()])
+    fork_client.send_command("launch", 0, entry_point)
 
-    def send_reports() -> None:
+    def send_events() -> None:
         try:
             while True:
-                batch = [reports.get()]
-                mail.send(f"up/{me}", batch + [reports.get() for _ in range(reports.qsize())])
+                batch = [events.get()]
+                mailboxes.send(
+                    f"up/{container_id}", batch + [events.get() for _ in range(events.qsize())]
+                )
                 time.sleep(0.05)  # so that a burst of output is one message
         finally:
             os._exit(1)
 
-    threading.Thread(target=send_reports, daemon=True).start()
+    threading.Thread(target=send_events, daemon=True).start()
     for message in inbox:
-        nursery.send("tell", 0, message)
+        fork_client.send_command("send_message", 0, message)
 
 
-def watch(app: Any, patience: float) -> None:
+def watch_heartbeat(app: Any, timeout: float) -> None:
     """Ends the application when the caller has stopped beating, as it does if it is killed."""
-    beat, heard = None, time.monotonic()
-    while time.monotonic() < heard + patience:
-        time.sleep(min(1, patience / 4))
-        if (latest := app.kv.get(HEARTBEAT)) != beat:
-            beat, heard = latest, time.monotonic()
-    app.shutdown("FAILED", f"The program that started this has been silent for {patience} s.")
+    heartbeat, changed_at = None, time.monotonic()
+    while time.monotonic() < changed_at + timeout:
+        time.sleep(min(1, timeout / 4))
+        if (latest := app.kv.get(HEARTBEAT)) != heartbeat:
+            heartbeat, changed_at = latest, time.monotonic()
+    app.shutdown("FAILED", f"The program that started this has been silent for {timeout} s.")
 
 
 if __name__ == "__main__":
@@ -114,6 +116,6 @@ if __name__ == "__main__":
 
     application = skein.ApplicationClient.from_current()
     if sys.argv[1:]:
-        watch(application, float(sys.argv[1]))
+        watch_heartbeat(application, float(sys.argv[1]))
     else:
-        relay(application)
+        run_container(application)

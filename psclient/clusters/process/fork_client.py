@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from psclient.clusters.process.messages import Report
+from psclient.clusters.process.messages import ProcessEvent
 
 _CLOSING_SECONDS = 2.0
 _DEFAULTS = {
@@ -22,7 +22,7 @@ _DEFAULTS = {
 }
 
 
-class Nursery:
+class ForkServerClient:
     """Starts `parent.py`, and passes on what it reports. It ends with this process, if not before.
 
     Args:
@@ -32,7 +32,7 @@ class Nursery:
 
     def __init__(
         self,
-        deliver: Callable[[Report], None],
+        on_event: Callable[[ProcessEvent], None],
         host: str,
         preload: Sequence[str],
         env: Mapping[str, str],
@@ -40,9 +40,9 @@ class Nursery:
         cwd: str | None = None,
         python: str = sys.executable,
     ) -> None:
-        self._deliver = deliver
-        self._sending = threading.Lock()
-        self._line, far_end = Pipe()
+        self._on_event = on_event
+        self._send_lock = threading.Lock()
+        self._connection, far_end = Pipe()
         inherited = {name: text for name, text in os.environ.items() if name != "TF_CONFIG"}
         env = {**_DEFAULTS, **inherited, **env}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, env.get("PYTHONPATH")]))
@@ -59,44 +59,46 @@ class Nursery:
                 env=env,
                 start_new_session=True,  # Ctrl-C is for the program, which may want to carry on
             )
-        self._echo = _thread(self._pass_on_output)
-        self._listener = _thread(self._pass_on_reports)
+        self._output_thread = _thread(self._forward_output)
+        self._event_thread = _thread(self._forward_events)
 
-    def send(self, command: str, ticket: int, *args: Any) -> None:
+    def send_command(self, command: str, launch_id: int, *args: Any) -> None:
         """Calls a method of `Parent`, and does not wait for it."""
-        with self._sending, contextlib.suppress(OSError):  # its death is reported
-            self._line.send((command, ticket, *args))
+        with self._send_lock, contextlib.suppress(OSError):  # its death is reported
+            self._connection.send((command, launch_id, *args))
 
     def close(self) -> None:
         """Returns when every process is gone."""
         # Unlike closing, this reaches the nursery even if a fork of this process shares the line.
-        with socket.socket(fileno=os.dup(self._line.fileno())) as line:
-            line.shutdown(socket.SHUT_WR)
-        self._listener.join(_CLOSING_SECONDS)
+        with socket.socket(fileno=os.dup(self._connection.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_WR)
+        self._event_thread.join(_CLOSING_SECONDS)
         self._process.kill()  # it may still be importing, and deaf to us. Its tasks die with it.
-        self._listener.join()
-        self._line.close()
+        self._event_thread.join()
+        self._connection.close()
 
-    def _pass_on_output(self) -> None:
+    def _forward_output(self) -> None:
         assert self._process.stdout
         with self._process.stdout as output:
             for line in output:
-                self._deliver(Report(None, "boot", line.rstrip("\n")))
+                self._on_event(ProcessEvent(None, "boot", line.rstrip("\n")))
 
-    def _pass_on_reports(self) -> None:
+    def _forward_events(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._deliver(self._line.recv())
+                self._on_event(self._connection.recv())
         status = self._process.wait()
-        self._echo.join(1)
-        self._deliver(Report(None, "exit", f"lost its parent process, which {ending(status)}"))
+        self._output_thread.join(1)
+        self._on_event(
+            ProcessEvent(None, "exit", f"lost its parent process, which {describe_exit(status)}")
+        )
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
 def _thread(target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name="psclient-nursery", daemon=True)
+    thread = threading.Thread(target=target, name="psclient-fork-client", daemon=True)
     thread.start()
     return thread

@@ -18,48 +18,50 @@ import traceback
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
-from psclient.clusters.process.fork_client import ending
-from psclient.clusters.process.messages import Order, Report
-from psclient.clusters.process.task_pipe import Post
+from psclient.clusters.process.fork_client import describe_exit
+from psclient.clusters.process.messages import EntryPoint, ProcessEvent
+from psclient.clusters.process.task_pipe import TaskPipe
 
 _POLL_SECONDS = 0.1
-_LONGEST_LINE = 1 << 16
+_MAX_LINE_BYTES = 1 << 16
 
 
-class Child:
+class ChildProcess:
     """One task's process, its line, the pipes of its output, and the end of its leash."""
 
-    def __init__(self, pid: int, line: Connection, pipes: dict[int, str], leash: int) -> None:
-        self._leash = leash
+    def __init__(
+        self, pid: int, connection: Connection, output_pipes: dict[int, str], kill_pipe: int
+    ) -> None:
+        self._kill_pipe = kill_pipe
         self.pid = pid
-        self.line = line
-        self._pipes = pipes
-        self._unfinished = dict.fromkeys(pipes, b"")
+        self.connection = connection
+        self._output_pipes = output_pipes
+        self._partial_lines = dict.fromkeys(output_pipes, b"")
 
     @property
     def sources(self) -> list[Any]:
-        return [*self._pipes, *([] if self.line.closed else [self.line])]
+        return [*self._output_pipes, *([] if self.connection.closed else [self.connection])]
 
     def read(self, source: Any) -> list[tuple[str, Any]]:
-        if source is self.line:
+        if source is self.connection:
             try:
-                return [self.line.recv()]
+                return [self.connection.recv()]
             except (EOFError, OSError):
-                self.line.close()
+                self.connection.close()
                 return []
-        kind, data = self._pipes[source], os.read(source, _LONGEST_LINE)
-        *lines, rest = (self._unfinished[source] + data).split(b"\n")
-        if rest and (not data or len(rest) > _LONGEST_LINE):
+        kind, data = self._output_pipes[source], os.read(source, _MAX_LINE_BYTES)
+        *lines, rest = (self._partial_lines[source] + data).split(b"\n")
+        if rest and (not data or len(rest) > _MAX_LINE_BYTES):
             lines, rest = [*lines, rest], b""
-        self._unfinished[source] = rest
+        self._partial_lines[source] = rest
         if not data:
             os.close(source)
-            del self._pipes[source]
+            del self._output_pipes[source]
         return [(kind, line.decode(errors="replace")) for line in lines]
 
     def close(self) -> None:
-        self.line.close()
-        for descriptor in (*self._pipes, self._leash):
+        self.connection.close()
+        for descriptor in (*self._output_pipes, self._kill_pipe):
             os.close(descriptor)
 
     def has_ended(self) -> bool:
@@ -73,28 +75,28 @@ class Child:
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
-class Parent:
+class ForkServer:
     """Obeys the commands that arrive on `line`: a method's name, a ticket, and its arguments."""
 
-    def __init__(self, line: Connection, owner: int, host: str) -> None:
-        self._line = line
-        self._owner = owner
+    def __init__(self, connection: Connection, owner_pid: int, host: str) -> None:
+        self._connection = connection
+        self._owner_pid = owner_pid
         self._host = host
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, ChildProcess] = {}
 
     def serve(self) -> None:
         try:
             # The line alone would not do: a process forked from the owner keeps it open.
-            while os.getppid() == self._owner:
+            while os.getppid() == self._owner_pid:
                 sources = [s for child in self._children.values() for s in child.sources]
-                dying = any(child.line.closed for child in self._children.values())
-                ready = wait([self._line, *sources], 0.005 if dying else _POLL_SECONDS)
-                for ticket, child in list(self._children.items()):
-                    self._pass_on(ticket, child, ready)
+                dying = any(child.connection.closed for child in self._children.values())
+                ready = wait([self._connection, *sources], 0.005 if dying else _POLL_SECONDS)
+                for launch_id, child in list(self._children.items()):
+                    self._forward_events(launch_id, child, ready)
                     if child.has_ended():
-                        self.release(ticket)
-                if self._line in ready:
-                    command, *args = self._line.recv()
+                        self.release(launch_id)
+                if self._connection in ready:
+                    command, *args = self._connection.recv()
                     getattr(self, command)(*args)
         except (EOFError, ConnectionError):
             pass
@@ -102,53 +104,60 @@ class Parent:
             for child in self._children.values():
                 child.kill()
 
-    def launch(self, ticket: int, order: Order) -> None:
-        (ours, theirs), stdout, stderr, leash = Pipe(), os.pipe(), os.pipe(), os.pipe()
-        parent, pid = os.getpid(), os.fork()
-        pipes = {stdout[0]: "stdout", stderr[0]: "stderr"}
-        self._children[ticket] = Child(pid, ours, pipes, leash[1])
+    def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
+        (ours, theirs), stdout, stderr, kill_pipe = Pipe(), os.pipe(), os.pipe(), os.pipe()
+        server_pid, pid = os.getpid(), os.fork()
+        output_pipes = {stdout[0]: "stdout", stderr[0]: "stderr"}
+        self._children[launch_id] = ChildProcess(pid, ours, output_pipes, kill_pipe[1])
         if pid == 0:
-            self._line.close()
+            self._connection.close()
             for child in self._children.values():
                 child.close()
             os.dup2(stdout[1], 1)
             os.dup2(stderr[1], 2)
-            _carry_out(order, Post(order.task, self._host, theirs), parent, leash[0])
+            _run_task(
+                entry_point,
+                TaskPipe(entry_point.task, self._host, theirs),
+                server_pid,
+                kill_pipe[0],
+            )
         theirs.close()
-        for descriptor in stdout[1], stderr[1], leash[0]:
+        for descriptor in stdout[1], stderr[1], kill_pipe[0]:
             os.close(descriptor)
 
-    def tell(self, ticket: int, message: Any) -> None:
+    def send_message(self, launch_id: int, message: Any) -> None:
         with contextlib.suppress(KeyError, OSError):
-            self._children[ticket].line.send(message)
+            self._children[launch_id].connection.send(message)
 
-    def release(self, ticket: int) -> None:
-        if child := self._children.pop(ticket, None):
+    def release(self, launch_id: int) -> None:
+        if child := self._children.pop(launch_id, None):
             status = child.kill()
             while ready := wait(child.sources, 0):
-                self._pass_on(ticket, child, ready)
+                self._forward_events(launch_id, child, ready)
             child.close()
-            self._line.send(Report(ticket, "exit", ending(status) if status else None))
+            self._connection.send(
+                ProcessEvent(launch_id, "exit", describe_exit(status) if status else None)
+            )
 
-    def _pass_on(self, ticket: int, child: Child, ready: list[Any]) -> None:
+    def _forward_events(self, launch_id: int, child: ChildProcess, ready: list[Any]) -> None:
         for source in child.sources:
-            for news in child.read(source) if source in ready else ():
-                self._line.send(Report(ticket, *news))
+            for event in child.read(source) if source in ready else ():
+                self._connection.send(ProcessEvent(launch_id, *event))
 
 
-def _carry_out(order: Order, post: Post, parent: int, leash: int) -> NoReturn:
+def _run_task(entry_point: EntryPoint, pipe: TaskPipe, server_pid: int, kill_pipe: int) -> NoReturn:
     status = 1
     try:
         os.setsid()
         # When the parent's end of the leash closes, as it does even if the parent is killed, the
         # kernel kills this process and all that it has started.
-        fcntl.fcntl(leash, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(leash, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(leash, fcntl.F_SETFL, os.O_ASYNC)
-        if os.getppid() == parent:  # else it died before that could take effect
+        fcntl.fcntl(kill_pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(kill_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(kill_pipe, fcntl.F_SETFL, os.O_ASYNC)
+        if os.getppid() == server_pid:  # else it died before that could take effect
             if numpy := sys.modules.get("numpy"):
                 numpy.random.seed()  # or every task would draw the same numbers
-            pkgutil.resolve_name(order.main)(post, *order.args)
+            pkgutil.resolve_name(entry_point.main)(pipe, *entry_point.args)
             status = 0
     except BaseException:
         traceback.print_exc()
@@ -159,14 +168,14 @@ def _carry_out(order: Order, post: Post, parent: int, leash: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    descriptor, owner, host, *preload = sys.argv[1:]
+    descriptor, owner_pid, host, *preload = sys.argv[1:]
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # the working directory, which would come before the shipped modules
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(owner) or os._exit(1))
+    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(owner_pid) or os._exit(1))
     signal.setitimer(signal.ITIMER_REAL, 1, 1)  # an import may hang, and must not outlast the owner
     for module in preload:
         importlib.import_module(module)
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    Parent(Connection(int(descriptor)), int(owner), host).serve()
+    ForkServer(Connection(int(descriptor)), int(owner_pid), host).serve()
     os._exit(0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from psclient.clusters.spec import Task
 
 
-class Order(NamedTuple):
+class EntryPoint(NamedTuple):
     """What one process is to do: call `main`, a "module:function", with a `Post` and `args`."""
 
     task: Task
@@ -15,7 +15,7 @@ class Order(NamedTuple):
     args: tuple[Any, ...] = ()
 
 
-class Report(NamedTuple):
+class ProcessEvent(NamedTuple):
     """News of the process with some ticket, or with `None` of all of them.
 
     The kinds are "stdout" and "stderr" with a line; "boot" with one from before it was forked,
@@ -23,6 +23,6 @@ class Report(NamedTuple):
     whatever the process itself sends.
     """
 
-    ticket: int | None
+    launch_id: int | None
     kind: str
     detail: Any = None

@@ -14,9 +14,9 @@ import pytest
 
 import psclient
 from psclient import TaskSpec
-from psclient.clusters.engines.base import Engine, Setup, make_engine
-from psclient.clusters.process.messages import Order
-from psclient.clusters.shipped_files import Luggage
+from psclient.clusters.engines.base import ClusterSetup, Engine, make_engine
+from psclient.clusters.process.messages import EntryPoint
+from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Task
 from psclient.tests.support import (
     LIMIT,
@@ -275,21 +275,21 @@ def test_yarn_unpacks_an_environment_and_says_why_it_refuses(engine, tmp_path):
 def test_yarn_grants_a_small_container_right_after_a_large_one(engine):
     """Tasks 0 are in the application's spec. Tasks 1 are asked for later, as replacements are."""
     tasks, events = {"ps": TaskSpec(memory=2048), "worker": TaskSpec(memory=1024)}, queue.Queue()
-    setup = Setup(tasks, Luggage(), engine.options["env"], preload=())
+    setup = ClusterSetup(tasks, ShippedFiles(), engine.options["env"], preload=())
     yarn, main = (
         make_engine("yarn", setup, events.put, {}),
-        "psclient.clusters.process.task_pipe:Post.arrive",
+        "psclient.clusters.process.task_pipe:TaskPipe.announce_started",
     )
     try:
         yarn.open()
         for index, (large, small) in enumerate([(0, 1), (2, 3)]):
-            yarn.launch(large, Order(Task("ps", index), main))
+            yarn.launch(large, EntryPoint(Task("ps", index), main))
             until(lambda: not yarn._app.get_containers(states=["REQUESTED"]))
-            yarn.launch(small, Order(Task("worker", index), main))
+            yarn.launch(small, EntryPoint(Task("worker", index), main))
             missing = {large, small}
             while missing:
-                if (event := events.get(timeout=LIMIT)).kind == "arrived":
-                    missing.remove(event.ticket)
+                if (event := events.get(timeout=LIMIT)).kind == "started":
+                    missing.remove(event.launch_id)
         assert yarn._containers.container_of(1) == "worker_0"  # it needed no second request
     finally:
         yarn.close(None)
