@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import portpicker
@@ -20,38 +22,6 @@ FAREWELL_QUEUE = "psclient-farewell"
 
 _EXIT_DELAY_SECONDS = 1.0  # for that client to free what it holds
 _PORT_TRIES = 3
-
-
-def start_server(task: Task, address: str) -> tf.distribute.Server:
-    """Starts a server that answers on loopback only if `address` is there.
-
-    It needs no other task's address: a client tells it those when it connects.
-    """
-    server = tf.distribute.Server(
-        {task.job: {task.index: address}}, task.job, task.index, protocol="grpc", start=False
-    )
-    if network.is_loopback(address):
-        network.confine_to_loopback(split_address(address)[1])
-    server.start()
-    return server
-
-
-def run_server(pipe: TaskPipe, former_address: str | None) -> None:
-    """A task of an engine. It takes its predecessor's port if that is free."""
-    if pipe.task.job == "ps":
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    port = split_address(former_address)[1] if former_address else None
-    for tries_left in reversed(range(_PORT_TRIES)):
-        port = port or portpicker.pick_unused_port()
-        try:
-            server = start_server(pipe.task, join_address(pipe.host, port))
-            break
-        except tf.errors.OpError:  # somebody else may take a port between picking and binding
-            port = None
-            if not tries_left:
-                raise
-    pipe.announce_started(port)
-    server.join()
 
 
 def serve(
@@ -70,17 +40,69 @@ def serve(
         exit_when_done: Return when a client that used this server has closed without an error.
     """
     task, address = _own_task_and_address(spec, job, index)
-    try:
-        server = start_server(task, address)
-    except tf.errors.OpError:
-        raise OSError(f"{task} cannot listen at {address}. Is that port in use?") from None
-    logging.info("%s is serving at %s.", task, address)
-    # Unlike TensorFlow's own waits, these can be interrupted by Ctrl-C.
+    _serve(
+        task,
+        [address],
+        on_start=lambda at: logging.info("%s is serving at %s.", task, at),
+        exit_when_done=exit_when_done,
+    )
+
+
+def run_server(pipe: TaskPipe, former_address: str | None) -> None:
+    """Runs a worker or ps that an engine has started, on a free port, until it is killed.
+
+    A replacement first tries the port of the process that it replaces.
+    """
+
+    def addresses() -> Iterator[str]:
+        if former_address:
+            yield join_address(pipe.host, split_address(former_address)[1])
+        for _ in range(_PORT_TRIES):  # another process may take a port after it has been picked
+            yield join_address(pipe.host, portpicker.pick_unused_port())
+
+    _serve(pipe.task, addresses(), on_start=lambda at: pipe.announce_started(split_address(at)[1]))
+
+
+def _serve(
+    task: Task,
+    addresses: Iterable[str],
+    *,
+    on_start: Callable[[str], object],
+    exit_when_done: bool = False,
+) -> None:
+    """Starts a server at the first address that is free, passes that to `on_start`, and waits."""
+    for address in addresses:
+        with contextlib.suppress(tf.errors.OpError):
+            server = _start_server(task, address)
+            break
+    else:
+        raise OSError(f"{task} cannot listen at {address}. Is that port in use?")
+    on_start(address)
+    # Ctrl-C can interrupt these two waits. It cannot interrupt those of TensorFlow.
     if not exit_when_done:
         threading.Event().wait()
     waiter = threading.Thread(target=_wait_for_job_done, args=(server,), daemon=True)
     waiter.start()
     waiter.join()
+
+
+def _start_server(task: Task, address: str) -> tf.distribute.Server:
+    """Starts a server. If `address` is on loopback, other machines cannot reach it.
+
+    It needs no other task's address, because a client tells it those when it connects.
+    """
+    config = None
+    if task.job == "ps":
+        # A TensorFlow server takes memory on every GPU that it sees, and workers need that memory.
+        # The variable comes too late if this process has used CUDA already; the config does not.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    cluster = {task.job: {task.index: address}}
+    server = tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
+    if network.is_loopback(address):
+        network.confine_to_loopback(split_address(address)[1])
+    server.start()
+    return server
 
 
 def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
