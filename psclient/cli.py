@@ -1,4 +1,4 @@
-"""The `psclient` command."""
+"""The `psclient` command, whose subcommands `serve` and `run` call the functions of those names."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ succeeded, and the chief runs FUNCTION."""
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs the command with `argv`, by default `sys.argv[1:]`, and returns its exit status."""
     parser = _parser()
     options = parser.parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -32,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ImportError, OSError, ValueError) as error:
-        if error.__cause__ or options.began:  # it is the job's own, and its traceback matters
+        if error.__cause__ or options.began:  # the user's code raised it, so show the traceback
             raise
         parser.exit(2, f"psclient: {error}\n")
     return 0
@@ -78,6 +79,7 @@ def _serve(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    """Starts a whole job, or plays this process's part in the job that `TF_CONFIG` describes."""
     configured = None if options.on else read_tf_config()
     if configured and configured[1] and not configured[0].keys() & {"chief", "master"}:
         logging.warning('TF_CONFIG has no "chief", so the function must be run somewhere else.')
@@ -107,6 +109,7 @@ def _print_result(result: Any) -> None:
 
 
 def _load_function(function: str) -> tuple[str, Any]:
+    """Imports "file.py:name" or "module:name", and returns the module's name and the function."""
     module, _, name = function.rpartition(":")
     if not module or not name:
         raise ValueError(f"Name the function as file.py:name or module:name, not {function!r}.")
@@ -127,6 +130,7 @@ def _load_function(function: str) -> tuple[str, Any]:
 
 
 def _run_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """Turns the flags of `psclient run` into keyword arguments for `run`."""
     memory = int(options.memory) if options.memory.isdecimal() else options.memory
     sizes = {"chief": (1, 0), "worker": (options.workers, options.gpus), "ps": (options.ps, 0)}
     if bare := [pair for pair in options.env if "=" not in pair]:

@@ -12,10 +12,12 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*", re.IGNOREC
 
 
 def is_number(value: object, kind: type = numbers.Real) -> bool:
+    """Returns whether `value` is a number of the given kind. A bool or a NaN is not."""
     return isinstance(value, kind) and not isinstance(value, bool) and not math.isnan(value)  # type: ignore[arg-type]
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
+    """Returns `value` if it is a whole number of at least `least`. The error mentions `name`."""
     if not is_number(value, numbers.Integral) or value < least:
         bound = "above 0" if least == 1 else f"of at least {least}"
         raise ValueError(f"{name} must be a whole number {bound}, not {value!r}.")
@@ -23,13 +25,14 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def check_seconds(name: str, value: Any) -> float:
+    """Returns `value` if it is a number above 0. The error mentions `name`."""
     if not is_number(value) or value <= 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
     return value
 
 
 def parse_bytes(name: str, size: Any, unit: int = 1) -> int:
-    """Reads "16 GiB" or "500MB". A plain number counts `unit` bytes each."""
+    """Returns a size such as "16 GiB" or "500MB" in bytes. A number is multiplied by `unit`."""
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()
         power = " kmgt".index(prefix.lower()) if prefix else 0
@@ -43,7 +46,7 @@ def parse_bytes(name: str, size: Any, unit: int = 1) -> int:
 
 
 def parse_resources(resources: Any) -> dict[str, float]:
-    """Names lose their letter case, and memory becomes bytes."""
+    """Checks a dict of resources, and returns it with lower-case names and memory in bytes."""
     if resources is None:
         return {}
     if not isinstance(resources, Mapping) or not all(isinstance(n, str) for n in resources):
@@ -59,6 +62,7 @@ def parse_resources(resources: Any) -> dict[str, float]:
 
 
 def check_env(env: Any) -> dict[str, str]:
+    """Checks a dict of environment variables, and returns it with each value as a string."""
     if not isinstance(env or {}, Mapping):
         raise ValueError(f"env must be a dict of environment variables, not {env!r}.")
     for name, value in (env or {}).items():

@@ -1,1 +1,1 @@
-"""Descriptions of clusters, and ways to start one. Nothing here knows about the client."""
+"""Describing a cluster, and starting its tasks. Nothing in this package knows about the client."""

@@ -1,4 +1,4 @@
-"""What every kind of cluster has in common."""
+"""The interface through which a client uses any cluster that psclient has started."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _Self = TypeVar("_Self", bound="Cluster")
 
 
 class Cluster(abc.ABC):
-    """Servers that psclient has started. Leaving `with` ends them."""
+    """A set of servers that psclient has started. Leaving its `with` block ends them."""
 
     def __init__(self) -> None:
         self._listeners: list[Callable[[Spec], object]] = []
@@ -25,7 +25,7 @@ class Cluster(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Ends every task. It may be called again."""
+        """Ends every task. A second call does nothing."""
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -35,9 +35,10 @@ class Cluster(abc.ABC):
 
     @abc.abstractmethod
     def _replace(self, task: Task) -> None:
-        """Kills a task's process, and has another started."""
+        """Kills a task's process, and asks for a new one."""
 
     def _worker_resources(self) -> dict[str, float]:
+        """Returns the resources that each worker declares."""
         return {}
 
     def _notify_listeners(self, spec: Spec) -> None:
@@ -45,22 +46,24 @@ class Cluster(abc.ABC):
             listener(spec)
 
 
-# These are functions so that a cluster shows users nothing but its API.
+# These are functions rather than methods, so that they are not part of a cluster's public API.
 
 
 def replace(cluster: Cluster, task: Task) -> None:
+    """Kills the process of one of the cluster's tasks, and asks for a new one."""
     cluster._replace(task)
 
 
 def resources_of(cluster: Cluster) -> dict[str, float]:
-    """What each of its workers is declared with."""
+    """Returns the resources that each of the cluster's workers declares."""
     return cluster._worker_resources()
 
 
 def subscribe(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:
-    """Tells `listener` each new spec: after tasks have started, and before they are stopped.
+    """Calls `listener` with the new spec whenever the cluster is scaled or closed.
 
-    The spec is empty when the cluster closes. Returns a function that ends the subscription.
+    The call comes after new tasks have started, and before old ones are stopped. The spec is empty
+    when the cluster closes. Returns a function that ends the subscription.
     """
 
     def unsubscribe() -> None:

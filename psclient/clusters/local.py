@@ -1,4 +1,4 @@
-"""Real processes on this machine."""
+"""`LocalCluster`, which runs workers and ps tasks as processes on this machine."""
 
 from __future__ import annotations
 
@@ -11,14 +11,21 @@ from psclient.clusters.task_spec import TaskSpec
 
 
 class LocalCluster(ManagedCluster):
-    """Worker and ps processes on this machine, reachable from loopback only. Needs Linux.
+    """A cluster of worker and ps processes on this machine. It needs Linux.
 
-    The processes end when the cluster is closed or its owner exits, even by SIGKILL.
+    The constructor returns when every server is up. The servers answer on loopback only. They end
+    when the cluster is closed or when your process exits, even by SIGKILL.
 
     Args:
-        workers: How many worker tasks to start, or a `TaskSpec`.
-        ps: How many parameter servers to start.
+        workers: How many workers to start, or a `TaskSpec`.
+        ps: How many ps tasks to start, or a `TaskSpec`.
         restart: Whether a task that dies is started again, as a cluster manager would do.
+
+    Example:
+        ```python
+        with psclient.LocalCluster(workers=2, ps=1) as cluster, psclient.Client(cluster) as client:
+            assert client.schedule(tf.function(lambda: tf.constant(6) * 7)).fetch() == 42
+        ```
     """
 
     def __init__(
@@ -27,7 +34,25 @@ class LocalCluster(ManagedCluster):
         super().__init__("local", workers, ps, restart=restart)
 
     def pid(self, job: str, index: int) -> int:
-        """The current process id of a task, such as `pid("worker", 0)`."""
+        """Returns the process id of a task. During a restart, it waits for the new process.
+
+        Args:
+            job: `"worker"` or `"ps"`.
+            index: The task's index within that job.
+
+        Raises:
+            ValueError: The cluster has no such task.
+            RuntimeError: The task has died and has not been restarted, or the cluster is closed.
+
+        Example:
+            ```python
+            import os
+            import signal
+
+            with psclient.LocalCluster(workers=1) as cluster:
+                os.kill(cluster.pid("worker", 0), signal.SIGKILL)  # acts like a preemption
+            ```
+        """
         if index not in self.spec.get(job, ()):
             raise ValueError(f"This cluster has no {Task(job, index)}. It has {self.spec}.")
         slot = self._supervisor.slots[Task(job, index)]
@@ -41,6 +66,7 @@ class LocalCluster(ManagedCluster):
         return pid
 
     def _stop(self, task: Task) -> None:
+        """Stops a task, and waits until its process is gone."""
         pid = self._supervisor.slots[task].pid
         super()._stop(task)
         while pid and _exists(pid) and not self._closed:

@@ -1,4 +1,4 @@
-"""A cluster of workers and ps tasks on some engine."""
+"""The code that `LocalCluster`, `RayCluster` and `YarnCluster` share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_resourc
 
 
 class ManagedCluster(Cluster):
-    """Making one returns when its servers are up. They end with this process, if not before."""
+    """A cluster whose workers and ps tasks a `TaskSupervisor` keeps running on some engine.
+
+    The constructor returns when every server is up. The servers end at `close`, or when this
+    process exits. The keyword arguments are those of `run`.
+    """
 
     def __init__(
         self,
@@ -67,7 +71,14 @@ class ManagedCluster(Cluster):
 
     @property
     def spec(self) -> Spec:
-        """The address of each task, as `{job: {index: "host:port"}}`."""
+        """The address of each task, as `{job: {index: "host:port"}}`.
+
+        Example:
+            ```python
+            with psclient.LocalCluster(workers=2, ps=1) as cluster:
+                assert list(cluster.spec["worker"]) == [0, 1]
+            ```
+        """
         self._check_open()
         leaving, spec = self._leaving, self._supervisor.spec()
         for task in leaving:
@@ -75,9 +86,22 @@ class ManagedCluster(Cluster):
         return spec
 
     def scale(self, workers: int) -> None:
-        """Starts or stops workers until those numbered below `workers` are running, and no others.
+        """Starts or stops workers until the cluster has the given number of them.
 
-        A connected client admits the new ones, and drains the others, before this returns.
+        Before this returns, a connected client admits the new workers and drains those that leave.
+
+        Args:
+            workers: How many workers there should be. Those with the highest indexes are stopped.
+
+        Raises:
+            TimeoutError: A new worker did not start within `start_timeout`.
+
+        Example:
+            ```python
+            with psclient.LocalCluster(workers=1) as cluster:
+                cluster.scale(3)
+                assert len(cluster.spec["worker"]) == 3
+            ```
         """
         units.check_count("workers", workers, least=0)
         with self._scale_lock:
@@ -93,13 +117,23 @@ class ManagedCluster(Cluster):
                 self._leaving = set()
 
     def close(self) -> None:
-        """Closes its client, and returns when every task is gone. It may be called again."""
+        """Closes any connected client, ends every task, and waits until they are gone.
+
+        Leaving a `with` block does the same. A second call does nothing.
+
+        Example:
+            ```python
+            cluster = psclient.LocalCluster(workers=1)
+            cluster.close()
+            ```
+        """
         self._close(None)
 
     def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
         self._close(error)
 
     def _start(self, tasks: list[Task]) -> None:
+        """Starts those of `tasks` that are not running. If one fails, it stops all the new ones."""
         new = [task for task in tasks if task not in self._supervisor.slots]
         try:
             for task in tasks:
@@ -114,6 +148,7 @@ class ManagedCluster(Cluster):
         self._supervisor.stop(task)
 
     def _close(self, error: BaseException | None) -> None:
+        """Closes the cluster. The engine may record `error` as the reason."""
         if os.getpid() != self._owner_pid:  # a fork of the owner may be exiting
             return
         try:

@@ -1,4 +1,4 @@
-"""Which interfaces a TensorFlow server answers on, and the address that others reach it at."""
+"""Socket helpers: keeping a server on loopback, cutting connections, and finding our address."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from psclient.clusters.spec import split_address
 
 
 def is_loopback(address: str) -> bool:
+    """Returns whether the host of "host:port" is a loopback address or "localhost"."""
     host, _ = split_address(address)
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -23,9 +24,10 @@ def is_loopback(address: str) -> bool:
 
 
 def confine_to_loopback(port: int) -> None:
-    """Makes this process's listener on `port` deaf to other machines. Linux only.
+    """Makes this process's listener on `port` accept connections from this machine only.
 
     TensorFlow listens on every interface whatever address it is given, and has no authentication.
+    This needs Linux.
     """
     for connection in psutil.Process().net_connections("tcp"):
         if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
@@ -36,7 +38,7 @@ def confine_to_loopback(port: int) -> None:
 
 
 def sever(address: str) -> None:
-    """Shuts this process's connections to `address`, which fails the calls that wait on them."""
+    """Shuts down this process's connections to `address`, so that calls that wait on them fail."""
     with contextlib.suppress(OSError):  # a name that no longer resolves
         found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
         peers = {_endpoint(peer) for *_, peer in found}
@@ -57,7 +59,7 @@ def _endpoint(peer: Sequence[Any]) -> tuple[str, int]:
 
 
 def host_towards(address: str) -> str:
-    """This machine's own address on the route to `address`. Nothing is sent."""
+    """Returns this machine's own address on the route to `address`. It sends no packet."""
     family, kind, _, _, peer = socket.getaddrinfo(*split_address(address), type=socket.SOCK_DGRAM)[
         0
     ]

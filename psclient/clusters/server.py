@@ -1,4 +1,4 @@
-"""Being one worker or ps: a TensorFlow server in this process."""
+"""Running a TensorFlow server in this process, as one worker or ps."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
 FAREWELL_QUEUE = "psclient-farewell"
-"""A client that has finished puts a number on the queue of this name, on each server."""
+"""The name of a queue on each server. A client whose job has succeeded puts a number on it."""
 
-_EXIT_DELAY_SECONDS = 1.0  # for that client to free what it holds
+_EXIT_DELAY_SECONDS = 1.0  # lets that client free what it holds on this server
 _PORT_TRIES = 3
 
 
@@ -31,13 +31,25 @@ def serve(
     *,
     exit_when_done: bool = False,
 ) -> None:
-    """Makes this process one worker or ps, until it is interrupted.
+    """Runs one worker or ps in this process, until the process is interrupted.
+
+    Use it when something other than psclient starts your processes, such as Kubernetes or Slurm.
+    `spec`, `job` and `index` default to what `TF_CONFIG` says. A ps uses no GPU: it hides them from
+    its process by setting `CUDA_VISIBLE_DEVICES`.
 
     Args:
         spec: The cluster, as a dict or a `tf.train.ClusterSpec`. Only this task's entry is used.
         job: `"worker"` or `"ps"`.
-        index: The task's index. These three default to what `TF_CONFIG` says.
-        exit_when_done: Return when a client that used this server has closed without an error.
+        index: The task's index within that job.
+        exit_when_done: Whether to return when a client of this server has closed without an error.
+
+    Raises:
+        OSError: The server cannot listen at its address.
+
+    Example (needs an engine):
+        ```python
+        psclient.serve({"ps": ["ps-0.example:2222"]}, "ps", 0, exit_when_done=True)
+        ```
     """
     task, address = _own_task_and_address(spec, job, index)
     _serve(
@@ -106,6 +118,7 @@ def _start_server(task: Task, address: str) -> tf.distribute.Server:
 
 
 def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
+    """Works out which task this process is, from the arguments of `serve` and from `TF_CONFIG`."""
     configured, own = (read_tf_config() if None in (spec, job, index) else None) or (None, None)
     if spec is None and configured is None:
         raise ValueError("serve needs the cluster's spec, as an argument or in TF_CONFIG.")
@@ -121,6 +134,7 @@ def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tupl
 
 
 def _wait_for_job_done(server: tf.distribute.Server) -> None:
+    """Returns a moment after a client has told this server that its job has succeeded."""
     with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
         with tf.device("CPU:0"):
             session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=FAREWELL_QUEUE).dequeue())

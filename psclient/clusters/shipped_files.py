@@ -1,4 +1,4 @@
-"""The files and modules that travel to every task."""
+"""The files and modules that are shipped to every task."""
 
 from __future__ import annotations
 
@@ -12,13 +12,17 @@ from typing import IO, Any
 
 
 class ShippedFiles:
-    """Files and directories, by the name that each has in a task's working directory.
+    """The files and directories that every task gets in its working directory.
 
-    psclient itself always travels, so that both ends run the same release.
+    psclient itself is always among them, so that the caller and the tasks run the same release.
 
     Args:
         files: Paths, or a dict from name to path.
-        modules: Modules or their names. For a module in a package, the whole package travels.
+        modules: Modules or their names. For a module in a package, the whole package is shipped.
+
+    Attributes:
+        paths: Everything to ship, as a dict from its name in the task to its path here.
+        files: The entries of `paths` that came from the argument `files`.
     """
 
     def __init__(self, files: Any = None, modules: Any = None) -> None:
@@ -31,6 +35,7 @@ class ShippedFiles:
             self.add(_source_of(module))
 
     def add(self, path: Any, name: str | None = None) -> None:
+        """Ships one more file or directory. By default it keeps its name."""
         path = Path(os.path.abspath(os.path.expanduser(path)))
         name = path.name if name is None else name
         if not path.exists():
@@ -41,11 +46,13 @@ class ShippedFiles:
             raise ValueError(f"Both {self.paths[name]} and {path} would be shipped as {name!r}.")
 
     def link_into(self, directory: Path) -> None:
+        """Makes a symbolic link to each entry in `directory`, for tasks on this machine."""
         for name, path in self.paths.items():
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
             (directory / name).symlink_to(path)
 
     def zip_into(self, target: str | IO[bytes]) -> None:
+        """Writes all the entries to one zip archive, for tasks on other machines."""
         with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
             for name, path in self.paths.items():
                 archive.write(path, name)
@@ -56,12 +63,13 @@ class ShippedFiles:
 
 
 def as_list(given: Any) -> list[Any]:
-    """One thing stands for a list of it."""
+    """Returns `given` as a list. A single path or module becomes a list of one."""
     single = isinstance(given, str | os.PathLike | types.ModuleType)
     return [given] if single else list(given or ())
 
 
 def _source_of(module: Any) -> str:
+    """Returns the path of a module's file, or of the top-level package that contains it."""
     name = module.__name__ if isinstance(module, types.ModuleType) else module
     spec = importlib.util.find_spec(name.partition(".")[0]) if isinstance(name, str) else None
     if not spec or not (spec.submodule_search_locations or spec.has_location):

@@ -1,4 +1,4 @@
-"""Reading and checking descriptions of a cluster."""
+"""Reading and checking a cluster's spec, which gives the address of each task."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>\d{1,5})")
 
 
 class Task(NamedTuple):
+    """The name of a task: its job, such as "worker" or "ps", and its index within that job."""
+
     job: str
     index: int  # type: ignore[assignment]  # hides tuple.index, which nobody needs here
 
@@ -31,14 +33,16 @@ def split_address(address: object) -> tuple[str, int]:
 
 
 def join_address(host: str, port: int) -> str:
+    """Returns "host:port". An IPv6 host is put in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def parse_spec(jobs: object, *, whole: bool = True) -> Spec:
-    """Checks a mapping from job to a list, or a mapping by index, of addresses.
+    """Checks a cluster's spec as a user wrote it, and returns it as a `Spec`.
 
     Args:
-        whole: Whether it must be a cluster that a client can use.
+        jobs: Maps each job to a list of addresses, or to a dict from index to address.
+        whole: Whether it must describe a complete cluster that a client can use.
     """
     if not isinstance(jobs, Mapping):
         raise ValueError(f"A cluster spec maps job names to addresses, but this is {jobs!r}.")
@@ -84,7 +88,7 @@ def _parse_job(job: str, tasks: object) -> dict[int, str]:
 
 
 def read_tf_config() -> tuple[Spec, Task | None] | None:
-    """The cluster in `TF_CONFIG` and this process's task in it. `None` if it is unset or blank."""
+    """Returns the cluster in `TF_CONFIG` and this process's task, or `None` if it is not set."""
     text = os.environ.get("TF_CONFIG", "").strip()
     if not text:
         return None

@@ -1,4 +1,9 @@
-"""Keeping a set of tasks running on an engine."""
+"""Keeping a set of tasks running on an engine.
+
+A task outlives its processes: when one dies, another can take its place. A *launch* is one request
+to the engine for a process, and has a *launch id* that is never used again. Events carry that id,
+so a late event from an old process cannot be taken for one from its replacement.
+"""
 
 from __future__ import annotations
 
@@ -30,16 +35,21 @@ _MAX_EXPLAINED = 3  # tasks in one reminder; the others are only named
 
 @dataclass(eq=False)
 class TaskSlot:
-    """One task, through all the processes that are it in turn.
+    """The supervisor's record of one task, which lasts while its processes come and go.
 
     Attributes:
-        order: Makes the order for its next process.
-        replaced: Whether a process that ends is followed by another.
-        address: That of its latest process to have arrived.
+        make_entry_point: Returns what the task's next process will run.
+        restart: Whether a process that fails is replaced.
+        launch_id: Set from a launch until that process has ended or been stopped.
+        address: The address of the latest process that started. It stays after that has ended.
         pid: Set while a process is up.
-        ending: How its latest process ended, in words that follow its name.
-        stillborn: How many processes in a row have ended without arriving.
-        waiting_since: When it was first launched, or launched again. Set until it has arrived.
+        exit_reason: How the latest process ended, such as "was killed by signal 9". Set until the
+            next launch.
+        failed_starts: How many processes in a row have ended before they had started.
+        relaunch_at: When the next launch is due. Set only while a replacement waits for that time.
+        waiting_since: When the task began to wait for a process. Set until one has started, or
+            until no more will be launched.
+        log_tail: The last lines that its processes printed.
     """
 
     task: Task
@@ -61,8 +71,11 @@ class TaskSupervisor:
     """Launches tasks, collects their addresses, prints their logs, and replaces those that die.
 
     Args:
-        observe: Is told each task's news, on the fleet's thread: "requested", "started", "lost"
-            (it will be replaced), "exit" (it will not), and the task's own messages.
+        engine: "local", "ray" or "yarn".
+        options: The engine's own options.
+        observer: Is called with a task, the kind of an event and its detail, under the supervisor's
+            lock. The kinds are "requested", "started", "lost" (the task will be replaced), "exit"
+            (it will not), and whatever the task itself sends.
     """
 
     def __init__(
@@ -89,12 +102,13 @@ class TaskSupervisor:
         self._reminder = threading.Thread(target=self._remind, name="psclient-waits", daemon=True)
 
     def open(self) -> None:
+        """Opens the engine. Call this before `start`."""
         self._engine.open()
         self._thread.start()
         self._reminder.start()
 
     def spec(self, jobs: Collection[str] = ("worker", "ps")) -> Spec:
-        """By index, whatever the order of arrival."""
+        """Returns the latest address of each task in `jobs` that has ever started, by index."""
         slots = sorted(self.slots.copy().items())
         started = [(task, slot.address) for task, slot in slots if slot.address]
         return {job: {task.index: at for task, at in started if task.job == job} for job in jobs}
@@ -102,7 +116,7 @@ class TaskSupervisor:
     def start(
         self, task: Task, make_entry_point: Callable[[TaskSlot], EntryPoint], *, restart: bool
     ) -> None:
-        """Does nothing to a task that is running or on its way. It does not wait."""
+        """Launches a task without waiting for it, unless it is running or starting already."""
         with self._lock:
             slot = self.slots.setdefault(task, TaskSlot(task, make_entry_point, restart))
             if slot.launch_id is None:
@@ -112,7 +126,10 @@ class TaskSupervisor:
     def wait_until_started(
         self, tasks: Collection[Task], on_poll: Callable[[], object] = bool
     ) -> None:
-        """Raises as soon as one has died on the way, or when `start_timeout` has passed."""
+        """Waits until all of `tasks` are up, and calls `on_poll` regularly meanwhile.
+
+        It raises as soon as one of them dies at its start, or when `start_timeout` has passed.
+        """
         deadline = time.monotonic() + self.start_timeout
         slots = [self.slots[task] for task in tasks]
         while True:
@@ -136,11 +153,13 @@ class TaskSupervisor:
             raise self.start_timeout_error([slot.task for slot in missing])
 
     def start_timeout_error(self, tasks: list[Task]) -> TimeoutError:
+        """Returns the error for tasks that have not started in time."""
         late = f"did not start within start_timeout={self.start_timeout} s"
         others = f", and nor did {', '.join(map(str, tasks[1:]))}" if tasks[1:] else ""
         return TimeoutError(self.describe(tasks[0], late + others))
 
     def describe(self, task: Task, what: str) -> str:
+        """Returns an error message: what happened to a task, what the engine knows, and its log."""
         slot = self.slots[task]
         notes = "" if slot.launch_id is None else self._engine.explain(slot.launch_id)
         log = "\n".join(slot.log_tail.copy())
@@ -148,21 +167,24 @@ class TaskSupervisor:
         return "\n".join(filter(None, [f"{task} {what}.", notes, log]))
 
     def send_message(self, task: Task, message: Any) -> None:
+        """Sends a message to a task's current process, if it has one."""
         if (launch_id := self.slots[task].launch_id) is not None:
             self._engine.send_message(launch_id, message)
 
     def replace(self, task: Task) -> None:
+        """Kills a task's process and launches another, without waiting for it."""
         with self._lock:
             if slot := self.slots.get(task):
                 self._release(slot)
                 self._launch(slot)
 
     def stop(self, task: Task) -> None:
+        """Kills a task's process and forgets the task."""
         with self._lock:
             self._release(self.slots.pop(task))
 
     def close(self, error: BaseException | None = None) -> None:
-        """Returns when every task is gone, and all that they printed has been passed on."""
+        """Ends every task, and returns when they are gone and all their output has been printed."""
         with self._lock:
             self._shutdown_reason = self._shutdown_reason or "has been shut down"
         self._closing.set()
@@ -176,6 +198,7 @@ class TaskSupervisor:
                 self._thread.join()
 
     def _event_loop(self) -> None:
+        """Handles the engine's events, and launches each replacement when it is due."""
         while True:
             due = [slot for slot in self.slots.copy().values() if slot.relaunch_at]
             with contextlib.suppress(queue.Empty):
@@ -213,6 +236,7 @@ class TaskSupervisor:
         return f"{slot.task}: {reason}" + (f" It last printed: {log[-1]}" if log else "")
 
     def _route_event(self, event: ProcessEvent) -> None:
+        """Applies an event to the task that it is about, or to all tasks if it names no launch."""
         launch_id, kind, detail = event
         with self._lock:
             launch_ids = self._slots_by_launch if launch_id is None else [launch_id]
@@ -227,7 +251,7 @@ class TaskSupervisor:
             with contextlib.suppress(OSError, ValueError):  # nobody is reading any more
                 print(f"[{name}] {detail}", file=getattr(sys, kind), flush=True)
 
-    # The lock is held in all that follows.
+    # The methods below are called with the lock held.
 
     def _handle_event(self, slot: TaskSlot, kind: str, detail: Any) -> None:
         if kind in ("stdout", "stderr", "boot"):
@@ -269,4 +293,5 @@ class TaskSupervisor:
 
 
 def server_entry_point(slot: TaskSlot) -> EntryPoint:
+    """Returns the entry point that makes a task's process a TensorFlow server."""
     return EntryPoint(slot.task, "psclient.clusters.server:run_server", (slot.address,))

@@ -1,4 +1,4 @@
-"""What each kind of task needs from an engine."""
+"""`TaskSpec`, which says how many tasks of one job to start and how large each is."""
 
 from __future__ import annotations
 
@@ -13,16 +13,24 @@ MIB = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
-    """How many tasks of one kind to start, and what each is given.
+    """A request for some tasks of one kind: how many to start, and what each is given.
+
+    Ray and YARN reserve what it asks for. On this machine nothing is reserved or enforced.
 
     Args:
-        instances: How many.
-        memory: MiB, or a size such as `"16 GiB"`. It reads back in MiB.
-        vcores: CPU cores.
-        gpus: GPUs.
-        resources: Others, by name, which `schedule(resources=)` can ask for. On Ray they are
+        instances: How many tasks to start.
+        memory: Each task's memory, in MiB or as a size such as `"16 GiB"`. The attribute is in MiB.
+        vcores: How many CPU cores each task gets.
+        gpus: How many GPUs each task gets.
+        resources: Other amounts by name, which `schedule(resources=)` can ask for. On Ray they are
             custom resources that the node must have.
         label: The nodes to run on: a node label on YARN, or `"key=value"` on Ray.
+
+    Example:
+        ```python
+        workers = psclient.TaskSpec(8, memory="16 GiB", vcores=4, resources={"ssd": 1})
+        assert workers.memory == 16384
+        ```
     """
 
     instances: int = 1
@@ -47,7 +55,7 @@ class TaskSpec:
 
 
 def as_task_spec(name: str, given: TaskSpec | int, least: int = 1) -> TaskSpec:
-    """A number stands for so many tasks of the default size."""
+    """Checks `given` and returns it as a `TaskSpec`. A number means tasks of the default size."""
     if isinstance(given, TaskSpec):
         units.check_count(f"The number of {name} tasks", given.instances, least)
         return given
@@ -55,5 +63,5 @@ def as_task_spec(name: str, given: TaskSpec | int, least: int = 1) -> TaskSpec:
 
 
 def declared_resources(spec: TaskSpec) -> dict[str, float]:
-    """The resources that a client is told of. It discovers the GPUs itself."""
+    """Returns the resources that such a worker declares. The client finds its GPUs by itself."""
     return {**units.parse_resources(spec.resources), "memory": spec.memory * MIB}

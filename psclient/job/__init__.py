@@ -1,1 +1,1 @@
-"""`run`: a whole job, from starting its tasks to cleaning up."""
+"""`psclient.run`, which starts a job's tasks, runs the user's function, and cleans up."""

@@ -1,4 +1,4 @@
-"""One attempt at a job: a fresh cluster, followed until it succeeds or fails."""
+"""One attempt at a job: starting fresh tasks, and following them until they succeed or fail."""
 
 from __future__ import annotations
 
@@ -24,16 +24,17 @@ _MAX_EVALUATOR_CRASHES = 3
 
 @dataclass(frozen=True)
 class JobEvent:
-    """What the `monitor` of `run` is given.
+    """Something that happened in a job. `run` passes each one to its `monitor`.
 
     Attributes:
         kind: For one task, `"requested"`, `"started"`, `"lost"` (it is being replaced) or
             `"evaluated"`. For the attempt, `"ready"`, `"trained"` or `"failed"`.
         attempt: How many attempts have failed before this one.
-        task: Such as `"worker:0"`, or `None`.
-        seconds: What start-up, training or one evaluation took.
-        detail: By kind: the task's address, how it was lost, the checkpoint's path and what
-            `evaluate_fn` returned, or the error.
+        task: The task, such as `"worker:0"`, or `None` if the event is about the attempt.
+        seconds: How long the start-up (`"ready"`), the training (`"trained"`) or one evaluation
+            (`"evaluated"`) took. Otherwise `None`.
+        detail: For `"started"`, the task's address. For `"lost"`, how it ended. For `"evaluated"`,
+            the checkpoint's path and what `evaluate_fn` returned. For `"failed"`, the error.
     """
 
     kind: str
@@ -44,14 +45,17 @@ class JobEvent:
 
 
 class RemoteTraceback(Exception):
-    """The cause of an error that was raised in a task. It shows where."""
+    """Shows the traceback of an error that was raised in a task, as that error's `__cause__`."""
 
 
 class Attempt:
-    """Everything happens in the thread that calls `run`.
+    """One try at running a job, from launching its tasks to ending them.
+
+    It handles all events, and calls `monitor`, in the thread that calls `run`.
 
     Args:
-        evaluated: The checkpoints that need no evaluation. This adds to them.
+        number: How many attempts have failed before this one.
+        evaluated: The paths of the checkpoints that have been evaluated. The attempt adds to it.
     """
 
     def __init__(
@@ -76,9 +80,10 @@ class Attempt:
         )
         self._stage = "starting"
         self._results: list[Any] = []
-        self._evaluator_crashes = 0  # of the evaluator, since it last got through a checkpoint
+        self._evaluator_crashes = 0  # since it last got through a checkpoint
 
     def run(self) -> Any:
+        """Runs the job, ends every task, and returns what `train_fn` returned."""
         try:
             self._run()
         except BaseException as error:
@@ -91,7 +96,7 @@ class Attempt:
         supervisor, plan, self._phase_began = self._supervisor, self._plan, time.monotonic()
         supervisor.open()
         for task in plan.tasks_of(*plan.tasks):
-            # Without a chief, the modules have no way to take in a newcomer.
+            # Only a client can take in a replacement, so without one every task is needed.
             needed = task == CHIEF or (task in self._cluster_tasks and not plan.pickled_train_fn)
             supervisor.start(task, self._entry_point, restart=not needed)
         must_start = {*self._cluster_tasks, *self._must_finish}
@@ -109,8 +114,9 @@ class Attempt:
             self._wait_for_evaluator()
 
     def _wait_for_evaluator(self) -> None:
+        """Stops the servers, and waits until the evaluator has done the last checkpoint."""
         self._stage, self._must_finish = "evaluating", {EVALUATOR}
-        for task in self._cluster_tasks:  # it may need their room
+        for task in self._cluster_tasks:  # the evaluator may be waiting for their room
             self._supervisor.stop(task)
         self._supervisor.send_message(EVALUATOR, "finish")
         while self._must_finish:
@@ -123,6 +129,7 @@ class Attempt:
             logging.warning("The evaluator found no checkpoint in %s.", self._plan.checkpoint_dir)
 
     def _entry_point(self, slot: TaskSlot) -> EntryPoint:
+        """Returns what a task's next process runs: a server, or a function of `roles.py`."""
         plan, task = self._plan, slot.task
         role: tuple[Any, ...]
         if task in self._cluster_tasks and not plan.module:
@@ -170,13 +177,14 @@ class Attempt:
                 self._evaluator_crashes = 0
                 self._notify(kind, task, seconds, (path, pickle.loads(result)))
             case "result":
-                self._results.append(pickle.loads(detail))  # the last of its log may follow
+                self._results.append(pickle.loads(detail))  # wait for "exit": more output may come
             case "error":
                 raise _rebuild_error(task, *detail)
             case "exit":
                 self._on_task_exit(task, detail)
 
     def _on_task_started(self, task: Task) -> None:
+        """Tells a task that started late what it has missed, and tells the chief its address."""
         if task == EVALUATOR and self._stage == "evaluating":
             self._supervisor.send_message(task, "finish")
         elif task in self._cluster_tasks and self._stage == "training":
@@ -184,6 +192,7 @@ class Attempt:
             self._send_spec(CHIEF)
 
     def _on_task_exit(self, task: Task, exit_reason: str | None) -> None:
+        """Handles the end of a task that will not be replaced. Raises if that fails the attempt."""
         if task == CHIEF and self._plan.pickled_train_fn:
             exit_reason = None if self._results else exit_reason or "exited without a result"
         if exit_reason and (
@@ -193,12 +202,14 @@ class Attempt:
         self._must_finish.discard(task)
 
     def _send_spec(self, task: Task) -> None:
+        """Sends a task the current addresses, unless it is a plain server, which needs none."""
         if task not in self._cluster_tasks or self._plan.module:
             self._supervisor.send_message(
                 task, self._supervisor.spec([*dict.fromkeys(t.job for t in self._cluster_tasks)])
             )
 
     def _end_phase(self, kind: str) -> None:
+        """Tells the monitor that start-up or training is over, and how long it took."""
         began, self._phase_began = self._phase_began, time.monotonic()
         self._notify(kind, None, self._phase_began - began)
 
@@ -210,7 +221,7 @@ class Attempt:
 
 
 def _rebuild_error(task: Task, pickled: bytes | None, traceback: str) -> BaseException:
-    """The task's own error, if that can be had here."""
+    """Returns the error that a task raised, or a `RuntimeError` if it cannot be unpickled here."""
     error: BaseException = RuntimeError(f"{task} failed: {traceback.strip().splitlines()[-1]}")
     with contextlib.suppress(Exception):
         error = pickle.loads(pickled or b"")

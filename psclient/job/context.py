@@ -1,4 +1,4 @@
-"""What a task of `run` can find out about itself."""
+"""`current_task`, by which code in a task of `run` finds out which task it is."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ _VARIABLE = "PSCLIENT_TASK"
 
 @dataclass(frozen=True)
 class TaskContext:
-    """What `current_task` returns.
+    """A description of one task of a job. `current_task` returns it.
 
     Attributes:
         job: `"chief"`, `"worker"`, `"ps"` or `"evaluator"`.
-        index: Its number within that job.
+        index: The task's index within that job.
         attempt: How many attempts at the job have failed before this one.
-        spec: The addresses at its start, as `{job: {index: "host:port"}}`.
+        spec: The cluster's addresses when the task started, as `{job: {index: "host:port"}}`.
         rank: Its number among the tasks that run `task_module`, or `None` if it is not one.
     """
 
@@ -31,7 +31,22 @@ class TaskContext:
 
 
 def current_task() -> TaskContext:
-    """Describes the task that this process is part of. Raises `RuntimeError` outside `run`."""
+    """Returns a `TaskContext` that describes the task in which it is called.
+
+    Call it in the `train_fn`, `evaluate_fn` or `task_module` of `run`.
+
+    Raises:
+        RuntimeError: This process is not a task of `run`.
+
+    Example:
+        ```python
+        def train(client):
+            task = psclient.current_task()
+            return task.job, task.attempt
+
+        assert psclient.run(train, {"worker": 1, "ps": 1}) == ("chief", 0)
+        ```
+    """
     if _VARIABLE not in os.environ:
         raise RuntimeError("This process is not a task of psclient.run.")
     job, index, attempt, addresses, rank = json.loads(os.environ[_VARIABLE])
@@ -40,4 +55,5 @@ def current_task() -> TaskContext:
 
 
 def set_current_task(task: TaskContext) -> None:
+    """Sets what `current_task` returns, in this process and in those that it starts."""
     os.environ[_VARIABLE] = json.dumps(astuple(task))

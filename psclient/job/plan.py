@@ -1,4 +1,4 @@
-"""Checking what `run` was given, before anything is started."""
+"""Checking the arguments of `run` and turning them into a plan, before anything is started."""
 
 from __future__ import annotations
 
@@ -20,7 +20,15 @@ JOBS = "chief", "worker", "ps", "evaluator", "tensorboard"
 
 @dataclass(frozen=True)
 class JobPlan:
-    """What the tasks of every attempt do. The functions are pickled."""
+    """The checked description of a job, which all its attempts share.
+
+    Attributes:
+        tasks: The count and size of the tasks, for each job that has any.
+        pickled_train_fn: `train_fn` and the client's options, or `None` if there is no `train_fn`.
+        module: The name of the `task_module`, if there is one.
+        pickled_evaluate_fn: A tuple of `evaluate_fn` alone, if there is one.
+        checkpoint_dir: The absolute path that the evaluator and TensorBoard watch.
+    """
 
     tasks: dict[str, TaskSpec]
     pickled_train_fn: bytes | None
@@ -29,6 +37,7 @@ class JobPlan:
     checkpoint_dir: str | None
 
     def tasks_of(self, *jobs: str) -> list[Task]:
+        """Returns all the tasks of the given jobs, in that order."""
         specs = [(job, self.tasks[job]) for job in jobs if job in self.tasks]
         return [Task(job, index) for job, spec in specs for index in range(spec.instances)]
 
@@ -42,6 +51,7 @@ def make_plan(
     checkpoint_dir: Any,
     shipped: ShippedFiles,
 ) -> JobPlan:
+    """Checks the arguments of `run`, and returns the plan. It may add a file to `shipped`."""
     if not callable(train_fn) and (train_fn is not None or task_module is None):
         raise ValueError(f"train_fn must be a function that takes a client, not {train_fn!r}.")
     if evaluate_fn is not None and not callable(evaluate_fn):
@@ -62,6 +72,7 @@ def make_plan(
 
 
 def _task_specs(tasks: Any, *, trains: bool, evaluates: bool) -> dict[str, TaskSpec]:
+    """Checks the argument `tasks`, and fills in the chief and the evaluator if they are implied."""
     if tasks is None:
         tasks = {"worker": 2, "ps": int(trains)}
     if not isinstance(tasks, Mapping):
@@ -92,7 +103,7 @@ def _pickle(name: str, *things: Any) -> bytes:
 
 
 def _ship_module(module: Any, shipped: ShippedFiles) -> str:
-    """A file travels with the job. A name is looked up in each task."""
+    """Returns the name by which tasks import `task_module`. If it is a file, that is shipped."""
     name = getattr(module, "__name__", None) or os.fspath(module)
     if name.endswith(".py"):
         shipped.add(name)

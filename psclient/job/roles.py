@@ -1,4 +1,7 @@
-"""What the tasks of a job do, other than serving. Each imports only what it needs."""
+"""The entry points of a job's chief, evaluator, TensorBoard and `task_module` tasks.
+
+Each imports its own dependencies, because a `task_module` may run where TensorFlow is missing.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,11 @@ _CHECKPOINT_POLL_SECONDS = 0.2
 
 
 class _ChiefCluster(Cluster):
-    """The cluster as the chief sees it. The caller of `run` owns it, and says what changes."""
+    """The cluster that the chief's client connects to.
+
+    The caller of `run` owns the real tasks. It sends this object each new spec, and receives its
+    requests to replace a task.
+    """
 
     def __init__(self, pipe: TaskPipe, resources: dict[str, float]) -> None:
         super().__init__()
@@ -39,7 +46,7 @@ class _ChiefCluster(Cluster):
         return self._spec
 
     def close(self) -> None:
-        """The caller ends the tasks."""
+        """Does nothing, because the caller of `run` ends the tasks."""
 
     def _follow_spec(self) -> None:
         while True:
@@ -55,6 +62,7 @@ class _ChiefCluster(Cluster):
 def run_chief(
     pipe: TaskPipe, attempt: int, pickled_train_fn: bytes, resources: dict[str, float]
 ) -> None:
+    """Connects a client, calls `train_fn` with it, and sends the result to the caller."""
     from psclient.client import Client
 
     pipe.announce_started()
@@ -70,7 +78,7 @@ def run_chief(
 def run_evaluator(
     pipe: TaskPipe, attempt: int, pickled_evaluate_fn: bytes, directory: str, seen: set[str]
 ) -> None:
-    """Evaluates each checkpoint that is not in `seen`, until it is told that there are no more."""
+    """Evaluates each checkpoint that is not in `seen`, until it is told that training is over."""
     import tensorflow as tf
 
     pipe.announce_started()
@@ -95,6 +103,7 @@ def run_evaluator(
 
 
 def run_tensorboard(pipe: TaskPipe, directory: str) -> None:
+    """Serves `directory` with TensorBoard until the task is killed."""
     from tensorboard import program
 
     board = program.TensorBoard()
@@ -106,7 +115,10 @@ def run_tensorboard(pipe: TaskPipe, directory: str) -> None:
 
 
 def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> None:
-    """Holds a port until every task has one, and then runs `module` in a new interpreter."""
+    """Runs the user's `module` in a new interpreter, once every task has an address.
+
+    Until then it keeps a port reserved for the module. `ranks` lists the tasks that run the module.
+    """
     with socket.create_server((pipe.host, 0)) as reserved:
         pipe.announce_started(reserved.getsockname()[1])
         spec = pipe.receive()
@@ -121,7 +133,7 @@ def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> 
         TF_CONFIG=json.dumps({"cluster": cluster, "task": task}),
     )
     context.set_current_task(context.TaskContext(*pipe.task, attempt, spec, rank))
-    # By its path if possible, since `-m` would prefer a namesake in the working directory.
+    # Run it by its path if possible: `-m` would prefer a file of that name in this directory.
     found = None if "." in module else importlib.util.find_spec(module)
     is_file = found and found.has_location and not found.submodule_search_locations
     arguments = [str(found.origin)] if found and is_file else ["-m", module]
@@ -131,7 +143,7 @@ def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> 
 
 @contextlib.contextmanager
 def _running_user_code(pipe: TaskPipe, attempt: int, spec: Spec) -> Iterator[None]:
-    """Sets `current_task`, and sends any error to the caller."""
+    """Sets `current_task` for a block, and sends any error in the block to the caller of `run`."""
     context.set_current_task(context.TaskContext(*pipe.task, attempt, spec))
     try:
         yield

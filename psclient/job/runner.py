@@ -1,4 +1,4 @@
-"""`run`, and its retries."""
+"""`run`, which checks its arguments and makes attempts at the job until one succeeds."""
 
 from __future__ import annotations
 
@@ -38,33 +38,53 @@ def run(
     start_timeout: float = START_TIMEOUT,
     **engine_options: Any,
 ) -> Any:
-    """Starts the tasks, runs `train_fn(client)` in the chief, cleans up, and returns its result.
+    """Runs a whole job: starts its tasks, calls `train_fn(client)` in the chief, and cleans up.
 
-    What the tasks print appears here, marked by task. A worker or ps that dies is replaced.
+    What the tasks print appears here, marked by task. A worker or ps that dies is replaced. While a
+    task has not started, a warning says every 30 seconds which one it is, and why.
 
     Args:
-        train_fn: Takes a connected `Client`. It and its result are pickled.
+        train_fn: A function that takes a connected `Client`. It and its result are pickled.
         tasks: A `TaskSpec` or a count for each of `"chief"`, `"worker"`, `"ps"`, `"evaluator"` and
             `"tensorboard"`. The default is two workers and one ps. The chief may be left out.
-        on: `"local"`, `"ray"` or `"yarn"`.
-        retries: How often to try again after a failure, each time with fresh tasks.
-        client_options: Passed to `Client`.
+        on: The engine: `"local"`, `"ray"` or `"yarn"`.
+        retries: How many times to try again after a failure, each time with fresh tasks.
+        client_options: Keyword arguments for the chief's `Client`.
         env: Environment variables for every task.
         files: Paths to put in each task's working directory, or a dict from name to path.
-        modules: Modules to ship, or their names.
+        modules: Modules to ship to the tasks, or their names.
         environment: The tasks' Python: an interpreter's path locally, a `runtime_env` on Ray, and
             an archive or an interpreter's path on YARN.
         queue: The YARN queue. Other engines have none, and ignore it.
-        evaluate_fn: Called in the evaluator with the path of each new checkpoint.
+        evaluate_fn: A function that the evaluator calls with the path of each new checkpoint.
         checkpoint_dir: The directory that the evaluator and TensorBoard watch.
         task_module: A module's name or file, to run in each task in place of a TensorFlow server.
-        monitor: Called in this thread with each `JobEvent`. If it raises, the job ends.
-        start_timeout: Seconds to wait for the tasks to start.
-        **engine_options: Those of `RayCluster` or `YarnCluster`.
+        monitor: A function that this thread calls with each `JobEvent`. If it raises, the job ends.
+        start_timeout: How many seconds to wait for the tasks to start.
+        **engine_options: The other options of `RayCluster` or `YarnCluster`.
+
+    Returns:
+        What `train_fn` returned, or `None` if there is no `train_fn`.
 
     Raises:
-        The error of the last attempt, with the task's traceback as its `__cause__`.
+        Exception: The error of the last attempt, with the task's traceback as its `__cause__`.
         TimeoutError: A task did not start in time.
+
+    Example:
+        ```python
+        def train(client):
+            import tensorflow as tf
+
+            with client.strategy.scope():
+                steps = tf.Variable(0)
+            step = tf.function(lambda: steps.assign_add(1))
+            for _ in range(10):
+                client.schedule(step)
+            client.join()
+            return steps.numpy()
+
+        assert psclient.run(train, {"worker": 2, "ps": 1}, on="local", retries=1) == 10
+        ```
     """
     units.check_count("retries", retries, least=0)
     if monitor is not None and not callable(monitor):

@@ -1,4 +1,4 @@
-"""The interface between psclient and whatever starts its processes."""
+"""The interface between psclient and an engine, which is whatever starts its processes."""
 
 from __future__ import annotations
 
@@ -17,12 +17,16 @@ _ENGINES = {"local": "LocalEngine", "ray": "RayEngine", "yarn": "YarnEngine"}
 
 
 class ClusterSetup(NamedTuple):
-    """What all the processes of one cluster share.
+    """The settings that all the processes of one cluster share.
 
     Attributes:
+        tasks: How many tasks each job starts with, and their size.
+        shipped: The files and modules that each task gets.
         env: Environment variables.
         environment: The Python environment, in the engine's own terms.
-        preload: Modules to import once on each machine, before its tasks are forked.
+        queue: The YARN queue.
+        start_timeout: How many seconds the tasks may take to start.
+        preload: Modules that a fork server imports before it forks a task.
     """
 
     tasks: Mapping[str, TaskSpec]
@@ -35,9 +39,10 @@ class ClusterSetup(NamedTuple):
 
 
 class Engine(abc.ABC):
-    """Runs each order in a `Nursery` somewhere, and passes its reports to `deliver`.
+    """Starts processes on some kind of cluster, and passes their events to `on_event`.
 
-    Making one checks its arguments and starts nothing. Methods are called from any thread.
+    Every engine runs its processes under a fork server (see `process/`). The constructor checks its
+    arguments and starts nothing. Any thread may call the methods.
     """
 
     reminder_seconds = 30.0
@@ -49,26 +54,29 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def open(self) -> None:
-        """Gets ready to launch."""
+        """Connects to the cluster, and returns when `launch` may be called."""
 
     @abc.abstractmethod
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
-        """Asks for a process, and does not wait for it."""
+        """Asks for a process that runs `entry_point`, and does not wait for it."""
 
     @abc.abstractmethod
     def send_message(self, launch_id: int, message: Any) -> None:
-        """Sends a process a message, unless it has gone."""
+        """Sends a message to a process, unless it has ended."""
 
     @abc.abstractmethod
     def release(self, launch_id: int) -> None:
-        """Kills a process if it is still there, and gives back what it occupied."""
+        """Kills a process if it is still running, and frees what was reserved for it."""
 
     @abc.abstractmethod
     def close(self, error: BaseException | None) -> None:
-        """Returns when nothing is left, even if `open` failed. `error` is why it is closing."""
+        """Ends every process, and returns when nothing is left. It works even if `open` failed.
+
+        `error` is the reason for closing, or `None` after success.
+        """
 
     def explain(self, launch_id: int) -> str:
-        """What the engine knows of a process that is missing."""
+        """Returns what the engine knows about why a process has not started, or "" if nothing."""
         return ""
 
 
@@ -78,6 +86,7 @@ def make_engine(
     on_event: Callable[[ProcessEvent], None],
     options: Mapping[str, Any],
 ) -> Engine:
+    """Makes the engine called `name`, after checking that it has each of `options`."""
     key = str(name).lower()
     if key not in _ENGINES:
         raise ValueError(f'on must be "local", "ray" or "yarn", not {name!r}.')
@@ -89,6 +98,7 @@ def make_engine(
 
 
 def import_optional(package: str, extra: str) -> Any:
+    """Imports an optional dependency. If it is missing, the error names the extra to install."""
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:

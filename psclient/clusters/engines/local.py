@@ -16,7 +16,10 @@ from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 
 
 class LocalEngine(Engine):
-    """One nursery for all tasks. Its `environment` is the path of a Python interpreter."""
+    """Runs all tasks on this machine, under one fork server.
+
+    Its `environment` is the path of a Python interpreter.
+    """
 
     def __init__(self, setup: ClusterSetup, on_event: Callable[[ProcessEvent], None]) -> None:
         super().__init__(setup, on_event)

@@ -1,4 +1,4 @@
-"""Tasks on Ray: an actor for each, with a nursery inside."""
+"""The Ray engine, and `RayCluster`. Each task is an actor that runs a fork server."""
 
 from __future__ import annotations
 
@@ -18,13 +18,24 @@ _CLOSING_SECONDS = 10.0
 
 
 class RayCluster(ManagedCluster):
-    """Worker and ps tasks on a Ray cluster. One that is lost is replaced, and rejoins.
+    """A cluster of workers and ps tasks on Ray. A task that is lost is replaced, and rejoins.
+
+    The constructor returns when every server is up. The servers must be able to reach your process.
 
     Args:
-        workers: How many worker tasks to start, or a `TaskSpec`.
-        ps: Likewise, for parameter servers.
-        **options: `address`, for `ray.init` if that has not been called; and `env`, `files`,
-            `modules`, `environment` (a `runtime_env`) and `start_timeout`, as for `run`.
+        workers: How many workers to start, or a `TaskSpec`.
+        ps: How many ps tasks to start, or a `TaskSpec`.
+        **options: `address` is passed to `ray.init`, unless you have called that. `environment` is
+            the actors' `runtime_env`. `env`, `files`, `modules` and `start_timeout` are as for
+            `run`, and `restart` is as for `LocalCluster`.
+
+    Example (needs an engine):
+        ```python
+        workers = psclient.TaskSpec(4, memory="8 GiB")
+        with psclient.RayCluster(workers, address="auto") as cluster:
+            with psclient.Client(cluster) as client:
+                cluster.scale(8)
+        ```
     """
 
     def __init__(self, workers: TaskSpec | int = 2, ps: TaskSpec | int = 1, **options: Any) -> None:
@@ -32,7 +43,10 @@ class RayCluster(ManagedCluster):
 
 
 class RayEngine(Engine):
-    """The actors belong to this process, so Ray ends them if it dies."""
+    """Runs each task in a Ray actor, and asks Ray's autoscaler for room for them all.
+
+    The actors belong to this process, so Ray ends them if it dies.
+    """
 
     def __init__(
         self,
@@ -116,12 +130,13 @@ class RayEngine(Engine):
                 ray.shutdown()
 
     def _update_autoscaler_request(self) -> None:
-        """Has the autoscaler add all the nodes that are wanted at once, and keep them."""
+        """Asks the autoscaler for room for all tasks, so that it adds their nodes together."""
         bundles = [_bundle(self.setup.tasks[job]) for _, job in self._actors.copy().values()]
-        with contextlib.suppress(Exception):  # the actors' own deaths say that Ray has gone
+        with contextlib.suppress(Exception):  # if Ray has gone, each actor reports an "exit"
             import_optional("ray.autoscaler.sdk", "ray").request_resources(bundles=bundles)
 
     def _forward_events(self, launch_id: int, actor: Any) -> None:
+        """Passes an actor's events to `on_event` until the actor dies."""
         try:
             self._ray.get(actor.__ray_ready__.remote())
             self._placed.add(launch_id)
@@ -134,9 +149,11 @@ class RayEngine(Engine):
             self._placed.discard(launch_id)
 
     def _stop_actor(self, actor: Any) -> None:
+        """Lets an actor end its task and delete its files, and then kills it."""
         with contextlib.suppress(Exception):
             with contextlib.suppress(self._ray.exceptions.RayError):
-                self._ray.get(actor.__ray_ready__.remote(), timeout=2)  # else it was never placed
+                # This times out if Ray never started the actor, which then has nothing to close.
+                self._ray.get(actor.__ray_ready__.remote(), timeout=2)
                 self._ray.get(actor.close.remote(), timeout=_CLOSING_SECONDS)
             self._ray.kill(actor)
 
@@ -147,6 +164,7 @@ class RayEngine(Engine):
 
 
 def _bundle(spec: TaskSpec) -> dict[str, float]:
+    """Returns what one task needs, in the form that the autoscaler takes."""
     gpus = {"GPU": spec.gpus} if spec.gpus else {}
     return {"CPU": spec.vcores, "memory": spec.memory * MIB, **gpus, **(spec.resources or {})}
 
@@ -165,12 +183,15 @@ def _actor_options(spec: TaskSpec) -> dict[str, Any]:
 
 
 def _command(name: str, argument: Any) -> bytes:
-    """Pickled, because an actor cannot import psclient until it has unpacked its luggage."""
+    """Pickles a command, because Ray would unpickle it before the actor has unpacked psclient."""
     return pickle.dumps((name, 0, argument))
 
 
 def _actor_classes() -> tuple[type, ...]:
-    """Made in a function, and with their own imports, so that they travel whole."""
+    """Defines the classes of the actors.
+
+    They are local, with their own imports, so that Ray sends their code to nodes without psclient.
+    """
     import pickle
     import queue
     import sys
@@ -180,6 +201,8 @@ def _actor_classes() -> tuple[type, ...]:
     import ray
 
     class TaskActor:
+        """Unpacks the shipped files, and runs one task under a fork server."""
+
         def __init__(self, shipped: bytes, preload: Any, env: Any, command: bytes) -> None:
             self._directory = tempfile.TemporaryDirectory(prefix="psclient-")
             here = self._directory.name
@@ -207,13 +230,13 @@ def _actor_classes() -> tuple[type, ...]:
             self._directory.cleanup()
 
     class OwnerSentinel:
-        """Belongs to the caller, and so dies with it."""
+        """An idle actor that dies with the caller, so that `AutoscalerCleaner` can notice that."""
 
         def block(self) -> None:
             threading.Event().wait()
 
     class AutoscalerCleaner:
-        """Outlives a caller that is killed, for just long enough to withdraw its request."""
+        """A detached actor that withdraws the autoscaler request if the caller is killed."""
 
         def __init__(self, sentinel: Any) -> None:
             me = ray.get_runtime_context().current_actor

@@ -1,7 +1,8 @@
-"""Tasks on YARN, through skein: a container for each, with a nursery inside.
+"""The YARN engine, and `YarnCluster`. Each task is a container that runs a fork server.
 
-Everything passes through the application's key-value store, so the cluster need not be able to
-reach the caller. `yarn_node.py` is the other end.
+It submits through skein. All messages pass through the application's key-value store, so the
+containers need not be able to reach the caller. `yarn_node.py` is what runs in the containers, and
+`yarn_containers.py` asks for them.
 """
 
 from __future__ import annotations
@@ -34,14 +35,26 @@ _ARCHIVES = ".zip", ".tar", ".tar.gz", ".tgz"
 
 
 class YarnCluster(ManagedCluster):
-    """Worker and ps tasks in one YARN application. One that is lost is replaced, and rejoins.
+    """A cluster of workers and ps tasks on YARN. A task that is lost is replaced, and rejoins.
+
+    The cluster is one YARN application. The constructor returns when every server is up. The
+    servers must be able to reach your process.
 
     Args:
-        workers: How many worker tasks to start, or a `TaskSpec`.
-        ps: Likewise, for parameter servers.
-        **options: `queue`, `env`, `files`, `modules`, `environment` (an archive) and
-            `start_timeout`, as for `run`; and `name`, `acls`, `file_systems`, `prologue` and
-            `orphan_timeout`, which the manual's page on YARN describes.
+        workers: How many workers to start, or a `TaskSpec`.
+        ps: How many ps tasks to start, or a `TaskSpec`.
+        **options: `queue`, `env`, `files`, `modules`, `environment` and `start_timeout` are as for
+            `run`, and `restart` is as for `LocalCluster`. `name`, `acls` and `file_systems` are
+            passed to skein's `ApplicationSpec`. `prologue` is shell code that each container runs
+            before Python. `orphan_timeout` is how many seconds the application outlives a caller
+            that has been killed, 60 by default.
+
+    Example (needs an engine):
+        ```python
+        with psclient.YarnCluster(workers=4, ps=2, queue="training") as cluster:
+            with psclient.Client(cluster) as client:
+                cluster.scale(8)
+        ```
     """
 
     def __init__(self, workers: TaskSpec | int = 2, ps: TaskSpec | int = 1, **options: Any) -> None:
@@ -49,7 +62,10 @@ class YarnCluster(ManagedCluster):
 
 
 class YarnEngine(Engine):
-    """The application's master ends it if this process's heartbeat stops."""
+    """Runs each task in a container of one YARN application.
+
+    It sends the application's master a heartbeat. If that stops, the master ends the application.
+    """
 
     def __init__(
         self,
@@ -195,7 +211,7 @@ class YarnEngine(Engine):
 
     def _send_heartbeats(self) -> None:
         while not self._closing.wait(min(1, self._orphan_timeout / 4)):
-            with contextlib.suppress(Exception):  # `_follow` says if the application has gone
+            with contextlib.suppress(Exception):  # polling notices if the application has gone
                 self._app.kv[HEARTBEAT] = b"%f" % time.monotonic()
 
     def _poll_until_closed(self) -> None:
@@ -209,7 +225,8 @@ class YarnEngine(Engine):
             self._poll()  # for the last lines of the logs
 
     def _poll(self) -> None:
-        # In this order, so that a container's last words come before the news of its end.
+        # Listing these first ensures that a container's last events come before its "exit".
+        """Passes on the containers' new events, and reports the containers that have ended."""
         ended = self._app.get_containers(states=_ENDED)
         for mailbox, events in self._mailboxes.collect("up/"):
             if (launch_id := self._containers.launch_in(mailbox.removeprefix("up/"))) is not None:
@@ -228,7 +245,7 @@ class YarnEngine(Engine):
         self._containers.renew_lost_requests()
 
     def _why_application_ended(self, error: Exception) -> str | None:
-        """What became of the application, unless it is running and `error` was a passing one."""
+        """Says how the application ended, or returns `None` if it is still running."""
         try:
             status = self._fetch_status()
         except self._skein.SkeinError:
@@ -239,6 +256,7 @@ class YarnEngine(Engine):
         return f"lost its application {self._app_id}, which is {outcome}"
 
     def _shut_down(self, error: BaseException | None) -> None:
+        """Ends the application with the final status that fits `error`, and waits for that."""
         stopped = isinstance(error, KeyboardInterrupt)
         status = "KILLED" if stopped else "FAILED" if error else "SUCCEEDED"
         with contextlib.suppress(self._skein.SkeinError):
@@ -252,7 +270,7 @@ class YarnEngine(Engine):
 
 
 def _log_tail(container: Any) -> list[str]:
-    """What the container printed outside its task, from the node manager, if that will say."""
+    """Returns the end of a container's own log, or nothing if its node manager does not answer."""
     url = (
         f"http://{container.yarn_node_http_address}/ws/v1/node/containers/"
         f"{container.yarn_container_id}/logs/{container.service_name}.log?size=-2000"

@@ -1,4 +1,7 @@
-"""What runs in YARN's containers: a relay for each task, and a watchdog in the master."""
+"""The program that runs in each YARN container, and the mailboxes that connect it to the caller.
+
+In a task's container it runs the task. In the master's, it watches the caller's heartbeat.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +21,16 @@ from psclient.clusters.process.messages import ProcessEvent
 
 HEARTBEAT = "heartbeat"
 SHIPPED_DIRECTORY = "psclient-shipped"
-_MAX_POLL_SECONDS = 0.5  # seconds; every container polls the one master
+_MAX_POLL_SECONDS = 0.5  # every container polls the one master
 _PIECE_BYTES = 1 << 20  # well within the largest message that skein takes
 
 
 class Mailboxes:
-    """Messages of any size, in order, through the application's key-value store.
+    """Carries messages of any size, in order, through the application's key-value store.
 
-    Each box has one sender. A message is a run of numbered pieces, whose first byte says whether
-    there are more.
+    A mailbox is a prefix of keys, and has one sender: "down/ID" goes to a container, and "up/ID"
+    comes from it. A message is stored as numbered pieces. The first byte of each piece says whether
+    another follows.
     """
 
     def __init__(self, store: Any) -> None:
@@ -58,7 +62,7 @@ class Mailboxes:
             yield from self._take_piece(mailbox)
 
     def collect(self, prefix: str) -> Iterator[tuple[str, Any]]:
-        """The messages that have come, in all boxes under `prefix`."""
+        """Yields each message that is ready in the mailboxes under `prefix`, without waiting."""
         for key in sorted(self._store.list_keys(prefix=prefix)):
             mailbox = key.rpartition("/")[0]
             yield from ((mailbox, message) for message in self._take_piece(mailbox))
@@ -75,9 +79,13 @@ class Mailboxes:
 
 
 def run_container(app: Any) -> None:
-    """The container's id says which box holds its order. The caller ends it."""
+    """Runs this container's task under a fork server, and relays its messages both ways.
+
+    The first message says what to run. This never returns: the caller kills the container.
+    """
     container_id, mailboxes = os.environ["SKEIN_CONTAINER_ID"], Mailboxes(app.kv)
-    for item in Path(SHIPPED_DIRECTORY).iterdir():  # which is read-only
+    # That directory is read-only, so the task works in this one, with links to the files.
+    for item in Path(SHIPPED_DIRECTORY).iterdir():
         if not os.path.lexists(item.name):
             os.symlink(item, item.name)
     inbox, events = mailboxes.receive(f"down/{container_id}"), queue.SimpleQueue[ProcessEvent]()
@@ -102,7 +110,7 @@ def run_container(app: Any) -> None:
 
 
 def watch_heartbeat(app: Any, timeout: float) -> None:
-    """Ends the application when the caller has stopped beating, as it does if it is killed."""
+    """Ends the application when the caller's heartbeat has stopped for `timeout` seconds."""
     heartbeat, changed_at = None, time.monotonic()
     while time.monotonic() < changed_at + timeout:
         time.sleep(min(1, timeout / 4))

@@ -1,4 +1,4 @@
-"""The owner's end of a nursery: the process that forks and watches the tasks on one machine."""
+"""Starting a fork server, and talking to it. `fork_server.py` is the other end."""
 
 from __future__ import annotations
 
@@ -17,17 +17,21 @@ from psclient.clusters.process.messages import ProcessEvent
 _CLOSING_SECONDS = 2.0
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",
-    "TF_CPP_MIN_LOG_LEVEL": "3",  # a closure's error reaches the client; once is enough
+    "TF_CPP_MIN_LOG_LEVEL": "3",  # the client shows a closure's error, so the task need not
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # tasks on one machine may share its GPUs
 }
 
 
 class ForkServerClient:
-    """Starts `parent.py`, and passes on what it reports. It ends with this process, if not before.
+    """Starts a fork server, sends it commands, and passes its events to `on_event`.
+
+    The fork server and its tasks end at `close`, or when this process ends.
 
     Args:
         host: The name by which other machines reach this one.
-        path: Where it finds modules, psclient among them.
+        preload: Modules that the fork server imports before it forks a task.
+        env: Environment variables to set, in addition to those of this process.
+        path: The directories in which the tasks find modules, psclient among them.
     """
 
     def __init__(
@@ -63,17 +67,17 @@ class ForkServerClient:
         self._event_thread = _thread(self._forward_events)
 
     def send_command(self, command: str, launch_id: int, *args: Any) -> None:
-        """Calls a method of `Parent`, and does not wait for it."""
-        with self._send_lock, contextlib.suppress(OSError):  # its death is reported
+        """Asks the fork server to call its method named `command`, and does not wait for that."""
+        with self._send_lock, contextlib.suppress(OSError):  # an "exit" event will follow
             self._connection.send((command, launch_id, *args))
 
     def close(self) -> None:
-        """Returns when every process is gone."""
-        # Unlike closing, this reaches the nursery even if a fork of this process shares the line.
+        """Ends the fork server and its tasks, and waits until they are gone."""
+        # The fork server sees a shutdown even if a fork of this process shares the connection.
         with socket.socket(fileno=os.dup(self._connection.fileno())) as duplicate:
             duplicate.shutdown(socket.SHUT_WR)
         self._event_thread.join(_CLOSING_SECONDS)
-        self._process.kill()  # it may still be importing, and deaf to us. Its tasks die with it.
+        self._process.kill()  # it may be stuck in an import. Its tasks die with it.
         self._event_thread.join()
         self._connection.close()
 
@@ -95,6 +99,7 @@ class ForkServerClient:
 
 
 def describe_exit(status: int) -> str:
+    """Turns an exit status into a phrase that can follow a task's name."""
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 

@@ -1,8 +1,9 @@
-"""The parent process of the tasks on one machine.
+"""The fork server: a program that forks the tasks on one machine, and watches them.
 
-It imports TensorFlow once and forks each task, which therefore starts in milliseconds and shares
-most of its memory. It ends them all when its owner goes away, however that happens. It has one
-thread, so that forking is safe, and needs nothing but the standard library.
+It imports TensorFlow once, so each task starts in milliseconds and shares most of its memory. Its
+*owner* is the process that started it through a `ForkServerClient`. When the owner goes away, for
+whatever reason, it ends all its tasks. It has one thread, so that forking is safe, and it needs
+only the standard library.
 """
 
 from __future__ import annotations
@@ -27,7 +28,13 @@ _MAX_LINE_BYTES = 1 << 16
 
 
 class ChildProcess:
-    """One task's process, its line, the pipes of its output, and the end of its leash."""
+    """The fork server's record of one task's process, and of the pipes to it.
+
+    Args:
+        connection: Carries messages to and from the task's `TaskPipe`.
+        output_pipes: Maps the descriptor of each pipe to "stdout" or "stderr".
+        kill_pipe: A descriptor that is never written. When it closes, the kernel kills the task.
+    """
 
     def __init__(
         self, pid: int, connection: Connection, output_pipes: dict[int, str], kill_pipe: int
@@ -40,9 +47,11 @@ class ChildProcess:
 
     @property
     def sources(self) -> list[Any]:
+        """The pipes and the connection that are still open for reading."""
         return [*self._output_pipes, *([] if self.connection.closed else [self.connection])]
 
     def read(self, source: Any) -> list[tuple[str, Any]]:
+        """Reads from one of `sources` that is ready, and returns each event's kind and detail."""
         if source is self.connection:
             try:
                 return [self.connection.recv()]
@@ -68,7 +77,7 @@ class ChildProcess:
         return bool(os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
 
     def kill(self) -> int:
-        """Ends it and whatever it started, and returns its status. It may be frozen."""
+        """Kills the process, even if frozen, and all that it started. Returns its exit status."""
         os.kill(self.pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
@@ -76,7 +85,10 @@ class ChildProcess:
 
 
 class ForkServer:
-    """Obeys the commands that arrive on `line`: a method's name, a ticket, and its arguments."""
+    """Forks, watches and kills tasks as its owner commands, and sends the owner their events.
+
+    A command is the name of a method, a launch id, and the method's other arguments.
+    """
 
     def __init__(self, connection: Connection, owner_pid: int, host: str) -> None:
         self._connection = connection
@@ -85,8 +97,9 @@ class ForkServer:
         self._children: dict[int, ChildProcess] = {}
 
     def serve(self) -> None:
+        """Handles commands and events until the owner has gone, and then kills every task."""
         try:
-            # The line alone would not do: a process forked from the owner keeps it open.
+            # The connection may outlive the owner, because a fork of the owner keeps it open.
             while os.getppid() == self._owner_pid:
                 sources = [s for child in self._children.values() for s in child.sources]
                 dying = any(child.connection.closed for child in self._children.values())
@@ -105,6 +118,7 @@ class ForkServer:
                 child.kill()
 
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
+        """Forks a process that runs `entry_point`."""
         (ours, theirs), stdout, stderr, kill_pipe = Pipe(), os.pipe(), os.pipe(), os.pipe()
         server_pid, pid = os.getpid(), os.fork()
         output_pipes = {stdout[0]: "stdout", stderr[0]: "stderr"}
@@ -130,6 +144,7 @@ class ForkServer:
             self._children[launch_id].connection.send(message)
 
     def release(self, launch_id: int) -> None:
+        """Kills a process if it is still running, and sends its last output and its exit event."""
         if child := self._children.pop(launch_id, None):
             status = child.kill()
             while ready := wait(child.sources, 0):
@@ -146,15 +161,16 @@ class ForkServer:
 
 
 def _run_task(entry_point: EntryPoint, pipe: TaskPipe, server_pid: int, kill_pipe: int) -> NoReturn:
+    """Runs a task in the process that has just been forked, and exits."""
     status = 1
     try:
         os.setsid()
-        # When the parent's end of the leash closes, as it does even if the parent is killed, the
+        # When the fork server's end of this pipe closes, as it does even after SIGKILL, the
         # kernel kills this process and all that it has started.
         fcntl.fcntl(kill_pipe, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(kill_pipe, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(kill_pipe, fcntl.F_SETFL, os.O_ASYNC)
-        if os.getppid() == server_pid:  # else it died before that could take effect
+        if os.getppid() == server_pid:  # else the fork server died before that could take effect
             if numpy := sys.modules.get("numpy"):
                 numpy.random.seed()  # or every task would draw the same numbers
             pkgutil.resolve_name(entry_point.main)(pipe, *entry_point.args)

@@ -1,4 +1,4 @@
-"""What passes between a fork server and its owner."""
+"""The messages that pass between a fork server and the process that owns it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from psclient.clusters.spec import Task
 
 
 class EntryPoint(NamedTuple):
-    """What one process is to do: call `main`, a "module:function", with a `Post` and `args`."""
+    """The function that a task's process runs.
+
+    Attributes:
+        main: The function's name, as "module:function". It is called with a `TaskPipe` and `args`.
+    """
 
     task: Task
     main: str
@@ -16,11 +20,15 @@ class EntryPoint(NamedTuple):
 
 
 class ProcessEvent(NamedTuple):
-    """News of the process with some ticket, or with `None` of all of them.
+    """Something that happened to a task's process.
 
-    The kinds are "stdout" and "stderr" with a line; "boot" with one from before it was forked,
-    which matters only if it fails; "exit" with a phrase that says how, or `None` for success; and
-    whatever the process itself sends.
+    Attributes:
+        launch_id: Which process it is about. `None` means all processes of the cluster.
+        kind: "stdout" or "stderr" for a line that the task printed. "boot" for a line printed
+            before the task was forked, which is shown only if the start fails or is slow. "exit"
+            when it has ended. Any other kind was sent by the task through its `TaskPipe`.
+        detail: The line, or what the task sent. For "exit", a phrase such as "exited with status
+            1", or `None` after success.
     """
 
     launch_id: int | None
