@@ -1,1 +1,1 @@
-"""From the arguments of `schedule` to a closure."""
+"""Turns the function and arguments of `schedule` into a closure for the queue."""

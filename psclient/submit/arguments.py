@@ -1,4 +1,8 @@
-"""Matching the arguments of `schedule` to the flat inputs of a trace."""
+"""Matching the arguments of `schedule` to the flat inputs of a concrete function.
+
+A deferred argument is a `RemoteValue` or a `PerWorkerValues`. Its tensors are known only when a
+worker takes the closure, so until then a `DeferredTensor` stands for each of them.
+"""
 
 from __future__ import annotations
 
@@ -22,46 +26,53 @@ from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue
 
-DEFERRED = (RemoteValue, PerWorkerValues)
-"""Arguments whose tensors are known only at dispatch."""
+_DEFERRED_TYPES = (RemoteValue, PerWorkerValues)
 
-_LITERALS = frozenset({bool, bytes, float, int, str, type(None)})
+_LITERAL_TYPES = frozenset({bool, bytes, float, int, str, type(None)})
 
 
 class DeferredTensor(NamedTuple):
-    """One of the tensors of a deferred argument."""
+    """Stands for one tensor of a deferred argument, until a worker takes the closure.
+
+    Attributes:
+        source: The argument.
+        position: The index of the tensor among the flat tensors of `source`.
+    """
 
     source: RemoteValue | PerWorkerValues
     position: int
 
 
-class NoKey(Exception):
-    """Only TensorFlow can tell which trace this argument needs."""
+class NoTraceKeyError(Exception):
+    """Raised for an argument whose type is so unusual that only TensorFlow can pick its trace."""
 
 
-def key_of(value: Any) -> Hashable:
-    """Arguments with equal keys use the same trace."""
-    kind: Any = type(value)
-    if kind is EagerTensor:
+def trace_key(value: Any) -> Hashable:
+    """Returns a key for an argument. Arguments with equal keys can use the same trace."""
+    value_type: Any = type(value)
+    if value_type is EagerTensor:
         return tensor_type(value)
-    if kind in _LITERALS:
-        return kind, value
-    if kind is tuple or kind is list:
-        return kind, *map(key_of, value)
-    if kind is dict:
-        return kind, *value, *map(key_of, value.values())
+    if value_type in _LITERAL_TYPES:
+        return value_type, value
+    if value_type is tuple or value_type is list:
+        return value_type, *map(trace_key, value)
+    if value_type is dict:
+        return value_type, *value, *map(trace_key, value.values())
     if isinstance(value, RemoteValue):
-        return RemoteValue, remote_value.kind_of(value)
+        return RemoteValue, remote_value.spec_key(value)
     if isinstance(value, PerWorkerValues):
-        return PerWorkerValues, per_worker.kind_of(value)
+        return PerWorkerValues, per_worker.spec_key(value)
     if isinstance(value, np.ndarray | np.number):
         return np.ndarray, value.dtype, value.shape
-    raise NoKey
+    raise NoTraceKeyError
 
 
 def specs_for_deferred(structure: Any) -> Any:
-    """`structure` as it is traced. Containers without deferred arguments keep their identity."""
-    if not any(isinstance(leaf, DEFERRED) for leaf in tf.nest.flatten(structure)):
+    """Returns `structure` with each deferred argument replaced by its spec, ready for tracing.
+
+    A structure with no deferred argument is returned itself, and not a copy of it.
+    """
+    if not any(isinstance(leaf, _DEFERRED_TYPES) for leaf in tf.nest.flatten(structure)):
         return structure
     return tf.nest.map_structure(_spec_if_deferred, structure)
 
@@ -73,19 +84,20 @@ def _spec_if_deferred(leaf: Any) -> Any:
 
 
 class ArgumentBinder:
-    """Flattens arguments in the order of one trace's inputs, checking each against its type."""
+    """Flattens arguments into the inputs of one concrete function, and checks their types."""
 
     def __init__(self, concrete: Any) -> None:
         self._name = concrete.graph.name
         self._signature = concrete.function_type
         self._parameters = [(p.name, p.type_constraint) for p in parameters_of(concrete)]
-        self._repeats = repeated_inputs(concrete)
-        self._widths: dict[Hashable, int] = {}
+        self._repeated_positions = repeated_inputs(concrete)
+        # The pairs of parameter type and argument type that are known to fit.
+        self._tensor_counts: dict[Hashable, int] = {}
 
     def bind(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Returns an eager tensor or a `DeferredTensor` for each input, or raises `TypeError`."""
         if kwargs or len(args) != len(self._parameters):
-            args = self._in_order(fn, args, kwargs)
+            args = self._as_positional(fn, args, kwargs)
         flat: list[Any] = []
         for (name, constraint), value in zip(self._parameters, args, strict=True):
             if value is _NOT_GIVEN:
@@ -97,11 +109,16 @@ class ArgumentBinder:
                     f"The argument {name!r} does not fit {self._name}, which was traced for "
                     f"{constraint}: {error}"
                 ) from None
-        if self._repeats:
-            return [tensor for position, tensor in enumerate(flat) if position not in self._repeats]
+        if self._repeated_positions:
+            return [
+                tensor
+                for position, tensor in enumerate(flat)
+                if position not in self._repeated_positions
+            ]
         return flat
 
-    def _in_order(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def _as_positional(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Returns one value for each parameter, in order, with the defaults filled in."""
         keywords = {keyword_name(name): value for name, value in kwargs.items()}
         try:
             given = self._signature.bind_partial(*args, **keywords).arguments
@@ -115,29 +132,30 @@ class ArgumentBinder:
         return [given.get(name, _NOT_GIVEN) for name, _ in self._parameters]
 
     def _flatten(self, constraint: Any, value: Any, flat: list[Any]) -> None:
-        if isinstance(value, DEFERRED):
+        """Appends the tensors of `value` to `flat`. `constraint` is the type it must have."""
+        if isinstance(value, _DEFERRED_TYPES):
             flat += [
                 DeferredTensor(value, position)
-                for position in range(self._width(constraint, value))
+                for position in range(self._tensor_count(constraint, value))
             ]
         elif type(constraint) is tf.TensorSpec:
             flat.append(self._as_tensor(constraint, value))
-        elif (branches := pair_with_type(constraint, value)) is not None:
-            for branch in branches:
-                self._flatten(*branch, flat)
+        elif (children := pair_with_type(constraint, value)) is not None:
+            for child in children:
+                self._flatten(*child, flat)
         else:
             flat += cast_to_tensors(constraint, value)
 
-    def _width(self, constraint: Any, value: Any) -> int:
-        """How many tensors a deferred argument consists of, once it is known to fit."""
-        key = id(constraint), key_of(value)
-        width = self._widths.get(key)
-        if width is None:
+    def _tensor_count(self, constraint: Any, value: Any) -> int:
+        """Checks that a deferred argument fits, and returns how many tensors it has."""
+        key = id(constraint), trace_key(value)
+        count = self._tensor_counts.get(key)
+        if count is None:
             spec = _spec_if_deferred(value)
             if not spec_fits(spec, constraint):
                 raise TypeError(f"it is {spec}.")
-            width = remember(self._widths, key, len(constraint.flatten()))
-        return width
+            count = add_to_cache(self._tensor_counts, key, len(constraint.flatten()))
+        return count
 
     def _as_tensor(self, spec: tf.TensorSpec, value: Any) -> tf.Tensor:
         if type(value) is not EagerTensor:
@@ -145,18 +163,21 @@ class ArgumentBinder:
             value = value.copy() if isinstance(value, np.ndarray) else value
             value = tf.convert_to_tensor(value, spec.dtype)
         key = id(spec), tensor_type(value)
-        if key not in self._widths:
+        if key not in self._tensor_counts:
             if not spec.is_compatible_with(value):
                 raise TypeError(f"it has shape {value.shape} and type {value.dtype.name}.")
-            remember(self._widths, key, 1)
+            add_to_cache(self._tensor_counts, key, 1)
         return value
 
 
 _NOT_GIVEN = object()
 
 
-def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    """Stores and returns `value`. Keys can be endless, as shapes are, so the cache is bounded."""
+def add_to_cache(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    """Stores `value` in `cache`, and returns it.
+
+    A full cache is emptied first, because keys have shapes in them and so can be endless.
+    """
     if len(cache) >= 4096:
         cache.clear()
     cache[key] = value

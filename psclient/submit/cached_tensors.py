@@ -1,24 +1,25 @@
-"""Large values: `Client.put`, and the copies of them that workers hold."""
+"""The tensors that are sent to a worker once, and that the worker keeps for later closures.
+
+They are the tensors from `Client.put`, and large outputs of closures that become arguments. The
+client has the original of each, so the loss of a worker loses none.
+"""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.core.cached_values import CachedValue
 from psclient.core.closure import Closure, Phase
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.rpc import tensors
-from psclient.rpc.channel import EagerChannel
 from psclient.submit.arguments import DeferredTensor
 from psclient.values import per_worker, remote_value
-from psclient.values.outputs import GivenOutputs
+from psclient.values.outputs import PutOutputDecoder
 from psclient.values.remote_value import RemoteValue
 
 # A smaller result travels with each call that needs it, which costs less than a round trip.
@@ -27,93 +28,79 @@ _COMPOSITES = tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices
 
 
 class CachedTensor(CachedValue):
-    """One tensor of a `RemoteValue`. It does not keep that value alive."""
+    """One tensor of a `RemoteValue` that workers keep. It does not keep that value alive."""
 
-    def __init__(self, part: DeferredTensor, size: int) -> None:
+    def __init__(self, deferred: DeferredTensor, size: int) -> None:
         super().__init__(size)
-        self._value = remote_value.weakly(part.source)
-        self._position = part.position
+        self._weak_value = remote_value.weak_reference(deferred.source)
+        self._position = deferred.position
 
     def tensor(self) -> tf.Tensor | None:
-        value = self._value()
+        """Returns the client's original, or `None` if the value has been dropped."""
+        value = self._weak_value()
         return None if value is None else _tensor_of(DeferredTensor(value, self._position))
 
 
 class CachedTensors:
-    """The blob of each tensor that is worth keeping on workers, for as long as its value lives."""
+    """Decides which tensors the workers keep, and has one `CachedTensor` for each of them."""
 
     def __init__(self, queue: CoordinatedClosureQueue) -> None:
         self._queue = queue
         self._lock = threading.Lock()
-        self._known: weakref.WeakKeyDictionary[Closure, dict[int, CachedTensor]]
-        self._known = weakref.WeakKeyDictionary()
+        # By closure, and then by the tensor's index among all that the closure returns.
+        self._by_closure: weakref.WeakKeyDictionary[Closure, dict[int, CachedTensor]]
+        self._by_closure = weakref.WeakKeyDictionary()
 
     def put(self, structure: Any, worker: int | None) -> RemoteValue:
+        """Does the work of `Client.put`: copies `structure` into a value that has settled."""
         structure = tf.nest.map_structure(_snapshot, remote_value.resolve(structure))
-        closure = Closure()
+        closure = Closure()  # it never runs, and only carries the value
         closure.phase, closure.worker = Phase.SETTLED, worker
         closure.settle(structure)
-        value = RemoteValue(closure, GivenOutputs(structure))
+        value = RemoteValue(closure, PutOutputDecoder(structure))
         if worker is not None:
             specs = map(tf.TensorSpec.from_tensor, per_worker.flat_tensors(structure))
-            cached_values = [
-                self.of(DeferredTensor(value, n), spec) for n, spec in enumerate(specs)
+            cached_tensors = [
+                self.find_or_add(DeferredTensor(value, n), spec) for n, spec in enumerate(specs)
             ]
-            self._queue.store([*filter(None, cached_values)], worker)
+            self._queue.store([*filter(None, cached_tensors)], worker)
         return value
 
-    def of(self, part: DeferredTensor, spec: tf.TensorSpec) -> CachedTensor | None:
-        """`None` unless the tensor was put, or is known to be large."""
-        source, size = remote_value.closure_of(part.source), tensors.size_by(spec)
-        was_put = source.number < 0
+    def find_or_add(self, deferred: DeferredTensor, spec: tf.TensorSpec) -> CachedTensor | None:
+        """Returns a `CachedTensor` if the tensor was put or is known to be large, else `None`."""
+        source, size = remote_value.closure_of(deferred.source), tensors.size_by(spec)
+        was_put = source.number < 0  # only the queue gives a closure a number
         if size is None and source.settled and not source.failure:
-            size = tensors.size_of(_tensor_of(part)) if was_put else size_of_result(part)
+            size = tensors.size_of(_tensor_of(deferred)) if was_put else size_of_result(deferred)
         if size is None or (size < _LARGE_BYTES and not was_put):
             return None
         with self._lock:
-            known = self._known.setdefault(source, {})
-            if (key := remote_value.offset_of(part.source) + part.position) not in known:
-                known[key] = CachedTensor(part, size)
-                # A finalizer can run under any lock, so it only leaves a note.
-                weakref.finalize(source, self._queue.dropped.append, known[key]).atexit = False
-            return known[key]
+            by_index = self._by_closure.setdefault(source, {})
+            if (
+                index := remote_value.offset_of(deferred.source) + deferred.position
+            ) not in by_index:
+                by_index[index] = CachedTensor(deferred, size)
+                # A finalizer can run under any lock, so it only lists the tensor for the queue,
+                # which frees the workers' copies later.
+                weakref.finalize(source, self._queue.dropped.append, by_index[index]).atexit = False
+            return by_index[index]
 
 
-def size_of_result(part: DeferredTensor) -> int:
-    """Its closure must have finished."""
+def size_of_result(deferred: DeferredTensor) -> int:
+    """Returns the bytes of one serialized output. Its closure must have finished."""
     return len(
-        remote_value.closure_of(part.source).result[
-            remote_value.offset_of(part.source) + part.position
+        remote_value.closure_of(deferred.source).result[
+            remote_value.offset_of(deferred.source) + deferred.position
         ]
     )
 
 
-def _tensor_of(part: DeferredTensor) -> tf.Tensor:
-    return per_worker.flat_tensors(remote_value.tensors_of(part.source))[part.position]
-
-
-class WorkerCache:
-    """The copies on one worker. Only that worker's thread uses it."""
-
-    def __init__(self, channel: EagerChannel) -> None:
-        self._channel = channel
-        self.handles: dict[CachedValue, RemoteTensorHandle] = {}
-
-    def keep_only(self, wanted: Collection[CachedValue]) -> None:
-        for cached in self.handles.keys() - wanted:
-            self._channel.release(self.handles.pop(cached))
-
-    def stock(self, cached_values: Collection[Any]) -> None:
-        for cached in cached_values:
-            if cached not in self.handles and (tensor := cached.tensor()) is not None:
-                operands, dtype = [tensors.encode(tensor)], tensor.dtype
-                self.handles[cached] = self._channel.run_and_keep(
-                    "Identity", operands, dtype, T=dtype
-                )
+def _tensor_of(deferred: DeferredTensor) -> tf.Tensor:
+    return per_worker.flat_tensors(remote_value.tensors_of(deferred.source))[deferred.position]
 
 
 def _snapshot(leaf: Any) -> Any:
-    """A tensor in the client, which later changes to `leaf` do not reach."""
+    """Returns `leaf` as a tensor in the client. Later changes to `leaf` do not affect it."""
     if leaf is None or isinstance(leaf, _COMPOSITES):
         return tensors.to_client(leaf)
     try:

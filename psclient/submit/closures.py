@@ -19,21 +19,23 @@ from psclient.submit.cached_tensors import CachedTensors, size_of_result
 from psclient.submit.tracing import TracedFunction, Tracer
 from psclient.tfcompat.eager import tensor_type
 from psclient.tfcompat.functions import ConcreteFunction, Function
-from psclient.values.outputs import Outputs
+from psclient.values.outputs import OutputDecoder
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue, check_priority, closure_of
 
 _TRACEABLE = (Function, ConcreteFunction)
-_OPAQUE = {dtype.as_datatype_enum for dtype in tensors.OPAQUE}
-_PLAIN_OUTPUTS = Outputs()
+_OPAQUE_ENUMS = {dtype.as_datatype_enum for dtype in tensors.OPAQUE}
+_PLAIN_DECODER = OutputDecoder()
 
 
 class TracedWork(NamedTuple):
-    """A call of a concrete function.
+    """What a closure runs, when that is a concrete function.
 
     Attributes:
+        concrete: The function.
+        trace: What psclient knows about that function.
         inputs: An eager tensor or a `DeferredTensor` for each input that it has not captured.
-        own: The positions in `inputs` that may differ among the members of a fused call.
+        own: The positions in `inputs` that may differ among the closures of a fused call.
         held: The inputs that a worker keeps a copy of, by position.
     """
 
@@ -45,7 +47,7 @@ class TracedWork(NamedTuple):
 
 
 class PlainWork(NamedTuple):
-    """A call of a Python function, whose ops run on the worker one by one."""
+    """What a closure runs, when that is a Python function. Each op is a call to the worker."""
 
     fn: Callable[..., Any]
     args: Sequence[Any]
@@ -53,7 +55,7 @@ class PlainWork(NamedTuple):
 
 
 def check_call(fn: Any, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """Returns `args` and `kwargs`, with `None` made empty."""
+    """Checks the types of all three. Returns `args` and `kwargs`, with `None` made empty."""
     if not callable(fn):
         raise ValueError(f"Expected a tf.function or another callable, not {fn!r}.")
     if args is None:
@@ -71,58 +73,71 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[
 
 
 class ClosureMaker:
-    """Traces, checks and flattens at the call of `schedule`, so that mistakes raise there."""
+    """Makes a closure from a function and its arguments.
 
-    def __init__(self, tracer: Tracer, cached_values: CachedTensors, *, fuse: bool) -> None:
-        self._cached_tensors = cached_values
+    It traces the function and checks the arguments at once, so that a mistake raises in `schedule`.
+
+    Args:
+        tracer: Finds the concrete function.
+        cached_tensors: Says which arguments the workers keep.
+        fuse: Whether several closures may share one remote call.
+    """
+
+    def __init__(self, tracer: Tracer, cached_tensors: CachedTensors, *, fuse: bool) -> None:
+        self._cached_tensors = cached_tensors
         self._tracer = tracer
         self._fuse = fuse
         self._warned = False
 
-    def make(self, fn: Any, args: Any, kwargs: Any) -> tuple[Closure, Outputs]:
+    def make(self, fn: Any, args: Any, kwargs: Any) -> tuple[Closure, OutputDecoder]:
+        """Returns the closure for `fn(*args, **kwargs)`, and the decoder of its result."""
         args, kwargs = check_call(fn, args, kwargs)
         if not tf.executing_eagerly():
             raise RuntimeError("schedule cannot be called inside a tf.function.")
         if not isinstance(fn, _TRACEABLE):
-            return self._plain(fn, args, kwargs), _PLAIN_OUTPUTS
+            return self._make_plain(fn, args, kwargs), _PLAIN_DECODER
 
-        concrete, trace = self._tracer.find(fn, args, kwargs)
-        inputs = trace.binder.bind(fn, args, kwargs)
-        shared: list[tuple[int, object]] = []
-        own, held, sources, unsized, size = [], {}, [], [], 0
+        concrete, traced = self._tracer.find(fn, args, kwargs)
+        inputs = traced.binder.bind(fn, args, kwargs)
+        # Closures can be fused only if they agree on these inputs, which a call passes once.
+        shared_inputs: list[tuple[int, object]] = []
+        varying, cached_inputs, input_closures, unknown_sizes, size = [], {}, [], [], 0
         for position, tensor in enumerate(inputs):
             if type(tensor) is not DeferredTensor:
-                if tensor_type(tensor)[0] in _OPAQUE:
-                    shared.append((position, id(tensor)))
+                if tensor_type(tensor)[0] in _OPAQUE_ENUMS:
+                    shared_inputs.append((position, id(tensor)))
                     continue
                 size += tensors.size_of(tensor)
             elif isinstance(tensor.source, PerWorkerValues):
-                shared.append((position, tensor))
+                shared_inputs.append((position, tensor))
                 continue
             else:
                 spec = concrete.inputs[position]
-                sources.append(closure_of(tensor.source))
+                input_closures.append(closure_of(tensor.source))
                 if spec.dtype in tensors.OPAQUE:
-                    shared.append((position, tensor))
+                    shared_inputs.append((position, tensor))
                     continue
-                if cached := self._cached_tensors.of(tensor, spec):
-                    held[position] = cached
-                    shared.append((position, cached))
+                if cached_tensor := self._cached_tensors.find_or_add(tensor, spec):
+                    cached_inputs[position] = cached_tensor
+                    shared_inputs.append((position, cached_tensor))
                     continue
-                if (known := tensors.size_by(spec)) is None:
-                    unsized.append(tensor)
-                size += known or 0
-            own.append(position)
-        fusion_key = (trace, *shared) if self._fuse and trace.fusible else None
-        work = TracedWork(concrete, trace, inputs, tuple(own), held)
-        closure = Closure(work, (), trace.stats, fusion_key, size)
-        if sources:
-            closure.inputs, closure.cached_values = _distinct(sources), _distinct(held.values())
-        if unsized:
-            closure.late_size = lambda: sum(map(size_of_result, unsized))
-        return closure, trace.outputs
+                if (known_size := tensors.size_by(spec)) is None:
+                    unknown_sizes.append(tensor)
+                size += known_size or 0
+            varying.append(position)
+        fusion_key = (traced, *shared_inputs) if self._fuse and traced.fusible else None
+        work = TracedWork(concrete, traced, inputs, tuple(varying), cached_inputs)
+        closure = Closure(work, (), traced.stats, fusion_key, size)
+        if input_closures:
+            closure.inputs, closure.cached_values = (
+                _distinct(input_closures),
+                _distinct(cached_inputs.values()),
+            )
+        if unknown_sizes:
+            closure.late_size = lambda: sum(map(size_of_result, unknown_sizes))
+        return closure, traced.outputs
 
-    def _plain(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Closure:
+    def _make_plain(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Closure:
         if not self._warned:
             self._warned = True
             warnings.warn(
@@ -132,10 +147,10 @@ class ClosureMaker:
                 stacklevel=4,
             )
         leaves = tf.nest.flatten((args, kwargs))
-        sources = [closure_of(leaf) for leaf in leaves if isinstance(leaf, RemoteValue)]
+        input_closures = [closure_of(leaf) for leaf in leaves if isinstance(leaf, RemoteValue)]
         return Closure(
             PlainWork(fn, tuple(args), dict(kwargs)),
-            _distinct(sources),
+            _distinct(input_closures),
             FunctionStats(name=str(getattr(fn, "__name__", type(fn).__name__))),
         )
 
@@ -147,7 +162,7 @@ def _distinct(things: Collection[Any]) -> tuple[Any, ...]:
 def direct(
     closure: Closure, priority: Any, worker: Any, prefer: Any, resources: Any, timeout: Any
 ) -> None:
-    """Checks the options of `schedule`, and gives them to the closure."""
+    """Checks the options of `schedule`, and sets the closure's priority, placement and timeout."""
     closure.priority = check_priority(priority)
     if timeout is not None and units.check_seconds("timeout", timeout) < math.inf:
         closure.timeout = timeout

@@ -1,4 +1,4 @@
-"""What psclient keeps about each concrete function, and finding it quickly."""
+"""Tracing the scheduled functions, and what psclient keeps about each concrete function."""
 
 from __future__ import annotations
 
@@ -26,10 +26,14 @@ from psclient.values.outputs import TracedOutputs
 
 
 class TracedFunction:
-    """The facts about one concrete function. It does not keep that function alive.
+    """What psclient knows about one concrete function. It does not keep that function alive.
 
     Attributes:
-        fusible: Whether its outputs can go through the log of a fused call.
+        name: The name of its graph, for messages.
+        binder: Flattens arguments into its inputs.
+        outputs: Decodes its results.
+        stats: How long it takes and how much it returns. All its closures share this.
+        fusible: Whether its outputs can be serialized, as they must be in a fused call.
         seeded: Whether it has random ops with a fixed seed. Their state is in their kernels, so
             all its calls must use one graph, or each graph would repeat the other's numbers.
         tasks: The ps and client tasks that it places ops on by name, as `py_function` does.
@@ -48,18 +52,19 @@ class TracedFunction:
             name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
         )
         self.tasks = {task for node in nodes if (task := location_of_device(node.device))}
-        self._flow: Dataflow | None = None
+        self._flow: Dataflow | None = None  # set by the first call of `wrapper`
         self._wrappers: dict[WrapperLayout, Wrapper] = {}
         self._lock = threading.Lock()
 
     def wrapper(self, concrete: Any, layout: WrapperLayout) -> Wrapper:
+        """Returns the graph in which a worker runs `concrete`. It is built once for each layout."""
         with self._lock:
             if layout not in self._wrappers:
-                self._flow = self._flow or self._dataflow(concrete)
-                self._wrappers[layout] = Wrapper(self._flow, layout, self.outputs.portable)
+                self._flow = self._flow or self._make_dataflow(concrete)
+                self._wrappers[layout] = Wrapper(self._flow, layout, self.outputs.make_sendable)
             return self._wrappers[layout]
 
-    def _dataflow(self, concrete: Any) -> Dataflow:
+    def _make_dataflow(self, concrete: Any) -> Dataflow:
         flow = Dataflow.of(concrete)
         if self._rewrite:
             rewrite(flow)
@@ -68,10 +73,15 @@ class TracedFunction:
 
 
 class Tracer:
-    """Finds the trace for a call. Asking TensorFlow each time would cost more than a fused run.
+    """Finds the concrete function for a call, and traces the function if there is none yet.
+
+    It remembers the answers, because asking TensorFlow takes longer than a fused closure runs.
 
     Args:
+        strategy: Functions are traced in its scope.
+        journal: Records each trace, and the time that it took.
         on_trace: Called before a new trace is used, since tracing may have made variables.
+        rewrite: The option of `Client` with this name.
     """
 
     def __init__(
@@ -87,23 +97,26 @@ class Tracer:
         self._on_trace = on_trace
         self._strategy = strategy
         self._lock = threading.RLock()
-        self._traces: weakref.WeakKeyDictionary[Any, TracedFunction] = weakref.WeakKeyDictionary()
-        self._shortcuts: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]
-        self._shortcuts = weakref.WeakKeyDictionary()
+        self._by_concrete: weakref.WeakKeyDictionary[Any, TracedFunction] = (
+            weakref.WeakKeyDictionary()
+        )
+        # What `find` has returned, by `tf.function` and then by the trace key of the arguments.
+        self._by_arguments: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]
+        self._by_arguments = weakref.WeakKeyDictionary()
 
     def find(
         self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, TracedFunction]:
-        """Returns the concrete function that `fn` runs for these arguments, and its trace."""
+        """Returns the concrete function for these arguments, and what is known about it."""
         if isinstance(fn, ConcreteFunction):
-            return fn, self._traces.get(fn) or self._trace(fn, time.perf_counter())
+            return fn, self._by_concrete.get(fn) or self._find_or_add(fn, time.perf_counter())
         try:
-            key = None if has_one_trace(fn) else arguments.key_of((args, kwargs))
-        except arguments.NoKey:
+            key = None if has_one_trace(fn) else arguments.trace_key((args, kwargs))
+        except arguments.NoTraceKeyError:
             return self._ask_tensorflow(fn, args, kwargs)
-        shortcuts = self._shortcuts.get(fn) or self._shortcuts.setdefault(fn, {})
-        return shortcuts.get(key) or arguments.remember(
-            shortcuts, key, self._ask_tensorflow(fn, args, kwargs)
+        by_key = self._by_arguments.get(fn) or self._by_arguments.setdefault(fn, {})
+        return by_key.get(key) or arguments.add_to_cache(
+            by_key, key, self._ask_tensorflow(fn, args, kwargs)
         )
 
     def _ask_tensorflow(
@@ -116,12 +129,13 @@ class Tracer:
         with self._lock, tracing_scope(self._strategy):
             began = time.perf_counter()
             concrete = fn.get_concrete_function(*args, **kwargs)
-        return concrete, self._trace(concrete, began)
+        return concrete, self._find_or_add(concrete, began)
 
-    def _trace(self, concrete: Any, began: float) -> TracedFunction:
+    def _find_or_add(self, concrete: Any, began: float) -> TracedFunction:
+        """Returns what is known about `concrete`. `began` is when its tracing started."""
         with self._lock:
-            if concrete not in self._traces:
+            if concrete not in self._by_concrete:
                 self._on_trace()
-                self._traces[concrete] = TracedFunction(concrete, self.rewrite)
+                self._by_concrete[concrete] = TracedFunction(concrete, self.rewrite)
                 self._journal.note_trace(concrete.graph.name, began)
-            return self._traces[concrete]
+            return self._by_concrete[concrete]

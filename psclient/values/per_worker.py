@@ -1,4 +1,9 @@
-"""Things that exist once on every worker, such as iterators and lookup tables."""
+"""Per-worker values: things that exist once on every worker, such as iterators and lookup tables.
+
+A `PerWorkerValues` is what the user holds. It knows how to build the value. One worker's copy of
+the value is a `Replica`, and a `ReplicaStore` has all the replicas of one worker. The
+`PerWorkerRegistry` lists every per-worker value, so that a new or restarted worker can build them.
+"""
 
 from __future__ import annotations
 
@@ -42,9 +47,10 @@ class PerWorkerValues(PerWorkerHooks):
     ) -> None:
         self._registry = registry
         self._build = build
-        self._spec = spec
+        self._spec = spec  # if it is `None`, `spec_of` sets it from the first replica
         self._serial = next(_serials)
-        self._losses: Counter[int] = Counter()  # how often each worker was lost in building it
+        # By worker index: how many times in a row that worker was lost while it built its replica.
+        self._worker_losses: Counter[int] = Counter()
         registry.add(self)
 
     @property
@@ -60,15 +66,18 @@ class PerWorkerValues(PerWorkerHooks):
         return Replicas(self, self._registry)
 
 
-def kind_of(resource: PerWorkerValues) -> int:
-    return resource._serial
+def spec_key(per_worker: PerWorkerValues) -> int:
+    """Returns a key that is cheap to compare. Values with equal keys have the same spec."""
+    return per_worker._serial
 
 
-def spec_of(resource: PerWorkerValues) -> Any:
-    """The structure of `TypeSpec`s of one worker's value. It may have to wait for the first."""
-    if resource._spec is None:
-        resource._spec = tf.nest.map_structure(_leaf_spec, resource.replicas.first().value())
-    return resource._spec
+def spec_of(per_worker: PerWorkerValues) -> Any:
+    """Returns the `TypeSpec`s of one replica. It may have to wait until one has been built."""
+    if per_worker._spec is None:
+        per_worker._spec = tf.nest.map_structure(
+            _leaf_spec, per_worker.replicas.first_built().value()
+        )
+    return per_worker._spec
 
 
 def _leaf_spec(leaf: Any) -> tf.TypeSpec | None:
@@ -83,66 +92,81 @@ def _leaf_spec(leaf: Any) -> tf.TypeSpec | None:
 
 
 class Replica(ReplicaHooks):
-    """One worker's copy of a resource."""
+    """One worker's copy of a per-worker value.
 
-    def __init__(self, store: ReplicaStore, resource: PerWorkerValues) -> None:
+    Attributes:
+        outcome: Settles when the build ends, with the value or with the error.
+    """
+
+    def __init__(self, replica_store: ReplicaStore, per_worker: PerWorkerValues) -> None:
         self.outcome = Outcome()
-        self._store = store
-        self._resource: Callable[[], PerWorkerValues | None] = weakref.ref(resource)
-        self._components: list[tf.Tensor] | None = None
+        self._replica_store = replica_store
+        self._per_worker: Callable[[], PerWorkerValues | None] = weakref.ref(per_worker)
+        self._tensors: list[tf.Tensor] | None = None
 
     def value(self) -> Any:
-        """The value itself, which lives on the worker. Raises `InputError` if its build failed."""
-        if dispatch_target() is self._store:
-            self.build()  # one resource may need another while it is being built itself
+        """Waits for the build, and returns the value, whose tensors stay on the worker.
+
+        Raises `InputError` if the build failed.
+        """
+        if dispatch_target() is self._replica_store:
+            self.build()  # the build of one per-worker value may need another one
         self.outcome.wait()
         if self.outcome.failure:
-            self._store.discard(self._resource())  # the next use tries again
+            self._replica_store.discard(self._per_worker())  # the next use tries again
             raise input_error(self.outcome.failure.error)
         return self.outcome.result
 
     def components(self) -> list[tf.Tensor]:
-        if self._components is None:
-            self._components = flat_tensors(self.value())
-        return self._components
+        """Returns the flat tensors by which a function takes the value."""
+        if self._tensors is None:
+            self._tensors = flat_tensors(self.value())
+        return self._tensors
 
     def get(self) -> Any:
+        """Waits for the build, and returns the value as tensors in the client."""
         return tensors.to_client(self.value())
 
     def fetch(self) -> Any:
+        """Waits for the build, and returns the value as NumPy values."""
         return tensors.to_numpy(self.get())
 
     def build(self) -> None:
-        resource = self._resource()
-        if resource is None or self.outcome.settled:
+        """Builds the value on the worker, unless that is done. Call it on that worker's thread."""
+        per_worker = self._per_worker()
+        if per_worker is None or self.outcome.settled:
             return
-        store, losses = self._store, resource._losses
+        replica_store, losses = self._replica_store, per_worker._worker_losses
         try:
-            if losses[store.worker_index] >= resource._registry.max_attempts:
+            if losses[replica_store.worker_index] >= per_worker._registry.max_attempts:
                 raise WorkerLostError(
-                    f"{store.device} was lost {losses[store.worker_index]} times while it built "
-                    "this dataset or resource. Does that run it out of memory?"
+                    f"{replica_store.device} was lost {losses[replica_store.worker_index]} times "
+                    "while it built this dataset or resource. Does that run it out of memory?"
                 )
-            with tf.device(store.device):
-                self.outcome.settle(resource._build())
-            del losses[store.worker_index]
+            with tf.device(replica_store.device):
+                self.outcome.settle(per_worker._build())
+            del losses[replica_store.worker_index]
         except Exception as error:
-            store.suspect(error)
-            losses[store.worker_index] += bool(store.closed)
+            replica_store.on_build_error(error)
+            losses[replica_store.worker_index] += bool(replica_store.closed)
             self.outcome.settle(failure=Failure.of(error))
 
-    def keeping(self, resource: PerWorkerValues) -> Replica:
-        """A twin for users, who may drop `resource` and still expect this to be built."""
-        twin = copy.copy(self)
-        twin._resource = lambda: resource
-        return twin
+    def with_strong_reference(self, per_worker: PerWorkerValues) -> Replica:
+        """Returns a copy of this replica that keeps `per_worker` alive, and shares its outcome.
+
+        A user may keep only the replica, and still expects it to be built.
+        """
+        duplicate = copy.copy(self)
+        duplicate._per_worker = lambda: per_worker
+        return duplicate
 
     def holds_iterator(self) -> bool:
+        """Returns whether the value that was built has an iterator in it."""
         return any(isinstance(leaf, Iterator) for leaf in tf.nest.flatten(self.outcome.result))
 
 
 def flat_tensors(structure: Any) -> list[tf.Tensor]:
-    """The tensors by which a function takes `structure`."""
+    """Returns the flat tensors by which a function takes `structure`."""
     return [
         tensor
         for leaf in tf.nest.flatten(structure)
@@ -155,8 +179,14 @@ class ReplicaStore:
     """The replicas on one worker. That worker's thread builds them, between calls.
 
     Args:
-        wake: Tells that thread that there is something to build.
-        suspect: Is shown the error of a build, and closes the store if the worker is to blame.
+        registry: Says which per-worker values there are.
+        task: The worker.
+        wake: Tells the worker's thread that there is something to build.
+        on_build_error: Is called with the error of a build. It closes this store if the cause is
+            that the worker was lost.
+
+    Attributes:
+        closed: Why the worker left. It is `None` until `close`.
     """
 
     def __init__(
@@ -164,91 +194,105 @@ class ReplicaStore:
         registry: PerWorkerRegistry,
         task: Task,
         wake: Callable[[], object],
-        suspect: Callable[[BaseException], object],
+        on_build_error: Callable[[BaseException], object],
     ) -> None:
-        self.suspect = suspect
+        self.on_build_error = on_build_error
         self.worker_index = task.index
         self.device = f"/job:{task.job}/replica:0/task:{task.index}"
         self._registry = registry
         self._wake = wake
         self._replicas: weakref.WeakKeyDictionary[PerWorkerValues, Replica]
         self._replicas = weakref.WeakKeyDictionary()
-        self._complete = False
+        self._all_built = False
         self.closed: Failure | None = None
 
-    def replica(self, resource: PerWorkerValues) -> Replica:
-        replica = self._replicas.get(resource)
+    def replica(self, per_worker: PerWorkerValues) -> Replica:
+        """Returns this worker's replica of `per_worker`, which may not be built yet."""
+        replica = self._replicas.get(per_worker)
         if replica is None:
-            replica = self._replicas.setdefault(resource, Replica(self, resource))
+            replica = self._replicas.setdefault(per_worker, Replica(self, per_worker))
         if self.closed:
             replica.outcome.settle(failure=self.closed)
         return replica
 
-    def discard(self, resource: PerWorkerValues | None) -> None:
-        """Has `resource` built afresh."""
-        if resource is not None:
-            self._replicas.pop(resource, None)
-            self.refresh()
+    def discard(self, per_worker: PerWorkerValues | None) -> None:
+        """Forgets this worker's replica of `per_worker`, so that it is built again."""
+        if per_worker is not None:
+            self._replicas.pop(per_worker, None)
+            self.request_build()
 
-    def refresh(self) -> None:
-        self._complete = False
+    def request_build(self) -> None:
+        """Asks the worker's thread to build the replicas that are missing."""
+        self._all_built = False
         self._wake()
 
     def build_missing(self) -> None:
-        while not self._complete and not self.closed:
-            self._complete = True
-            for resource in self._registry.all():
-                self.replica(resource).build()
+        """Builds each replica that is not built yet. Call it on the worker's thread."""
+        while not self._all_built and not self.closed:
+            self._all_built = True
+            for per_worker in self._registry.all():
+                self.replica(per_worker).build()
 
     def close(self, reason: BaseException) -> None:
-        """Builds nothing more. Whoever waits for a replica gets `reason`."""
+        """Stops all building. Whoever waits for a replica gets the error `reason`."""
         self.closed = Failure.of(reason)
-        for resource in self._registry.all():
-            self.replica(resource)
+        for per_worker in self._registry.all():
+            self.replica(per_worker)
 
     def clear(self) -> None:
-        """Frees the replicas, at a round trip each if TensorFlow is connected to the worker."""
+        """Frees the replicas. Each costs a round trip, if TensorFlow is connected to the worker."""
         self._replicas.clear()
 
 
 class PerWorkerRegistry:
-    """The recipes of all live resources, and the store of each live worker.
+    """Lists all the per-worker values that are in use, and the replica store of each live worker.
+
+    It does not keep a per-worker value alive.
 
     Args:
         check: Raises if there is no point in waiting for a worker.
-        max_attempts: How often one worker may be lost in building one resource.
+        max_attempts: How many times one worker may be lost while it builds one replica.
+
+    Attributes:
+        stores: The replica store of each live worker, by index. Membership adds and removes them.
     """
 
     def __init__(self, check: Callable[[], object], max_attempts: int) -> None:
         self.max_attempts = max_attempts
         self.check = check
         self._lock = threading.Lock()
-        self._recipes: list[weakref.ref[PerWorkerValues]] = []  # in order: one may use an earlier
+        # In the order of creation, because the build of one may use an earlier one.
+        self._references: list[weakref.ref[PerWorkerValues]] = []
         self.stores: dict[int, ReplicaStore] = {}
 
-    def add(self, resource: PerWorkerValues) -> None:
+    def add(self, per_worker: PerWorkerValues) -> None:
+        """Lists a new per-worker value, and asks each live worker to build it."""
         with self._lock:
-            self._recipes = [*(ref for ref in self._recipes if ref()), weakref.ref(resource)]
-        for store in self.stores.copy().values():
-            store.refresh()
+            self._references = [
+                *(ref for ref in self._references if ref()),
+                weakref.ref(per_worker),
+            ]
+        for replica_store in self.stores.copy().values():
+            replica_store.request_build()
 
     def all(self) -> list[PerWorkerValues]:
-        return [resource for ref in self._recipes if (resource := ref()) is not None]
+        """Returns the per-worker values that are still in use, the oldest first."""
+        return [per_worker for ref in self._references if (per_worker := ref()) is not None]
 
 
 class Replicas:
-    """A resource's replicas on the workers that are live now."""
+    """The replicas of one per-worker value on the workers that are live now, by worker index."""
 
-    def __init__(self, resource: PerWorkerValues, registry: PerWorkerRegistry) -> None:
-        self._resource = resource
+    def __init__(self, per_worker: PerWorkerValues, registry: PerWorkerRegistry) -> None:
+        self._per_worker = per_worker
         self._stores = registry.stores
         self._check = registry.check
 
     def __getitem__(self, worker: int) -> Replica:
-        store = dispatch_target()
-        if store is None or store.worker_index != worker:
-            store = self._stores[worker]
-        return store.replica(self._resource).keeping(self._resource)
+        replica_store = dispatch_target()
+        if replica_store is None or replica_store.worker_index != worker:
+            replica_store = self._stores[worker]
+        return replica_store.replica(self._per_worker).with_strong_reference(self._per_worker)
 
     def __iter__(self) -> Iterator[Replica]:
         return iter([self[worker] for worker in sorted(self._stores.copy())])
@@ -256,21 +300,23 @@ class Replicas:
     def __len__(self) -> int:
         return len(self._stores)
 
-    def first(self) -> Replica:
-        """Waits for whichever worker builds its copy first, since others may be busy."""
+    def first_built(self) -> Replica:
+        """Waits for the first replica whose build ends, since other workers may be busy."""
         while True:
             self._check()
-            for store in self._stores.copy().values():
-                replica = store.replica(self._resource)
-                if replica.outcome.settled and not store.closed:
+            for replica_store in self._stores.copy().values():
+                replica = replica_store.replica(self._per_worker)
+                if replica.outcome.settled and not replica_store.closed:
                     return replica
             time.sleep(0.005)
 
 
 def localize(structure: Any) -> Any:
-    """On a worker's thread: replaces each `PerWorkerValues` by that worker's value."""
-    store = dispatch_target()
+    """Replaces each `PerWorkerValues` by one worker's value. Call it on that worker's thread."""
+    replica_store = dispatch_target()
     return tf.nest.map_structure(
-        lambda leaf: store.replica(leaf).value() if isinstance(leaf, PerWorkerValues) else leaf,
+        lambda leaf: (
+            replica_store.replica(leaf).value() if isinstance(leaf, PerWorkerValues) else leaf
+        ),
         structure,
     )

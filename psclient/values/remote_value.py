@@ -18,7 +18,7 @@ from psclient.core.callbacks import CallbackRunner, run_isolated
 from psclient.core.closure import Closure
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import InputError
-from psclient.values.outputs import Outputs
+from psclient.values.outputs import OutputDecoder
 
 CALLBACK_RUNNER = CallbackRunner()
 
@@ -38,19 +38,19 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         ```
     """
 
-    __slots__ = ("_closure", "_outputs", "_path", "_queue")
+    __slots__ = ("_closure", "_decoder", "_path", "_queue")
 
     def __init__(
         self,
         closure: Closure,
-        outputs: Outputs,
+        decoder: OutputDecoder,
         queue: CoordinatedClosureQueue | None = None,
         path: tuple[Any, ...] = (),
     ) -> None:
-        self._queue = queue  # which one that has settled can do without
+        self._queue = queue  # `None` is for a value that has settled already
         self._closure = closure
-        self._outputs = outputs
-        self._path = path
+        self._decoder = decoder
+        self._path = path  # the keys that lead from the closure's whole outputs to this value
 
     def fetch(self, timeout: float | None = None) -> Any:
         """Waits, and returns the outputs as NumPy values, or raises the closure's error.
@@ -68,7 +68,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
             assert value.fetch(timeout=60).tolist() == [0, 1, 2]
             ```
         """
-        return self._read(self._outputs.as_arrays, timeout)
+        return self._read(self._decoder.as_arrays, timeout)
 
     def get(self) -> Any:
         """Waits, and returns the outputs as tensors in the client, or raises as `fetch` does.
@@ -79,7 +79,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
             assert tf.is_tensor(value.get())
             ```
         """
-        return self._read(self._outputs.as_tensors, None)
+        return self._read(self._decoder.as_tensors, None)
 
     def done(self) -> bool:
         """Returns whether it has a result, has failed or has been cancelled. It does not wait.
@@ -213,7 +213,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         return self.fetch()
 
     def __getitem__(self, key: Any) -> RemoteValue:
-        if self._outputs.traced:
+        if self._decoder.has_spec:
             spec = spec_of(self)
             if not isinstance(spec, Mapping | list | tuple):
                 raise TypeError(f"Only a dict, list or tuple of outputs has parts, not {spec}.")
@@ -221,8 +221,8 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
                 raise TypeError("Take the outputs one at a time, and not by a slice.")
             if isinstance(spec, Mapping) and key not in spec:
                 raise KeyError(f"{key!r} is not among the outputs, which are {list(spec)}.")
-            spec[key]
-        return RemoteValue(self._closure, self._outputs, self._queue, (*self._path, key))
+            spec[key]  # raises now for an index that is out of range
+        return RemoteValue(self._closure, self._decoder, self._queue, (*self._path, key))
 
     def __iter__(self) -> Iterator[RemoteValue]:
         spec = spec_of(self)
@@ -250,7 +250,8 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         return functools.reduce(operator.getitem, self._path, structure)
 
 
-# These are functions so that `RemoteValue` shows users nothing but its API.
+# What follows is for psclient's own use. These are functions, and not methods, so that
+# `RemoteValue` shows users nothing but its API.
 
 
 def closure_of(value: RemoteValue) -> Closure:
@@ -267,18 +268,18 @@ def check_priority(priority: Any) -> float:
     return float(priority)
 
 
-def weakly(value: RemoteValue) -> Callable[[], RemoteValue | None]:
+def weak_reference(value: RemoteValue) -> Callable[[], RemoteValue | None]:
     """Returns a weak reference to `value`, which lasts as long as its closure does.
 
     The `RemoteValue` object itself may be gone by then, so the reference makes an equal one.
     """
-    closure, outputs, path = weakref.ref(value._closure), value._outputs, value._path
-    return lambda: RemoteValue(alive, outputs, None, path) if (alive := closure()) else None
+    closure, decoder, path = weakref.ref(value._closure), value._decoder, value._path
+    return lambda: RemoteValue(live, decoder, None, path) if (live := closure()) else None
 
 
 def offset_of(value: RemoteValue) -> int:
     """Returns the index of the first tensor of `value` among all that its closure returns."""
-    spec, offset = value._outputs.spec, 0
+    spec, offset = value._decoder.spec, 0
     for key in value._path:
         earlier = [spec[k] for k in spec if k < key] if isinstance(spec, Mapping) else spec[:key]
         leaves = tf.nest.flatten(earlier)
@@ -289,22 +290,22 @@ def offset_of(value: RemoteValue) -> int:
 
 def spec_of(value: RemoteValue) -> Any:
     """Returns the `TypeSpec`s of `value`, in its structure. It does not wait."""
-    if not value._outputs.traced:
+    if not value._decoder.has_spec:
         raise ValueError(
             "The outputs of a plain callable have no known type until it has run, so they cannot "
             "be unpacked or passed to a tf.function. Fetch them, or make it a tf.function."
         )
-    return value._select(value._outputs.spec)
+    return value._select(value._decoder.spec)
 
 
-def kind_of(value: RemoteValue) -> Hashable:
+def spec_key(value: RemoteValue) -> Hashable:
     """Returns a key that is cheap to compare. Values with equal keys have the same spec."""
-    return value._outputs.serial, value._path
+    return value._decoder.serial, value._path
 
 
 def tensors_of(value: RemoteValue) -> Any:
     """Returns what `value.get()` does, but does not count as time that the user spent fetching."""
-    return value._select(value._outputs.as_tensors(value._closure.get()))
+    return value._select(value._decoder.as_tensors(value._closure.get()))
 
 
 def fetch(structure: Any) -> Any:
@@ -314,16 +315,16 @@ def fetch(structure: Any) -> Any:
     an `InputError`, else a cancellation.
     """
     leaves = tf.nest.flatten(structure)
-    consequences = []
+    indirect_failures = []
     for leaf in leaves:
         if isinstance(leaf, RemoteValue) and (error := leaf.exception()):
             if not leaf.cancelled() and not isinstance(error, InputError):
                 leaf.fetch()
-            consequences.append(leaf)
-    if consequences:
-        min(consequences, key=RemoteValue.cancelled).fetch()
-    remote = tf.distribute.coordinator.RemoteValue
-    fetched = [leaf.fetch() if isinstance(leaf, remote) else leaf for leaf in leaves]
+            indirect_failures.append(leaf)
+    if indirect_failures:
+        min(indirect_failures, key=RemoteValue.cancelled).fetch()
+    base_class = tf.distribute.coordinator.RemoteValue  # replicas are of this class too
+    fetched = [leaf.fetch() if isinstance(leaf, base_class) else leaf for leaf in leaves]
     return tf.nest.pack_sequence_as(structure, fetched)
 
 

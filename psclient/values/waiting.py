@@ -65,16 +65,16 @@ def wait(
     choices = ALL_COMPLETED, FIRST_COMPLETED, FIRST_EXCEPTION
     if return_when not in choices:
         raise ValueError(f"return_when must be one of {choices}, not {return_when!r}.")
-    everything = _distinct(values)
-    arrivals = _arrivals(everything, Deadline(timeout))
+    awaited = _distinct(values)
+    arrivals = _arrivals(awaited, Deadline(timeout))
     with contextlib.closing(arrivals), contextlib.suppress(TimeoutError):
         for value in arrivals:
             if return_when == FIRST_COMPLETED:
                 break
             if return_when == FIRST_EXCEPTION and value.exception() and not value.cancelled():
                 break
-    done = {value for value in everything if value.done()}
-    return DoneAndNotDone(done, set(everything) - done)
+    done = {value for value in awaited if value.done()}
+    return DoneAndNotDone(done, set(awaited) - done)
 
 
 def _distinct(values: Iterable[RemoteValue]) -> list[RemoteValue]:

@@ -23,7 +23,7 @@ MB = 1 << 20
 
 
 @tf.function
-def where(*values):
+def which_worker(*values):
     return worker_index() + 0 * sum(tf.size(value, tf.int64) for value in values)
 
 
@@ -34,7 +34,7 @@ def ones(megabytes):
     return np.ones(int(megabytes * MB) // 4, np.float32)
 
 
-def declare(client, worker, **resources):
+def declare_resources(client, worker, **resources):
     client.add_worker(client.status().workers[worker].address, resources=resources)
 
 
@@ -56,30 +56,33 @@ def test_five_priorities_run_in_order_after_one_is_cancelled_and_one_is_raised(s
 
 
 def test_worker_prefer_and_resources(client):
-    declare(client, 1, SSD=2)
+    declare_resources(client, 1, SSD=2)
     assert client.status().workers[1].resources == {"ssd": 2}
     for options, worker in [({"worker": 0}, 0), ({"worker": 1}, 1), ({"resources": {"ssd": 2}}, 1)]:
-        assert client.fetch([client.schedule(where, **options) for _ in range(9)]) == [worker] * 9
-    assert [client.schedule(where, prefer=w).fetch() for w in (1, 0, 0, 1)] == [1, 0, 0, 1]
+        assert (
+            client.fetch([client.schedule(which_worker, **options) for _ in range(9)])
+            == [worker] * 9
+        )
+    assert [client.schedule(which_worker, prefer=w).fetch() for w in (1, 0, 0, 1)] == [1, 0, 0, 1]
 
     gate = Gate(client)
     client.schedule(gate.wait, worker=0)
     until(gate.arrivals.numpy)
-    assert client.schedule(where, prefer=0).fetch(LIMIT) == 1
+    assert client.schedule(which_worker, prefer=0).fetch(LIMIT) == 1
     gate.open()
 
 
 def test_a_demand_that_no_worker_meets_raises_from_schedule(client):
-    declare(client, 1, memory="1 MiB")
+    declare_resources(client, 1, memory="1 MiB")
     has = "Worker 0 has no resources. Worker 1 has memory=1,048,576."
     with pytest.raises(psclient.NoMatchingWorkerError, match=f'"gpu".*{has}'):
-        client.schedule(where, resources={"gpu": 1})
+        client.schedule(which_worker, resources={"gpu": 1})
     with pytest.raises(psclient.NoMatchingWorkerError, match='"memory"'):
-        client.schedule(where, (ones(2),), worker=1)
+        client.schedule(which_worker, (ones(2),), worker=1)
     with pytest.raises(psclient.NoMatchingWorkerError, match='"memory"'):
         client.put(ones(2), worker=1)
     with pytest.raises(psclient.NoMatchingWorkerError, match="worker 5"):
-        client.schedule(where, worker=5)
+        client.schedule(which_worker, worker=5)
     assert client.done()
 
 
@@ -98,23 +101,27 @@ def test_a_demand_that_no_worker_meets_raises_from_schedule(client):
 )
 def test_a_bad_option_is_named(client, options):
     with pytest.raises(ValueError, match=r"priority|worker|prefer|resources|memory|timeout"):
-        client.schedule(where, **options)
+        client.schedule(which_worker, **options)
     assert client.done()
 
 
 def test_a_closure_goes_to_most_of_its_bytes_and_elsewhere_when_that_worker_drains(client):
     small, large = client.put(ones(0.1), worker=0), client.put({"x": ones(1)}, worker=1)
-    assert [client.schedule(where, (small, large["x"])).fetch() for _ in range(3)] == [1, 1, 1]
+    assert [client.schedule(which_worker, (small, large["x"])).fetch() for _ in range(3)] == [
+        1,
+        1,
+        1,
+    ]
 
     gate = Gate(client)
     client.schedule(gate.wait, worker=1)
     until(gate.arrivals.numpy)
     leaving = in_background(client.remove_worker, 1)
     until(lambda: states(client)[1] == "draining")
-    assert client.schedule(where, (small, large["x"])).fetch(LIMIT) == 0
-    assert client.schedule(where, prefer=1).fetch(LIMIT) == 0
+    assert client.schedule(which_worker, (small, large["x"])).fetch(LIMIT) == 0
+    assert client.schedule(which_worker, prefer=1).fetch(LIMIT) == 0
     with pytest.raises(psclient.NoMatchingWorkerError, match="has been removed"):
-        client.schedule(where, worker=1)
+        client.schedule(which_worker, worker=1)
     gate.open()
     leaving.result(LIMIT)
 
@@ -152,14 +159,14 @@ def test_put_takes_a_snapshot_of_any_structure(client):
 
 
 def test_quota_evicts_copies_and_sends_a_large_closure_where_it_fits(client):
-    declare(client, 0, memory=3 * MB)
-    declare(client, 1, memory="8 MiB")
+    declare_resources(client, 0, memory=3 * MB)
+    declare_resources(client, 1, memory="8 MiB")
     values = [client.put(ones(1), worker=0) for _ in range(2)]
     assert memory_used(client) == [2 * MB, 0]
-    client.schedule(where, worker=0, resources={"memory": 2 * MB}).fetch()
+    client.schedule(which_worker, worker=0, resources={"memory": 2 * MB}).fetch()
     assert memory_used(client) == [MB, 0]
     assert client.fetch([client.schedule(total, (v,), worker=0) for v in values]) == [MB // 4] * 2
-    assert client.fetch([client.schedule(where, (ones(4),)) for _ in range(4)]) == [1] * 4
+    assert client.fetch([client.schedule(which_worker, (ones(4),)) for _ in range(4)]) == [1] * 4
 
     make = tf.function(lambda n: {"all": tf.ones([n]), "few": (None, tf.ones([n % 5]))})
     parts = client.schedule(make, (tf.constant(3 * MB),))
@@ -173,13 +180,13 @@ def test_quota_evicts_copies_and_sends_a_large_closure_where_it_fits(client):
 def test_a_lost_worker_loses_no_value_and_is_waited_for_only_so_long(servers, connect):
     client = connect(servers.cluster(workers=2), worker_timeout=3)
     value = client.put(ones(1), worker=1)
-    assert client.schedule(where, (value,)).fetch() == 1
+    assert client.schedule(which_worker, (value,)).fetch() == 1
     servers.restart("worker", 1)
     assert client.schedule(total, (value,), worker=1).fetch(LIMIT) == MB // 4
 
     servers.kill("worker", 1)
     until_live(client, 0)
-    assert client.schedule(where, (value,), prefer=1).fetch(LIMIT) == 0
+    assert client.schedule(which_worker, (value,), prefer=1).fetch(LIMIT) == 0
     with pytest.raises(psclient.NoMatchingWorkerError, match="task:1 at .* worker_timeout"):
-        client.schedule(where, worker=1)
+        client.schedule(which_worker, worker=1)
         client.join()

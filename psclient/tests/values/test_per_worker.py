@@ -1,4 +1,4 @@
-"""Per-worker datasets, resources, tables and variables."""
+"""Per-worker values: datasets, tables, variables and what `create_per_worker_resource` builds."""
 
 import numpy as np
 import pytest
@@ -18,11 +18,11 @@ def on_each_worker(client, fn, *args):
     gate = Gate(client)
 
     @tf.function
-    def held(*args):
+    def gated(*args):
         with tf.control_dependencies([gate.wait()]):
             return fn(*args)
 
-    values = [client.schedule(held, args) for _ in range(2)]
+    values = [client.schedule(gated, args) for _ in range(2)]
     until(lambda: gate.arrivals.numpy() == 2)
     gate.open()
     client.join()
@@ -127,7 +127,7 @@ def test_per_worker_variables(client):
     assert len(local.read_all()) == 2 and sum(local.read_all()) == 200
 
 
-def test_resources_of_several_kinds(client):
+def test_per_worker_values_of_several_kinds(client):
     def build(size):
         return {
             "ones": tf.ones([size]),
@@ -135,15 +135,15 @@ def test_resources_of_several_kinds(client):
             "rows": iter(tf.data.Dataset.range(9)),
         }
 
-    resource = client.create_per_worker_resource(build, (100_000,))
-    assert isinstance(resource, psclient.PerWorkerValues)
+    per_worker = client.create_per_worker_resource(build, (100_000,))
+    assert isinstance(per_worker, psclient.PerWorkerValues)
 
     @tf.function
-    def use(held):
-        return tf.reduce_sum(held["ones"]), held["calls"].assign_add(1), next(held["rows"])
+    def use(replica):
+        return tf.reduce_sum(replica["ones"]), replica["calls"].assign_add(1), next(replica["rows"])
 
-    assert on_each_worker(client, use, resource) == [(100_000, 1, 0)] * 2
-    derived = client.create_per_worker_resource(lambda held: held["calls"] + 4, (resource,))
+    assert on_each_worker(client, use, per_worker) == [(100_000, 1, 0)] * 2
+    derived = client.create_per_worker_resource(lambda replica: replica["calls"] + 4, (per_worker,))
     assert on_each_worker(client, tf.identity, derived) == [5, 5]
 
 
@@ -162,12 +162,12 @@ def test_a_failed_build_is_an_input_error(client, tmp_path):
     assert client.schedule(tf.function(lambda: count.assign_add(1))).fetch() == 1
 
 
-def test_a_resource_that_no_trace_can_take_says_so(client):
+def test_a_per_worker_value_that_no_trace_can_take_says_so(client):
     with pytest.raises(ValueError, match="per-worker object cannot be an argument"):
         client.schedule(take, (client.create_per_worker_resource(object),))
 
 
-def test_a_replica_can_be_fetched_though_its_resource_is_dropped(client):
+def test_a_replica_can_be_fetched_though_its_per_worker_value_is_dropped(client):
     assert client.create_per_worker_resource(lambda: tf.ones([]) + 1).replicas[1].fetch() == 2
 
 
