@@ -17,9 +17,11 @@ __all__ = [
 
 
 class FunctionRetryableError(tf.errors.CancelledError):
-    """The closure was cancelled, and may be scheduled again.
+    """A function was cancelled before it gave a result, and may be scheduled again.
 
-    `__cause__` is the error that led to the cancellation, if there was one.
+    Fetching its value raises this after you cancel it, after the client closes, or after another
+    function's error has cancelled all the rest. In the last case `__cause__` is that error: deal
+    with it first. A function that was running may already have changed variables.
     """
 
     def __init__(self) -> None:
@@ -31,7 +33,11 @@ class FunctionRetryableError(tf.errors.CancelledError):
 
 
 class ParameterServerFailureError(tf.errors.UnavailableError):
-    """A ps task died, froze or restarted. The message names it. See `Client.recover`."""
+    """A ps task died, froze or restarted, so the variables on it can no longer be used.
+
+    The client raises it from `schedule`, `join` and `done`, and the message names the task. Call
+    `Client.recover` to wait for the task and restore a checkpoint, or exit and restart the program.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(None, None, message)
@@ -41,4 +47,9 @@ class ParameterServerFailureError(tf.errors.UnavailableError):
 
 
 class ClusterUnavailableError(RuntimeError):
-    """Too few tasks could be reached for too long. The message names those that could not."""
+    """Too few of the cluster's tasks could be reached for too long.
+
+    It is raised when servers do not answer within the `Client`'s `connect_timeout`, or when there
+    are fewer than `min_workers` for `worker_timeout` seconds. The message names the tasks that
+    could not be reached. Check their addresses and their logs, or raise that timeout.
+    """

@@ -1,4 +1,4 @@
-"""What a runner has to say about a call."""
+"""The report with which a runner tells the queue how a call ended."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 
 class CallReport(NamedTuple):
-    """How far a call got. Nothing of it is running any more, unless its worker is lost.
+    """Says how far a call got. Nothing of the call still runs, unless its worker was lost.
 
     Attributes:
-        results: One for each member that finished. Members run in order, so these are the first.
-        error: What the next member failed with.
-        interrupted: The next member was running when the call was aborted on request.
-        lost: Which worker was lost during the call, and how. Any member may have run.
-        steps: For a closure that is a long job of many steps, how many this call completed.
-        more: That job has further steps. It goes back to the queue, for the same worker.
+        results: One for each closure that finished. Closures run in order, so these are the first.
+        error: What the next closure failed with.
+        interrupted: Whether the next closure was running when the call was stopped on request.
+        lost: Which worker was lost during the call, and how. Any of the closures may have run.
         result_bytes: The size of all the results together.
-        seconds: How long they took, without the round trip, if the runner can tell.
-        input_seconds: How much of that they waited for iterators.
-        traffic: About how many bytes each moved, for each other task.
+        steps: For a closure of many steps, how many this call finished. Otherwise `None`.
+        more: Whether that closure has steps left. It is queued again, and prefers the same worker.
+        seconds: How long the steps took, without the round trip, if the runner can tell.
+        input_seconds: How much of that time they waited for iterators.
+        traffic: About how many bytes one step moved to and from each other task.
     """
 
     results: Sequence[Any] = ()

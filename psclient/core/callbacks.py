@@ -1,4 +1,4 @@
-"""Runs users' callbacks where they can do no harm."""
+"""Runs the callbacks given to `add_done_callback` on a thread of their own."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from psclient.core.deadline import Deadline
 
 
 class CallbackRunner:
-    """One thread that runs callbacks in order.
+    """Runs callbacks in order, on one thread that exists only while there are any.
 
-    They hold up no worker and no lock, so they may schedule, fetch and join.
+    A callback blocks no worker and runs under no lock, so it may schedule, fetch and join.
     """
 
     def __init__(self) -> None:
@@ -24,6 +24,7 @@ class CallbackRunner:
         self._thread: threading.Thread | None = None
 
     def submit(self, callback: Callable[[], object]) -> None:
+        """Adds a callback to run after those already submitted. It does not block."""
         with self._lock:
             self._pending.put(callback)
             if self._thread is None:
@@ -33,7 +34,7 @@ class CallbackRunner:
                 self._thread.start()
 
     def flush(self, timeout: float | None = None) -> None:
-        """Waits for the callbacks submitted so far, unless it is one of them that asks."""
+        """Waits for the callbacks submitted so far. From a callback, it returns at once."""
         if self._thread in (None, threading.current_thread()):
             return
         reached = threading.Event()
@@ -52,6 +53,7 @@ class CallbackRunner:
 
 
 def run_isolated(callback: Callable[[], object]) -> None:
+    """Runs a callback on this thread, and logs any error except Ctrl-C instead of raising it."""
     try:
         callback()
     except KeyboardInterrupt:

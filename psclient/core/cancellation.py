@@ -1,4 +1,4 @@
-"""Telling a running call to stop."""
+"""Passes a request to stop from the queue to the calls that are running."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ from collections.abc import Callable, Iterator
 
 
 class CancelScope:
-    """The cancellation state of one attempt. It is never reused, so it is never stale.
+    """Tells the runner of one call that the call should stop.
+
+    Each call gets a new scope, so an old request can never stop a later call.
 
     Args:
-        spares: Whether the member at some position of the call is still wanted. A cancelled call
-            must not be aborted while that one runs, or it would have to run again.
+        spares: Says whether the closure at an index of the call is still wanted. The runner must
+            not abort the call while that closure runs, or the closure would have to run again.
+
+    Attributes:
+        cancelled: Set by `cancel`, and never cleared.
     """
 
     def __init__(self, spares: Callable[[int], bool] = lambda position: False) -> None:
@@ -22,6 +27,7 @@ class CancelScope:
         self._stop: Callable[[], object] | None = None
 
     def cancel(self) -> None:
+        """Asks the call to stop, and does not wait for it. Asking again does nothing."""
         with self._lock:
             self.cancelled = True
             stop, self._stop = self._stop, None
@@ -41,7 +47,10 @@ class CancelScope:
 
 
 class CancellationManager:
-    """Knows the scope of each attempt in progress. Unlike TensorFlow's, it is never spent."""
+    """Keeps the scope of each running call, so that one call or all can be cancelled.
+
+    Unlike TensorFlow's manager, it can be used again after a cancellation.
+    """
 
     def __init__(self) -> None:
         self._scopes: dict[CancelScope, int] = {}
@@ -50,6 +59,7 @@ class CancellationManager:
     def scope(
         self, worker: int, spares: Callable[[int], bool] = lambda position: False
     ) -> Iterator[CancelScope]:
+        """Makes the scope of one call on `worker`. `start_cancel` reaches it within this block."""
         scope = CancelScope(spares)
         self._scopes[scope] = worker
         try:
@@ -58,7 +68,7 @@ class CancellationManager:
             del self._scopes[scope]
 
     def start_cancel(self, worker: int | None = None) -> None:
-        """Cancels the attempts now in progress, or one worker's. It does not wait for them."""
+        """Cancels all running calls, or only that of `worker`. It does not wait for them."""
         for scope, owner in self._scopes.copy().items():
             if worker in (None, owner):
                 scope.cancel()

@@ -1,29 +1,48 @@
-"""One scheduled piece of work, as the scheduler sees it."""
+"""The closure, which is one scheduled piece of work, and the phases that it goes through."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from psclient.core.cached_values import CachedValue
 from psclient.core.outcome import Failure, Outcome
 from psclient.core.placement import ANYWHERE, Placement
-from psclient.core.scheduler.closure_heap import ClosureHeap, Ticket
 
 
 class Phase(enum.Enum):
-    NEW = enum.auto()
-    WAITING = enum.auto()  # for the closures that make its arguments
-    QUEUED = enum.auto()
-    INFLIGHT = enum.auto()
-    SETTLED = enum.auto()
+    """Where a closure is in its life. It moves down this list, or from inflight back to queued."""
+
+    NEW = enum.auto()  # not yet put in a queue
+    WAITING = enum.auto()  # waiting for the closures that make its arguments
+    QUEUED = enum.auto()  # ready to run, and waiting for a worker
+    INFLIGHT = enum.auto()  # part of a call that has not been reported yet
+    SETTLED = enum.auto()  # it has its result or its error, and the scheduler has let it go
+
+
+HeapEntry = tuple[float, int, "Closure"]
+"""A closure in a heap, after its sort key: its negated priority and its number."""
+
+
+class Heap(Protocol):
+    """What a closure knows of the `ClosureHeap` that it waits in."""
+
+    count: int
+
+    def remove(self, closure: Closure) -> None: ...
 
 
 @dataclass
 class FunctionStats:
-    """What one closure of some function took, on average, in that function's latest call."""
+    """The measured cost of one closure of a function, from which calls are sized.
+
+    Attributes:
+        seconds: The mean time of a closure in the latest call. `None` until one has finished.
+        result_bytes: The mean size of a result in that call.
+        name: The function's name, for the journal and for errors.
+    """
 
     seconds: float | None = None
     result_bytes: int = 0
@@ -31,18 +50,39 @@ class FunctionStats:
 
 
 class Closure(Outcome):
-    """Work for a runner, with its place in the schedule and, in the end, its outcome.
+    """One scheduled piece of work, with its state in the scheduler and its outcome.
+
+    When it settles, it drops `work`, `inputs`, `fusion_key`, `cached_values` and `late_size`, so
+    that a result which the user keeps does not keep the arguments alive.
 
     Args:
         work: What to run. Only the runner looks inside.
-        inputs: Closures whose results it needs. It holds no worker until they have settled.
-        stats: Shared by all closures of one function.
+        inputs: Closures whose results it needs. It takes no worker until they have settled.
+        stats: The cost of its function. All closures of one function share this object.
         fusion_key: Closures with equal keys may share a remote call. With `None` it runs alone.
         size: The bytes of its arguments, apart from `cached_values` and `late_size`.
-        cached_values: Its arguments that a worker keeps. Closures of one kin have the same.
-        late_size: Gives the bytes that are known only when its inputs have settled.
-        priority: The higher goes first.
+        cached_values: Its arguments that workers keep. Equal fusion keys imply the same ones.
+        late_size: Returns the bytes that are known only when its inputs have settled.
+        priority: A closure with a higher priority is dispatched first.
+        placement: Which workers may run it.
         timeout: The seconds that an attempt may take.
+
+    Attributes:
+        phase: Where it is in its life. A closure that is cancelled or times out while it runs may
+            be `settled` already, yet it stays `INFLIGHT` until its call is reported.
+        number: Its place in the order of arrival. It is -1 until the closure is put in a queue.
+        queued_at: The `time.perf_counter` at which it was put, or last came back from a call.
+        unsettled_inputs: How many inputs it still waits for. It is `WAITING` until this is zero.
+        dependants: The closures that wait for its result. `None` if none, and once it has settled.
+        attempts: How often it has been dispatched, less the calls that ended before its turn.
+        losses: How many workers were lost while it was inflight, since it last made progress.
+        heap: The heap that it waits in. It is set only while the closure is `QUEUED`.
+        heap_entry: Its one valid entry in that heap. It is set and cleared with `heap`.
+        preferred_worker: The worker that it waits for by choice, because of `placement.prefer` or
+            because that worker has its cached values. It is chosen each time it is queued.
+        worker: The worker of its latest dispatch. `None` before that, and if it never started.
+        pending_failure: Set when it is cancelled or times out while inflight. It ends with this
+            failure unless its call reports a result or an error for it first.
     """
 
     __slots__ = (
@@ -51,21 +91,21 @@ class Closure(Outcome):
         "cached_values",
         "dependants",
         "pending_failure",
-        "home",
+        "preferred_worker",
         "inputs",
         "fusion_key",
         "late_size",
-        "line",
+        "heap",
         "losses",
         "stats",
-        "missing",
+        "unsettled_inputs",
         "number",
         "phase",
         "placement",
         "priority",
         "queued_at",
         "size",
-        "ticket",
+        "heap_entry",
         "timeout",
         "work",
         "worker",
@@ -96,24 +136,40 @@ class Closure(Outcome):
         self.placement = placement
         self.timeout = timeout
 
-        # The rest belongs to the schedule.
+        # The queue sets the rest, as the class's docstring describes.
         self.phase = Phase.NEW
-        self.number = -1  # its place in the order of arrival
+        self.number = -1
         self.queued_at = 0.0
-        self.missing = 0  # how many of its inputs have not settled
+        self.unsettled_inputs = 0
         self.dependants: list[Closure] | None = None
         self.attempts = 0
-        self.losses = 0  # how many of those attempts ended with the loss of the worker
-        self.line: ClosureHeap | None = None
-        self.ticket: Ticket | None = None
-        self.home: int | None = None  # the worker that it would rather wait for
+        self.losses = 0
+        self.heap: Heap | None = None
+        self.heap_entry: HeapEntry | None = None
+        self.preferred_worker: int | None = None
         self.worker: int | None = None
-        self.pending_failure: Failure | None = (
-            None  # how it ends if its call stops without its result
-        )
+        self.pending_failure: Failure | None = None
+
+    def __repr__(self) -> str:
+        words = ["Closure"]
+        if self.number >= 0:
+            words.append(f"#{self.number}")
+        if self.stats.name:
+            words.append(repr(self.stats.name))
+        words.append(self.phase.name.lower())
+        if self.worker is not None:
+            words.append(f"worker={self.worker}")
+        if self.attempts:
+            words.append(f"attempts={self.attempts}")
+        if failure := self.failure or self.pending_failure:
+            label = "failure" if self.failure else "pending_failure"
+            words.append(f"{label}={type(failure.error).__name__}")
+        return f"<{' '.join(words)}>"
 
     @property
     def memory(self) -> float:
         """The bytes that a worker must have for it."""
-        held = sum(cached.size for cached in self.cached_values) if self.cached_values else 0
-        return max(self.size + held, self.placement.needs.memory or 0)
+        cached_bytes = (
+            sum(cached.size for cached in self.cached_values) if self.cached_values else 0
+        )
+        return max(self.size + cached_bytes, self.placement.needs.memory or 0)

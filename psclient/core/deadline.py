@@ -1,4 +1,4 @@
-"""One timeout spread over several waits."""
+"""A deadline, which lets several waits share one timeout."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import time
 
 
 class Deadline:
-    """The moment `timeout` seconds from now; never, if `timeout` is `None`."""
+    """The moment `timeout` seconds from now. It never comes if `timeout` is `None` or infinite."""
 
     def __init__(self, timeout: float | None) -> None:
         self._at = None if timeout is None or math.isinf(timeout) else time.monotonic() + timeout
 
     def remaining(self) -> float | None:
+        """Returns the seconds left, which are never negative, or `None` if there is no limit."""
         return None if self._at is None else max(0.0, self._at - time.monotonic())
 
     def passed(self) -> bool:

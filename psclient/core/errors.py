@@ -1,26 +1,35 @@
-"""The errors that scheduling itself gives rise to. `psclient.errors` publishes them."""
+"""The errors that the scheduler raises. `psclient.errors` publishes them."""
 
 
 class InputError(RuntimeError):
-    """A closure could not run because one of its arguments failed to be made.
+    """A function did not run, because making one of its arguments failed.
 
-    `__cause__` is the error of the closure or per-worker resource that made the argument.
+    It is raised for a function that was given a failed `RemoteValue`, or a per-worker dataset or
+    other value that could not be built. `__cause__` is the original error. Fix that, make the
+    argument again, and schedule the function again.
     """
 
 
 class WorkerLostError(RuntimeError):
-    """A closure lost `max_attempts` workers, so it is probably what kills them."""
+    """A function was given up, because `max_attempts` workers were lost while they ran it.
+
+    The function itself probably kills its workers, for example by using too much memory. The
+    message says how the last one was lost, so read that worker's log. If your machines are just
+    preempted very often, give the `Client` a higher `max_attempts`.
+    """
 
 
 class NoMatchingWorkerError(RuntimeError):
-    """No member of the cluster can meet a closure's `worker` or `resources`.
+    """No worker in the cluster can run a function, because of the worker or resources it needs.
 
-    The message names what is lacking, and says what each worker has.
+    Scheduling raises it at once. A queued function fails with it if the last suitable worker is
+    removed. The message names what is lacking and what each worker has. Ask for less, pass smaller
+    arguments, or add a worker that has enough.
     """
 
 
 def input_error(cause: BaseException) -> InputError:
-    """Blames `cause`, or what caused it in turn, so that a long chain stays one link deep."""
+    """Makes the `InputError` for a failed argument. Its cause is always the original error."""
     if isinstance(cause, InputError) and cause.__cause__ is not None:
         cause = cause.__cause__
     error = InputError(f"An argument of this function failed: {type(cause).__name__}: {cause}")
@@ -29,4 +38,5 @@ def input_error(cause: BaseException) -> InputError:
 
 
 def closed_error() -> RuntimeError:
+    """Makes the error for any use of a client that has been closed."""
     return RuntimeError("This client is closed. Make a new psclient.Client to carry on.")

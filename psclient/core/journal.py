@@ -1,4 +1,4 @@
-"""What has happened lately, in a fixed amount of memory."""
+"""The record of recent calls and events, which the status, dashboard and timeline read."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
 
 _CALLS_KEPT = 20_000
-_MARKS_KEPT = 1_000
+_EVENTS_KEPT = 1_000
 _LONGEST_TEXT = 2_000
 
 
 class CallRecord(NamedTuple):
-    """One remote call. Times are those of `time.perf_counter`.
+    """The journal's record of one call. Times are those of `time.perf_counter`.
 
     Attributes:
         behind: How many closures were still queued when it began.
@@ -44,7 +44,12 @@ class CallRecord(NamedTuple):
 
 
 class JournalEvent(NamedTuple):
-    """An "error", a "fault", a "change" of the cluster, a "cancellation", or a "trace"."""
+    """The journal's record of something other than a call.
+
+    Attributes:
+        kind: "error", "fault", "change" (of the cluster), "cancellation" or "trace".
+        worker: The worker that it concerns, if any.
+    """
 
     kind: str
     text: str
@@ -55,7 +60,14 @@ class JournalEvent(NamedTuple):
 
 @dataclass
 class WorkerTotals:
-    """One worker's totals. Only that worker's thread adds to them."""
+    """One worker's totals since the journal began. Only that worker's thread adds to them.
+
+    Attributes:
+        queueing: The seconds that its closures spent in the queue.
+        execution: The seconds that its calls took.
+        running: Its call in progress, or `None` between calls.
+        last_error: The text of its latest "error" or "fault" event.
+    """
 
     steps: int = 0
     queueing: float = 0.0
@@ -65,12 +77,19 @@ class WorkerTotals:
 
 
 class Journal:
-    """It takes no lock, and is written once a call rather than once a closure."""
+    """Records recent calls and events in a fixed amount of memory.
+
+    To stay cheap it takes no lock, and is written once for each call, not for each closure.
+
+    Attributes:
+        tracing: The total seconds spent tracing functions.
+        fetching: The total seconds spent fetching results.
+    """
 
     def __init__(self) -> None:
         self.began = time.perf_counter()
         self.calls: collections.deque[CallRecord] = collections.deque(maxlen=_CALLS_KEPT)
-        self.events: collections.deque[JournalEvent] = collections.deque(maxlen=_MARKS_KEPT)
+        self.events: collections.deque[JournalEvent] = collections.deque(maxlen=_EVENTS_KEPT)
         self.worker_totals: collections.defaultdict[int, WorkerTotals] = collections.defaultdict(
             WorkerTotals
         )
@@ -78,14 +97,16 @@ class Journal:
         self.fetching = 0.0
 
     def begin(self, worker: int, call: Sequence[Closure], behind: int) -> CallRecord:
-        now, account = time.perf_counter(), self.worker_totals[worker]
-        # Members stood side by side in the queue, so the first and the last speak for all.
-        account.queueing += len(call) * (now - (call[0].queued_at + call[-1].queued_at) / 2)
-        account.running = CallRecord(worker, call[0].stats.name, now, now, behind)
-        return account.running
+        """Records that a call has begun, with `behind` closures still queued."""
+        now, totals = time.perf_counter(), self.worker_totals[worker]
+        # The closures were neighbours in the queue, so the first and the last give a fair mean.
+        totals.queueing += len(call) * (now - (call[0].queued_at + call[-1].queued_at) / 2)
+        totals.running = CallRecord(worker, call[0].stats.name, now, now, behind)
+        return totals.running
 
     def end(self, begun: CallRecord, call: Sequence[Closure], report: CallReport) -> None:
-        now, account = time.perf_counter(), self.worker_totals[begun.worker]
+        """Records how a call ended. `begun` is what `begin` returned for it."""
+        now, totals = time.perf_counter(), self.worker_totals[begun.worker]
         steps = len(report.results) if report.steps is None else report.steps
         stopped = call[len(report.results) :]
         ending = "finished"
@@ -98,9 +119,9 @@ class Journal:
             self.note_error(begun.function, report.error, begun.worker)
         for closure in stopped:
             closure.queued_at = now
-        account.steps += steps
-        account.execution += now - begun.began
-        account.running = None
+        totals.steps += steps
+        totals.execution += now - begun.began
+        totals.running = None
         worker, function, began, _, behind = begun[:5]
         details = ending, steps, report.seconds, report.input_seconds, report.traffic
         self.calls.append(CallRecord(worker, function, began, now, behind, *details))
@@ -108,24 +129,27 @@ class Journal:
     def mark(
         self, kind: str, text: str, worker: int | None = None, began: float | None = None
     ) -> None:
+        """Records an event that ends now. `JournalEvent` lists the kinds."""
         now, text = time.perf_counter(), text[:_LONGEST_TEXT]
         self.events.append(JournalEvent(kind, text, worker, began or now, now))
         if worker is not None and kind in ("error", "fault"):
             self.worker_totals[worker].last_error = text
 
     def note_error(self, function: str, error: BaseException, worker: int | None) -> None:
+        """Records that a closure of `function` failed."""
         self.mark("error", f"{function}: {type(error).__name__}: {error}", worker)
 
     def note_trace(self, function: str, began: float) -> None:
+        """Records that `function` was traced, from `began` until now."""
         self.tracing += time.perf_counter() - began
         self.mark("trace", function, began=began)
 
     def since(self, moment: float) -> list[CallRecord]:
-        """The calls that have ended after `moment`, and then those that are running."""
+        """Returns the calls that ended after `moment`, and then those that are running."""
         now, recent = time.perf_counter(), []
         for call in reversed(self.calls.copy()):
             if call.ended < moment:
                 break
             recent.append(call)
-        running = [account.running for account in self.worker_totals.copy().values()]
+        running = [totals.running for totals in self.worker_totals.copy().values()]
         return [*recent[::-1], *(call._replace(ended=now) for call in running if call)]

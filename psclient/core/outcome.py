@@ -11,7 +11,7 @@ import six
 
 from psclient.core.deadline import Deadline
 
-# Held for a few bytecodes at a time. Sharing it spares each of a million outcomes its own lock.
+# One lock serves all outcomes, to save memory. It is held briefly, and never around a listener.
 _LOCK = threading.Lock()
 
 
@@ -24,6 +24,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, *, cancelled: bool = False) -> Failure:
+        """Stores `error` with its present traceback."""
         return cls(error, error.__traceback__, cancelled)
 
     def throw(self) -> NoReturn:
@@ -32,7 +33,12 @@ class Failure(NamedTuple):
 
 
 class Outcome:
-    """Settles exactly once, with a result or a failure. Safe from any thread."""
+    """Holds a result or a failure that is set exactly once. Any thread may use it.
+
+    Attributes:
+        settled: Whether it has been set. `result` and `failure` never change after that.
+        failure: The failure, or `None` if there is a result or it has not settled.
+    """
 
     __slots__ = ("_listeners", "failure", "result", "settled")
 
@@ -43,7 +49,7 @@ class Outcome:
         self._listeners: list[Callable[[], object]] | None = None
 
     def settle(self, result: Any = None, failure: Failure | None = None) -> bool:
-        """Returns whether this call was the one that settled it."""
+        """Sets the outcome and calls the listeners. Returns false if it was set already."""
         with _LOCK:
             if self.settled:
                 return False
@@ -64,6 +70,7 @@ class Outcome:
         listener()
 
     def forget(self, listener: Callable[[], object]) -> None:
+        """Removes a listener that has not been called yet."""
         with _LOCK:
             if self._listeners and listener in self._listeners:
                 self._listeners.remove(listener)

@@ -1,4 +1,4 @@
-"""What closures ask of a worker, and which workers have it."""
+"""Matches what a closure needs with the resources that each worker has."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ MEMORY = "memory"
 
 @dataclass(frozen=True)
 class ResourceAmounts:
-    """Resources by name: what a worker has, or what a closure needs. Equal ones hash alike."""
+    """Amounts of resources by name: what a worker has, or what a closure needs.
+
+    Attributes:
+        items: The names and amounts, sorted, so that equal amounts compare and hash alike.
+        memory: The amount named "memory" among them, if there is one.
+    """
 
     items: tuple[tuple[str, float], ...] = ()
     memory: float | None = field(default=None, compare=False)
@@ -26,11 +31,11 @@ class ResourceAmounts:
 
     @property
     def quota(self) -> float:
-        """A worker that declares no memory is taken to have enough."""
+        """The bytes of memory that may be used. There is no limit if none was declared."""
         return math.inf if self.memory is None else self.memory
 
     def lacks(self, needs: ResourceAmounts, memory: float) -> list[str]:
-        """The names of what a closure needs more of than this."""
+        """Returns the names of the resources that a closure needs more of than these."""
         have = dict(self.items)
         short = [name for name, n in needs.items if name != MEMORY and n > have.get(name, 0)]
         return [*short, MEMORY] if memory > self.quota else short
@@ -39,82 +44,112 @@ class ResourceAmounts:
         return ", ".join(f"{name}={amount:,.12g}" for name, amount in self.items) or "no resources"
 
 
-NOTHING = ResourceAmounts()
+NO_RESOURCES = ResourceAmounts()
 
 
 class Placement(NamedTuple):
-    """Where a closure may run. `worker` and `needs` are hard, and `prefer` is soft."""
+    """Says where a closure may run.
+
+    Attributes:
+        worker: The only worker that may run it.
+        prefer: The worker that should run it, unless that one is away or stays busy.
+        needs: The resources that its worker must have.
+    """
 
     worker: int | None = None
     prefer: int | None = None
-    needs: ResourceAmounts = NOTHING
+    needs: ResourceAmounts = NO_RESOURCES
 
 
 ANYWHERE = Placement()
-Kinds = frozenset[ResourceAmounts] | None
-"""The kinds of worker that can run a closure, each given by what it has. `None` means all."""
+EligibleResources = frozenset[ResourceAmounts] | None
+"""The resources of the workers that can run a closure. `None` means that every worker can."""
 
 
-class Roster:
-    """The workers that could run a closure, now or once they are back, and what each has."""
+class DeclaredWorkers:
+    """Knows the workers that closures may wait for, and the resources of each.
+
+    Workers with equal resources are interchangeable, so matching looks at each distinct set of
+    resources and not at each worker.
+
+    Attributes:
+        resources: What each worker has. A worker stays here while it is down, until it is retired.
+    """
 
     def __init__(self) -> None:
-        self.members: dict[int, ResourceAmounts] = {}
-        self._kinds: Counter[ResourceAmounts] = Counter()  # far fewer than the members
+        self.resources: dict[int, ResourceAmounts] = {}
+        self._worker_counts: Counter[ResourceAmounts] = Counter()  # how many have each
         self._least_memory = math.inf
-        self._departed: dict[int, str] = {}
+        self._why_retired: dict[int, str] = {}
 
-    def declare(self, worker: int, has: ResourceAmounts) -> bool:
-        """Returns whether the kinds of worker have changed."""
-        self._departed.pop(worker, None)
-        before, self.members[worker] = self.members.get(worker), has
-        return self._recount(before, has)
+    def declare(self, worker: int, resources: ResourceAmounts) -> bool:
+        """Adds or updates a worker. Returns whether the distinct sets of resources changed."""
+        self._why_retired.pop(worker, None)
+        before, self.resources[worker] = self.resources.get(worker), resources
+        return self._recount(before, resources)
 
     def retire(self, worker: int, why: str) -> bool:
-        """Likewise. `why` is a sentence, for the error of a closure that needed this worker."""
-        self._departed[worker] = why
-        return self._recount(self.members.pop(worker, None), None)
+        """Removes a worker. Returns whether the distinct sets of resources changed.
 
-    def kinds_for(self, placement: Placement, memory: float) -> Kinds:
-        """Raises `NoMatchingWorkerError` if there are none, unless the closure asks nothing."""
+        Args:
+            why: A sentence for the error of a closure that needed this worker.
+        """
+        self._why_retired[worker] = why
+        return self._recount(self.resources.pop(worker, None), None)
+
+    def eligible_resources(self, placement: Placement, memory: float) -> EligibleResources:
+        """Returns the resources of the workers that can run a closure.
+
+        `None` means that there is nothing to choose: any worker can, or the one that it names can.
+        Raises `NoMatchingWorkerError` if no worker can. A closure that asks for nothing never
+        raises, even when there are no workers.
+        """
         worker, _, needs = placement
         if worker is not None:
-            if worker not in self.members or self.members[worker].lacks(needs, memory):
+            if worker not in self.resources or self.resources[worker].lacks(needs, memory):
                 raise self._no_match(placement, memory)
             return None
         if not needs.items and memory <= self._least_memory:
             return None
-        kinds = frozenset(kind for kind in self._kinds if not kind.lacks(needs, memory))
-        if not kinds:
+        eligible = frozenset(
+            amounts for amounts in self._worker_counts if not amounts.lacks(needs, memory)
+        )
+        if not eligible:
             raise self._no_match(placement, memory)
-        return None if len(kinds) == len(self._kinds) else kinds
+        return None if len(eligible) == len(self._worker_counts) else eligible
 
     def _recount(self, before: ResourceAmounts | None, after: ResourceAmounts | None) -> bool:
-        kinds = set(self._kinds)
-        self._kinds += Counter(filter(None, [after]))
-        self._kinds -= Counter(filter(None, [before]))
-        self._least_memory = min((kind.quota for kind in self._kinds), default=math.inf)
-        return kinds != self._kinds.keys()
+        distinct = set(self._worker_counts)
+        self._worker_counts += Counter(filter(None, [after]))
+        self._worker_counts -= Counter(filter(None, [before]))
+        self._least_memory = min(
+            (amounts.quota for amounts in self._worker_counts), default=math.inf
+        )
+        return distinct != self._worker_counts.keys()
 
     def _no_match(self, placement: Placement, memory: float) -> NoMatchingWorkerError:
         worker, _, needs = placement
         demands = ResourceAmounts.of({**dict(needs.items), **({MEMORY: memory} if memory else {})})
         if worker is None:
-            lacking = {name for kind in self._kinds for name in kind.lacks(needs, memory)}
+            lacking = {
+                name for amounts in self._worker_counts for name in amounts.lacks(needs, memory)
+            }
             problem = f"No worker has the {_quoted(lacking)} for a closure that needs {demands}."
-        elif worker in self.members:
-            lacking = set(self.members[worker].lacks(needs, memory))
+        elif worker in self.resources:
+            lacking = set(self.resources[worker].lacks(needs, memory))
             problem = f"Worker {worker} lacks the {_quoted(lacking)}: this needs {demands}."
         else:
             problem = f"This needs worker {worker}, which is not a member of the cluster."
-        by_kind: dict[ResourceAmounts, list[int]] = {}
-        for index, kind in sorted(self.members.items()):
-            by_kind.setdefault(kind, []).append(index)
+        by_resources: dict[ResourceAmounts, list[int]] = {}
+        for index, amounts in sorted(self.resources.items()):
+            by_resources.setdefault(amounts, []).append(index)
         has = [
-            f"Worker {some[0]} has {kind}." if len(some) == 1 else f"Workers {some} have {kind}."
-            for kind, some in by_kind.items()
+            f"Worker {group[0]} has {amounts}."
+            if len(group) == 1
+            else f"Workers {group} have {amounts}."
+            for amounts, group in by_resources.items()
         ]
-        gone = [why for index, why in self._departed.items() if worker in (None, index)]
+        gone = [why for index, why in self._why_retired.items() if worker in (None, index)]
         return NoMatchingWorkerError(" ".join([problem, *gone[-3:], *has]))
 
 

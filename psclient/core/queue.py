@@ -1,33 +1,44 @@
-"""The thread-safe queue, as the threads that schedule closures and wait for them see it."""
+"""The thread-safe queue of closures, which callers fill and wait on and workers empty."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
-from psclient.core.dispatcher import Dispatcher
 from psclient.core.errors import closed_error
+from psclient.core.journal import Journal
 from psclient.core.outcome import Failure
-from psclient.core.scheduler.state import DispatchLimit, JoinWait, SchedulerState
+from psclient.core.queue_parts.barrier import DispatchBarrier
+from psclient.core.queue_parts.dispatcher import Dispatcher
+from psclient.core.queue_parts.released_names import ReleasedNames
+from psclient.core.queue_parts.shared_state import SharedState
+from psclient.core.queue_parts.worker_registry import WorkerRegistry
+from psclient.core.scheduler.state import JoinWait, SchedulerState
 
 # How long `cancel_one` waits to learn whether a dispatched closure finishes after all.
-_VERDICT_SECONDS = 0.5
+_CANCEL_WAIT_SECONDS = 0.5
 
 
 class Cancels(Protocol):
+    """What the queue needs from a `CancellationManager`: a way to stop the calls in progress."""
+
     def start_cancel(self, worker: int | None = None) -> None: ...
 
 
-class CoordinatedClosureQueue(Dispatcher):
+class CoordinatedClosureQueue(ReleasedNames):
     """Hands closures to workers, and turns the first error into the cancellation of all.
 
-    The first error cancels everything at once. It is then pending, until one call of `put`,
-    `wait` or `done` has raised it, which happens only when nothing is inflight any more.
+    Its own methods are for the threads that submit closures and wait for them. Every other user has
+    a part of its own, listed under Attributes. All parts share one lock, and are thread-safe.
+
+    The first error cancels every closure at once. That error is then *pending* until one call of
+    `put`, `wait` or `done` has raised it, which happens only when nothing is inflight any more.
 
     Args:
         cancellation_manager: Told to stop the calls in progress. It must not block.
@@ -37,6 +48,12 @@ class CoordinatedClosureQueue(Dispatcher):
         tolerate: Is shown each closure's error, under the lock. If it returns true, that error
             fails the closure and its dependants only.
         timeout_error: Makes the error of an attempt that took too long, from a message.
+        journal: Where calls, errors and cancellations are recorded. The default is a new one.
+
+    Attributes:
+        dispatcher: The part for worker threads, which take calls and report on them.
+        workers: The part for declaring workers and managing the values that they cache.
+        barrier: The part for stopping dispatch, as a checkpoint needs to.
     """
 
     def __init__(
@@ -47,12 +64,40 @@ class CoordinatedClosureQueue(Dispatcher):
         max_attempts: int = 4,
         tolerate: Callable[[BaseException], bool] = lambda error: False,
         timeout_error: Callable[[str], BaseException] = TimeoutError,
+        journal: Journal | None = None,
     ) -> None:
-        schedule = SchedulerState(cancelled_error, cancellation_manager.start_cancel, tolerate)
-        super().__init__(schedule, max_attempts, timeout_error)
+        self._scheduler = SchedulerState(
+            cancelled_error, cancellation_manager.start_cancel, tolerate
+        )
+        self._shared = SharedState(self._scheduler, journal or Journal(), max_attempts)
+        self._lock = self._shared.lock
         self._max_queued = max_queued
+        self.dispatcher = Dispatcher(self._shared, timeout_error)
+        self.workers = WorkerRegistry(self._shared)
+        self.barrier = DispatchBarrier(self._shared)
 
-    # For the threads that schedule.
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._shared.closed
+
+    @property
+    def journal(self) -> Journal:
+        """The journal that the queue and its workers write to."""
+        return self._shared.journal
+
+    @journal.setter
+    def journal(self, journal: Journal) -> None:
+        self._shared.journal = journal
+
+    @property
+    def max_attempts(self) -> int:
+        """How many workers a closure may lose before it fails."""
+        return self._shared.max_attempts
+
+    @max_attempts.setter
+    def max_attempts(self, max_attempts: int) -> None:
+        self._shared.max_attempts = max_attempts
 
     def put(self, closure: Closure) -> None:
         """Adds a closure, blocking while the queue is full.
@@ -60,30 +105,31 @@ class CoordinatedClosureQueue(Dispatcher):
         With an error pending, cancels the closure, waits until nothing is inflight, and raises.
         If no worker could ever run it, raises `NoMatchingWorkerError` and changes nothing.
         """
-        schedule = self._schedule
+        shared, scheduler = self._shared, self._scheduler
         with self._lock:
-            while schedule.queued >= self._max_queued and not self.closed:
-                fallout = self._wait_for_room()
-                if fallout:
-                    closure.settle(failure=fallout)
+            while scheduler.queued >= self._max_queued and not shared.closed:
+                cancellation = self._wait_for_room()
+                if cancellation:
+                    closure.settle(failure=cancellation)
                     return self._raise_pending(Deadline(None))
-            self._check_open()
-            pending = schedule.error
+            if shared.closed:
+                raise closed_error()
+            pending = scheduler.error
             if not pending:
-                schedule.backlog.roster.kinds_for(closure.placement, closure.memory)
+                scheduler.ready.declared.eligible_resources(closure.placement, closure.memory)
             closure.queued_at = time.perf_counter()
             try:
-                schedule.add(closure)
-                self._rouse()
+                scheduler.add(closure)
+                shared.wake_workers_with_work()
             except KeyboardInterrupt:
-                schedule.rebuild_queues()
-                schedule.cancel([closure])
-                self._sleepers.wake_all()
+                scheduler.rebuild_queues()
+                scheduler.cancel([closure])
+                shared.idle_workers.wake_all()
                 raise
             if pending:
                 self._raise_pending(Deadline(None))
-            elif schedule.error:  # its own input had failed, or no worker could hold that
-                self._progress.notify_all()
+            elif scheduler.error:  # an input had failed, or is too large for any worker
+                shared.changed.notify_all()
 
     def wait(
         self,
@@ -92,189 +138,160 @@ class CoordinatedClosureQueue(Dispatcher):
     ) -> None:
         """Waits for the closures that were put before this call.
 
-        Raises the pending error. If another caller got that first, or the queue was closed, raises
-        the error of the closures that were cancelled. A `TimeoutError` changes nothing.
+        Raises the pending error. If another caller has raised that already, or the queue closes
+        meanwhile, raises the error of the cancelled closures. A `TimeoutError` changes nothing.
 
         Args:
-            watch: Makes a context to wait in.
+            timeout: The most seconds to wait, or `None` for no limit.
+            watch: Makes a context manager that is open during the wait, such as a progress bar.
         """
         deadline = Deadline(timeout)
-        schedule = self._schedule
+        scheduler = self._scheduler
         with contextlib.ExitStack() as watching, self._lock:
-            self._check_open()
-            join = schedule.begin_join()
+            self._shared.check_open()
+            join = scheduler.begin_join()
             try:
                 watching.enter_context(watch(join))
-                self._wait_until(lambda: not join.remaining, deadline)
+                self._shared.wait_until(lambda: not join.remaining, deadline)
                 self._raise_pending(deadline)
             finally:
-                schedule.joins.remove(join)
-        if join.loss:
-            join.loss.throw()
+                scheduler.joins.remove(join)
+        if join.cancellation:
+            join.cancellation.throw()
 
     def done(self) -> bool:
         """Returns whether every closure has settled, or raises the pending error."""
         with self._lock:
-            self._check_open()
+            self._shared.check_open()
             self._raise_pending(Deadline(None))
-            return not self._schedule.unsettled
+            return not self._scheduler.unsettled
 
     def cancel_all(self) -> None:
         """Cancels every closure, and waits until none of them runs. This is not an error."""
-        schedule = self._schedule
+        scheduler = self._scheduler
         with self._lock:
-            self._check_open()
-            self.journal.mark("cancellation", f"cancel_all: {len(schedule.unsettled):,} closures")
-            schedule.cancel_all(joins_raise=False)
-            self._progress.notify_all()
-            doomed = set(schedule.inflight)
-            self._wait_until(lambda: doomed.isdisjoint(schedule.inflight), Deadline(None))
+            self._shared.check_open()
+            self.journal.mark("cancellation", f"cancel_all: {len(scheduler.unsettled):,} closures")
+            scheduler.cancel_all(joins_raise=False)
+            self._shared.changed.notify_all()
+            running = set(scheduler.inflight)
+            self._shared.wait_until(lambda: running.isdisjoint(scheduler.inflight), Deadline(None))
 
     def cancel(self, closures: Sequence[Closure], *, interrupt: bool = True) -> None:
-        """Like `cancel_all`, for some closures. Without `interrupt`, running calls finish."""
+        """Cancels some closures and their dependants, and waits until none of them runs.
+
+        Args:
+            interrupt: Whether to stop their running calls. If false, those calls finish.
+        """
         with self._lock:
-            schedule = self._schedule
-            schedule.cancel(closures, interrupt=interrupt)
-            self._progress.notify_all()
-            self._wait_until(lambda: schedule.inflight.isdisjoint(closures), Deadline(None))
+            scheduler = self._scheduler
+            scheduler.cancel(closures, interrupt=interrupt)
+            self._shared.changed.notify_all()
+            self._shared.wait_until(lambda: scheduler.inflight.isdisjoint(closures), Deadline(None))
 
     def cancel_one(self, closure: Closure) -> bool:
-        """Returns whether this call decided its outcome. It has settled then, but may still run."""
-        with self._lock, self._changing() as schedule:
+        """Cancels one closure, and returns whether it ended as cancelled because of this.
+
+        A running closure gets a moment to stop or to finish. After that it settles as cancelled,
+        although its call may still be running.
+        """
+        with self._lock, self._shared.changing() as scheduler:
             if closure.settled or closure.pending_failure:
                 return False
-            schedule.cancel([closure])
-            if closure in schedule.inflight:
+            scheduler.cancel([closure])
+            if closure in scheduler.inflight:
                 self.journal.mark("cancellation", closure.stats.name, closure.worker)
-                slow = any(c.settled and c.worker == closure.worker for c in schedule.inflight)
-                self._progress.wait_for(lambda: closure.settled, 0 if slow else _VERDICT_SECONDS)
+                # If an earlier cancelled call still runs there, this one will not stop soon either.
+                slow = any(c.settled and c.worker == closure.worker for c in scheduler.inflight)
+                self._shared.changed.wait_for(
+                    lambda: closure.settled, 0 if slow else _CANCEL_WAIT_SECONDS
+                )
             if not closure.settled:
-                schedule.condemn(closure)
+                scheduler.settle_early(closure)
             return closure.failure is not None and closure.failure.cancelled
 
     def set_priority(self, closure: Closure, priority: float) -> None:
-        with self._lock, self._changing() as schedule:
-            schedule.set_priority(closure, priority)
+        """Changes the priority of a closure that has not been dispatched."""
+        with self._lock, self._shared.changing() as scheduler:
+            scheduler.set_priority(closure, priority)
 
-    def forgive(self, kind: type[BaseException]) -> None:
-        """Clears the pending error if it is of `kind`, because that has been dealt with."""
-        schedule = self._schedule
+    def abort(self, error: BaseException) -> None:
+        """Reports an error that belongs to no closure. Like a closure's, it cancels them all."""
         with self._lock:
-            if schedule.error and isinstance(schedule.error.error, kind) and not schedule.inflight:
-                schedule.clear_error()
-                self._progress.notify_all()
+            self._shared.abort(error)
+
+    def clear_error(self, error_type: type[BaseException]) -> None:
+        """Forgets a pending error of this type, once its cause has been dealt with.
+
+        It does nothing while any closure is inflight.
+        """
+        scheduler = self._scheduler
+        with self._lock:
+            if (
+                scheduler.error
+                and isinstance(scheduler.error.error, error_type)
+                and not scheduler.inflight
+            ):
+                scheduler.clear_error()
+                self._shared.changed.notify_all()
 
     def close(self, patience: float | None = None) -> None:
         """Cancels every closure and ends every wait. Running calls get `patience` s to stop."""
-        schedule = self._schedule
+        scheduler = self._scheduler
         with self._lock:
-            self.closed = True
-            schedule.cancel_all(joins_raise=True)
-            self._notify_all()
+            self._shared.closed = True
+            scheduler.cancel_all(joins_raise=True)
+            self._shared.notify_everyone()
             try:
-                self._progress.wait_for(
-                    lambda: not schedule.inflight, Deadline(patience).remaining()
+                self._shared.changed.wait_for(
+                    lambda: not scheduler.inflight, Deadline(patience).remaining()
                 )
             finally:
-                schedule.abandon()
-                self._notify_all()
+                scheduler.abandon_inflight()
+                self._shared.notify_everyone()
 
     def counts(self) -> tuple[int, int]:
-        """How many closures await dispatch, and how many are inflight."""
+        """Returns how many closures await dispatch, and how many are inflight."""
         with self._lock:
-            return self._schedule.queued, len(self._schedule.inflight)
+            return self._scheduler.queued, len(self._scheduler.inflight)
 
-    def tally(self) -> dict[str, int]:
-        """How many closures are in each state. Those "waiting" are among the "queued"."""
+    def counts_by_state(self) -> dict[str, int]:
+        """Returns how many closures are in each state. "queued" includes those "waiting"."""
         with self._lock:
             queued, inflight = self.counts()
-            waiting = queued - len(self._schedule.backlog)
-            return dict(self._schedule.endings, queued=queued, waiting=waiting, inflight=inflight)
-
-    # For whoever needs the variables to keep still.
+            waiting = queued - len(self._scheduler.ready)
+            return dict(
+                self._scheduler.outcome_counts, queued=queued, waiting=waiting, inflight=inflight
+            )
 
     @property
-    def finished(self) -> int:
-        """How many steps have run to completion so far. An ordinary closure is one step."""
-        return self._schedule.finished
+    def _schedule(self) -> Any:
+        """Serves tests that read `_schedule.holds`. They should read `barrier.limits`."""
+        return types.SimpleNamespace(holds=self.barrier.limits)
 
-    def headroom(self) -> int:
-        """How many steps a closure that is inflight may take before it runs into a hold."""
-        with self._lock:
-            return 1 + self._schedule.headroom // max(1, len(self._schedule.backlog.workers))
-
-    @contextlib.contextmanager
-    def hold(self, limit: int) -> Iterator[DispatchLimit]:
-        """Stops dispatch when `limit` closures have finished or are inflight."""
-        hold = DispatchLimit(limit)
-        try:
-            with self._lock:
-                self._schedule.holds.append(hold)
-            yield hold
-        finally:
-            with self._lock:
-                self._schedule.holds.remove(hold)
-                self._notify_all()
-
-    def move(self, hold: DispatchLimit, limit: int) -> None:
-        with self._lock:
-            hold.limit = limit
-            self._notify_all()
-
-    def reach(self, hold: DispatchLimit, timeout: float | None = None) -> None:
-        """Waits until `hold` has brought everything to rest."""
-        schedule = self._schedule
-
-        def at_rest() -> bool:
-            return schedule.finished >= hold.limit and not schedule.inflight
-
-        with self._lock:
-            self._wait_until(lambda: self.closed or at_rest(), Deadline(timeout))
-            self._check_open()
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Within this, no closure is running."""
-        with self.hold(0) as hold:
-            self.reach(hold)
-            yield
-
-    # The lock is held in all that follows.
+    # The methods below need the lock held.
 
     def _wait_for_room(self) -> Failure | None:
-        """Returns the cancellation that an error brought meanwhile, whoever raises that error."""
-        schedule = self._schedule
-        join = schedule.begin_join()
+        """Waits until the queue is not full. If an error comes first, returns its cancellation."""
+        scheduler = self._scheduler
+        join = scheduler.begin_join()
         try:
-            self._progress.wait_for(lambda: schedule.queued < self._max_queued or join.loss)
+            self._shared.changed.wait_for(
+                lambda: scheduler.queued < self._max_queued or join.cancellation
+            )
         finally:
-            schedule.joins.remove(join)
-        return None if self.closed else join.loss
+            scheduler.joins.remove(join)
+        return None if self.closed else join.cancellation
 
     def _raise_pending(self, deadline: Deadline) -> None:
-        schedule = self._schedule
-        pending = schedule.error
+        """Raises the pending error once nothing is inflight, unless another thread does first."""
+        scheduler = self._scheduler
+        pending = scheduler.error
         if pending:
-            self._wait_until(
-                lambda: schedule.error is not pending or not schedule.inflight, deadline
+            self._shared.wait_until(
+                lambda: scheduler.error is not pending or not scheduler.inflight, deadline
             )
-            if schedule.error is pending:
-                schedule.clear_error()
-                self._progress.notify_all()
+            if scheduler.error is pending:
+                scheduler.clear_error()
+                self._shared.changed.notify_all()
                 pending.throw()
-
-    def _wait_until(self, condition: Callable[[], bool], deadline: Deadline) -> None:
-        if not self._progress.wait_for(condition, deadline.remaining()):
-            schedule = self._schedule
-            raise TimeoutError(
-                f"Timed out with {schedule.queued} closures queued "
-                f"and {len(schedule.inflight)} inflight."
-            )
-
-    def _check_open(self) -> None:
-        if self.closed:
-            raise closed_error()
-
-    def _notify_all(self) -> None:
-        self._sleepers.wake_all()
-        self._progress.notify_all()

@@ -11,10 +11,11 @@ from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
 from psclient.core.queue import CoordinatedClosureQueue
+from psclient.core.queue_parts.dispatcher import Dispatcher
 
 
 class Runner(Protocol):
-    """Runs things on one machine. Only that machine's thread calls it."""
+    """What a `Worker` needs in order to run calls on one task. Only its thread uses it."""
 
     def prepare(self) -> None:
         """Does what has to precede the next call, such as building datasets. Never cancelled."""
@@ -24,18 +25,19 @@ class Runner(Protocol):
 
 
 class Worker:
-    """A thread that carries calls from the queue to a runner, and reports back."""
+    """The client's thread for one worker: it takes calls, has them run, and reports on them."""
 
     def __init__(
         self,
         index: int,
         runner: Runner,
-        queue: CoordinatedClosureQueue,
+        queue: Dispatcher | CoordinatedClosureQueue,
         cancellation_manager: CancellationManager,
     ) -> None:
         self._index = index
         self._runner = runner
-        self._queue = queue
+        self._dispatcher = queue if isinstance(queue, Dispatcher) else queue.dispatcher
+        self._reports_to = queue
         self._cancellation_manager = cancellation_manager
         self._stopping = self._interrupted = False
         self._scope = CancelScope()
@@ -45,69 +47,70 @@ class Worker:
         )
 
     def start(self) -> None:
-        self._queue.attach(self._index)
+        """Attaches the worker to the queue and starts its thread."""
+        self._dispatcher.attach(self._index)
         self._thread.start()
 
     def stop(self, *, interrupt: bool = False) -> None:
-        """Takes no other call. The current one finishes or, if interrupted, goes back."""
+        """Stops taking calls. The running call finishes, or is queued again with `interrupt`."""
         if not self._stopping:
             self._stopping = True
-            self._queue.detach(self._index)
+            self._dispatcher.detach(self._index)
         if interrupt:
             self._interrupted = True
             self._scope.cancel()
 
     def join(self, timeout: float | None = None) -> bool:
-        """Returns whether the thread has ended."""
+        """Waits for the thread to end, and returns whether it has."""
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
     def _loop(self) -> None:
-        # A dead thread would strand closures without a word.
-        while not self._stopping and not self._queue.closed:
+        # No error may end this thread, because its closures would then never settle.
+        while not self._stopping and not self._dispatcher.closed:
             try:
                 self._runner.prepare()
             except BaseException as error:
-                self._queue.abort(error)
+                self._dispatcher.abort(error)
             try:
-                self._serve(self._queue.get_call(self._index, retired=lambda: self._stopping))
+                self._run_and_report(
+                    self._dispatcher.get_call(self._index, stopped=lambda: self._stopping)
+                )
             except Exception as error:
-                self._queue.salvage(self._index, error)
+                self._dispatcher.abort_after_bug(self._index, error)
 
-    def _serve(self, call: list[Closure]) -> None:
-        def spares(position: int) -> bool:
-            return (
-                not self._interrupted
-                and position < len(call)
-                and not call[position].pending_failure
-            )
+    def _run_and_report(self, call: list[Closure]) -> None:
+        def is_wanted(index: int) -> bool:
+            return not self._interrupted and index < len(call) and not call[index].pending_failure
 
         if not call:
             return
-        begun = self._queue.journal.begin(self._index, call, self._queue.depth)
-        with self._cancellation_manager.scope(self._index, spares) as scope:
+        begun = self._dispatcher.journal.begin(self._index, call, self._dispatcher.queued)
+        with self._cancellation_manager.scope(self._index, is_wanted) as scope:
             self._scope = scope
-            # A cancellation between dispatch and here found no scope, but it left its mark.
+            # A cancellation just after dispatch found no scope to cancel, so check for it here.
             unwanted = self._interrupted or any(closure.pending_failure for closure in call)
             run = self._run_timed if call[0].timeout else self._run
             report = CallReport() if unwanted else run(call, scope)
         self._scope = CancelScope()
-        self._queue.journal.end(begun, call, report)
-        self._queue.report(call, report)
+        self._dispatcher.journal.end(begun, call, report)
+        self._reports_to.report(call, report)
 
     def _run_timed(self, call: list[Closure], scope: CancelScope) -> CallReport:
+        """Runs a call of one closure, and fails that closure if its timeout passes."""
         (closure,) = call
-        alarm = threading.Timer(
-            closure.timeout or 0, self._queue.expire, (closure, closure.attempts)
+        timer = threading.Timer(
+            closure.timeout or 0, self._dispatcher.expire, (closure, closure.attempts)
         )
-        alarm.daemon = True
-        alarm.start()
+        timer.daemon = True
+        timer.start()
         try:
             return self._run(call, scope)
         finally:
-            alarm.cancel()
+            timer.cancel()
 
     def _run(self, call: list[Closure], scope: CancelScope) -> CallReport:
+        """Runs a call, and updates the measured cost of its function."""
         began = time.perf_counter()
         try:
             report = self._runner.run(call, scope)

@@ -1,4 +1,4 @@
-"""How many closures may share one remote call."""
+"""Decides how many closures are fused, which means that they share one remote call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ CALL_BYTES = 1 << 20
 
 
 def call_size(closure: Closure) -> int:
-    """How many closures like this one fill a call."""
+    """Returns how many closures like this one fill a call."""
     seconds, size = closure.stats.seconds, closure.size + closure.stats.result_bytes
     if closure.fusion_key is None or seconds is None or closure.timeout:
         return 1
@@ -30,19 +30,19 @@ class FusionBudget:
 
     def __init__(self, first: Closure, share: int, quota: float) -> None:
         self._first = first
-        self._places = 0 if first.attempts else min(share, call_size(first)) - 1
+        self._closures_left = 0 if first.attempts else min(share, call_size(first)) - 1
         self._result_bytes = first.stats.result_bytes
-        self._bytes = CALL_BYTES - first.size - self._result_bytes
-        self._memory = quota - first.size - sum(cached.size for cached in first.cached_values)
+        self._bytes_left = CALL_BYTES - first.size - self._result_bytes
+        self._memory_left = quota - first.size - sum(cached.size for cached in first.cached_values)
 
     def admit(self, closure: Closure) -> bool:
-        """Counts `closure` in, and returns whether the call could hold it."""
+        """Charges `closure` to the budget, and returns whether it may join the call."""
         first = self._first
-        self._places -= 1
-        self._bytes -= closure.size + self._result_bytes
-        self._memory -= closure.size
+        self._closures_left -= 1
+        self._bytes_left -= closure.size + self._result_bytes
+        self._memory_left -= closure.size
         return (
-            min(self._places, self._bytes, self._memory) >= 0
+            min(self._closures_left, self._bytes_left, self._memory_left) >= 0
             and not (closure.attempts or closure.timeout)
             and closure.fusion_key == first.fusion_key
             and closure.priority == first.priority

@@ -10,45 +10,54 @@ from psclient.core.placement import ResourceAmounts
 
 
 class IdleWorkers:
-    """Every method needs `lock` held. A sleeper counts as awake from the moment it is told."""
+    """Lets worker threads sleep, each on its own condition, until they are needed.
+
+    Every method needs `lock` held. A thread counts as awake from the moment it is notified, so two
+    closures never wake the same thread.
+
+    Attributes:
+        by_resources: The sleeping threads, grouped by their worker's resources. No group is empty.
+    """
 
     def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
-        self._asleep: dict[threading.Condition, tuple[int | None, ResourceAmounts]] = {}
-        # An index can have two threads for a moment: one that was lost, and its successor.
-        self._by_worker: dict[int | None, dict[threading.Condition, None]] = {}
-        self.by_kind: dict[ResourceAmounts, dict[threading.Condition, None]] = {}
+        self._asleep: dict[threading.Condition, tuple[int, ResourceAmounts]] = {}
+        # An index can have two threads for a moment: the lost worker's, and its replacement's.
+        self._by_worker: dict[int, dict[threading.Condition, None]] = {}
+        self.by_resources: dict[ResourceAmounts, dict[threading.Condition, None]] = {}
 
-    def sleep(self, worker: int | None, kind: ResourceAmounts, timeout: float | None) -> None:
-        bed = threading.Condition(self._lock)
-        self._asleep[bed] = worker, kind
-        self._by_worker.setdefault(worker, {})[bed] = None
-        self.by_kind.setdefault(kind, {})[bed] = None
+    def sleep(self, worker: int, resources: ResourceAmounts, timeout: float | None) -> None:
+        """Releases the lock, and blocks until this thread is woken or the timeout passes."""
+        waiter = threading.Condition(self._lock)
+        self._asleep[waiter] = worker, resources
+        self._by_worker.setdefault(worker, {})[waiter] = None
+        self.by_resources.setdefault(resources, {})[waiter] = None
         try:
-            bed.wait(timeout)
+            waiter.wait(timeout)
         finally:
-            self._wake([bed])
+            self._wake([waiter])
 
-    def wake(self, worker: int | None) -> None:
+    def wake(self, worker: int) -> None:
         self._wake(self._by_worker.get(worker, ()))
 
-    def wake_one_of(self, kind: ResourceAmounts) -> None:
-        self._wake(itertools.islice(self.by_kind[kind], 1))
+    def wake_one_of(self, resources: ResourceAmounts) -> None:
+        """Wakes the thread that has slept longest among those with these resources."""
+        self._wake(itertools.islice(self.by_resources[resources], 1))
 
     def wake_all(self) -> None:
         self._wake(self._asleep)
 
-    def _wake(self, beds: Iterable[threading.Condition]) -> None:
-        for bed in list(beds):
-            bed.notify()
-            if bed in self._asleep:  # in this order, so that the sleeper can finish it after Ctrl-C
-                worker, kind = self._asleep[bed]
-                _discard(self._by_worker, worker, bed)
-                _discard(self.by_kind, kind, bed)
-                del self._asleep[bed]
+    def _wake(self, waiters: Iterable[threading.Condition]) -> None:
+        for waiter in list(waiters):
+            waiter.notify()
+            if waiter in self._asleep:  # deleted last, so that after Ctrl-C the waiter ends the job
+                worker, resources = self._asleep[waiter]
+                _discard(self._by_worker, worker, waiter)
+                _discard(self.by_resources, resources, waiter)
+                del self._asleep[waiter]
 
 
-def _discard(groups: dict, key: object, bed: threading.Condition) -> None:
-    groups.get(key, {}).pop(bed, None)
+def _discard(groups: dict, key: object, waiter: threading.Condition) -> None:
+    groups.get(key, {}).pop(waiter, None)
     if not groups.get(key):
         groups.pop(key, None)

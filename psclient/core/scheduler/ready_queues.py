@@ -4,170 +4,203 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from psclient.core.cached_values import CachedValue, WorkerCacheState, nearest
+from psclient.core.cached_values import CachedValue, WorkerCacheState, holders_by_bytes
 from psclient.core.closure import Closure
-from psclient.core.placement import NOTHING, Kinds, ResourceAmounts, Roster
+from psclient.core.placement import (
+    NO_RESOURCES,
+    DeclaredWorkers,
+    EligibleResources,
+    ResourceAmounts,
+)
 from psclient.core.scheduler.closure_heap import ClosureHeap
 from psclient.core.scheduler.fusion import FusionBudget
 
-PATIENCE_TICKS = 4
-"""After a worker has been behind for so many ticks, others may take what merely prefers it."""
+OVERDUE_TICKS = 4
+"""Once closures have waited so many ticks for a preferred worker, other workers may take them."""
 
 
 class ReadyQueues:
-    """Each closure stands in one line, so no operation looks at all closures or all workers.
+    """Holds the closures that are ready to run, and picks the next call for a worker.
 
-    A worker has a line for the closures that are *pinned* to it, and one for those whose *home* it
-    is, by preference or because it holds their data. The other lines are shared, each by the kinds
-    of worker that can run its closures.
+    Each closure is in exactly one heap, so no operation looks at all closures or all workers:
+
+    - A worker's *pinned* heap has the closures that no other worker may run.
+    - Its *preferred* heap has those that prefer it, or whose cached values it has. A preferred heap
+      that stays non-empty for `OVERDUE_TICKS` is *overdue*, and other workers may take from it.
+    - A *shared* heap has the closures that one set of workers may run. Most are in the heap of all.
 
     Attributes:
-        workers: Those that are taking calls now, with what each holds.
-        called: Workers that may not know yet that there is something for them alone.
+        declared: The workers that closures may wait for, whether or not they are up.
+        attached: The workers that are taking calls now, with the cache of each.
+        to_wake: The workers that may be asleep although there is a closure for them alone.
     """
 
     def __init__(self) -> None:
-        self.roster = Roster()
-        self.workers: dict[int, WorkerCacheState] = {}
-        self.called: set[int] = set()
+        self.declared = DeclaredWorkers()
+        self.attached: dict[int, WorkerCacheState] = {}
+        self.to_wake: set[int] = set()
         self.clear()
 
     def __len__(self) -> int:
         return self._count
 
     def clear(self) -> None:
-        self._shared: dict[Kinds, ClosureHeap] = {}
-        self._pinned: dict[int | None, ClosureHeap] = {}
-        self._at_home: dict[int | None, ClosureHeap] = {}  # none is empty
-        self._ticks: dict[int | None, int] = {}  # for how long each of those has existed
-        self._overdue: dict[int | None, ClosureHeap] = {}  # the most urgent first
+        """Empties every heap. It keeps the workers."""
+        self._shared: dict[EligibleResources, ClosureHeap] = {}
+        self._pinned: dict[int, ClosureHeap] = {}
+        self._preferred: dict[int, ClosureHeap] = {}  # none of these is empty
+        self._ticks: dict[int, int] = {}  # for how many ticks each of those has existed
+        self._overdue: dict[int, ClosureHeap] = {}  # the old ones, with the most urgent first
         self._count = 0
 
-    def kind_of(self, worker: int | None) -> ResourceAmounts:
-        return NOTHING if worker is None else self.roster.members.get(worker, NOTHING)
+    def resources_of(self, worker: int) -> ResourceAmounts:
+        return self.declared.resources.get(worker, NO_RESOURCES)
 
     # Workers.
 
     def attach(self, worker: int) -> None:
-        self.workers.setdefault(worker, WorkerCacheState(worker))
+        self.attached.setdefault(worker, WorkerCacheState(worker))
 
     def detach(self, worker: int) -> list[Closure]:
-        """Forgets what the worker holds. Returns the closures that need another home."""
-        if holdings := self.workers.pop(worker, None):
-            holdings.drop(list(holdings.cached_values))
-        return list(self._at_home.get(worker, ()))
+        """Forgets a worker and its cache. Returns the closures that preferred it."""
+        if cache := self.attached.pop(worker, None):
+            cache.drop(list(cache.cached_values))
+        return list(self._preferred.get(worker, ()))
 
     def waiting_for(self, worker: int) -> list[Closure]:
-        return [*self._pinned.get(worker, ()), *self._at_home.get(worker, ())]
+        """Returns the closures that are pinned to `worker` or prefer it."""
+        return [*self._pinned.get(worker, ()), *self._preferred.get(worker, ())]
 
     def store(self, cached_values: Collection[CachedValue], worker: int) -> None:
-        if worker in self.workers:
-            self.workers[worker].take_in(cached_values, self.kind_of(worker).quota)
+        """Adds values to the worker's cache, if it is attached, and evicts what no longer fits."""
+        if worker in self.attached:
+            self.attached[worker].add(cached_values, self.resources_of(worker).quota)
 
     def tick(self) -> None:
-        for worker, line in self._at_home.items():
+        """Ages the preferred heaps by one tick, and marks the old ones as overdue."""
+        for worker, heap in self._preferred.items():
             self._ticks[worker] = self._ticks.get(worker, 0) + 1
-            if self._ticks[worker] >= PATIENCE_TICKS:
-                self._overdue[worker] = line
+            if self._ticks[worker] >= OVERDUE_TICKS:
+                self._overdue[worker] = heap
         self._overdue = dict(sorted(self._overdue.items(), key=lambda item: item[1].first()))
 
     # Closures.
 
     def add(self, closure: Closure) -> None:
-        """Raises `NoMatchingWorkerError`, and changes nothing, if no worker could ever run it."""
-        kinds = self.roster.kinds_for(closure.placement, closure.memory)
+        """Puts a closure in its heap, or raises `NoMatchingWorkerError` and changes nothing."""
+        eligible = self.declared.eligible_resources(closure.placement, closure.memory)
         worker = closure.placement.worker
-        closure.home = self._home_for(closure, kinds) if worker is None else None
+        closure.preferred_worker = (
+            self._choose_preferred_worker(closure, eligible) if worker is None else None
+        )
         if worker is not None:
-            line = _line_in(self._pinned, worker)
-            self.called.add(worker)
-        elif closure.home is not None:
-            line = _line_in(self._at_home, closure.home)
-            self.called.add(closure.home)
+            heap = _heap_in(self._pinned, worker)
+            self.to_wake.add(worker)
+        elif closure.preferred_worker is not None:
+            heap = _heap_in(self._preferred, closure.preferred_worker)
+            self.to_wake.add(closure.preferred_worker)
         else:
-            line = _line_in(self._shared, kinds)
-        line.add(closure)
+            heap = _heap_in(self._shared, eligible)
+        heap.add(closure)
         self._count += 1
 
     def remove(self, closure: Closure) -> None:
-        """Does nothing if it is in no line."""
-        if line := closure.line:
-            line.remove(closure)
+        """Takes a closure out of its heap, if it is in one."""
+        if heap := closure.heap:
+            heap.remove(closure)
             self._count -= 1
-            if closure.home is not None and not line.count:
-                for by_worker in (self._at_home, self._ticks, self._overdue):
-                    by_worker.pop(closure.home, None)
+            if closure.preferred_worker is not None and not heap.count:
+                for by_worker in (self._preferred, self._ticks, self._overdue):
+                    by_worker.pop(closure.preferred_worker, None)
 
-    def has_work_for(self, worker: int | None) -> bool:
-        return any(self._own_lines(worker)) or self.is_open_to(self.kind_of(worker))
+    def has_work_for(self, worker: int) -> bool:
+        return any(self._own_heaps(worker)) or self.has_shared_work_for(self.resources_of(worker))
 
-    def is_open_to(self, kind: ResourceAmounts) -> bool:
-        """Whether there is a closure that any worker of this kind may take."""
-        return any(self._shared_lines(kind)) or any(self._overdue_lines(kind))
+    def has_shared_work_for(self, resources: ResourceAmounts) -> bool:
+        """Returns whether there is a closure that any worker with these resources may take."""
+        return any(self._shared_heaps(resources)) or any(self._overdue_heaps(resources))
 
-    def take(self, worker: int | None, share: int) -> list[Closure]:
-        """Removes the worker's next closure, and as many behind it as may join its call."""
-        kind = self.kind_of(worker)
-        lines = [*self._own_lines(worker), *self._shared_lines(kind)]
-        overdue = next(self._overdue_lines(kind), None)
-        if overdue and all(overdue.first()[0] < line.first()[0] for line in lines):
-            lines = [overdue]  # it has nothing else to do, or nothing as urgent
-        first = min(map(ClosureHeap.first, lines))[2]
-        call, allowance = [first], FusionBudget(first, share, kind.quota)
+    def take(self, worker: int, most: int) -> list[Closure]:
+        """Removes the worker's next closure, and those after it that may join its call.
+
+        The call has at most `most` closures, and no more than this worker's even share of the
+        ready ones. A caller that is not attached gets one.
+        """
+        resources = self.resources_of(worker)
+        heaps = [*self._own_heaps(worker), *self._shared_heaps(resources)]
+        overdue = next(self._overdue_heaps(resources), None)
+        if overdue and all(overdue.first()[0] < heap.first()[0] for heap in heaps):
+            heaps = [overdue]  # the worker has nothing else to do, or nothing as urgent
+        first = min(map(ClosureHeap.first, heaps))[2]
+        cache = self.attached.get(worker)
+        share = self._count // len(self.attached) if cache else 1
+        call, budget = [first], FusionBudget(first, min(share, most), resources.quota)
         self.remove(first)
-        while tickets := [line.first() for line in lines if line.count]:
-            if not allowance.admit(closure := min(tickets)[2]):
+        while entries := [heap.first() for heap in heaps if heap.count]:
+            if not budget.admit(closure := min(entries)[2]):
                 break
             self.remove(closure)
             call.append(closure)
-        if worker is not None:
-            holdings = self.workers[worker]
+        if cache:
             shared = sum(cached.size for cached in first.cached_values)
-            holdings.reserved = max(first.memory - shared, sum(each.size for each in call))
-            holdings.take_in(first.cached_values, kind.quota)
+            cache.reserved_bytes = max(first.memory - shared, sum(each.size for each in call))
+            cache.add(first.cached_values, resources.quota)
         return call
 
-    def _home_for(self, closure: Closure, kinds: Kinds) -> int | None:
+    def _choose_preferred_worker(self, closure: Closure, eligible: EligibleResources) -> int | None:
+        """Returns the worker that it asks for, or else one with the most of its cached values."""
+
         def suits(worker: int) -> bool:
-            return worker in self.workers and (kinds is None or self.kind_of(worker) in kinds)
+            return worker in self.attached and (
+                eligible is None or self.resources_of(worker) in eligible
+            )
 
         def load(worker: int) -> tuple[int, int]:
-            return self._at_home[worker].count if worker in self._at_home else 0, worker
+            return self._preferred[worker].count if worker in self._preferred else 0, worker
 
         prefer = closure.placement.prefer
         if prefer is not None and suits(prefer):
             return prefer
-        for equals in (
-            nearest(closure.cached_values, len(self.workers)) if closure.cached_values else ()
+        for holders in (
+            holders_by_bytes(closure.cached_values, len(self.attached))
+            if closure.cached_values
+            else ()
         ):
-            if candidates := [*filter(suits, equals)]:
+            if candidates := [*filter(suits, holders)]:
                 return min(candidates, key=load)
         return None
 
-    def _own_lines(self, worker: int | None) -> list[ClosureHeap]:
-        lines = self._pinned.get(worker), self._at_home.get(worker)
-        return [line for line in lines if line and line.count]
+    def _own_heaps(self, worker: int) -> list[ClosureHeap]:
+        heaps = self._pinned.get(worker), self._preferred.get(worker)
+        return [heap for heap in heaps if heap and heap.count]
 
-    def _shared_lines(self, kind: ResourceAmounts) -> list[ClosureHeap]:
+    def _shared_heaps(self, resources: ResourceAmounts) -> list[ClosureHeap]:
         shared = self._shared.items()
-        return [line for kinds, line in shared if line.count and (not kinds or kind in kinds)]
+        return [
+            heap
+            for eligible, heap in shared
+            if heap.count and (not eligible or resources in eligible)
+        ]
 
-    def _overdue_lines(self, kind: ResourceAmounts) -> Iterator[ClosureHeap]:
-        for line in self._overdue.values():
-            first = line.first()[2]
-            if not kind.lacks(first.placement.needs, first.memory):
-                yield line
+    def _overdue_heaps(self, resources: ResourceAmounts) -> Iterator[ClosureHeap]:
+        for heap in self._overdue.values():
+            first = heap.first()[2]
+            if not resources.lacks(first.placement.needs, first.memory):
+                yield heap
 
     def validate(self) -> None:
-        lines = [*self._shared.values(), *self._pinned.values(), *self._at_home.values()]
-        assert all(line.count == len([*line]) for line in lines)
-        assert self._count == sum(line.count for line in lines)
-        assert all(line.count and home in self.workers for home, line in self._at_home.items())
-        assert self._overdue.keys() <= self._ticks.keys() <= self._at_home.keys()
-        for worker, holdings in self.workers.items():
-            assert holdings.held == sum(cached.size for cached in holdings.cached_values)
-            assert all(worker in cached.holders for cached in holdings.cached_values)
+        """Checks every invariant, for tests."""
+        heaps = [*self._shared.values(), *self._pinned.values(), *self._preferred.values()]
+        assert all(heap.count == len([*heap]) for heap in heaps)
+        assert self._count == sum(heap.count for heap in heaps)
+        assert all(
+            heap.count and worker in self.attached for worker, heap in self._preferred.items()
+        )
+        assert self._overdue.keys() <= self._ticks.keys() <= self._preferred.keys()
+        for worker, cache in self.attached.items():
+            assert cache.cached_bytes == sum(cached.size for cached in cache.cached_values)
+            assert all(worker in cached.holders for cached in cache.cached_values)
 
 
-def _line_in(lines: dict, key: object) -> ClosureHeap:
-    return lines.get(key) or lines.setdefault(key, ClosureHeap())
+def _heap_in(heaps: dict, key: object) -> ClosureHeap:
+    return heaps.get(key) or heaps.setdefault(key, ClosureHeap())

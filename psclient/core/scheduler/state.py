@@ -16,27 +16,44 @@ from psclient.core.scheduler.ready_queues import ReadyQueues
 
 @dataclass(eq=False)
 class JoinWait:
-    """One caller's wait for the closures that were scheduled before it began."""
+    """One caller's wait for the closures that were scheduled before the wait began.
 
-    horizon: int
+    Attributes:
+        cutoff: It waits for the closures whose `number` is below this.
+        remaining: How many of those have not settled.
+        cancellation: Set if an error, or closing the queue, has cancelled any of them.
+    """
+
+    cutoff: int
     remaining: int
-    loss: Failure | None  # set if an error, or closing, cancelled some of them
+    cancellation: Failure | None
 
 
 @dataclass(eq=False)
 class DispatchLimit:
-    """Lets closures be dispatched only until `limit` of them, in all, have finished."""
+    """Stops dispatch once `limit` steps in all have finished or are inflight."""
 
     limit: int
 
 
 class SchedulerState:
-    """Moves closures from phase to phase. `CoordinatedClosureQueue` adds the lock and the waiting.
+    """Moves closures from phase to phase. The queue adds the lock and the waiting.
 
     Args:
         cancelled_error: Makes the error that a cancelled closure ends with.
         interrupt: Asks all workers, or the one that it is given, to stop the call in progress.
         tolerate: Is shown each closure's error, and says whether the others may carry on.
+
+    Attributes:
+        unsettled: Every closure that is `WAITING`, `QUEUED` or `INFLIGHT`, in order of arrival.
+        ready: Exactly the `QUEUED` closures, and the workers that they wait for.
+        inflight: Exactly the `INFLIGHT` closures.
+        joins: The waits in progress. `begin_join` adds one, and the caller removes it.
+        dispatch_limits: The limits in force. The lowest applies.
+        finished_steps: How many steps have finished. It never goes down.
+        outcome_counts: How many closures have finished, failed and been cancelled.
+        error: The pending error, from `abort` until `clear_error`. While it is set, nothing is
+            queued, each inflight closure has a `pending_failure`, and new closures are cancelled.
     """
 
     def __init__(
@@ -49,35 +66,42 @@ class SchedulerState:
         self._cancelled_error = cancelled_error
         self._interrupt = interrupt
         self._numbers = itertools.count()
-        self.unsettled: dict[Closure, None] = {}  # an ordered set
-        self.backlog = ReadyQueues()
+        self.unsettled: dict[Closure, None] = {}
+        self.ready = ReadyQueues()
         self.inflight: set[Closure] = set()
         self.joins: list[JoinWait] = []
-        self.holds: list[DispatchLimit] = []
-        self.finished = 0  # steps
-        self.endings = {"finished": 0, "failed": 0, "cancelled": 0}  # closures
-        self.error: Failure | None = None  # the first error, until somebody has raised it
-        self._fallout: Failure | None = None  # what that error cancels closures with
+        self.dispatch_limits: list[DispatchLimit] = []
+        self.finished_steps = 0
+        self.outcome_counts = {"finished": 0, "failed": 0, "cancelled": 0}
+        self.error: Failure | None = None
+        self._error_cancellation: Failure | None = None  # set and cleared with `error`
 
     @property
     def queued(self) -> int:
+        """How many closures await dispatch, including those that wait for their inputs."""
         return len(self.unsettled) - len(self.inflight)
 
     @property
-    def headroom(self) -> int:
-        """How many more steps the holds let begin."""
-        if not self.holds:
+    def steps_allowed(self) -> int:
+        """How many more steps may begin before the lowest dispatch limit is reached."""
+        if not self.dispatch_limits:
             return 1 << 31
-        return max(0, min(hold.limit for hold in self.holds) - self.finished - len(self.inflight))
+        return max(
+            0,
+            min(each.limit for each in self.dispatch_limits)
+            - self.finished_steps
+            - len(self.inflight),
+        )
 
-    def has_work_for(self, worker: int | None) -> bool:
-        return bool(self.headroom) and self.backlog.has_work_for(worker)
+    def has_work_for(self, worker: int) -> bool:
+        return bool(self.steps_allowed) and self.ready.has_work_for(worker)
 
     def add(self, closure: Closure) -> None:
+        """Accepts a new closure. It is cancelled at once if an error is pending."""
         closure.number = next(self._numbers)
         self.unsettled[closure] = None
         if self.error:
-            self._settle(closure, failure=self._fallout)
+            self._settle(closure, failure=self._error_cancellation)
         elif closure.inputs:
             self._await_inputs(closure)
         else:
@@ -89,45 +113,49 @@ class SchedulerState:
             self._place_again([closure])
 
     def detach(self, worker: int) -> None:
-        self._place_again(self.backlog.detach(worker))
+        """Stops giving calls to a worker, and finds new places for the closures that prefer it."""
+        self._place_again(self.ready.detach(worker))
 
-    def declare(self, worker: int, has: ResourceAmounts) -> None:
-        if self.backlog.roster.members.get(worker) != has:
-            self._after_change(worker, self.backlog.roster.declare(worker, has))
-            self.backlog.store((), worker)
+    def declare(self, worker: int, resources: ResourceAmounts) -> None:
+        """Records a worker's resources, and places again the closures that this affects."""
+        if self.ready.declared.resources.get(worker) != resources:
+            self._after_worker_change(worker, self.ready.declared.declare(worker, resources))
+            self.ready.store((), worker)
 
     def retire(self, worker: int, why: str) -> None:
-        """Fails the closures that only this worker could have run."""
+        """Removes a worker, and fails the closures that only it could have run."""
         self.detach(worker)
-        self._after_change(worker, self.backlog.roster.retire(worker, why))
+        self._after_worker_change(worker, self.ready.declared.retire(worker, why))
 
-    def take(self, worker: int | None, share: int) -> list[Closure]:
+    def take(self, worker: int) -> list[Closure]:
         """Makes the closures of the next call inflight. There must be work for `worker`."""
-        call = self.backlog.take(worker, min(share, self.headroom))
+        call = self.ready.take(worker, self.steps_allowed)
         self.inflight.update(call)
         for closure in call:
             closure.phase, closure.worker = Phase.INFLIGHT, worker
             closure.attempts += 1
         return call
 
-    def advance(self, closure: Closure, steps: int) -> None:
-        """Credits a job of many steps with some. Progress clears its record of losses."""
-        self.finished += steps
+    def add_steps(self, closure: Closure, steps: int) -> None:
+        """Counts the finished steps of a closure of many steps. Progress resets its `losses`."""
+        self.finished_steps += steps
         if steps:
             closure.losses = 0
 
     def finish(self, closure: Closure, result: Any, steps: int) -> None:
-        self._land(closure)
-        self.finished += steps
+        """Settles an inflight closure with its result, and counts `steps` as finished."""
+        self._end_attempt(closure)
+        self.finished_steps += steps
         self._settle(closure, result)
 
     def fail(self, closure: Closure, error: BaseException) -> None:
         """Ends a closure with its error, which is reported unless it was cancelled already."""
-        self._land(closure)
-        self._reject(closure, Failure.of(error))
+        self._end_attempt(closure)
+        self._settle_and_report(closure, Failure.of(error))
 
     def put_back(self, closure: Closure, *, started: bool) -> None:
-        self._land(closure)
+        """Queues an inflight closure again, or settles it if it has a `pending_failure`."""
+        self._end_attempt(closure)
         if not started:
             closure.attempts -= 1
             closure.worker = None
@@ -136,8 +164,12 @@ class SchedulerState:
         else:
             self._enqueue(closure)
 
-    def lose(self, call: Sequence[Closure], how: str, max_attempts: int) -> None:
-        """Requeues a call whose worker was lost. Only a closure that ran alone can be to blame."""
+    def put_back_lost(self, call: Sequence[Closure], how: str, max_attempts: int) -> None:
+        """Queues again the closures of a call whose worker was lost.
+
+        A closure fails instead once it has lost `max_attempts` workers, but only if it ran alone.
+        In a fused call nobody knows which closure was the cause.
+        """
         for closure in call:
             closure.losses += 1
             if len(call) == 1 and closure.losses >= max_attempts and not closure.pending_failure:
@@ -147,17 +179,23 @@ class SchedulerState:
                 self.put_back(closure, started=True)
 
     def abort(self, failure: Failure) -> None:
-        """Keeps `failure` if it is the first, and cancels everything because of it."""
+        """Makes `failure` the pending error and cancels every closure, unless one is pending."""
         if not self.error:
             self.error = failure
-            self._fallout = self.cancel_all(failure.error, joins_raise=True)
+            self._error_cancellation = self.cancel_all(failure.error, joins_raise=True)
 
     def cancel_all(self, cause: BaseException | None = None, *, joins_raise: bool) -> Failure:
-        """Settles what has not been dispatched, and dooms and interrupts what has."""
+        """Cancels every closure, and returns the failure that they end with.
+
+        Those that are inflight only get a `pending_failure`, and their calls are asked to stop.
+
+        Args:
+            joins_raise: Whether the waits in progress raise that failure, or return normally.
+        """
         cancellation = self._cancellation(cause)
         for join in self.joins:
             if joins_raise and join.remaining:
-                join.loss = cancellation
+                join.cancellation = cancellation
         self._cancel(list(self.unsettled), cancellation)
         self._interrupt()
         return cancellation
@@ -169,8 +207,8 @@ class SchedulerState:
             if interrupt and closure in self.inflight:
                 self._interrupt(closure.worker)
 
-    def condemn(self, closure: Closure) -> None:
-        """Settles a doomed closure now, whatever its call goes on to do. It stays inflight."""
+    def settle_early(self, closure: Closure) -> None:
+        """Settles a closure with its `pending_failure`. It stays inflight until its call ends."""
         assert closure.pending_failure
         closure.settle(failure=closure.pending_failure)
         dependants, closure.dependants = closure.dependants or [], None
@@ -179,9 +217,9 @@ class SchedulerState:
     def expire(self, closure: Closure, error: BaseException) -> None:
         """Fails a running closure now, and has its call stopped."""
         closure.pending_failure = failure = Failure.of(error)
-        self.condemn(closure)
+        self.settle_early(closure)
         self._interrupt(closure.worker)
-        self._report(closure, failure)
+        self._report_error(closure, failure)
 
     def _cancellation(self, cause: BaseException | None) -> Failure:
         error = self._cancelled_error()
@@ -195,97 +233,105 @@ class SchedulerState:
                     closure.pending_failure = closure.pending_failure or cancellation
                 elif closure in self.unsettled:
                     self._settle(closure, failure=cancellation)
-        except KeyboardInterrupt:  # which may have stopped the loop anywhere
+        except KeyboardInterrupt:  # it may have left a closure half removed
             self.rebuild_queues()
             raise
 
     def rebuild_queues(self) -> None:
-        """Puts every queued closure in its line afresh, and passes on failures that got stuck."""
+        """Puts every queued closure in its heap again, and fails those with a failed input.
+
+        This repairs the state after Ctrl-C or a bug has stopped a change halfway.
+        """
         queued = [closure for closure in self.unsettled if closure.phase is Phase.QUEUED]
-        self.backlog.clear()
+        self.ready.clear()
         for closure in queued:
-            closure.line = closure.ticket = None
+            closure.heap = closure.heap_entry = None
         self._place_again(queued)
         for closure in list(self.unsettled):
             if closure.phase is Phase.WAITING:
                 for failure in filter(None, [source.failure for source in closure.inputs]):
                     self._settle(closure, failure=_inherited(failure))
 
-    def abandon(self) -> None:
-        """Gives up on the doomed closures whose calls have not stopped."""
+    def abandon_inflight(self) -> None:
+        """Settles the cancelled closures whose calls have not stopped, as closing must."""
         for closure in list(self.inflight):
             self.put_back(closure, started=True)
 
     def begin_join(self) -> JoinWait:
-        join = JoinWait(next(self._numbers), len(self.unsettled), self._fallout)
+        """Starts a wait for all closures that are unsettled now."""
+        join = JoinWait(next(self._numbers), len(self.unsettled), self._error_cancellation)
         self.joins.append(join)
         return join
 
     def clear_error(self) -> None:
-        self.error = self._fallout = None
+        self.error = self._error_cancellation = None
 
     def _await_inputs(self, closure: Closure) -> None:
         failures = [source.failure for source in closure.inputs if source.failure]
         if failures:
-            return self._reject(closure, _inherited(min(failures, key=lambda f: f.cancelled)))
+            return self._settle_and_report(
+                closure, _inherited(min(failures, key=lambda f: f.cancelled))
+            )
         closure.phase = Phase.WAITING
         for source in closure.inputs:
             if not source.settled:
                 source.dependants = source.dependants or []
                 source.dependants.append(closure)
-                closure.missing += 1
-        if not closure.missing:
-            self._release(closure)
+                closure.unsettled_inputs += 1
+        if not closure.unsettled_inputs:
+            self._enqueue_with_inputs(closure)
 
-    def _release(self, closure: Closure) -> None:
+    def _enqueue_with_inputs(self, closure: Closure) -> None:
         closure.size += closure.late_size() if closure.late_size else 0
         self._enqueue(closure)
 
     def _enqueue(self, closure: Closure) -> None:
         closure.phase = Phase.QUEUED
         try:
-            self.backlog.add(closure)
-        except Exception as error:  # no worker can run it, or there is a fault in the policy
-            self._reject(closure, Failure.of(error))
+            self.ready.add(closure)
+        except Exception as error:  # no worker can run it, or placement has a bug
+            self._settle_and_report(closure, Failure.of(error))
 
     def _place_again(self, closures: Sequence[Closure]) -> None:
         for closure in closures:
-            if closure.phase is Phase.QUEUED:  # the failure of one may have ended the others
-                self.backlog.remove(closure)
+            if closure.phase is Phase.QUEUED:  # an earlier one's failure may have cancelled it
+                self.ready.remove(closure)
                 self._enqueue(closure)
 
-    def _after_change(self, worker: int, of_kinds: bool) -> None:
-        if of_kinds:
+    def _after_worker_change(self, worker: int, groups_changed: bool) -> None:
+        if groups_changed:
             self.rebuild_queues()
         else:
-            self._place_again(sorted(self.backlog.waiting_for(worker), key=lambda c: c.number))
+            self._place_again(sorted(self.ready.waiting_for(worker), key=lambda c: c.number))
 
-    def _reject(self, closure: Closure, failure: Failure) -> None:
+    def _settle_and_report(self, closure: Closure, failure: Failure) -> None:
+        """Fails a closure, and reports the error unless the closure had been cancelled."""
         self._settle(closure, failure=failure)
         if not closure.pending_failure and not failure.cancelled:
-            self._report(closure, failure)
+            self._report_error(closure, failure)
 
-    def _report(self, closure: Closure, failure: Failure) -> None:
+    def _report_error(self, closure: Closure, failure: Failure) -> None:
+        """Cancels everything because of a closure's error, unless that error is tolerated."""
         if not self._tolerate(failure.error):
             self.abort(failure)
             for join in self.joins:
-                if closure.number < join.horizon:
-                    join.loss = self._fallout
+                if closure.number < join.cutoff:
+                    join.cancellation = self._error_cancellation
 
-    def _land(self, closure: Closure) -> None:
+    def _end_attempt(self, closure: Closure) -> None:
         if closure not in self.inflight:
-            raise AssertionError("This closure is not inflight.")
+            raise AssertionError(f"{closure!r} is not inflight, so its call cannot be reported.")
         self.inflight.remove(closure)
 
     def _settle(self, closure: Closure, result: Any = None, failure: Failure | None = None) -> None:
         """Publishes an outcome and passes it on to the closures that wait for it."""
-        if closure.settled:  # it was condemned
+        if closure.settled:  # by `settle_early`
             failure = closure.failure
         if failure is None:
             for dependant in self._publish(closure, result, None):
-                dependant.missing -= 1
-                if not dependant.missing and dependant.phase is Phase.WAITING:
-                    self._release(dependant)
+                dependant.unsettled_inputs -= 1
+                if not dependant.unsettled_inputs and dependant.phase is Phase.WAITING:
+                    self._enqueue_with_inputs(dependant)
             return
         self._fail_dependants(failure, self._publish(closure, None, failure))
 
@@ -300,15 +346,16 @@ class SchedulerState:
         """Settles one closure, unless it has settled, and returns its dependants."""
         if closure.phase is Phase.SETTLED:
             return []
-        self.backlog.remove(closure)
+        if closure.heap:
+            self.ready.remove(closure)
         closure.settle(result, failure)
         closure.phase = Phase.SETTLED
         del self.unsettled[closure]
-        self.endings[
+        self.outcome_counts[
             "finished" if not failure else "cancelled" if failure.cancelled else "failed"
         ] += 1
         for join in self.joins:
-            join.remaining -= closure.number < join.horizon
+            join.remaining -= closure.number < join.cutoff
         dependants = closure.dependants or []
         # A value that the user keeps must not keep its arguments alive.
         closure.work = closure.dependants = closure.fusion_key = closure.late_size = None
@@ -317,23 +364,23 @@ class SchedulerState:
 
     def validate(self) -> None:
         """Checks every invariant. Tests call it after each transition."""
-        self.backlog.validate()
+        self.ready.validate()
         phases = [closure.phase for closure in self.unsettled]
-        assert phases.count(Phase.QUEUED) == len(self.backlog)
+        assert phases.count(Phase.QUEUED) == len(self.ready)
         assert phases.count(Phase.INFLIGHT) == len(self.inflight)
         assert all(closure.phase is Phase.INFLIGHT for closure in self.inflight)
         for closure in self.unsettled:
             assert closure.phase is not Phase.NEW
             assert not closure.settled or (closure.pending_failure and closure in self.inflight)
             assert not any(source.failure for source in closure.inputs)
-            assert closure.missing == sum(not source.settled for source in closure.inputs)
-            assert (closure.phase is Phase.WAITING) == (closure.missing > 0)
+            assert closure.unsettled_inputs == sum(not source.settled for source in closure.inputs)
+            assert (closure.phase is Phase.WAITING) == (closure.unsettled_inputs > 0)
         for join in self.joins:
-            assert join.remaining == sum(c.number < join.horizon for c in self.unsettled)
+            assert join.remaining == sum(c.number < join.cutoff for c in self.unsettled)
         if self.error:
             assert not self.queued and all(closure.pending_failure for closure in self.inflight)
 
 
 def _inherited(failure: Failure) -> Failure:
-    """How a closure ends when one of its inputs has ended with `failure`."""
+    """Returns the failure of a closure whose input has ended with `failure`."""
     return failure if failure.cancelled else Failure.of(input_error(failure.error))

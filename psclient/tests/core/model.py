@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
-from psclient.core.scheduler.ready_queues import PATIENCE_TICKS
+from psclient.core.scheduler.ready_queues import OVERDUE_TICKS
 
 
 class Ending(NamedTuple):
@@ -54,11 +54,11 @@ class Entry:
 
 
 class Model:
-    """A closure's home depends on history, so that is read from the real one, and checked."""
+    """A closure's preferred worker depends on history, so it is read from the real queue."""
 
     def __init__(self, max_attempts, tolerant):
         self.tolerant = tolerant
-        self.members = {}
+        self.declared = {}
         self.held = {}  # by worker, the least recently used first
         self.reserved = {}
         self.ticks = 0
@@ -89,13 +89,13 @@ class Model:
         ready = [entry for entry in self.queued if all(each.ending for each in entry.inputs)]
         return sorted(ready, key=lambda entry: -entry.priority)
 
-    def is_hopeless(self, entry):
-        able = [i for i, has in self.members.items() if entry.pin in (None, i) and entry.fits(has)]
-        return not able and bool(self.members or entry.needs or entry.pin is not None)
+    def has_no_worker(self, entry):
+        able = [i for i, has in self.declared.items() if entry.pin in (None, i) and entry.fits(has)]
+        return not able and bool(self.declared or entry.needs or entry.pin is not None)
 
-    def homes_for(self, entry):
+    def best_workers_for(self, entry):
         """Those that are equally good."""
-        able = [worker for worker in self.workers if entry.fits(self.members[worker])]
+        able = [worker for worker in self.workers if entry.fits(self.declared[worker])]
         if entry.pin is not None or entry.prefer in able:
             return [None if entry.pin is not None else entry.prefer]
         rare = [b for b in entry.cached_values if any(b not in self.held[w] for w in self.workers)]
@@ -103,39 +103,39 @@ class Model:
         return [w for w in able if held[w] == max(held.values()) > 0] or [None]
 
     def declare(self, worker, has):
-        self.members[worker] = has
+        self.declared[worker] = has
         self.store([], worker)
 
     def attach(self, worker):
         if worker not in self.workers:
             self.workers.add(worker)
             self.held[worker], self.reserved[worker] = [], 0
-        self.members.setdefault(worker, {})
+        self.declared.setdefault(worker, {})
 
     def store(self, cached_values, worker):
         if worker in self.workers:
             others = [cached for cached in self.held[worker] if cached not in cached_values]
-            room = self.members[worker].get("memory", math.inf) - self.reserved[worker]
+            room = self.declared[worker].get("memory", math.inf) - self.reserved[worker]
             while others and sum(cached.size for cached in others + cached_values) > room:
                 del others[0]
             self.held[worker] = others + cached_values
 
     def check_matches(self):
         for entry in self.queued:
-            if entry in self.ready and self.is_hopeless(entry):
+            if entry in self.ready and self.has_no_worker(entry):
                 self._end(entry, Ending("unmatched"))
                 self._report(entry)
 
     def cancel(self, entry):
         self.cancels += entry.inflight
-        self._condemn(entry, Ending("cancelled"))
+        self._settle_early(entry, Ending("cancelled"))
 
     def expire(self, entry):
         self.cancels += 1
-        self._condemn(entry, Ending("late"))
+        self._settle_early(entry, Ending("late"))
         self._report(entry)
 
-    def _condemn(self, entry, ending):
+    def _settle_early(self, entry, ending):
         inflight, entry.pending_failure = entry.inflight, ending
         self._end(entry, ending)
         entry.inflight = inflight
@@ -151,27 +151,29 @@ class Model:
         if self.pending:
             self._end(entry, Ending("cancelled", self.pending))
         elif failed:
-            self._end(entry, _bequest((real or failed)[0]))
+            self._end(entry, _inherited((real or failed)[0]))
             if real:
                 self._report(entry)
 
-    def take(self, worker, robbed=None):
+    def take(self, worker, taken_from=None):
         """The next call. A worker of `None` stands for `get`, which never fuses.
 
         Args:
-            robbed: The home of what the real queue has given it.
+            taken_from: The preferred worker of the call that the real queue has given it.
         """
         if worker is not None and (worker in self.woken or worker not in self.workers):
             self.woken.discard(worker)
             return []
-        has = self.members.get(worker, {})
+        has = self.declared.get(worker, {})
         share = 1 if worker is None else len(self.ready) // len(self.workers)
-        ready = self.open_to(worker, homes=(None, worker))
-        if robbed not in (None, worker):
-            loot = [entry for entry in self.ready if entry.closure.home == robbed]
-            assert self.ticks >= PATIENCE_TICKS
-            assert all(loot[0].priority > entry.priority for entry in ready)
-            ready = loot
+        ready = self.open_to(worker, preferring=(None, worker))
+        if taken_from not in (None, worker):
+            overdue = [
+                entry for entry in self.ready if entry.closure.preferred_worker == taken_from
+            ]
+            assert self.ticks >= OVERDUE_TICKS
+            assert all(overdue[0].priority > entry.priority for entry in ready)
+            ready = overdue
             assert ready[0].fits(has)
         begun = self.finished + len(self.inflight)
         call = []
@@ -190,10 +192,10 @@ class Model:
             self.store(call[0].cached_values, worker)
         return call
 
-    def open_to(self, worker, homes):
-        has = self.members.get(worker, {})
+    def open_to(self, worker, preferring):
+        has = self.declared.get(worker, {})
         able = [entry for entry in self.ready if entry.pin in (None, worker) and entry.fits(has)]
-        return [entry for entry in able if entry.closure.home in homes]
+        return [entry for entry in able if entry.closure.preferred_worker in preferring]
 
     def finish(self, entry, result):
         self.finished += 1
@@ -254,10 +256,10 @@ class Model:
         if ending.kind != "result":
             for dependant in self.entries:
                 if not dependant.ending and entry in dependant.inputs:
-                    self._end(dependant, _bequest(entry))
+                    self._end(dependant, _inherited(entry))
 
 
-def _bequest(entry):
+def _inherited(entry):
     """How a closure ends that needed the result of `entry`, which has none."""
     kind, detail = entry.ending
     if kind in ("cancelled", "input"):

@@ -39,8 +39,8 @@ def make_queue(manager=None, **options):
     )
 
 
-def schedule_of(queue):
-    return queue._schedule
+def scheduler_of(queue):
+    return queue._scheduler
 
 
 def put(queue, work=None, **options):
@@ -49,14 +49,14 @@ def put(queue, work=None, **options):
     return closure
 
 
-def put_kin(queue, count, seconds=1e-6, result_bytes=0, **options):
+def put_fusable(queue, count, seconds=1e-6, result_bytes=0, **options):
     """Puts `count` closures of one measured function, which may share calls."""
     stats = FunctionStats(seconds, result_bytes)
-    return [put(queue, n, stats=stats, fusion_key="kin", **options) for n in range(count)]
+    return [put(queue, n, stats=stats, fusion_key="key", **options) for n in range(count)]
 
 
 def dispatch(queue):
-    """Puts a closure on a queue that has no backlog, and makes it inflight."""
+    """Puts a closure on a queue that has nothing queued, and makes it inflight."""
     closure = put(queue)
     assert queue.get(0) is closure
     return closure
@@ -81,8 +81,8 @@ def is_cancelled(closure, cause=None):
 
 def assert_usable(queue):
     """Checks that the queue is idle and sound, and carries one more closure through it."""
-    schedule_of(queue).validate()
-    assert not schedule_of(queue).joins
+    scheduler_of(queue).validate()
+    assert not scheduler_of(queue).joins
     assert queue.done()
     closure = dispatch(queue)
     queue.mark_finished(closure, "result")
@@ -223,7 +223,7 @@ class CallingRunner:
         return CallReport(results)
 
 
-class Crew:
+class QueueWithWorkers:
     """A queue with real workers, which have all ended when the `with` block has."""
 
     def __init__(self, manager=None, **options):
@@ -231,9 +231,9 @@ class Crew:
         self.queue = make_queue(self.manager, **options)
         self.workers = []
 
-    def hire(self, runner, index=None):
+    def start_worker(self, runner, index=None):
         index = len(self.workers) if index is None else index
-        worker = Worker(index, runner, self.queue, self.manager)
+        worker = Worker(index, runner, self.queue.dispatcher, self.manager)
         self.workers.append(worker)
         worker.start()
         return worker
@@ -257,3 +257,6 @@ def eager_switching():
         yield
     finally:
         sys.setswitchinterval(previous)
+
+
+schedule_of = scheduler_of  # the name that tests/data imports

@@ -15,7 +15,7 @@ from psclient.tests.core.support import (
     is_cancelled,
     make_queue,
     put,
-    put_kin,
+    put_fusable,
 )
 
 
@@ -49,13 +49,13 @@ def test_abort_acts_as_a_closures_error_and_never_masks_an_earlier_one():
     assert_usable(queue)
 
 
-def test_forgive_clears_only_its_own_kind_of_error():
+def test_clear_error_clears_only_its_own_kind_of_error():
     queue = make_queue()
     error = fail_one(queue)
-    queue.forgive(KeyError)
+    queue.clear_error(KeyError)
     assert Background(queue.done).error() is error
     fail_one(queue)
-    queue.forgive(Boom)
+    queue.clear_error(Boom)
     assert_usable(queue)
 
 
@@ -101,7 +101,7 @@ def test_a_closure_that_loses_max_attempts_workers_fails():
     closure = put(queue)
     for number in range(3):
         assert queue.get(0) is closure
-        queue.report([closure], CallReport(lost=f"worker {number} died"))
+        queue.dispatcher.report([closure], CallReport(lost=f"worker {number} died"))
     with pytest.raises(WorkerLostError, match="lost 3 workers.*worker 2 died"):
         queue.wait(0)
     assert closure.attempts == 3
@@ -109,10 +109,10 @@ def test_a_closure_that_loses_max_attempts_workers_fails():
 
 def test_a_closure_that_kills_workers_does_not_take_its_neighbours_with_it():
     queue = make_queue(max_attempts=2)
-    queue.attach(0)
-    innocent, killer = put_kin(queue, 2)
-    queue.report(queue.get_call(0, 0), CallReport(lost="it died"))
-    queue.report(queue.get_call(0, 0), CallReport(["fine"]))
-    queue.report(queue.get_call(0, 0), CallReport(lost="it died"))
+    queue.dispatcher.attach(0)
+    innocent, killer = put_fusable(queue, 2)
+    queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(lost="it died"))
+    queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(["fine"]))
+    queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(lost="it died"))
     assert innocent.get(0) == "fine"
     assert isinstance(killer.failure.error, WorkerLostError)

@@ -5,24 +5,24 @@ import pytest
 from psclient.core.call_report import CallReport
 from psclient.core.closure import FunctionStats
 from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
-from psclient.tests.core.support import Boom, is_cancelled, make_queue, put, put_kin
+from psclient.tests.core.support import Boom, is_cancelled, make_queue, put, put_fusable
 
 
 @pytest.fixture
 def queue():
     queue = make_queue()
-    queue.attach(0)
+    queue.dispatcher.attach(0)
     return queue
 
 
 def call_lengths(queue):
-    return [len(call) for call in iter(lambda: queue.get_call(0, 0), [])]
+    return [len(call) for call in iter(lambda: queue.dispatcher.get_call(0, 0), [])]
 
 
 def test_queued_kin_share_a_call_in_order_and_nothing_waits_for_company(queue):
     for count in (100, 1):
-        closures = put_kin(queue, count)
-        assert queue.get_call(0, 0) == closures
+        closures = put_fusable(queue, count)
+        assert queue.dispatcher.get_call(0, 0) == closures
 
 
 @pytest.mark.parametrize(
@@ -41,22 +41,22 @@ def test_queued_kin_share_a_call_in_order_and_nothing_waits_for_company(queue):
     ],
 )
 def test_a_call_is_bounded(queue, options, lengths):
-    put_kin(queue, 7, **options)
+    put_fusable(queue, 7, **options)
     assert call_lengths(queue) == lengths
 
 
 def test_the_bytes_of_inputs_count(queue):
     source = put(queue)
-    put_kin(queue, 3, inputs=[source], late_size=lambda: CALL_BYTES // 2)
+    put_fusable(queue, 3, inputs=[source], late_size=lambda: CALL_BYTES // 2)
     queue.mark_finished(queue.get(0))
     assert call_lengths(queue) == [2, 1]
 
 
 def test_a_call_takes_no_more_than_its_share_among_the_live_workers(queue):
     for worker in (1, 2, 3):
-        queue.attach(worker)
-    queue.detach(3)
-    put_kin(queue, 12)
+        queue.dispatcher.attach(worker)
+    queue.dispatcher.detach(3)
+    put_fusable(queue, 12)
     assert call_lengths(queue) == [4, 2, 2, 1, 1, 1, 1]
 
 
@@ -67,37 +67,41 @@ def test_only_neighbouring_kin_fuse(queue):
 
 
 def test_get_never_fuses(queue):
-    first, _ = put_kin(queue, 2)
+    first, _ = put_fusable(queue, 2)
     assert queue.get(0) is first and queue.counts() == (1, 1)
 
 
-def test_the_members_of_a_lost_call_run_again_alone(queue):
-    closures = put_kin(queue, 3)
-    queue.report(queue.get_call(0, 0), CallReport(lost="it died"))
+def test_the_closures_of_a_lost_call_run_again_alone(queue):
+    closures = put_fusable(queue, 3)
+    queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(lost="it died"))
     assert {(closure.attempts, closure.losses) for closure in closures} == {(1, 1)}
-    put_kin(queue, 2)
+    put_fusable(queue, 2)
     assert call_lengths(queue) == [1, 1, 1, 2]
 
 
 def test_a_retry_does_not_join_a_fresh_closures_call(queue):
-    put_kin(queue, 2)
+    put_fusable(queue, 2)
     fresh, retry = queue.get(0), queue.get(0)
-    queue.report([fresh], CallReport())
+    queue.dispatcher.report([fresh], CallReport())
     queue.put_back(retry)
     assert call_lengths(queue) == [1, 1]
 
 
-def test_an_interrupted_call_charges_only_the_members_that_started(queue):
-    closures = put_kin(queue, 5)
-    queue.report(queue.get_call(0, 0), CallReport(["a", "b"], interrupted=True))
+def test_an_interrupted_call_charges_only_the_closures_that_started(queue):
+    closures = put_fusable(queue, 5)
+    queue.dispatcher.report(
+        queue.dispatcher.get_call(0, 0), CallReport(["a", "b"], interrupted=True)
+    )
     assert [closure.result for closure in closures] == ["a", "b", None, None, None]
     assert [closure.attempts for closure in closures] == [1, 1, 1, 0, 0]
     assert [closure.worker for closure in closures] == [0, 0, 0, None, None]
     assert call_lengths(queue) == [1, 2]
 
 
-def test_an_error_goes_to_the_running_member_and_the_finished_keep_their_results(queue):
-    finished, failed, unstarted = put_kin(queue, 3)
-    queue.report(queue.get_call(0, 0), CallReport(["a"], error=(error := Boom())))
+def test_an_error_goes_to_the_running_closure_and_the_finished_keep_their_results(queue):
+    finished, failed, unstarted = put_fusable(queue, 3)
+    queue.dispatcher.report(
+        queue.dispatcher.get_call(0, 0), CallReport(["a"], error=(error := Boom()))
+    )
     assert finished.get(0) == "a" and failed.failure.error is error
     assert is_cancelled(unstarted, error) and unstarted.attempts == 0

@@ -98,7 +98,7 @@ def test_a_failed_input_counts_for_more_than_a_cancelled_one():
     queue = make_queue()
     failed, cancelled = dispatch(queue), put(queue)
     queue.mark_failed(failed, error := Boom())
-    queue.forgive(Boom)
+    queue.clear_error(Boom)
     failure = put(queue, inputs=[cancelled, failed]).failure
     assert isinstance(failure.error, InputError) and failure.error.__cause__ is error
 

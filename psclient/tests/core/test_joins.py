@@ -16,7 +16,7 @@ from psclient.tests.core.support import (
 )
 
 
-def test_each_join_waits_for_its_own_horizon():
+def test_each_join_waits_for_the_closures_put_before_it():
     queue = make_queue()
     first = dispatch(queue)
     early = Background(queue.wait).blocked()
@@ -33,7 +33,7 @@ def test_each_join_waits_for_its_own_horizon():
     assert not fourth.settled
 
 
-def test_a_retry_stays_within_the_horizon():
+def test_a_retry_is_still_waited_for():
     queue = make_queue()
     closure = dispatch(queue)
     join = Background(queue.wait).blocked()

@@ -90,7 +90,7 @@ def test_mark_finished_ends_an_inflight_closure():
     closure = dispatch(queue)
     queue.mark_finished(closure, 7)
     assert closure.get(0) == 7
-    assert (queue.counts(), queue.finished) == ((0, 0), 1)
+    assert (queue.counts(), queue.barrier.finished_steps) == ((0, 0), 1)
 
 
 def test_mark_failed_cancels_everything_when_it_happens():
@@ -148,8 +148,8 @@ def test_ending_a_closure_with_nothing_inflight_raises_assertion_error(operation
     closure = Closure() if state == "new" else put(queue)
     if state == "settled":
         queue.mark_finished(queue.get(0))
-    before = queue.counts(), queue.finished, closure.settled
+    before = queue.counts(), queue.barrier.finished_steps, closure.settled
     with pytest.raises(AssertionError, match="not inflight"):
         getattr(queue, operation)(closure, *([Boom()] if operation == "mark_failed" else []))
-    assert (queue.counts(), queue.finished, closure.settled) == before
+    assert (queue.counts(), queue.barrier.finished_steps, closure.settled) == before
     assert queue.done() == (state != "queued")

@@ -24,7 +24,7 @@ from psclient.tests.core.support import (
     RecordingManager,
     is_cancelled,
     make_queue,
-    schedule_of,
+    scheduler_of,
 )
 
 # Kin and measured seconds.
@@ -56,21 +56,21 @@ def real(error):
 
 
 class QueueMachine(RuleBasedStateMachine):
-    @initialize(max_attempts=st.integers(1, 3), backlog=st.integers(0, 8), tolerant=st.booleans())
-    def begin(self, max_attempts, backlog, tolerant):
+    @initialize(max_attempts=st.integers(1, 3), queued=st.integers(0, 8), tolerant=st.booleans())
+    def begin(self, max_attempts, queued, tolerant):
         self.cached_values = [CachedValue(size) for size in (30, 40, 50)]
         self.manager = RecordingManager()
         self.queue = make_queue(
             self.manager, max_attempts=max_attempts, tolerate=lambda error: tolerant
         )
-        self.schedule = schedule_of(self.queue)
+        self.scheduler = scheduler_of(self.queue)
         self.model = Model(max_attempts, tolerant)
         self.calls = []
-        self.holds = []
+        self.limits = []
         self.joins = []
         self.raised = []
         self.attach(0)
-        self.put(("quick", 1e-6), 0, backlog, {})
+        self.put(("quick", 1e-6), 0, queued, {})
 
     # Scheduling.
 
@@ -82,7 +82,7 @@ class QueueMachine(RuleBasedStateMachine):
 
     @while_open
     @rule(picks=st.sets(st.integers(0, 2), min_size=1), count=st.integers(1, 3), options=OPTIONS)
-    def put_with_blobs(self, picks, count, options):
+    def put_with_cached_values(self, picks, count, options):
         cached_values = [self.cached_values[number] for number in sorted(picks)]
         for _ in range(count):
             self._put((tuple(cached_values), 1e-6), 5, [], cached_values=cached_values, **options)
@@ -106,16 +106,19 @@ class QueueMachine(RuleBasedStateMachine):
         closure.placement = Placement(entry.pin, entry.prefer, ResourceAmounts.of(entry.needs))
         closure.listen(lambda: setattr(entry, "settlings", entry.settlings + 1))
         pending = self.model.pending
-        if not pending and self.model.is_hopeless(entry):
+        if not pending and self.model.has_no_worker(entry):
             with pytest.raises(NoMatchingWorkerError):
                 self.queue.put(closure)
             return
         self.model.put(entry)
         if not pending:
             self.queue.put(closure)
-            assert entry not in self.model.ready or closure.home in self.model.homes_for(entry)
+            assert (
+                entry not in self.model.ready
+                or closure.preferred_worker in self.model.best_workers_for(entry)
+            )
         elif self.model.inflight:
-            self.schedule.add(closure)
+            self.scheduler.add(closure)
         else:
             self._expect_pending(lambda: self.queue.put(closure))
 
@@ -131,42 +134,42 @@ class QueueMachine(RuleBasedStateMachine):
 
     @rule(worker=WORKERS, has=AMOUNTS)
     def declare(self, worker, has):
-        self.queue.declare(worker, ResourceAmounts.of(has))
+        self.queue.workers.declare(worker, ResourceAmounts.of(has))
         self.model.declare(worker, has)
         self.model.check_matches()
 
     @rule(worker=WORKERS)
     def retire(self, worker):
-        self.queue.retire(worker, "It has gone.")
+        self.queue.workers.retire(worker, "It has gone.")
         self.model.workers.discard(worker)
-        self.model.members.pop(worker, None)
+        self.model.declared.pop(worker, None)
         self.model.check_matches()
 
     @rule(which=st.integers(0, 2), worker=WORKERS)
     def store(self, which, worker):
-        if worker not in self.model.members:
+        if worker not in self.model.declared:
             with pytest.raises(NoMatchingWorkerError):
-                self.queue.store([self.cached_values[which]], worker)
+                self.queue.workers.store([self.cached_values[which]], worker)
         else:
-            self.queue.store([self.cached_values[which]], worker)
+            self.queue.workers.store([self.cached_values[which]], worker)
             self.model.store([self.cached_values[which]], worker)
             self.model.woken.add(worker)
 
     @rule(which=st.none() | st.integers(0, 2), ticks=st.integers(1, 4))
     def drop_and_tick(self, which, ticks):
         if which is not None:
-            self.queue.dropped.append(cached := self.cached_values[which])
+            self.queue.workers.unused_values.append(cached := self.cached_values[which])
             for worker in self.model.workers:
                 if cached in self.model.held[worker]:
                     self.model.held[worker].remove(cached)
                     self.model.woken.add(worker)
         for _ in range(ticks):
-            self.queue.tick()
+            self.queue.workers.tick()
         self.model.ticks += ticks
 
     # Dispatch.
 
-    @precondition(lambda self: not any(self.model.members.values()))  # it is no kind of worker
+    @precondition(lambda self: not any(self.model.declared.values()))  # it is no kind of worker
     @rule()
     def get(self):
         closure = self.queue.get(0)
@@ -174,7 +177,7 @@ class QueueMachine(RuleBasedStateMachine):
 
     @rule(worker=WORKERS)
     def get_call(self, worker):
-        self._dispatched(self.queue.get_call(worker, 0), worker)
+        self._dispatched(self.queue.dispatcher.get_call(worker, 0), worker)
 
     @precondition(lambda self: self.model.workers and self.model.queued)
     @rule()
@@ -183,24 +186,24 @@ class QueueMachine(RuleBasedStateMachine):
             self.get_call(worker)
 
     def _dispatched(self, closures, worker):
-        entries = self.model.take(worker, closures[0].home if closures else None)
+        entries = self.model.take(worker, closures[0].preferred_worker if closures else None)
         assert closures == [entry.closure for entry in entries]
         if entries:
             self.calls.append(entries)
 
     @rule(worker=WORKERS)
     def attach(self, worker):
-        self.queue.attach(worker)
+        self.queue.dispatcher.attach(worker)
         self.model.attach(worker)
         self.model.check_matches()
 
     @rule(worker=WORKERS, for_good=st.booleans())
     def begin_removal(self, worker, for_good):
         if for_good:
-            self.queue.detach(worker)
+            self.queue.dispatcher.detach(worker)
             self.model.workers.discard(worker)
         else:
-            self.queue.wake(worker)
+            self.queue.workers.wake(worker)
             self.model.woken.add(worker)
 
     # Reports.
@@ -227,7 +230,7 @@ class QueueMachine(RuleBasedStateMachine):
     def _report(self, call, done, **how):
         self.calls.remove(call)
         report = CallReport([object() for _ in range(done)], **how)
-        self.queue.report([entry.closure for entry in call], report)
+        self.queue.dispatcher.report([entry.closure for entry in call], report)
         if self.model.closed:
             return  # too late to change anything
         self.model.reserved[call[0].worker] = 0
@@ -256,7 +259,7 @@ class QueueMachine(RuleBasedStateMachine):
     @rule()
     def cancel_all(self):
         if self.model.inflight:
-            self.schedule.cancel_all(joins_raise=False)
+            self.scheduler.cancel_all(joins_raise=False)
         else:
             self.queue.cancel_all()
         self.model.cancel_all()
@@ -266,7 +269,7 @@ class QueueMachine(RuleBasedStateMachine):
     def cancel_one(self, which):
         entry = pick(self.model.entries, which)
         decisive = not entry.ending and not entry.pending_failure
-        with mock.patch("psclient.core.queue._VERDICT_SECONDS", 0):
+        with mock.patch("psclient.core.queue._CANCEL_WAIT_SECONDS", 0):
             assert self.queue.cancel_one(entry.closure) == decisive
         if decisive:
             self.model.cancel(entry)
@@ -275,14 +278,14 @@ class QueueMachine(RuleBasedStateMachine):
     @rule(which=PICKS, stale=st.booleans())
     def expire(self, which, stale):
         entry = pick(self.calls, which)[0]
-        self.queue.expire(entry.closure, entry.attempts - stale)
+        self.queue.dispatcher.expire(entry.closure, entry.attempts - stale)
         if entry.inflight and not entry.pending_failure and not stale:
             self.model.expire(entry)
 
     @precondition(lambda self: self.model.pending)
     @rule(kind=st.sampled_from([Boom, InputError, WorkerLostError]))
-    def forgive(self, kind):
-        self.queue.forgive(kind)
+    def clear_error(self, kind):
+        self.queue.clear_error(kind)
         if isinstance(real(self.model.pending), kind) and not self.model.inflight:
             self.model.pending = None
 
@@ -316,30 +319,30 @@ class QueueMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.model.unsettled and len(self.joins) < 2)
     @rule()
     def begin_join(self):
-        self.joins.append((self.schedule.begin_join(), self.model.unsettled))
+        self.joins.append((self.scheduler.begin_join(), self.model.unsettled))
 
     # Holds.
 
-    @precondition(lambda self: len(self.holds) < 2)
+    @precondition(lambda self: len(self.limits) < 2)
     @rule(ahead=st.integers(-1, 6))
-    def hold(self, ahead):
+    def add_limit(self, ahead):
         limit = self.model.finished + ahead
         stack = contextlib.ExitStack()
-        hold = stack.enter_context(self.queue.hold(limit))
-        self.holds.append((hold, stack))
-        self.model.limits[hold] = limit
+        dispatch_limit = stack.enter_context(self.queue.barrier.limit(limit))
+        self.limits.append((dispatch_limit, stack))
+        self.model.limits[dispatch_limit] = limit
 
-    @precondition(lambda self: self.holds)
+    @precondition(lambda self: self.limits)
     @rule(which=PICKS, ahead=st.none() | st.integers(0, 6))
-    def release_or_move_hold(self, which, ahead):
-        hold, stack = pick(self.holds, which)
+    def release_or_move_limit(self, which, ahead):
+        dispatch_limit, stack = pick(self.limits, which)
         if ahead is None:
             stack.close()
-            self.holds.remove((hold, stack))
-            del self.model.limits[hold]
+            self.limits.remove((dispatch_limit, stack))
+            del self.model.limits[dispatch_limit]
         else:
-            self.model.limits[hold] = self.model.finished + ahead
-            self.queue.move(hold, self.model.limits[hold])
+            self.model.limits[dispatch_limit] = self.model.finished + ahead
+            self.queue.barrier.move(dispatch_limit, self.model.limits[dispatch_limit])
 
     # Closing. It ends all that is of interest, so it comes late.
 
@@ -362,13 +365,13 @@ class QueueMachine(RuleBasedStateMachine):
 
     @invariant()
     def schedule_is_valid(self):
-        self.schedule.validate()
+        self.scheduler.validate()
 
     @invariant()
     def totals_agree(self):
-        model, error = self.model, self.schedule.error
+        model, error = self.model, self.scheduler.error
         assert self.queue.counts() == (len(model.queued), len(model.inflight))
-        assert self.queue.finished == model.finished
+        assert self.queue.barrier.finished_steps == model.finished
         assert self.manager.cancels == model.cancels
         assert (error.error if error else None) is real(model.pending)
         for join, entries in self.joins:
@@ -378,12 +381,17 @@ class QueueMachine(RuleBasedStateMachine):
     def workers_agree(self):
         model = self.model
         for worker in model.workers:
-            assert self.queue.held_by(worker) == set(model.held[worker])
+            assert self.queue.workers.cached_on(worker) == set(model.held[worker])
             held = sum(cached.size for cached in model.held[worker])
-            assert model.closed or self.queue.memory_used(worker) == held + model.reserved[worker]
+            assert (
+                model.closed
+                or self.queue.workers.memory_used(worker) == held + model.reserved[worker]
+            )
         for entry in model.ready:
-            home = entry.closure.home
-            assert home is None or (home in model.workers and entry.fits(model.members[home]))
+            preferred = entry.closure.preferred_worker
+            assert preferred is None or (
+                preferred in model.workers and entry.fits(model.declared[preferred])
+            )
 
     @invariant()
     def closures_agree(self):

@@ -7,7 +7,7 @@ from psclient.tests.core.support import (
     Background,
     Boom,
     Cancelled,
-    Crew,
+    QueueWithWorkers,
     SteppedRunner,
     assert_usable,
     dispatch,
@@ -76,51 +76,51 @@ def test_stopping_does_not_leave_fetch_and_join_waiting():
 
 
 def test_a_closure_built_before_an_error_does_not_keep_a_spent_cancellation():
-    with Crew() as crew:
-        crew.hire(runner := SteppedRunner())
+    with QueueWithWorkers() as pool:
+        pool.start_worker(runner := SteppedRunner())
         early = Closure()
-        put(crew.queue)
+        put(pool.queue)
         spent = runner.next_attempt().scope
-        crew.queue.abort(error := Boom())
-        assert Background(crew.queue.wait).error() is error
+        pool.queue.abort(error := Boom())
+        assert Background(pool.queue.wait).error() is error
 
-        crew.queue.put(early)
+        pool.queue.put(early)
         fresh = runner.next_attempt().scope
         assert spent.cancelled and not fresh.cancelled
-        crew.queue.cancel_all()
+        pool.queue.cancel_all()
         assert fresh.cancelled and is_cancelled(early)
 
 
 def test_cancellation_is_bound_per_attempt():
-    with Crew() as crew:
-        crew.hire(runner := SteppedRunner())
-        closure = put(crew.queue)
+    with QueueWithWorkers() as pool:
+        pool.start_worker(runner := SteppedRunner())
+        closure = put(pool.queue)
         first = runner.next_attempt()
-        crew.manager.start_cancel()
+        pool.manager.start_cancel()
         second = runner.next_attempt()
         assert first.call == second.call == [closure]
         assert first.scope.cancelled and not second.scope.cancelled
 
 
 def test_a_value_is_not_published_before_it_is_copied_off_the_worker():
-    with Crew() as crew:
-        crew.hire(runner := SteppedRunner())
-        closure, seen = put(crew.queue), []
+    with QueueWithWorkers() as pool:
+        pool.start_worker(runner := SteppedRunner())
+        closure, seen = put(pool.queue), []
         closure.listen(lambda: seen.append(closure.result))
         runner.next_attempt().end(CallReport(lost="it died with the result"))
         retry = runner.next_attempt()
         assert not closure.settled
         retry.end(CallReport(["copied"]))
-        crew.queue.wait(PATIENCE)
+        pool.queue.wait(PATIENCE)
         assert seen == ["copied"]
 
 
 def test_counts_of_transient_errors_do_not_add_up_over_a_long_job():
-    with Crew(max_attempts=2) as crew:
-        crew.hire(runner := SteppedRunner())
-        closures = [put(crew.queue) for _ in range(20)]
+    with QueueWithWorkers(max_attempts=2) as pool:
+        pool.start_worker(runner := SteppedRunner())
+        closures = [put(pool.queue) for _ in range(20)]
         for _ in closures:
             runner.next_attempt().end(CallReport(lost="a blip"))
             runner.next_attempt().end(CallReport(["result"]))
-        crew.queue.wait(PATIENCE)
+        pool.queue.wait(PATIENCE)
         assert {(c.get(0), c.attempts, c.losses) for c in closures} == {("result", 2, 1)}

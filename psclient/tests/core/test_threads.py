@@ -10,10 +10,10 @@ from psclient.tests.core.support import (
     Background,
     Boom,
     CallingRunner,
-    Crew,
+    QueueWithWorkers,
     eager_switching,
     put,
-    schedule_of,
+    scheduler_of,
 )
 
 
@@ -28,17 +28,17 @@ def test_closures_put_from_many_threads_each_run_once(max_queued):
     def produce(producer):
         names = [(producer, number) for number in range(100)]
         closures = [
-            put(crew.queue, functools.partial(work, n), stats=stats, fusion_key=1) for n in names
+            put(pool.queue, functools.partial(work, n), stats=stats, fusion_key=1) for n in names
         ]
-        crew.queue.wait(PATIENCE)
+        pool.queue.wait(PATIENCE)
         assert [closure.get(0) for closure in closures] == names
 
-    with eager_switching(), Crew(max_queued=max_queued) as crew:
+    with eager_switching(), QueueWithWorkers(max_queued=max_queued) as pool:
         for _ in range(3):
-            crew.hire(CallingRunner())
+            pool.start_worker(CallingRunner())
         for producer in [Background(produce, number) for number in range(8)]:
             producer.result()
-        assert len(ran) == len(set(ran)) == crew.queue.finished == 800
+        assert len(ran) == len(set(ran)) == pool.queue.barrier.finished_steps == 800
 
 
 def test_errors_that_race_with_producers_are_raised_once_and_strand_nothing():
@@ -57,16 +57,16 @@ def test_errors_that_race_with_producers_are_raised_once_and_strand_nothing():
         for number in range(150):
             closure = Closure(fail if number % 15 == 7 else int, stats=stats, fusion_key=1)
             closures.append(closure)
-            noting_errors(crew.queue.put, closure)
+            noting_errors(pool.queue.put, closure)
 
-    with eager_switching(), Crew(max_queued=4) as crew:
+    with eager_switching(), QueueWithWorkers(max_queued=4) as pool:
         for _ in range(3):
-            crew.hire(CallingRunner())
+            pool.start_worker(CallingRunner())
         for producer in [Background(produce) for _ in range(4)]:
             producer.result()
-        noting_errors(crew.queue.wait, PATIENCE)
-        schedule_of(crew.queue).validate()
-        assert crew.queue.done() and all(closure.settled for closure in closures)
+        noting_errors(pool.queue.wait, PATIENCE)
+        scheduler_of(pool.queue).validate()
+        assert pool.queue.done() and all(closure.settled for closure in closures)
     assert len(raised) == len(set(raised)) > 0
     causes = {c.failure.error.__cause__ for c in closures if c.failure and c.failure.cancelled}
     assert causes <= set(raised)

@@ -20,7 +20,7 @@ from psclient.tests.core.support import (
     is_parked,
     make_queue,
     put,
-    schedule_of,
+    scheduler_of,
     wait_until,
 )
 
@@ -70,13 +70,13 @@ def get(queue, running):
 
 
 def get_call(queue, running):
-    queue.attach(0)
-    return lambda: queue.get_call(0)
+    queue.dispatcher.attach(0)
+    return lambda: queue.dispatcher.get_call(0)
 
 
 def paused(queue, running):
     def pause():
-        with queue.paused():
+        with queue.barrier.paused():
             pytest.fail("Paused while a closure was running.")
 
     return pause
@@ -116,7 +116,7 @@ def test_close_ends_the_wait(arrange, call_stops):
         assert not waiter.result()
     assert running.failure.cancelled
     assert queue.counts() == (0, 0)
-    schedule_of(queue).validate()
+    scheduler_of(queue).validate()
 
 
 def test_a_report_that_comes_after_close_gave_up_is_ignored():
@@ -173,7 +173,7 @@ def test_ctrl_c_while_a_waking_join_waits_for_the_lock_does_not_break_the_lock()
     running, _ = dispatch(queue), dispatch(queue)
 
     def press_under_the_lock():
-        queue._progress.notify_all()
+        queue._shared.changed.notify_all()
         wait_until(lambda: not waits_for_notice())
         ctrl_c.press(seconds=0.25)
 

@@ -1,4 +1,4 @@
-"""Keeping the closures still, as a checkpoint needs."""
+"""Stopping dispatch, as a checkpoint needs."""
 
 import pytest
 
@@ -10,56 +10,56 @@ from psclient.tests.core.support import (
     fail_one,
     make_queue,
     put,
-    put_kin,
+    put_fusable,
 )
 
 
-def test_a_hold_cuts_a_call_at_its_limit_until_it_is_moved_or_released():
+def test_a_dispatch_limit_cuts_a_call_until_it_is_moved_or_released():
     queue = make_queue()
-    queue.attach(0)
-    closures = put_kin(queue, 9)
-    with queue.hold(3) as hold:
-        assert queue.get_call(0, 0) == closures[:3]
-        worker = Background(queue.get_call, 0).blocked()
-        queue.move(hold, 5)
+    queue.dispatcher.attach(0)
+    closures = put_fusable(queue, 9)
+    with queue.barrier.limit(3) as limit:
+        assert queue.dispatcher.get_call(0, 0) == closures[:3]
+        worker = Background(queue.dispatcher.get_call, 0).blocked()
+        queue.barrier.move(limit, 5)
         assert worker.result() == closures[3:5]
-        worker = Background(queue.get_call, 0).blocked()
+        worker = Background(queue.dispatcher.get_call, 0).blocked()
     assert worker.result() == closures[5:]
 
 
-def test_reach_waits_until_the_limit_has_finished():
+def test_wait_for_waits_until_the_limit_has_finished():
     queue = make_queue()
-    put_kin(queue, 3)
-    with queue.hold(2) as hold:
-        saver = Background(queue.reach, hold)
+    put_fusable(queue, 3)
+    with queue.barrier.limit(2) as limit:
+        saver = Background(queue.barrier.wait_for, limit)
         for _ in range(2):
             closure = queue.get(0)
             saver.blocked()
             queue.mark_finished(closure)
         saver.result()
-        assert queue.finished == 2 and queue.get(0) is None
+        assert queue.barrier.finished_steps == 2 and queue.get(0) is None
 
 
-def test_reach_times_out():
+def test_wait_for_times_out():
     queue = make_queue()
-    with queue.hold(1) as hold, pytest.raises(TimeoutError):
-        queue.reach(hold, 0.001)
+    with queue.barrier.limit(1) as limit, pytest.raises(TimeoutError):
+        queue.barrier.wait_for(limit, 0.001)
 
 
 def test_a_closure_that_goes_back_does_not_use_up_the_limit():
     queue = make_queue()
-    with queue.hold(1):
+    with queue.barrier.limit(1):
         closure = dispatch(queue)
         worker = Background(queue.get).blocked()
         queue.put_back(closure)
         assert worker.result() is closure
 
 
-def test_the_tightest_hold_wins():
+def test_the_lowest_limit_wins():
     queue = make_queue()
     first, _ = put(queue), put(queue)
-    with queue.hold(1):
-        with queue.paused():
+    with queue.barrier.limit(1):
+        with queue.barrier.paused():
             assert queue.get(0) is None
         assert (queue.get(0), queue.get(0)) == (first, None)
 
@@ -69,7 +69,7 @@ def test_paused_waits_for_what_runs_and_lets_nothing_start():
     running, queued = dispatch(queue), put(queue)
 
     def look():
-        with queue.paused():
+        with queue.barrier.paused():
             put(queue)
             return queue.get(0), queue.counts()
 
@@ -82,7 +82,7 @@ def test_paused_waits_for_what_runs_and_lets_nothing_start():
 
 def test_an_exception_ends_the_pause():
     queue = make_queue()
-    with pytest.raises(Boom), queue.paused():
+    with pytest.raises(Boom), queue.barrier.paused():
         raise Boom
     assert_usable(queue)
 
@@ -90,6 +90,6 @@ def test_an_exception_ends_the_pause():
 def test_pausing_leaves_a_pending_error_for_the_next_caller():
     queue = make_queue()
     error = fail_one(queue)
-    with queue.paused():
+    with queue.barrier.paused():
         assert queue.counts() == (0, 0)
     assert Background(queue.done).error() is error
