@@ -42,12 +42,10 @@ from psclient.submit import closures
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.tracing import Tracer
 from psclient.tfcompat.coordinator import CoordinatorHooks, attach_coordinator
-from psclient.tfcompat.variables import partition_as
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue
-from psclient.variables.partitioned import PartitionedVariable
-from psclient.variables.registry import VariableRegistry
+from psclient.variables.registry import REGISTRY
 
 _CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
 
@@ -190,14 +188,13 @@ class Client(CoordinatorHooks):
                 worker_timeout=worker_timeout,
             )
             attach_coordinator(self._strategy, self)
-            self._variables = VariableRegistry()
-            if where.strategy:
-                self._variables.add_existing(where.strategy)
-            partition_as(PartitionedVariable, self._strategy, self._variables.add)
+            REGISTRY.attach(self._strategy)
+            if where.strategy:  # it may have made variables already
+                REGISTRY.discover()
             self._internals = ClientInternals(
                 queue,
                 self._membership,
-                self._variables,
+                REGISTRY,
                 self._tracer,
                 self._epochs,
                 self._checkpoints,
@@ -574,7 +571,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return take_status(self._queue, self._membership, self._variables)
+        return take_status(self._queue, self._membership, REGISTRY)
 
     def diagnose(self, seconds: float = 30.0) -> Diagnosis:
         """Names what keeps the job from going faster, with the evidence and a next step.

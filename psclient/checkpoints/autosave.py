@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from psclient import paths, units
-from psclient.checkpoints.checkpointer import Checkpointer, finish_restoring, keepsakes_of
+from psclient.checkpoints.checkpointer import Checkpointer, backup_of, finish_restoring
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.scheduler.state import DispatchLimit
@@ -85,7 +85,7 @@ class CheckpointerSet:
 
     def notice_new_variables(self) -> None:
         for checkpointer in self.all.values():
-            keepsakes_of(checkpointer).look_again()
+            backup_of(checkpointer).expect_new_variables()
             finish_restoring(checkpointer)
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from psclient.checkpoints.restoring import Restoration
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.membership.membership import Membership
 from psclient.rpc import tensors
-from psclient.variables.recreation import UnsavedValueBackup
+from psclient.variables.backup import UnsavedValueBackup
 
 
 class Checkpointer:
@@ -51,7 +51,7 @@ class Checkpointer:
         self._checkpoint = tf.train.Checkpoint(**trackables)
         with tf.device(tensors.device_of(tensors.CLIENT)):
             self._checkpoint.save_counter  # noqa: B018  # made on first use, wherever that is
-        self._keepsakes = UnsavedValueBackup(self._checkpoint, membership.strategy)
+        self._backup = UnsavedValueBackup(self._checkpoint)
         self._options = _reachable(directory, options or tf.train.CheckpointOptions(), membership)
         self._manager = tf.train.CheckpointManager(self._checkpoint, directory, keep)
 
@@ -66,7 +66,7 @@ class Checkpointer:
             path = self._manager.save(number, options=self._options)
             for observer in self._observers.copy():
                 observer()
-            self._keepsakes.take()
+            self._backup.copy_values()
             return path
 
     def restore(self) -> bool:
@@ -80,7 +80,7 @@ class Checkpointer:
         """
         with self._at_rest():
             found = restore_newest(self)
-            self._keepsakes.take()
+            self._backup.copy_values()
             return found
 
     @contextlib.contextmanager
@@ -109,8 +109,8 @@ def restore_newest(checkpointer: Checkpointer) -> bool:
         return path is not None
 
 
-def keepsakes_of(checkpointer: Checkpointer) -> UnsavedValueBackup:
-    return checkpointer._keepsakes
+def backup_of(checkpointer: Checkpointer) -> UnsavedValueBackup:
+    return checkpointer._backup
 
 
 def finish_restoring(checkpointer: Checkpointer) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from psclient.checkpoints.checkpointer import Checkpointer, keepsakes_of, newest, restore_newest
+from psclient.checkpoints.checkpointer import Checkpointer, backup_of, newest, restore_newest
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
@@ -76,10 +76,8 @@ def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) 
                 for member in servers
                 if member in emptied or not member.channel
             }
-            keepsakes = [*map(keepsakes_of, checkpointers.values())]
-            with recreation.recreate_handles(
-                membership.strategy, [member.task for member in emptied], keepsakes
-            ):
+            backups = [*map(backup_of, checkpointers.values())]
+            with recreation.recreate_handles([member.task for member in emptied], backups):
                 for checkpointer in checkpointers.values():
                     restore_newest(checkpointer)
             unless_done.pop_all()

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from psclient.tfcompat.variables import parts_of
+from psclient.variables.registry import REGISTRY
 
 
 class Restoration:
@@ -48,23 +49,9 @@ class Restoration:
         arrivals = {key: objects[n] for n, key in self._awaited.items() if n in objects}
         self._check_shapes(arrivals)
         for key, variable in arrivals.items():
-            if parts := parts_of(variable):
-                self._restore_parts(key, parts)
+            if parts_of(variable):
+                REGISTRY.entry_of(variable).restore(self._path, key, self._io_device)
         self._awaited = {n: key for n, key in self._awaited.items() if key not in arrivals}
-
-    def _restore_parts(self, key: str, parts: list[tf.Variable]) -> None:
-        shape, row = self._shapes[key], 0
-        for part in parts:
-            rows = ":".join([f"{row},{part.shape[0]}", *"-" * (len(shape) - 1)])
-            with tf.device(self._io_device or part.device):
-                (value,) = tf.raw_ops.RestoreV2(
-                    prefix=self._path,
-                    tensor_names=[key],
-                    shape_and_slices=[" ".join([*map(str, shape), rows])],
-                    dtypes=[part.dtype],
-                )
-            part.assign(value)
-            row += part.shape[0]
 
     def _match(self) -> dict[int, Any]:
         """The object that each node of the checkpoint stands for, where there is one."""

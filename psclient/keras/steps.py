@@ -11,7 +11,7 @@ import tensorflow as tf
 from psclient.keras import _private, updates
 from psclient.keras.metric_sums import MetricIncrementScope
 from psclient.rpc import tensors
-from psclient.tfcompat.variables import adopt_partitioned
+from psclient.tfcompat.partitioning import adopt_partitioned
 from psclient.variables.partitioned import PartitionedVariable
 
 

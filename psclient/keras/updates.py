@@ -15,7 +15,9 @@ import keras
 import tensorflow as tf
 
 from psclient.keras import _private
-from psclient.variables.partitioned import PartitionedVariable, split_rows
+from psclient.tfcompat.keras_state import slots_of, storage_of
+from psclient.variables.partitioned import PartitionedVariable
+from psclient.variables.registry import REGISTRY
 
 _o = keras.optimizers
 _LAZY = {kind.update_step for kind in (_o.SGD, _o.Adagrad, _o.Ftrl, _o.Adam)}
@@ -26,7 +28,7 @@ _ELEMENTWISE = _LAZY | {
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """The one that it was compiled with, any that it keeps itself, and those inside them."""
+    """Returns a model's optimizers: the compiled one, any that it keeps, and those inside them."""
     holders, found = list(_private.layers_of(model)), {}
     for holder in holders:
         for attribute in vars(holder).values():
@@ -40,7 +42,7 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
 
 @contextlib.contextmanager
 def by_rows_and_parts(model: keras.Model) -> Iterator[None]:
-    """Trace a training step within this. Afterwards the optimizers are as they were."""
+    """Has the model's optimizers update by rows and parts, in steps traced in the block."""
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers_of(model):
             if isinstance(optimizer, _o.LossScaleOptimizer):
@@ -48,13 +50,15 @@ def by_rows_and_parts(model: keras.Model) -> Iterator[None]:
             if type(optimizer).update_step in _ELEMENTWISE and _private.has_ordinary_decay(
                 optimizer
             ):
+                for variable, slot in slots_of(optimizer):  # they may be older than the client
+                    REGISTRY.add_slot(storage_of(variable), storage_of(slot))
                 clip, update = (functools.partial(fn, optimizer) for fn in (_clip, _update))
                 stack.enter_context(_private.updating_with(optimizer, clip, update))
         yield
 
 
 def _clip(optimizer: keras.Optimizer, clip: Callable[..., Any], gradients: list[Any]) -> list[Any]:
-    """Clips as Keras does, but where that would fill in a whole table, sums only repeated rows."""
+    """Clips gradients as Keras does, but keeps those of a table sparse."""
     clipped = clip([g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients])
     gradients = [
         tf.IndexedSlices(new, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else new
@@ -64,6 +68,7 @@ def _clip(optimizer: keras.Optimizer, clip: Callable[..., Any], gradients: list[
 
 
 def _summed(gradient: Any) -> Any:
+    """Returns a sparse gradient with each row once, and a dense one as it is."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     ids, places = tf.unique(gradient.indices)
@@ -72,6 +77,7 @@ def _summed(gradient: Any) -> Any:
 
 
 def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    """Applies weight decay and the optimizer's own update to each part of one variable."""
     step = type(optimizer).update_step
     plain_adam = step is _o.Adam.update_step and not optimizer.amsgrad
     for number, (part, share) in enumerate(_shares(gradient, variable)):
@@ -81,7 +87,7 @@ def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_r
                 ids, places = tf.unique(share.indices)
                 shape = tf.stack([tf.size(ids), *part.shape[1:]])
                 share = tf.IndexedSlices(share.values, places, shape)
-            with _Viewing(variable, number, ids) as scope:
+            with _RowScope(variable, number, ids) as scope:
                 view = scope.view(variable)
                 if _private.decays(optimizer, variable):
                     rate = tf.cast(optimizer.learning_rate, part.dtype) * optimizer.weight_decay
@@ -94,7 +100,7 @@ def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_r
 
 
 def _adam_in_one_op(optimizer: Any, state: list[tf.Variable], gradient: Any, rate: Any) -> None:
-    """The same arithmetic as Keras's 23 ops, which would be most of the work of a ps."""
+    """Applies Adam with one fused op. Keras's 23 ops would be most of the work of a ps."""
     variable, momentum, velocity = state
     number = functools.partial(tf.cast, dtype=variable.dtype)
     beta_1, beta_2 = (tf.constant(b, variable.dtype) for b in (optimizer.beta_1, optimizer.beta_2))
@@ -115,44 +121,46 @@ def _adam_in_one_op(optimizer: Any, state: list[tf.Variable], gradient: Any, rat
 
 
 def _shares(gradient: Any, variable: Any) -> list[tuple[tf.Variable, Any]]:
-    """Each part of `variable`, with its share of `gradient`."""
+    """Returns each part of `variable`, with its share of `gradient`."""
     if not isinstance(variable, PartitionedVariable):
         return [(variable, gradient)]
     parts = variable.variables
     if not isinstance(gradient, tf.IndexedSlices):
         return list(zip(parts, tf.split(gradient, variable.sizes), strict=True))
-    pieces = split_rows(variable.sizes, gradient.indices, gradient.values)
+    pieces = REGISTRY.entry_of(variable).route(gradient.indices, gradient.values)
     return [
         (part, tf.IndexedSlices(rows, ids, tf.constant(part.shape.as_list(), ids.dtype)))
         for part, (ids, rows) in zip(parts, pieces, strict=True)
     ]
 
 
-class _Viewing(keras.StatelessScope):
-    """Within this, whatever is shaped like `variable` is only the `ids` of its part `number`."""
+class _RowScope(keras.StatelessScope):
+    """A scope in which a variable and its slots stand for just the rows `ids` of one part."""
 
     def __init__(self, variable: Any, number: int, ids: tf.Tensor | None) -> None:
         super().__init__(initialize_variables=False)
-        self._shape = variable.shape
+        self._entry = REGISTRY.entry_of(variable)
         self._number = number
         self._ids = ids
-        self._views: dict[int, _View] = {}
+        self._views: dict[int, _RowView] = {}
 
-    def view(self, variable: Any) -> _View:
+    def view(self, variable: Any) -> _RowView:
         part = (
             variable.variables[self._number]
             if isinstance(variable, PartitionedVariable)
             else variable
         )
-        return self._views.setdefault(id(part), _View(variable, part, self._ids))
+        return self._views.setdefault(id(part), _RowView(variable, part, self._ids))
 
-    def get_current_value(self, variable: keras.Variable) -> _View | None:
-        alike = variable.ndim and variable.shape == self._shape
-        return self.view(_private.storage(variable)) if alike else None
+    def get_current_value(self, variable: keras.Variable) -> _RowView | None:
+        stored = storage_of(variable)
+        entry = REGISTRY.entry_of(stored)
+        in_scope = variable.ndim and (entry is self._entry or entry in self._entry.slots)
+        return self.view(stored) if in_scope else None
 
 
-class _View(_private.VariableStandIn):
-    """The rows `ids` of one part of a variable, or all of its rows."""
+class _RowView(_private.VariableStandIn):
+    """A stand-in for a variable that reads and writes the rows `ids` of one part, or all."""
 
     def __init__(self, variable: Any, part: tf.Variable, ids: tf.Tensor | None) -> None:
         super().__init__(variable)

@@ -14,21 +14,25 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psclient.tfcompat.variables import ShardedHooks
+from psclient.tfcompat.partitioning import PartitionedHooks
 
 
-class PartitionedVariable(ShardedHooks):
-    """A variable whose rows are in `variables`, in order."""
+class PartitionedVariable(PartitionedHooks):
+    """A variable whose rows are split over the parts in `variables`, in order."""
 
     @property
     def sizes(self) -> list[int]:
+        """How many rows each part has."""
         return [part.shape[0] for part in self.variables]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> PartitionedVariable:
-        """Gives each part its own `v.assign(v + x)`, which the rewrite can make atomic."""
+        """Assigns `value` part by part.
+
+        `v.assign(v + x)` becomes one such statement for each part, which the rewrite makes atomic.
+        """
         summed = tf.is_symbolic_tensor(value) and value.op.type in ("AddV2", "Sub", "BiasAdd")
         olds = self._pieces_of(value.op.inputs[0]) if summed else None
         if not olds:
@@ -39,6 +43,7 @@ class PartitionedVariable(ShardedHooks):
         return self
 
     def join_gradients(self, gradients: Sequence[Any]) -> Any:
+        """Returns the gradient of the whole, from one for each part. It is sparse if all are."""
         if all(gradient is None for gradient in gradients):
             return None
         if not all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
@@ -52,7 +57,7 @@ class PartitionedVariable(ShardedHooks):
         )
 
     def create_alike(self, create: Callable[..., tf.Variable], **options: Any) -> Any:
-        """A variable that is colocated with this one, as an optimizer's slot is."""
+        """Makes a variable that lives beside this one, and is split alike if it has its shape."""
         initial, shape = options["initial_value"], options.get("shape")
         if shape is None or self.shape != shape:
             return create(**{**options, "colocate_with": self.variables[0]})
@@ -70,7 +75,7 @@ class PartitionedVariable(ShardedHooks):
         return PartitionedVariable(parts)
 
     def _pieces_of(self, whole: tf.Tensor) -> Sequence[tf.Tensor] | None:
-        """The tensors that `whole` was concatenated from, if they are shaped like the parts."""
+        """Returns the tensors that `whole` was joined from, if they are shaped like the parts."""
         pieces = whole.op.inputs[:-1] if whole.op.type == "ConcatV2" else []
         alike = [piece.shape for piece in pieces] == [part.shape for part in self.variables]
         return pieces if alike and whole.shape == self.shape else None
@@ -79,8 +84,8 @@ class PartitionedVariable(ShardedHooks):
 def split_rows(
     sizes: Sequence[int], ids: tf.Tensor, rows: tf.Tensor
 ) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """For each part of those sizes: the `ids` in it, counted from its start, and their `rows`."""
+    """Returns, for parts of these sizes, the `ids` in each, from its start, and their `rows`."""
     starts = tf.constant([*itertools.accumulate(sizes[:-1], initial=0)], ids.dtype)
-    owners = tf.searchsorted(starts[1:], ids, side="right")
-    local = tf.dynamic_partition(ids - tf.gather(starts, owners), owners, len(sizes))
-    return list(zip(local, tf.dynamic_partition(rows, owners, len(sizes)), strict=True))
+    part_numbers = tf.searchsorted(starts[1:], ids, side="right")
+    local = tf.dynamic_partition(ids - tf.gather(starts, part_numbers), part_numbers, len(sizes))
+    return list(zip(local, tf.dynamic_partition(rows, part_numbers, len(sizes)), strict=True))

@@ -1,34 +1,103 @@
-"""Which variables are on which ps. They are counted as they are made, since a search is slow."""
+"""The registry: the one record of which variables and tables live on which ps task."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
-from psclient.rpc import tensors
-from psclient.tfcompat.variables import parts_of, resource_holders, unwrap_variable
+from psclient.clusters.spec import Spec, Task
+from psclient.rpc.tensors import CLIENT
+from psclient.tfcompat.context import connected_spec
+from psclient.tfcompat.partitioning import adopt_partitioned, intercept_creation
+from psclient.tfcompat.variables import find_handle_owners, parts_of, unwrap_variable
+from psclient.variables.entries import Entry, Part, TablePart, VariablePart
+from psclient.variables.partitioned import PartitionedVariable
 
 
 class VariableRegistry:
-    """Forgets a variable when the program does."""
+    """The entries and parts of this process's variables and tables.
+
+    It learns of a variable when the strategy makes it, and forgets it when the program does.
+    Status, checkpoints, recovery and the optimizer updates all ask it. It takes no lock, because a
+    finalizer may change it under any other, and each change is one operation on a dict.
+    """
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Task, int]] = {}  # by the id of a variable
+        self._parts: dict[int, Part] = {}  # by the id of the part's owner
+        self._entries: dict[int, Entry] = {}  # by the id of the unwrapped variable
+        self._strategy: tf.distribute.Strategy | None = None
+        self._addresses: Spec = {}  # of the servers that hold the parts
 
-    def add(self, variable: Any) -> None:
-        for part in parts_of(variable) or [variable]:
-            stored = unwrap_variable(part)
-            size = (stored.shape.num_elements() or 0) * stored.dtype.size
-            self._entries[id(stored)] = tensors.task_of(stored.device), size
-            weakref.finalize(stored, self._entries.pop, id(stored), None).atexit = False
+    def attach(self, strategy: tf.distribute.Strategy) -> None:
+        """Records each variable that `strategy` makes from now on.
 
-    def add_existing(self, strategy: tf.distribute.Strategy) -> None:
-        for holder, _ in resource_holders(strategy):
-            if isinstance(holder, tf.Variable):
-                self.add(holder)
+        What earlier clients made is forgotten, unless it is on a server of this cluster.
+        """
+        before, now = self._addresses, connected_spec()
+        same_connection = before.get(CLIENT.job) == now[CLIENT.job]
+        kept = {Task("ps", i) for i, at in now["ps"].items() if before.get("ps", {}).get(i) == at}
+        for key, part in self._parts.copy().items():
+            if not same_connection or part.task not in kept:
+                self._parts.pop(key, None)
+        self._strategy = strategy
+        self.note_addresses()
+        intercept_creation(strategy, self._create)
+
+    def note_addresses(self) -> None:
+        """Records that the parts are on the servers that TensorFlow is connected to now."""
+        self._addresses = connected_spec()
+
+    def discover(self) -> None:
+        """Adds the tables and variables that the strategy did not make. It searches the heap."""
+        for owner in find_handle_owners(self._strategy):
+            self._part_of(owner)
+
+    def entry_of(self, variable: Any) -> Entry:
+        """Returns the entry of a TensorFlow variable, whole or partitioned, wherever it lives."""
+        variable = unwrap_variable(variable)
+        if entry := self._entries.get(id(variable)):
+            return entry
+        parts = [self._part_of(unwrap_variable(part)) for part in parts_of(variable) or [variable]]
+        return _remember(self._entries, variable, Entry(variable, parts))
+
+    def add_slot(self, variable: Any, slot: Any) -> None:
+        """Records `slot` as optimizer state for `variable`, if it has a value for each element."""
+        if slot.shape == variable.shape:
+            self.entry_of(variable).slots.add(self.entry_of(slot))
+
+    def parts_on(self, tasks: Collection[Task] | None = None) -> list[Part]:
+        """Returns the parts on these tasks, or on any ps."""
+        parts = self._parts.copy().values()
+        return [p for p in parts if (p.task.job == "ps" if tasks is None else p.task in tasks)]
 
     def sizes_on(self, task: Task) -> list[int]:
-        return [size for home, size in self._entries.copy().values() if home == task]
+        """Returns the bytes of each variable or part that today's strategy put on `task`."""
+        return [part.bytes for part in self.parts_on([task]) if part.strategy is self._strategy]
+
+    def _create(self, make: Callable[..., Any], **options: Any) -> Any:
+        neighbour = options.get("colocate_with")
+        if isinstance(neighbour, PartitionedVariable):
+            variable = neighbour.create_alike(make, **options)
+        else:
+            variable = adopt_partitioned(PartitionedVariable, make(**options))
+        self.entry_of(variable)
+        if isinstance(neighbour, tf.Variable | PartitionedVariable):
+            self.add_slot(neighbour, variable)
+        return variable
+
+    def _part_of(self, owner: Any) -> Any:
+        kind = VariablePart if isinstance(owner, tf.Variable) else TablePart
+        return self._parts.get(id(owner)) or _remember(self._parts, owner, kind(owner))
+
+
+def _remember(records: dict[int, Any], thing: Any, record: Any) -> Any:
+    """Keeps `record` under the id of `thing` for as long as that lives, and returns it."""
+    weakref.finalize(thing, records.pop, id(thing), None).atexit = False
+    return records.setdefault(id(thing), record)
+
+
+REGISTRY = VariableRegistry()
+"""A process has one, as it has one connection to a cluster, and its variables outlive a client."""

@@ -1,0 +1,22 @@
+"""Finding objects on the heap, and the references that traces keep."""
+
+import weakref
+
+import tensorflow as tf
+
+from psclient.tfcompat.heap import instances_of, replace_references
+
+
+def test_instances_are_found_beside_a_dead_proxy():
+    class Thing:
+        pass
+
+    thing, dead = Thing(), weakref.proxy(Thing())
+    assert instances_of(Thing) == [thing] and type(dead) is weakref.ProxyType
+
+
+def test_a_trace_keeps_its_handles_where_they_can_be_replaced():
+    old, new = tf.Variable(1), tf.Variable(2)
+    read = tf.function(lambda: old + 0).get_concrete_function()
+    replace_references([old.handle], [new.handle])
+    assert read().numpy() == old.numpy() == 2

@@ -1,0 +1,61 @@
+"""The client's copies of the small values on the ps tasks that a checkpoint leaves out."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from psclient.tfcompat.variables import handle_of, parts_of
+from psclient.variables.entries import TablePart
+from psclient.variables.registry import REGISTRY
+
+_SMALL_ELEMENTS = 1 << 14
+
+
+class UnsavedValueBackup:
+    """Copies of the small variables and table constants that are not under the checkpoint `root`.
+
+    Libraries make such things unasked, as Keras does its step counters and a table its default
+    value, and cannot do without them after a ps has restarted.
+    """
+
+    def __init__(self, root: tf.train.Checkpoint) -> None:
+        self._root = root
+        self._unsaved: list[weakref.ref[Any]] | None = None  # None when they must be found again
+        self._values: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by the id of each
+
+    def expect_new_variables(self) -> None:
+        """Has the next `copy_values` look for what to copy, which is too slow to do every time."""
+        self._unsaved = None
+
+    def copy_values(self) -> None:
+        """Replaces the copies by the values of now."""
+        unsaved = self._unsaved = self._find_unsaved() if self._unsaved is None else self._unsaved
+        live = [(ref, thing) for ref in unsaved if (thing := ref()) is not None]
+        self._values = {id(thing): (ref, thing.numpy()) for ref, thing in live}
+
+    def value_of(self, thing: tf.Variable | tf.Tensor) -> Any:
+        """Returns the copy of a variable or a constant, or `None` if there is none."""
+        ref, value = self._values.get(id(thing), (None, None))
+        return value if ref and ref() is thing else None
+
+    def _find_unsaved(self) -> list[weakref.ref[Any]]:
+        everything = tf.train.TrackableView(self._root).descendants()
+        saved = [part for thing in everything for part in parts_of(thing) or [thing]]
+        seen = {id(part.handle) for part in saved if hasattr(type(part), "handle")}
+        REGISTRY.discover()
+        candidates = []
+        for part in REGISTRY.parts_on():
+            if (owner := part.owner) is not None and id(handle_of(owner)) not in seen:
+                seen.add(id(handle_of(owner)))
+                candidates += part.constants if isinstance(part, TablePart) else [owner]
+        found = []
+        for thing in candidates:
+            with contextlib.suppress(tf.errors.OpError):  # it is left over from another cluster
+                if thing.shape.is_fully_defined() and thing.shape.num_elements() <= _SMALL_ELEMENTS:
+                    thing.numpy()
+                    found.append(weakref.ref(thing))
+        return found
