@@ -1,1 +1,5 @@
-"""Running and stopping calls on one worker."""
+"""Running and stopping calls on one worker.
+
+A `WorkerSession` lasts from a worker's admission until its loss. Its `RemoteRunner` makes the
+calls, its `CallControls` stop them, and its `WorkerCache` holds their large arguments.
+"""

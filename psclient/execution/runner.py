@@ -1,4 +1,4 @@
-"""Runs calls on one worker."""
+"""Turns closures into remote calls on one worker, and the responses into reports."""
 
 from __future__ import annotations
 
@@ -37,12 +37,21 @@ _LEAST_GRACE = 0.02
 _SETUP_SECONDS = 1.0  # for a worker to build a graph that is new to it
 
 
-class Feed(NamedTuple):
-    """Where the members of a looped call get their own inputs. See `Wrapper`."""
+class StepSource(NamedTuple):
+    """Where each step of a fused call gets the inputs that differ from step to step.
+
+    Attributes:
+        limit: The most steps to run.
+        operand: A row of serialized tensors for each closure, or a shard's iterator.
+        element: The tensors of one batch. It is set only if `operand` is an iterator.
+    """
 
     limit: int
-    source: Operand
+    operand: Operand
     element: tuple[tf.TensorSpec, ...] | None = None
+
+
+Feed = StepSource
 
 
 class RemoteRunner:
@@ -52,8 +61,8 @@ class RemoteRunner:
         escalate: See `CallCanceller`.
 
     Attributes:
-        finished: The results that the latest call had when it was told to stop. They outlast a
-            worker that then has to be killed.
+        finished: The results that the latest call had when it was told to stop. They are kept
+            here so that they survive if the worker then has to be killed.
     """
 
     def __init__(
@@ -67,7 +76,7 @@ class RemoteRunner:
         self.cache = WorkerCache(channel)
         self.finished: list[Any] = []
         self._escalate = escalate
-        self._warm: weakref.WeakSet[Wrapper] = weakref.WeakSet()
+        self._called_before: weakref.WeakSet[Wrapper] = weakref.WeakSet()
         self.channel = channel
         self.controls = CallControls(channel)
         self.operands = operands
@@ -76,6 +85,7 @@ class RemoteRunner:
         self._numbers = itertools.count(1)
 
     def run(self, call: Sequence[Closure], scope: CancelScope) -> CallReport:
+        """Runs the closures of one call, in the way that their kind of work needs."""
         work = call[0].work
         with dispatching_to(self._store):
             if isinstance(work, TracedWork):
@@ -84,52 +94,58 @@ class RemoteRunner:
                 return self._run_plain(work, scope)
             return work.run(self, scope)
 
-    def call(self, work: TracedWork, feed: Feed | None, scope: CancelScope) -> CallReport:
-        """Makes one remote call: of `work` itself, or of members like it that `feed` supplies.
+    def call(self, work: TracedWork, source: StepSource | None, scope: CancelScope) -> CallReport:
+        """Makes one remote call: of `work` itself, or of steps like it with inputs from `source`.
 
-        The report's `more` says that the feed has not run dry.
+        The report's `more` says that an iterator may have more batches.
         """
-        concrete, trace, inputs, own, held = work
+        concrete, trace, inputs, per_step, cached = work
         # Captures are read now, since tables and the worker's index differ from worker to worker.
         shared = {
-            position: None if position in held else self._resolve(tensor)
+            position: None if position in cached else self._resolve(tensor)
             for position, tensor in enumerate([*inputs, *concrete.captured_inputs])
-            if not feed or position not in own
+            if not source or position not in per_step
         }
-        homes = tuple(_home(shared.get(position)) for position in range(len(concrete.inputs)))
-        tasks = tuple(sorted(trace.tasks.union(filter(None, homes))))
+        locations = tuple(
+            _location_of(shared.get(position)) for position in range(len(concrete.inputs))
+        )
+        tasks = tuple(sorted(trace.tasks.union(filter(None, locations))))
         layout = (
-            WrapperLayout(homes, tasks, own, feed.element)
-            if feed
-            else WrapperLayout(homes, tasks, None)
+            WrapperLayout(locations, tasks, per_step, source.element)
+            if source
+            else WrapperLayout(locations, tasks, None)
         )
         wrapper = trace.wrapper(concrete, layout)
-        owners = [self._channels[task] for task in tasks]
+        task_channels = [self._channels[task] for task in tasks]
 
         controls, number = self.controls, next(self._numbers)
         operands: list[Operand] = [
             tensors.encode_int(number),
-            controls.wire,
-            *map(controls.lock_on, owners),
+            controls.tripwire,
+            *map(controls.lock_on, task_channels),
         ]
-        if feed:
-            operands += controls.brake, controls.log, tensors.encode_int(feed.limit), feed.source
+        if source:
+            limit = tensors.encode_int(source.limit)
+            operands += controls.brake, controls.log, limit, source.operand
         for position, tensor in shared.items():
-            if position in held:
-                operands.append(self.cache.handles[held[position]])
+            if position in cached:
+                operands.append(self.cache.handles[cached[position]])
+            elif position in per_step:
+                operands.append(tensors.encode(tensor))
             else:
-                operands.append((tensors.encode if position in own else self.operands.of)(tensor))
+                operands.append(self.operands.of(tensor))
 
-        def running() -> int:
-            if not feed or feed.element:  # the batches of a shard are all one closure's
+        def running_step() -> int:
+            if not source or source.element:  # the batches of a shard are all one closure's
                 return 0
-            finished[:] = _from_log(controls.read_log(number), wrapper).results
+            finished[:] = _report_from_log(controls.read_log(number), wrapper).results
             return len(finished)
 
-        grace, finished = _grace(trace.stats.seconds, cold=wrapper not in self._warm), self.finished
-        self._warm.add(wrapper)
+        finished = self.finished
+        grace = _grace(trace.stats.seconds, first_call=wrapper not in self._called_before)
+        self._called_before.add(wrapper)
         canceller = CallCanceller(controls, number, grace, scope.spares, self._escalate)
-        scope.on_cancel(lambda: canceller.start(running))
+        scope.on_cancel(lambda: canceller.start(running_step))
         try:
             timing, *outputs = self.channel.call(wrapper.function, operands)
         except tf.errors.OpError as error:
@@ -138,24 +154,27 @@ class RemoteRunner:
             failure = locate(error, trace.name, wrapper.sources)
         else:
             seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
-            if not feed:
+            if not source:
                 return _report([outputs], wrapper)._replace(seconds=seconds)
-            report = _from_log(tensors.decode_strings(outputs[0]), wrapper)
-            more = bool(feed.element) and not tensors.decode_array(outputs[1])
+            report = _report_from_log(tensors.decode_strings(outputs[0]), wrapper)
+            more = bool(source.element) and not tensors.decode_array(outputs[1])
             return report._replace(more=more, seconds=seconds)
         finally:
             canceller.call_ended()
 
-        controls.fence(owners)
+        controls.fence(task_channels)
         self._restart_iterators([part.source for part in inputs if type(part) is DeferredTensor])
-        report = _from_log(controls.read_log(number) if feed else [], wrapper)
-        if canceller.aborted_at is None:
+        report = _report_from_log(controls.read_log(number) if source else [], wrapper)
+        if canceller.aborted_step is None:
             return report._replace(error=failure)
-        # That member may have finished after all, and the next has then not begun.
-        in_shard = bool(feed and feed.element)
-        return report._replace(interrupted=in_shard or canceller.aborted_at == len(report.results))
+        # That step may have finished after all, and the next has then not begun.
+        in_shard = bool(source and source.element)
+        return report._replace(
+            interrupted=in_shard or canceller.aborted_step == len(report.results)
+        )
 
     def _run_plain(self, work: PlainWork, scope: CancelScope) -> CallReport:
+        """Runs a plain Python function in this thread, with its ops placed on the worker."""
         manager = CancellationManager()
         scope.on_cancel(manager.start_cancel)
         given = work.args, work.kwargs
@@ -169,14 +188,16 @@ class RemoteRunner:
             cancelled = scope.cancelled and isinstance(error, tf.errors.CancelledError)
             return CallReport(interrupted=True) if cancelled else CallReport(error=error)
 
-    def _run_traced(self, members: list[TracedWork], scope: CancelScope) -> CallReport:
-        first, feed = members[0], None
-        if len(members) > 1 or (first.trace.seeded and first.trace.fusible):
-            rows = [tensors.encode(self._resolve(m.inputs[i])) for m in members for i in first.own]
-            feed = Feed(len(members), tensors.encode_strings(rows, (len(members), len(first.own))))
-        return self.call(first, feed, scope)
+    def _run_traced(self, works: list[TracedWork], scope: CancelScope) -> CallReport:
+        first, source = works[0], None
+        if len(works) > 1 or (first.trace.seeded and first.trace.fusible):
+            rows = [tensors.encode(self._resolve(w.inputs[i])) for w in works for i in first.own]
+            encoded = tensors.encode_strings(rows, (len(works), len(first.own)))
+            source = StepSource(len(works), encoded)
+        return self.call(first, source, scope)
 
     def _resolve(self, tensor: tf.Tensor | DeferredTensor) -> tf.Tensor:
+        """Returns the tensor for one input, which may be a replica or another closure's result."""
         if type(tensor) is not DeferredTensor:
             return tensor
         if isinstance(tensor.source, PerWorkerValues):
@@ -184,26 +205,33 @@ class RemoteRunner:
         return per_worker.flat_tensors(remote_value.tensors_of(tensor.source))[tensor.position]
 
     def _restart_iterators(self, arguments: Sequence[Any]) -> None:
-        """An abort can leave an iterator at "End of sequence" for good, even an endless one."""
+        """Discards this worker's replica of each iterator in `arguments`, so that it is rebuilt.
+
+        After an abort, TensorFlow can leave an iterator at its end for good, even an endless one.
+        See test_races_of_error_against_dispatch.
+        """
         for argument in arguments:
             if isinstance(argument, PerWorkerValues):
                 if self._store.replica(argument).holds_iterator():
                     self._store.discard(argument)
 
 
-def _home(tensor: tf.Tensor | None) -> Task | None:
+def _location_of(tensor: tf.Tensor | None) -> Task | None:
+    """Returns the task that a handle points to, or `None` for any other tensor."""
     if tensor is None or tensor.dtype is not tf.resource:
         return None
     return location_of_device(tensor.device)
 
 
-def _grace(seconds: float | None, *, cold: bool) -> float:
+def _grace(seconds: float | None, *, first_call: bool) -> float:
+    """Returns how long a cancelled step may go on before it is aborted, given its usual time."""
     if seconds is None or seconds > _SHORT_SECONDS:
         return _LEAST_GRACE
-    return _LEAST_GRACE + 2 * seconds + cold * _SETUP_SECONDS
+    return _LEAST_GRACE + 2 * seconds + first_call * _SETUP_SECONDS
 
 
-def _from_log(log: list[bytes], wrapper: Wrapper) -> CallReport:
+def _report_from_log(log: list[bytes], wrapper: Wrapper) -> CallReport:
+    """Returns the report of the steps whose outputs are in `log`."""
     width = wrapper.log_width
     return _report([log[at : at + width] for at in range(0, len(log), width)], wrapper)
 

@@ -1,4 +1,4 @@
-"""One worker's stay in the cluster, from its admission until it leaves or is lost."""
+"""One worker's time in the cluster, from its admission until it leaves or is lost."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
+from psclient.errors import ClusterUnavailableError
 from psclient.execution.runner import RemoteRunner
 from psclient.execution.worker_cache import WorkerCache
 from psclient.rpc import health
@@ -26,19 +27,21 @@ from psclient.rpc.operands import OperandCache
 from psclient.tfcompat.coordinator import dispatching_to
 from psclient.values.per_worker import PerWorkerRegistry, ReplicaStore
 
-# After a ps has restarted, a worker's connection to it stays in backoff for a second or two.
-_GREETING_SECONDS = 5.0
-_GREETING_TIMEOUT = 30.0
+# After a ps has restarted, a worker's connection to it stays in gRPC's backoff for a second or
+# two, so the set-up retries. See test_recover_restores_every_value_twice_running.
+_SETUP_RETRY_SECONDS = 5.0
+_SETUP_CALL_TIMEOUT = 30.0
 
 
 class SessionContext(NamedTuple):
-    """What all shifts share.
+    """The parts of the client that every `WorkerSession` uses.
 
     Attributes:
-        channels: To each task that is in good standing.
-        greeting: A function that succeeds on a worker which can reach every ps.
-        check_ps: Looks at each ps, and returns the failure to report if one has failed.
-        evict: Gives up on the task at the far end of a link, for a reason.
+        channels: The current channel to each task that has one.
+        reach_every_ps: A concrete function that succeeds on a worker which can reach every ps.
+        finish_setup: Reports that the worker at the other end of a channel is ready for calls.
+        check_ps: Probes each ps, and returns the error to report if one has failed.
+        evict: Gives up on the task at the other end of a channel, for the reason given.
         kill_timeout: Seconds that an aborted call gets to end.
         restart: Replaces a task's process, if psclient started it.
     """
@@ -48,7 +51,8 @@ class SessionContext(NamedTuple):
     per_worker_registry: PerWorkerRegistry
     channels: Mapping[Task, EagerChannel]
     operands: OperandCache
-    greeting: Any
+    reach_every_ps: Any
+    finish_setup: Callable[[ProbedChannel], None]
     check_ps: Callable[[], BaseException | None]
     evict: Callable[[ProbedChannel, str], None]
     kill_timeout: float
@@ -56,101 +60,124 @@ class SessionContext(NamedTuple):
 
 
 class WorkerSession:
-    """The `Runner` of one worker. It decides whether a failure is the closure's or a machine's."""
+    """Sets one worker up, runs its calls, and decides whether a closure or a machine has failed.
 
-    def __init__(self, channel: ProbedChannel, workplace: SessionContext) -> None:
+    It is the `Runner` of that worker's thread. A worker that comes back gets a new session.
+
+    Attributes:
+        lost: Why the session has ended. It is `None` until the worker is evicted or removed.
+        store: This worker's replicas of the per-worker values.
+        worker: The thread that takes calls from the queue and passes them to `run`.
+    """
+
+    def __init__(self, channel: ProbedChannel, context: SessionContext) -> None:
         self.channel = channel
         self.lost: str | None = None
-        self._workplace = workplace
+        self._context = context
         self._runner: RemoteRunner | None = None
         index = channel.task.index
-        wake = functools.partial(workplace.queue.wake, index)
-        self.store = ReplicaStore(workplace.per_worker_registry, channel.task, wake, self._blame)
-        self.worker = Worker(index, self, workplace.queue, workplace.cancellation_manager)
-
-    @property
-    def ready(self) -> bool:
-        return self._runner is not None
+        wake = functools.partial(context.queue.wake, index)
+        self.store = ReplicaStore(
+            context.per_worker_registry, channel.task, wake, self._diagnose_failure
+        )
+        self.worker = Worker(index, self, context.queue, context.cancellation_manager)
 
     def prepare(self) -> None:
-        place = self._workplace
+        """Sets the worker up the first time, and updates its cached values and replicas."""
+        context = self._context
         try:
             if not self._runner:
-                self._greet()
+                self._await_ps_connections()
                 self._runner = RemoteRunner(
-                    self.channel, place.channels, place.operands, self.store, self._escalate
+                    self.channel, context.channels, context.operands, self.store, self._escalate
                 )
-            wanted = place.queue.held_by(self.channel.task.index)
+                context.finish_setup(self.channel)
+            wanted = context.queue.held_by(self.channel.task.index)
             self._runner.cache.keep_only(wanted)
             self._runner.cache.send_missing(wanted)
         except tf.errors.OpError as error:
-            self._blame(error)
-            return place.evict(self.channel, f"could not be set up: {error.message}")
+            self._diagnose_failure(error)
+            return context.evict(self.channel, f"could not be set up: {error.message}")
         with dispatching_to(self.store):
             self.store.build_missing()
-        place.operands.release_unwanted()
+        context.operands.release_unwanted()
 
     def run(self, call: Sequence[Closure], scope: CancelScope) -> CallReport:
+        """Runs one call. If it fails because of a machine, the report says so."""
         assert self._runner
-        # Machines often go together. A retry must not be charged for each that has already gone.
+        # Workers often die together. Probe before a retry, so that the closure does not use up an
+        # attempt on each one that is dead already.
         if call[0].losses and (problem := self.channel.problem()):
-            self._workplace.evict(self.channel, problem)
+            self._context.evict(self.channel, problem)
         if self.lost:
             return CallReport()
         try:
             self._runner.finished = []
-            self._make_room(self._runner.cache, call[0])
+            self._update_cache(self._runner.cache, call[0])
             report = self._runner.run(call, scope)
         except Exception as error:
             report = CallReport(error=error)
-        verdict = self._blame(report.error) if report.error else None
-        if verdict and verdict.lost:
-            verdict = verdict._replace(results=self._runner.finished)
-        return verdict._replace(steps=report.steps) if verdict else report
+        machine_fault = self._diagnose_failure(report.error) if report.error else None
+        if machine_fault and machine_fault.lost:
+            machine_fault = machine_fault._replace(results=self._runner.finished)
+        return machine_fault._replace(steps=report.steps) if machine_fault else report
+
+    def end(self, reason: str) -> None:
+        """Takes no more calls, and fails whoever waits for a replica. It contacts no server."""
+        self.lost = reason
+        self.worker.stop()
+        self.store.close(ClusterUnavailableError(f"{reason}."))
 
     def free(self, channels: Mapping[Task, EagerChannel]) -> None:
-        """Frees what this shift has left on the servers, as far as `channels` reach them."""
+        """Frees what this session has left on the servers, as far as `channels` reach them."""
         self.store.clear()
         if self._runner:
-            self._runner.controls.close({**self._workplace.channels, **channels})
+            self._runner.controls.close({**self._context.channels, **channels})
 
-    def _make_room(self, cache: WorkerCache, closure: Closure) -> None:
-        """Frees the copies that the call's dispatch has evicted, and sends those that it needs."""
+    def _update_cache(self, cache: WorkerCache, closure: Closure) -> None:
+        """Frees the cached values that the scheduler has dropped, and sends those for `closure`."""
         if cache.handles:
             cache.keep_only(
-                self._workplace.queue.held_by(self.channel.task.index) | {*closure.cached_values}
+                self._context.queue.held_by(self.channel.task.index) | {*closure.cached_values}
             )
         cache.send_missing(closure.cached_values)
 
     def _escalate(self, ended: threading.Event) -> None:
-        place = self._workplace
-        if not ended.wait(Deadline(place.kill_timeout).remaining()) and not self.lost:
-            late = f"has not stopped a cancelled call within kill_timeout={place.kill_timeout} s"
-            place.evict(self.channel, late)
-            place.restart(self.channel.task)
+        """Evicts and restarts the worker if an aborted call does not end within `kill_timeout`."""
+        context = self._context
+        if not ended.wait(Deadline(context.kill_timeout).remaining()) and not self.lost:
+            late = f"has not stopped a cancelled call within kill_timeout={context.kill_timeout} s"
+            context.evict(self.channel, late)
+            context.restart(self.channel.task)
 
-    def _greet(self) -> None:
-        deadline = Deadline(_GREETING_SECONDS)
+    def _await_ps_connections(self) -> None:
+        """Waits until the worker can reach every ps, and raises if it cannot."""
+        deadline = Deadline(_SETUP_RETRY_SECONDS)
         while True:
             try:
-                self.channel.call(self._workplace.greeting, [], _GREETING_TIMEOUT)
+                self.channel.call(self._context.reach_every_ps, [], _SETUP_CALL_TIMEOUT)
                 return
             except tf.errors.OpError as error:
                 if isinstance(error, ChannelError) or deadline.passed():
                     raise
             time.sleep(0.1)
 
-    def _blame(self, error: BaseException) -> CallReport | None:
-        """What to report if a machine caused `error`. The machines are asked, not the message."""
+    def _diagnose_failure(self, error: BaseException) -> CallReport | None:
+        """Returns the report to make if a machine caused `error`, or `None` if the closure did.
+
+        It probes the worker and each ps, and evicts what has failed. The kind of error is not
+        enough, because a user's op can raise any kind. See
+        test_a_users_own_unavailable_error_is_not_taken_for_a_lost_worker.
+        """
         problem = None if self.lost else self.channel.problem()
-        if not problem and (ps_failure := self._workplace.check_ps()):
+        if not problem and (ps_failure := self._context.check_ps()):
             if self._runner:
-                self._runner.controls.fence_survivors(self._workplace.channels)
+                self._runner.controls.fence_survivors(self._context.channels)
             return CallReport(error=ps_failure)
         if not problem and health.is_transport_error(error):
             problem = f"lost touch with the cluster ({' '.join(str(error).split())})"
         if problem:
-            self._workplace.evict(self.channel, problem)
+            self._context.evict(self.channel, problem)
         if not self.lost:
             return None
         if isinstance(error, ChannelError) and not error.delivered:

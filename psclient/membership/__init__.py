@@ -1,1 +1,6 @@
-"""Which tasks are in the cluster."""
+"""Which tasks are in the cluster.
+
+`state` decides what happens when a task joins, fails or leaves, and does no I/O. `Membership` holds
+its lock and carries out its decisions. Two kinds of thread tell it the news: one `TaskWatcher` for
+each task, and the `ClusterReconciler`, which also keeps TensorFlow connected to the right tasks.
+"""

@@ -1,4 +1,4 @@
-"""Connecting TensorFlow to a cluster."""
+"""Connects TensorFlow to a cluster when a client starts, and disconnects it at the end."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ from psclient.tfcompat.context import connected_spec, update_cluster
 
 _RETRY_SECONDS = 0.05
 _SECONDS_BEFORE_WARNING = 10.0
-_dropping: threading.Thread | None = None
+_disconnect_thread: threading.Thread | None = None
 
 
 def connect(
     spec: Spec, variable_partitioner: Any, min_workers: int, timeout: float
 ) -> tf.distribute.Strategy:
-    """Waits for every ps and `min_workers` workers, and connects to those that answer."""
+    """Waits for every ps and `min_workers` workers, and connects to the tasks that answer."""
     workers = _await_servers(spec, min_workers, timeout)
-    if _dropping:
-        _dropping.join()
+    if _disconnect_thread:
+        _disconnect_thread.join()
     # Other jobs are left out: TensorFlow would wait for ever for an evaluator to serve.
     jobs = {"worker": workers, "ps": spec["ps"], CLIENT.job: {0: _own_address(spec)}}
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -42,7 +42,8 @@ def connect(
     )
     with transport.keepalive():
         # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
-        # variables into segfaults. Changing the members of the connection does neither.
+        # variables into segfaults. Changing the tasks of the existing connection does neither.
+        # See test_with_no_target_the_client_owns_a_cluster.
         if connected_spec().get(CLIENT.job) == jobs[CLIENT.job]:
             update_cluster(jobs)
         strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
@@ -52,18 +53,21 @@ def connect(
 
 
 def disconnect(spec: Spec) -> None:
-    """Drops a cluster that is about to end, or TensorFlow would complain of it until exit."""
+    """Disconnects TensorFlow from a cluster that is about to end.
+
+    Otherwise TensorFlow would log errors about the missing servers until the process exits.
+    """
 
     def drop() -> None:
         with contextlib.suppress(tf.errors.OpError):
             update_cluster({CLIENT.job: connected_spec()[CLIENT.job]})
 
-    global _dropping
+    global _disconnect_thread
     if connected_spec().get("ps") == spec["ps"]:
-        # A server that is stuck holds this up until it ends, which is what comes next.
-        _dropping = threading.Thread(target=drop, name="psclient-disconnect", daemon=True)
-        _dropping.start()
-        _dropping.join(PROBE_SECONDS)
+        # A stuck server blocks the update until it is ended, so do not wait long for that here.
+        _disconnect_thread = threading.Thread(target=drop, name="psclient-disconnect", daemon=True)
+        _disconnect_thread.start()
+        _disconnect_thread.join(PROBE_SECONDS)
 
 
 def identify(address: str, timeout: float) -> Task:
@@ -72,18 +76,18 @@ def identify(address: str, timeout: float) -> Task:
     with Channel(Task("worker", -1), address) as channel:
         while not (task := channel.identity(min(timeout, PROBE_SECONDS))):
             if deadline.passed():
-                raise _unanswered(address, timeout)
+                raise _no_answer_error(address, timeout)
             time.sleep(_RETRY_SECONDS)
     return task
 
 
 def _own_address(spec: Spec) -> str:
-    """Where the servers can reach this process, as `py_function` needs them to."""
+    """Returns an address at which the servers can reach this process, as `py_function` needs."""
     if spec.get(CLIENT.job):
         return spec[CLIENT.job][0]
     addresses = [*spec["ps"].values(), *spec["worker"].values()]
     remote = [address for address in addresses if not network.is_loopback(address)]
-    # A name may stand for loopback on its own machine, as it does on Debian.
+    # A host name may resolve to loopback on its own machine, as on Debian. Skip such a host.
     hosts = (host for host in map(network.host_towards, remote) if not ip_address(host).is_loopback)
     host = next(hosts, "127.0.0.1")
     current = connected_spec().get(CLIENT.job, {}).get(0)
@@ -93,10 +97,14 @@ def _own_address(spec: Spec) -> str:
 
 
 def _await_servers(spec: Spec, min_workers: int, timeout: float) -> dict[int, str]:
-    """Returns the workers that answer. TensorFlow would wait for the rest, deaf to Ctrl-C."""
+    """Waits for every ps and `min_workers` workers, and returns the workers that answer.
+
+    TensorFlow must be given only those: it waits for every task with no limit, and Ctrl-C does not
+    stop it. See test_a_worker_that_is_down_at_the_start.
+    """
     if min_workers > len(spec["worker"]):
         raise ValueError(f"min_workers is {min_workers}, but the spec has {len(spec['worker'])}.")
-    deadline, patience = Deadline(timeout), Deadline(_SECONDS_BEFORE_WARNING)
+    deadline, warning_due = Deadline(timeout), Deadline(_SECONDS_BEFORE_WARNING)
     with ThreadPoolExecutor(64) as pool, contextlib.ExitStack() as channels:
         silent = [
             channels.enter_context(Channel(Task(job, index), address))
@@ -112,10 +120,10 @@ def _await_servers(spec: Spec, min_workers: int, timeout: float) -> dict[int, st
             if len(workers) >= min_workers and all(task.job == "worker" for task in absent):
                 break
             if deadline.passed():
-                raise _unanswered(names, timeout)
-            if patience.passed():
+                raise _no_answer_error(names, timeout)
+            if warning_due.passed():
                 logging.warning("Still waiting for %s.", names)
-                patience = Deadline(None)
+                warning_due = Deadline(None)
             time.sleep(_RETRY_SECONDS)
     if silent:
         logging.warning("Starting without %s. A worker is admitted as soon as it answers.", names)
@@ -129,7 +137,7 @@ def _answers(channel: Channel, timeout: float) -> bool:
     return task is not None
 
 
-def _unanswered(names: str, timeout: float) -> ClusterUnavailableError:
+def _no_answer_error(names: str, timeout: float) -> ClusterUnavailableError:
     return ClusterUnavailableError(
         f"No TensorFlow server answered within connect_timeout={timeout} s: {names}."
     )

@@ -1,11 +1,11 @@
-"""Who is in the cluster, and what happens the moment that a task joins, leaves or fails."""
+"""The members of the cluster, and the I/O that follows when one joins, fails or leaves."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -21,7 +21,10 @@ from psclient.core.placement import ResourceAmounts
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
 from psclient.execution.session import SessionContext, WorkerSession
+from psclient.membership import effects
 from psclient.membership.member import Member
+from psclient.membership.state import MembershipState
+from psclient.membership.watcher import TaskWatcher
 from psclient.rpc.channel import Channel, EagerChannel
 from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
 from psclient.rpc.operands import OperandCache
@@ -30,19 +33,23 @@ from psclient.tfcompat.context import connected_spec, context_id
 from psclient.values.per_worker import PerWorkerRegistry
 
 _CLOSING_SECONDS = 10.0
+_LOG_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 
 class Membership:
-    """The tasks, and a link to each that is in good standing.
+    """Keeps the members and their channels, and carries out what `MembershipState` decides.
 
-    Any thread may evict a task, which takes effect at once. The `ClusterReconciler` then brings
-    TensorFlow's view of the cluster into line.
+    Any thread may evict a task, which takes effect at once. The `ClusterReconciler` later changes
+    which tasks TensorFlow is connected to.
+
+    Locks are taken in this order: `reconnect_lock`, the state's lock, the queue's lock. The state's
+    lock covers each transition with its effects, and is never held while waiting for a server.
 
     Attributes:
-        ps_failure: What happened, from when a ps fails until the client has recovered.
-        shortage: Which workers are missing, while too few have been live for too long.
-        changed: Tells the steward that there is something to do.
-        reconnect_lock: Held while TensorFlow's view is being changed.
+        members: Each task that belongs to the cluster, whether or not it is reachable.
+        channels: The channel of each member that has one, and one to the client's own server.
+        changed: Set to wake the reconciler.
+        reconnect_lock: Held to change which tasks TensorFlow is connected to, or to prevent that.
     """
 
     def __init__(
@@ -53,38 +60,39 @@ class Membership:
         kill_timeout: float,
         cluster: Cluster | None,
     ) -> None:
-        self._kill_timeout = kill_timeout
-        self._cluster = cluster
         self.strategy = strategy
         self.per_worker_registry = PerWorkerRegistry(self.check, queue.max_attempts)
         self.members: dict[Task, Member] = {}
         self.channels: dict[Task, EagerChannel] = {}
         self.operands = OperandCache(self.channels)
-        self.ps_failure: str | None = None
-        self.ps_failed_at = 0.0
-        self.shortage: str | None = None
-        self.closed = False
         self.changed = threading.Event()
         self.reconnect_lock = threading.RLock()
+        self._kill_timeout = kill_timeout
+        self._cluster = cluster
         self._queue = queue
-        self._manager = manager
+        self._cancellation_manager = manager
+        self._state = MembershipState()
         self._lock = threading.RLock()
 
     def start(self, spec: Spec) -> None:
-        """TensorFlow must be connected to every ps in `spec`. Other workers join as they answer."""
+        """Registers the tasks of `spec`, and admits the workers that TensorFlow is connected to.
+
+        TensorFlow must be connected to every ps. The other workers join when they answer.
+        """
         connected = connected_spec()
         self.channels[CLIENT] = EagerChannel(CLIENT, connected[CLIENT.job][0], context_id())
-        self._workplace = SessionContext(
-            self._queue,
-            self._manager,
-            self.per_worker_registry,
-            self.channels,
-            self.operands,
-            _greeting([Task("ps", index) for index in spec["ps"]]),
-            self.check_ps,
-            self.evict,
-            self._kill_timeout,
-            self._restart,
+        self._session_context = SessionContext(
+            queue=self._queue,
+            cancellation_manager=self._cancellation_manager,
+            per_worker_registry=self.per_worker_registry,
+            channels=self.channels,
+            operands=self.operands,
+            reach_every_ps=_function_that_reaches([Task("ps", index) for index in spec["ps"]]),
+            finish_setup=self._finish_setup,
+            check_ps=self.check_ps,
+            evict=self.evict,
+            kill_timeout=self._kill_timeout,
+            restart=self._restart,
         )
         for index, address in spec["ps"].items():
             member = self.register(Task("ps", index), address)
@@ -97,111 +105,195 @@ class Membership:
             if connected.get("worker", {}).get(index) == address:
                 self.admit(member)
 
-    def announce(self, worker: Task | None, text: str, level: int = logging.INFO) -> None:
-        """The one log line, and the mark in the journal, of a change of state."""
-        logging.log(level, "%s", text)
-        kind = "change" if level == logging.INFO else "fault"
-        self._queue.journal.mark(kind, text, worker.index if worker else None)
+    # Reading the state. These take no lock, so they may be called under any.
+
+    @property
+    def ps_failure(self) -> str | None:
+        """What happened, from when a ps fails until the client has recovered."""
+        return self._state.ps_failure
+
+    @property
+    def ps_failed_at(self) -> float:
+        """The `time.monotonic()` at which `ps_failure` was last set."""
+        return self._state.ps_failed_at
+
+    @property
+    def shortage(self) -> str | None:
+        """Which workers are missing, while too few have been live for too long."""
+        return self._state.shortage
+
+    @property
+    def closed(self) -> bool:
+        return self._state.closed
 
     def of_job(self, job: str) -> list[Member]:
+        """Returns the members of one job, in order of index."""
         return [member for task, member in sorted(self.members.copy().items()) if task.job == job]
 
     def check(self) -> None:
         """Raises if closures cannot run, and waiting would not help."""
         if self.closed:
             raise closed_error()
-        if self.ps_failure:
-            raise ParameterServerFailureError(self.ps_failure)
-        if self.shortage:
-            raise ClusterUnavailableError(self.shortage)
+        if failure := self.ps_failure:
+            raise ParameterServerFailureError(failure)
+        if shortage := self.shortage:
+            raise ClusterUnavailableError(shortage)
 
-    def check_ps(self) -> ParameterServerFailureError | None:
-        """Asks each ps now, rather than waiting for its watcher to."""
-        for member in self.of_job("ps"):
-            channel = member.channel
-            if channel and not self.ps_failure and (problem := channel.problem()):
-                self.evict(channel, problem)
-        return ParameterServerFailureError(self.ps_failure) if self.ps_failure else None
+    def wanted(self, joining: Iterable[Member] = ()) -> Spec:
+        """Returns what TensorFlow should know: each ps, workers with a channel, and `joining`."""
+        workers = [member for member in self.of_job("worker") if member.channel]
+        spec = {CLIENT.job: connected_spec()[CLIENT.job]}
+        for member in (*self.of_job("ps"), *workers, *joining):
+            spec.setdefault(member.task.job, {})[member.task.index] = member.address
+        return spec
+
+    # Joining.
 
     def register(self, task: Task, address: str) -> Member:
-        """Makes `task` a member at `address`, which may be new for it. It does not wait."""
+        """Makes `task` a member, or moves it to `address`. It does not wait for admission."""
         with self._lock:
             if self.closed:
                 raise closed_error()
             if task not in self.members:
-                self.members[task] = Member(task, address)
-                self.members[task].watch(self.evict, self.changed.set)
+                self.members[task] = Member(self._state.register(task, address, time.monotonic()))
+                TaskWatcher(self.members[task], self.evict, self._report_probe).start()
                 if task.job == "worker":
-                    self.declare(
-                        self.members[task], resources_of(self._cluster) if self._cluster else {}
-                    )
+                    resources = resources_of(self._cluster) if self._cluster else {}
+                    self.declare(self.members[task], resources)
             member, old_channel = self.members[task], None
             if member.address != address:
-                member.address, member.answering, old_channel = address, False, member.channel
+                self._state.move(member.record, address)
+                old_channel = member.channel
         if old_channel:
             self.evict(old_channel, f"has moved to {address}")
         return member
 
-    def declare(self, member: Member, resources: dict[str, float] | None = None) -> None:
-        """Lets closures wait for a worker. `resources` replace those that it was declared with."""
+    def declare(self, member: Member, resources: dict[str, float] | None) -> None:
+        """Lets closures wait for a worker. `resources`, if given, replace those declared before."""
         with self._lock:
-            member.declared = member.declared if resources is None else resources
-            if not member.leaving:
-                self._queue.declare(member.task.index, ResourceAmounts.of(member.resources))
+            self._apply(self._state.declare(member.record, resources))
 
-    def stop_waiting_for(self, member: Member, seconds: float) -> None:
-        """Fails the closures that need a worker, if that has been lost for so long."""
+    def next_to_admit(self, known_to_tensorflow: Collection[int]) -> list[Member]:
+        """Returns the workers to try to admit now, given the indexes that TensorFlow knows."""
         with self._lock:
-            if (
-                not member.channel
-                and member.lost_at
-                and time.monotonic() > member.lost_at + seconds
-            ):
-                member.lost_at = None
-                why = f"{member} {member.problem}, and worker_timeout={seconds} s has passed."
-                self._queue.retire(member.task.index, why)
+            records = self._state.next_to_admit(known_to_tensorflow, time.monotonic())
+            return [self.members[record.task] for record in records]
 
     def admit(self, member: Member) -> None:
-        """Starts a shift on a worker that TensorFlow is connected to."""
+        """Opens a channel to a worker that TensorFlow is connected to, and starts its session."""
         try:
             with Channel(member.task, member.address) as probe:
                 devices = probe.devices(5 * PROBE_SECONDS)
             channel = ProbedChannel(member.task, member.address)
         except tf.errors.OpError as error:
-            return member.refuse(f"could not be admitted: {error.message}")
+            return self.refuse(member, error.message)
         if member.session:
             member.session.free({member.task: channel})
         with self._lock:
-            if self.closed or member.leaving or channel.address != member.address:
+            if not self._state.can_admit(member.record, channel.address):
                 return channel.close()
             member.channel = self.channels[member.task] = channel
-            member.gpus = sum(device.device_type == "GPU" for device in devices)
-            self.declare(member)
-            self.announce(member.task, f"{member} {'is back' if member.session else 'has joined'}.")
-            member.session = WorkerSession(channel, self._workplace)
-            self.per_worker_registry.stores[member.task.index] = member.session.store
-            member.session.worker.start()
+            gpus = sum(device.device_type == "GPU" for device in devices)
+            self._apply(self._state.admit(member.record, gpus))
+
+    def refuse(self, member: Member, why: str) -> None:
+        """Notes that a worker could not be admitted, and puts off the next try."""
+        with self._lock:
+            self._state.refuse(member.record, f"could not be admitted: {why}", time.monotonic())
 
     def attach_ps(self, member: Member, channel: ProbedChannel) -> None:
+        """Gives a ps a new channel, and closes the one that it had."""
         with self._lock:
-            stale, member.channel = member.channel, channel
+            old_channel, member.channel = member.channel, channel
             member.last_channel = self.channels[member.task] = channel
-        if stale:
-            stale.close()
+            self._state.attach_ps(member.record)
+        if old_channel:
+            old_channel.close()
+
+    def _report_probe(self, member: Member, address: str, identity: Task | None) -> None:
+        with self._lock:
+            self._state.probed(member.record, address, identity)
+        if member.answering:
+            self.changed.set()
+
+    def _finish_setup(self, channel: ProbedChannel) -> None:
+        with self._lock:
+            if member := self._member_using(channel):
+                self._state.finish_setup(member.record)
+
+    # Failing and recovering.
+
+    def check_ps(self) -> ParameterServerFailureError | None:
+        """Probes each ps now, and returns the error to raise if one has failed."""
+        for member in self.of_job("ps"):
+            channel = member.channel
+            if channel and not self.ps_failure and (problem := channel.problem()):
+                self.evict(channel, problem)
+        failure = self.ps_failure
+        return ParameterServerFailureError(failure) if failure else None
+
+    def evict(self, channel: ProbedChannel, problem: str) -> None:
+        """Gives up on the task at the other end of `channel`, unless that has been done already."""
+        with self._lock:
+            if not (member := self._member_using(channel)):
+                return
+            # Other threads read without the lock. One that sees a ps failure must not find that ps
+            # in `channels`, and one that sees a ps with no channel must also see the failure.
+            self.channels.pop(member.task, None)
+            todo = self._state.evict(member.record, channel.address, problem, time.monotonic())
+            member.channel = None
+            self._apply(todo)
+        channel.close()
+        # Without keepalive, TensorFlow's own requests to a frozen task never end. See
+        # test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.
+        network.sever(channel.address)
+        self.changed.set()
+
+    def evict_all_workers(self) -> None:
+        """Ends every session, because its calls and replicas depend on a ps that has failed."""
+        for member in self.of_job("worker"):
+            if channel := member.channel:
+                self.evict(channel, "is waiting for recover()")
+
+    def resume(self) -> Member | None:
+        """Ends a ps failure. If a ps still has no channel, it returns that ps instead."""
+        with self._lock:
+            record = self._state.missing_ps()
+            missing = self.members[record.task] if record else None
+            if not missing:
+                # This comes first, so that whoever sees the failure end finds no error pending.
+                self._queue.clear_error(ParameterServerFailureError)
+                self._apply(self._state.finish_recovery(time.monotonic()))
+        self.changed.set()
+        return missing
+
+    def expire_lost_workers(self, worker_timeout: float) -> None:
+        """Fails the closures that need a worker which has been lost for `worker_timeout` s."""
+        with self._lock:
+            self._apply(self._state.expire_lost_workers(worker_timeout, time.monotonic()))
+
+    def check_min_workers(self, min_workers: int, timeout: float) -> None:
+        """Fails all closures after `timeout` seconds of too few workers, or ends that shortage."""
+        with self._lock:
+            self._apply(self._state.check_min_workers(min_workers, timeout, time.monotonic()))
+
+    def _restart(self, task: Task) -> None:
+        try:
+            if self._cluster and not self.closed:
+                replace(self._cluster, task)
+        except Exception as error:
+            logging.warning("Could not restart %s: %s", task, error)
+
+    # Leaving.
 
     def begin_removal(self, member: Member, *, drain: bool) -> None:
         """Has a worker finish its call, or hand it back, and then leave. It does not wait."""
         with self._lock:
-            if not member.leaving:
-                self.announce(member.task, f"{member} is leaving.")
-            member.leaving = True
-            if member.channel and member.session:
-                member.session.worker.stop(interrupt=not drain)
-            self._queue.retire(member.task.index, f"{member} has been removed.")
+            self._apply(self._state.begin_removal(member.record, drain=drain))
         self.changed.set()
 
     def finish_removal(self, member: Member) -> None:
-        """Lets go of a worker whose thread has ended, and frees what it holds for us."""
+        """Removes a worker whose thread has ended, and frees what the client left on it."""
         channel = member.channel
         if channel and member.session and not channel.problem():
             member.session.store.close(ClusterUnavailableError(f"{member} has left."))
@@ -209,58 +301,16 @@ class Membership:
             channel.release_all()
         with self._lock:
             if member.channel:
-                self._detach(member, "has left")
-            if self.members.pop(member.task, None) and not self.closed:
-                self.announce(member.task, f"{member} has left.")
+                member.channel = None
+                self.channels.pop(member.task, None)
+            self._apply(self._state.finish_removal(member.record, time.monotonic()))
+            if self.members.get(member.task) is member:
+                del self.members[member.task]
         if channel:
             channel.close()
 
-    def evict(self, channel: ProbedChannel, problem: str) -> None:
-        """Gives up on the task behind `channel`, unless that has been done already."""
-        with self._lock:
-            member = self.members.get(channel.task)
-            if not member or member.channel is not channel:
-                return
-            self._detach(member, problem)
-            if channel.task.job == "ps":
-                self._fail(f"The parameter server {channel} {problem}.")
-            elif not self.ps_failure and not self.closed:
-                text = f"{channel} {problem}. Its closures will run elsewhere."
-                self.announce(channel.task, text, logging.WARNING)
-        channel.close()
-        network.sever(channel.address)
-        self.changed.set()
-
-    def evict_all_workers(self) -> None:
-        """Ends every shift, since their calls and resources depend on a ps that has failed."""
-        for member in self.of_job("worker"):
-            if channel := member.channel:
-                self.evict(channel, "is waiting for recover()")
-
-    def resume(self) -> Member | None:
-        """Ends the state of failure, unless a ps has no link. That one is then returned."""
-        with self._lock:
-            missing = next((member for member in self.of_job("ps") if not member.channel), None)
-            if not missing:
-                self._queue.forgive(ParameterServerFailureError)
-                if self.ps_failure:
-                    self.announce(None, "The client has recovered.")
-                self.ps_failure = None
-                for member in self.of_job("worker"):  # waiting for recover() is not being lost
-                    member.lost_at = member.lost_at and time.monotonic()
-        self.changed.set()
-        return missing
-
-    def wanted(self, joining: Iterable[Member] = ()) -> Spec:
-        """What TensorFlow should be connected to: each ps, the linked workers, and `joining`."""
-        workers = [member for member in self.of_job("worker") if member.channel]
-        spec = {CLIENT.job: connected_spec()[CLIENT.job]}
-        for member in (*self.of_job("ps"), *workers, *joining):
-            spec.setdefault(member.task.job, {})[member.task.index] = member.address
-        return spec
-
     def notify_job_done(self) -> None:
-        """Tells the servers that the job is done. Those that were asked to will exit."""
+        """Tells the servers that the job is done, so that those which wait for that can exit."""
         for member in [] if self._cluster else self.members.copy().values():
             with contextlib.suppress(tf.errors.OpError):
                 if channel := member.channel:
@@ -270,66 +320,76 @@ class Membership:
                     channel.run("QueueEnqueueV2", operands, PROBE_SECONDS, Tcomponents=[tf.int64])
 
     def close(self) -> None:
+        """Removes every worker, frees what the client left on the servers, and ends the threads."""
         with self._lock:
-            self.closed = True
+            self._state.close()
         self.changed.set()
-        everyone = [*self.of_job("worker"), *self.of_job("ps")]
+        members = [*self.of_job("worker"), *self.of_job("ps")]
         try:
-            if self.reconnect_lock.acquire(
-                timeout=_CLOSING_SECONDS
-            ):  # the steward starts nothing more
+            # Wait for the change that the reconciler is making. It will not begin another.
+            if self.reconnect_lock.acquire(timeout=_CLOSING_SECONDS):
                 self.reconnect_lock.release()
             for member in self.of_job("worker"):
-                if (
-                    (channel := member.channel)
-                    and member.session
-                    and not member.session.worker.join(1.0)
-                ):
+                channel, session = member.channel, member.session
+                if channel and session and not session.worker.join(1.0):
                     self.evict(channel, "did not stop in time")
                 self.finish_removal(member)
             for open_channel in self.channels.copy().values():
                 open_channel.release_all()
         finally:
-            for member in everyone:
+            for member in members:
                 member.gone.set()
             for open_channel in self.channels.copy().values():
                 open_channel.close()
 
-    def _restart(self, task: Task) -> None:
-        try:
-            if self._cluster and not self.closed:
-                replace(self._cluster, task)
-        except Exception as error:
-            logging.warning("Could not restart %s: %s", task, error)
+    # Carrying out the state machine's decisions. The caller holds the state's lock.
 
-    def _fail(self, what: str) -> None:
-        if not self.ps_failure and not self.closed:
-            self.ps_failed_at = time.monotonic()
-            self.ps_failure = f"{what} Once it is back, call client.recover()."
-            self.announce(None, self.ps_failure, logging.ERROR)
-            self._queue.abort(ParameterServerFailureError(self.ps_failure))
+    def _member_using(self, channel: ProbedChannel) -> Member | None:
+        """Returns the member whose channel this is, or `None` if the channel is out of date."""
+        member = self.members.get(channel.task)
+        return member if member and member.channel is channel else None
 
-    def _detach(self, member: Member, problem: str) -> None:
-        member.channel, member.problem, member.answering = None, problem, False
-        member.lost_at = time.monotonic()
-        del self.channels[member.task]
-        if session := member.session:
-            session.lost = f"{member} {problem}"
-            if session.ready:
-                member.refusals = 0
-            else:
-                member.refuse(problem)
-            session.worker.stop()
-            session.store.close(ClusterUnavailableError(f"{session.lost}."))
-            del self.per_worker_registry.stores[member.task.index]
+    def _apply(self, todo: list[effects.Effect]) -> None:
+        for effect in todo:
+            match effect:
+                case effects.Announce(text, about, level):
+                    logging.log(_LOG_LEVELS[level], "%s", text)
+                    kind = "change" if level == "info" else "fault"
+                    self._queue.journal.mark(kind, text, about.index if about else None)
+                case effects.DeclareWorker(worker, resources):
+                    self._queue.declare(worker.index, ResourceAmounts.of(resources))
+                case effects.RetireWorker(worker, reason):
+                    self._queue.retire(worker.index, reason)
+                case effects.StartSession(worker):
+                    self._start_session(self.members[worker])
+                case effects.DrainSession(worker, interrupt):
+                    if session := self.members[worker].session:
+                        session.worker.stop(interrupt=interrupt)
+                case effects.EndSession(worker, reason):
+                    if session := self.members[worker].session:
+                        session.end(reason)
+                        del self.per_worker_registry.stores[worker.index]
+                case effects.AbortForPsFailure(message):
+                    self._queue.abort(ParameterServerFailureError(message))
+                case effects.AbortForShortage(message):
+                    if any(self._queue.counts()):
+                        self._queue.abort(ClusterUnavailableError(message))
+
+    def _start_session(self, member: Member) -> None:
+        assert member.channel
+        session = member.session = WorkerSession(member.channel, self._session_context)
+        self.per_worker_registry.stores[member.task.index] = session.store
+        session.worker.start()
 
 
-def _greeting(ps_tasks: list[Task]) -> Any:
-    def ask_each_the_time() -> tf.Tensor:
+def _function_that_reaches(tasks: list[Task]) -> Any:
+    """Returns a concrete function that succeeds only on a worker that can reach all of `tasks`."""
+
+    def read_each_clock() -> tf.Tensor:
         times = []
-        for task in ps_tasks:
+        for task in tasks:
             with tf.device(device_of(task)):
                 times.append(tf.timestamp())
         return tf.as_string(tf.stack(times))
 
-    return tf.compat.v1.wrap_function(ask_each_the_time, [], name="psclient_greeting")
+    return tf.compat.v1.wrap_function(read_each_clock, [], name="psclient_reach_every_ps")

@@ -21,7 +21,7 @@ from psclient.rpc import transport
 from psclient.tfcompat.context import connected_spec, update_cluster
 
 ABORT_SECONDS = 1.0
-"""When a ps fails, calls get this long to be aborted before their workers' links are closed."""
+"""When a ps fails, calls get this long to be aborted before their workers are evicted."""
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.01
@@ -29,11 +29,13 @@ _LOOKUP_SECONDS = 1.0
 
 
 class ClusterReconciler:
-    """Admits the workers that answer, drops those that have gone, and notices a shortage.
+    """Admits the workers that answer, drops those that have gone, and checks the time limits.
+
+    It also carries out the user's requests to add and remove workers. Those wait for its thread.
 
     Args:
         spec: The tasks that the membership started with.
-        lookup: Gives the spec of today. It is asked while a task is lost, in case that has moved.
+        lookup: Returns the current spec. It is asked while a task is lost, in case that has moved.
     """
 
     def __init__(
@@ -55,13 +57,13 @@ class ClusterReconciler:
         self._min_workers = min_workers
         self._connect_timeout = connect_timeout
         self._worker_timeout = worker_timeout
-        self._patience: Deadline | None = None
         self._next_tick = Deadline(0)
-        self._in_doubt = False  # the last change of TensorFlow's view failed part of the way
-        self._following = threading.Lock()
-        threading.Thread(target=self._keep_house, name="psclient-steward", daemon=True).start()
+        self._last_update_failed = False  # if so, TensorFlow may have made part of it
+        self._addresses_lock = threading.Lock()  # taken before the membership's own lock
+        threading.Thread(target=self._loop, name="psclient-reconciler", daemon=True).start()
 
     def add_worker(self, address: str, resources: dict[str, float] | None) -> int:
+        """Adds the worker at `address`, waits until it is admitted, and returns its index."""
         split_address(address)
         membership, deadline = self._membership, Deadline(self._connect_timeout)
         task = connection.identify(address, self._connect_timeout)
@@ -91,6 +93,7 @@ class ClusterReconciler:
         return task.index
 
     def remove_worker(self, index: int, *, drain: bool) -> None:
+        """Removes a worker, and waits until it has gone."""
         member = self._membership.members.get(Task("worker", index))
         if not member:
             indexes = [member.task.index for member in self._membership.of_job("worker")]
@@ -99,50 +102,50 @@ class ClusterReconciler:
         member.gone.wait()
 
     def follow(self, spec: Spec) -> None:
-        """Takes on the new spec of a psclient cluster, and waits until that has been done."""
+        """Adds, moves and removes tasks to match a psclient cluster's new spec, and waits."""
         membership, deadline = self._membership, Deadline(self._connect_timeout)
         wanted = _addresses(spec)
         for member in membership.of_job("worker"):
             if member.leaving and member.task in wanted:  # an earlier change was interrupted
                 member.gone.wait()
-        with self._following:
+        with self._addresses_lock:
             dropped = [task for task in self._addresses if task not in wanted]
-            enrolled = self._enrol_changes(wanted)
+            registered = self._register_changes(wanted)
             self._addresses = wanted
         leaving = [member for member in membership.of_job("worker") if member.task in dropped]
         for member in leaving:
             membership.begin_removal(member, drain=True)
         for member in leaving:
             member.gone.wait()
-        for member in enrolled:
+        for member in registered:
             with contextlib.suppress(tf.errors.UnavailableError):  # it joins after recover()
                 self._await_admission(member, deadline)
 
-    def _enrol_changes(self, wanted: dict[Task, str]) -> list[Member]:
+    def _register_changes(self, wanted: dict[Task, str]) -> list[Member]:
         changes = {task: at for task, at in wanted.items() if self._addresses.get(task) != at}
         self._addresses.update(changes)
         return [self._membership.register(task, address) for task, address in changes.items()]
 
     def _await_admission(self, member: Member, deadline: Deadline) -> None:
-        while not member.working:
+        while not member.record.working:
             with contextlib.suppress(ClusterUnavailableError):  # this worker may end the shortage
                 self._membership.check()
             if deadline.passed() or member.leaving:
                 raise ClusterUnavailableError(f"{member} {member.problem}.")
             time.sleep(_POLL_SECONDS)
-        self._count_heads()
+        self._check_min_workers()
 
-    def _keep_house(self) -> None:
+    def _loop(self) -> None:
         membership = self._membership
         while not membership.closed:
             try:
                 self._tick()
-                self._look_for_moves()
+                self._look_up_lost_tasks()
                 with membership.reconnect_lock:
                     if not membership.closed:
-                        self._tidy()
-                self._count_heads()
-            except Exception as error:  # a dead steward would strand closures without a word
+                        self._reconcile()
+                self._check_min_workers()
+            except Exception as error:  # if this thread died, closures would wait for ever
                 if not membership.closed:
                     self._queue.abort(error)
             leaving = any(member.leaving for member in membership.of_job("worker"))
@@ -153,11 +156,10 @@ class ClusterReconciler:
         if self._next_tick.passed():
             self._next_tick = Deadline(_TICK_SECONDS)
             self._queue.tick()
-            if not self._membership.ps_failure:
-                for member in self._membership.of_job("worker"):
-                    self._membership.stop_waiting_for(member, self._worker_timeout)
+            self._membership.expire_lost_workers(self._worker_timeout)
 
-    def _look_for_moves(self) -> None:
+    def _look_up_lost_tasks(self) -> None:
+        """Asks the cluster or the resolver whether a lost task has a new address."""
         members = self._membership.members.copy()
         lost = [task for task, member in members.items() if not member.channel]
         if not (self._lookup and lost and self._next_lookup.passed()):
@@ -167,10 +169,11 @@ class ClusterReconciler:
             found = _addresses(self._lookup())
         except Exception as error:  # a resolver may refuse to answer while a task is down
             return logging.debug("Could not look up the cluster: %s", error)
-        with self._following:
-            self._enrol_changes({task: found[task] for task in lost if task in found})
+        with self._addresses_lock:
+            self._register_changes({task: found[task] for task in lost if task in found})
 
-    def _tidy(self) -> None:
+    def _reconcile(self) -> None:
+        """Finishes removals and updates TensorFlow. After a ps failure it evicts all workers."""
         membership = self._membership
         departed = [
             member
@@ -182,7 +185,7 @@ class ClusterReconciler:
             for member in departed:
                 membership.finish_removal(member)
             if not membership.ps_failure:
-                self._reconcile()
+                self._update_workers()
             elif time.monotonic() > membership.ps_failed_at + ABORT_SECONDS:
                 membership.evict_all_workers()
                 if any(self._queue.counts()):  # scheduled as the ps failed, and with no worker now
@@ -191,63 +194,47 @@ class ClusterReconciler:
             for member in departed:
                 member.gone.set()
 
-    def _reconcile(self) -> None:
+    def _update_workers(self) -> None:
+        """Has TensorFlow drop the workers that have no channel, and then admits those that answer.
+
+        These are two updates, because TensorFlow gives a fresh context only to a task that is new
+        to it. See test_frozen_while_the_main_thread_traces_and_then_thawed.
+        """
         membership = self._membership
-        # A worker that was lost is dropped before it rejoins, so that it starts with a clean slate.
-        if self._in_doubt or membership.wanted() != connected_spec():
-            if self._reshape(membership.wanted()):
+        if self._last_update_failed or membership.wanted() != connected_spec():
+            if self._update_tensorflow(membership.wanted()):
                 return
         connected = connected_spec().get("worker", {})
-        absent = [m for m in membership.of_job("worker") if m.task.index not in connected]
-        for member in absent:
-            if member.session:
-                member.session.store.clear()
-        joining = [member for member in absent if member.admissible]
-        if any(member.refusals for member in joining):  # one bad worker must not keep others out
-            joining = [min(joining, key=lambda member: member.refusals)]
+        for member in membership.of_job("worker"):
+            if member.session and member.task.index not in connected:
+                member.session.store.clear()  # any earlier, this would wait for the lost worker
+        joining = membership.next_to_admit(connected)
         if not joining:
             return
-        problem = self._reshape(membership.wanted(joining))
+        problem = self._update_tensorflow(membership.wanted(joining))
         for member in joining:
             if problem:
-                member.refuse(f"could not be admitted: {problem}")
+                membership.refuse(member, problem)
             else:
                 membership.admit(member)
 
-    def _reshape(self, spec: Spec) -> str | None:
-        """Changes TensorFlow's view to `spec`. Returns what went wrong, if anything did."""
+    def _update_tensorflow(self, spec: Spec) -> str | None:
+        """Connects TensorFlow to the tasks of `spec`. Returns what went wrong, if anything did."""
         # TensorFlow gives a task that it cannot reach a new context, which would empty a ps.
+        # See test_a_frozen_ps_is_reported_and_keeps_its_values_when_it_thaws.
         reachable = all(transport.touch(Task("ps", index)) for index in spec["ps"])
         if self._membership.check_ps() or not reachable:
             return "a ps is not reachable"
-        self._in_doubt = True
+        self._last_update_failed = True
         try:
             update_cluster(spec)
         except tf.errors.OpError as error:
             return error.message
-        self._in_doubt = False
+        self._last_update_failed = False
         return None
 
-    def _count_heads(self) -> None:
-        membership = self._membership
-        workers = membership.of_job("worker")
-        live = sum(member.working for member in workers)
-        if live >= self._min_workers or membership.ps_failure:
-            if membership.shortage and not membership.ps_failure:
-                membership.announce(None, "Enough workers are live again.")
-            self._patience = membership.shortage = None
-            return
-        patience = self._patience = self._patience or Deadline(self._worker_timeout)
-        if patience.passed():
-            shortage = (
-                f"{live} workers are live, and there have been fewer than min_workers="
-                f"{self._min_workers} for worker_timeout={self._worker_timeout} s."
-            ) + "".join(f" {member} {member.problem}." for member in workers if not member.working)
-            if not membership.shortage:
-                membership.announce(None, shortage, logging.ERROR)
-            membership.shortage = shortage
-            if any(self._queue.counts()):
-                self._queue.abort(ClusterUnavailableError(shortage))
+    def _check_min_workers(self) -> None:
+        self._membership.check_min_workers(self._min_workers, self._worker_timeout)
 
 
 def _addresses(spec: Spec) -> dict[Task, str]:

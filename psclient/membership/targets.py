@@ -1,4 +1,4 @@
-"""Each kind of `target` that a client takes, reduced to one form."""
+"""Turns each kind of `target` that a client accepts into one form, the `Target`."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from psclient.tfcompat.coordinator import resolver_of
 
 @dataclass(frozen=True)
 class Target:
-    """A cluster to work with.
+    """The cluster that a client is to use, however the user described it.
 
     Attributes:
         spec: Its tasks at the start.
-        lookup: Gives its tasks later on, if they can move.
+        lookup: Returns its current tasks. It is set if they can move.
         cluster: Set if psclient started the servers.
         strategy: Set if the user has connected already.
     """
@@ -37,6 +37,7 @@ class Target:
     strategy: tf.distribute.Strategy | None = None
 
     def connect(self, partitioner: Any, min_workers: int, timeout: float) -> tf.distribute.Strategy:
+        """Connects TensorFlow, unless the user has done so, and returns the strategy."""
         if self.strategy and partitioner is not None:
             raise ValueError("Give variable_partitioner to the strategy's own constructor.")
         strategy = self.strategy or connection.connect(self.spec, partitioner, min_workers, timeout)
@@ -56,14 +57,19 @@ class Target:
     def follow(
         self, changed: Callable[[Spec], None], ending: Callable[[], None]
     ) -> Callable[[], None]:
-        """Passes on the news from a psclient cluster. Returns a function that stops that."""
+        """Subscribes to a psclient cluster, and returns a function that unsubscribes.
+
+        Args:
+            changed: Called with the new spec when the cluster's tasks change.
+            ending: Called when the cluster is about to close.
+        """
         if not self.cluster:
             return lambda: None
         return subscribe(self.cluster, lambda spec: changed(spec) if spec else ending())
 
 
 def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
-    """Checks `target`. If that means starting a cluster, `cleanup` closes it."""
+    """Returns the `Target` for the user's argument. `cleanup` closes a cluster that it starts."""
     if target is None and (configured := read_tf_config()):
         spec, task = configured
         _check_role(task.job if task else None)
@@ -73,10 +79,10 @@ def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
     if isinstance(target, Cluster):
         return Target(target.spec, lambda: target.spec, cluster=target)
     if isinstance(target, tf.distribute.ParameterServerStrategy):
-        return _of_strategy(target)
+        return _target_from_strategy(target)
     if isinstance(target, tf.distribute.cluster_resolver.ClusterResolver):
         _check_role(target.task_type)
-        return Target(_ask(target), functools.partial(_ask, target))
+        return Target(_spec_from(target), functools.partial(_spec_from, target))
     if isinstance(target, tf.train.ClusterSpec):
         target = target.as_dict()
     if not isinstance(target, Mapping):
@@ -87,18 +93,18 @@ def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
     return Target(parse_spec(target))
 
 
-def _of_strategy(strategy: tf.distribute.ParameterServerStrategy) -> Target:
+def _target_from_strategy(strategy: tf.distribute.ParameterServerStrategy) -> Target:
     resolver = resolver_of(strategy)
-    spec = _ask(resolver)
+    spec = _spec_from(resolver)
     if spec["ps"] != connected_spec().get("ps"):
         raise ValueError(
             "This strategy is no longer connected: its cluster has closed, or the process has "
             "connected to another. Pass a cluster or a spec instead, and make the variables again."
         )
-    return Target(spec, functools.partial(_ask, resolver), strategy=strategy)
+    return Target(spec, functools.partial(_spec_from, resolver), strategy=strategy)
 
 
-def _ask(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Spec:
+def _spec_from(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Spec:
     return parse_spec(resolver.cluster_spec().as_dict())
 
 

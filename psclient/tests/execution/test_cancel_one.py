@@ -71,22 +71,22 @@ def test_running(client):
 
 @pytest.mark.parametrize("victim", [1, 3])
 def test_inside_a_fused_call(client, victim):
-    """Member 1 is running, and member 3 has not started."""
+    """Closure 1 is running, and closure 3 has not started."""
     gate = Gate(client)
     with client.strategy.scope():
         runs = tf.Variable([0] * 6)
 
     @tf.function
-    def member(i):
+    def step(i):
         runs.scatter_add(tf.IndexedSlices(1, i))
         if i == 1:
             gate.wait()
         return i
 
-    warm_up(client, member, (tf.constant(5),))
+    warm_up(client, step, (tf.constant(5),))
     with call_sizes(client) as sizes:
         with queued_together(client):
-            values = [client.schedule(member, (tf.constant(i),)) for i in range(5)]
+            values = [client.schedule(step, (tf.constant(i),)) for i in range(5)]
             closure_of(values[0]).stats.seconds = 1e-3
         until(gate.spins.numpy)
         assert values[victim].cancel()
@@ -112,9 +112,20 @@ def test_a_gentle_cancel_keeps_an_iterators_position(client, monkeypatch):
     assert client.schedule(step, (numbers,)).fetch() == 1
 
 
-def test_short_steps_that_are_cancelled_at_random_moments_read_each_record_once(client):
+def test_short_steps_that_are_cancelled_at_random_moments_read_each_record_once(
+    client, monkeypatch
+):
+    monkeypatch.setattr("psclient.execution.runner._LEAST_GRACE", LIMIT)  # however slow the machine
     numbers = iter(client.create_per_worker_dataset(lambda: tf.data.Dataset.range(10**6).map(abs)))
-    step = tf.function(lambda numbers: next(numbers))
+    with client.strategy.scope():
+        reads = tf.Variable([0] * 1000)
+
+    @tf.function
+    def step(numbers):
+        record = next(numbers)
+        reads.scatter_add(tf.IndexedSlices(1, record))
+        return record
+
     warm_up(client, step, (numbers,))
     values = []
     for turn in range(20):
@@ -122,7 +133,13 @@ def test_short_steps_that_are_cancelled_at_random_moments_read_each_record_once(
         value = values[-1 - turn]
         assert value.cancel() == value.cancelled()
     client.join()
-    assert {value.attempts for value in values if not value.cancelled()} == {1}
+    kept = [value for value in values if not value.cancelled()]
+    assert {value.attempts for value in kept} == {1}
+    last = int(client.schedule(step, (numbers,)).fetch(LIMIT))
+    records = client.fetch(kept)
+    assert len(set(records)) == len(kept) and max(records) < last
+    # A cancelled step may have run, so its record is counted on the ps and not in its result.
+    assert reads.numpy().tolist() == [1] * (last + 1) + [0] * (999 - last)
 
 
 @pytest.mark.parametrize("owned", [True, False])

@@ -197,7 +197,7 @@ def _as_fetched(leaf):
     return leaf.numpy() if hasattr(leaf, "numpy") else leaf
 
 
-def test_random_ops_never_repeat_across_members_calls_or_workers(client):
+def test_random_ops_never_repeat_across_closures_calls_or_workers(client):
     draw = tf.function(lambda: tf.random.uniform([], dtype=tf.float64))
     values = [client.schedule(draw) for _ in range(3000)]
     assert len(set(client.fetch(values))) == 3000
@@ -227,7 +227,7 @@ def test_large_arguments_run_alone(solo):
     assert set(sizes) == {1}
 
 
-def test_a_call_that_overruns_its_estimate_hands_members_back(solo):
+def test_a_call_that_overruns_its_estimate_hands_closures_back(solo):
     client = solo()
 
     @tf.function

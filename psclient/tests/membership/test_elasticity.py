@@ -28,13 +28,13 @@ def test_a_new_worker_gets_the_datasets_and_the_others_keep_their_place(connect,
     batches = iter(client.create_per_worker_dataset(lambda: tf.data.Dataset.range(100)))
     assert client.schedule(take, (batches,)).fetch() == (0, 0)
     gate = Gate(client)
-    (held,) = gate.occupy()
+    (running,) = gate.occupy()
     assert client.add_worker(servers.start("worker", 5)) == 5
     assert client.schedule(take, (batches,)).fetch(LIMIT) == (0, 5)
     client.remove_worker(5)
     gate.open()
     assert client.schedule(take, (batches,)).fetch(LIMIT) == (1, 0)
-    assert held.attempts == 1 and states(client) == {0: "live"}
+    assert running.attempts == 1 and states(client) == {0: "live"}
 
 
 def test_a_worker_comes_back_at_another_address(connect, servers):

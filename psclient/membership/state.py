@@ -1,0 +1,324 @@
+"""The state machine that decides which tasks are in the cluster.
+
+It has no TensorFlow, threads, I/O or clock, so it is tested without processes. A transition takes
+the time as an argument, changes the state, and returns the effects that its caller must carry out.
+
+    Transition      From                     To
+    register                                 ABSENT
+    probed          ABSENT, ANSWERING        ANSWERING if the right server answered, else ABSENT
+    move, refuse    ANSWERING                ABSENT
+    admit           ABSENT, ANSWERING        SETTING_UP (a worker)
+    finish_setup    SETTING_UP               LIVE
+    attach_ps       ABSENT, ANSWERING        LIVE (a ps)
+    evict           SETTING_UP, LIVE         ABSENT
+                    DRAINING                 LEAVING
+    begin_removal   SETTING_UP, LIVE         DRAINING
+                    ABSENT, ANSWERING        LEAVING
+    finish_removal  any                      REMOVED
+
+In any other state a transition leaves the task's state as it is. That is normal: news comes from
+several threads, and may be out of date when it arrives.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from psclient.clusters.spec import Task
+from psclient.membership.effects import (
+    AbortForPsFailure,
+    AbortForShortage,
+    Announce,
+    DeclareWorker,
+    DrainSession,
+    Effect,
+    EndSession,
+    RetireWorker,
+    StartSession,
+)
+
+_FIRST_BACKOFF_SECONDS = 0.1
+_LONGEST_BACKOFF_SECONDS = 5.0
+_MOST_REFUSALS_COUNTED = 10
+
+
+class TaskState(enum.Enum):
+    """Where one task stands with the client."""
+
+    ABSENT = enum.auto()
+    """It has no channel, and is not known to answer. It is new, or was evicted or refused."""
+
+    ANSWERING = enum.auto()
+    """The right server is at its address. A worker awaits admission, and a ps `recover()`."""
+
+    SETTING_UP = enum.auto()
+    """A worker has a channel and a session, but has not yet shown that it reaches every ps."""
+
+    LIVE = enum.auto()
+    """It has a channel and is in use."""
+
+    DRAINING = enum.auto()
+    """A worker is being removed. It keeps its channel until its current call has ended."""
+
+    LEAVING = enum.auto()
+    """A worker is being removed, and has no channel. It will not be admitted again."""
+
+    REMOVED = enum.auto()
+    """It is no longer a member. If the same task is added again, that gets a new record."""
+
+
+_CONNECTED = TaskState.SETTING_UP, TaskState.LIVE, TaskState.DRAINING
+_AWAITED = TaskState.ABSENT, TaskState.ANSWERING
+_DEPARTING = TaskState.DRAINING, TaskState.LEAVING, TaskState.REMOVED
+
+
+@dataclass(eq=False)
+class TaskRecord:
+    """What is known about one member. Only `MembershipState` writes to it.
+
+    Attributes:
+        problem: Why it last had no channel, in words that follow its name.
+        lost_at: When the wait for it began. It is `None` while the task has a channel, and once
+            closures have stopped waiting for it.
+        refusals: How many times in a row a worker has failed its admission or its set-up.
+        retry_at: When a worker that was refused may next be admitted.
+        was_admitted: Whether a worker has ever had a session.
+        gpus: How many GPUs a worker had when it was last admitted.
+        declared: The resources that the user or the cluster has given a worker.
+    """
+
+    task: Task
+    address: str
+    lost_at: float | None
+    state: TaskState = TaskState.ABSENT
+    problem: str = "has not answered yet"
+    refusals: int = 0
+    retry_at: float = 0.0
+    was_admitted: bool = False
+    gpus: int = 0
+    declared: dict[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.task} at {self.address}"
+
+    @property
+    def connected(self) -> bool:
+        """Whether it has a channel."""
+        return self.state in _CONNECTED
+
+    @property
+    def leaving(self) -> bool:
+        """Whether its removal has begun, or is over."""
+        return self.state in _DEPARTING
+
+    @property
+    def working(self) -> bool:
+        """Whether it counts towards `min_workers`. After a refusal it must first pass set-up."""
+        state = self.state
+        return state is TaskState.LIVE or (state is TaskState.SETTING_UP and not self.refusals)
+
+    @property
+    def resources(self) -> dict[str, float]:
+        """Its declared resources, and its GPUs unless those are declared too."""
+        return {**({"gpu": self.gpus} if self.gpus else {}), **self.declared}
+
+
+class MembershipState:
+    """The state of every member, and the conditions that affect the whole cluster.
+
+    The caller holds one lock round each transition and its effects. A single attribute, here or on
+    a record, may be read without that lock.
+
+    Attributes:
+        records: The record of each member. None of them is `REMOVED`.
+        ps_failure: What happened, from when a ps is evicted until `finish_recovery`.
+        ps_failed_at: When `ps_failure` was last set.
+        shortage: Which workers are missing, while too few have been working for too long.
+        closed: Whether the client has begun to close. It is never unset.
+    """
+
+    def __init__(self) -> None:
+        self.records: dict[Task, TaskRecord] = {}
+        self.ps_failure: str | None = None
+        self.ps_failed_at = 0.0
+        self.shortage: str | None = None
+        self.closed = False
+        self._too_few_since: float | None = None
+
+    # Questions, which change nothing.
+
+    def of_job(self, job: str) -> list[TaskRecord]:
+        """Returns the records of one job, in order of index."""
+        return [self.records[task] for task in sorted(self.records) if task.job == job]
+
+    def next_to_admit(self, known_to_tensorflow: Collection[int], now: float) -> list[TaskRecord]:
+        """Returns the workers to try to admit together.
+
+        A worker that TensorFlow still knows must wait until it has been dropped, so that it rejoins
+        with a fresh context. Workers that are tried together fail together. So if any has been
+        refused before, only the one with the fewest refusals is tried.
+        """
+        ready = [
+            record
+            for record in self.of_job("worker")
+            if record.state is TaskState.ANSWERING
+            and now >= record.retry_at
+            and record.task.index not in known_to_tensorflow
+        ]
+        if any(record.refusals for record in ready):
+            return [min(ready, key=lambda record: record.refusals)]
+        return ready
+
+    def can_admit(self, record: TaskRecord, address: str) -> bool:
+        """Returns whether a new channel to a worker at `address` is still wanted."""
+        return not self.closed and record.state in _AWAITED and address == record.address
+
+    def missing_ps(self) -> TaskRecord | None:
+        """Returns the first ps that has no channel, if there is one."""
+        return next((record for record in self.of_job("ps") if not record.connected), None)
+
+    # Transitions of one task.
+
+    def register(self, task: Task, address: str, now: float) -> TaskRecord:
+        """Makes a member of `task`, which must not be one already."""
+        assert task not in self.records, f"{self.records[task]!r} is a member already."
+        record = self.records[task] = TaskRecord(task, address, lost_at=now)
+        return record
+
+    def move(self, record: TaskRecord, address: str) -> None:
+        """Gives a task a different address. If it has a channel, the caller must then evict it."""
+        record.address = address
+        if record.state is TaskState.ANSWERING:
+            record.state = TaskState.ABSENT
+
+    def declare(self, record: TaskRecord, resources: dict[str, float] | None) -> list[Effect]:
+        """Lets closures wait for a worker. `resources`, if given, replace those declared before."""
+        if resources is not None:
+            record.declared = resources
+        return [] if record.leaving else [DeclareWorker(record.task, record.resources)]
+
+    def probed(self, record: TaskRecord, address: str, identity: Task | None) -> None:
+        """Notes which server answered at `address`. `identity` is `None` if none did."""
+        if record.state not in _AWAITED or address != record.address:
+            return
+        if identity and identity != record.task:
+            record.problem = f"is a server that was started as {identity}"
+        record.state = TaskState.ANSWERING if identity == record.task else TaskState.ABSENT
+
+    def refuse(self, record: TaskRecord, problem: str, now: float) -> None:
+        """Notes that a worker could not be admitted, and doubles the wait before the next try."""
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2**record.refusals, _LONGEST_BACKOFF_SECONDS)
+        record.problem, record.retry_at = problem, now + backoff
+        record.refusals = min(record.refusals + 1, _MOST_REFUSALS_COUNTED)
+        if record.state is TaskState.ANSWERING:
+            record.state = TaskState.ABSENT
+
+    def admit(self, record: TaskRecord, gpus: int) -> list[Effect]:
+        """Starts a session on a worker that has been given a channel. Ask `can_admit` first."""
+        assert self.can_admit(record, record.address), f"{record!r} cannot be admitted."
+        news = f"{record} {'is back' if record.was_admitted else 'has joined'}."
+        record.gpus, record.lost_at, record.was_admitted = gpus, None, True
+        record.state = TaskState.SETTING_UP
+        return [*self.declare(record, None), Announce(news, record.task), StartSession(record.task)]
+
+    def finish_setup(self, record: TaskRecord) -> None:
+        """Notes that a worker has reached every ps, and forgets its refusals."""
+        if record.state is TaskState.SETTING_UP:
+            record.state, record.refusals = TaskState.LIVE, 0
+
+    def attach_ps(self, record: TaskRecord) -> None:
+        """Notes that a ps has a new channel. A ps failure lasts until `finish_recovery`."""
+        record.state, record.lost_at = TaskState.LIVE, None
+
+    def evict(self, record: TaskRecord, address: str, problem: str, now: float) -> list[Effect]:
+        """Gives up on a task's channel to `address`. If the task is a ps, every closure fails."""
+        if not record.connected:
+            return []
+        what = f"{record.task} at {address} {problem}."
+        news: list[Effect]
+        if self.ps_failure or self.closed:  # the user has been told all that matters
+            news = []
+        elif record.task.job == "ps":
+            failure = f"The parameter server {what} Once it is back, call client.recover()."
+            self.ps_failed_at, self.ps_failure = now, failure
+            news = [Announce(failure, level="error"), AbortForPsFailure(failure)]
+        else:
+            news = [Announce(f"{what} Its closures will run elsewhere.", record.task, "warning")]
+        return [*self._disconnect(record, problem, now), *news]
+
+    def begin_removal(self, record: TaskRecord, *, drain: bool) -> list[Effect]:
+        """Has a worker leave, after its current call if `drain` is true. It may be repeated."""
+        if record.state is TaskState.REMOVED:
+            return []
+        effects: list[Effect] = []
+        if not record.leaving:
+            effects.append(Announce(f"{record} is leaving.", record.task))
+        if record.connected:
+            effects.append(DrainSession(record.task, interrupt=not drain))
+        record.state = TaskState.DRAINING if record.connected else TaskState.LEAVING
+        return [*effects, RetireWorker(record.task, f"{record} has been removed.")]
+
+    def finish_removal(self, record: TaskRecord, now: float) -> list[Effect]:
+        """Forgets a worker whose removal has begun, or any worker once the client is closed."""
+        if record.state is TaskState.REMOVED:
+            return []
+        effects = self._disconnect(record, "has left", now) if record.connected else []
+        record.state = TaskState.REMOVED
+        del self.records[record.task]
+        return effects if self.closed else [*effects, Announce(f"{record} has left.", record.task)]
+
+    # Transitions of the whole cluster.
+
+    def expire_lost_workers(self, worker_timeout: float, now: float) -> list[Effect]:
+        """Stops closures from waiting for each worker that has been lost for too long."""
+        effects: list[Effect] = []
+        for record in [] if self.ps_failure else self.of_job("worker"):
+            if record.lost_at is not None and now > record.lost_at + worker_timeout:
+                record.lost_at = None
+                why = (
+                    f"{record} {record.problem}, and worker_timeout={worker_timeout} s has passed."
+                )
+                effects.append(RetireWorker(record.task, why))
+        return effects
+
+    def check_min_workers(self, min_workers: int, timeout: float, now: float) -> list[Effect]:
+        """Begins a shortage after `timeout` seconds of too few workers, or ends one."""
+        workers, was_short = self.of_job("worker"), bool(self.shortage)
+        working = sum(record.working for record in workers)
+        if working >= min_workers or self.ps_failure:
+            self._too_few_since = self.shortage = None
+            ended = was_short and not self.ps_failure
+            return [Announce("Enough workers are live again.")] if ended else []
+        if self._too_few_since is None:
+            self._too_few_since = now
+        if now < self._too_few_since + timeout:
+            return []
+        self.shortage = (
+            f"{working} workers are live, and there have been fewer than min_workers="
+            f"{min_workers} for worker_timeout={timeout} s."
+        ) + "".join(f" {record} {record.problem}." for record in workers if not record.working)
+        abort = AbortForShortage(self.shortage)
+        return [abort] if was_short else [Announce(self.shortage, level="error"), abort]
+
+    def finish_recovery(self, now: float) -> list[Effect]:
+        """Ends a ps failure. Every ps must have a channel: ask `missing_ps` first."""
+        assert not self.missing_ps(), f"{self.missing_ps()!r} has no channel."
+        for record in self.of_job("worker"):
+            if record.lost_at is not None:  # time spent waiting for recover() does not count
+                record.lost_at = now
+        had_failed, self.ps_failure = self.ps_failure, None
+        return [Announce("The client has recovered.")] if had_failed else []
+
+    def close(self) -> None:
+        """Admits no more workers, and reports no more evictions."""
+        self.closed = True
+
+    def _disconnect(self, record: TaskRecord, problem: str, now: float) -> list[Effect]:
+        if record.state is TaskState.SETTING_UP:
+            self.refuse(record, problem, now)
+        record.problem, record.lost_at = problem, now
+        record.state = TaskState.LEAVING if record.leaving else TaskState.ABSENT
+        is_worker = record.task.job == "worker"
+        return [EndSession(record.task, f"{record} {problem}")] if is_worker else []

@@ -1,0 +1,68 @@
+"""The thread that checks whether one task is healthy, or has come back."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable
+
+from psclient.clusters import network
+from psclient.clusters.spec import Task
+from psclient.core.deadline import Deadline
+from psclient.membership.member import Member
+from psclient.rpc import transport
+from psclient.rpc.channel import Channel
+from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
+
+_CHECK_SECONDS = 1.0
+_LOST_CHECK_SECONDS = 0.1
+_CHECKS_PER_TOUCH = 15
+
+
+class TaskWatcher:
+    """Probes one member for as long as it is a member, and reports what it finds.
+
+    Args:
+        evict: Called with the member's channel and what is wrong, when the task has failed.
+        report_probe: Called after each probe of a member that has no channel, with the address
+            that was probed and the task that answered there, if any did.
+    """
+
+    def __init__(
+        self,
+        member: Member,
+        evict: Callable[[ProbedChannel, str], None],
+        report_probe: Callable[[Member, str, Task | None], None],
+    ) -> None:
+        self._member = member
+        self._evict = evict
+        self._report_probe = report_probe
+
+    def start(self) -> None:
+        name = f"psclient-watch-{self._member.task.job}-{self._member.task.index}"
+        threading.Thread(target=self._loop, name=name, daemon=True).start()
+
+    def _loop(self) -> None:
+        member = self._member
+        for count in itertools.count(1):
+            if member.gone.wait(_CHECK_SECONDS if member.channel else _LOST_CHECK_SECONDS):
+                return
+            if not (channel := member.channel):
+                self._probe_lost_task()
+            elif problem := channel.problem():
+                self._evict(channel, problem)
+            elif count % _CHECKS_PER_TOUCH == 0 and transport.has_keepalive():
+                # A server hangs up on a connection that carries only keepalive pings, so use
+                # TensorFlow's now and then. That has no time limit, so it gets its own thread.
+                threading.Thread(target=transport.touch, args=(member.task,), daemon=True).start()
+
+    def _probe_lost_task(self) -> None:
+        member = self._member
+        address, deadline = member.address, Deadline(PROBE_SECONDS)
+        with Channel(member.task, address) as channel:
+            identity = channel.identity(PROBE_SECONDS)
+        self._report_probe(member, address, identity)
+        if not identity and deadline.passed() and not member.channel:
+            # The task is frozen. TensorFlow may have connected to it again, and would wait with no
+            # limit. See test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.
+            network.sever(address)
