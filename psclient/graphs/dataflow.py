@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.tfcompat import op_conventions
 from psclient.tfcompat.functions import outputs_of
 from psclient.tfcompat.graphs import functions_of, graph_of, graph_that_calls
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
-
-class Value(NamedTuple):
+class NodeOutput(NamedTuple):
     """One output of a node."""
 
     node: Node
@@ -28,23 +27,31 @@ class Value(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
-    """An op. `controls` must have run before it, and `source` is the user's op that it is for."""
+    """One op of a dataflow.
+
+    Attributes:
+        kind: The op's type, or "Parameter" for an input of the function.
+        specs: The type and shape of each output.
+        controls: The nodes that must have run first, although it takes no input from them.
+        user_op: The op of the user's trace that it stands for. `None` if psclient added it.
+    """
 
     kind: str
-    inputs: list[Value] = field(default_factory=list)
+    inputs: list[NodeOutput] = field(default_factory=list)
     specs: list[tf.TensorSpec] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
     controls: list[Node] = field(default_factory=list)
     device: str = ""
-    source: tf.Operation | None = field(default=None, repr=False)
+    user_op: tf.Operation | None = field(default=None, repr=False)
 
     @property
-    def before(self) -> list[Node]:
+    def predecessors(self) -> list[Node]:
+        """The nodes that it waits for directly, as inputs or as controls."""
         return [*(value.node for value in self.inputs), *self.controls]
 
     @property
-    def given(self) -> bool:
-        """Whether its value is there from the start, wherever it is needed."""
+    def exists_at_start(self) -> bool:
+        """Whether it is a parameter or a constant that waits for nothing."""
         return self.kind == "Parameter" or (self.kind == "Const" and not self.controls)
 
     @property
@@ -61,80 +68,98 @@ class Dataflow:
         parameters: A node for each input, captured ones included.
         outputs: What the function returns.
         end: A node that follows the outputs and every side effect.
-        input_seconds: How long it waited for iterators, if it has been made to time that.
+        input_seconds: How long the function waited for iterators. `time_input` sets it.
         library: The functions that nodes refer to, by name.
     """
 
     def __init__(self, graph: tf.Graph, output_count: int | None = None) -> None:
         self.library: dict[str, Any] = {}
-        self.input_seconds: Value | None = None
-        self.parameters = [Node("Parameter", specs=[spec_of(t)], source=t.op) for t in graph.inputs]
-        results, effects = self._inline(graph, [Value(p) for p in self.parameters], [], "")
-        self.outputs = [Value(identity(result)) for result in results[:output_count]]
+        self.input_seconds: NodeOutput | None = None
+        self.parameters = [
+            Node("Parameter", specs=[spec_of(t)], user_op=t.op) for t in graph.inputs
+        ]
+        results, effects = self._inline(graph, [NodeOutput(p) for p in self.parameters], [], "")
+        self.outputs = [NodeOutput(identity(result)) for result in results[:output_count]]
         self.end = Node("NoOp", controls=[*(output.node for output in self.outputs), *effects])
 
     @classmethod
     def of(cls, concrete: Any) -> Dataflow:
+        """Returns the dataflow of a concrete function. One that cannot be inlined is called."""
         if _can_inline(concrete.graph, concrete.function_def):
             return cls(concrete.graph, len(outputs_of(concrete)))
         return cls(graph_that_calls(concrete))
 
     @classmethod
     def of_body(cls, function: Any) -> Dataflow | None:
-        """The body of a loop or a branch. `None` if it has to stay as it is."""
+        """Returns the dataflow of a loop's or a branch's body, or `None` if it cannot be copied."""
         graph, definition = function.graph, function.cached_definition
         signature = len(definition.signature.input_arg), len(definition.signature.output_arg)
-        current = signature == (len(graph.inputs), len(graph.outputs))
-        return cls(graph) if current and _can_inline(graph, definition) else None
+        # Taking a gradient can add inputs or outputs to the graph after the definition was made.
+        up_to_date = signature == (len(graph.inputs), len(graph.outputs))
+        return cls(graph) if up_to_date and _can_inline(graph, definition) else None
 
     def nodes(self) -> list[Node]:
-        """The nodes that `end` needs, each after those that it needs."""
+        """Returns the nodes that `end` depends on, each after its predecessors."""
         needs: dict[Node, list[Node]] = {}
         unvisited = [self.end]
         while unvisited:
             node = unvisited.pop()
             if node not in needs:
-                needs[node] = node.before
+                needs[node] = node.predecessors
                 unvisited += needs[node]
         return list(graphlib.TopologicalSorter(needs).static_order())
 
-    def splice(self, build: Callable[..., tf.Tensor], inputs: list[Value], device: str) -> Value:
-        """Makes the nodes of a pure function of `inputs`, and returns its result."""
+    def splice(
+        self, build: Callable[..., tf.Tensor], inputs: list[NodeOutput], device: str
+    ) -> NodeOutput:
+        """Adds the nodes of `build(*inputs)`, which has no side effects, and returns its result."""
         graph = graph_of(build, [value.spec for value in inputs])
         return self._inline(graph, inputs, [], device)[0][0]
 
     def _inline(
-        self, graph: tf.Graph, arguments: Sequence[Value], after: list[Node], device: str
-    ) -> tuple[list[Value], list[Node]]:
-        """Copies `graph`, to run after `after`. Returns its outputs and its side effects."""
+        self,
+        graph: tf.Graph,
+        arguments: Sequence[NodeOutput],
+        prerequisites: list[Node],
+        device: str,
+    ) -> tuple[list[NodeOutput], list[Node]]:
+        """Copies the ops of `graph` as nodes, and returns its outputs and its side effects.
+
+        The copies take `arguments` as the graph's inputs, and run after `prerequisites`.
+        """
         self.library.update(functions_of(graph))
-        # For each op: what its outputs have become, and what to wait for in order to wait for it.
+        # For each op, `outputs` has the copies of its outputs, and `ends` has the nodes that show
+        # that it has finished. `ready_ops` are the inputs and constants, which wait for nothing.
         outputs = {t.op: [value] for t, value in zip(graph.inputs, arguments, strict=True)}
         ends = {op: [values[0].node] for op, values in outputs.items()}
-        given = set(outputs)
-        needs = {op: _needs(op) for op in graph.get_operations() if op not in given}
+        ready_ops = set(outputs)
+        needs = {op: _predecessors_of(op) for op in graph.get_operations() if op not in ready_ops}
         for op in graphlib.TopologicalSorter(needs).static_order():
-            if op in given:
+            if op in ready_ops:
                 continue
             inputs = [outputs[t.op][t.value_index] for t in op.inputs]
-            controls = _joined(ends[control] for control in op.control_inputs)
+            controls = _union(ends[control] for control in op.control_inputs)
             if op.type == "Const" and not controls:
-                given.add(op)
-            elif given.issuperset(needs[op]):
-                controls += after
+                ready_ops.add(op)
+            elif ready_ops.issuperset(needs[op]):
+                controls += prerequisites
             node = _copy(op, inputs, controls, device)
-            callee = self.library[node.functions[0]] if op.type in _CALLS else None
+            callee = self.library[node.functions[0]] if op.type in op_conventions.CALL_OPS else None
             if callee and _can_inline(callee.graph, callee.cached_definition):
-                waits = _joined([controls, after])
+                waits = _union([controls, prerequisites])
                 outputs[op], effects = self._inline(callee.graph, inputs, waits, node.device)
-                ends[op] = [Node("NoOp", controls=_joined([effects, waits, _makers(outputs[op])]))]
+                ends[op] = [Node("NoOp", controls=_union([effects, waits, _nodes_of(outputs[op])]))]
             else:
-                outputs[op], ends[op] = [Value(node, i) for i in range(len(op.outputs))], [node]
+                outputs[op], ends[op] = (
+                    [NodeOutput(node, i) for i in range(len(op.outputs))],
+                    [node],
+                )
         results = [outputs[t.op][t.value_index] for t in graph.outputs]
-        return results, _joined(ends[op] for op in graph.control_outputs)
+        return results, _union(ends[op] for op in graph.control_outputs)
 
 
-def identity(value: Value) -> Node:
+def identity(value: NodeOutput) -> Node:
+    """Returns a new node that passes `value` on unchanged."""
     attrs = {"T": tf.compat.v1.AttrValue(type=value.spec.dtype.as_datatype_enum)}
     return Node("Identity", [value], [value.spec], attrs)
 
@@ -143,10 +168,9 @@ def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
-def _copy(op: tf.Operation, inputs: list[Value], controls: list[Node], device: str) -> Node:
-    attrs = dict(op.node_def.attr)
-    # Colocation is by a node's name, which will change. The op has that node's device already.
-    attrs.pop("_class", None)
+def _copy(op: tf.Operation, inputs: list[NodeOutput], controls: list[Node], device: str) -> Node:
+    """Returns a node for `op`. The op's own device overrides `device`, which is its caller's."""
+    attrs = op_conventions.attrs_without_colocation(op)
     if device and op.device:
         spec = tf.DeviceSpec.from_string
         device = spec(device).make_merged_spec(spec(op.device)).to_string()
@@ -155,22 +179,20 @@ def _copy(op: tf.Operation, inputs: list[Value], controls: list[Node], device: s
 
 
 def _can_inline(graph: tf.Graph, definition: Any) -> bool:
-    """Not if it must be compiled or swapped as a whole, or has TensorFlow 1's cyclic loops."""
-    attrs = definition.attr
-    if any(name in attrs and attrs[name].b for name in ("_XlaMustCompile", "_noinline")):
-        return False
-    if "api_implements" in attrs:
-        return False
-    return not any(op.type in ("Switch", "Merge") for op in graph.get_operations())
+    """Returns whether a function's ops can be copied into its caller's dataflow."""
+    return not (
+        op_conventions.must_stay_whole(definition) or op_conventions.has_v1_control_flow(graph)
+    )
 
 
-def _needs(op: tf.Operation) -> list[tf.Operation]:
+def _predecessors_of(op: tf.Operation) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
-def _makers(values: Iterable[Value]) -> list[Node]:
+def _nodes_of(values: Iterable[NodeOutput]) -> list[Node]:
     return [value.node for value in values]
 
 
-def _joined(groups: Iterable[Iterable[Node]]) -> list[Node]:
+def _union(groups: Iterable[Iterable[Node]]) -> list[Node]:
+    """Returns the nodes of all the groups in order, each only once."""
     return list(dict.fromkeys(node for group in groups for node in group))

@@ -8,29 +8,30 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.graphs.dataflow import Dataflow, Node, Value
+from psclient.graphs.dataflow import Dataflow, Node, NodeOutput
 from psclient.graphs.routing import Location, Parcel, Routes
 from psclient.rpc import tensors
 from psclient.tfcompat.graphs import add_op
 from psclient.tfcompat.variables import copy_handle_data
 
 
-def at(location: Location) -> contextlib.AbstractContextManager[Any]:
+def placed_on(location: Location) -> contextlib.AbstractContextManager[Any]:
+    """Returns a scope in which new ops run on the CPU of `location`."""
     return tf.device(tensors.device_of(location) if location else "/device:CPU:0")
 
 
 class Emitter:
-    """Emits one copy of `flow`, with each parcel of `routes` as a single transfer.
+    """Adds the ops of `flow` to the current graph, with one transfer for each parcel of `routes`.
 
     Args:
         inputs: A tensor for each parameter.
-        start: Gives the op that everything in some place must wait for.
+        start: Takes a location, and returns the op that everything there must wait for.
 
     Attributes:
         outputs: The function's outputs.
-        input_seconds: As in `flow`.
-        end: An op that follows those, and every side effect.
-        sources: The user's op behind each emitted one, by the emitted one's name.
+        input_seconds: How long the function waited for iterators, if `flow` measures that.
+        end: An op that follows the outputs and every side effect.
+        user_ops: The user's op behind each emitted one, by the emitted one's name.
     """
 
     def __init__(
@@ -45,18 +46,18 @@ class Emitter:
         self._start = start
         self._ops: dict[Node, tf.Operation] = {}
         self._inputs = dict(zip(flow.parameters, inputs, strict=True))
-        # What a place has received in parcels, or made for itself.
-        self._local: dict[tuple[Value | Node, Location], Any] = {}
-        self.sources: dict[str, tf.Operation] = {}
+        # The tensors and signals that each location has received, and the constants it has made.
+        self._local_copies: dict[tuple[NodeOutput | Node, Location], Any] = {}
+        self.user_ops: dict[str, tf.Operation] = {}
 
         for parameter, tensor in self._inputs.items():
-            copy_handle_data(parameter.source.outputs[0], tensor)  # type: ignore[union-attr]
+            copy_handle_data(parameter.user_op.outputs[0], tensor)  # type: ignore[union-attr]
         for nodes, parcels in routes.stages:
             for node in nodes:
-                if not node.given:
+                if not node.exists_at_start:
                     self._ops[node] = self._emit(node, routes.location[node], node.device)
             for parcel in parcels:
-                self._send(parcel)
+                self._emit_parcel(parcel)
         self.outputs = [self._tensor(value, None) for value in flow.outputs]
         self.input_seconds = flow.input_seconds and self._tensor(flow.input_seconds, None)
         self.end = self._ops[flow.end]
@@ -64,55 +65,63 @@ class Emitter:
     def _emit(self, node: Node, location: Location, device: str) -> tf.Operation:
         inputs = [self._tensor(value, location) for value in node.inputs]
         controls = [
-            self._signal(control, location) for control in node.controls if not control.given
+            self._control_op(control, location)
+            for control in node.controls
+            if not control.exists_at_start
         ]
-        if all(needed.given for needed in node.before):
+        if all(needed.exists_at_start for needed in node.predecessors):
             controls.append(self._start(location))
         functions = [self._library[name] for name in node.functions]
-        name = node.source.name if node.source else node.kind
+        name = node.user_op.name if node.user_op else node.kind
         dtypes = [spec.dtype for spec in node.specs]
         op = add_op(node.kind, name, inputs, controls, dtypes, node.attrs, device, functions)
         for tensor, spec in zip(op.outputs, node.specs, strict=True):
             tensor.set_shape(spec.shape)
-        if node.source:
-            self.sources[op.name] = node.source
+        if node.user_op:
+            self.user_ops[op.name] = node.user_op
         return op
 
-    def _tensor(self, value: Value, location: Location) -> tf.Tensor:
+    def _tensor(self, value: NodeOutput, location: Location) -> tf.Tensor:
+        """Returns the tensor that ops at `location` use for `value`."""
         node = value.node
-        if (value, location) in self._local:
-            return self._local[value, location]
+        if (value, location) in self._local_copies:
+            return self._local_copies[value, location]
         if node in self._inputs:
             return self._inputs[node]
-        if node.given:
+        if node.exists_at_start:
             device = tensors.device_of(location) if location else ""
-            return self._local.setdefault(
+            return self._local_copies.setdefault(
                 (value, location), self._emit(node, location, device).outputs[0]
             )
         return self._ops[node].outputs[value.slot]
 
-    def _signal(self, node: Node, location: Location) -> tf.Operation:
-        return self._local.get((node, location)) or self._ops[node]
+    def _control_op(self, node: Node, location: Location) -> tf.Operation:
+        """Returns the op that ops at `location` wait for in order to run after `node`."""
+        return self._local_copies.get((node, location)) or self._ops[node]
 
-    def _send(self, parcel: Parcel) -> None:
+    def _emit_parcel(self, parcel: Parcel) -> None:
+        """Adds the ops that pack a parcel into one tensor, and unpack it at its destination."""
         origin, destination, values = parcel.origin, parcel.destination, list(parcel.values)
         contents = [self._tensor(value, origin) for value in values]
-        news = [self._ops[node] for node in parcel.news if not node.given]
-        with at(origin), tf.control_dependencies([self._start(origin), *news]):
+        signals = [self._ops[node] for node in parcel.signals if not node.exists_at_start]
+        with placed_on(origin), tf.control_dependencies([self._start(origin), *signals]):
             if len(contents) == 1:
                 packed = tf.identity(contents[0])
             else:
                 packed = tf.stack([tf.io.serialize_tensor(t) for t in contents] or [""])
-        with at(destination):
+        with placed_on(destination):
             arrived = tf.identity(packed)
             if len(contents) > 1:
                 texts = zip(tf.unstack(arrived), values, strict=True)
-                contents = [parse(text, value.spec) for text, value in texts]
+                contents = [parse_tensor(text, value.spec) for text, value in texts]
             elif contents:
                 contents = [arrived]
-        self._local.update({(v, destination): t for v, t in zip(values, contents, strict=True)})
-        self._local.update({(node, destination): arrived.op for node in parcel.news})
+        self._local_copies.update(
+            {(v, destination): t for v, t in zip(values, contents, strict=True)}
+        )
+        self._local_copies.update({(node, destination): arrived.op for node in parcel.signals})
 
 
-def parse(text: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+def parse_tensor(text: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    """Adds the ops that turn a serialized tensor back into a tensor of `spec`."""
     return tf.ensure_shape(tf.io.parse_tensor(text, spec.dtype), spec.shape)

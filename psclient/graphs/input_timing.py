@@ -1,29 +1,36 @@
-"""Has a function time its own waits for input."""
+"""Adds nodes to a dataflow that measure how long it waits for its iterators."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
-from psclient.graphs.dataflow import Dataflow, Node, Value
+from psclient.graphs.dataflow import Dataflow, Node, NodeOutput
+from psclient.tfcompat.op_conventions import reads_an_iterator
 
 _SECONDS = tf.TensorSpec([], tf.float64)
 
 
 def time_input(flow: Dataflow) -> None:
-    """Sets `flow.input_seconds`, if it reads an iterator outside any loop or branch."""
+    """Puts a timestamp on each side of every iterator read, and sets `flow.input_seconds`.
+
+    Reads within a loop or a branch are not timed. With no other reads, nothing is set.
+    """
     waits = []
     for node in flow.nodes():
-        if "IteratorGetNext" in node.kind:
-            before = Node("Timestamp", specs=[_SECONDS], controls=node.before)
-            node.controls = [*node.controls, before]
-            after = Node("Timestamp", specs=[_SECONDS], controls=[node])
-            waits.append([Value(before), Value(after)])
+        if reads_an_iterator(node.kind):
+            started = Node("Timestamp", specs=[_SECONDS], controls=node.predecessors)
+            node.controls = [*node.controls, started]
+            ended = Node("Timestamp", specs=[_SECONDS], controls=[node])
+            waits.append([NodeOutput(started), NodeOutput(ended)])
     if waits:
-        flow.input_seconds = flow.splice(_total, [stamp for wait in waits for stamp in wait], "")
+        flow.input_seconds = flow.splice(
+            _total_seconds, [stamp for wait in waits for stamp in wait], ""
+        )
         flow.end.controls.append(flow.input_seconds.node)
 
 
-def _total(*stamps: tf.Tensor) -> tf.Tensor:
+def _total_seconds(*stamps: tf.Tensor) -> tf.Tensor:
+    """Adds up intervals, whose starts and ends alternate in `stamps`."""
     return tf.add_n(
-        [after - before for before, after in zip(stamps[::2], stamps[1::2], strict=True)]
+        [ended - started for started, ended in zip(stamps[::2], stamps[1::2], strict=True)]
     )

@@ -17,47 +17,58 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
-from psclient.graphs.dataflow import Dataflow, Node, Value
+from psclient.graphs.dataflow import Dataflow, Node, NodeOutput
 from psclient.rpc import tensors
+from psclient.tfcompat.op_conventions import waits_for_other_ops
 
 Location = Task | None
 """A ps task or the client, or `None` for whichever worker runs the graph."""
 
 # A larger tensor goes by itself: copying it into a parcel would cost more than its own round trip.
 _PARCEL_ITEM_BYTES = 1 << 18
-_USUAL_SIZE = 64  # a guess at a dimension that is unknown, which is mostly the batch
+_GUESSED_DIMENSION = 64  # an unknown dimension is mostly the size of a batch
 
 
 @dataclass
 class Parcel:
-    """Tensors, and the news that some nodes have run, going from one place to another."""
+    """Tensors and signals that go from one location to another in a single transfer.
+
+    Attributes:
+        values: The tensors, as an ordered set.
+        signals: The nodes that the destination waits for without using their outputs.
+    """
 
     origin: Location
     destination: Location
-    values: dict[Value, None] = field(default_factory=dict)
-    news: dict[Node, None] = field(default_factory=dict)
+    values: dict[NodeOutput, None] = field(default_factory=dict)
+    signals: dict[Node, None] = field(default_factory=dict)
 
 
 class Routes:
-    """The plan for one dataflow whose resource inputs live at `homes`.
+    """The plan of where the nodes of one dataflow run, and of what travels between those tasks.
+
+    Args:
+        input_locations: For each parameter that is a handle, where its resource lives.
 
     Attributes:
         location: Where each node runs. TensorFlow decides that, so a wrong guess only costs speed.
         stages: For each stage, its nodes in order and the parcels that leave after them.
     """
 
-    def __init__(self, flow: Dataflow, homes: Sequence[Location]) -> None:
+    def __init__(self, flow: Dataflow, input_locations: Sequence[Location]) -> None:
         nodes = flow.nodes()
-        self.location: dict[Node, Location] = dict(zip(flow.parameters, homes, strict=True))
+        self.location: dict[Node, Location] = dict(
+            zip(flow.parameters, input_locations, strict=True)
+        )
         for node in nodes:
             if node.kind != "Parameter":
-                self.location[node] = self._place_of(node)
+                self.location[node] = self._location_of(node)
         # A dense model starts by reading from the ps, and an embedding by sending it some ids.
         plans = (self._plan(nodes, worker_turn) for worker_turn in (0, 1))
         self.stages = min(plans, key=lambda plan: sum(len(parcels) for _, parcels in plan))
 
     def traffic(self) -> dict[Task, int]:
-        """About how many bytes pass between the worker and each other task."""
+        """Estimates how many bytes one run moves between the worker and each other task."""
         crossings = {
             (value, self.location[value.node] or here)
             for node, here in self.location.items()
@@ -67,12 +78,19 @@ class Routes:
         moved: defaultdict[Task, int] = defaultdict(int)
         for value, task in crossings:
             shape = value.spec.shape
-            dims = [_USUAL_SIZE if size is None else size for size in (shape if shape.rank else ())]
+            dims = [
+                _GUESSED_DIMENSION if size is None else size
+                for size in (shape if shape.rank else ())
+            ]
             moved[task] += math.prod(dims) * value.spec.dtype.size  # type: ignore[index]
         return moved
 
     def _plan(self, nodes: list[Node], worker_turn: int) -> list[tuple[list[Node], list[Parcel]]]:
-        """The worker has the even stages or the odd ones, and the other tasks have the rest."""
+        """Groups `nodes` into stages, and returns each stage's nodes and parcels.
+
+        The worker has the even stages if `worker_turn` is 0, and the odd ones if it is 1. The other
+        tasks have the rest.
+        """
         stage: dict[Node, int] = {}
         by_stage: defaultdict[int, list[Node]] = defaultdict(list)
         parcels: defaultdict[int, dict[tuple[Location, Location], Parcel]] = defaultdict(dict)
@@ -82,28 +100,34 @@ class Routes:
             return parcels[stage[sender]].setdefault(route, Parcel(*route))
 
         # A parcel waits for all that it holds. If one of those can block, that may be a deadlock.
-        bundle = not any(node.kind == "MutexLock" or "Dequeue" in node.kind for node in nodes)
+        use_parcels = not any(waits_for_other_ops(node.kind) for node in nodes)
         for node in nodes:
             here = self.location[node]
             earliest = max(
-                (stage[n] + (self.location[n] != here) for n in node.before if not _anywhere(n)),
+                (
+                    stage[n] + (self.location[n] != here)
+                    for n in node.predecessors
+                    if not _is_free_constant(n)
+                ),
                 default=0,
             )
             stage[node] = earliest + (earliest + worker_turn + (here is not None)) % 2
             if node.kind != "Parameter":
                 by_stage[stage[node]].append(node)
-            for value in node.inputs if bundle else ():
+            for value in node.inputs if use_parcels else ():
                 if self._crosses(value.node, here) and _fits_parcel(value.spec):
                     parcel(value.node, here).values[value] = None
-            for control in node.controls if bundle else ():
+            for control in node.controls if use_parcels else ():
                 if self._crosses(control, here):
-                    parcel(control, here).news[control] = None
+                    parcel(control, here).signals[control] = None
         return [(by_stage[n], [*parcels[n].values()]) for n in range(max(stage.values()) + 1)]
 
     def _crosses(self, node: Node, destination: Location) -> bool:
-        return not _anywhere(node) and self.location[node] != destination
+        """Returns whether using `node` at `destination` needs a transfer between tasks."""
+        return not _is_free_constant(node) and self.location[node] != destination
 
-    def _place_of(self, node: Node) -> Location:
+    def _location_of(self, node: Node) -> Location:
+        """Predicts where TensorFlow runs `node`: beside its first handle, or else on its device."""
         for value in node.inputs:
             if value.spec.dtype == tf.resource:
                 # The ops of a body are placed one by one.
@@ -112,13 +136,14 @@ class Routes:
 
 
 def location_of_device(device: str) -> Location:
+    """Returns the ps or client task that `device` names, or `None` for a worker or for no task."""
     task = tensors.task_of(device) if "/job:" in device else None
     return None if task is None or task.job == "worker" else task
 
 
-def _anywhere(node: Node) -> bool:
-    """Constants are made afresh in each place that needs them."""
-    return node.given and node.kind == "Const"
+def _is_free_constant(node: Node) -> bool:
+    """Returns whether `node` is a constant that each location can make for itself."""
+    return node.exists_at_start and node.kind == "Const"
 
 
 def _fits_parcel(spec: tf.TensorSpec) -> bool:

@@ -1,8 +1,8 @@
 """The graphs that wrap a user's function, so that it can be fused and reliably stopped.
 
-`lane.py` owns the resources that these graphs take, and explains each. They are traced with
-`wrap_function`, which adds no control edges: every ordering here is spelled out, and what is not
-ordered runs side by side.
+They take the four call controls, which `psclient.execution.controls` makes and explains. They are
+traced with `wrap_function`, which adds no control edges: every ordering here is spelled out, and
+what is not ordered runs side by side.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ import tensorflow as tf
 from psclient.clusters.spec import Task
 from psclient.core.scheduler.fusion import CALL_SECONDS
 from psclient.graphs.dataflow import Dataflow
-from psclient.graphs.emit import Emitter, at, parse
+from psclient.graphs.emit import Emitter, parse_tensor, placed_on
 from psclient.graphs.loop import Loop
 from psclient.graphs.routing import Location, Routes
 
 LOG_OWNER_KEY = -1
 """Under this key the log holds the number of the call that wrote it."""
 
-# A call that overruns its estimate this far stops, and leaves its other members to any worker.
+# A fused call that has run for this long stops, and leaves its other closures to any worker.
 _OVERRUN_SECONDS = 4 * CALL_SECONDS
 _HANDLE = tf.TensorSpec([], tf.resource)
 _NUMBER = tf.TensorSpec([], tf.int64)
@@ -30,39 +30,43 @@ _ops = tf.raw_ops
 
 
 class WrapperLayout(NamedTuple):
-    """What a wrapper depends on, besides the function.
+    """Everything that a wrapper's graph depends on, besides the user's function.
 
     Attributes:
-        homes: Where each input lives, if it is a resource.
-        owners: The tasks that the call uses, other than its worker.
-        own: The inputs that differ among the members of a fused call. `None` for a lone closure.
-        element: Set if members are fed by an iterator, with elements of these tensors. The
-            function's first input is then an optional that holds one.
+        input_locations: For each input that is a handle, where its resource lives.
+        other_tasks: The tasks that the call uses, other than its worker.
+        varying_inputs: The indexes of the inputs that differ among the closures of a fused call.
+            `None` if the call runs a single closure.
+        element: The tensors of one element, if an iterator feeds the call. The function's first
+            input is then an optional that holds an element.
     """
 
-    homes: tuple[Location, ...]
-    owners: tuple[Task, ...]
-    own: tuple[int, ...] | None
+    input_locations: tuple[Location, ...]
+    other_tasks: tuple[Task, ...]
+    varying_inputs: tuple[int, ...] | None
     element: tuple[tf.TensorSpec, ...] | None = None
 
 
 class Wrapper:
-    """A function for workers, which takes the call's number, the tripwire and a lock on each owner.
+    """The function that a worker runs for one call: the user's function within the call controls.
 
-    For a lone closure, all of the closure's inputs follow, and it returns the closure's outputs,
-    passed through `portable`.
+    Every wrapper takes the call's number, the tripwire and a lock on each of the other tasks. Its
+    first output is how many seconds the work took, without the cost of starting and ending the
+    call.
 
-    For a fused call there follow the brake, the log, the most members to run, their source, and
-    the inputs that all share. The source is a row of serialized tensors for each member, or an
-    iterator. It returns the log, which has `log_width` strings for each member that ran, and
-    whether the source ran dry.
+    For a single closure, it also takes the closure's inputs, and returns the closure's outputs
+    after passing them through `portable`.
+
+    For a fused call, it also takes the brake, the log, the most closures to run, the feed, and the
+    inputs that all closures share. The feed is an iterator, or has a row of serialized tensors for
+    each closure. It returns the log, and whether the feed ran out.
 
     Attributes:
-        function: The concrete function. Its first output, before those above, is how many seconds
-            the work took, without what it cost to start and end the call.
+        function: The concrete function.
+        log_width: How many strings the log has for each closure that ran.
         timed: Whether each closure's outputs end with the seconds that it waited for input.
-        traffic: See `Routes.traffic`.
-        sources: The user's op behind each of its nodes, by name.
+        traffic: About how many bytes one closure moves to and from each other task.
+        sources: The user's op behind each node, by the node's name.
     """
 
     def __init__(
@@ -71,66 +75,73 @@ class Wrapper:
         self._flow = flow
         self._layout = layout
         self._portable = portable
-        self._routes = Routes(flow, layout.homes)
+        self._routes = Routes(flow, layout.input_locations)
         self.traffic = self._routes.traffic()
         self.timed = bool(flow.input_seconds or layout.element)
-        self._waits: list[tf.Tensor] = []
-        self.log_width = max(1, len(flow.outputs) + self.timed)  # "" counts a member with none
+        self._input_waits: list[tf.Tensor] = []
+        self.log_width = max(1, len(flow.outputs) + self.timed)  # 1 even with no outputs
         self.sources: dict[str, tf.Operation] = {}
-        own = layout.own
-        specs = [_NUMBER, _HANDLE, *[_HANDLE for _ in layout.owners]]
-        if own is not None:
-            rows = tf.TensorSpec([None, len(own)], tf.string)
+        varying_inputs = layout.varying_inputs
+        specs = [_NUMBER, _HANDLE, *[_HANDLE for _ in layout.other_tasks]]
+        if varying_inputs is not None:
+            rows = tf.TensorSpec([None, len(varying_inputs)], tf.string)
             specs += [_HANDLE, _HANDLE, _NUMBER, rows if layout.element is None else _HANDLE]
-        specs += [p.specs[0] for i, p in enumerate(flow.parameters) if i not in (own or ())]
-        self.function = tf.compat.v1.wrap_function(self._guarded, specs, name="psclient")
+        specs += [
+            p.specs[0] for i, p in enumerate(flow.parameters) if i not in (varying_inputs or ())
+        ]
+        self.function = tf.compat.v1.wrap_function(self._build, specs, name="psclient")
 
-    def _guarded(self, number: tf.Tensor, wire: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
-        """Does the work beside the tripwire, holding the locks."""
-        owners = self._layout.owners
-        held = {}
-        for owner, mutex in zip(owners, rest, strict=False):
-            with at(owner):
-                held[owner] = _ops.MutexLock(mutex=mutex)
-        # On the worker, so that a part which reaches its task after the fence never gets going.
-        with at(None), tf.control_dependencies(list(held.values())):
+    def _build(self, number: tf.Tensor, tripwire: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+        """Builds the whole graph: it takes the locks, then works while it watches the tripwire."""
+        other_tasks = self._layout.other_tasks
+        locks = {}
+        for task, mutex in zip(other_tasks, rest, strict=False):
+            with placed_on(task):
+                locks[task] = _ops.MutexLock(mutex=mutex)
+        # The work starts from the worker, once it has every lock. So a piece of an aborted call
+        # that reaches its task only after the fence can never begin.
+        with placed_on(None), tf.control_dependencies(list(locks.values())):
             began = tf.timestamp()
             with tf.control_dependencies([began]):
-                begun = tf.identity(number)
-        work = self._once if self._layout.own is None else self._repeatedly
-        last, outputs = work(begun, *rest[len(owners) :])
+                start = tf.identity(number)
+        work = self._build_single if self._layout.varying_inputs is None else self._build_fused
+        last, outputs = work(start, *rest[len(other_tasks) :])
 
         all_clear = trip_token(number) - 1
         with tf.control_dependencies([last, *outputs]):
-            ends = [_ops.QueueEnqueueV2(handle=wire, components=[all_clear])]
-            with at(None):
+            ends = [_ops.QueueEnqueueV2(handle=tripwire, components=[all_clear])]
+            with placed_on(None):
                 seconds = tf.timestamp() - began
-        for owner, lock in held.items():
-            with at(owner), tf.control_dependencies(ends[:1]):
+        for task, lock in locks.items():
+            with placed_on(task), tf.control_dependencies(ends[:1]):
                 ends.append(_ops.ConsumeMutexLock(mutex_lock=lock))
-        ends.append(_tripwire(wire, all_clear))
-        # Beside the tripwire is the worker's own CPU, from where a response can carry them.
-        with wire.graph.colocate_with(wire), tf.control_dependencies(ends):
+        ends.append(_wait_on_tripwire(tripwire, all_clear))
+        # A response can carry only tensors on the worker's own CPU, which is where the tripwire is.
+        with tripwire.graph.colocate_with(tripwire), tf.control_dependencies(ends):
             return [tf.identity(tensor) for tensor in (seconds, *outputs)]
 
-    def _once(self, number: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Operation, list[tf.Tensor]]:
+    def _build_single(
+        self, number: tf.Tensor, *inputs: tf.Tensor
+    ) -> tuple[tf.Operation, list[tf.Tensor]]:
+        """Builds the work of one closure, and returns its last op and its outputs."""
         closure = self._emit(inputs, lambda location: number.op)
         return closure.end, [*self._portable(closure.outputs), *self._input_seconds()]
 
-    def _repeatedly(
+    def _build_fused(
         self, number: tf.Tensor, brake: tf.Tensor, log: tf.Tensor, *rest: tf.Tensor
     ) -> tuple[tf.Operation, list[tf.Tensor]]:
-        count, source, *shared = rest
-        owner = tf.constant([LOG_OWNER_KEY], tf.int64), tf.strings.as_string(number)[None]
-        cleared = _ops.LookupTableImportV2(table_handle=log, keys=owner[0], values=owner[1])
+        """Builds a loop that runs and logs closures, and returns its last op and its outputs."""
+        count, feed, *shared = rest
+        stamp = tf.constant([LOG_OWNER_KEY], tf.int64), tf.strings.as_string(number)[None]
+        cleared = _ops.LookupTableImportV2(table_handle=log, keys=stamp[0], values=stamp[1])
         seconds = _OVERRUN_SECONDS if self._layout.element is None else CALL_SECONDS
         with tf.control_dependencies([cleared]):
             first, last_start = tf.constant(0, tf.int64), tf.timestamp() + seconds
 
         loop = Loop(first)
         number, brake, count, last_start = map(loop.enter, (number, brake, count, last_start))
-        source, log_in_loop, inputs = (
-            loop.enter(source),
+        feed, log_in_loop, inputs = (
+            loop.enter(feed),
             loop.enter(log),
             [*map(loop.enter, shared)],
         )
@@ -138,16 +149,16 @@ class Wrapper:
             braked = _ops.ReadVariableOp(resource=brake, dtype=tf.int64) >= number
             in_time = tf.equal(loop.counter, 0) | (tf.timestamp() < last_start)
             wanted = (loop.counter < count) & in_time & ~braked
-        feed = self._next_row if self._layout.element is None else self._next_element
-        for position, tensor in zip(
-            self._layout.own or (), feed(loop, wanted, source), strict=True
+        read_next = self._next_row if self._layout.element is None else self._next_element
+        for index, tensor in zip(
+            self._layout.varying_inputs or (), read_next(loop, wanted, feed), strict=True
         ):
-            inputs.insert(position, tensor)
+            inputs.insert(index, tensor)
 
-        member = self._emit(inputs, loop.start)
-        # After its end and not just its outputs, which can be ready before its writes are done.
-        with tf.control_dependencies([member.end]):
-            outputs = [*member.outputs, *self._input_seconds()]
+        closure = self._emit(inputs, loop.start)
+        # The log waits for the closure's end, since its outputs can be ready before its writes are.
+        with tf.control_dependencies([closure.end]):
+            outputs = [*closure.outputs, *self._input_seconds()]
             texts = tf.stack([tf.io.serialize_tensor(t) for t in outputs] or [""])
             keys = loop.index * self.log_width + tf.constant([*range(self.log_width)], tf.int64)
             logged = _ops.LookupTableInsertV2(table_handle=log_in_loop, keys=keys, values=texts)
@@ -158,14 +169,20 @@ class Wrapper:
         return ran.op, [entries, loop.final(wanted)]
 
     def _next_row(self, loop: Loop, wanted: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
+        """Ends the loop's condition, and returns the next closure's varying inputs from `rows`."""
         loop.proceed_if(wanted)
-        specs = [self._flow.parameters[position].specs[0] for position in self._layout.own or ()]
+        specs = [
+            self._flow.parameters[index].specs[0] for index in self._layout.varying_inputs or ()
+        ]
         with tf.control_dependencies([loop.index]):
             texts = tf.unstack(tf.gather(rows, loop.index), len(specs)) if specs else []
-            return [parse(text, spec) for text, spec in zip(texts, specs, strict=True)]
+            return [parse_tensor(text, spec) for text, spec in zip(texts, specs, strict=True)]
 
     def _next_element(self, loop: Loop, wanted: tf.Tensor, iterator: tf.Tensor) -> list[tf.Tensor]:
-        """Reads only if a member is wanted, so that no element is read and then dropped."""
+        """Ends the loop's condition, and returns the iterator's next element as an optional.
+
+        It reads only if another step is `wanted`, so that no element is read and then dropped.
+        """
         element = self._layout.element or ()
         no, yes = _ops.Switch(data=wanted, pred=wanted)
         with tf.control_dependencies([tf.identity(yes)]):
@@ -177,28 +194,33 @@ class Wrapper:
                 output_shapes=[spec.shape for spec in element],
             )
         with tf.control_dependencies([optional]):
-            self._waits.append(tf.timestamp() - asked)
+            self._input_waits.append(tf.timestamp() - asked)
         loop.proceed_if(_ops.Merge(inputs=[no, _ops.OptionalHasValue(optional=optional)]).output)
         return [optional]
 
     def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Location], Any]) -> Emitter:
         closure = Emitter(self._flow, self._routes, inputs, start)
-        self.sources = closure.sources
-        self._waits += [] if closure.input_seconds is None else [closure.input_seconds]
+        self.sources = closure.user_ops
+        self._input_waits += [] if closure.input_seconds is None else [closure.input_seconds]
         return closure
 
     def _input_seconds(self) -> list[tf.Tensor]:
-        return [tf.add_n(self._waits)] if self.timed else []
+        return [tf.add_n(self._input_waits)] if self.timed else []
 
 
 def trip_token(number: int) -> int:
-    """Aborts call `number` when it is put on the tripwire. One less lets that call end."""
+    """Returns the token that aborts call `number` when it is put on the tripwire.
+
+    The token that is one less lets that call end normally.
+    """
     return 2 * number + 1
 
 
-def _tripwire(wire: tf.Tensor, all_clear: tf.Tensor) -> tf.Operation:
+def _wait_on_tripwire(tripwire: tf.Tensor, all_clear: tf.Tensor) -> tf.Operation:
+    """Adds ops that wait for this call's token, and fail unless it is `all_clear`."""
+
     def next_token(_: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.reshape(_ops.QueueDequeueV2(handle=wire, component_types=[tf.int64])[0], [])]
+        return [tf.reshape(_ops.QueueDequeueV2(handle=tripwire, component_types=[tf.int64])[0], [])]
 
     # Smaller tokens were meant for earlier calls, which ended before they arrived.
     (token,) = tf.while_loop(

@@ -1,1 +1,1 @@
-"""Talking to one TensorFlow server."""
+"""Talks to one TensorFlow server: sends it operations and tensors, and checks its health."""

@@ -1,48 +1,37 @@
-"""Our own channel to a TensorFlow server's eager service.
+"""Our own gRPC connection to one TensorFlow server.
 
 Through TensorFlow's Python API, running a function and reading its result takes four or more round
-trips, with no deadline. The service can do it in one: arguments travel in the request, and an
-operation without an id has its outputs returned in the response. The operations run in the context
-that TensorFlow opened, so they see its functions and variables.
-
-The field numbers are those of `tensorflow/core/protobuf/eager_service.proto`.
+trips, with no deadline. The server's eager service can do it in one: the arguments travel in the
+request, and the outputs in the response. The operations run in the context that TensorFlow opened,
+so they see its functions and variables.
 """
 
 from __future__ import annotations
 
-import itertools
-import struct
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.clusters.spec import Task
-from psclient.rpc import protobuf
-from psclient.rpc.protobuf import delimited, header, integer
+from psclient.rpc.requests import Operand, RequestBuilder, read_devices, read_outputs
 from psclient.rpc.tensors import device_of, task_of
-
-Operand: TypeAlias = bytes | RemoteTensorHandle
-"""A serialized `TensorProto`, or a reference to a tensor that some server holds."""
+from psclient.tfcompat import eager_service, error_texts
 
 _Self = TypeVar("_Self", bound="Channel")
-_NO_ID = -1
-# A server reads an id as 32 bits. TensorFlow counts its own up from 1, so we count down.
-_op_ids = itertools.count((1 << 31) - 1, -1)
 _RELEASE_SECONDS = 2.0
-_CLOSED = "the link is closed"
-_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_OPTIONS = {
+_CLOSED = "the channel is closed"
+_CONNECTION_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_GRPC_OPTIONS = {
     "grpc.enable_http_proxy": 0,
     "grpc.enable_retries": 0,
     "grpc.max_receive_message_length": -1,
     "grpc.max_send_message_length": -1,
     "grpc.max_metadata_size": 1 << 20,  # error messages travel as metadata
-    # A connection of its own, so that a new link does not inherit an old one's backoff.
+    # A connection of its own, so that a new channel does not inherit an old one's backoff.
     "grpc.use_local_subchannel_pool": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 500,
@@ -55,18 +44,21 @@ class ChannelError(tf.errors.UnavailableError):
     @property
     def delivered(self) -> bool:
         """Whether the request may have reached the server."""
-        return "failed to connect" not in self.message and _CLOSED not in self.message
+        return not error_texts.says_never_connected(self.message) and _CLOSED not in self.message
 
 
 class Channel:
-    """A connection to one task. Safe from any thread. Closing it ends the calls in progress."""
+    """A connection to one task, which can ask whether a server is there and which task it is.
+
+    Any thread may use it. Closing it ends the requests that are in progress.
+    """
 
     def __init__(self, task: Task, address: str) -> None:
         self.task = task
         self.address = address
-        self._channel = grpc.insecure_channel(address, list(_OPTIONS.items()))
-        self._ping: Any = self._channel.unary_unary("/psclient/Ping")
-        self._status: Any = self._channel.unary_unary("/tensorflow.WorkerService/GetStatus")
+        self._grpc_channel = grpc.insecure_channel(address, list(_GRPC_OPTIONS.items()))
+        self._ping: Any = self._grpc_channel.unary_unary(eager_service.UNKNOWN_METHOD)
+        self._get_status: Any = self._grpc_channel.unary_unary(eager_service.GET_STATUS_METHOD)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -78,65 +70,61 @@ class Channel:
         return f"{self.task} at {self.address}"
 
     def answers(self, timeout: float) -> bool:
-        """Whether a server is there and awake, however busy it is.
-
-        gRPC refuses an unknown method without the help of TensorFlow's threads.
-        """
+        """Returns whether a server is there and is not frozen, however busy it is."""
         try:
-            self._call(self._ping, b"", timeout)
+            self._send(self._ping, b"", timeout)
         except tf.errors.OpError as error:
             return isinstance(error, tf.errors.UnimplementedError)
         return False
 
     def identity(self, timeout: float) -> Task | None:
-        """The task that the server was started as. `None` if it does not say in time."""
+        """Returns the task that the server was started as, or `None` if it does not say in time."""
         try:
             return task_of(self.devices(timeout)[0].name)
         except tf.errors.OpError:
             return None
 
     def devices(self, timeout: float) -> list[DeviceAttributes]:
-        reply = memoryview(self._call(self._status, b"", timeout))
-        return [DeviceAttributes.FromString(bytes(m)) for m in protobuf.submessages(reply, 1)]
+        """Returns the server's devices."""
+        return read_devices(self._send(self._get_status, b"", timeout))
 
     def close(self) -> None:
-        self._channel.close()
+        self._grpc_channel.close()
 
-    def _call(self, method: Any, request: bytes, timeout: float | None) -> bytes:
+    def _send(self, method: Any, request: bytes, timeout: float | None) -> bytes:
+        """Sends one request and returns the response. Every failure is raised as an `OpError`."""
         try:
             return method(request, timeout=timeout)
         except grpc.RpcError as error:
             code, message = error.code(), error.details() or ""
-        except ValueError:
+        except ValueError:  # which is what gRPC raises for a closed channel
             code, message = grpc.StatusCode.UNAVAILABLE, _CLOSED
-        if code in _BROKEN and "{{" not in message:  # TensorFlow tags its errors with their node
+        if code in _CONNECTION_CODES and not error_texts.comes_from_an_op(message):
             raise ChannelError(None, None, message)
         raise tf.compat.v1.errors.exception_type_from_error_code(code.value[0])(None, None, message)
 
 
 class EagerChannel(Channel):
-    """Runs operations on one task, within TensorFlow's context `context_id`."""
+    """A channel that also runs ops and functions, within TensorFlow's context `context_id`."""
 
     def __init__(self, task: Task, address: str, context_id: int) -> None:
         super().__init__(task, address)
         self.device = device_of(task)
-        self._on_cpu = delimited(6, self.device.encode())
-        self._on_task = delimited(6, self.device.rpartition("/")[0].encode())
-        self._held: set[int] = set()
-        self._context = b"\x09" + struct.pack("<Q", context_id)
-        self._enqueue: Any = self._channel.unary_unary("/tensorflow.eager.EagerService/Enqueue")
+        self._requests = RequestBuilder(context_id, self.device)
+        self._kept_op_ids: set[int] = set()
+        self._enqueue: Any = self._grpc_channel.unary_unary(eager_service.ENQUEUE_METHOD)
 
     def call(
         self, function: Any, operands: Sequence[Operand], timeout: float | None = None
     ) -> list[bytes]:
         """Runs a concrete function, and returns its outputs as serialized `TensorProto`s."""
-        return self._operate(_NO_ID, function, operands, {}, timeout)
+        return self._execute(eager_service.NO_OP_ID, function, operands, {}, timeout)
 
     def run(
         self, op: str, operands: Sequence[Operand] = (), timeout: float | None = None, **attrs: Any
     ) -> list[bytes]:
-        """Like `call`, for one primitive operation."""
-        return self._operate(_NO_ID, op, operands, attrs, timeout)
+        """Runs one primitive op, and returns its outputs as serialized `TensorProto`s."""
+        return self._execute(eager_service.NO_OP_ID, op, operands, attrs, timeout)
 
     def run_and_keep(
         self,
@@ -146,27 +134,34 @@ class EagerChannel(Channel):
         timeout: float | None = None,
         **attrs: Any,
     ) -> RemoteTensorHandle:
-        """Like `call` or `run`, but the server keeps the one output, of `dtype`, until released."""
-        op_id = next(_op_ids)
-        self._operate(op_id, op, operands, attrs, timeout)
-        self._held.add(op_id)
+        """Runs an op or a function with one output, and returns a reference to that output.
+
+        The server keeps the output, whose type is `dtype`, until it is released.
+        """
+        op_id = eager_service.next_op_id()
+        self._execute(op_id, op, operands, attrs, timeout)
+        self._kept_op_ids.add(op_id)
         return RemoteTensorHandle(
             op_id=op_id, device=self.device, op_device=self.device, dtype=dtype.as_datatype_enum
         )
 
-    def release(self, handle: RemoteTensorHandle) -> bool:
-        """Returns whether the server has let go. If it cannot be asked, it has or soon will."""
+    def release(self, reference: RemoteTensorHandle) -> bool:
+        """Frees a tensor from `run_and_keep`, and returns whether the server confirmed that.
+
+        It does not raise: a server that cannot be asked has lost the tensor, or soon will.
+        """
         try:
-            self._held.remove(handle.op_id)
-            self._send([delimited(1, handle.SerializeToString())], _RELEASE_SECONDS)
+            self._kept_op_ids.remove(reference.op_id)
+            self._send(self._enqueue, self._requests.release(reference), _RELEASE_SECONDS)
         except (KeyError, tf.errors.OpError):
             return False
         return True
 
     def release_all(self) -> None:
-        all(self.release(RemoteTensorHandle(op_id=op_id)) for op_id in self._held.copy())
+        """Frees every tensor that was kept through this channel, and stops at the first failure."""
+        all(self.release(RemoteTensorHandle(op_id=op_id)) for op_id in self._kept_op_ids.copy())
 
-    def _operate(
+    def _execute(
         self,
         op_id: int,
         op: Any,
@@ -175,41 +170,7 @@ class EagerChannel(Channel):
         timeout: float | None,
     ) -> list[bytes]:
         if isinstance(op, str):
-            parts = [delimited(2, op.encode()), self._on_cpu, _attributes(attrs)]
+            request = self._requests.run_op(op_id, op, operands, attrs)
         else:
-            # With no device named, its ops default to the task's best one, as is usual.
-            parts = [delimited(2, op.name), self._on_task, integer(9, True)]
-        parts.append(integer(1, op_id))
-        for operand in operands:
-            if isinstance(operand, RemoteTensorHandle):
-                parts.append(delimited(10, delimited(1, operand.SerializeToString())))
-            else:
-                inner = header(2, len(operand))
-                parts += header(10, len(inner) + len(operand)), inner, operand
-        response = self._send([header(2, sum(map(len, parts))), *parts], timeout)
-        return [bytes(tensor) for tensor in protobuf.submessages(response, 2)]
-
-    def _send(self, item: list[bytes], timeout: float | None) -> memoryview:
-        request = b"".join([self._context, header(3, sum(map(len, item))), *item])
-        return next(
-            protobuf.submessages(memoryview(self._call(self._enqueue, request, timeout)), 1)
-        )
-
-
-def _attributes(attrs: dict[str, Any]) -> bytes:
-    return b"".join(
-        delimited(5, delimited(1, name.encode()) + delimited(2, _attribute(value)))
-        for name, value in attrs.items()
-    )
-
-
-def _attribute(value: str | tf.DType | tf.TensorShape | list[tf.DType]) -> bytes:
-    if isinstance(value, str):
-        proto = AttrValue(s=value.encode())
-    elif isinstance(value, tf.DType):
-        proto = AttrValue(type=value.as_datatype_enum)
-    elif isinstance(value, tf.TensorShape):
-        proto = AttrValue(shape=value.as_proto())
-    else:
-        proto = AttrValue(list=AttrValue.ListValue(type=[t.as_datatype_enum for t in value]))
-    return proto.SerializeToString()
+            request = self._requests.call_function(op_id, op.name, operands)
+        return read_outputs(self._send(self._enqueue, request, timeout))

@@ -1,4 +1,4 @@
-"""Telling a busy task from a dead, frozen or restarted one."""
+"""Tells a busy task from a dead, frozen or restarted one."""
 
 from __future__ import annotations
 
@@ -8,49 +8,51 @@ from psclient.clusters.spec import Task
 from psclient.core.errors import InputError
 from psclient.rpc import tensors
 from psclient.rpc.channel import ChannelError, EagerChannel, Operand
+from psclient.tfcompat import error_texts
 from psclient.tfcompat.context import context_id
 
 PROBE_SECONDS = 2.0
 
 # How many probes in a row a task may ignore. Evicting a worker costs one call, but giving up on a
 # ps costs all the progress since the last checkpoint.
-_WORKER_PATIENCE = 2
-_PS_PATIENCE = 5
-_RELAYED = "Additional GRPC error information"
-_OUT_OF_STEP = (
-    "Unable to find a context_id",
-    "nor a name of a function registered",
-)
+_WORKER_PROBE_LIMIT = 2
+_PS_PROBE_LIMIT = 5
+
+RESTARTED = "has restarted"
+"""What `ProbedChannel.problem` says of a task that answers but has lost what it held."""
 
 
 class ProbedChannel(EagerChannel):
-    """A link that can tell whether its task still holds what it held when the link was made.
+    """A channel that can tell whether its task still holds what it held at the start.
 
-    It leaves a tensor with the task. Whatever makes a task forget our variables and iterators, be
-    it a restart or a new context, makes it forget that tensor too.
+    It stores a small tensor, the *marker*, on the task, and a probe reads that back. A restart or a
+    new context makes a task lose our variables and iterators, and it then loses the marker too.
 
     Args:
-        predecessor: An earlier link to the task, whose tensor to look for instead.
+        predecessor: An earlier channel to the same task, whose marker this one looks for instead.
     """
 
     def __init__(self, task: Task, address: str, predecessor: ProbedChannel | None = None) -> None:
         super().__init__(task, address, context_id())
-        self._patience = _WORKER_PATIENCE if task.job == "worker" else _PS_PATIENCE
+        self._probe_limit = _WORKER_PROBE_LIMIT if task.job == "worker" else _PS_PROBE_LIMIT
         try:
-            self._canary: Operand = predecessor._canary if predecessor else self._leave_canary()
+            self._marker: Operand = predecessor._marker if predecessor else self._store_marker()
         except BaseException:
             self.close()
             raise
 
-    def _leave_canary(self) -> Operand:
-        timeout = _PS_PATIENCE * PROBE_SECONDS
+    def _store_marker(self) -> Operand:
+        timeout = _PS_PROBE_LIMIT * PROBE_SECONDS
         return self.run_and_keep("Identity", [tensors.encode_int(0)], tf.int64, timeout, T=tf.int64)
 
     def problem(self) -> str | None:
-        """What is wrong with the task, in words that follow its name. `None` if nothing is."""
+        """Probes the task, and returns what is wrong with it, or `None` if nothing is.
+
+        The words follow the name of the task in a message, as "is not reachable" does.
+        """
         for _ in range(2):  # a connection that has merely been reset is made again
             try:
-                self.run("Identity", [self._canary], PROBE_SECONDS, T=tf.int64)
+                self.run("Identity", [self._marker], PROBE_SECONDS, T=tf.int64)
                 return None
             except ChannelError:
                 continue
@@ -61,21 +63,19 @@ class ProbedChannel(EagerChannel):
         return "is not reachable"
 
     def _problem_unless_busy(self) -> str | None:
-        if any(self.answers(PROBE_SECONDS) for _ in range(self._patience - 1)):
+        """Tells a frozen task from one whose threads were only too busy to run the probe."""
+        if any(self.answers(PROBE_SECONDS) for _ in range(self._probe_limit - 1)):
             return None
-        return f"has not answered for {self._patience * PROBE_SECONDS:.0f} s"
-
-
-RESTARTED = "has restarted"
+        return f"has not answered for {self._probe_limit * PROBE_SECONDS:.0f} s"
 
 
 def is_transport_error(error: BaseException | None) -> bool:
-    """Whether `error` comes from the connections between tasks, and not from the user's ops."""
+    """Returns whether `error` comes from a lost task or connection, and not from the user's ops."""
     if isinstance(error, InputError):
         return is_transport_error(error.__cause__)
     if not isinstance(error, tf.errors.OpError):
         return False
-    if isinstance(error, ChannelError) or any(sign in error.message for sign in _OUT_OF_STEP):
+    if isinstance(error, ChannelError) or error_texts.says_state_is_missing(error.message):
         return True
     broken = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError)
-    return broken and _RELAYED in error.message
+    return broken and error_texts.says_request_failed(error.message)

@@ -17,56 +17,68 @@ from psclient.rpc.channel import EagerChannel, Operand
 _SMALL_ELEMENTS = 1 << 14
 
 
-def _stays_put(tensor: tf.Tensor) -> bool:
-    """A small tensor is fetched, once. Our copy then outlives the task that it came from."""
+def _is_large_and_remote(tensor: tf.Tensor) -> bool:
+    """Returns whether `tensor` should stay on its task and be passed by reference.
+
+    A small tensor is fetched once instead. Our copy then outlives the task that it came from.
+    """
     small = tensor.shape.num_elements() <= _SMALL_ELEMENTS
     return not small and tensors.task_of(tensor.device) != tensors.CLIENT
 
 
 class OperandCache:
-    """Remembers the operand of each tensor that was costly to find, while that tensor lives."""
+    """Makes operands from tensors, and remembers the costly ones while their tensors live."""
 
     def __init__(self, channels: Mapping[Task, EagerChannel]) -> None:
         self._channels = channels
-        self._known: dict[int, Operand] = {}
+        self._operands: dict[int, Operand] = {}
         self._unwanted: list[tuple[EagerChannel, RemoteTensorHandle]] = []
         self._lock = threading.Lock()
 
     def of(self, tensor: tf.Tensor) -> Operand:
-        """A resource goes by name, what is costly to move by reference, the rest by value."""
-        operand = self._known.get(id(tensor))
+        """Returns the operand that passes `tensor` to a remote operation.
+
+        A handle goes as the name of its resource. A variant or a large remote tensor goes by
+        reference. Any other tensor goes by value.
+        """
+        operand = self._operands.get(id(tensor))
         if operand is not None:
             return operand
         if tensor.dtype == tf.resource:
             with tf.device(tensor.device):
                 operand = tf.io.serialize_tensor(tensor).numpy()
-        elif tensor.dtype == tf.variant or _stays_put(tensor):
+        elif tensor.dtype == tf.variant or _is_large_and_remote(tensor):
             operand = self._refer_to(tensor)
         elif tensors.task_of(tensor.device) != tensors.CLIENT:
             operand = tensors.encode(tensor)
         else:
             return tensors.encode(tensor)
-        weakref.finalize(tensor, self._known.pop, id(tensor), None).atexit = False
-        self._known[id(tensor)] = operand
+        weakref.finalize(tensor, self._operands.pop, id(tensor), None).atexit = False
+        self._operands[id(tensor)] = operand
         return operand
 
     def release_unwanted(self) -> None:
-        """Frees what the servers hold for tensors that have died."""
+        """Frees what the servers keep for tensors that have been garbage-collected."""
         with self._lock:
             unwanted = [self._unwanted.pop() for _ in range(len(self._unwanted))]
-        for channel, handle in unwanted:
-            channel.release(handle)
+        for channel, reference in unwanted:
+            channel.release(reference)
 
     def _refer_to(self, tensor: tf.Tensor) -> RemoteTensorHandle:
-        """TensorFlow hides its id for a tensor, so we pass it through a staging area to ours."""
+        """Returns a reference to `tensor`, which stays on its task.
+
+        TensorFlow does not reveal its own id for a remote tensor. So TensorFlow puts the tensor in
+        a staging area on that task, and our channel takes it out under an id of ours. See
+        `test_tensors_and_datasets_that_live_elsewhere`.
+        """
         channel = self._channels[tensors.task_of(tensor.device)]
-        area = {"dtypes": [tensor.dtype], "shared_name": f"psclient-{tensor.dtype.name}"}
-        slot = [tf.constant(secrets.randbits(63), tf.int64), tf.constant([0])]
+        staging_area = {"dtypes": [tensor.dtype], "shared_name": f"psclient-{tensor.dtype.name}"}
+        entry = [tf.constant(secrets.randbits(63), tf.int64), tf.constant([0])]
         with tf.device(channel.device):
-            tf.raw_ops.MapStage(key=slot[0], indices=slot[1], values=[tensor], **area)
-        handle = channel.run_and_keep(
-            "MapUnstage", [*map(tensors.encode, slot)], tensor.dtype, None, **area
+            tf.raw_ops.MapStage(key=entry[0], indices=entry[1], values=[tensor], **staging_area)
+        reference = channel.run_and_keep(
+            "MapUnstage", [*map(tensors.encode, entry)], tensor.dtype, None, **staging_area
         )
-        # A finalizer can run in any thread, under any lock, so it only leaves a note.
-        weakref.finalize(tensor, self._unwanted.append, (channel, handle)).atexit = False
-        return handle
+        # A finalizer can run in any thread, under any lock, so it only adds to a list.
+        weakref.finalize(tensor, self._unwanted.append, (channel, reference)).atexit = False
+        return reference

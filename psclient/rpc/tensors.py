@@ -1,4 +1,4 @@
-"""Tensors as serialized `TensorProto`s, and where tensors live."""
+"""Converts tensors to and from serialized `TensorProto`s, and says which task a device is on."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from psclient.clusters.spec import Task
 from psclient.rpc import protobuf
 from psclient.tfcompat.eager import array_view, tensor_type
 
+# The task that the client's own process is in TensorFlow's cluster.
 CLIENT = Task("chief", 0)
-# These stand for objects in one process, so their bytes cannot simply be copied about.
+# Tensors of these types stand for objects in one process, so a copy of their bytes is not enough.
 OPAQUE = (tf.resource, tf.variant)
 # The types for which a graph can turn a tensor into a string and back.
 SERIALIZABLE = frozenset(
@@ -28,34 +29,42 @@ _STRING = tf.string.as_datatype_enum
 
 
 def device_of(task: Task) -> str:
+    """Returns the full name of the task's CPU."""
     return f"/job:{task.job}/replica:0/task:{task.index}/device:CPU:0"
 
 
 @functools.lru_cache(maxsize=4096)
 def task_of(device: str) -> Task:
+    """Returns the task that has `device`. A name without a job means the client."""
     spec = tf.DeviceSpec.from_string(device)
     return Task(spec.job or CLIENT.job, spec.task or 0)
 
 
 def encode(tensor: tf.Tensor) -> bytes:
+    """Serializes an eager tensor as a `TensorProto`."""
     dtype, shape = tensor_type(tensor)
     array = array_view(tensor)
     if dtype == _STRING:
         return encode_strings(array.ravel().tolist(), shape)
-    return b"".join((_preamble(dtype, shape, array.nbytes), array.reshape(-1).view(np.uint8).data))
+    return b"".join(
+        (_content_prefix(dtype, shape, array.nbytes), array.reshape(-1).view(np.uint8).data)
+    )
 
 
 def encode_int(number: int) -> bytes:
-    return _preamble(tf.int64.as_datatype_enum, (), 8) + np.int64(number).tobytes()
+    """Serializes a number as a scalar of type `int64`."""
+    return _content_prefix(tf.int64.as_datatype_enum, (), 8) + np.int64(number).tobytes()
 
 
 def encode_strings(strings: Sequence[bytes], shape: tuple[int, ...]) -> bytes:
+    """Serializes a flat list of strings as a tensor with this shape."""
     dims = tf.TensorShape(shape).as_proto()
     return TensorProto(dtype=_STRING, tensor_shape=dims, string_val=strings).SerializeToString()
 
 
 @functools.lru_cache(maxsize=4096)
-def _preamble(dtype: int, shape: tuple[int, ...], size: int) -> bytes:
+def _content_prefix(dtype: int, shape: tuple[int, ...], size: int) -> bytes:
+    """Returns all of a serialized `TensorProto` that comes before its `size` bytes of content."""
     proto = TensorProto(dtype=dtype, tensor_shape=tf.TensorShape(shape).as_proto())
     return proto.SerializeToString() + protobuf.header(
         TensorProto.TENSOR_CONTENT_FIELD_NUMBER, size
@@ -63,10 +72,10 @@ def _preamble(dtype: int, shape: tuple[int, ...], size: int) -> bytes:
 
 
 def decode_array(data: bytes) -> Any:
-    """What `.numpy()` would give: an array that the caller may change, or a scalar."""
+    """Decodes a tensor from a server to what `numpy()` would give: a new array, or a scalar."""
     proto = TensorProto.FromString(data)
     if proto.dtype == _STRING:
-        array = np.array(_strings(proto), dtype=object)
+        array = np.array(_strings_in(proto), dtype=object)
     else:
         array = np.frombuffer(proto.tensor_content, _numpy_type(proto.dtype)).copy()
     shape = [dim.size for dim in proto.tensor_shape.dim]
@@ -74,6 +83,7 @@ def decode_array(data: bytes) -> Any:
 
 
 def decode_tensor(data: bytes, dtype: tf.DType) -> tf.Tensor:
+    """Decodes a tensor from a server to an eager tensor on the client."""
     with tf.init_scope(), tf.device(device_of(CLIENT)):
         if dtype in OPAQUE:
             return tf.io.parse_tensor(bytes(data), dtype)
@@ -81,22 +91,28 @@ def decode_tensor(data: bytes, dtype: tf.DType) -> tf.Tensor:
 
 
 def decode_strings(data: bytes) -> list[bytes]:
-    return _strings(TensorProto.FromString(data))
+    """Decodes a string tensor from a server to a flat list."""
+    return _strings_in(TensorProto.FromString(data))
 
 
-def _strings(proto: TensorProto) -> list[bytes]:
+def _strings_in(proto: TensorProto) -> list[bytes]:
     content = proto.tensor_content
     if not content:
         return list(proto.string_val)
-    # The packed form: every length as a varint, then every string.
-    lengths, at = [], 0
+    # A server sends every length as a varint, and then every string.
+    # See `test_tensors_survive_a_round_trip_through_a_server`.
+    lengths, offset = [], 0
     for _ in range(np.prod([dim.size for dim in proto.tensor_shape.dim], dtype=int)):
-        length, at = protobuf.read_varint(content, at)
+        length, offset = protobuf.read_varint(content, offset)
         lengths.append(length)
+    if offset + sum(lengths) > len(content):
+        raise ValueError(
+            f"A string tensor is truncated: it has {len(content) - offset} of {sum(lengths)} bytes."
+        )
     strings = []
     for length in lengths:
-        strings.append(content[at : at + length])
-        at += length
+        strings.append(content[offset : offset + length])
+        offset += length
     return strings
 
 
@@ -106,7 +122,7 @@ def _numpy_type(dtype: int) -> np.dtype:
 
 
 def size_of(tensor: tf.Tensor) -> int:
-    """The bytes that it takes to send `tensor`."""
+    """Returns about how many bytes it takes to send `tensor`."""
     dtype, shape = tensor_type(tensor)
     if dtype == _STRING:
         return sum(map(len, array_view(tensor).flat))
@@ -114,7 +130,7 @@ def size_of(tensor: tf.Tensor) -> int:
 
 
 def size_by(spec: tf.TensorSpec) -> int | None:
-    """Likewise for any tensor that fits `spec`, if that is the same for all."""
+    """Returns how many bytes a tensor of `spec` has, or `None` if the spec does not fix that."""
     count = None if spec.dtype in (tf.string, *OPAQUE) else spec.shape.num_elements()
     return None if count is None else count * spec.dtype.size
 
@@ -139,4 +155,5 @@ def to_client(structure: Any) -> Any:
 
 
 def to_numpy(structure: Any) -> Any:
+    """Replaces each tensor or variable in `structure` with its NumPy value."""
     return tf.nest.map_structure(lambda x: x.numpy() if hasattr(x, "numpy") else x, structure)

@@ -1,4 +1,4 @@
-"""What a `ParameterServerStrategy` expects of its coordinator."""
+"""The private methods and fields that a `ParameterServerStrategy` expects of its coordinator."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ import tensorflow as tf
 from tensorflow.python.distribute import ps_values
 from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
 
-from psclient.tfcompat.context import own_executor
 from psclient.tfcompat.heap import instances_of
+from psclient.tfcompat.patches import own_executor
 
 
 class CoordinatorHooks:
-    """The methods by which lookup tables and per-worker variables find their copies."""
+    """A base class that lets TensorFlow ask the client for per-worker values.
+
+    Lookup tables and per-worker variables make their replicas through these private methods. See
+    `test_tables_and_per_worker_variables_find_their_replicas_through_the_hooks`.
+    """
 
     create_per_worker_resource: Callable[..., Any]
 
@@ -26,12 +30,12 @@ class CoordinatorHooks:
 
 
 class PerWorkerHooks(values.PerWorkerValues):
-    """Lets TensorFlow index a per-worker value by worker."""
+    """A base class that lets TensorFlow look up a per-worker value's replicas by worker index."""
 
     replicas: Any
 
     def __init__(self) -> None:
-        """The base class would fix the set of workers."""
+        """Skips TensorFlow's constructor, which would fix the set of workers."""
 
     @property
     def _values(self) -> Any:
@@ -39,7 +43,10 @@ class PerWorkerHooks(values.PerWorkerValues):
 
 
 class ReplicaHooks(remote_value.RemoteValue):
-    """Lets TensorFlow read one worker's copy. `value` raises what there is to raise."""
+    """A base class that lets TensorFlow read one replica as if it were its own `RemoteValue`.
+
+    It always claims to be ready and to have no error, because `value` waits and raises by itself.
+    """
 
     value: Callable[[], Any]
     _status = remote_value.RemoteValueStatus.READY
@@ -52,7 +59,11 @@ class ReplicaHooks(remote_value.RemoteValue):
 
 
 def attach_coordinator(strategy: Any, client: Any) -> None:
-    """Makes `client` the strategy's coordinator, and the heir of any that it had."""
+    """Makes `client` the strategy's coordinator, in place of any earlier one.
+
+    Tables and per-worker variables remember the coordinator that made their replicas, so they are
+    pointed at `client` and made again. See `test_a_table_moves_to_the_next_coordinator`.
+    """
     previous = strategy._cluster_coordinator
     if isinstance(previous, tf.distribute.coordinator.ClusterCoordinator):
         previous.join()
@@ -61,48 +72,57 @@ def attach_coordinator(strategy: Any, client: Any) -> None:
     strategy.extended._used_with_coordinator = True
     if previous is None:
         return
-    for thing in instances_of((ps_values.DistributedTable, ps_values.PerWorkerVariable)):
-        if vars(thing).get("_coordinator") is not previous:
+    for holder in instances_of((ps_values.DistributedTable, ps_values.PerWorkerVariable)):
+        if vars(holder).get("_coordinator") is not previous:
             continue
-        thing._coordinator = client
-        if isinstance(thing, ps_values.DistributedTable):
-            thing._distributed_table = None
-            thing._maybe_build_distributed_table()
-        elif thing._per_worker_vars:
-            thing._per_worker_vars = None
-            thing._maybe_create_per_worker_vars()
+        holder._coordinator = client
+        if isinstance(holder, ps_values.DistributedTable):
+            holder._distributed_table = None
+            holder._maybe_build_distributed_table()
+        elif holder._per_worker_vars:
+            holder._per_worker_vars = None
+            holder._maybe_create_per_worker_vars()
 
 
 def resolver_of(strategy: Any) -> Any:
+    """Returns the cluster resolver that the strategy was made with."""
     return strategy._cluster_resolver
 
 
 @contextlib.contextmanager
 def tracing_scope(strategy: Any) -> Iterator[None]:
-    """The strategy's scope, without its warning that a function is not being scheduled."""
+    """Enters the strategy's scope, in order to trace a function that will be scheduled.
+
+    `strategy.run` warns unless a private flag says that it is being scheduled. See
+    `test_run_warns_only_outside_the_tracing_scope`.
+    """
     extended = strategy.extended
-    before, extended._being_scheduled = extended._being_scheduled, True
+    outer, extended._being_scheduled = extended._being_scheduled, True
     try:
         with strategy.scope():
             yield
     finally:
-        extended._being_scheduled = before
+        extended._being_scheduled = outer
 
 
 @contextlib.contextmanager
 def dispatching_to(worker: Any) -> Iterator[None]:
-    """Tells this thread's TensorFlow calls which `worker.worker_index` they are for."""
-    local = coordinator_context._dispatch_context
-    before = coordinator_context.get_current_dispatch_context()
-    local.current = coordinator_context.DispatchContext(worker)
+    """Tells TensorFlow that this thread's calls are for the worker `worker.worker_index`.
+
+    TensorFlow then uses that worker's replicas of tables and per-worker variables. The thread also
+    gets its own executor. See `test_the_dispatch_context_gives_the_worker_index`.
+    """
+    thread_state = coordinator_context._dispatch_context
+    outer = coordinator_context.get_current_dispatch_context()
+    thread_state.current = coordinator_context.DispatchContext(worker)
     try:
         with own_executor():
             yield
     finally:
-        local.current = before
+        thread_state.current = outer
 
 
 def dispatch_target() -> Any:
-    """The `worker` of the enclosing `dispatching_to`, or `None`."""
+    """Returns the `worker` of the enclosing `dispatching_to` block, or `None` outside one."""
     current = coordinator_context.get_current_dispatch_context()
     return current and current.worker

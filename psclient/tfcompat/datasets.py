@@ -9,25 +9,30 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib
 from tensorflow.python.distribute.coordinator import values
 
+# Takes a strategy and a dataset, and returns the type spec of an iterator over that dataset.
 iterator_spec = input_lib.get_iterator_spec_from_dataset
 
 
 def element_layout(element_spec: Any) -> tuple[tf.TensorSpec, ...]:
-    """The tensors in which an iterator hands over one element."""
+    """Returns the specs of the flat list of tensors in which an iterator gives one element."""
     return tuple(structure.get_flat_tensor_specs(element_spec))
 
 
 def spec_with_nones(element_spec: Any) -> Any:
-    """With `None` where an element has `None`."""
+    """Returns `element_spec` with `None` in place of TensorFlow's spec for a `None`."""
     return tf.nest.map_structure(
         lambda spec: None if spec.value_type is type(None) else spec, element_spec
     )
 
 
 def iterator_handle(iterator: Any) -> tf.Tensor:
+    """Returns the handle by which ops read from `iterator`."""
     return iterator._iterator_resource
 
 
 def dataset_function(source: Any) -> Any:
-    """Traces a function, a dataset or a distributed dataset into a function that makes one."""
+    """Returns a concrete function that makes the dataset that `source` describes.
+
+    `source` is a dataset, a distributed dataset, or a function that returns one.
+    """
     return values.get_per_worker_dataset(source, None)._dataset_fn

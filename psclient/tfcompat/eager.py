@@ -1,4 +1,7 @@
-"""Cheap access to eager tensors, and the cancellation of eager ops."""
+"""Cheap access to eager tensors, and the cancellation of eager calls.
+
+The public ways to read a tensor cost several times as much, and every `schedule` would pay that.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,16 @@ from tensorflow.python.framework import ops
 
 EagerTensor = ops.EagerTensor
 CancellationManager = cancellation.CancellationManager
+# Within `cancellable_by(manager)`, `manager.start_cancel()` stops the functions that are called.
 cancellable_by = cancellation.CancellationManagerContext
-
-# Tensors. The public ways to ask these things cost several times as much, on every `schedule`.
 
 
 def tensor_type(tensor: tf.Tensor) -> tuple[int, tuple[int, ...]]:
+    """Returns the number of the tensor's dtype, and its shape."""
     return tensor._datatype_enum(), tensor._shape_tuple()
 
 
 def array_view(tensor: tf.Tensor) -> np.ndarray:
-    """The tensor's own memory, not a copy."""
+    """Returns the tensor's contents as an array, without the copy that `numpy()` makes."""
     array = tensor._numpy()
     return np.array(array, object) if isinstance(array, bytes) else np.asarray(array)

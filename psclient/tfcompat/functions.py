@@ -1,4 +1,7 @@
-"""The insides of `tf.function`: its traces, their signatures and their types."""
+"""The insides of `tf.function`: its traces, their parameters and the types of those.
+
+A *constraint* is TensorFlow's record of the values that one parameter of a trace accepts.
+"""
 
 from __future__ import annotations
 
@@ -17,31 +20,41 @@ from tensorflow.python.framework import func_graph
 
 Function = polymorphic_function.Function
 ConcreteFunction = concrete_function.ConcreteFunction
+# Replaces each tensor in a structure with its spec.
 specs_of = func_graph.convert_structure_to_signature
+# Returns the name that a keyword argument has in a trace, where it must be an identifier.
 keyword_name = function_type.sanitize_arg_name
 
 
 def has_one_trace(fn: Any) -> bool:
+    """Returns whether `fn` runs the same trace whatever its arguments are."""
     return isinstance(fn, ConcreteFunction) or fn.input_signature is not None
 
 
 def default_arguments(fn: Any) -> Mapping[str, Any]:
+    """Returns the default values of a `tf.function`'s parameters, by name."""
     return fn._default_values if isinstance(fn, Function) else {}
 
 
 def parameters_of(concrete: Any) -> list[Any]:
-    """The parameters, in the order in which their tensors are passed."""
+    """Returns the parameters of a trace, in the order in which their tensors are passed."""
     return concrete.function_type._sorted_parameters
 
 
 def repeated_inputs(concrete: Any) -> set[int]:
-    """Positions among the flattened arguments where a variable appears for a second time."""
+    """Returns the indexes of the flattened arguments that repeat an earlier variable.
+
+    A trace takes each variable only once. See `test_a_repeated_variable_is_passed_once`.
+    """
     aliases = [leaf._alias_id() for leaf in concrete.function_type.flat_inputs]
     return {i for i, alias in enumerate(aliases) if alias is not None and alias in aliases[:i]}
 
 
 def pair_with_type(constraint: Any, value: Any) -> list[tuple[Any, Any]] | None:
-    """Pairs the parts of a container's type with those of `value`. `None` if they do not pair."""
+    """Pairs each item of the container `value` with its own constraint.
+
+    Returns `None` if `constraint` is not for a container, or is for one with other items.
+    """
     if isinstance(constraint, default_types.Dict):
         if isinstance(value, Mapping) and value.keys() == constraint.mapping.keys():
             return [(constraint.mapping[key], value[key]) for key in sorted(value)]
@@ -60,13 +73,19 @@ def pair_with_type(constraint: Any, value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def cast_to_tensors(constraint: Any, value: Any) -> list[tf.Tensor]:
+    """Converts `value` to the tensors that a parameter with this constraint takes."""
     return constraint.to_tensors(constraint.cast(value, trace_type.InternalCastContext()))
 
 
 def spec_fits(spec: Any, constraint: Any) -> bool:
+    """Returns whether a parameter with this constraint accepts every value of `spec`."""
     return trace_type.from_value(spec).is_subtype_of(constraint)
 
 
 def outputs_of(concrete: Any) -> list[tf.Tensor]:
-    """Without the intermediate tensors that taking its gradient adds to its graph's outputs."""
+    """Returns the graph tensors that a trace gives to its caller.
+
+    Taking a function's gradient adds intermediate tensors to its graph's outputs, and those are
+    left out. See `test_a_gradient_adds_outputs_that_are_left_out`.
+    """
     return concrete.outputs[: len(concrete.function_type.flat_outputs)]

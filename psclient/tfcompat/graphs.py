@@ -1,4 +1,4 @@
-"""Building graphs and functions op by op."""
+"""Builds graphs and functions op by op, which TensorFlow's public API cannot do."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from psclient.tfcompat.variables import copy_handle_data
 
 
 def graph_that_calls(concrete: Any) -> tf.Graph:
-    """A graph with one call of `concrete`, whose inputs include what that has captured."""
+    """Returns a graph that only calls `concrete`, and takes its captured tensors as inputs too."""
     graph = func_graph.FuncGraph(concrete.graph.name)
     with graph.as_default():
         for parameter in concrete.inputs:
@@ -27,7 +27,11 @@ def graph_that_calls(concrete: Any) -> tf.Graph:
 
 
 def graph_of(build: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) -> tf.Graph:
-    """The graph of a pure function. Unlike a trace, it is not sent to every server."""
+    """Returns the graph of `build`, which must have no side effects.
+
+    Unlike a trace, it is not registered on every server. See
+    `test_a_graph_can_be_built_without_registering_a_function`.
+    """
     graph = func_graph.FuncGraph(build.__name__)
     with graph.as_default():
         graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
@@ -36,12 +40,19 @@ def graph_of(build: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) ->
 
 
 def functions_of(graph: tf.Graph) -> dict[str, Any]:
-    """The functions that ops of `graph` refer to. Each has a `graph` and a `cached_definition`."""
+    """Returns the functions that the ops of `graph` refer to, by name.
+
+    Each has a `graph` and a `cached_definition`, which is its `FunctionDef`.
+    """
     return dict(graph._functions)
 
 
 def make_function(name: str, specs: Sequence[tf.TensorSpec], build: Callable[..., Any]) -> Any:
-    """A function like those of `functions_of`. `build` returns its outputs and its last op."""
+    """Makes a function that an op can refer to, like those that `functions_of` returns.
+
+    `build` takes a tensor for each of `specs`. It returns the outputs, and an op that follows every
+    side effect.
+    """
     graph = func_graph.FuncGraph(name)
     with graph.as_default():
         graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
@@ -60,7 +71,7 @@ def add_op(
     device: str,
     functions: Sequence[Any],
 ) -> tf.Operation:
-    """Adds an op of any kind to the graph that is being traced."""
+    """Adds an op of any kind to the current graph, along with the `functions` that it refers to."""
     graph = tf.compat.v1.get_default_graph()
     for function in functions:
         graph._add_function_recursive(function)
@@ -68,5 +79,6 @@ def add_op(
         return graph._create_op_internal(kind, list(inputs), dtypes, name=name, attrs=attrs)
 
 
-def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
-    op._update_input(position, tensor)
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """Replaces one input of an existing op. This is the only way to close a loop's cycle."""
+    op._update_input(index, tensor)

@@ -1,0 +1,98 @@
+"""Builds the requests that a TensorFlow server's eager service takes, and reads its responses.
+
+Operands can be large, so a request is built as a list of pieces that is joined only once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
+from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
+
+from psclient.rpc.protobuf import delimited, fixed64, header, integer, map_entry, submessages
+from psclient.tfcompat.eager_service import (
+    EnqueueRequest,
+    EnqueueResponse,
+    GetStatusResponse,
+    Operation,
+    OperationInput,
+    QueueItem,
+    QueueResponse,
+)
+
+Operand: TypeAlias = bytes | RemoteTensorHandle
+"""An input of an operation: a serialized `TensorProto`, or a reference to a tensor on a server."""
+
+Attribute: TypeAlias = str | tf.DType | tf.TensorShape | list[tf.DType]
+
+_IS_FUNCTION = integer(Operation.IS_FUNCTION, True)
+
+
+class RequestBuilder:
+    """Builds the requests for one task, whose CPU is `device`, within one eager context."""
+
+    def __init__(self, context_id: int, device: str) -> None:
+        self._context = fixed64(EnqueueRequest.CONTEXT_ID, context_id)
+        self._on_cpu = delimited(Operation.DEVICE, device.encode())
+        self._on_task = delimited(Operation.DEVICE, device.rpartition("/")[0].encode())
+
+    def run_op(
+        self, op_id: int, name: str, operands: Sequence[Operand], attrs: Mapping[str, Attribute]
+    ) -> bytes:
+        """Returns a request to run one primitive op on the task's CPU."""
+        fields = [delimited(Operation.NAME, name.encode()), self._on_cpu]
+        for key, value in attrs.items():
+            fields.append(map_entry(Operation.ATTRS, key.encode(), _encode_attribute(value)))
+        return self._operation(op_id, fields, operands)
+
+    def call_function(self, op_id: int, name: bytes, operands: Sequence[Operand]) -> bytes:
+        """Returns a request to call a function, whose ops default to the task's best device."""
+        fields = [delimited(Operation.NAME, name), self._on_task, _IS_FUNCTION]
+        return self._operation(op_id, fields, operands)
+
+    def release(self, reference: RemoteTensorHandle) -> bytes:
+        """Returns a request to free a tensor that the task has kept."""
+        return self._request([delimited(QueueItem.HANDLE_TO_DECREF, reference.SerializeToString())])
+
+    def _operation(self, op_id: int, fields: list[bytes], operands: Sequence[Operand]) -> bytes:
+        fields.append(integer(Operation.ID, op_id))
+        for operand in operands:
+            if isinstance(operand, RemoteTensorHandle):
+                reference = delimited(OperationInput.REMOTE_HANDLE, operand.SerializeToString())
+                fields.append(delimited(Operation.OP_INPUTS, reference))
+            else:
+                inner = header(OperationInput.TENSOR, len(operand))
+                fields += header(Operation.OP_INPUTS, len(inner) + len(operand)), inner, operand
+        return self._request([header(QueueItem.OPERATION, sum(map(len, fields))), *fields])
+
+    def _request(self, item: list[bytes]) -> bytes:
+        return b"".join([self._context, header(EnqueueRequest.QUEUE, sum(map(len, item))), *item])
+
+
+def read_outputs(response: bytes) -> list[bytes]:
+    """Returns the serialized `TensorProto`s in the response to a request for one operation."""
+    for result in submessages(memoryview(response), EnqueueResponse.QUEUE_RESPONSE):
+        return [bytes(tensor) for tensor in submessages(result, QueueResponse.TENSOR)]
+    raise ValueError("The server's response has no result for the operation that was sent.")
+
+
+def read_devices(response: bytes) -> list[DeviceAttributes]:
+    """Returns the devices that a server lists in its status."""
+    devices = submessages(memoryview(response), GetStatusResponse.DEVICE_ATTRIBUTES)
+    return [DeviceAttributes.FromString(bytes(device)) for device in devices]
+
+
+def _encode_attribute(value: Attribute) -> bytes:
+    if isinstance(value, str):
+        proto = AttrValue(s=value.encode())
+    elif isinstance(value, tf.DType):
+        proto = AttrValue(type=value.as_datatype_enum)
+    elif isinstance(value, tf.TensorShape):
+        proto = AttrValue(shape=value.as_proto())
+    else:
+        proto = AttrValue(list=AttrValue.ListValue(type=[t.as_datatype_enum for t in value]))
+    return proto.SerializeToString()

@@ -1,0 +1,3 @@
+from psclient.tests.tfcompat.conftest import channel
+
+__all__ = ["channel"]
