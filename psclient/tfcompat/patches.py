@@ -10,7 +10,7 @@ For the whole process, in this module:
 Beside the code that they belong to:
 
 - `coordinator.attach_coordinator` makes the client the coordinator of its strategy.
-- `variables.partition_as` replaces two methods of that strategy, and wraps
+- `partitioning` replaces two methods of that strategy, and wraps
   `TrackableSaveable.restore` for the whole process.
 """
 
