@@ -40,8 +40,8 @@ class Simulation:
         self._queue = CoordinatedClosureQueue(CancellationManager(), max_queued=2 * queued)
         self._workers, self._count = workers, 0
         for worker in range(workers):
-            self._queue.declare(worker, ResourceAmounts.of({"gpu": worker % 2}))
-            self._queue.attach(worker)
+            self._queue.workers.declare(worker, ResourceAmounts.of({"gpu": worker % 2}))
+            self._queue.dispatcher.attach(worker)
         self._gpu = Placement(needs=ResourceAmounts.of({"gpu": 1}))
         for _ in range(queued):
             self._put()
@@ -55,8 +55,8 @@ class Simulation:
     def microseconds(self) -> float:
         queue, before, began = self._queue, self._count, time.perf_counter()
         for turn in range(_TURNS):
-            if call := queue.get_call(turn % self._workers, 0):
-                queue.report(call, CallReport([None]))
+            if call := queue.dispatcher.get_call(turn % self._workers, 0):
+                queue.dispatcher.report(call, CallReport([None]))
                 self._put()
         return 1e6 * (time.perf_counter() - began) / (self._count - before)
 
@@ -66,8 +66,8 @@ def waking_microseconds(workers: int) -> float:
     queue = CoordinatedClosureQueue(CancellationManager())
 
     def serve(worker: int) -> None:
-        while call := queue.get_call(worker):
-            queue.report(call, CallReport([None]))
+        while call := queue.dispatcher.get_call(worker):
+            queue.dispatcher.report(call, CallReport([None]))
 
     def visit(turns: int) -> float:
         began = time.perf_counter()
@@ -78,7 +78,7 @@ def waking_microseconds(workers: int) -> float:
 
     threads = [threading.Thread(target=serve, args=(worker,)) for worker in range(workers)]
     for worker, thread in enumerate(threads):
-        queue.attach(worker)
+        queue.dispatcher.attach(worker)
         thread.start()
     visit(workers)
     cost = visit(3000)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from psclient.clusters.local import LocalCluster as LocalCluster
     from psclient.clusters.server import serve as serve
     from psclient.clusters.task_spec import TaskSpec as TaskSpec
-    from psclient.data.epochs.progress import EpochProgress as EpochProgress
+    from psclient.data.epochs.epoch_progress import EpochProgress as EpochProgress
     from psclient.data.epochs.totals import EpochResult as EpochResult
     from psclient.data.sharded import ShardedDataset as ShardedDataset
     from psclient.errors import ClusterUnavailableError as ClusterUnavailableError
@@ -42,7 +42,7 @@ _HOMES = {
     "Client": "client",
     "ClusterUnavailableError": "errors",
     "Diagnosis": "observe.diagnosis",
-    "EpochProgress": "data.epochs.progress",
+    "EpochProgress": "data.epochs.epoch_progress",
     "EpochResult": "data.epochs.totals",
     "FunctionRetryableError": "errors",
     "InputError": "errors",

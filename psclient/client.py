@@ -23,9 +23,10 @@ from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
+from psclient.core.journal import Journal
 from psclient.core.queue import CoordinatedClosureQueue
+from psclient.data.epochs.epoch_progress import EpochProgress
 from psclient.data.epochs.epoch_runner import EpochRunner
-from psclient.data.epochs.progress import EpochProgress
 from psclient.data.epochs.totals import EpochResult
 from psclient.data.per_worker_dataset import PerWorkerDataset
 from psclient.data.sharded import ShardedDataset
@@ -149,7 +150,7 @@ class Client(CoordinatorHooks):
             self._strategy = where.connect(variable_partitioner, min_workers, connect_timeout)
             self._connect_timeout = connect_timeout
             self._closed = self._succeeded = False
-            manager = CancellationManager()
+            manager, self._journal = CancellationManager(), Journal()
             self._queue = queue = CoordinatedClosureQueue(
                 manager,
                 max_queued,
@@ -157,6 +158,7 @@ class Client(CoordinatorHooks):
                 max_attempts,
                 _ERROR_POLICIES[on_error],
                 functools.partial(tf.errors.DeadlineExceededError, None, None),
+                journal=self._journal,
             )
             self._membership = Membership(
                 self._strategy, queue, manager, kill_timeout, where.cluster
@@ -165,7 +167,7 @@ class Client(CoordinatorHooks):
             self._checkpoints = CheckpointerSet(queue, self._membership)
             self._tracer = Tracer(
                 self._strategy,
-                queue.journal,
+                self._journal,
                 self._checkpoints.notice_new_variables,
                 rewrite=rewrite,
             )
@@ -268,7 +270,7 @@ class Client(CoordinatorHooks):
         """
         self._check_usable()
         closure, outputs = self._closures.make(fn, args, kwargs)
-        closures.direct(closure, priority, worker, prefer, resources, timeout)
+        closures.apply_options(closure, priority, worker, prefer, resources, timeout)
         self._queue.put(closure)
         return RemoteValue(closure, outputs, self._queue)
 
@@ -410,7 +412,7 @@ class Client(CoordinatorHooks):
         given = remote_value.resolve(closures.check_call(fn, args, kwargs))
 
         def build() -> Any:
-            args, kwargs = per_worker.localize(given)
+            args, kwargs = per_worker.replace_with_replicas(given)
             return fn(*args, **kwargs)
 
         return PerWorkerValues(self._membership.per_worker_registry, build)
@@ -588,7 +590,7 @@ class Client(CoordinatorHooks):
         self._check_open()
         workers = [m.task.index for m in self._membership.of_job("worker") if m.state == "live"]
         ps, seconds = len(self._membership.of_job("ps")), units.check_seconds("seconds", seconds)
-        return diagnosis.diagnose(self._queue.journal, workers, ps, seconds)
+        return diagnosis.diagnose(self._journal, workers, ps, seconds)
 
     def dashboard(self, port: int = 0, host: str = "127.0.0.1") -> str:
         """Serves a live page, and Prometheus metrics at `/metrics`. Returns the page's URL.
@@ -610,7 +612,7 @@ class Client(CoordinatorHooks):
         with Client._lifecycle:
             self._check_open()
             if key not in self._dashboards:
-                server = Dashboard(*key, self._queue.journal, self.status, self.diagnose)
+                server = Dashboard(*key, self._journal, self.status, self.diagnose)
                 self._cleanup.callback(server.close)
                 self._dashboards[key] = server.url
             return self._dashboards[key]
@@ -629,7 +631,7 @@ class Client(CoordinatorHooks):
             client.export_trace("timeline.json")
             ```
         """
-        pathlib.Path(path).expanduser().write_text(timeline.timeline_json(self._queue.journal))
+        pathlib.Path(path).expanduser().write_text(timeline.timeline_json(self._journal))
 
     def close(self) -> None:
         """Cancels every closure, and frees what the client has put on the workers.

@@ -30,4 +30,4 @@ class ClientInternals:
             raise closed_error()
         if self.membership.ps_failure or self.membership.shortage:
             self.queue.done()  # if the same error is pending, this is its one raising
-            self.membership.check()
+            self.membership.raise_if_unusable()

@@ -20,7 +20,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.scheduler.state import DispatchLimit
 from psclient.errors import ParameterServerFailureError
 from psclient.membership.membership import Membership
-from psclient.tfcompat.context import own_executor
+from psclient.tfcompat.patches import own_executor
 
 
 class CheckpointerSet:
@@ -109,14 +109,16 @@ class Autosaver:
         self._holding = contextlib.ExitStack()
         self._thread = threading.Thread(name="psclient-autosave", daemon=True, target=self._run)
         self._every = every
-        self._saved_at = queue.finished
+        self._saved_at = queue.barrier.finished_steps
         if not isinstance(every, datetime.timedelta):
-            self._hold = self._holding.enter_context(queue.hold(queue.finished + every))
+            self._hold = self._holding.enter_context(
+                queue.barrier.limit(queue.barrier.finished_steps + every)
+            )
         self._thread.start()
 
     def catch_up(self, deadline: Deadline) -> None:
         """Waits for a save that the closures finished so far have made due."""
-        finished = self._queue.finished
+        finished = self._queue.barrier.finished_steps
         while self._hold and self._hold.limit <= finished and self._thread.is_alive():
             if deadline.passed():
                 raise TimeoutError("Timed out waiting for a checkpoint to be saved.")
@@ -126,7 +128,7 @@ class Autosaver:
         """Returns when any save in progress is complete."""
         self._stopped.set()
         if self._hold:
-            self._queue.move(self._hold, 0)
+            self._queue.barrier.move(self._hold, 0)
         self._thread.join()
 
     def _run(self) -> None:
@@ -136,14 +138,14 @@ class Autosaver:
                 while not self._stopped.wait(every.total_seconds()):
                     self._save()
             while self._hold and not self._stopped.is_set():
-                queue.reach(self._hold)
+                queue.barrier.wait_for(self._hold)
                 self._save()
-                queue.move(self._hold, queue.finished + every)  # type: ignore[operator]
+                queue.barrier.move(self._hold, queue.barrier.finished_steps + every)  # type: ignore[operator]
 
     def _save(self) -> None:
-        if self._queue.finished == self._saved_at or self._stopped.is_set():
+        if self._queue.barrier.finished_steps == self._saved_at or self._stopped.is_set():
             return
-        self._saved_at = self._queue.finished
+        self._saved_at = self._queue.barrier.finished_steps
         try:
             with own_executor():
                 self._checkpointer.save()

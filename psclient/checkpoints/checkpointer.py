@@ -85,7 +85,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def _at_rest(self) -> Iterator[None]:
-        with self._queue.paused(), self._membership.reconnect_lock, self._lock:
+        with self._queue.barrier.paused(), self._membership.reconnect_lock, self._lock:
             try:
                 if failure := self._membership.check_ps():
                     raise failure

@@ -35,18 +35,18 @@ def recover(
     deadline: Deadline,
 ) -> None:
     """Raises `PsNotBackError` if the deadline passes. It can then be called again."""
-    with queue.hold(0) as hold:
+    with queue.barrier.limit(0) as hold:
         if membership.check_ps():
             with contextlib.suppress(TimeoutError):
-                queue.reach(hold, ABORT_SECONDS)
+                queue.barrier.wait_for(hold, ABORT_SECONDS)
             with membership.reconnect_lock:
                 membership.evict_all_workers()
-        queue.reach(hold, deadline.remaining() if membership.ps_failure else None)
+        queue.barrier.wait_for(hold, deadline.remaining() if membership.ps_failure else None)
         while True:
             try:
                 with membership.reconnect_lock:
                     _attempt(membership, checkpointers)
-                    if missing := membership.resume():
+                    if missing := membership.finish_recovery():
                         raise PsNotBackError(f"{missing} {missing.problem}")
                 return
             except PsNotBackError:
@@ -64,10 +64,10 @@ def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) 
         if membership.ps_failure:
             # TensorFlow gives a task that it cannot reach a new context, which would empty it.
             for member in servers:
-                if not transport.touch(member.task) and member not in emptied:
+                if not transport.tensorflow_reaches(member.task) and member not in emptied:
                     raise PsNotBackError(f"{member} is not reachable")
             membership.evict_all_workers()
-            update_cluster(membership.wanted())
+            update_cluster(membership.wanted_spec())
             emptied = _emptied(servers, checkpointers)
         with contextlib.ExitStack() as unless_done:
             # Before the restore, so that a restart in the middle of it is noticed.

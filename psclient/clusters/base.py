@@ -49,17 +49,17 @@ class Cluster(abc.ABC):
 # These are functions rather than methods, so that they are not part of a cluster's public API.
 
 
-def replace(cluster: Cluster, task: Task) -> None:
+def replace_task(cluster: Cluster, task: Task) -> None:
     """Kills the process of one of the cluster's tasks, and asks for a new one."""
     cluster._replace(task)
 
 
-def resources_of(cluster: Cluster) -> dict[str, float]:
+def worker_resources(cluster: Cluster) -> dict[str, float]:
     """Returns the resources that each of the cluster's workers declares."""
     return cluster._worker_resources()
 
 
-def subscribe(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:
+def subscribe_to_spec(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:
     """Calls `listener` with the new spec whenever the cluster is scaled or closed.
 
     The call comes after new tasks have started, and before old ones are stopped. The spec is empty

@@ -37,7 +37,7 @@ def confine_to_loopback(port: int) -> None:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
-def sever(address: str) -> None:
+def shut_connections_to(address: str) -> None:
     """Shuts down this process's connections to `address`, so that calls that wait on them fail."""
     with contextlib.suppress(OSError):  # a name that no longer resolves
         found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
@@ -58,7 +58,7 @@ def _endpoint(peer: Sequence[Any]) -> tuple[str, int]:
     return str(peer[0]).removeprefix("::ffff:"), peer[1]
 
 
-def host_towards(address: str) -> str:
+def own_address_towards(address: str) -> str:
     """Returns this machine's own address on the route to `address`. It sends no packet."""
     family, kind, _, _, peer = socket.getaddrinfo(*split_address(address), type=socket.SOCK_DGRAM)[
         0

@@ -17,7 +17,7 @@ from psclient.clusters import network
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
-FAREWELL_QUEUE = "psclient-farewell"
+JOB_DONE_QUEUE = "psclient-farewell"
 """The name of a queue on each server. A client whose job has succeeded puts a number on it."""
 
 _EXIT_DELAY_SECONDS = 1.0  # lets that client free what it holds on this server
@@ -137,5 +137,5 @@ def _wait_for_job_done(server: tf.distribute.Server) -> None:
     """Returns a moment after a client has told this server that its job has succeeded."""
     with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
         with tf.device("CPU:0"):
-            session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=FAREWELL_QUEUE).dequeue())
+            session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).dequeue())
     time.sleep(_EXIT_DELAY_SECONDS)

@@ -16,7 +16,8 @@ class CallReport(NamedTuple):
         lost: Which worker was lost during the call, and how. Any of the closures may have run.
         result_bytes: The size of all the results together.
         steps: For a closure of many steps, how many this call finished. Otherwise `None`.
-        more: Whether that closure has steps left. It is queued again, and prefers the same worker.
+        has_more_steps: Whether that closure has steps left. It is then queued again, and prefers
+            the same worker.
         seconds: How long the steps took, without the round trip, if the runner can tell.
         input_seconds: How much of that time they waited for iterators.
         traffic: About how many bytes one step moved to and from each other task.
@@ -28,7 +29,7 @@ class CallReport(NamedTuple):
     lost: str | None = None
     result_bytes: int = 0
     steps: int | None = None
-    more: bool = False
+    has_more_steps: bool = False
     seconds: float | None = None
     input_seconds: float = 0.0
     traffic: Mapping[Any, int] = {}

@@ -75,7 +75,7 @@ class Closure(Outcome):
         unsettled_inputs: How many inputs it still waits for. It is `WAITING` until this is zero.
         dependants: The closures that wait for its result. `None` if none, and once it has settled.
         attempts: How often it has been dispatched, less the calls that ended before its turn.
-        losses: How many workers were lost while it was inflight, since it last made progress.
+        workers_lost: How many workers were lost while it was inflight, since it last made progress.
         heap: The heap that it waits in. It is set only while the closure is `QUEUED`.
         heap_entry: Its one valid entry in that heap. It is set and cleared with `heap`.
         preferred_worker: The worker that it waits for by choice, because of `placement.prefer` or
@@ -96,7 +96,7 @@ class Closure(Outcome):
         "fusion_key",
         "late_size",
         "heap",
-        "losses",
+        "workers_lost",
         "stats",
         "unsettled_inputs",
         "number",
@@ -143,7 +143,7 @@ class Closure(Outcome):
         self.unsettled_inputs = 0
         self.dependants: list[Closure] | None = None
         self.attempts = 0
-        self.losses = 0
+        self.workers_lost = 0
         self.heap: Heap | None = None
         self.heap_entry: HeapEntry | None = None
         self.preferred_worker: int | None = None

@@ -20,7 +20,7 @@ class CallRecord(NamedTuple):
     """The journal's record of one call. Times are those of `time.perf_counter`.
 
     Attributes:
-        behind: How many closures were still queued when it began.
+        queued: How many closures were still queued when it began.
         ending: "running", "finished", "failed", "cancelled" or "lost".
         work: The seconds of it that its steps took, if the runner can tell.
         input: The seconds of those that they waited for an iterator.
@@ -31,7 +31,7 @@ class CallRecord(NamedTuple):
     function: str
     began: float
     ended: float
-    behind: int
+    queued: int
     ending: str = "running"
     steps: int = 0
     work: float | None = None
@@ -96,12 +96,12 @@ class Journal:
         self.tracing = 0.0
         self.fetching = 0.0
 
-    def begin(self, worker: int, call: Sequence[Closure], behind: int) -> CallRecord:
-        """Records that a call has begun, with `behind` closures still queued."""
+    def begin(self, worker: int, call: Sequence[Closure], queued: int) -> CallRecord:
+        """Records that a call has begun, with `queued` closures still queued."""
         now, totals = time.perf_counter(), self.worker_totals[worker]
         # The closures were neighbours in the queue, so the first and the last give a fair mean.
         totals.queueing += len(call) * (now - (call[0].queued_at + call[-1].queued_at) / 2)
-        totals.running = CallRecord(worker, call[0].stats.name, now, now, behind)
+        totals.running = CallRecord(worker, call[0].stats.name, now, now, queued)
         return totals.running
 
     def end(self, begun: CallRecord, call: Sequence[Closure], report: CallReport) -> None:
@@ -122,11 +122,11 @@ class Journal:
         totals.steps += steps
         totals.execution += now - begun.began
         totals.running = None
-        worker, function, began, _, behind = begun[:5]
+        worker, function, began, _, queued = begun[:5]
         details = ending, steps, report.seconds, report.input_seconds, report.traffic
-        self.calls.append(CallRecord(worker, function, began, now, behind, *details))
+        self.calls.append(CallRecord(worker, function, began, now, queued, *details))
 
-    def mark(
+    def note_event(
         self, kind: str, text: str, worker: int | None = None, began: float | None = None
     ) -> None:
         """Records an event that ends now. `JournalEvent` lists the kinds."""
@@ -137,12 +137,12 @@ class Journal:
 
     def note_error(self, function: str, error: BaseException, worker: int | None) -> None:
         """Records that a closure of `function` failed."""
-        self.mark("error", f"{function}: {type(error).__name__}: {error}", worker)
+        self.note_event("error", f"{function}: {type(error).__name__}: {error}", worker)
 
     def note_trace(self, function: str, began: float) -> None:
         """Records that `function` was traced, from `began` until now."""
         self.tracing += time.perf_counter() - began
-        self.mark("trace", function, began=began)
+        self.note_event("trace", function, began=began)
 
     def since(self, moment: float) -> list[CallRecord]:
         """Returns the calls that ended after `moment`, and then those that are running."""

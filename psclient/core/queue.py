@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import time
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -171,7 +170,9 @@ class CoordinatedClosureQueue(ReleasedNames):
         scheduler = self._scheduler
         with self._lock:
             self._shared.check_open()
-            self.journal.mark("cancellation", f"cancel_all: {len(scheduler.unsettled):,} closures")
+            self.journal.note_event(
+                "cancellation", f"cancel_all: {len(scheduler.unsettled):,} closures"
+            )
             scheduler.cancel_all(joins_raise=False)
             self._shared.changed.notify_all()
             running = set(scheduler.inflight)
@@ -200,7 +201,7 @@ class CoordinatedClosureQueue(ReleasedNames):
                 return False
             scheduler.cancel([closure])
             if closure in scheduler.inflight:
-                self.journal.mark("cancellation", closure.stats.name, closure.worker)
+                self.journal.note_event("cancellation", closure.stats.name, closure.worker)
                 # If an earlier cancelled call still runs there, this one will not stop soon either.
                 slow = any(c.settled and c.worker == closure.worker for c in scheduler.inflight)
                 self._shared.changed.wait_for(
@@ -263,11 +264,6 @@ class CoordinatedClosureQueue(ReleasedNames):
             return dict(
                 self._scheduler.outcome_counts, queued=queued, waiting=waiting, inflight=inflight
             )
-
-    @property
-    def _schedule(self) -> Any:
-        """Serves tests that read `_schedule.holds`. They should read `barrier.limits`."""
-        return types.SimpleNamespace(holds=self.barrier.limits)
 
     # The methods below need the lock held.
 

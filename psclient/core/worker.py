@@ -10,7 +10,6 @@ from typing import Protocol
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
-from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.queue_parts.dispatcher import Dispatcher
 
 
@@ -31,13 +30,12 @@ class Worker:
         self,
         index: int,
         runner: Runner,
-        queue: Dispatcher | CoordinatedClosureQueue,
+        dispatcher: Dispatcher,
         cancellation_manager: CancellationManager,
     ) -> None:
         self._index = index
         self._runner = runner
-        self._dispatcher = queue if isinstance(queue, Dispatcher) else queue.dispatcher
-        self._reports_to = queue
+        self._dispatcher = dispatcher
         self._cancellation_manager = cancellation_manager
         self._stopping = self._interrupted = False
         self._scope = CancelScope()
@@ -94,7 +92,7 @@ class Worker:
             report = CallReport() if unwanted else run(call, scope)
         self._scope = CancelScope()
         self._dispatcher.journal.end(begun, call, report)
-        self._reports_to.report(call, report)
+        self._dispatcher.report(call, report)
 
     def _run_timed(self, call: list[Closure], scope: CancelScope) -> CallReport:
         """Runs a call of one closure, and fails that closure if its timeout passes."""

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from psclient.tfcompat.datasets import dataset_function, iterator_spec
+from psclient.tfcompat.op_conventions import PYTHON_OPS
 from psclient.values.per_worker import PerWorkerRegistry, PerWorkerValues
 
 _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
-_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 class PerWorkerDataset:
@@ -94,7 +94,7 @@ class PerWorkerIterator(PerWorkerValues):
 def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
     """Warns if a dataset's graph calls Python in the client, and returns whether it did warn."""
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    found = any(node.op in _PYTHON_OPS for body in bodies for node in body)
+    found = any(node.op in PYTHON_OPS for body in bodies for node in body)
     if found:
         warnings.warn(
             "This dataset holds a py_function, numpy_function or from_generator. That Python code "

@@ -81,7 +81,7 @@ class CallControls:
             "LookupTableExportV2", [self.log], Tkeys=tf.int64, Tvalues=tf.string
         )
         log = dict(zip(tensors.decode_array(keys), tensors.decode_strings(texts), strict=True))
-        if log.pop(wrappers.LOG_OWNER_KEY, None) != b"%d" % number:
+        if log.pop(wrappers.LOG_CALL_KEY, None) != b"%d" % number:
             return []  # it never got as far as clearing the log
         return [log[key] for key in range(len(log))]
 

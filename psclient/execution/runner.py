@@ -51,9 +51,6 @@ class StepSource(NamedTuple):
     element: tuple[tf.TensorSpec, ...] | None = None
 
 
-Feed = StepSource
-
-
 class RemoteRunner:
     """Runs calls on one worker, and lets any failure of a machine come out as an `OpError`.
 
@@ -97,9 +94,9 @@ class RemoteRunner:
     def call(self, work: TracedWork, source: StepSource | None, scope: CancelScope) -> CallReport:
         """Makes one remote call: of `work` itself, or of steps like it with inputs from `source`.
 
-        The report's `more` says that an iterator may have more batches.
+        The report's `has_more_steps` says that an iterator may have more batches.
         """
-        concrete, trace, inputs, per_step, cached = work
+        concrete, traced, inputs, per_step, cached = work
         # Captures are read now, since tables and the worker's index differ from worker to worker.
         shared = {
             position: None if position in cached else self._resolve(tensor)
@@ -109,13 +106,13 @@ class RemoteRunner:
         locations = tuple(
             _location_of(shared.get(position)) for position in range(len(concrete.inputs))
         )
-        tasks = tuple(sorted(trace.tasks.union(filter(None, locations))))
+        tasks = tuple(sorted(traced.tasks.union(filter(None, locations))))
         layout = (
             WrapperLayout(locations, tasks, per_step, source.element)
             if source
             else WrapperLayout(locations, tasks, None)
         )
-        wrapper = trace.wrapper(concrete, layout)
+        wrapper = traced.wrapper(concrete, layout)
         task_channels = [self._channels[task] for task in tasks]
 
         controls, number = self.controls, next(self._numbers)
@@ -142,7 +139,7 @@ class RemoteRunner:
             return len(finished)
 
         finished = self.finished
-        grace = _grace(trace.stats.seconds, first_call=wrapper not in self._called_before)
+        grace = _grace(traced.stats.seconds, first_call=wrapper not in self._called_before)
         self._called_before.add(wrapper)
         canceller = CallCanceller(controls, number, grace, scope.spares, self._escalate)
         scope.on_cancel(lambda: canceller.start(running_step))
@@ -151,14 +148,14 @@ class RemoteRunner:
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
                 raise  # the worker may be running still, and then the fence would never open
-            failure = locate(error, trace.name, wrapper.sources)
+            failure = locate(error, traced.name, wrapper.user_ops)
         else:
             seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
             if not source:
                 return _report([outputs], wrapper)._replace(seconds=seconds)
             report = _report_from_log(tensors.decode_strings(outputs[0]), wrapper)
-            more = bool(source.element) and not tensors.decode_array(outputs[1])
-            return report._replace(more=more, seconds=seconds)
+            has_more_steps = bool(source.element) and not tensors.decode_array(outputs[1])
+            return report._replace(has_more_steps=has_more_steps, seconds=seconds)
         finally:
             canceller.call_ended()
 
@@ -178,7 +175,7 @@ class RemoteRunner:
         manager = CancellationManager()
         scope.on_cancel(manager.start_cancel)
         given = work.args, work.kwargs
-        args, kwargs = per_worker.localize(remote_value.resolve(given))
+        args, kwargs = per_worker.replace_with_replicas(remote_value.resolve(given))
         try:
             with tf.device(self._store.device), cancellable_by(manager):
                 result = work.fn(*args, **kwargs)
@@ -190,9 +187,13 @@ class RemoteRunner:
 
     def _run_traced(self, works: list[TracedWork], scope: CancelScope) -> CallReport:
         first, source = works[0], None
-        if len(works) > 1 or (first.trace.seeded and first.trace.fusible):
-            rows = [tensors.encode(self._resolve(w.inputs[i])) for w in works for i in first.own]
-            encoded = tensors.encode_strings(rows, (len(works), len(first.own)))
+        if len(works) > 1 or (first.traced.seeded and first.traced.fusible):
+            rows = [
+                tensors.encode(self._resolve(w.inputs[i]))
+                for w in works
+                for i in first.varying_positions
+            ]
+            encoded = tensors.encode_strings(rows, (len(works), len(first.varying_positions)))
             source = StepSource(len(works), encoded)
         return self.call(first, source, scope)
 
@@ -201,7 +202,7 @@ class RemoteRunner:
         if type(tensor) is not DeferredTensor:
             return tensor
         if isinstance(tensor.source, PerWorkerValues):
-            return self._store.replica(tensor.source).components()[tensor.position]
+            return self._store.replica(tensor.source).flat_tensors()[tensor.position]
         return per_worker.flat_tensors(remote_value.tensors_of(tensor.source))[tensor.position]
 
     def _restart_iterators(self, arguments: Sequence[Any]) -> None:

@@ -76,11 +76,11 @@ class WorkerSession:
         self._context = context
         self._runner: RemoteRunner | None = None
         index = channel.task.index
-        wake = functools.partial(context.queue.wake, index)
+        wake = functools.partial(context.queue.workers.wake, index)
         self.store = ReplicaStore(
             context.per_worker_registry, channel.task, wake, self._diagnose_failure
         )
-        self.worker = Worker(index, self, context.queue, context.cancellation_manager)
+        self.worker = Worker(index, self, context.queue.dispatcher, context.cancellation_manager)
 
     def prepare(self) -> None:
         """Sets the worker up the first time, and updates its cached values and replicas."""
@@ -92,7 +92,7 @@ class WorkerSession:
                     self.channel, context.channels, context.operands, self.store, self._escalate
                 )
                 context.finish_setup(self.channel)
-            wanted = context.queue.held_by(self.channel.task.index)
+            wanted = context.queue.workers.cached_on(self.channel.task.index)
             self._runner.cache.keep_only(wanted)
             self._runner.cache.send_missing(wanted)
         except tf.errors.OpError as error:
@@ -107,7 +107,7 @@ class WorkerSession:
         assert self._runner
         # Workers often die together. Probe before a retry, so that the closure does not use up an
         # attempt on each one that is dead already.
-        if call[0].losses and (problem := self.channel.problem()):
+        if call[0].workers_lost and (problem := self.channel.problem()):
             self._context.evict(self.channel, problem)
         if self.lost:
             return CallReport()
@@ -138,7 +138,8 @@ class WorkerSession:
         """Frees the cached values that the scheduler has dropped, and sends those for `closure`."""
         if cache.handles:
             cache.keep_only(
-                self._context.queue.held_by(self.channel.task.index) | {*closure.cached_values}
+                self._context.queue.workers.cached_on(self.channel.task.index)
+                | {*closure.cached_values}
             )
         cache.send_missing(closure.cached_values)
 

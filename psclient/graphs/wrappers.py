@@ -19,7 +19,7 @@ from psclient.graphs.emit import Emitter, parse_tensor, placed_on
 from psclient.graphs.loop import Loop
 from psclient.graphs.routing import Location, Routes
 
-LOG_OWNER_KEY = -1
+LOG_CALL_KEY = -1
 """Under this key the log holds the number of the call that wrote it."""
 
 # A fused call that has run for this long stops, and leaves its other closures to any worker.
@@ -66,7 +66,7 @@ class Wrapper:
         log_width: How many strings the log has for each closure that ran.
         timed: Whether each closure's outputs end with the seconds that it waited for input.
         traffic: About how many bytes one closure moves to and from each other task.
-        sources: The user's op behind each node, by the node's name.
+        user_ops: The user's op behind each node, by the node's name.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Wrapper:
         self.timed = bool(flow.input_seconds or layout.element)
         self._input_waits: list[tf.Tensor] = []
         self.log_width = max(1, len(flow.outputs) + self.timed)  # 1 even with no outputs
-        self.sources: dict[str, tf.Operation] = {}
+        self.user_ops: dict[str, tf.Operation] = {}
         varying_inputs = layout.varying_inputs
         specs = [_NUMBER, _HANDLE, *[_HANDLE for _ in layout.other_tasks]]
         if varying_inputs is not None:
@@ -132,7 +132,7 @@ class Wrapper:
     ) -> tuple[tf.Operation, list[tf.Tensor]]:
         """Builds a loop that runs and logs closures, and returns its last op and its outputs."""
         count, feed, *shared = rest
-        stamp = tf.constant([LOG_OWNER_KEY], tf.int64), tf.strings.as_string(number)[None]
+        stamp = tf.constant([LOG_CALL_KEY], tf.int64), tf.strings.as_string(number)[None]
         cleared = _ops.LookupTableImportV2(table_handle=log, keys=stamp[0], values=stamp[1])
         seconds = _OVERRUN_SECONDS if self._layout.element is None else CALL_SECONDS
         with tf.control_dependencies([cleared]):
@@ -200,7 +200,7 @@ class Wrapper:
 
     def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Location], Any]) -> Emitter:
         closure = Emitter(self._flow, self._routes, inputs, start)
-        self.sources = closure.user_ops
+        self.user_ops = closure.user_ops
         self._input_waits += [] if closure.input_seconds is None else [closure.input_seconds]
         return closure
 

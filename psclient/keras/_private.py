@@ -17,6 +17,8 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, tf_dataset_adapter
 from keras.src.utils import python_utils
 
+from psclient.tfcompat.keras_state import storage_of
+
 # Tells whether `fit` would take the data as arrays, and not as a dataset or a generator.
 are_arrays = array_data_adapter.can_convert_arrays
 # Makes the function with which `fit` turns `class_weight` into each batch's sample weights.
@@ -144,14 +146,6 @@ def callback_list(callbacks: Any, **options: Any) -> keras.callbacks.CallbackLis
 # Variables.
 
 
-def storage(variable: keras.Variable) -> Any:
-    """Returns the TensorFlow variable inside a Keras variable, or `None` if it is not made yet.
-
-    The public `value` will not do, because a `StatelessScope` or autocasting replaces it.
-    """
-    return variable._value
-
-
 def assign_for_real(variable: keras.Variable, value: tf.Tensor) -> None:
     """Writes `value` to the TensorFlow variable, even within a `StatelessScope`.
 
@@ -187,10 +181,10 @@ def adam_slots(optimizer: keras.optimizers.Adam, variable: Any) -> tuple[Any, An
     Adam keeps them in two private lists, in the order of `_get_variable_index`.
     """
     index = optimizer._get_variable_index(variable)
-    return storage(optimizer._momentums[index]), storage(optimizer._velocities[index])
+    return storage_of(optimizer._momentums[index]), storage_of(optimizer._velocities[index])
 
 
-def decays(optimizer: keras.Optimizer, variable: Any) -> bool:
+def applies_weight_decay(optimizer: keras.Optimizer, variable: Any) -> bool:
     """Returns whether the optimizer applies weight decay to `variable`.
 
     `_use_weight_decay` is what takes `exclude_from_weight_decay` into account.
@@ -198,7 +192,7 @@ def decays(optimizer: keras.Optimizer, variable: Any) -> bool:
     return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
 
 
-def growing_in_time(
+def overdue_loss_scale_growth(
     optimizer: keras.optimizers.LossScaleOptimizer,
 ) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which a traced step raises the loss scale even if it is overdue.
@@ -217,7 +211,7 @@ def growing_in_time(
     return _overridden(optimizer, _stateful_handle_finite_grads=handle)
 
 
-def updating_with(
+def replace_clip_and_update(
     optimizer: keras.Optimizer, clip: Callable[..., Any], update: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which the optimizer clips with `clip`, and updates with `update`.

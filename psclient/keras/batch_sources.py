@@ -20,7 +20,6 @@ from psclient.client import Client, internals_of
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.keras import _private
 from psclient.keras.ordered_values import OrderedValues
-from psclient.tfcompat.datasets import spec_with_nones
 from psclient.units import check_count
 from psclient.values.remote_value import RemoteValue
 
@@ -198,7 +197,7 @@ class _ClientReadSource(_ClosurePerBatchSource):
         self._begin_pass, self._end_pass = begin_pass, end_pass
         self._dataset: tf.data.Dataset | None = begin_pass(self._seed)
         self._iterator: Iterator[Any] | None = None
-        self.element_spec = spec_with_nones(self._dataset.element_spec)
+        self.element_spec = self._dataset.element_spec
         self._cardinality = int(self._dataset.cardinality())
         self.length = self._limit or (self._cardinality if self._cardinality >= 0 else None)
         if self._cardinality == tf.data.INFINITE_CARDINALITY and not self._limit:
@@ -264,7 +263,7 @@ class _PerWorkerSource(_ClosurePerBatchSource):
     def __init__(self, client: Client, dataset_fn: Callable[[], Any], steps: int) -> None:
         super().__init__(client)
         dataset = client.create_per_worker_dataset(dataset_fn)
-        self.element_spec = spec_with_nones(dataset.element_spec)
+        self.element_spec = dataset.element_spec
         self.length: int | None = steps
         self._steps = steps
         self._iterator = iter(dataset)
@@ -303,7 +302,7 @@ class _ShardedSource(BatchSource):
         self._dataset = internals if training else internals.unshuffled_copy()
         self._add_weights = _private.class_weighting(class_weight) if class_weight else None
         self._weighted_step: Any = None
-        self.element_spec = spec_with_nones(internals.reader.opener(0).element_spec)
+        self.element_spec = internals.reader.opener(0).element_spec
         if self._add_weights:
             traced = tf.function(self._add_weights).get_concrete_function(*self.element_spec)
             self.element_spec = tf.nest.map_structure(

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from psclient.data.epochs import totals
 from psclient.keras import _private
+from psclient.tfcompat.keras_state import storage_of
 
 
 class MetricIncrementScope(keras.StatelessScope):
@@ -35,7 +36,7 @@ class MetricIncrementScope(keras.StatelessScope):
     def get_current_value(self, variable: keras.Variable) -> Any:
         """Gives Keras a metric's tensor, or else the real variable, whenever it reads one."""
         local = super().get_current_value(variable)
-        return _private.storage(variable) if local is None else local
+        return storage_of(variable) if local is None else local
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         """Takes each assignment from Keras. It captures a metric's, and carries out any other."""
@@ -43,7 +44,7 @@ class MetricIncrementScope(keras.StatelessScope):
         is_local = super().get_current_value(variable) is not None
         if is_local and value.graph is self._graph:
             super().add_update(update)
-        elif is_local or _private.storage(variable) is None:
+        elif is_local or storage_of(variable) is None:
             self._saw_every_update = False  # it is in a branch or a loop, or the variable is new
         else:
             _private.assign_for_real(variable, value)

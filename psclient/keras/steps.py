@@ -11,6 +11,7 @@ import tensorflow as tf
 from psclient.keras import _private, updates
 from psclient.keras.metric_sums import MetricIncrementScope
 from psclient.rpc import tensors
+from psclient.tfcompat.keras_state import storage_of
 from psclient.tfcompat.partitioning import adopt_partitioned
 from psclient.variables.partitioned import PartitionedVariable
 
@@ -100,7 +101,7 @@ def check_model(model: keras.Model) -> None:
     slots = [variable for optimizer in optimizers for variable in optimizer.variables]
     for variable in (*model.weights, *model.metrics_variables, *slots):
         # A partitioned variable that was made before the client still has TensorFlow's class.
-        stored = adopt_partitioned(PartitionedVariable, _private.storage(variable))
+        stored = adopt_partitioned(PartitionedVariable, storage_of(variable))
         if (
             not isinstance(stored, PartitionedVariable)
             and tensors.task_of(stored.device).job != "ps"

@@ -46,14 +46,14 @@ def by_rows_and_parts(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers_of(model):
             if isinstance(optimizer, _o.LossScaleOptimizer):
-                stack.enter_context(_private.growing_in_time(optimizer))
+                stack.enter_context(_private.overdue_loss_scale_growth(optimizer))
             if type(optimizer).update_step in _ELEMENTWISE and _private.has_ordinary_decay(
                 optimizer
             ):
                 for variable, slot in slots_of(optimizer):  # they may be older than the client
                     REGISTRY.add_slot(storage_of(variable), storage_of(slot))
                 clip, update = (functools.partial(fn, optimizer) for fn in (_clip, _update))
-                stack.enter_context(_private.updating_with(optimizer, clip, update))
+                stack.enter_context(_private.replace_clip_and_update(optimizer, clip, update))
         yield
 
 
@@ -89,7 +89,7 @@ def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_r
                 share = tf.IndexedSlices(share.values, places, shape)
             with _RowScope(variable, number, ids) as scope:
                 view = scope.view(variable)
-                if _private.decays(optimizer, variable):
+                if _private.applies_weight_decay(optimizer, variable):
                     rate = tf.cast(optimizer.learning_rate, part.dtype) * optimizer.weight_decay
                     view.assign_sub(rate * tf.convert_to_tensor(view))
                 if plain_adam and ids is None:

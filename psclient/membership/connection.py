@@ -17,10 +17,10 @@ from psclient.clusters import network
 from psclient.clusters.spec import Spec, Task, join_address, split_address
 from psclient.core.deadline import Deadline
 from psclient.errors import ClusterUnavailableError
-from psclient.rpc import transport
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
+from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec, update_cluster
 
 _RETRY_SECONDS = 0.05
@@ -40,7 +40,7 @@ def connect(
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), rpc_layer="grpc"
     )
-    with transport.keepalive():
+    with patches.keepalive():
         # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
         # variables into segfaults. Changing the tasks of the existing connection does neither.
         # See test_with_no_target_the_client_owns_a_cluster.
@@ -88,7 +88,11 @@ def _own_address(spec: Spec) -> str:
     addresses = [*spec["ps"].values(), *spec["worker"].values()]
     remote = [address for address in addresses if not network.is_loopback(address)]
     # A host name may resolve to loopback on its own machine, as on Debian. Skip such a host.
-    hosts = (host for host in map(network.host_towards, remote) if not ip_address(host).is_loopback)
+    hosts = (
+        host
+        for host in map(network.own_address_towards, remote)
+        if not ip_address(host).is_loopback
+    )
     host = next(hosts, "127.0.0.1")
     current = connected_spec().get(CLIENT.job, {}).get(0)
     if current and split_address(current)[0] in (host, "localhost" if not remote else host):

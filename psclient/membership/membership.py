@@ -12,8 +12,8 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.clusters import network
-from psclient.clusters.base import Cluster, replace, resources_of
-from psclient.clusters.server import FAREWELL_QUEUE
+from psclient.clusters.base import Cluster, replace_task, worker_resources
+from psclient.clusters.server import JOB_DONE_QUEUE
 from psclient.clusters.spec import Spec, Task
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
@@ -61,7 +61,7 @@ class Membership:
         cluster: Cluster | None,
     ) -> None:
         self.strategy = strategy
-        self.per_worker_registry = PerWorkerRegistry(self.check, queue.max_attempts)
+        self.per_worker_registry = PerWorkerRegistry(self.raise_if_unusable, queue.max_attempts)
         self.members: dict[Task, Member] = {}
         self.channels: dict[Task, EagerChannel] = {}
         self.operands = OperandCache(self.channels)
@@ -130,7 +130,7 @@ class Membership:
         """Returns the members of one job, in order of index."""
         return [member for task, member in sorted(self.members.copy().items()) if task.job == job]
 
-    def check(self) -> None:
+    def raise_if_unusable(self) -> None:
         """Raises if closures cannot run, and waiting would not help."""
         if self.closed:
             raise closed_error()
@@ -139,7 +139,7 @@ class Membership:
         if shortage := self.shortage:
             raise ClusterUnavailableError(shortage)
 
-    def wanted(self, joining: Iterable[Member] = ()) -> Spec:
+    def wanted_spec(self, joining: Iterable[Member] = ()) -> Spec:
         """Returns what TensorFlow should know: each ps, workers with a channel, and `joining`."""
         workers = [member for member in self.of_job("worker") if member.channel]
         spec = {CLIENT.job: connected_spec()[CLIENT.job]}
@@ -158,7 +158,7 @@ class Membership:
                 self.members[task] = Member(self._state.register(task, address, time.monotonic()))
                 TaskWatcher(self.members[task], self.evict, self._report_probe).start()
                 if task.job == "worker":
-                    resources = resources_of(self._cluster) if self._cluster else {}
+                    resources = worker_resources(self._cluster) if self._cluster else {}
                     self.declare(self.members[task], resources)
             member, old_channel = self.members[task], None
             if member.address != address:
@@ -246,7 +246,7 @@ class Membership:
         channel.close()
         # Without keepalive, TensorFlow's own requests to a frozen task never end. See
         # test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.
-        network.sever(channel.address)
+        network.shut_connections_to(channel.address)
         self.changed.set()
 
     def evict_all_workers(self) -> None:
@@ -255,7 +255,7 @@ class Membership:
             if channel := member.channel:
                 self.evict(channel, "is waiting for recover()")
 
-    def resume(self) -> Member | None:
+    def finish_recovery(self) -> Member | None:
         """Ends a ps failure. If a ps still has no channel, it returns that ps instead."""
         with self._lock:
             record = self._state.missing_ps()
@@ -280,7 +280,7 @@ class Membership:
     def _restart(self, task: Task) -> None:
         try:
             if self._cluster and not self.closed:
-                replace(self._cluster, task)
+                replace_task(self._cluster, task)
         except Exception as error:
             logging.warning("Could not restart %s: %s", task, error)
 
@@ -314,7 +314,7 @@ class Membership:
         for member in [] if self._cluster else self.members.copy().values():
             with contextlib.suppress(tf.errors.OpError):
                 if channel := member.channel:
-                    options = {"component_types": [tf.int64], "shared_name": FAREWELL_QUEUE}
+                    options = {"component_types": [tf.int64], "shared_name": JOB_DONE_QUEUE}
                     (queue,) = channel.run("FIFOQueueV2", (), PROBE_SECONDS, **options)
                     operands = queue, encode_int(0)
                     channel.run("QueueEnqueueV2", operands, PROBE_SECONDS, Tcomponents=[tf.int64])
@@ -355,11 +355,11 @@ class Membership:
                 case effects.Announce(text, about, level):
                     logging.log(_LOG_LEVELS[level], "%s", text)
                     kind = "change" if level == "info" else "fault"
-                    self._queue.journal.mark(kind, text, about.index if about else None)
+                    self._queue.journal.note_event(kind, text, about.index if about else None)
                 case effects.DeclareWorker(worker, resources):
-                    self._queue.declare(worker.index, ResourceAmounts.of(resources))
+                    self._queue.workers.declare(worker.index, ResourceAmounts.of(resources))
                 case effects.RetireWorker(worker, reason):
-                    self._queue.retire(worker.index, reason)
+                    self._queue.workers.retire(worker.index, reason)
                 case effects.StartSession(worker):
                     self._start_session(self.members[worker])
                 case effects.DrainSession(worker, interrupt):

@@ -129,7 +129,7 @@ class ClusterReconciler:
     def _await_admission(self, member: Member, deadline: Deadline) -> None:
         while not member.record.working:
             with contextlib.suppress(ClusterUnavailableError):  # this worker may end the shortage
-                self._membership.check()
+                self._membership.raise_if_unusable()
             if deadline.passed() or member.leaving:
                 raise ClusterUnavailableError(f"{member} {member.problem}.")
             time.sleep(_POLL_SECONDS)
@@ -155,7 +155,7 @@ class ClusterReconciler:
     def _tick(self) -> None:
         if self._next_tick.passed():
             self._next_tick = Deadline(_TICK_SECONDS)
-            self._queue.tick()
+            self._queue.workers.tick()
             self._membership.expire_lost_workers(self._worker_timeout)
 
     def _look_up_lost_tasks(self) -> None:
@@ -201,8 +201,8 @@ class ClusterReconciler:
         to it. See test_frozen_while_the_main_thread_traces_and_then_thawed.
         """
         membership = self._membership
-        if self._last_update_failed or membership.wanted() != connected_spec():
-            if self._update_tensorflow(membership.wanted()):
+        if self._last_update_failed or membership.wanted_spec() != connected_spec():
+            if self._update_tensorflow(membership.wanted_spec()):
                 return
         connected = connected_spec().get("worker", {})
         for member in membership.of_job("worker"):
@@ -211,7 +211,7 @@ class ClusterReconciler:
         joining = membership.next_to_admit(connected)
         if not joining:
             return
-        problem = self._update_tensorflow(membership.wanted(joining))
+        problem = self._update_tensorflow(membership.wanted_spec(joining))
         for member in joining:
             if problem:
                 membership.refuse(member, problem)
@@ -222,7 +222,7 @@ class ClusterReconciler:
         """Connects TensorFlow to the tasks of `spec`. Returns what went wrong, if anything did."""
         # TensorFlow gives a task that it cannot reach a new context, which would empty a ps.
         # See test_a_frozen_ps_is_reported_and_keeps_its_values_when_it_thaws.
-        reachable = all(transport.touch(Task("ps", index)) for index in spec["ps"])
+        reachable = all(transport.tensorflow_reaches(Task("ps", index)) for index in spec["ps"])
         if self._membership.check_ps() or not reachable:
             return "a ps is not reachable"
         self._last_update_failed = True

@@ -11,11 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.clusters.base import Cluster, subscribe
+from psclient.clusters.base import Cluster, subscribe_to_spec
 from psclient.clusters.local import LocalCluster
 from psclient.clusters.spec import Spec, parse_spec, read_tf_config
 from psclient.membership import connection
-from psclient.rpc import transport
+from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.coordinator import resolver_of
 
@@ -41,10 +41,10 @@ class Target:
         if self.strategy and partitioner is not None:
             raise ValueError("Give variable_partitioner to the strategy's own constructor.")
         strategy = self.strategy or connection.connect(self.spec, partitioner, min_workers, timeout)
-        transport.fail_fast()
+        patches.fail_fast()
         if self.cluster:
-            subscribe(self.cluster, functools.partial(_disconnect_at_end, self.cluster))
-        if not transport.has_keepalive():
+            subscribe_to_spec(self.cluster, functools.partial(_disconnect_at_end, self.cluster))
+        if not patches.has_keepalive():
             warnings.warn(
                 "TensorFlow was connected before psclient could turn on gRPC keepalive. A frozen "
                 "task is still detected, but tracing a new function in the seconds before that "
@@ -65,7 +65,7 @@ class Target:
         """
         if not self.cluster:
             return lambda: None
-        return subscribe(self.cluster, lambda spec: changed(spec) if spec else ending())
+        return subscribe_to_spec(self.cluster, lambda spec: changed(spec) if spec else ending())
 
 
 def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:

@@ -13,10 +13,11 @@ from psclient.membership.member import Member
 from psclient.rpc import transport
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
+from psclient.tfcompat import patches
 
 _CHECK_SECONDS = 1.0
 _LOST_CHECK_SECONDS = 0.1
-_CHECKS_PER_TOUCH = 15
+_CHECKS_PER_PING_RESET = 15
 
 
 class TaskWatcher:
@@ -51,10 +52,12 @@ class TaskWatcher:
                 self._probe_lost_task()
             elif problem := channel.problem():
                 self._evict(channel, problem)
-            elif count % _CHECKS_PER_TOUCH == 0 and transport.has_keepalive():
+            elif count % _CHECKS_PER_PING_RESET == 0 and patches.has_keepalive():
                 # A server hangs up on a connection that carries only keepalive pings, so use
                 # TensorFlow's now and then. That has no time limit, so it gets its own thread.
-                threading.Thread(target=transport.touch, args=(member.task,), daemon=True).start()
+                threading.Thread(
+                    target=transport.tensorflow_reaches, args=(member.task,), daemon=True
+                ).start()
 
     def _probe_lost_task(self) -> None:
         member = self._member
@@ -65,4 +68,4 @@ class TaskWatcher:
         if not identity and deadline.passed() and not member.channel:
             # The task is frozen. TensorFlow may have connected to it again, and would wait with no
             # limit. See test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.
-            network.sever(address)
+            network.shut_connections_to(address)

@@ -108,7 +108,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
                 max(int(call.began), int(now) - _SECONDS_SHOWN), int(call.ended) + 1
             ):
                 ago = max(0, int(now) - 1 - second)
-                queue_depth[-1 - ago] = max(queue_depth[-1 - ago], call.behind)
+                queue_depth[-1 - ago] = max(queue_depth[-1 - ago], call.queued)
             spans, label = spans_by_worker.setdefault(call.worker, []), [call.function, call.ending]
             if (
                 spans

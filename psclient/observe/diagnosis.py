@@ -94,7 +94,7 @@ class _CallSummary:
             for event in journal.events.copy()
             if event.kind == "trace" and event.ended > start
         ]
-        self.empty_queue_share = sum(call.behind < workers for call in calls) / len(calls)
+        self.empty_queue_share = sum(call.queued < workers for call in calls) / len(calls)
         first = {(call.worker, call.function): call for call in reversed(calls)}
         self.steady_calls = [c for c in calls if c.steps and c is not first[c.worker, c.function]]
         wall = sum(call.seconds for call in self.steady_calls)

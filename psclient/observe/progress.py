@@ -16,7 +16,7 @@ import rich.progress_bar
 import rich.table
 
 from psclient.core.scheduler.state import JoinWait
-from psclient.data.epochs.progress import ProgressFn
+from psclient.data.epochs.epoch_progress import ProgressFn
 
 _FRAME_SECONDS = 0.1  # between two drawings of a bar
 _LINE_SECONDS = 10.0  # between two plain lines, when stderr is not a terminal

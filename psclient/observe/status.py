@@ -149,7 +149,7 @@ def take_status(
             member.address,
             member.state,
             member.resources,
-            queue.memory_used(index),
+            queue.workers.memory_used(index),
             totals.steps,
             rates[index],
             running.function if running else None,
@@ -164,7 +164,7 @@ def take_status(
         sum(totals.execution for totals in worker_totals.values()),
         journal.fetching,
     )
-    return Status(**queue.tally(), workers=workers, ps=ps, timers=timers)
+    return Status(**queue.counts_by_state(), workers=workers, ps=ps, timers=timers)
 
 
 def tables(status: Status) -> list[list[list[str]]]:

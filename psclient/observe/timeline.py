@@ -51,7 +51,7 @@ def timeline_json(journal: Journal) -> str:
         worker, began, ended = call.worker, call.began, call.ended
         details = {"steps": call.steps, "ending": call.ending, "input_seconds": call.input}
         events.append(span(call.function, "call", worker, began, ended, **details))
-        events.append(event("queued", "queue", None, began, ph="C", args={"closures": call.behind}))
+        events.append(event("queued", "queue", None, began, ph="C", args={"closures": call.queued}))
         if call.ending in ("cancelled", "lost"):
             events.append(event(f"call {call.ending}", "call", worker, ended, ph="i", s="t"))
     for kind, text, event_worker, began, ended in journal.events.copy():

@@ -129,7 +129,7 @@ def size_of(tensor: tf.Tensor) -> int:
     return _dense_size(dtype, shape)
 
 
-def size_by(spec: tf.TensorSpec) -> int | None:
+def size_of_spec(spec: tf.TensorSpec) -> int | None:
     """Returns how many bytes a tensor of `spec` has, or `None` if the spec does not fix that."""
     count = None if spec.dtype in (tf.string, *OPAQUE) else spec.shape.num_elements()
     return None if count is None else count * spec.dtype.size

@@ -10,9 +10,7 @@ import tensorflow as tf
 
 from psclient.clusters.spec import Task
 from psclient.rpc import tensors
-from psclient.tfcompat.patches import fail_fast, has_keepalive, keepalive, own_executor
-
-__all__ = ["fail_fast", "has_keepalive", "keepalive", "tensorflow_reaches", "touch"]
+from psclient.tfcompat.patches import own_executor
 
 
 def tensorflow_reaches(task: Task) -> bool:
@@ -27,6 +25,3 @@ def tensorflow_reaches(task: Task) -> bool:
     except tf.errors.OpError as error:
         return not isinstance(error, tf.errors.UnavailableError)
     return True
-
-
-touch = tensorflow_reaches

@@ -63,12 +63,12 @@ class CachedTensors:
             cached_tensors = [
                 self.find_or_add(DeferredTensor(value, n), spec) for n, spec in enumerate(specs)
             ]
-            self._queue.store([*filter(None, cached_tensors)], worker)
+            self._queue.workers.store([*filter(None, cached_tensors)], worker)
         return value
 
     def find_or_add(self, deferred: DeferredTensor, spec: tf.TensorSpec) -> CachedTensor | None:
         """Returns a `CachedTensor` if the tensor was put or is known to be large, else `None`."""
-        source, size = remote_value.closure_of(deferred.source), tensors.size_by(spec)
+        source, size = remote_value.closure_of(deferred.source), tensors.size_of_spec(spec)
         was_put = source.number < 0  # only the queue gives a closure a number
         if size is None and source.settled and not source.failure:
             size = tensors.size_of(_tensor_of(deferred)) if was_put else size_of_result(deferred)
@@ -82,7 +82,9 @@ class CachedTensors:
                 by_index[index] = CachedTensor(deferred, size)
                 # A finalizer can run under any lock, so it only lists the tensor for the queue,
                 # which frees the workers' copies later.
-                weakref.finalize(source, self._queue.dropped.append, by_index[index]).atexit = False
+                weakref.finalize(
+                    source, self._queue.workers.unused_values.append, by_index[index]
+                ).atexit = False
             return by_index[index]
 
 

@@ -33,17 +33,17 @@ class TracedWork(NamedTuple):
 
     Attributes:
         concrete: The function.
-        trace: What psclient knows about that function.
+        traced: What psclient knows about that function.
         inputs: An eager tensor or a `DeferredTensor` for each input that it has not captured.
-        own: The positions in `inputs` that may differ among the closures of a fused call.
-        held: The inputs that a worker keeps a copy of, by position.
+        varying_positions: The positions in `inputs` that may differ within a fused call.
+        cached_inputs: The inputs that a worker keeps a copy of, by position.
     """
 
     concrete: Any
-    trace: TracedFunction
+    traced: TracedFunction
     inputs: list[Any]
-    own: tuple[int, ...]
-    held: Mapping[int, CachedValue] = {}
+    varying_positions: tuple[int, ...]
+    cached_inputs: Mapping[int, CachedValue] = {}
 
 
 class PlainWork(NamedTuple):
@@ -121,7 +121,7 @@ class ClosureMaker:
                     cached_inputs[position] = cached_tensor
                     shared_inputs.append((position, cached_tensor))
                     continue
-                if (known_size := tensors.size_by(spec)) is None:
+                if (known_size := tensors.size_of_spec(spec)) is None:
                     unknown_sizes.append(tensor)
                 size += known_size or 0
             varying.append(position)
@@ -135,7 +135,7 @@ class ClosureMaker:
             )
         if unknown_sizes:
             closure.late_size = lambda: sum(map(size_of_result, unknown_sizes))
-        return closure, traced.outputs
+        return closure, traced.decoder
 
     def _make_plain(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Closure:
         if not self._warned:
@@ -159,7 +159,7 @@ def _distinct(things: Collection[Any]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(things))
 
 
-def direct(
+def apply_options(
     closure: Closure, priority: Any, worker: Any, prefer: Any, resources: Any, timeout: Any
 ) -> None:
     """Checks the options of `schedule`, and sets the closure's priority, placement and timeout."""

@@ -22,7 +22,7 @@ from psclient.rpc import tensors
 from psclient.submit import arguments
 from psclient.tfcompat.coordinator import tracing_scope
 from psclient.tfcompat.functions import ConcreteFunction, has_one_trace
-from psclient.values.outputs import TracedOutputs
+from psclient.values.outputs import TracedOutputDecoder
 
 
 class TracedFunction:
@@ -31,7 +31,7 @@ class TracedFunction:
     Attributes:
         name: The name of its graph, for messages.
         binder: Flattens arguments into its inputs.
-        outputs: Decodes its results.
+        decoder: Decodes its results.
         stats: How long it takes and how much it returns. All its closures share this.
         fusible: Whether its outputs can be serialized, as they must be in a fused call.
         seeded: Whether it has random ops with a fixed seed. Their state is in their kernels, so
@@ -43,9 +43,9 @@ class TracedFunction:
         self._rewrite = rewrite
         self.name = concrete.graph.name
         self.binder = arguments.ArgumentBinder(concrete)
-        self.outputs = TracedOutputs(concrete)
+        self.decoder = TracedOutputDecoder(concrete)
         self.stats = FunctionStats(name=self.name)
-        self.fusible = tensors.SERIALIZABLE.issuperset(self.outputs.dtypes)
+        self.fusible = tensors.SERIALIZABLE.issuperset(self.decoder.dtypes)
         graph = concrete.graph.as_graph_def()
         nodes = [*graph.node, *itertools.chain(*(f.node_def for f in graph.library.function))]
         self.seeded = any(
@@ -61,7 +61,7 @@ class TracedFunction:
         with self._lock:
             if layout not in self._wrappers:
                 self._flow = self._flow or self._make_dataflow(concrete)
-                self._wrappers[layout] = Wrapper(self._flow, layout, self.outputs.make_sendable)
+                self._wrappers[layout] = Wrapper(self._flow, layout, self.decoder.make_sendable)
             return self._wrappers[layout]
 
     def _make_dataflow(self, concrete: Any) -> Dataflow:

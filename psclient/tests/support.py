@@ -41,7 +41,7 @@ def is_waiting(thread):
     """Whether `thread` is blocked in one of `threading`'s or `queue`'s waits."""
     code = sys._current_frames()[thread.ident].f_code
     in_threading = code.co_filename == threading.__file__ and code.co_name == "wait"
-    return in_threading or code.co_name == "_arrivals"
+    return in_threading or code.co_name == "_yield_as_settled"
 
 
 def states(client):
@@ -138,7 +138,7 @@ class Gate:
 @contextlib.contextmanager
 def queued_together(client):
     """Dispatches nothing until the end of the block, so that what it schedules can be fused."""
-    with client._queue.paused():
+    with client._queue.barrier.paused():
         yield
 
 
@@ -146,12 +146,12 @@ def queued_together(client):
 def call_sizes(client):
     """Collects how many closures each call had."""
     queue, sizes = client._queue, []
-    report = queue.report
-    queue.report = lambda call, outcome: (sizes.append(len(call)), report(call, outcome))
+    report = queue.dispatcher.report
+    queue.dispatcher.report = lambda call, outcome: (sizes.append(len(call)), report(call, outcome))
     try:
         yield sizes
     finally:
-        del queue.report
+        del queue.dispatcher.report
 
 
 def warm_up(client, fn, args=()):

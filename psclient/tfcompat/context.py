@@ -9,9 +9,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 
-from psclient.tfcompat.patches import function_library_locked, own_executor
-
-__all__ = ["connected_spec", "context_id", "own_executor", "update_cluster"]
+from psclient.tfcompat.patches import function_library_locked
 
 
 def context_id() -> int:

@@ -18,13 +18,6 @@ def element_layout(element_spec: Any) -> tuple[tf.TensorSpec, ...]:
     return tuple(structure.get_flat_tensor_specs(element_spec))
 
 
-def spec_with_nones(element_spec: Any) -> Any:
-    """Returns `element_spec` with `None` in place of TensorFlow's spec for a `None`."""
-    return tf.nest.map_structure(
-        lambda spec: None if spec.value_type is type(None) else spec, element_spec
-    )
-
-
 def iterator_handle(iterator: Any) -> tf.Tensor:
     """Returns the handle by which ops read from `iterator`."""
     return iterator._iterator_resource

@@ -50,7 +50,7 @@ class PutOutputDecoder(OutputDecoder):
         self.spec = tf.nest.map_structure(_without_name, specs_of(structure))
 
 
-class TracedOutputs(OutputDecoder):
+class TracedOutputDecoder(OutputDecoder):
     """The decoder of a concrete function's outputs.
 
     The result of such a closure is a flat list of serialized tensors. They are decoded only when

@@ -117,7 +117,7 @@ class Replica(ReplicaHooks):
             raise input_error(self.outcome.failure.error)
         return self.outcome.result
 
-    def components(self) -> list[tf.Tensor]:
+    def flat_tensors(self) -> list[tf.Tensor]:
         """Returns the flat tensors by which a function takes the value."""
         if self._tensors is None:
             self._tensors = flat_tensors(self.value())
@@ -311,7 +311,7 @@ class Replicas:
             time.sleep(0.005)
 
 
-def localize(structure: Any) -> Any:
+def replace_with_replicas(structure: Any) -> Any:
     """Replaces each `PerWorkerValues` by one worker's value. Call it on that worker's thread."""
     replica_store = dispatch_target()
     return tf.nest.map_structure(

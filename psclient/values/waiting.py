@@ -40,7 +40,7 @@ def as_completed(
             print(value.fetch())
         ```
     """
-    return _arrivals(_distinct(values), Deadline(timeout))
+    return _yield_as_settled(_distinct(values), Deadline(timeout))
 
 
 def wait(
@@ -66,7 +66,7 @@ def wait(
     if return_when not in choices:
         raise ValueError(f"return_when must be one of {choices}, not {return_when!r}.")
     awaited = _distinct(values)
-    arrivals = _arrivals(awaited, Deadline(timeout))
+    arrivals = _yield_as_settled(awaited, Deadline(timeout))
     with contextlib.closing(arrivals), contextlib.suppress(TimeoutError):
         for value in arrivals:
             if return_when == FIRST_COMPLETED:
@@ -88,7 +88,9 @@ def _distinct(values: Iterable[RemoteValue]) -> list[RemoteValue]:
     return list(dict.fromkeys(listed))
 
 
-def _arrivals(values: list[RemoteValue], deadline: Deadline) -> Generator[RemoteValue, None, None]:
+def _yield_as_settled(
+    values: list[RemoteValue], deadline: Deadline
+) -> Generator[RemoteValue, None, None]:
     """Yields each value as it settles. Raises `TimeoutError` at the deadline."""
     arrived: queue.SimpleQueue[RemoteValue] = queue.SimpleQueue()
     listeners = {value: functools.partial(arrived.put, value) for value in values}

@@ -119,8 +119,8 @@ class Dispatcher:
                 rest = []
             elif rest and report.error is not None:
                 scheduler.fail(rest.pop(0), report.error)
-            elif rest and (report.interrupted or report.more):
-                if report.more:
+            elif rest and (report.interrupted or report.has_more_steps):
+                if report.has_more_steps:
                     rest[0].placement = rest[0].placement._replace(prefer=rest[0].worker)
                 scheduler.put_back(rest.pop(0), started=True)
             for closure in rest:
@@ -171,6 +171,6 @@ class Dispatcher:
             shared.wake_workers_with_work()  # it may have been woken for another worker's closure
             if scheduler.dispatch_limits:
                 ready.to_wake.add(worker)  # a limit may be holding back a closure for it alone
-            shared.idle_workers.sleep(worker, ready.resources_of(worker), deadline.remaining())
+            shared.idle_workers.sleep(worker, ready.worker_resources(worker), deadline.remaining())
         shared.notify_change()
         return call

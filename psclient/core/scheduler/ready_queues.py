@@ -53,7 +53,7 @@ class ReadyQueues:
         self._overdue: dict[int, ClosureHeap] = {}  # the old ones, with the most urgent first
         self._count = 0
 
-    def resources_of(self, worker: int) -> ResourceAmounts:
+    def worker_resources(self, worker: int) -> ResourceAmounts:
         return self.declared.resources.get(worker, NO_RESOURCES)
 
     # Workers.
@@ -74,7 +74,7 @@ class ReadyQueues:
     def store(self, cached_values: Collection[CachedValue], worker: int) -> None:
         """Adds values to the worker's cache, if it is attached, and evicts what no longer fits."""
         if worker in self.attached:
-            self.attached[worker].add(cached_values, self.resources_of(worker).quota)
+            self.attached[worker].add(cached_values, self.worker_resources(worker).quota)
 
     def tick(self) -> None:
         """Ages the preferred heaps by one tick, and marks the old ones as overdue."""
@@ -114,7 +114,9 @@ class ReadyQueues:
                     by_worker.pop(closure.preferred_worker, None)
 
     def has_work_for(self, worker: int) -> bool:
-        return any(self._own_heaps(worker)) or self.has_shared_work_for(self.resources_of(worker))
+        return any(self._own_heaps(worker)) or self.has_shared_work_for(
+            self.worker_resources(worker)
+        )
 
     def has_shared_work_for(self, resources: ResourceAmounts) -> bool:
         """Returns whether there is a closure that any worker with these resources may take."""
@@ -126,7 +128,7 @@ class ReadyQueues:
         The call has at most `most` closures, and no more than this worker's even share of the
         ready ones. A caller that is not attached gets one.
         """
-        resources = self.resources_of(worker)
+        resources = self.worker_resources(worker)
         heaps = [*self._own_heaps(worker), *self._shared_heaps(resources)]
         overdue = next(self._overdue_heaps(resources), None)
         if overdue and all(overdue.first()[0] < heap.first()[0] for heap in heaps):
@@ -152,7 +154,7 @@ class ReadyQueues:
 
         def suits(worker: int) -> bool:
             return worker in self.attached and (
-                eligible is None or self.resources_of(worker) in eligible
+                eligible is None or self.worker_resources(worker) in eligible
             )
 
         def load(worker: int) -> tuple[int, int]:

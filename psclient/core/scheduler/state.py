@@ -137,10 +137,10 @@ class SchedulerState:
         return call
 
     def add_steps(self, closure: Closure, steps: int) -> None:
-        """Counts the finished steps of a closure of many steps. Progress resets its `losses`."""
+        """Counts finished steps of a closure that has many. Progress resets `workers_lost`."""
         self.finished_steps += steps
         if steps:
-            closure.losses = 0
+            closure.workers_lost = 0
 
     def finish(self, closure: Closure, result: Any, steps: int) -> None:
         """Settles an inflight closure with its result, and counts `steps` as finished."""
@@ -171,9 +171,13 @@ class SchedulerState:
         In a fused call nobody knows which closure was the cause.
         """
         for closure in call:
-            closure.losses += 1
-            if len(call) == 1 and closure.losses >= max_attempts and not closure.pending_failure:
-                message = f"This closure lost {closure.losses} workers. The last time, {how}."
+            closure.workers_lost += 1
+            if (
+                len(call) == 1
+                and closure.workers_lost >= max_attempts
+                and not closure.pending_failure
+            ):
+                message = f"This closure lost {closure.workers_lost} workers. The last time, {how}."
                 self.fail(closure, WorkerLostError(message))
             else:
                 self.put_back(closure, started=True)

@@ -14,9 +14,9 @@ from typing import Any
 from psclient.core.closure import Closure
 from psclient.data.dataset_internals import EpochState
 from psclient.data.epochs import totals
-from psclient.data.epochs.progress import EpochProgress
+from psclient.data.epochs.epoch_progress import EpochProgress
 from psclient.rpc import tensors
-from psclient.values.outputs import TracedOutputs
+from psclient.values.outputs import TracedOutputDecoder
 from psclient.values.remote_value import RemoteValue
 
 
@@ -41,7 +41,7 @@ class OutputSummer:
             epoch_state.sums = None
 
     def acknowledge(
-        self, shard: int, outputs: TracedOutputs, results: Sequence[Any], last: bool
+        self, shard: int, outputs: TracedOutputDecoder, results: Sequence[Any], last: bool
     ) -> None:
         """Adds the `results` of a shard's next batches. `last` says that the shard is finished."""
         epoch_state, output_count = self._epoch_state, len(outputs.dtypes)
@@ -78,7 +78,7 @@ class BatchResults:
         self._finished_shards: set[int] = set()
 
     def acknowledge(
-        self, shard: int, outputs: TracedOutputs, results: Sequence[Any], last: bool
+        self, shard: int, outputs: TracedOutputDecoder, results: Sequence[Any], last: bool
     ) -> None:
         """Keeps the `results` of a shard's next batches. `last` says that the shard is finished."""
         closures = [Closure() for _ in results]

@@ -16,7 +16,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.dataset_internals import DatasetInternals, EpochState
 from psclient.data.epochs.collectors import BatchResults, OutputSummer
-from psclient.data.epochs.progress import ProgressFn
+from psclient.data.epochs.epoch_progress import ProgressFn
 from psclient.data.epochs.shard_work import ShardWork
 from psclient.data.epochs.totals import EpochResult
 from psclient.data.inflight_window import InflightWindow
@@ -57,7 +57,7 @@ class EpochRunner:
         internals = dataset_internals(dataset)
         with internals.reserved() as epoch_state:
             step = self._traced_step(step_fn, internals.reader.opener(0).element_spec)
-            summer, next_progress = OutputSummer(epoch_state, step.trace.outputs.spec), Deadline(0)
+            summer, next_progress = OutputSummer(epoch_state, step.traced.decoder.spec), Deadline(0)
             running = self._run_shards(step_fn, internals, epoch_state, summer.acknowledge)
             with contextlib.closing(running):
                 for _ in running:
@@ -124,9 +124,9 @@ class EpochRunner:
                             step,
                             epoch_state.positions.position(shard),
                             functools.partial(acknowledge, shard),
-                            self._queue.headroom,
+                            self._queue.barrier.steps_allowed,
                         )
-                        closure = Closure(work, stats=step.trace.stats)
+                        closure = Closure(work, stats=step.traced.stats)
                         unfinished[closure] = work
                         window.add(closure)
                         self._queue.put(closure)
@@ -157,8 +157,8 @@ class EpochRunner:
             # AutoGraph would look for a lambda in this file if it were called "<lambda>".
             step.__name__ = getattr(step_fn, "__name__", "step").replace("<lambda>", "lambda")
             traces[method, spec] = self._tracer.find(tf.function(step), (spec,), {})
-        concrete, trace = traces[method, spec]
-        return TracedWork(concrete, trace, [None], (0,))
+        concrete, traced = traces[method, spec]
+        return TracedWork(concrete, traced, [None], (0,))
 
     def _traces_of(self, owner: Any) -> dict[Any, Any]:
         """Returns the cache of traces for a step function, or for the object of a bound method.

@@ -12,15 +12,15 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
 from psclient.data.shard_reader import ShardOpener
-from psclient.execution.runner import Feed, RemoteRunner
+from psclient.execution.runner import RemoteRunner, StepSource
 from psclient.graphs.locate import locate
 from psclient.rpc import health, tensors
 from psclient.rpc.channel import EagerChannel
 from psclient.submit.closures import TracedWork
 from psclient.tfcompat.datasets import element_layout
-from psclient.values.outputs import TracedOutputs
+from psclient.values.outputs import TracedOutputDecoder
 
-Acknowledge = Callable[[TracedOutputs, Sequence[Any], bool], None]
+Acknowledge = Callable[[TracedOutputDecoder, Sequence[Any], bool], None]
 """Records batches that have run. It takes the output types, the results, and `last`."""
 
 
@@ -68,7 +68,7 @@ class ShardWork:
                 self._iterator = None  # it was lost with the worker, so there is nothing to free
                 raise
             report = CallReport(error=locate(error, "read_fn", {}))
-        if not report.more:
+        if not report.has_more_steps:
             self.close()
         if isinstance(failure := report.error, tf.errors.OpError):
             message = f"At batch {self._position} of {self._name}: {failure.message}"
@@ -84,14 +84,14 @@ class ShardWork:
     def _run_one_call(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
         """Runs the next batches, acknowledges them, and moves the position past them."""
         began = time.perf_counter()
-        feed = Feed(self._headroom(), self._iterator_on(runner), self._element_layout)
+        feed = StepSource(self._headroom(), self._iterator_on(runner), self._element_layout)
         open_seconds = time.perf_counter() - began
         report = runner.call(self._step, feed, scope)
-        steps, trace = len(report.results), self._step.trace
+        steps, traced = len(report.results), self._step.traced
         if steps and report.seconds:
-            trace.stats.seconds = report.seconds / steps
-        finished = not (report.more or report.error or report.interrupted)
-        self._acknowledge(trace.outputs, report.results, finished)
+            traced.stats.seconds = report.seconds / steps
+        finished = not (report.has_more_steps or report.error or report.interrupted)
+        self._acknowledge(traced.decoder, report.results, finished)
         self._position += steps
         # The closure settles, with one empty result, only when the whole shard is done.
         results: Sequence[None] = [None] if finished else []

@@ -59,7 +59,7 @@ def test_a_save_waits_for_running_closures_and_holds_back_others(client, tmp_pat
     checkpointer = client.checkpoint(tmp_path, count=count, spins=gate.spins)
     gate.occupy()
     saving = in_background(checkpointer.save)
-    until(lambda: client._queue._schedule.holds)
+    until(lambda: client._queue.barrier.limits)
     late = client.schedule(tf.function(lambda: count.assign_add(1)))
     gate.open()
     saving.result(LIMIT)

@@ -35,7 +35,7 @@ class Entry:
     timeout: float | None = None
     inflight: bool = False
     attempts: int = 0
-    losses: int = 0
+    workers_lost: int = 0
     worker: int | None = None
     pending_failure: Ending | None = None
     ending: Ending | None = None
@@ -220,10 +220,10 @@ class Model:
 
     def lose(self, entries):
         for entry in entries:
-            entry.losses += 1
+            entry.workers_lost += 1
             if (
                 entries == [entry]
-                and entry.losses >= self.max_attempts
+                and entry.workers_lost >= self.max_attempts
                 and not entry.pending_failure
             ):
                 self._end(entry, Ending("lost"))

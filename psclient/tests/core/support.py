@@ -257,6 +257,3 @@ def eager_switching():
         yield
     finally:
         sys.setswitchinterval(previous)
-
-
-schedule_of = scheduler_of  # the name that tests/data imports

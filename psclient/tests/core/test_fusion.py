@@ -74,7 +74,7 @@ def test_get_never_fuses(queue):
 def test_the_closures_of_a_lost_call_run_again_alone(queue):
     closures = put_fusable(queue, 3)
     queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(lost="it died"))
-    assert {(closure.attempts, closure.losses) for closure in closures} == {(1, 1)}
+    assert {(closure.attempts, closure.workers_lost) for closure in closures} == {(1, 1)}
     put_fusable(queue, 2)
     assert call_lengths(queue) == [1, 1, 1, 2]
 

@@ -397,7 +397,7 @@ class QueueMachine(RuleBasedStateMachine):
     def closures_agree(self):
         for entry in self.model.entries:
             closure = entry.closure
-            assert (closure.attempts, closure.losses) == (entry.attempts, entry.losses)
+            assert (closure.attempts, closure.workers_lost) == (entry.attempts, entry.workers_lost)
             assert closure.worker == entry.worker
             assert closure.settled == bool(entry.ending) == entry.settlings
             if entry.ending:

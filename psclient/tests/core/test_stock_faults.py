@@ -123,4 +123,4 @@ def test_counts_of_transient_errors_do_not_add_up_over_a_long_job():
             runner.next_attempt().end(CallReport(lost="a blip"))
             runner.next_attempt().end(CallReport(["result"]))
         pool.queue.wait(PATIENCE)
-        assert {(c.get(0), c.attempts, c.losses) for c in closures} == {("result", 2, 1)}
+        assert {(c.get(0), c.attempts, c.workers_lost) for c in closures} == {("result", 2, 1)}

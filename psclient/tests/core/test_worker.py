@@ -119,7 +119,7 @@ def test_stop_with_interrupt_sends_back_this_workers_call_alone(pool, draining):
     assert worker.join(PATIENCE) and not bystander.scope.cancelled
     bystander.end(CallReport([None]))
     assert staying.next_attempt().call == [closure]
-    assert (closure.attempts, closure.losses, closure.worker) == (2, 0, 1)
+    assert (closure.attempts, closure.workers_lost, closure.worker) == (2, 0, 1)
 
 
 def test_a_stopped_worker_ends_though_its_index_is_attached_again_at_once(pool, monkeypatch):

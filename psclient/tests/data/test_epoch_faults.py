@@ -15,8 +15,11 @@ def test_workers_killed_frozen_added_and_drained(connect, servers):
     client = connect(servers.cluster(workers=3))
     sizes = [3000, 0, 2500, 10, 3000, 1500]
     census, steps = Census(client, sum(sizes)), []
-    queue, report = client._queue, client._queue.report
-    queue.report = lambda call, outcome: (steps.append(outcome.steps or 0), report(call, outcome))
+    queue, report = client._queue, client._queue.dispatcher.report
+    queue.dispatcher.report = lambda call, outcome: (
+        steps.append(outcome.steps or 0),
+        report(call, outcome),
+    )
 
     faults = [
         lambda: servers.kill("worker", 0),
@@ -26,11 +29,11 @@ def test_workers_killed_frozen_added_and_drained(connect, servers):
     ]
 
     # Each fault strikes when a hold has let the epoch get so far, and the epoch then moves on.
-    with queue.hold(0) as hold:
+    with queue.barrier.limit(0) as hold:
         epoch = in_background(client.run_epoch, census.step, spans(sizes))
         for number, fault in enumerate(faults, 1):
-            queue.move(hold, 500 * number)
-            until(lambda number=number: queue.finished > 500 * number - 300)
+            queue.barrier.move(hold, 500 * number)
+            until(lambda number=number: queue.barrier.finished_steps > 500 * number - 300)
             fault()
     census.check(epoch.result(LIMIT), sizes)
     until_live(client, 3)
@@ -45,9 +48,9 @@ def test_recover_resumes_in_mid_epoch(connect, servers, tmp_path):
     sizes = [2000, 2000, 2000]
     census, data = Census(client, sum(sizes)), spans(sizes, shuffle=True)
     client.checkpoint(tmp_path, every=400, seen=census.seen, data=data)
-    with client._queue.hold(700):
+    with client._queue.barrier.limit(700):
         epoch = in_background(client.run_epoch, census.step, data)
-        until(lambda: client._queue.finished >= 600)
+        until(lambda: client._queue.barrier.finished_steps >= 600)
         servers.restart("ps", 0)
     with pytest.raises(psclient.ParameterServerFailureError):
         epoch.result(LIMIT)
@@ -64,7 +67,7 @@ from psclient.tests.records import Census, spans
 client = psclient.Client(json.loads(sys.argv[1]))
 census, data = Census(client, 6000), spans([2000] * 3, shuffle=True)
 client.checkpoint(sys.argv[2], every=400, seen=census.seen, data=data)
-with client._queue.hold(700):
+with client._queue.barrier.limit(700):
     client.run_epoch(census.step, data, progress=lambda now: print(now.batches, flush=True))
 """
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
 from psclient.data.positions import ShardPositions
-from psclient.tests.core.support import is_cancelled, make_queue, schedule_of
+from psclient.tests.core.support import is_cancelled, make_queue, scheduler_of
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -42,28 +42,32 @@ def test_shuffling_is_seeded_and_differs_each_epoch():
 
 def queue_with_a_job():
     queue, job = make_queue(max_attempts=2), Closure()
-    queue.attach(0)
-    queue.attach(1)
+    queue.dispatcher.attach(0)
+    queue.dispatcher.attach(1)
     queue.put(job)
-    queue.report(queue.get_call(0, 0), CallReport(steps=7, more=True))
-    schedule_of(queue).validate()
+    queue.dispatcher.report(
+        queue.dispatcher.get_call(0, 0), CallReport(steps=7, has_more_steps=True)
+    )
+    scheduler_of(queue).validate()
     return queue, job
 
 
 def test_a_job_with_more_to_do_waits_for_its_worker_until_that_leaves():
     queue, job = queue_with_a_job()
-    assert queue.finished == 7 and queue.get_call(1, 0) == []
-    queue.detach(0)
-    assert queue.get_call(1, 0) == [job]
-    queue.report([job], CallReport([None], steps=2))
-    assert queue.finished == 9 and queue.done()
+    assert queue.barrier.finished_steps == 7 and queue.dispatcher.get_call(1, 0) == []
+    queue.dispatcher.detach(0)
+    assert queue.dispatcher.get_call(1, 0) == [job]
+    queue.dispatcher.report([job], CallReport([None], steps=2))
+    assert queue.barrier.finished_steps == 9 and queue.done()
 
 
 def test_progress_clears_a_jobs_losses():
     queue, job = queue_with_a_job()
     for _ in range(3):
-        queue.report(queue.get_call(0, 0), CallReport(lost="gone"))
-        queue.report(queue.get_call(0, 0), CallReport(steps=1, more=True))
+        queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(lost="gone"))
+        queue.dispatcher.report(
+            queue.dispatcher.get_call(0, 0), CallReport(steps=1, has_more_steps=True)
+        )
     assert not job.settled
 
 
@@ -72,5 +76,5 @@ def test_cancelling_a_job_leaves_other_closures_alone():
     other = Closure()
     queue.put(other)
     queue.cancel([job])
-    schedule_of(queue).validate()
-    assert is_cancelled(job) and queue.get_call(0, 0) == [other]
+    scheduler_of(queue).validate()
+    assert is_cancelled(job) and queue.dispatcher.get_call(0, 0) == [other]

@@ -87,10 +87,10 @@ def test_truncated_strings_are_refused(channel):
 
 
 def test_sizes_count_the_bytes_of_the_elements():
-    assert tensors.size_of(tf.zeros([2, 3])) == tensors.size_by(tf.TensorSpec([2, 3])) == 24
+    assert tensors.size_of(tf.zeros([2, 3])) == tensors.size_of_spec(tf.TensorSpec([2, 3])) == 24
     assert tensors.size_of(tf.constant(["ab", "c"])) == 3
-    assert tensors.size_by(tf.TensorSpec([None])) is None
-    assert tensors.size_by(tf.TensorSpec([2], tf.string)) is None
+    assert tensors.size_of_spec(tf.TensorSpec([None])) is None
+    assert tensors.size_of_spec(tf.TensorSpec([2], tf.string)) is None
 
 
 def test_a_device_names_its_task():

@@ -1,6 +1,5 @@
 """The insides of `tf.data` are still as `datasets` expects."""
 
-import pytest
 import tensorflow as tf
 
 from psclient.tfcompat import datasets
@@ -16,13 +15,6 @@ def test_an_iterators_handle_gives_the_tensors_of_the_element_layout():
         output_shapes=[spec.shape for spec in layout],
     )
     assert first == 2.0
-
-
-@pytest.mark.xfail(strict=True, reason="The value_type of that spec is NoneTensor, not NoneType.")
-def test_a_none_in_an_element_has_a_spec_of_its_own():
-    spec = tf.data.Dataset.from_tensors((1, None)).element_spec
-    assert spec[1] is not None
-    assert datasets.spec_with_nones(spec) == (tf.TensorSpec([], tf.int32), None)
 
 
 def test_a_dataset_and_its_function_both_become_a_concrete_function(client):
