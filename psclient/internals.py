@@ -1,4 +1,4 @@
-"""The parts of a client that other psclient code, such as the Keras trainer, works with."""
+"""The components of a client that other psclient code, such as the Keras trainer, works with."""
 
 from __future__ import annotations
 

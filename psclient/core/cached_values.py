@@ -37,7 +37,7 @@ class WorkerCacheState:
         self.reserved_bytes: float = 0
 
     def add(self, cached_values: Collection[CachedValue], quota: float) -> None:
-        """Adds `cached_values`, and evicts others until all fit beside what is reserved."""
+        """Adds `cached_values`, and drops others until all fit beside what is reserved."""
         for cached in cached_values:
             if cached not in self.cached_values:
                 cached.holders.add(self._worker)

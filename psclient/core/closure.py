@@ -27,7 +27,10 @@ HeapEntry = tuple[float, int, "Closure"]
 
 
 class Heap(Protocol):
-    """What a closure knows of the `ClosureHeap` that it waits in."""
+    """The interface of the `ClosureHeap` in which a queued closure waits.
+
+    It is declared here because the module of `ClosureHeap` imports this one.
+    """
 
     count: int
 

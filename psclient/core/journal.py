@@ -22,8 +22,8 @@ class CallRecord(NamedTuple):
     Attributes:
         queued: How many closures were still queued when it began.
         ending: "running", "finished", "failed", "cancelled" or "lost".
-        work: The seconds of it that its steps took, if the runner can tell.
-        input: The seconds of those that they waited for an iterator.
+        work: How many seconds its steps took, without the round trip, if the runner can tell.
+        input: How many of those seconds they waited for an iterator.
         traffic: About how many bytes one step moves, for each other task.
     """
 

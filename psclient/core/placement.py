@@ -67,7 +67,7 @@ EligibleResources = frozenset[ResourceAmounts] | None
 
 
 class DeclaredWorkers:
-    """Knows the workers that closures may wait for, and the resources of each.
+    """Records the resources of each worker, and finds the workers that can run a closure.
 
     Workers with equal resources are interchangeable, so matching looks at each distinct set of
     resources and not at each worker.

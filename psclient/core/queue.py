@@ -25,7 +25,7 @@ _CANCEL_WAIT_SECONDS = 0.5
 
 
 class Cancels(Protocol):
-    """What the queue needs from a `CancellationManager`: a way to stop the calls in progress."""
+    """The interface by which the queue stops running calls. `CancellationManager` has it."""
 
     def start_cancel(self, worker: int | None = None) -> None: ...
 

@@ -14,7 +14,10 @@ from psclient.core.queue_parts.dispatcher import Dispatcher
 
 
 class Runner(Protocol):
-    """What a `Worker` needs in order to run calls on one task. Only its thread uses it."""
+    """The interface through which a `Worker` runs calls on its task.
+
+    `WorkerSession` implements it, and `RemoteRunner` does not. Only the worker's thread uses it.
+    """
 
     def prepare(self) -> None:
         """Does what has to precede the next call, such as building datasets. Never cancelled."""

@@ -16,7 +16,9 @@ from psclient.membership.membership import Membership
 
 
 class InflightWindow:
-    """The closures that one loop has scheduled and has not yet dealt with.
+    """Limits how many closures one loop has in the queue, and tells the loop when they settle.
+
+    It counts closures that are queued as well as those in the phase `INFLIGHT`.
 
     The loop calls `add` while `has_room`, then `wait`, and then `remove` for what has settled. Use
     it from one thread, in a `with` block: leaving the block cancels every closure that is still in

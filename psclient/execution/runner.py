@@ -52,7 +52,9 @@ class StepSource(NamedTuple):
 
 
 class RemoteRunner:
-    """Runs calls on one worker, and lets any failure of a machine come out as an `OpError`.
+    """Sends calls to one worker, and turns each response into a `CallReport`.
+
+    A failure of a machine may be raised as an `OpError`. The `WorkerSession` finds out which one.
 
     Args:
         escalate: See `CallCanceller`.

@@ -34,7 +34,7 @@ _SETUP_CALL_TIMEOUT = 30.0
 
 
 class SessionContext(NamedTuple):
-    """The parts of the client that every `WorkerSession` uses.
+    """The objects and callbacks that `Membership` gives to every `WorkerSession`.
 
     Attributes:
         channels: The current channel to each task that has one.

@@ -1,4 +1,4 @@
-"""Works out which task runs each node, and which transfers can travel together.
+"""Predicts which task runs each node, and which transfers can travel together.
 
 TensorFlow makes one round trip for every tensor or ordering that passes between two tasks, and
 round trips are most of the cost of a step. So the worker and the other tasks take turns. A node's
@@ -31,7 +31,9 @@ _GUESSED_DIMENSION = 64  # an unknown dimension is mostly the size of a batch
 
 @dataclass
 class Parcel:
-    """Tensors and signals that go from one location to another in a single transfer.
+    """The tensors that go from one task to another in a single transfer.
+
+    It also tells the destination that some nodes have run, so it may hold no tensor at all.
 
     Attributes:
         values: The tensors, as an ordered set.

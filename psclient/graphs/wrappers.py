@@ -30,7 +30,9 @@ _ops = tf.raw_ops
 
 
 class WrapperLayout(NamedTuple):
-    """Everything that a wrapper's graph depends on, besides the user's function.
+    """Says where a call's inputs live, and which of them differ from step to step.
+
+    A function has one `Wrapper` for each layout, and nothing else changes that wrapper's graph.
 
     Attributes:
         input_locations: For each input that is a handle, where its resource lives.
@@ -55,7 +57,7 @@ class Wrapper:
     call.
 
     For a single closure, it also takes the closure's inputs, and returns the closure's outputs
-    after passing them through `portable`.
+    after passing them through `portable`, which converts those that cannot leave the worker.
 
     For a fused call, it also takes the brake, the log, the most closures to run, the feed, and the
     inputs that all closures share. The feed is an iterator, or has a row of serialized tensors for

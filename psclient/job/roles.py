@@ -28,7 +28,7 @@ _CHECKPOINT_POLL_SECONDS = 0.2
 
 
 class _ChiefCluster(Cluster):
-    """The cluster that the chief's client connects to.
+    """The `Cluster` of the client in the chief, which is the task that runs `train_fn`.
 
     The caller of `run` owns the real tasks. It sends this object each new spec, and receives its
     requests to replace a task.

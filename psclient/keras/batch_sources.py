@@ -133,7 +133,7 @@ def _weighted(dataset: tf.data.Dataset, class_weight: Any) -> tf.data.Dataset:
 
 
 class _Position(NamedTuple):
-    """How far a source that schedules one closure for each batch has got."""
+    """How many passes and batches a `_ClosurePerBatchSource` has run."""
 
     passes: int = 0  # how often the data has been read to its end
     offset: int = 0  # batches into this pass

@@ -15,7 +15,7 @@ _CALLS_PER_WORKER = 3
 
 
 class OrderedValues:
-    """Runs a series of closures through an `InflightWindow`, and counts those that finish."""
+    """Yields the values of a series of closures in order, and counts those that have finished."""
 
     def __init__(self, client: ClientInternals) -> None:
         self._client = client

@@ -20,6 +20,7 @@ from psclient.variables.partitioned import PartitionedVariable
 from psclient.variables.registry import REGISTRY
 
 _o = keras.optimizers
+# With a sparse gradient, these update only the rows that it has, and leave the others alone.
 _LAZY = {kind.update_step for kind in (_o.SGD, _o.Adagrad, _o.Ftrl, _o.Adam)}
 # Each element's update depends on that element alone, so a variable can be taken piece by piece.
 _ELEMENTWISE = _LAZY | {
@@ -160,7 +161,10 @@ class _RowScope(keras.StatelessScope):
 
 
 class _RowView(_private.VariableStandIn):
-    """A stand-in for a variable that reads and writes the rows `ids` of one part, or all."""
+    """A stand-in for a variable that reads and writes only the rows `ids` of one part.
+
+    If `ids` is `None`, it reads and writes the whole of that part.
+    """
 
     def __init__(self, variable: Any, part: tf.Variable, ids: tf.Tensor | None) -> None:
         super().__init__(variable)

@@ -1,4 +1,4 @@
-"""Which tasks are in the cluster.
+"""Keeping track of which tasks are in the cluster, as they join, fail and leave.
 
 `state` decides what happens when a task joins, fails or leaves, and does no I/O. `Membership` holds
 its lock and carries out its decisions. Two kinds of thread tell it the news: one `TaskWatcher` for

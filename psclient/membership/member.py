@@ -21,7 +21,7 @@ class Member:
     Any thread may read it without a lock. Only `Membership` writes to it.
 
     Attributes:
-        record: Its part of the state machine, which the properties below read.
+        record: What `MembershipState` knows about it. The properties below read that.
         channel: Set from its admission until it is evicted or removed.
         last_channel: A ps's latest channel, kept after an eviction. Recovery uses it to tell
             whether the ps has restarted.

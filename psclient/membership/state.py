@@ -45,7 +45,7 @@ _MOST_REFUSALS_COUNTED = 10
 
 
 class TaskState(enum.Enum):
-    """Where one task stands with the client."""
+    """The states through which a task joins the cluster, is used, and leaves."""
 
     ABSENT = enum.auto()
     """It has no channel, and is not known to answer. It is new, or was evicted or refused."""
@@ -76,7 +76,9 @@ _DEPARTING = TaskState.DRAINING, TaskState.LEAVING, TaskState.REMOVED
 
 @dataclass(eq=False)
 class TaskRecord:
-    """What is known about one member. Only `MembershipState` writes to it.
+    """One member's address, state and resources, as plain data.
+
+    Only `MembershipState` writes to it. The `Member` adds the channel and the session.
 
     Attributes:
         problem: Why it last had no channel, in words that follow its name.

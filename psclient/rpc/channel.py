@@ -39,7 +39,7 @@ _GRPC_OPTIONS = {
 
 
 class ChannelError(tf.errors.UnavailableError):
-    """The connection itself failed, and not the operation that was sent over it."""
+    """Raised when the connection itself fails, and not the operation that was sent over it."""
 
     @property
     def delivered(self) -> bool:

@@ -23,7 +23,7 @@ RESTARTED = "has restarted"
 
 
 class ProbedChannel(EagerChannel):
-    """A channel that can tell whether its task still holds what it held at the start.
+    """A channel that can tell whether its task has died, frozen or restarted.
 
     It stores a small tensor, the *marker*, on the task, and a probe reads that back. A restart or a
     new context makes a task lose our variables and iterators, and it then loses the marker too.

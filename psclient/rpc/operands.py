@@ -1,4 +1,7 @@
-"""Turns TensorFlow's eager tensors, wherever they live, into operands for our own calls."""
+"""Turns TensorFlow's eager tensors, wherever they live, into operands for our own calls.
+
+An *operand* is one input in a request: a serialized tensor, or a reference to one on a server.
+"""
 
 from __future__ import annotations
 

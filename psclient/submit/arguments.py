@@ -32,7 +32,7 @@ _LITERAL_TYPES = frozenset({bool, bytes, float, int, str, type(None)})
 
 
 class DeferredTensor(NamedTuple):
-    """Stands for one tensor of a deferred argument, until a worker takes the closure.
+    """Stands for one tensor of a `RemoteValue` or a per-worker value, until the closure runs.
 
     Attributes:
         source: The argument.

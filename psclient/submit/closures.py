@@ -29,7 +29,7 @@ _PLAIN_DECODER = OutputDecoder()
 
 
 class TracedWork(NamedTuple):
-    """What a closure runs, when that is a concrete function.
+    """A concrete function, with the inputs of one closure.
 
     Attributes:
         concrete: The function.
@@ -47,7 +47,10 @@ class TracedWork(NamedTuple):
 
 
 class PlainWork(NamedTuple):
-    """What a closure runs, when that is a Python function. Each op is a call to the worker."""
+    """A Python function that is not a `tf.function`, with the arguments of one closure.
+
+    Its Python code runs in the client, on the worker's thread. Each op is a round trip.
+    """
 
     fn: Callable[..., Any]
     args: Sequence[Any]

@@ -26,7 +26,9 @@ from psclient.values.outputs import TracedOutputDecoder
 
 
 class TracedFunction:
-    """What psclient knows about one concrete function. It does not keep that function alive.
+    """The binder, decoder, measured cost and wrappers of one concrete function.
+
+    It is not that function, and does not keep it alive.
 
     Attributes:
         name: The name of its graph, for messages.

@@ -1,6 +1,6 @@
 """Every assumption that psclient makes about TensorFlow's insides, with one module for each topic.
 
 No other package uses a private name or an error text of TensorFlow's. `patches` lists what psclient
-changes in the process. Each module has contract tests of the same name in `tests/tfcompat`, which
-show what to mend when a new release of TensorFlow behaves differently.
+changes in the process. Each module has contract tests in `tests/tfcompat`, which show what to mend
+when a new release of TensorFlow behaves differently.
 """

@@ -26,7 +26,10 @@ class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
 
 
 class _SavedInSlices(sharded_variable.ShardedVariable):
-    """A partitioned variable with the methods by which a Keras 3 variable saves what it wraps."""
+    """A base class that lets a partitioned variable be saved from inside a Keras 3 variable.
+
+    A *slice* is TensorFlow's word for the rows of one part in a checkpoint.
+    """
 
     def _serialize_to_tensors(self) -> dict[str, dict[str, Any]]:
         saveables = self._gather_saveables_for_checkpoint()["VARIABLE_VALUE"]("")
@@ -40,7 +43,7 @@ class _SavedInSlices(sharded_variable.ShardedVariable):
 
 
 class PartitionedHooks(_SavedInSlices):
-    """The base of `PartitionedVariable`. It lets a gradient tape take one as a single source."""
+    """A base class that lets a gradient tape treat a `PartitionedVariable` as one variable."""
 
     __composite_gradient__ = _GradientOfParts()
     # TensorFlow itself saves in whichever way it finds first among the classes.

@@ -1,1 +1,1 @@
-"""What lives on the ps tasks."""
+"""Recording, partitioning and making again the variables and tables on the ps tasks."""

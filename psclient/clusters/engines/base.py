@@ -17,7 +17,7 @@ _ENGINES = {"local": "LocalEngine", "ray": "RayEngine", "yarn": "YarnEngine"}
 
 
 class ClusterSetup(NamedTuple):
-    """The settings that all the processes of one cluster share.
+    """What an engine is given to start a cluster: the tasks, their files and their environment.
 
     Attributes:
         tasks: How many tasks each job starts with, and their size.

@@ -225,8 +225,8 @@ class YarnEngine(Engine):
             self._poll()  # for the last lines of the logs
 
     def _poll(self) -> None:
-        # Listing these first ensures that a container's last events come before its "exit".
         """Passes on the containers' new events, and reports the containers that have ended."""
+        # Listing these first ensures that a container's last events come before its "exit".
         ended = self._app.get_containers(states=_ENDED)
         for mailbox, events in self._mailboxes.collect("up/"):
             if (launch_id := self._containers.launch_in(mailbox.removeprefix("up/"))) is not None:

@@ -1,4 +1,6 @@
-"""Getting a YARN container for each launch, in spite of a request that skein can lose.
+"""Asks YARN for the container of each task, and asks again if skein loses the request.
+
+A *launch* is one request of the `TaskSupervisor` for a process. Each gets one container.
 
 skein's master gives each request a priority, and uses that number again as soon as the request
 has been granted. YARN keeps one request for each priority. If a smaller request takes the number
@@ -42,7 +44,10 @@ class _Request:
 
 
 class Containers:
-    """The container of each launch in one application. Any thread may call its methods."""
+    """Requests and kills the containers of one YARN application, and sends them messages.
+
+    Any thread may call its methods.
+    """
 
     def __init__(self, app: Any, mailboxes: Mailboxes, tasks: Mapping[str, TaskSpec]) -> None:
         self._app = app

@@ -1,1 +1,1 @@
-"""Forking tasks from one process on each machine, and exchanging messages with them."""
+"""Starting tasks by forking them from a fork server, and exchanging messages with them."""

@@ -1,4 +1,6 @@
-"""The fork server: a program that forks the tasks on one machine, and watches them.
+"""The fork server: a program that forks tasks on its own machine, and watches them.
+
+A local cluster has one for all its tasks. On Ray and on YARN, each task has its own.
 
 It imports TensorFlow once, so each task starts in milliseconds and shares most of its memory. Its
 *owner* is the process that started it through a `ForkServerClient`. When the owner goes away, for

@@ -15,7 +15,9 @@ from psclient.core.scheduler.state import SchedulerState
 
 
 class SharedState:
-    """A `SchedulerState` with the queue's one lock. Every method needs that lock held.
+    """The queue's `SchedulerState` and its one lock, with the means to wait and to wake threads.
+
+    Every method needs that lock held.
 
     Attributes:
         scheduler: Every closure that has not settled. Change it only under `lock`.

@@ -11,7 +11,7 @@ from psclient.core.queue_parts.shared_state import SharedState
 
 
 class WorkerRegistry:
-    """Tells the scheduler about workers and their cached values. It is `queue.workers`.
+    """Declares and retires workers, and manages their cached values. It is `queue.workers`.
 
     A worker is *declared* while closures may wait for it, even if it is down just now. It is
     *attached*, by the `Dispatcher`, only while its thread takes calls.

@@ -72,7 +72,7 @@ class ReadyQueues:
         return [*self._pinned.get(worker, ()), *self._preferred.get(worker, ())]
 
     def store(self, cached_values: Collection[CachedValue], worker: int) -> None:
-        """Adds values to the worker's cache, if it is attached, and evicts what no longer fits."""
+        """Adds values to the worker's cache, if it is attached, and drops what no longer fits."""
         if worker in self.attached:
             self.attached[worker].add(cached_values, self.worker_resources(worker).quota)
 

@@ -37,7 +37,9 @@ class DispatchLimit:
 
 
 class SchedulerState:
-    """Moves closures from phase to phase. The queue adds the lock and the waiting.
+    """Holds every unsettled closure, and decides when each runs, fails or is cancelled.
+
+    The queue adds the lock and the waiting.
 
     Args:
         cancelled_error: Makes the error that a cancelled closure ends with.

@@ -37,7 +37,7 @@ class ShardWork:
         step: The traced step.
         position: How many batches have been run before, and are skipped.
         acknowledge: Is called after each call, with the results.
-        headroom: Returns the most batches that the next call may run.
+        headroom: Returns the most batches that the next call may run within the dispatch limit.
     """
 
     def __init__(
