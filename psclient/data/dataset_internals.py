@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from psclient.data.data_record import DataRecorder, DataSource, count_change
 from psclient.data.positions import ShardPositions
 from psclient.data.shard_reader import ShardReader
 
-FORMAT_VERSION = 1  # of the JSON that `DatasetInternals.serialize` writes
+FORMAT_VERSION = 2  # of the JSON that `DatasetInternals.serialize` writes
 
 
 class EpochState:
@@ -45,6 +46,7 @@ class DatasetInternals:
 
     Attributes:
         shards: The shards, as the user gave them.
+        source: What is known about the data. The `from_` constructors set it.
         epoch_state: The current position. `deserialize` replaces this object, which is how a
             running epoch notices that a checkpoint was restored.
     """
@@ -53,9 +55,16 @@ class DatasetInternals:
         self, shards: list[Any], read_fn: Callable[[Any], tf.data.Dataset], shuffle_seed: int | None
     ) -> None:
         self.shards = shards
+        self.source = DataSource()
         self.epoch_state = EpochState(ShardPositions(len(shards), shuffle_seed))
         self._read_fn = read_fn
         self._in_use = threading.Lock()
+        # Set by the first `serialize` in each epoch, because a program may rewrite its files or
+        # shuffle its arrays between epochs. It holds that epoch's number and its recorder.
+        self._recorder: tuple[int, DataRecorder] | None = None
+        # The hash of each text that this dataset wrote or has checked. It is not checked again, so
+        # a running job can always go back to one of its own positions.
+        self._known_positions: set[int] = set()
 
     @functools.cached_property
     def reader(self) -> ShardReader:
@@ -75,6 +84,7 @@ class DatasetInternals:
     def unshuffled_copy(self) -> DatasetInternals:
         """Returns the same shards and reader, in order, with a new position at the start."""
         copy = DatasetInternals(self.shards, self._read_fn, None)
+        copy.source = self.source
         copy.reader = self.reader
         return copy
 
@@ -85,27 +95,65 @@ class DatasetInternals:
             sums = (
                 None if epoch_state.sums is None else [total.tolist() for total in epoch_state.sums]
             )
-            return json.dumps(
-                {"version": FORMAT_VERSION, **epoch_state.positions.to_json(), "sums": sums}
-            )
+            position = epoch_state.positions.to_json()
+        recorder = self._recorder
+        if not recorder or recorder[0] != position["epoch"]:
+            recorder = self._recorder = position["epoch"], DataRecorder(self.shards, self.source)
+        record = recorder[1].record(position, self._batch_sizes(position))
+        text = json.dumps({"version": FORMAT_VERSION, **position, "sums": sums, "data": record})
+        self._known_positions.add(hash(text))
+        return text
 
     def deserialize(self, string_value: str | bytes) -> None:
-        """Goes to a position that `serialize` returned, or raises if it is for other shards."""
-        saved = json.loads(string_value)
+        """Goes to a position that `serialize` returned, or raises and changes nothing."""
+        text = string_value if isinstance(string_value, str) else string_value.decode()
+        saved = json.loads(text)
         if saved["version"] > FORMAT_VERSION:
             raise ValueError(
                 f"This checkpoint holds an epoch position of format {saved['version']}, which "
                 "needs a newer psclient."
             )
-        positions = ShardPositions.from_json(saved)
-        if positions.count != len(self.shards):
+        positions, count = ShardPositions.from_json(saved), len(self.shards)
+        sums = None if saved["sums"] is None else [np.array(total) for total in saved["sums"]]
+        changes = [] if hash(text) in self._known_positions else self._changes_since(saved)
+        if positions.finished_count == positions.count and (changes or positions.count != count):
+            # The saved epoch has read all of its data, so the new data is for the next epoch.
+            positions.next_epoch()
+            sums = None
+        elif changes:
             raise ValueError(
-                f"This checkpoint holds a position in {positions.count} shards, but the "
-                f"ShardedDataset has {len(self.shards)}. It needs the same shards, in order."
+                "This checkpoint was saved in the middle of an epoch, and going on with this "
+                f"ShardedDataset would skip or repeat records. {' '.join(changes)} Use the same "
+                "data until that epoch ends, or restore without the dataset to start a new epoch."
             )
+        else:
+            self._known_positions.add(hash(text))
+        positions.count = count
         # The running program decides whether to shuffle. If both do, the saved order goes on.
         current_seed = self.epoch_state.positions.seed
         if positions.seed is None or current_seed is None:
             positions.seed = current_seed
-        sums = None if saved["sums"] is None else [np.array(total) for total in saved["sums"]]
         self.epoch_state = EpochState(positions, sums)
+
+    def _changes_since(self, saved: dict[str, Any]) -> list[str]:
+        """Returns a sentence for each change to the data that makes a saved position wrong."""
+        if not saved["finished"] and not saved["positions"]:
+            return []
+        if saved["version"] == 1:  # which records only the number of shards
+            return count_change(saved["shards"], len(self.shards))
+        recorder = DataRecorder(self.shards, self.source)  # a new one sees the data as it is now
+        return recorder.changes(saved, saved["data"], self._batch_sizes(saved))
+
+    def _batch_sizes(self, position: dict[str, Any]) -> list[int | None]:
+        """Returns the batch size in each partly read shard, or `None` where it is unknown.
+
+        Before the first epoch it uses a trace of `read_fn` that it throws away, because the program
+        may not yet have set up all that `read_fn` needs.
+        """
+        indexes = [index for index, _ in position["positions"] if index < len(self.shards)]
+        if self.source.batch_size or not indexes:
+            return [self.source.batch_size] * len(indexes)
+        if "reader" in vars(self):
+            return [self.reader.batch_size(index) for index in indexes]
+        reader = ShardReader([self.shards[index] for index in indexes], self._read_fn, warn=False)
+        return [reader.batch_size(index) for index in range(len(indexes))]

@@ -12,17 +12,25 @@ from psclient import paths
 from psclient.units import check_count
 
 
-def matching_files(pattern: str | os.PathLike[str]) -> list[str]:
-    """Returns the sorted paths of the files that match `pattern`, or raises if there are none.
+def matching_files(pattern: str | os.PathLike[str]) -> dict[str, int | None]:
+    """Returns the size of each file that matches `pattern`, by path, or raises if there are none.
 
-    The paths are absolute, because a worker may have another working directory.
+    The paths are sorted. They are absolute, because a worker may have another working directory.
     """
     text = paths.absolute(pattern)
     try:
         found = [text] if tf.io.gfile.exists(text) else tf.io.gfile.glob(text)
     except tf.errors.NotFoundError:
         found = []
-    files = sorted(path for path in found if not tf.io.gfile.isdir(path))
+    files: dict[str, int | None] = {}
+    for path in sorted(found):
+        try:
+            status = tf.io.gfile.stat(path)
+        except tf.errors.OpError:  # the epoch fails with the file's name if workers cannot read it
+            files[path] = None
+        else:
+            if not status.is_directory:
+                files[path] = status.length
     if not files:
         hint = " It matches only directories: add /* to it." if found else ""
         raise FileNotFoundError(f"No file matches {text}.{hint}")

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.data.arrays import map_tuple
+from psclient.data.batch_size import traced_batch_size
 from psclient.data.per_worker_dataset import warn_of_python_ops
 from psclient.tfcompat.datasets import iterator_handle
 
@@ -27,24 +28,29 @@ class ShardOpener(NamedTuple):
         element_spec: The structure and types of one batch.
         arguments: The shard as tensors. It is empty if the function was traced for this shard
             alone.
+        batch_size: It is `None` unless the trace shows it.
     """
 
     function: Any
     element_spec: Any
     arguments: Sequence[tf.Tensor] = ()
+    batch_size: int | None = None
 
 
 class ShardReader:
     """Makes the `ShardOpener` for each shard of one dataset.
 
     If it can, it traces `read_fn` once for all shards, with the shard as tensors. If `read_fn`
-    needs the shard's Python value, it traces it again for each shard.
+    needs the shard's Python value, it traces it again for each shard. With `warn=False` it says
+    nothing about Python ops.
     """
 
-    def __init__(self, shards: Sequence[Any], read_fn: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, shards: Sequence[Any], read_fn: Callable[[Any], Any], *, warn: bool = True
+    ) -> None:
         self._shards = shards
         self._read_fn = read_fn
-        self._warned = False  # about Python ops, which is done once
+        self._warned = not warn  # about Python ops, which is done once
         self._opener_by_shard: dict[int, ShardOpener] = {}  # used if there is no shared opener
         self._shared_opener: ShardOpener | None = None
         # Any error here means that `read_fn` cannot take tensors. If it is simply wrong, it fails
@@ -62,6 +68,13 @@ class ShardReader:
         if index not in self._opener_by_shard:
             self._opener_by_shard[index] = self._trace(lambda: self._read_fn(shard), [])
         return self._opener_by_shard[index]
+
+    def batch_size(self, index: int) -> int | None:
+        """Returns the batch size in shard number `index`, or `None` if no trace shows it."""
+        try:
+            return (self._shared_opener or self.opener(index)).batch_size
+        except Exception:  # the user sees this error when the shard is run
+            return None
 
     def read_in_client(self, index: int) -> tf.data.Dataset:
         """Returns the batches of shard number `index`, for the client itself to read."""
@@ -93,19 +106,20 @@ class ShardReader:
 
     def _trace(self, read: Callable[..., Any], specs: list[tf.TensorSpec]) -> ShardOpener:
         """Traces a function that calls `read` with tensors of `specs`, and skips to a position."""
-        element_specs = []
+        element_specs, batch_sizes = [], []
 
         def open_shard(position: tf.Tensor, *shard: tf.Tensor) -> tf.Tensor:
             dataset = read(*shard)
             if not isinstance(dataset, tf.data.Dataset):
                 raise ValueError(f"read_fn must return a tf.data.Dataset, not {dataset!r}.")
             element_specs.append(dataset.element_spec)
+            batch_sizes.append(traced_batch_size(dataset))
             return iterator_handle(iter(dataset.skip(position)))
 
         with tf.variable_creator_scope(_refuse_variable):
             function = tf.function(open_shard).get_concrete_function(_POSITION, *specs)
         self._warned = self._warned or warn_of_python_ops(function.graph.as_graph_def())
-        return ShardOpener(function, element_specs[-1])
+        return ShardOpener(function, element_specs[-1], batch_size=batch_sizes[-1])
 
 
 def describe_shard(shards: Sequence[Any], index: int) -> str:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from psclient.data import csv_files, files
 from psclient.data.arrays import read_rows, split_into_shards
+from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
 
 Pattern = str | os.PathLike[str]
@@ -85,7 +86,8 @@ class ShardedDataset(tf.train.experimental.PythonState):
             assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
             ```
         """
-        return cls(files.matching_files(pattern), read_fn, **order)
+        found = files.matching_files(pattern)
+        return _with_source(cls(list(found), read_fn, **order), DataSource(files=found))
 
     @classmethod
     def from_tfrecords(
@@ -114,7 +116,9 @@ class ShardedDataset(tf.train.experimental.PythonState):
             assert client.run_epoch(lambda records: tf.size(records), data).total == 1
             ```
         """
-        return cls.from_files(pattern, files.tfrecord_read_fn(batch_size, features), **order)
+        read_fn, found = files.tfrecord_read_fn(batch_size, features), files.matching_files(pattern)
+        source = DataSource("from_tfrecords", int(batch_size), files=found)
+        return _with_source(cls(list(found), read_fn, **order), source)
 
     @classmethod
     def from_text(cls, pattern: Pattern, batch_size: int, **order: Any) -> ShardedDataset:
@@ -135,7 +139,9 @@ class ShardedDataset(tf.train.experimental.PythonState):
             assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
             ```
         """
-        return cls.from_files(pattern, files.text_read_fn(batch_size), **order)
+        read_fn, found = files.text_read_fn(batch_size), files.matching_files(pattern)
+        source = DataSource("from_text", int(batch_size), files=found)
+        return _with_source(cls(list(found), read_fn, **order), source)
 
     @classmethod
     def from_csv(
@@ -161,10 +167,10 @@ class ShardedDataset(tf.train.experimental.PythonState):
             assert client.run_epoch(lambda rows: tf.reduce_sum(rows["age"]), data).total == 36
             ```
         """
-        return cls(
-            *csv_files.shards_and_read_fn(files.matching_files(pattern), batch_size, columns),
-            **order,
-        )
+        found = files.matching_files(pattern)
+        shards, read_fn = csv_files.shards_and_read_fn(list(found), batch_size, columns)
+        source = DataSource("from_csv", int(batch_size), files=found)
+        return _with_source(cls(shards, read_fn, **order), source)
 
     @classmethod
     def from_arrays(
@@ -188,7 +194,9 @@ class ShardedDataset(tf.train.experimental.PythonState):
             ```
         """
         shards = split_into_shards(arrays, batch_size, shard_size)
-        return cls(shards, functools.partial(read_rows, batch_size), **order)
+        lengths = [len(tf.nest.flatten(shard)[0]) for shard in shards]
+        source = DataSource("from_arrays", int(batch_size), sum(lengths), shard_size=lengths[0])
+        return _with_source(cls(shards, functools.partial(read_rows, batch_size), **order), source)
 
     @property
     def epoch(self) -> int:
@@ -212,8 +220,12 @@ class ShardedDataset(tf.train.experimental.PythonState):
         """Goes to a position that `serialize` returned. Restoring a checkpoint calls this.
 
         Args:
-            string_value: The text from `serialize`, of a dataset with the same shards in the same
-                order.
+            string_value: The text from `serialize`. A position between two epochs fits any data.
+
+        Raises:
+            ValueError: The position is in the middle of an epoch, and the batch size or the shards
+                have changed so that records would be skipped or repeated. The message names the
+                change, and the dataset keeps the position that it had.
 
         Example:
             ```python
@@ -225,6 +237,12 @@ class ShardedDataset(tf.train.experimental.PythonState):
             ```
         """
         self._internals.deserialize(string_value)
+
+
+def _with_source(dataset: ShardedDataset, source: DataSource) -> ShardedDataset:
+    """Tells a new dataset what its constructor knows about the data, and returns it."""
+    dataset._internals.source = source
+    return dataset
 
 
 def dataset_internals(dataset: ShardedDataset) -> DatasetInternals:

@@ -111,7 +111,7 @@ class EpochRunner:
                     if dataset.epoch_state is not epoch_state:
                         raise RuntimeError(
                             "A checkpoint was restored in the middle of this epoch. Call run_epoch "
-                            "again to go on from the checkpoint's place."
+                            "again to go on from the checkpoint's position."
                         )
                     while window.has_room(_SHARDS_PER_WORKER):
                         if (shard := next(shards, None)) is None:

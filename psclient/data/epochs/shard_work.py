@@ -106,7 +106,7 @@ class ShardWork:
         """Returns the iterator on the runner's worker. A new worker opens it at the position."""
         if not self._iterator or self._iterator[0] is not runner.channel:
             self.close()
-            function, _, arguments = self._opener
+            function, arguments = self._opener.function, self._opener.arguments
             operands = [*map(runner.operands.of, [*arguments, *function.captured_inputs])]
             position = tensors.encode_int(self._position)
             self._iterator = (

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import psclient
 from psclient import ShardedDataset
+from psclient.data.sharded import dataset_internals
 from psclient.tests.records import Census, spans
 from psclient.tests.support import LIMIT, Gate, counter, in_background, until
 
@@ -168,11 +169,13 @@ def test_a_checkpoint_of_format_1_resumes(client):
 
 
 def test_positions_that_do_not_fit_are_refused():
-    state = json.loads(spans([1, 1]).serialize())
+    data = spans([1, 1])
+    dataset_internals(data).epoch_state.positions.acknowledge(0, 1, finished=True)
+    state = json.loads(data.serialize())
     with pytest.raises(ValueError, match="position in 2 shards, but the ShardedDataset has 3"):
         spans([1, 1, 1]).deserialize(json.dumps(state))
     with pytest.raises(ValueError, match="needs a newer psclient"):
-        spans([1, 1]).deserialize(json.dumps({**state, "version": 2}))
+        spans([1, 1]).deserialize(json.dumps({**state, "version": 3}))
 
 
 def test_bad_input_leaves_the_client_usable(client):
