@@ -55,19 +55,19 @@ class LocalCluster(ManagedCluster):
         """
         if index not in self.spec.get(job, ()):
             raise ValueError(f"This cluster has no {Task(job, index)}. It has {self.spec}.")
-        slot = self._supervisor.slots[Task(job, index)]
-        while not ((pid := slot.pid) and _exists(pid)):
+        supervised = self._supervisor.supervised_tasks[Task(job, index)]
+        while not ((pid := supervised.pid) and _exists(pid)):
             self._check_open()
-            if slot.failed_starts or (
-                slot.exit_reason and not slot.relaunch_at and not slot.restart
+            if supervised.failed_starts or (
+                supervised.exit_reason and not supervised.relaunch_at and not supervised.restart
             ):
-                raise RuntimeError(f"{slot.task} has died, and has not been restarted.")
+                raise RuntimeError(f"{supervised.task} has died, and has not been restarted.")
             time.sleep(0.005)
         return pid
 
     def _stop(self, task: Task) -> None:
         """Stops a task, and waits until its process is gone."""
-        pid = self._supervisor.slots[task].pid
+        pid = self._supervisor.supervised_tasks[task].pid
         super()._stop(task)
         while pid and _exists(pid) and not self._closed:
             time.sleep(0.005)

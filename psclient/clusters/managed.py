@@ -108,7 +108,7 @@ class ManagedCluster(Cluster):
             self._check_open()
             self._start([Task("worker", index) for index in range(workers)])
             try:
-                tasks = self._supervisor.slots.copy()
+                tasks = self._supervisor.supervised_tasks.copy()
                 self._leaving = {t for t in tasks if t.job == "worker" and t.index >= workers}
                 self._notify_listeners(self.spec)
                 for task in self._leaving:
@@ -134,13 +134,13 @@ class ManagedCluster(Cluster):
 
     def _start(self, tasks: list[Task]) -> None:
         """Starts those of `tasks` that are not running. If one fails, it stops all the new ones."""
-        new = [task for task in tasks if task not in self._supervisor.slots]
+        new = [task for task in tasks if task not in self._supervisor.supervised_tasks]
         try:
             for task in tasks:
                 self._supervisor.start(task, server_entry_point, restart=self._restart)
             self._supervisor.wait_until_started(tasks)
         except BaseException:
-            for task in self._supervisor.slots.keys() & new:
+            for task in self._supervisor.supervised_tasks.keys() & new:
                 self._supervisor.stop(task)
             raise
 

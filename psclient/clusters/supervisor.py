@@ -34,7 +34,7 @@ _MAX_EXPLAINED = 3  # tasks in one reminder; the others are only named
 
 
 @dataclass(eq=False)
-class TaskSlot:
+class SupervisedTask:
     """The supervisor's record of one task, which lasts while its processes come and go.
 
     Attributes:
@@ -53,7 +53,7 @@ class TaskSlot:
     """
 
     task: Task
-    make_entry_point: Callable[[TaskSlot], EntryPoint]
+    make_entry_point: Callable[[SupervisedTask], EntryPoint]
     restart: bool
     launch_id: int | None = None
     address: str | None = None
@@ -86,12 +86,12 @@ class TaskSupervisor:
         observer: Observer = lambda task, kind, detail: None,
     ) -> None:
         self.start_timeout = units.check_seconds("start_timeout", setup.start_timeout)
-        self.slots: dict[Task, TaskSlot] = {}
+        self.supervised_tasks: dict[Task, SupervisedTask] = {}
         self._observer = observer
         self._events: queue.SimpleQueue[ProcessEvent | None] = queue.SimpleQueue()
         self._engine = make_engine(engine, setup, self._events.put, options)
         self._launch_ids = itertools.count()
-        self._slots_by_launch: dict[int, TaskSlot] = {}
+        self._slots_by_launch: dict[int, SupervisedTask] = {}
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._shutdown_reason: str | None = None  # why nothing more can be launched
@@ -109,19 +109,25 @@ class TaskSupervisor:
 
     def spec(self, jobs: Collection[str] = ("worker", "ps")) -> Spec:
         """Returns the latest address of each task in `jobs` that has ever started, by index."""
-        slots = sorted(self.slots.copy().items())
-        started = [(task, slot.address) for task, slot in slots if slot.address]
+        supervised_tasks = sorted(self.supervised_tasks.copy().items())
+        started = [
+            (task, supervised.address)
+            for task, supervised in supervised_tasks
+            if supervised.address
+        ]
         return {job: {task.index: at for task, at in started if task.job == job} for job in jobs}
 
     def start(
-        self, task: Task, make_entry_point: Callable[[TaskSlot], EntryPoint], *, restart: bool
+        self, task: Task, make_entry_point: Callable[[SupervisedTask], EntryPoint], *, restart: bool
     ) -> None:
         """Launches a task without waiting for it, unless it is running or starting already."""
         with self._lock:
-            slot = self.slots.setdefault(task, TaskSlot(task, make_entry_point, restart))
-            if slot.launch_id is None:
-                slot.failed_starts = 0
-                self._launch(slot)
+            supervised = self.supervised_tasks.setdefault(
+                task, SupervisedTask(task, make_entry_point, restart)
+            )
+            if supervised.launch_id is None:
+                supervised.failed_starts = 0
+                self._launch(supervised)
 
     def wait_until_started(
         self, tasks: Collection[Task], on_poll: Callable[[], object] = bool
@@ -131,15 +137,16 @@ class TaskSupervisor:
         It raises as soon as one of them dies at its start, or when `start_timeout` has passed.
         """
         deadline = time.monotonic() + self.start_timeout
-        slots = [self.slots[task] for task in tasks]
+        supervised_tasks = [self.supervised_tasks[task] for task in tasks]
         while True:
             on_poll()
             with self._lock:
-                missing = [slot for slot in slots if not slot.pid]
+                missing = [supervised for supervised in supervised_tasks if not supervised.pid]
                 failed = [
-                    slot
-                    for slot in missing
-                    if slot.failed_starts or (slot.exit_reason and not slot.relaunch_at)
+                    supervised
+                    for supervised in missing
+                    if supervised.failed_starts
+                    or (supervised.exit_reason and not supervised.relaunch_at)
                 ]
                 if not missing:
                     return
@@ -150,7 +157,7 @@ class TaskSupervisor:
                 raise RuntimeError(
                     self.describe(failed[0].task, f"{failed[0].exit_reason} at its start")
                 )
-            raise self.start_timeout_error([slot.task for slot in missing])
+            raise self.start_timeout_error([supervised.task for supervised in missing])
 
     def start_timeout_error(self, tasks: list[Task]) -> TimeoutError:
         """Returns the error for tasks that have not started in time."""
@@ -160,28 +167,28 @@ class TaskSupervisor:
 
     def describe(self, task: Task, what: str) -> str:
         """Returns an error message: what happened to a task, what the engine knows, and its log."""
-        slot = self.slots[task]
-        notes = "" if slot.launch_id is None else self._engine.explain(slot.launch_id)
-        log = "\n".join(slot.log_tail.copy())
+        supervised = self.supervised_tasks[task]
+        notes = "" if supervised.launch_id is None else self._engine.explain(supervised.launch_id)
+        log = "\n".join(supervised.log_tail.copy())
         log = f"The end of its log:\n{log}" if log else "" if notes else "Its log is empty."
         return "\n".join(filter(None, [f"{task} {what}.", notes, log]))
 
     def send_message(self, task: Task, message: Any) -> None:
         """Sends a message to a task's current process, if it has one."""
-        if (launch_id := self.slots[task].launch_id) is not None:
+        if (launch_id := self.supervised_tasks[task].launch_id) is not None:
             self._engine.send_message(launch_id, message)
 
     def replace(self, task: Task) -> None:
         """Kills a task's process and launches another, without waiting for it."""
         with self._lock:
-            if slot := self.slots.get(task):
-                self._release(slot)
-                self._launch(slot)
+            if supervised := self.supervised_tasks.get(task):
+                self._release(supervised)
+                self._launch(supervised)
 
     def stop(self, task: Task) -> None:
         """Kills a task's process and forgets the task."""
         with self._lock:
-            self._release(self.slots.pop(task))
+            self._release(self.supervised_tasks.pop(task))
 
     def close(self, error: BaseException | None = None) -> None:
         """Ends every task, and returns when they are gone and all their output has been printed."""
@@ -200,98 +207,115 @@ class TaskSupervisor:
     def _event_loop(self) -> None:
         """Handles the engine's events, and launches each replacement when it is due."""
         while True:
-            due = [slot for slot in self.slots.copy().values() if slot.relaunch_at]
+            due = [
+                supervised
+                for supervised in self.supervised_tasks.copy().values()
+                if supervised.relaunch_at
+            ]
             with contextlib.suppress(queue.Empty):
                 if not (event := self._events.get(timeout=0.1 if due else None)):
                     return
                 self._route_event(event)
             with self._lock:
-                for slot in self.slots.values():
-                    if slot.relaunch_at and slot.relaunch_at <= time.monotonic():
-                        self._launch(slot)
+                for supervised in self.supervised_tasks.values():
+                    if supervised.relaunch_at and supervised.relaunch_at <= time.monotonic():
+                        self._launch(supervised)
 
     def _remind(self) -> None:
         """Logs which tasks have not started, and why, for as long as there are any."""
         interval, logged_at = self._engine.reminder_seconds, -math.inf
         while not self._closing.wait(interval / 30):
             with self._lock:
-                waiting = [slot for slot in self.slots.values() if slot.waiting_since]
+                waiting = [
+                    supervised
+                    for supervised in self.supervised_tasks.values()
+                    if supervised.waiting_since
+                ]
                 now = time.monotonic()
-                since = min((slot.waiting_since or now for slot in waiting), default=now)
+                since = min(
+                    (supervised.waiting_since or now for supervised in waiting), default=now
+                )
             if now >= max(since, logged_at) + interval:
                 logged_at = now
-                names = ", ".join(str(slot.task) for slot in waiting)
+                names = ", ".join(str(supervised.task) for supervised in waiting)
                 reasons = "\n".join(map(self._why_waiting, waiting[:_MAX_EXPLAINED]))
                 logging.warning("Still waiting for %s after %d s.\n%s", names, now - since, reasons)
 
-    def _why_waiting(self, slot: TaskSlot) -> str:
-        launch_id, log = slot.launch_id, slot.log_tail.copy()
+    def _why_waiting(self, supervised: SupervisedTask) -> str:
+        launch_id, log = supervised.launch_id, supervised.log_tail.copy()
         if launch_id is None:
-            reason = f"Its last process {slot.exit_reason}, and another will be launched."
+            reason = f"Its last process {supervised.exit_reason}, and another will be launched."
         else:
             try:
                 reason = self._engine.explain(launch_id) or "Its process is still starting up."
             except Exception as error:
                 reason = f"The engine cannot say why ({error})."
-        return f"{slot.task}: {reason}" + (f" It last printed: {log[-1]}" if log else "")
+        return f"{supervised.task}: {reason}" + (f" It last printed: {log[-1]}" if log else "")
 
     def _route_event(self, event: ProcessEvent) -> None:
         """Applies an event to the task that it is about, or to all tasks if it names no launch."""
         launch_id, kind, detail = event
         with self._lock:
             launch_ids = self._slots_by_launch if launch_id is None else [launch_id]
-            slots = [*filter(None, map(self._slots_by_launch.get, launch_ids))]
+            supervised_tasks = [*filter(None, map(self._slots_by_launch.get, launch_ids))]
             if launch_id is None and kind == "exit":
                 self._shutdown_reason = self._shutdown_reason or detail
-            for slot in slots:
-                self._handle_event(slot, kind, detail)
+            for supervised in supervised_tasks:
+                self._handle_event(supervised, kind, detail)
             self._changed.notify_all()
-        if kind in ("stdout", "stderr") and slots:
-            name = "{}:{}".format(*slots[0].task)
+        if kind in ("stdout", "stderr") and supervised_tasks:
+            name = "{}:{}".format(*supervised_tasks[0].task)
             with contextlib.suppress(OSError, ValueError):  # nobody is reading any more
                 print(f"[{name}] {detail}", file=getattr(sys, kind), flush=True)
 
     # The methods below are called with the lock held.
 
-    def _handle_event(self, slot: TaskSlot, kind: str, detail: Any) -> None:
+    def _handle_event(self, supervised: SupervisedTask, kind: str, detail: Any) -> None:
         if kind in ("stdout", "stderr", "boot"):
-            return slot.log_tail.append(detail)
+            return supervised.log_tail.append(detail)
         if kind == "started":
-            (slot.address, slot.pid), slot.failed_starts = detail, 0
-            slot.waiting_since = None
+            (supervised.address, supervised.pid), supervised.failed_starts = detail, 0
+            supervised.waiting_since = None
         elif kind == "exit":
-            slot.failed_starts += not slot.pid
-            slot.exit_reason = detail or "exited"
-            self._release(slot)
-            if slot.restart and detail and not self._shutdown_reason:
-                backoff = min(0.1 * (2 ** min(slot.failed_starts, 10) - 1), _MAX_BACKOFF_SECONDS)
-                slot.relaunch_at, kind = time.monotonic() + backoff, "lost"
+            supervised.failed_starts += not supervised.pid
+            supervised.exit_reason = detail or "exited"
+            self._release(supervised)
+            if supervised.restart and detail and not self._shutdown_reason:
+                backoff = min(
+                    0.1 * (2 ** min(supervised.failed_starts, 10) - 1), _MAX_BACKOFF_SECONDS
+                )
+                supervised.relaunch_at, kind = time.monotonic() + backoff, "lost"
             else:
-                slot.waiting_since = None
-        self._observer(slot.task, kind, detail)
+                supervised.waiting_since = None
+        self._observer(supervised.task, kind, detail)
 
-    def _launch(self, slot: TaskSlot) -> None:
-        slot.relaunch_at, slot.exit_reason = None, self._shutdown_reason
+    def _launch(self, supervised: SupervisedTask) -> None:
+        supervised.relaunch_at, supervised.exit_reason = None, self._shutdown_reason
         if self._shutdown_reason:
-            slot.waiting_since = None
-            return self._observer(slot.task, "exit", self._shutdown_reason)
-        slot.waiting_since = slot.waiting_since or time.monotonic()
-        launch_id = slot.launch_id = next(self._launch_ids)
-        self._slots_by_launch[launch_id] = slot
-        self._observer(slot.task, "requested", None)
+            supervised.waiting_since = None
+            return self._observer(supervised.task, "exit", self._shutdown_reason)
+        supervised.waiting_since = supervised.waiting_since or time.monotonic()
+        launch_id = supervised.launch_id = next(self._launch_ids)
+        self._slots_by_launch[launch_id] = supervised
+        self._observer(supervised.task, "requested", None)
         try:
-            self._engine.launch(launch_id, slot.make_entry_point(slot))
+            self._engine.launch(launch_id, supervised.make_entry_point(supervised))
         except Exception as error:
             self._events.put(ProcessEvent(launch_id, "exit", f"could not be launched ({error})"))
 
-    def _release(self, slot: TaskSlot) -> None:
-        launch_id, slot.launch_id, slot.pid, slot.relaunch_at = slot.launch_id, None, None, None
+    def _release(self, supervised: SupervisedTask) -> None:
+        launch_id, supervised.launch_id, supervised.pid, supervised.relaunch_at = (
+            supervised.launch_id,
+            None,
+            None,
+            None,
+        )
         if launch_id is not None:
             del self._slots_by_launch[launch_id]
             if not self._shutdown_reason:
                 self._engine.release(launch_id)
 
 
-def server_entry_point(slot: TaskSlot) -> EntryPoint:
+def server_entry_point(supervised: SupervisedTask) -> EntryPoint:
     """Returns the entry point that makes a task's process a TensorFlow server."""
-    return EntryPoint(slot.task, "psclient.clusters.server:run_server", (slot.address,))
+    return EntryPoint(supervised.task, "psclient.clusters.server:run_server", (supervised.address,))

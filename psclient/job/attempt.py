@@ -14,7 +14,12 @@ from absl import logging
 
 from psclient.clusters.process.messages import EntryPoint
 from psclient.clusters.spec import Task
-from psclient.clusters.supervisor import Observer, TaskSlot, TaskSupervisor, server_entry_point
+from psclient.clusters.supervisor import (
+    Observer,
+    SupervisedTask,
+    TaskSupervisor,
+    server_entry_point,
+)
 from psclient.clusters.task_spec import declared_resources
 from psclient.job.plan import JobPlan
 
@@ -78,7 +83,7 @@ class Attempt:
         self._must_finish = (
             {CHIEF} if plan.pickled_train_fn else set(plan.tasks_of("chief", "worker"))
         )
-        self._stage = "starting"
+        self._phase = "starting"
         self._results: list[Any] = []
         self._evaluator_crashes = 0  # since it last got through a checkpoint
 
@@ -102,7 +107,7 @@ class Attempt:
         must_start = {*self._cluster_tasks, *self._must_finish}
         supervisor.wait_until_started(sorted(must_start), self._handle_pending_events)
         self._handle_pending_events()
-        self._stage = "training"
+        self._phase = "training"
         for task in must_start:
             self._send_spec(task)
         if not plan.pickled_train_fn:
@@ -115,7 +120,7 @@ class Attempt:
 
     def _wait_for_evaluator(self) -> None:
         """Stops the servers, and waits until the evaluator has done the last checkpoint."""
-        self._stage, self._must_finish = "evaluating", {EVALUATOR}
+        self._phase, self._must_finish = "evaluating", {EVALUATOR}
         for task in self._cluster_tasks:  # the evaluator may be waiting for their room
             self._supervisor.stop(task)
         self._supervisor.send_message(EVALUATOR, "finish")
@@ -123,17 +128,17 @@ class Attempt:
             try:
                 self._handle_event(*self._events.get(timeout=self._supervisor.start_timeout))
             except queue.Empty:
-                if not self._supervisor.slots[EVALUATOR].pid:
+                if not self._supervisor.supervised_tasks[EVALUATOR].pid:
                     raise self._supervisor.start_timeout_error([EVALUATOR]) from None
         if not self._evaluated:
             logging.warning("The evaluator found no checkpoint in %s.", self._plan.checkpoint_dir)
 
-    def _entry_point(self, slot: TaskSlot) -> EntryPoint:
+    def _entry_point(self, supervised: SupervisedTask) -> EntryPoint:
         """Returns what a task's next process runs: a server, or a function of `roles.py`."""
-        plan, task = self._plan, slot.task
+        plan, task = self._plan, supervised.task
         role: tuple[Any, ...]
         if task in self._cluster_tasks and not plan.module:
-            return server_entry_point(slot)
+            return server_entry_point(supervised)
         if task in self._cluster_tasks:
             role = "module", self._number, plan.module, self._cluster_tasks
         elif task == CHIEF:
@@ -185,9 +190,9 @@ class Attempt:
 
     def _on_task_started(self, task: Task) -> None:
         """Tells a task that started late what it has missed, and tells the chief its address."""
-        if task == EVALUATOR and self._stage == "evaluating":
+        if task == EVALUATOR and self._phase == "evaluating":
             self._supervisor.send_message(task, "finish")
-        elif task in self._cluster_tasks and self._stage == "training":
+        elif task in self._cluster_tasks and self._phase == "training":
             self._send_spec(task)
             self._send_spec(CHIEF)
 
@@ -196,7 +201,7 @@ class Attempt:
         if task == CHIEF and self._plan.pickled_train_fn:
             exit_reason = None if self._results else exit_reason or "exited without a result"
         if exit_reason and (
-            task in self._must_finish or (task in self._cluster_tasks and self._stage == "training")
+            task in self._must_finish or (task in self._cluster_tasks and self._phase == "training")
         ):
             raise RuntimeError(self._supervisor.describe(task, exit_reason))
         self._must_finish.discard(task)

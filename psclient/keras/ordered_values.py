@@ -6,7 +6,7 @@ import collections
 from collections.abc import Generator, Iterator
 
 from psclient.core.scheduler import fusion
-from psclient.data.inflight_window import InflightWindow
+from psclient.data.closure_window import ClosureWindow
 from psclient.internals import ClientInternals
 from psclient.values.remote_value import RemoteValue, closure_of
 
@@ -38,7 +38,7 @@ class OrderedValues:
             values: An iterator that schedules a closure each time it is asked for a value.
         """
         client, per_worker = self._client, 1
-        with InflightWindow(client.queue, client.membership, interrupt_on_close=False) as window:
+        with ClosureWindow(client.queue, client.membership, interrupt_on_close=False) as window:
             while True:
                 while window.has_room(per_worker) and (value := next(values, None)) is not None:
                     self._pending.append((self._scheduled, value))

@@ -35,7 +35,7 @@ class FusionBudget:
         self._bytes_left = CALL_BYTES - first.size - self._result_bytes
         self._memory_left = quota - first.size - sum(cached.size for cached in first.cached_values)
 
-    def admit(self, closure: Closure) -> bool:
+    def try_add(self, closure: Closure) -> bool:
         """Charges `closure` to the budget, and returns whether it may join the call."""
         first = self._first
         self._closures_left -= 1

@@ -139,7 +139,7 @@ class ReadyQueues:
         call, budget = [first], FusionBudget(first, min(share, most), resources.quota)
         self.remove(first)
         while entries := [heap.first() for heap in heaps if heap.count]:
-            if not budget.admit(closure := min(entries)[2]):
+            if not budget.try_add(closure := min(entries)[2]):
                 break
             self.remove(closure)
             call.append(closure)

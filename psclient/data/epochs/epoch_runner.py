@@ -14,12 +14,12 @@ import tensorflow as tf
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
+from psclient.data.closure_window import ClosureWindow
 from psclient.data.dataset_internals import DatasetInternals, EpochState
 from psclient.data.epochs.collectors import BatchResults, OutputSummer
 from psclient.data.epochs.epoch_progress import ProgressFn
 from psclient.data.epochs.shard_work import ShardWork
 from psclient.data.epochs.totals import EpochResult
-from psclient.data.inflight_window import InflightWindow
 from psclient.data.shard_reader import describe_shard
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.membership.membership import Membership
@@ -106,7 +106,7 @@ class EpochRunner:
         shards = iter(epoch_state.positions.remaining())
         unfinished: dict[Closure, ShardWork] = {}
         try:
-            with InflightWindow(self._queue, self._membership, interrupt_on_close=True) as window:
+            with ClosureWindow(self._queue, self._membership, interrupt_on_close=True) as window:
                 while True:
                     if dataset.epoch_state is not epoch_state:
                         raise RuntimeError(

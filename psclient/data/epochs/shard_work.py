@@ -37,7 +37,8 @@ class ShardWork:
         step: The traced step.
         position: How many batches have been run before, and are skipped.
         acknowledge: Is called after each call, with the results.
-        headroom: Returns the most batches that the next call may run within the dispatch limit.
+        steps_allowed: Returns the most batches that the next call may run within the dispatch
+            limit.
     """
 
     def __init__(
@@ -47,14 +48,14 @@ class ShardWork:
         step: TracedWork,
         position: int,
         acknowledge: Acknowledge,
-        headroom: Callable[[], int],
+        steps_allowed: Callable[[], int],
     ) -> None:
         self._name = name
         self._opener = opener
         self._step = step
         self._position = position
         self._acknowledge = acknowledge
-        self._headroom = headroom
+        self._steps_allowed = steps_allowed
         self._element_layout = element_layout(opener.element_spec)
         # Set while the shard is open on a worker: that worker's channel, and the iterator there.
         self._iterator: tuple[EagerChannel, RemoteTensorHandle] | None = None
@@ -84,9 +85,9 @@ class ShardWork:
     def _run_one_call(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
         """Runs the next batches, acknowledges them, and moves the position past them."""
         began = time.perf_counter()
-        feed = StepSource(self._headroom(), self._iterator_on(runner), self._element_layout)
+        source = StepSource(self._steps_allowed(), self._iterator_on(runner), self._element_layout)
         open_seconds = time.perf_counter() - began
-        report = runner.call(self._step, feed, scope)
+        report = runner.call(self._step, source, scope)
         steps, traced = len(report.results), self._step.traced
         if steps and report.seconds:
             traced.stats.seconds = report.seconds / steps

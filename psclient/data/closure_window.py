@@ -15,7 +15,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.membership.membership import Membership
 
 
-class InflightWindow:
+class ClosureWindow:
     """Limits how many closures one loop has in the queue, and tells the loop when they settle.
 
     It counts closures that are queued as well as those in the phase `INFLIGHT`.
@@ -45,7 +45,7 @@ class InflightWindow:
         self._settled: queue.SimpleQueue[Closure] = queue.SimpleQueue()
         self.outstanding = 0  # closures that were added, and that `wait` has not yet returned
 
-    def __enter__(self) -> InflightWindow:
+    def __enter__(self) -> ClosureWindow:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
