@@ -8,8 +8,8 @@ which arrives first. A *step* is one closure of a fused call, or one batch of a 
 - The **tripwire** is a queue that every call waits on, beside its work. The right token fails an
   assertion there, which aborts the call from within.
 - The **log** is a table that holds the outputs of each finished step, and survives an abort.
-- The **fence** is a lock that the call holds on each other task that it uses. An aborted call
-  returns before its ops on those tasks have ended, and they hold the lock until they do.
+- A **fence** is a tripwire and a lock on each other task that the call uses. It ends the call's
+  ops there, even if the worker is frozen. `psclient.execution.fences` explains it.
 """
 
 from __future__ import annotations
@@ -17,22 +17,19 @@ from __future__ import annotations
 import contextlib
 import threading
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
+from psclient.execution.fences import RETIRED_FENCES, Fence, pass_fences
 from psclient.graphs import wrappers
 from psclient.rpc import tensors
-from psclient.rpc.channel import EagerChannel
-from psclient.tfcompat.variables import ANONYMOUS_NAME
+from psclient.rpc.channel import EagerChannel, closed_channel_error
 
-# Waiting for a lock ties up one of a server's few threads, so only one waits at a time.
-_FENCE_WAIT_LOCKS: defaultdict[Task, threading.Lock] = defaultdict(threading.Lock)
 _CLOSING_SECONDS = 1.0
-_SURVIVOR_SECONDS = 10.0
+_LAST_OP_SECONDS = 10.0  # for an op that was running when its call was lost
 
 
 class CallControls:
@@ -49,7 +46,9 @@ class CallControls:
 
     def __init__(self, channel: EagerChannel) -> None:
         self._channel = channel
-        self._locks: dict[EagerChannel, bytes] = {}
+        self._fences: dict[EagerChannel, Fence] = {}
+        self._retired = False
+        self._fences_lock = threading.Lock()
         name = f"psclient-{uuid.uuid4().hex}"
         (self.brake,) = channel.run(
             "VarHandleOp", dtype=tf.int64, shape=tf.TensorShape([]), shared_name=f"{name}-brake"
@@ -85,53 +84,54 @@ class CallControls:
             return []  # it never got as far as clearing the log
         return [log[key] for key in range(len(log))]
 
-    def lock_on(self, channel: EagerChannel) -> bytes:
-        """Returns the handle of the fence's lock on one task, which it creates if need be."""
-        if channel not in self._locks:
-            (self._locks[channel],) = channel.run("MutexV2", shared_name=ANONYMOUS_NAME)
-        return self._locks[channel]
+    def fence_on(self, channel: EagerChannel) -> Fence:
+        """Returns the fence on one other task, which it creates if need be."""
+        if fence := self._fences.get(channel):
+            return fence
+        fence = Fence(channel)
+        with self._fences_lock:
+            self._fences[channel] = fence
+            if self._retired:  # too late for `retire`, so no call may use it
+                RETIRED_FENCES.add([fence])
+                raise closed_channel_error()
+        return fence
 
-    def fence(self, channels: Sequence[EagerChannel], timeout: float | None = None) -> None:
+    def retire(self) -> None:
+        """Hands over every fence for passing, and allows no new one. It contacts no server."""
+        with self._fences_lock:
+            self._retired = True
+            RETIRED_FENCES.add(self._fences.values())
+
+    def fence_aborted_call(self, channels: Sequence[EagerChannel]) -> None:
         """Waits until no op of an aborted call is running on the tasks of `channels`."""
-        for channel in channels:
-            # The lock is not used again: an op that starts after the fence could hold it for good.
-            lock = self._locks.pop(channel)
-            with _FENCE_WAIT_LOCKS[channel.task]:
-                channel.run("MutexLock", [lock], timeout)
-            channel.run("DestroyResourceOp", [lock], timeout)
+        by_task = {channel.task: channel for channel in channels}
+        for error in pass_fences(self._take_fences(channels), by_task, None, None).values():
+            raise error
 
-    def fence_survivors(self, channels: Mapping[Task, EagerChannel]) -> None:
-        """Fences the tasks that still work after a ps has failed, and ignores any error."""
-        for channel in list(self._locks):
-            if channels.get(channel.task) is channel:
-                with contextlib.suppress(tf.errors.OpError):
-                    self.fence([channel], _SURVIVOR_SECONDS)
+    def fence_lost_call(self, channels: Mapping[Task, EagerChannel]) -> None:
+        """Ends a call on the tasks that still work, after its worker or a ps has failed.
 
-    def close(self, channels: Mapping[Task, EagerChannel]) -> None:
-        """Aborts any call that an eviction left running, and frees the controls.
+        It does not raise. A fence that it cannot pass stays in `RETIRED_FENCES`.
+        """
+        pass_fences(self._take_fences(list(self._fences)), channels, None, _LAST_OP_SECONDS)
+
+    def close(self, channel: EagerChannel) -> None:
+        """Aborts any call that an eviction left running on the worker, and frees its controls.
 
         Args:
-            channels: The current channels. Those that created the controls may have been closed.
+            channel: A channel to the worker. The one that made the controls may have been closed.
         """
-        worker = self._channel.task
-        requests = [(worker, "QueueCloseV2", self.tripwire)]
-        requests += [
-            (worker, "DestroyResourceOp", h) for h in (self.brake, self.tripwire, self.log)
-        ]
-        # Skip a ps that has a new channel. TensorFlow numbers anonymous locks afresh after a
-        # restart, so the name of our old lock may now belong to another worker's.
-        requests += [
-            (channel.task, "DestroyResourceOp", lock)
-            for channel, lock in self._locks.copy().items()
-            if channels.get(channel.task) is channel
-        ]
-        unreachable = set()
-        for task, op, handle in requests:
-            try:
-                if task in channels and task not in unreachable:
-                    channels[task].run(op, [handle], _CLOSING_SECONDS)
-            except tf.errors.OpError:
-                unreachable.add(task)
+        with contextlib.suppress(tf.errors.OpError):
+            channel.run("QueueCloseV2", [self.tripwire], _CLOSING_SECONDS)
+            for handle in (self.brake, self.tripwire, self.log):
+                channel.run("DestroyResourceOp", [handle], _CLOSING_SECONDS)
+
+    def _take_fences(self, channels: Sequence[EagerChannel]) -> list[Fence]:
+        """Retires and returns the fences on some tasks. The next call there gets new ones."""
+        with self._fences_lock:
+            fences = [self._fences.pop(channel) for channel in channels]
+            RETIRED_FENCES.add(fences)
+        return fences
 
 
 class CallCanceller:

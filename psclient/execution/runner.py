@@ -118,11 +118,9 @@ class RemoteRunner:
         task_channels = [self._channels[task] for task in tasks]
 
         controls, number = self.controls, next(self._numbers)
-        operands: list[Operand] = [
-            tensors.encode_int(number),
-            controls.tripwire,
-            *map(controls.lock_on, task_channels),
-        ]
+        operands: list[Operand] = [tensors.encode_int(number), controls.tripwire]
+        for fence in map(controls.fence_on, task_channels):
+            operands += fence.tripwire, fence.lock
         if source:
             limit = tensors.encode_int(source.limit)
             operands += controls.brake, controls.log, limit, source.operand
@@ -149,7 +147,7 @@ class RemoteRunner:
             timing, *outputs = self.channel.call(wrapper.function, operands)
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
-                raise  # the worker may be running still, and then the fence would never open
+                raise  # the session finds out which machine has failed, and fences the rest
             failure = locate(error, traced.name, wrapper.user_ops)
         else:
             seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
@@ -161,7 +159,7 @@ class RemoteRunner:
         finally:
             canceller.call_ended()
 
-        controls.fence(task_channels)
+        controls.fence_aborted_call(task_channels)
         self._restart_iterators([part.source for part in inputs if type(part) is DeferredTensor])
         report = _report_from_log(controls.read_log(number) if source else [], wrapper)
         if canceller.aborted_step is None:

@@ -118,6 +118,8 @@ class WorkerSession:
         except Exception as error:
             report = CallReport(error=error)
         machine_fault = self._diagnose_failure(report.error) if report.error else None
+        if machine_fault:  # before the report, so that whoever waits for the closure waits for this
+            self._runner.controls.fence_lost_call(self._context.channels)
         if machine_fault and machine_fault.lost:
             machine_fault = machine_fault._replace(results=self._runner.finished)
         return machine_fault._replace(steps=report.steps) if machine_fault else report
@@ -125,14 +127,16 @@ class WorkerSession:
     def end(self, reason: str) -> None:
         """Takes no more calls, and fails whoever waits for a replica. It contacts no server."""
         self.lost = reason
+        if self._runner:
+            self._runner.controls.retire()
         self.worker.stop()
         self.store.close(ClusterUnavailableError(f"{reason}."))
 
-    def free(self, channels: Mapping[Task, EagerChannel]) -> None:
-        """Frees what this session has left on the servers, as far as `channels` reach them."""
+    def free(self, channel: EagerChannel) -> None:
+        """Frees what this session has left on its worker, through a channel that works."""
         self.store.clear()
         if self._runner:
-            self._runner.controls.close({**self._context.channels, **channels})
+            self._runner.controls.close(channel)
 
     def _update_cache(self, cache: WorkerCache, closure: Closure) -> None:
         """Frees the cached values that the scheduler has dropped, and sends those for `closure`."""
@@ -172,8 +176,6 @@ class WorkerSession:
         """
         problem = None if self.lost else self.channel.problem()
         if not problem and (ps_failure := self._context.check_ps()):
-            if self._runner:
-                self._runner.controls.fence_survivors(self._context.channels)
             return CallReport(error=ps_failure)
         if not problem and health.is_transport_error(error):
             problem = f"lost touch with the cluster ({' '.join(str(error).split())})"

@@ -52,9 +52,9 @@ class WrapperLayout(NamedTuple):
 class Wrapper:
     """The function that a worker runs for one call: the user's function within the call controls.
 
-    Every wrapper takes the call's number, the tripwire and a lock on each of the other tasks. Its
-    first output is how many seconds the work took, without the cost of starting and ending the
-    call.
+    Every wrapper takes the call's number, the worker's tripwire, and the tripwire and the lock of a
+    fence on each of the other tasks. Its first output is how many seconds the work took, without
+    the cost of starting and ending the call.
 
     For a single closure, it also takes the closure's inputs, and returns the closure's outputs
     after passing them through `portable`, which converts those that cannot leave the worker.
@@ -84,7 +84,7 @@ class Wrapper:
         self.log_width = max(1, len(flow.outputs) + self.timed)  # 1 even with no outputs
         self.user_ops: dict[str, tf.Operation] = {}
         varying_inputs = layout.varying_inputs
-        specs = [_NUMBER, _HANDLE, *[_HANDLE for _ in layout.other_tasks]]
+        specs = [_NUMBER, _HANDLE, *[_HANDLE] * (2 * len(layout.other_tasks))]
         if varying_inputs is not None:
             rows = tf.TensorSpec([None, len(varying_inputs)], tf.string)
             specs += [_HANDLE, _HANDLE, _NUMBER, rows if layout.element is None else _HANDLE]
@@ -94,29 +94,26 @@ class Wrapper:
         self.function = tf.compat.v1.wrap_function(self._build, specs, name="psclient")
 
     def _build(self, number: tf.Tensor, tripwire: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
-        """Builds the whole graph: it takes the locks, then works while it watches the tripwire."""
-        other_tasks = self._layout.other_tasks
-        locks = {}
-        for task, mutex in zip(other_tasks, rest, strict=False):
-            with placed_on(task):
-                locks[task] = _ops.MutexLock(mutex=mutex)
-        # The work starts from the worker, once it has every lock. So a piece of an aborted call
-        # that reaches its task only after the fence can never begin.
-        with placed_on(None), tf.control_dependencies(list(locks.values())):
+        """Builds the whole graph: it takes the locks, then works while it watches the tripwires."""
+        fences = [
+            _FenceOps(task, *rest[2 * index : 2 * index + 2])
+            for index, task in enumerate(self._layout.other_tasks)
+        ]
+        # The work starts from the worker, once it has every lock. So nothing begins anywhere if a
+        # piece of the call reaches its task only after the client has passed the fence there.
+        with placed_on(None), tf.control_dependencies([fence.entered for fence in fences]):
             began = tf.timestamp()
             with tf.control_dependencies([began]):
                 start = tf.identity(number)
         work = self._build_single if self._layout.varying_inputs is None else self._build_fused
-        last, outputs = work(start, *rest[len(other_tasks) :])
+        last, outputs = work(start, *rest[2 * len(fences) :])
 
         all_clear = trip_token(number) - 1
         with tf.control_dependencies([last, *outputs]):
             ends = [_ops.QueueEnqueueV2(handle=tripwire, components=[all_clear])]
             with placed_on(None):
                 seconds = tf.timestamp() - began
-        for task, lock in locks.items():
-            with placed_on(task), tf.control_dependencies(ends[:1]):
-                ends.append(_ops.ConsumeMutexLock(mutex_lock=lock))
+        ends += [fence.leave_after(ends[0]) for fence in fences]
         ends.append(_wait_on_tripwire(tripwire, all_clear))
         # A response can carry only tensors on the worker's own CPU, which is where the tripwire is.
         with tripwire.graph.colocate_with(tripwire), tf.control_dependencies(ends):
@@ -208,6 +205,44 @@ class Wrapper:
 
     def _input_seconds(self) -> list[tf.Tensor]:
         return [tf.add_n(self._input_waits)] if self.timed else []
+
+
+class _FenceOps:
+    """The ops by which a call holds its fence on one other task. They all run on that task.
+
+    One signal leaves the task when the call has entered, and one arrives and one leaves at its end.
+
+    Attributes:
+        entered: An op that runs once the call has the lock, and fails if the tripwire is closed.
+    """
+
+    def __init__(self, task: Task, tripwire: tf.Tensor, mutex: tf.Tensor) -> None:
+        self._task = task
+        self._tripwire = tripwire
+        with placed_on(task):
+            # Without this first check, a late call would make again a lock that has been freed.
+            with tf.control_dependencies([self._assert_open()]):
+                self._lock = _ops.MutexLock(mutex=mutex)
+            with tf.control_dependencies([self._lock]):
+                self.entered = self._assert_open()
+            # Closing the queue fails this op, and TensorFlow then aborts the graph on this task.
+            with tf.control_dependencies([self.entered]):
+                (self._all_clear,) = _ops.QueueDequeueV2(
+                    handle=tripwire, component_types=[tf.int64]
+                )
+
+    def leave_after(self, last: tf.Operation) -> tf.Operation:
+        """Adds ops that end the wait and free the lock after `last`, and returns the final one."""
+        with placed_on(self._task):
+            token = tf.constant(0, tf.int64)
+            with tf.control_dependencies([last]):
+                sent = _ops.QueueEnqueueV2(handle=self._tripwire, components=[token])
+            with tf.control_dependencies([sent, self._all_clear]):
+                return _ops.ConsumeMutexLock(mutex_lock=self._lock)
+
+    def _assert_open(self) -> tf.Operation:
+        closed = _ops.QueueIsClosedV2(handle=self._tripwire)
+        return _ops.Assert(condition=~closed, data=["Cancelled by psclient."])
 
 
 def trip_token(number: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -16,16 +16,18 @@ from psclient.clusters.base import Cluster, replace_task, worker_resources
 from psclient.clusters.server import JOB_DONE_QUEUE
 from psclient.clusters.spec import Spec, Task
 from psclient.core.cancellation import CancellationManager
+from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.placement import ResourceAmounts
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
+from psclient.execution.fences import RETIRED_FENCES, pass_fences
 from psclient.execution.session import SessionContext, WorkerSession
 from psclient.membership import effects
 from psclient.membership.member import Member
 from psclient.membership.state import MembershipState
 from psclient.membership.watcher import TaskWatcher
-from psclient.rpc.channel import Channel, EagerChannel
+from psclient.rpc.channel import Channel, ChannelError, EagerChannel
 from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.rpc.tensors import CLIENT, device_of, encode_int
@@ -33,6 +35,7 @@ from psclient.tfcompat.context import connected_spec, context_id
 from psclient.values.per_worker import PerWorkerRegistry
 
 _CLOSING_SECONDS = 10.0
+_LAST_OP_SECONDS = 60.0  # how long a checkpoint waits for a running op of an evicted call
 _LOG_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 
@@ -188,7 +191,7 @@ class Membership:
         except tf.errors.OpError as error:
             return self.refuse(member, error.message)
         if member.session:
-            member.session.free({member.task: channel})
+            member.session.free(channel)
         with self._lock:
             if not self._state.can_admit(member.record, channel.address):
                 return channel.close()
@@ -255,6 +258,48 @@ class Membership:
             if channel := member.channel:
                 self.evict(channel, "is waiting for recover()")
 
+    def finish_evictions(self, channels: Mapping[Task, ProbedChannel] | None = None) -> None:
+        """Returns once no call of an evicted worker can write to any ps.
+
+        A lost call is normally ended before it is reported, and this then sends nothing. What is
+        left is on a ps that did not answer at the time. Call it under `reconnect_lock`, before
+        each save, restore and recovery.
+
+        Args:
+            channels: In a recovery, the new channels that `attach_ps` has not been given yet.
+
+        Raises:
+            ParameterServerFailureError: If a ps with such a call has failed.
+            ChannelError: Instead of that if `channels` is given, so that the recovery starts over.
+            tf.errors.DeadlineExceededError: If one op of such a call runs for another minute.
+        """
+        deadline = Deadline(_LAST_OP_SECONDS)
+        for member in self.of_job("ps"):
+            while fences := [f for f in RETIRED_FENCES.unpassed() if f.task == member.task]:
+                channel = (channels or {}).get(member.task) or member.channel
+                if channel and not pass_fences(
+                    fences, {member.task: channel}, PROBE_SECONDS, PROBE_SECONDS
+                ):
+                    continue
+                if problem := channel.problem() if channel else member.problem:
+                    if channel:
+                        self.evict(channel, problem)
+                    if channels is not None:
+                        raise ChannelError(None, None, f"{member} {problem}")
+                    raise ParameterServerFailureError(self.ps_failure or f"{member} {problem}.")
+                if deadline.passed():
+                    text = f"{member} is still running an op for a worker that was evicted."
+                    raise tf.errors.DeadlineExceededError(None, None, text)
+
+    def pass_retired_fences(self) -> bool:
+        """Tries once to end and free what past sessions have on other tasks. It does not raise.
+
+        Returns:
+            Whether every task that was asked did so in time.
+        """
+        fences = RETIRED_FENCES.unpassed()
+        return not pass_fences(fences, self.channels, PROBE_SECONDS, PROBE_SECONDS / 4)
+
     def finish_recovery(self) -> Member | None:
         """Ends a ps failure. If a ps still has no channel, it returns that ps instead."""
         with self._lock:
@@ -297,7 +342,7 @@ class Membership:
         channel = member.channel
         if channel and member.session and not channel.problem():
             member.session.store.close(ClusterUnavailableError(f"{member} has left."))
-            member.session.free(self.channels)
+            member.session.free(channel)
             channel.release_all()
         with self._lock:
             if member.channel:
@@ -334,6 +379,7 @@ class Membership:
                 if channel and session and not session.worker.join(1.0):
                     self.evict(channel, "did not stop in time")
                 self.finish_removal(member)
+            self._pass_last_fences()
             for open_channel in self.channels.copy().values():
                 open_channel.release_all()
         finally:
@@ -341,6 +387,17 @@ class Membership:
                 member.gone.set()
             for open_channel in self.channels.copy().values():
                 open_channel.close()
+
+    def _pass_last_fences(self) -> None:
+        """Passes the fences at closing, also on a ps that is back but was never recovered."""
+        with contextlib.ExitStack() as opened:
+            returned = {
+                ps.task: opened.enter_context(EagerChannel(ps.task, ps.address, context_id()))
+                for ps in self.of_job("ps")
+                if ps.answering
+            }
+            channels = {**self.channels, **returned}
+            pass_fences(RETIRED_FENCES.unpassed(), channels, PROBE_SECONDS, _CLOSING_SECONDS)
 
     # Carrying out the state machine's decisions. The caller holds the state's lock.
 

@@ -26,6 +26,7 @@ ABORT_SECONDS = 1.0
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.01
 _LOOKUP_SECONDS = 1.0
+_FENCE_RETRY_SECONDS = 5.0
 
 
 class ClusterReconciler:
@@ -58,6 +59,7 @@ class ClusterReconciler:
         self._connect_timeout = connect_timeout
         self._worker_timeout = worker_timeout
         self._next_tick = Deadline(0)
+        self._next_fencing = Deadline(0)
         self._last_update_failed = False  # if so, TensorFlow may have made part of it
         self._addresses_lock = threading.Lock()  # taken before the membership's own lock
         threading.Thread(target=self._loop, name="psclient-reconciler", daemon=True).start()
@@ -141,6 +143,7 @@ class ClusterReconciler:
             try:
                 self._tick()
                 self._look_up_lost_tasks()
+                self._pass_retired_fences()
                 with membership.reconnect_lock:
                     if not membership.closed:
                         self._reconcile()
@@ -157,6 +160,11 @@ class ClusterReconciler:
             self._next_tick = Deadline(_TICK_SECONDS)
             self._queue.workers.tick()
             self._membership.expire_lost_workers(self._worker_timeout)
+
+    def _pass_retired_fences(self) -> None:
+        """Frees the fences of sessions that ended while idle, or while a ps did not answer."""
+        if self._next_fencing.passed() and not self._membership.pass_retired_fences():
+            self._next_fencing = Deadline(_FENCE_RETRY_SECONDS)
 
     def _look_up_lost_tasks(self) -> None:
         """Asks the cluster or the resolver whether a lost task has a new address."""
@@ -184,6 +192,8 @@ class ClusterReconciler:
         try:
             for member in departed:
                 membership.finish_removal(member)
+            if departed:  # a worker that was evicted as it left must not write after it has gone
+                membership.pass_retired_fences()
             if not membership.ps_failure:
                 self._update_workers()
             elif time.monotonic() > membership.ps_failed_at + ABORT_SECONDS:

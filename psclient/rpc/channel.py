@@ -47,6 +47,11 @@ class ChannelError(tf.errors.UnavailableError):
         return not error_texts.says_never_connected(self.message) and _CLOSED not in self.message
 
 
+def closed_channel_error() -> ChannelError:
+    """Returns the error of a request that was never sent, because its channel had been given up."""
+    return ChannelError(None, None, _CLOSED)
+
+
 class Channel:
     """A connection to one task, which can ask whether a server is there and which task it is.
 
