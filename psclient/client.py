@@ -18,8 +18,9 @@ from absl import logging
 
 from psclient import units
 from psclient.checkpoints import recovery
-from psclient.checkpoints.autosave import CheckpointerSet
 from psclient.checkpoints.checkpointer import Checkpointer
+from psclient.checkpoints.checkpointer_set import CheckpointerSet
+from psclient.checkpoints.warm_start import WarmStartReport
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
@@ -512,7 +513,7 @@ class Client(CoordinatorHooks):
             directory: Where to keep them. If a ps cannot see it, data passes through the client.
             every: Saves automatically after this many closures, or after this much time.
             keep: How many of the newest to keep. `None` keeps all.
-            options: Passed to TensorFlow for each save and restore.
+            options: TensorFlow's options for each save and restore. A save is never asynchronous.
             **trackables: Variables, models and optimizers, as for `tf.train.Checkpoint`.
 
         Example:
@@ -526,11 +527,45 @@ class Client(CoordinatorHooks):
         self._check_open()
         return self._checkpoints.add(directory, every, keep, options, trackables)
 
+    def warm_start(self, path: str | os.PathLike[str], **trackables: Any) -> WarmStartReport:
+        """Loads what matches by name from the checkpoint of an earlier model, and writes nothing.
+
+        A table may have more rows than it had, and may be split differently. What is new stays as
+        it was initialised. The optimizer's slots and step count are loaded too, but not its
+        learning rate, nor the position of a `ShardedDataset`.
+
+        Args:
+            path: A checkpoint, or a directory, of which the newest whole checkpoint is read.
+            **trackables: Models that have been built, and variables, under the keywords that they
+                were saved under.
+
+        Returns:
+            A report of what was loaded, skipped and not found, which prints as a list.
+
+        Raises:
+            ValueError: Nothing matches.
+            FileNotFoundError: There is no checkpoint at `path`.
+            tf.errors.DataLossError: No checkpoint there is whole.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                old, grown = tf.Variable(tf.ones([2, 4])), tf.Variable(tf.zeros([3, 4]))
+            client.checkpoint("yesterday", table=old).save()
+            print(client.warm_start("yesterday", table=grown))
+            assert grown.numpy()[:, 0].tolist() == [1, 1, 0]
+            ```
+        """
+        self._check_open()
+        return self._checkpoints.warm_start(path, trackables)
+
     def recover(self, timeout: float | None = None) -> None:
         """Waits for a failed ps to be back, and restores the newest checkpoint in place.
 
         Variables, traced functions, datasets and tables go on working. Per-worker values are built
-        again, so iterators start from their beginning.
+        again, so iterators start from their beginning. A variable that is in several directories
+        gets its newest value. After a recovery, further calls do nothing until a ps fails again, so
+        every thread that sees the failure may call this.
 
         Args:
             timeout: The most seconds to wait for the ps. With `None` it is `connect_timeout`.
@@ -539,6 +574,7 @@ class Client(CoordinatorHooks):
             ParameterServerFailureError: A ps lost its variables and there is no checkpoint; or,
                 with no `timeout`, it was not back within `connect_timeout`.
             TimeoutError: It was not back within `timeout` seconds.
+            tf.errors.DataLossError: A directory has checkpoints, but none of them is whole.
 
         Example:
             ```python
@@ -556,7 +592,7 @@ class Client(CoordinatorHooks):
         seconds = self._connect_timeout if timeout is None else timeout
         try:
             recovery.recover(
-                self._membership, self._queue, self._checkpoints.all, Deadline(seconds)
+                self._membership, self._queue.barrier, self._checkpoints, Deadline(seconds)
             )
         except recovery.PsNotBackError as reason:
             kind = ParameterServerFailureError if timeout is None else TimeoutError

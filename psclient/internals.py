@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from psclient.checkpoints.autosave import CheckpointerSet
+from psclient.checkpoints.checkpointer_set import CheckpointerSet
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner

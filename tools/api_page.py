@@ -8,16 +8,23 @@ import textwrap
 from typing import Any, NamedTuple
 
 import psclient
+from psclient.checkpoints.warm_start import WarmStartReport
 from psclient.data.per_worker_dataset import PerWorkerDataset
 from psclient.job.context import TaskContext
 from psclient.observe import status
 
 # What functions return is listed too, though there is no need to import it.
-RETURNED = TaskContext, PerWorkerDataset, status.WorkerStatus, status.PsStatus, status.Timers
+RETURNED = (
+    TaskContext,
+    PerWorkerDataset,
+    WarmStartReport,
+    status.WorkerStatus,
+    status.PsStatus,
+    status.Timers,
+)
 CHAPTERS = {
-    "The client": (
-        "Client RemoteValue wait as_completed PerWorkerDataset PerWorkerValues Checkpointer"
-    ),
+    "The client": ("Client RemoteValue wait as_completed PerWorkerDataset PerWorkerValues"),
+    "Checkpoints": "Checkpointer WarmStartReport",
     "Epochs and Keras": "ShardedDataset EpochResult EpochProgress Trainer",
     "Clusters and jobs": (
         "LocalCluster RayCluster YarnCluster serve run TaskSpec JobEvent current_task TaskContext"

@@ -1,96 +1,20 @@
-"""A client's checkpointers, and saving them without being asked."""
+"""Saving checkpoints automatically, in a thread."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
 import numbers
-import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
-import tensorflow as tf
-
-from psclient import paths, units
-from psclient.checkpoints.checkpointer import Checkpointer, backup_of, finish_restoring
+from psclient import units
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.scheduler.state import DispatchLimit
 from psclient.errors import ParameterServerFailureError
-from psclient.membership.membership import Membership
 from psclient.tfcompat.patches import own_executor
-
-
-class CheckpointerSet:
-    """One checkpointer for each directory, and the autosavers of some."""
-
-    def __init__(self, queue: CoordinatedClosureQueue, membership: Membership) -> None:
-        self._queue = queue
-        self._membership = membership
-        self._lock = threading.RLock()
-        # Both are replaced and never changed, so that they can be read without the lock.
-        self.all: dict[str, Checkpointer] = {}
-        self._autosavers: dict[str, Autosaver] = {}
-        self._observers: list[Callable[[], object]] = []
-
-    def add(
-        self,
-        directory: str | os.PathLike[str],
-        every: int | datetime.timedelta | None,
-        keep: int | None,
-        options: tf.train.CheckpointOptions | None,
-        trackables: dict[str, Any],
-    ) -> Checkpointer:
-        _check_every(every)
-        path = paths.absolute(directory)
-        with self._lock:
-            checkpointer = Checkpointer(
-                path, keep, options, trackables, self._queue, self._membership, self._observers
-            )
-            self.remove(path)
-            self.all = {**self.all, path: checkpointer}
-            if every:
-                self._autosavers = {
-                    **self._autosavers,
-                    path: Autosaver(checkpointer, every, self._queue),
-                }
-        return checkpointer
-
-    def remove(self, directory: str | os.PathLike[str]) -> None:
-        path = paths.absolute(directory)
-        with self._lock:
-            autosaver = self._autosavers.get(path)
-            self.all = {key: kept for key, kept in self.all.items() if key != path}
-            self._autosavers = {key: kept for key, kept in self._autosavers.items() if key != path}
-            if autosaver:
-                autosaver.stop()
-
-    @contextlib.contextmanager
-    def observed_by(self, observer: Callable[[], object]) -> Iterator[None]:
-        """Calls `observer` after each save, while all is still at rest."""
-        self._observers.append(observer)
-        try:
-            yield
-        finally:
-            self._observers.remove(observer)
-
-    def catch_up(self, deadline: Deadline) -> bool:
-        """Waits for the saves that are due. Returns whether there may have been any."""
-        autosavers = self._autosavers.values()
-        for autosaver in autosavers:
-            autosaver.catch_up(deadline)
-        return bool(autosavers)
-
-    def notice_new_variables(self) -> None:
-        for checkpointer in self.all.values():
-            backup_of(checkpointer).expect_new_variables()
-            finish_restoring(checkpointer)
-
-    def close(self) -> None:
-        for directory in self.all:
-            self.remove(directory)
 
 
 class Autosaver:
@@ -98,20 +22,20 @@ class Autosaver:
 
     def __init__(
         self,
-        checkpointer: Checkpointer,
+        save: Callable[[], object],
         every: int | datetime.timedelta,
         queue: CoordinatedClosureQueue,
     ) -> None:
-        self._checkpointer = checkpointer
+        self._save = save
         self._queue = queue
         self._stopped = threading.Event()
-        self._hold: DispatchLimit | None = None
-        self._holding = contextlib.ExitStack()
+        self._limit: DispatchLimit | None = None  # set if it saves by a count of closures
+        self._while_running = contextlib.ExitStack()
         self._thread = threading.Thread(name="psclient-autosave", daemon=True, target=self._run)
         self._every = every
-        self._saved_at = queue.barrier.finished_steps
+        self._steps_when_saved = queue.barrier.finished_steps
         if not isinstance(every, datetime.timedelta):
-            self._hold = self._holding.enter_context(
+            self._limit = self._while_running.enter_context(
                 queue.barrier.limit(queue.barrier.finished_steps + every)
             )
         self._thread.start()
@@ -119,7 +43,7 @@ class Autosaver:
     def catch_up(self, deadline: Deadline) -> None:
         """Waits for a save that the closures finished so far have made due."""
         finished = self._queue.barrier.finished_steps
-        while self._hold and self._hold.limit <= finished and self._thread.is_alive():
+        while self._limit and self._limit.limit <= finished and self._thread.is_alive():
             if deadline.passed():
                 raise TimeoutError("Timed out waiting for a checkpoint to be saved.")
             time.sleep(0.005)
@@ -127,35 +51,36 @@ class Autosaver:
     def stop(self) -> None:
         """Returns when any save in progress is complete."""
         self._stopped.set()
-        if self._hold:
-            self._queue.barrier.move(self._hold, 0)
+        if self._limit:
+            self._queue.barrier.move(self._limit, 0)
         self._thread.join()
 
     def _run(self) -> None:
         queue, every = self._queue, self._every
-        with self._holding, contextlib.suppress(RuntimeError):  # the client has closed
+        with self._while_running, contextlib.suppress(RuntimeError):  # the client has closed
             if isinstance(every, datetime.timedelta):
                 while not self._stopped.wait(every.total_seconds()):
-                    self._save()
-            while self._hold and not self._stopped.is_set():
-                queue.barrier.wait_for(self._hold)
-                self._save()
-                queue.barrier.move(self._hold, queue.barrier.finished_steps + every)  # type: ignore[operator]
+                    self._save_if_changed()
+            while self._limit and not self._stopped.is_set():
+                queue.barrier.wait_for(self._limit)
+                self._save_if_changed()
+                queue.barrier.move(self._limit, queue.barrier.finished_steps + every)  # type: ignore[operator]
 
-    def _save(self) -> None:
-        if self._queue.barrier.finished_steps == self._saved_at or self._stopped.is_set():
+    def _save_if_changed(self) -> None:
+        if self._queue.barrier.finished_steps == self._steps_when_saved or self._stopped.is_set():
             return
-        self._saved_at = self._queue.barrier.finished_steps
+        self._steps_when_saved = self._queue.barrier.finished_steps
         try:
             with own_executor():
-                self._checkpointer.save()
+                self._save()
         except ParameterServerFailureError:
             pass  # which has been reported
         except Exception as error:
-            self._queue.abort(error)  # training on without checkpoints would be a nasty surprise
+            self._queue.abort(error)  # so that training does not go on with no checkpoints
 
 
-def _check_every(every: object) -> None:
+def check_every(every: object) -> None:
+    """Raises unless `every` is something that `Client.checkpoint` takes."""
     is_interval = isinstance(every, datetime.timedelta) and every.total_seconds() > 0
     is_count = units.is_number(every, numbers.Integral) and every > 0  # type: ignore[operator]
     if every is not None and not is_interval and not is_count:

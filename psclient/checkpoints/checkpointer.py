@@ -1,24 +1,23 @@
-"""Consistent checkpoints, in TensorFlow's own format."""
+"""`Checkpointer`: some objects, and the directory in which they are saved."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import os
-import re
+import inspect
 import threading
-import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
-from psclient import units
+from psclient.checkpoints.directory import CheckpointDirectory
 from psclient.checkpoints.restoring import Restoration
-from psclient.core.queue import CoordinatedClosureQueue
+from psclient.checkpoints.saving import write_checkpoint
+from psclient.checkpoints.transfers import CLIENT_DEVICE, choose_io_device, reading_devices
+from psclient.core.queue_parts.barrier import DispatchBarrier
 from psclient.membership.membership import Membership
-from psclient.rpc import tensors
 from psclient.variables.backup import UnsavedValueBackup
 
 
@@ -28,124 +27,144 @@ class Checkpointer:
     Plain TensorFlow reads the files, with `tf.train.Checkpoint` and the same keyword names.
     """
 
+    def __init__(self, save: Callable[[], str], restore: Callable[[], bool]) -> None:
+        self._save = save
+        self._restore = restore
+
+    def save(self) -> str:
+        """Pauses dispatch, waits for the running calls, and saves. Returns the checkpoint's path.
+
+        Raises:
+            ValueError: A model holds a variable that cannot be saved. The message names it.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                steps = tf.Variable(0)
+            assert client.checkpoint("checkpoints", steps=steps).save().endswith("ckpt-1")
+            ```
+        """
+        return self._save()
+
+    def restore(self) -> bool:
+        """Restores the newest whole checkpoint. Returns `False` only if nothing was ever saved.
+
+        Variables are matched by name. A checkpoint with a missing, short or corrupt file is passed
+        over, with a warning. The slots of an optimizer get their values before its first step.
+
+        Raises:
+            ValueError: A variable has another shape in the checkpoint, a trainable one is missing
+                from it, or a `ShardedDataset` has other data. Nothing is restored then.
+            tf.errors.DataLossError: No checkpoint is whole. Nothing is restored then.
+
+        Example:
+            ```python
+            with client.strategy.scope():
+                steps = tf.Variable(0)
+            checkpointer = client.checkpoint("checkpoints", steps=steps)
+            if not checkpointer.restore():
+                checkpointer.save()
+            ```
+        """
+        return self._restore()
+
+
+class CheckpointedObjects:
+    """The objects of one `Checkpointer`, and their directory.
+
+    Apart from `notice_new_variables`, its methods must be called within `at_rest`.
+
+    Attributes:
+        backup: Copies of the small variables that are not among the objects.
+        restoration: The latest restore, which may have values for variables yet to be made.
+    """
+
     def __init__(
         self,
         directory: str,
         keep: int | None,
         options: tf.train.CheckpointOptions | None,
         trackables: dict[str, Any],
-        queue: CoordinatedClosureQueue,
         membership: Membership,
-        observers: list[Callable[[], object]],
     ) -> None:
-        if keep is not None:
-            units.check_count("keep", keep)
-        if not trackables:
-            raise ValueError("Name what to save, as in client.checkpoint(path, model=model).")
-        self._directory = directory
-        self._queue = queue
+        self.directory = CheckpointDirectory(directory)
+        self.restoration: Restoration | None = None
+        self._keep = keep
         self._membership = membership
-        self._observers = observers
-        self._lock = threading.RLock()
-        self._restoration: Restoration | None = None
-        self._checkpoint = tf.train.Checkpoint(**trackables)
-        with tf.device(tensors.device_of(tensors.CLIENT)):
-            self._checkpoint.save_counter  # noqa: B018  # made on first use, wherever that is
-        self._backup = UnsavedValueBackup(self._checkpoint)
-        self._options = _reachable(directory, options or tf.train.CheckpointOptions(), membership)
-        self._manager = tf.train.CheckpointManager(self._checkpoint, directory, keep)
+        self._lock = threading.RLock()  # keeps tracing from finishing a restore during a save
+        self._root = tf.train.Checkpoint(**trackables)
+        with tf.device(CLIENT_DEVICE):
+            self._root.save_counter  # noqa: B018  # made on first use, wherever that is
+        self.backup = UnsavedValueBackup(self._root)
+        self._options = copy.copy(options or tf.train.CheckpointOptions())
+        if failure := membership.check_ps():
+            raise failure
+        with self.directory.probe() as file:
+            if not self._options.experimental_io_device:
+                self._options.experimental_io_device = choose_io_device(membership, file)
 
-    def save(self) -> str:
-        """Pauses dispatch, waits for the running calls, and saves. Returns the path."""
-        with self._at_rest():
-            finish_restoring(self)
-            # Numbered after what is there, restored or not: a crash in the middle of overwriting
-            # the newest checkpoint would leave none.
-            newest = re.search(r"\d+$", self._manager.latest_checkpoint or "")
-            number = int(newest[0]) + 1 if newest else 1
-            path = self._manager.save(number, options=self._options)
-            for observer in self._observers.copy():
-                observer()
-            self._backup.copy_values()
-            return path
-
-    def restore(self) -> bool:
-        """Restores the newest checkpoint in the directory. Returns whether there was one.
-
-        Slots of an optimizer that has not been built get their values before its first step.
-
-        Raises:
-            ValueError: A variable has another shape in the checkpoint, or a trainable one is
-                missing from it. Nothing is restored then.
-        """
-        with self._at_rest():
-            found = restore_newest(self)
-            self._backup.copy_values()
-            return found
-
-    @contextlib.contextmanager
-    def _at_rest(self) -> Iterator[None]:
-        with self._queue.barrier.paused(), self._membership.reconnect_lock, self._lock:
-            try:
-                if failure := self._membership.check_ps():
-                    raise failure
-                yield
-            except tf.errors.OpError as error:
-                raise self._membership.check_ps() or error from None
-
-
-def newest(checkpointer: Checkpointer) -> str | None:
-    return tf.train.latest_checkpoint(checkpointer._directory)
-
-
-def restore_newest(checkpointer: Checkpointer) -> bool:
-    """`Checkpointer.restore`, for a caller that knows that all is at rest."""
-    with checkpointer._lock:
-        path = newest(checkpointer)
-        if path:
-            checkpointer._restoration = Restoration(
-                checkpointer._checkpoint, path, checkpointer._options
-            )
-        return path is not None
-
-
-def backup_of(checkpointer: Checkpointer) -> UnsavedValueBackup:
-    return checkpointer._backup
-
-
-def finish_restoring(checkpointer: Checkpointer) -> None:
-    """Gives their values to the variables that have been made since the last restore."""
-    if checkpointer._restoration:
-        with checkpointer._lock:
-            checkpointer._restoration.finish()
-
-
-def _reachable(
-    directory: str, options: tf.train.CheckpointOptions, membership: Membership
-) -> tf.train.CheckpointOptions:
-    """Each ps writes its own variables, unless one of them cannot see `directory`."""
-    if failure := membership.check_ps():
-        raise failure
-    probe = os.path.join(directory, f".psclient-probe-{uuid.uuid4().hex}")
-    try:
-        tf.io.gfile.makedirs(directory)
-        tf.io.write_file(probe, "")
-    except tf.errors.OpError as error:
-        raise OSError(f"Cannot write checkpoints in {directory}: {error.message}") from None
-    try:
-        for member in membership.of_job("ps"):
-            if options.experimental_io_device or not member.channel:
-                continue
-            try:
-                member.channel.run("ReadFile", [tensors.encode_strings([os.fsencode(probe)], ())])
-            except tf.errors.OpError:
-                logging.warning(
-                    "%s cannot see %s, so checkpoints will pass through the client.",
-                    member,
-                    directory,
+    def save(self, saved_at: float) -> str:
+        """Writes the next checkpoint, deletes the oldest, and returns the new one's path."""
+        with self._lock:
+            self._finish_restoring()
+            self._root.save_counter.assign_add(1)
+            with self.directory.adding(self._keep, self._may_delete) as (path, scratch):
+                write_checkpoint(self._root, path, scratch, saved_at, self._options)
+            if self.restoration and self.restoration.is_needed:
+                warnings.warn(
+                    f"{self.restoration.saved.path} has values for a layer or an optimizer that "
+                    "has not been built, and new checkpoints lack those until it has been.",
+                    stacklevel=2,
                 )
-                options = copy.copy(options)
-                options.experimental_io_device = tensors.device_of(tensors.CLIENT)
-    finally:
-        tf.io.gfile.remove(probe)
-    return options
+        for callback in self._options.experimental_write_callbacks or ():
+            callback(*[path][: len(inspect.signature(callback).parameters)])
+        return path
+
+    def prepare_restore(self) -> Restoration | None:
+        """Finds the newest whole checkpoint and checks that it fits, but changes nothing."""
+        devices = reading_devices(self._membership, self._options.experimental_io_device)
+        saved = self.directory.open_newest(lambda path: devices)
+        if not saved:
+            return None
+        return Restoration(self._root, saved, self._options, self._membership.strategy)
+
+    def restore(self, restoration: Restoration) -> None:
+        """Carries out what `prepare_restore` returned."""
+        with self._lock:
+            self.restoration = restoration
+            restoration.apply()
+
+    def notice_new_variables(self) -> None:
+        """Gives their saved values to the variables that have been made since the last restore."""
+        self.backup.expect_new_variables()
+        if self.restoration:
+            with self._lock:
+                self._finish_restoring()
+
+    def _finish_restoring(self) -> None:
+        if self.restoration:
+            self.restoration.finish()
+
+    def _may_delete(self, path: str) -> bool:
+        """Returns whether an old checkpoint can go. If so, nothing more is restored from it."""
+        if self.restoration and self.restoration.saved.path == path:
+            if self.restoration.is_needed:
+                return False
+            self.restoration = None
+        return True
+
+
+@contextlib.contextmanager
+def at_rest(barrier: DispatchBarrier, membership: Membership) -> Iterator[None]:
+    """Within this, no closure runs, no task joins or leaves, and no other thread is at rest.
+
+    The failure of a ps, before or during the block, comes out as `ParameterServerFailureError`.
+    """
+    with barrier.paused(), membership.reconnect_lock:
+        try:
+            if failure := membership.check_ps():
+                raise failure
+            membership.finish_evictions()
+            yield
+        except tf.errors.OpError as error:
+            raise membership.check_ps() or error from None

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping
 
 import tensorflow as tf
 
-from psclient.checkpoints.checkpointer import Checkpointer, backup_of, newest, restore_newest
+from psclient.checkpoints.checkpointer_set import CheckpointerSet
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
-from psclient.core.queue import CoordinatedClosureQueue
+from psclient.core.queue_parts.barrier import DispatchBarrier
 from psclient.errors import ParameterServerFailureError
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
@@ -19,7 +18,6 @@ from psclient.membership.reconciler import ABORT_SECONDS
 from psclient.rpc import health, transport
 from psclient.rpc.health import ProbedChannel
 from psclient.tfcompat.context import update_cluster
-from psclient.variables import recreation
 
 _RETRY_SECONDS = 0.05
 
@@ -30,24 +28,33 @@ class PsNotBackError(Exception):
 
 def recover(
     membership: Membership,
-    queue: CoordinatedClosureQueue,
-    checkpointers: Mapping[str, Checkpointer],
+    barrier: DispatchBarrier,
+    checkpoints: CheckpointerSet,
     deadline: Deadline,
 ) -> None:
-    """Raises `PsNotBackError` if the deadline passes. It can then be called again."""
-    with queue.barrier.limit(0) as hold:
+    """Waits for every ps, and rolls back to the newest checkpoints, once for each failure.
+
+    It raises `PsNotBackError` if the deadline passes, and can then be called again.
+    """
+
+    def is_over() -> bool:  # another call has dealt with the failure that this one is for
+        return bool(checkpoints.recoveries) and not membership.check_ps()
+
+    if is_over():
+        return
+    with barrier.limit(0) as limit:
         if membership.check_ps():
             with contextlib.suppress(TimeoutError):
-                queue.barrier.wait_for(hold, ABORT_SECONDS)
+                barrier.wait_for(limit, ABORT_SECONDS)
             with membership.reconnect_lock:
-                membership.evict_all_workers()
-        queue.barrier.wait_for(hold, deadline.remaining() if membership.ps_failure else None)
+                if membership.ps_failure:
+                    membership.evict_all_workers()
+        barrier.wait_for(limit, deadline.remaining() if membership.ps_failure else None)
         while True:
             try:
                 with membership.reconnect_lock:
-                    _attempt(membership, checkpointers)
-                    if missing := membership.finish_recovery():
-                        raise PsNotBackError(f"{missing} {missing.problem}")
+                    if not is_over():
+                        _attempt(membership, checkpoints)
                 return
             except PsNotBackError:
                 if deadline.passed():
@@ -55,20 +62,21 @@ def recover(
             time.sleep(_RETRY_SECONDS)
 
 
-def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) -> None:
+def _attempt(membership: Membership, checkpoints: CheckpointerSet) -> None:
+    """Makes one try at recovery, and raises `PsNotBackError` if a ps is away or fails meanwhile."""
     if membership.closed:
         raise closed_error()
     servers = membership.of_job("ps")
     try:
-        emptied = _emptied(servers, checkpointers)
-        if membership.ps_failure:
+        emptied = _emptied(servers, checkpoints)
+        if has_failed := bool(membership.ps_failure):
             # TensorFlow gives a task that it cannot reach a new context, which would empty it.
             for member in servers:
                 if not transport.tensorflow_reaches(member.task) and member not in emptied:
                     raise PsNotBackError(f"{member} is not reachable")
             membership.evict_all_workers()
             update_cluster(membership.wanted_spec())
-            emptied = _emptied(servers, checkpointers)
+            emptied = _emptied(servers, checkpoints)
         with contextlib.ExitStack() as unless_done:
             # Before the restore, so that a restart in the middle of it is noticed.
             channels = {
@@ -76,10 +84,8 @@ def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) 
                 for member in servers
                 if member in emptied or not member.channel
             }
-            backups = [*map(backup_of, checkpointers.values())]
-            with recreation.recreate_handles([member.task for member in emptied], backups):
-                for checkpointer in checkpointers.values():
-                    restore_newest(checkpointer)
+            membership.finish_evictions({member.task: new for member, new in channels.items()})
+            checkpoints.roll_back([member.task for member in emptied])
             unless_done.pop_all()
     except tf.errors.OpError as error:
         if isinstance(error, ParameterServerFailureError) or not health.is_transport_error(error):
@@ -88,10 +94,14 @@ def _attempt(membership: Membership, checkpointers: Mapping[str, Checkpointer]) 
         raise PsNotBackError(f"a ps failed again: {error.message}") from None
     for member, channel in channels.items():
         membership.attach_ps(member, channel)
+    # Counted first, so that whoever sees the failure end also sees that there was a recovery.
+    checkpoints.recoveries += has_failed
+    if missing := membership.finish_recovery():
+        raise PsNotBackError(f"{missing} {missing.problem}")
 
 
-def _emptied(servers: list[Member], checkpointers: Mapping[str, Checkpointer]) -> list[Member]:
-    """The ps tasks that have lost their variables. There is then a checkpoint to restore."""
+def _emptied(servers: list[Member], checkpoints: CheckpointerSet) -> list[Member]:
+    """Returns the ps tasks that have lost their variables, or raises if nothing was ever saved."""
     emptied = []
     for member in servers:
         if not member.channel and not member.answering:
@@ -102,10 +112,11 @@ def _emptied(servers: list[Member], checkpointers: Mapping[str, Checkpointer]) -
             emptied.append(member)
         elif problem:
             raise PsNotBackError(f"{member} {problem}")
-    if emptied and not any(map(newest, checkpointers.values())):
+    directories = checkpoints.by_directory
+    if emptied and not any(objects.directory.ever_saved() for objects in directories.values()):
         why = (
-            f"there is no checkpoint in {', '.join(checkpointers)} yet"
-            if checkpointers
+            f"there is no checkpoint in {', '.join(directories)} yet"
+            if directories
             else "there is no checkpoint, because client.checkpoint() was never called"
         )
         raise ParameterServerFailureError(

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.checkpoints.restoring import CheckedState
 from psclient.data import csv_files, files
 from psclient.data.arrays import read_rows, split_into_shards
 from psclient.data.data_record import DataSource
@@ -19,7 +20,7 @@ from psclient.data.dataset_internals import DatasetInternals
 Pattern = str | os.PathLike[str]
 
 
-class ShardedDataset(tf.train.experimental.PythonState):
+class ShardedDataset(CheckedState):
     """Data in pieces, called shards, that any worker can read.
 
     Pass it to `Client.run_epoch` or to `Trainer.fit`, and each batch counts once in an epoch. Pass

@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from psclient.keras import _private
-from psclient.tfcompat.keras_state import slots_of, storage_of
+from psclient.tfcompat.keras_state import optimizers_in, slots_of, storage_of
 from psclient.variables.partitioned import PartitionedVariable
 from psclient.variables.registry import REGISTRY
 
@@ -32,12 +32,9 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Returns a model's optimizers: the compiled one, any that it keeps, and those inside them."""
     holders, found = list(_private.layers_of(model)), {}
     for holder in holders:
-        for attribute in vars(holder).values():
-            group = attribute.values() if isinstance(attribute, dict) else attribute
-            for thing in group if isinstance(attribute, dict | list | tuple) else [attribute]:
-                if isinstance(thing, keras.Optimizer) and id(thing) not in found:
-                    found[id(thing)] = thing
-                    holders.append(thing)
+        new = [optimizer for optimizer in optimizers_in(holder) if id(optimizer) not in found]
+        found.update({id(optimizer): optimizer for optimizer in new})
+        holders += new
     return list(found.values())
 
 
@@ -51,7 +48,7 @@ def by_rows_and_parts(model: keras.Model) -> Iterator[None]:
             if type(optimizer).update_step in _ELEMENTWISE and _private.has_ordinary_decay(
                 optimizer
             ):
-                for variable, slot in slots_of(optimizer):  # they may be older than the client
+                for variable, _, slot in slots_of(optimizer):  # they may be older than the client
                     REGISTRY.add_slot(storage_of(variable), storage_of(slot))
                 clip, update = (functools.partial(fn, optimizer) for fn in (_clip, _update))
                 stack.enter_context(_private.replace_clip_and_update(optimizer, clip, update))

@@ -6,7 +6,32 @@ Covered by `tests/tfcompat/test_keras_state.py`.
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+TRAINED_LIST, STATE_LIST = "_trainable_variables", "_variables"
+"""The attributes in which an optimizer lists what it trains, and all its own variables."""
+
+_KERAS_ATTRIBUTES = {TRAINED_LIST, "_non_trainable_variables", "_compiled_trainable_state"} | {
+    "_layers",
+    "_operations",
+    "_operations_by_depth",
+    "_nodes_by_depth",
+}
+_PLAIN = str | bytes | int | float  # a vocabulary may be a list of millions of these
+
+
+class Attribute(NamedTuple):
+    """Something that a layer keeps.
+
+    Attributes:
+        path: The attribute's name, and the keys of any dicts on the way, such as "tables/ad".
+        in_list: Whether there is a list on the way, so that `path` may not be its alone.
+    """
+
+    thing: Any
+    path: str = ""
+    in_list: bool = False
 
 
 def is_keras(thing: Any, kind: str) -> bool:
@@ -14,16 +39,16 @@ def is_keras(thing: Any, kind: str) -> bool:
     return "keras" in sys.modules and isinstance(thing, getattr(sys.modules["keras"], kind))
 
 
-def slots_of(optimizer: Any) -> list[tuple[Any, Any]]:
-    """Returns a pair of a trained variable and its slot, for each slot of a Keras 3 optimizer.
+def slots_of(optimizer: Any) -> list[tuple[Any, str, Any]]:
+    """Returns each slot of a Keras 3 optimizer, after its variable and the name of its list.
 
     An optimizer keeps each kind of slot in a list that is in the order of the variables it trains.
     """
     trained = optimizer._trainable_variables
     return [
-        (variable, slot)
+        (variable, name, slot)
         for name, slots in vars(optimizer).items()
-        if name not in ("_variables", "_trainable_variables")
+        if name not in (STATE_LIST, TRAINED_LIST)
         if isinstance(slots, list) and len(slots) == len(trained)
         for variable, slot in zip(trained, slots, strict=True)
         if is_keras(slot, "Variable")
@@ -33,3 +58,119 @@ def slots_of(optimizer: Any) -> list[tuple[Any, Any]]:
 def storage_of(variable: Any) -> Any:
     """Returns the TensorFlow variable inside a Keras 3 one, and anything else as it is."""
     return variable._value if is_keras(variable, "Variable") else variable
+
+
+def is_layer(thing: Any) -> bool:
+    """Returns whether `thing` is a layer or a model, of Keras 3 or of tf-keras."""
+    return hasattr(type(thing), "_flatten_layers")
+
+
+def optimizers_in(holder: Any) -> list[Any]:
+    """Returns the Keras 3 optimizers that a layer or an optimizer keeps in its attributes."""
+    found = {}
+    for attribute in vars(holder).values():
+        group = attribute.values() if isinstance(attribute, dict) else attribute
+        for thing in group if isinstance(attribute, dict | list | tuple) else [attribute]:
+            if is_keras(thing, "Optimizer"):
+                found[id(thing)] = thing
+    return list(found.values())
+
+
+def own_state_of(holder: Any) -> list[Any]:
+    """Returns the variables, layers and optimizers directly inside a Keras 3 layer or optimizer.
+
+    TensorFlow's graph of objects misses some: it follows only attributes that were assigned while
+    Keras was tracking, and no `SeedGenerator`.
+    """
+    if is_keras(holder, "Optimizer"):
+        return [*holder._variables, *optimizers_in(holder)]
+    weights = [*holder._trainable_variables, *holder._non_trainable_variables]
+    return [*weights, *holder._layers, *optimizers_in(holder)]
+
+
+def incidental_state_of(layer: Any) -> list[Any]:
+    """Returns the variables of a Keras 3 layer's own seed generators and metrics."""
+    compiled = [
+        vars(layer).get(name) for name in ("_loss_tracker", "_compile_metrics", "_compile_loss")
+    ]
+    metrics = [*filter(None, compiled), *layer._metrics]
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*seeds, *(variable for metric in metrics for variable in metric.variables)]
+
+
+def attributes_of(layer: Any) -> dict[int, Attribute]:
+    """Returns all that a Keras 3 layer keeps in its author's attributes, by id."""
+    found: dict[int, Attribute] = {}
+    unvisited = [Attribute(held, name) for name, held in vars(layer).items()]
+    for held, path, in_list in unvisited:
+        if path in _KERAS_ATTRIBUTES or path.startswith("_self_") or id(held) in found:
+            continue
+        if isinstance(held, dict):
+            unvisited += [Attribute(each, f"{path}/{key}", in_list) for key, each in held.items()]
+        elif isinstance(held, list | tuple):
+            unvisited += [
+                Attribute(each, path, True) for each in held if not isinstance(each, _PLAIN)
+            ]
+        found[id(held)] = Attribute(held, path, in_list)
+    return found
+
+
+def is_optimizer(thing: Any) -> bool:
+    """Returns whether `thing` is an optimizer, of Keras 3 or of tf-keras."""
+    return hasattr(type(thing), "apply_gradients")
+
+
+def wraps_optimizers(optimizer: Any) -> bool:
+    """Returns whether a Keras 3 optimizer leaves the slots to optimizers inside it."""
+    return hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
+
+
+def when_it_has_a_value(variable: Any, action: Callable[[], object]) -> None:
+    """Calls `action` now, or when Keras 3 gives a value to a variable that it made without one.
+
+    It makes them so while it builds a model by tracing its `call`.
+    """
+    if not is_keras(variable, "Variable") or variable._value is not None:
+        action()
+        return
+    initialize = variable._deferred_initialize
+
+    def initialize_and_act() -> None:
+        vars(variable).pop("_deferred_initialize", None)
+        initialize()
+        action()
+
+    variable._deferred_initialize = initialize_and_act
+
+
+def is_unbuilt(thing: Any) -> bool:
+    """Returns whether `thing` is a layer or an optimizer that has yet to make its variables."""
+    if is_layer(thing) or is_keras(thing, "Optimizer"):
+        return not thing.built
+    return is_optimizer(thing) and not getattr(thing, "_built", True)
+
+
+def layers_in(layer: Any) -> list[Any]:
+    """Returns a layer, and every layer inside it."""
+    return list(layer._flatten_layers())
+
+
+def sole_input_of(layer: Any) -> Any:
+    """Returns the `Input` layer that alone feeds a Keras 3 layer, with no weights between them."""
+    inputs: list[Any] = []
+    seen, unvisited = {id(layer)}, [layer]
+    for operation in unvisited:
+        for tensor in operation._inbound_nodes[0].input_tensors if operation._inbound_nodes else ():
+            source = getattr(tensor, "_keras_history", [layer])[0]
+            if id(source) not in seen:
+                if getattr(source, "weights", None):
+                    return None
+                seen.add(id(source))
+                (inputs if type(source).__name__ == "InputLayer" else unvisited).append(source)
+    return inputs[0] if len(inputs) == 1 else None
+
+
+def holds_tables(layer: Any) -> bool:
+    """Returns whether a layer is an `Embedding` or a user's own, whose weights may be tables."""
+    built_in = [kind.__name__ for kind in type(layer).__mro__ if ".src.layers." in kind.__module__]
+    return "Embedding" in built_in or not set(built_in) - {"Layer"}

@@ -60,6 +60,15 @@ def parts_of(variable: Any) -> list[tf.Variable]:
     )
 
 
+def is_plain_variable(thing: Any) -> bool:
+    """Returns whether a variable's value is simply what its handle, or those of its parts, hold."""
+    return all(
+        isinstance(part, resource_variable_ops.BaseResourceVariable)
+        and isinstance(handle_of(part), EagerTensor)
+        for part in map(unwrap_variable, parts_of(thing) or [thing])
+    )
+
+
 def create_table_handle(table: Any) -> tf.Tensor:
     """Makes a new, empty resource for a lookup table. The table keeps its old handle."""
     return table._create_resource()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import weakref
 from typing import Any
 
@@ -23,6 +24,7 @@ class UnsavedValueBackup:
     """
 
     def __init__(self, root: tf.train.Checkpoint) -> None:
+        self.copied_at = 0.0  # the `time.monotonic()` of the latest copies
         self._root = root
         self._unsaved: list[weakref.ref[Any]] | None = None  # None when they must be found again
         self._values: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by the id of each
@@ -36,6 +38,7 @@ class UnsavedValueBackup:
         unsaved = self._unsaved = self._find_unsaved() if self._unsaved is None else self._unsaved
         live = [(ref, thing) for ref in unsaved if (thing := ref()) is not None]
         self._values = {id(thing): (ref, thing.numpy()) for ref, thing in live}
+        self.copied_at = time.monotonic()
 
     def value_of(self, thing: tf.Variable | tf.Tensor) -> Any:
         """Returns the copy of a variable or a constant, or `None` if there is none."""

@@ -1,7 +1,7 @@
 """What the registry knows about one variable or lookup table.
 
-An *entry* is a variable or a table as the program sees it. A *part* is one piece of it on one task.
-Only a partitioned variable has several. Neither keeps its TensorFlow object alive.
+An *entry* is a variable as the program sees it. A *part* is one resource on one task: a piece of a
+partitioned variable, a whole variable, or a table. Neither keeps its TensorFlow object alive.
 """
 
 from __future__ import annotations
@@ -135,15 +135,37 @@ class Entry:
         """Returns for each part the `ids` in it, counted from its first row, and their `rows`."""
         return split_rows([part.shape[0] for part in self.parts], ids, rows)
 
-    def restore(self, path: str, key: str, io_device: str | None) -> None:
-        """Reads the tensor `key` of a checkpoint into the parts, one at a time."""
-        for part, first_row in zip(self.parts, self.first_rows, strict=True):
-            rows = ":".join([f"{first_row},{part.shape[0]}", *"-" * (self.shape.rank - 1)])
-            with tf.device(io_device or part.device):
-                (value,) = tf.raw_ops.RestoreV2(
-                    prefix=path,
-                    tensor_names=[key],
-                    shape_and_slices=[" ".join([*map(str, self.shape), rows])],
-                    dtypes=[self.dtype],
-                )
+    def slice_spec(self, number: int) -> str:
+        """Returns how a checkpoint describes one part. That is empty if the part is the whole."""
+        if len(self.parts) == 1:
+            return ""
+        return rows_spec(self.shape, self.first_rows[number], self.parts[number].shape[0])
+
+    def restore_part(
+        self, number: int, path: str, key: str, shape: Sequence[int], io_device: str | None
+    ) -> None:
+        """Reads one part from the tensor `key` of a checkpoint, on its task or on `io_device`.
+
+        The saved tensor has `shape`. If that has fewer rows, the rows beyond keep their values.
+        """
+        part, spec, whole_part = self.parts[number], "", True
+        if len(self.parts) > 1 or not self.shape.is_compatible_with(shape):
+            first = self.first_rows[number]
+            rows = min(part.shape[0], shape[0] - first)
+            if rows <= 0:
+                return
+            spec, whole_part = rows_spec(shape, first, rows), rows == part.shape[0]
+        with tf.device(io_device or part.device):
+            (value,) = tf.raw_ops.RestoreV2(
+                prefix=path, tensor_names=[key], shape_and_slices=[spec], dtypes=[self.dtype]
+            )
+        if whole_part:
             part.write(value)
+        else:
+            with tf.device(part.device):
+                part.owner[:rows].assign(value)
+
+
+def rows_spec(shape: Sequence[int], first: int, count: int) -> str:
+    """Returns how a checkpoint describes `count` rows of a tensor of `shape`."""
+    return " ".join([*map(str, shape), ":".join([f"{first},{count}", *"-" * (len(shape) - 1)])])

@@ -24,9 +24,11 @@ def recreate_handles(
 ) -> Iterator[None]:
     """Makes new resources for all that lived on `tasks`. Restore a checkpoint inside the block.
 
-    A variable that has no value after the block gets the first copy in `backups`, or else zeros
+    A variable that has no value after the block gets the newest copy in `backups`, or else zeros
     and a warning.
     """
+
+    backups = sorted(backups, key=lambda backup: -backup.copied_at)
 
     def backed_up(thing: Any) -> tf.Tensor | None:
         values = [value for backup in backups if (value := backup.value_of(thing)) is not None]

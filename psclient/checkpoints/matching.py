@@ -1,0 +1,209 @@
+"""Deciding which saved item belongs to which object of the running program."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from psclient.checkpoints.manifest import SavedItem
+from psclient.checkpoints.names import LiveItem, SlotKind, is_automatic, unique_by
+from psclient.checkpoints.naming import name_objects
+from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.tfcompat.checkpoints import children_of, is_mutable_table
+from psclient.tfcompat.keras_state import TRAINED_LIST, is_keras, is_layer, storage_of
+from psclient.tfcompat.variables import is_plain_variable
+
+_Item = TypeVar("_Item", LiveItem, SavedItem)
+
+
+class Matching:
+    """Pairs of live and saved items. It starts with those that match by name.
+
+    Attributes:
+        live: Every object under the root.
+        pairs: The saved item of each live one that has been matched. None is used twice.
+        at_place: For each node of the saved graph, the object that is in the same place now.
+        same_layers: Whether each list of layers is as long as it was.
+    """
+
+    def __init__(self, root: tf.train.Checkpoint, saved: SavedCheckpoint) -> None:
+        self._saved = saved
+        graph, _, self.live = name_objects(root)
+        self.pairs: dict[LiveItem, SavedItem] = {}
+        by_node = {item.node: item for item in self.live}
+        places = _same_places(saved.graph.nodes, graph.proto.nodes)
+        self.at_place = {
+            theirs: by_node[ours] for theirs, ours in places.items() if ours in by_node
+        }
+        self._place_weights_by_optimizer()
+        self.same_layers = all(
+            len(saved.graph.nodes[theirs].children) == len(graph.proto.nodes[ours].children)
+            for theirs, ours in places.items()
+            if any(is_layer(graph.objects[c.node_id]) for c in graph.proto.nodes[ours].children)
+            and not is_layer(graph.objects[ours])
+            and ours != 0
+        )
+        if saved.has_names:
+            self._pair_by(lambda live: live.name.path, lambda item: item.name.path)
+        else:
+            self._pair_by(_chosen_ending, lambda item: _ending(item.own_name))
+
+    def unmatched_saved(self) -> list[SavedItem]:
+        taken = set(self.pairs.values())
+        return [item for item in self._saved.items if item not in taken]
+
+    def unmatched_live(self) -> list[LiveItem]:
+        """Returns the variables and mutable tables that have no saved item."""
+        unmatched = [live for live in self.live if live not in self.pairs]
+        return [live for live in unmatched if live.is_variable or is_mutable_table(live.thing)]
+
+    def is_in_place(self, live: LiveItem) -> bool:
+        """Returns whether TensorFlow, which goes by place, would pair `live` as this has."""
+        node = self.pairs[live].node
+        return node is None or self.at_place.get(node, live) is live
+
+    def pair_by_place(self, *, slots: bool) -> None:
+        """Pairs the slots, or the other items, that are left, unless their names forbid it."""
+        for item in self.unmatched_saved():
+            live = self.at_place.get(item.node)  # type: ignore[arg-type]
+            if not live or live in self.pairs or bool(live.slot_of) != slots:
+                continue
+            if live.slot_of and item.slot_of:
+                owner = self.pairs.get(live.slot_of[0])
+                if not owner or owner.key != item.slot_of[0]:
+                    continue
+            if not live.name.contradicts(item.name) and not _has_other_name(live, item):
+                self.pairs[live] = item
+
+    def pair_slots(self) -> None:
+        """Gives each slot the saved slot of its kind that belongs to its variable's saved item."""
+        waiting: dict[tuple[Any, SlotKind], list[SavedItem]] = collections.defaultdict(list)
+        for item in self.unmatched_saved():
+            if item.slot_of:
+                waiting[item.slot_of].append(item)
+        for live in self.live:
+            if live.slot_of and (owner := self.pairs.get(live.slot_of[0])):
+                kind = live.slot_of[1]
+                if found := waiting[owner.key, kind] or waiting[owner.key, SlotKind("", kind.name)]:
+                    self.pairs[live] = found.pop(0)
+
+    def pair_by_shape(self) -> None:
+        """Pairs variables of layers with no name, whose number has changed, if shapes settle it.
+
+        Within such a group, each variable on the smaller side must have exactly one of its shape on
+        the other, and no table that is left over may be a saved one with more rows. Otherwise none
+        is paired, because a guess could load the wrong table.
+        """
+        saved = self._saved
+
+        def stem_of(item: LiveItem | SavedItem) -> str:
+            if isinstance(item, LiveItem) and not saved.has_names and _chosen_ending(item):
+                return ""
+            return item.name.stem if saved.has_names else _stem(item.own_name)
+
+        ours = _grouped(_without_slots(v for v in self.unmatched_live() if v.is_variable), stem_of)
+        theirs = _grouped(_without_slots(i for i in self.unmatched_saved() if i.key), stem_of)
+        for stem in ours.keys() & theirs.keys():
+            here = _grouped(ours[stem], lambda live: str(tf.TensorShape(live.thing.shape)))
+            there = _grouped(
+                theirs[stem], lambda item: str(tf.TensorShape(saved.shape_of(item.key)))
+            )
+            found = {
+                here[shape][0]: there[shape][0]
+                for shape in here.keys() & there.keys()
+                if len(here[shape]) == len(there[shape]) == 1
+            }
+            spare = [live for live in ours[stem] if live not in found]
+            grown = any(has_grown(live, item, saved) for live in spare for item in found.values())
+            if not grown and len(found) == min(len(ours[stem]), len(theirs[stem])):
+                self.pairs.update(found)
+
+    def _place_weights_by_optimizer(self) -> None:
+        """Finds the weights that were saved as nothing but what a model's optimizer trains.
+
+        TensorFlow does not see the layers that a Keras 3 model keeps in a list or a dict. It
+        reaches their weights only through the optimizer, and only once that has been built.
+        """
+        nodes, items = self._saved.graph.nodes, {id(live.thing): live for live in self.live}
+        for number, model in list(self.at_place.items()):
+            optimizer = children_of(nodes[number]).get("optimizer")
+            if (
+                optimizer
+                and is_keras(model.thing, "Model")
+                and TRAINED_LIST in (lists := children_of(nodes[optimizer]))
+            ):
+                saved = children_of(nodes[lists[TRAINED_LIST]]).values()
+                if len(saved) == len(weights := model.thing.trainable_variables):
+                    for node, weight in zip(saved, weights, strict=True):
+                        self.at_place.setdefault(node, items[id(weight)])
+
+    def _pair_by(self, ours: Callable[[LiveItem], str], theirs: Callable[[SavedItem], str]) -> None:
+        """Pairs the items, other than slots, whose keys are equal and are unique on both sides."""
+        here = unique_by(_without_slots(self.live), ours)
+        there = unique_by(_without_slots(self._saved.items), theirs)
+        self.pairs.update({live: there[key] for key, live in here.items() if key in there})
+
+
+def has_grown(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:
+    """Returns whether `live` is a table that differs from `item` only by having more rows."""
+    stored = storage_of(live.thing)
+    if not (live.may_grow and item.key and is_plain_variable(stored)):
+        return False
+    old, new = saved.shape_of(item.key), stored.shape
+    alike = old and new.is_fully_defined() and new.rank == len(old) and new[1:] == old[1:]
+    return bool(alike and old[0] < new[0] and stored.dtype == saved.dtype_of(item.key))
+
+
+def _without_slots(items: Iterable[_Item]) -> list[_Item]:
+    return [item for item in items if not item.slot_of]
+
+
+def _grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Any, list[Any]]:
+    """Groups items by their keys, and leaves out those whose key is empty."""
+    groups: dict[Any, list[Any]] = {}
+    for item in items:
+        if found := key(item):
+            groups.setdefault(found, []).append(item)
+    return groups
+
+
+def _same_places(saved: Any, live: Any) -> dict[int, int]:
+    """Returns, for each saved node, the live node that the same links lead to from the root."""
+    places, unvisited = {0: 0}, [0]
+    for number in unvisited:
+        children = children_of(live[places[number]])
+        for child in saved[number].children:
+            if child.node_id not in places and child.local_name in children:
+                places[child.node_id] = children[child.local_name]
+                unvisited.append(child.node_id)
+    return places
+
+
+# Format 1 has only what TensorFlow called each variable, such as "functional_2/emb_ad/embeddings".
+
+
+def _ending(own_name: str) -> str:
+    """Returns the names of a variable and of its layer."""
+    return "/".join(own_name.split("/")[-2:])
+
+
+def _stem(own_name: str) -> str:
+    return re.sub(r"_\d+", "", _ending(own_name))
+
+
+def _chosen_ending(live: LiveItem) -> str:
+    """Returns the `_ending` of a variable, or nothing unless the user chose its first name."""
+    ending = _ending(live.own_name) if live.is_variable else ""
+    return ending if ending.partition("/")[0] in live.name.given else ""
+
+
+def _has_other_name(live: LiveItem, item: SavedItem) -> bool:
+    """Returns whether format 1 shows `item` to be from a layer with another chosen name."""
+    ours, theirs = (
+        end.rpartition("/")[0] for end in (_chosen_ending(live), _ending(item.own_name))
+    )
+    return bool(ours and theirs) and ours != theirs and not is_automatic(theirs, live.layer)

@@ -1,0 +1,122 @@
+"""What an object is called in a checkpoint, and what else is known of it. See `naming`."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from psclient.tfcompat.keras_state import (
+    is_keras,
+    storage_of,
+)
+from psclient.tfcompat.variables import is_plain_variable, parts_of
+from psclient.variables.registry import REGISTRY
+
+_Item = TypeVar("_Item")
+
+
+class Name(NamedTuple):
+    """What an object is called in a checkpoint.
+
+    Attributes:
+        path: Its labels from the root on, such as "model/dense[2 of 3]/kernel".
+        stem: The same without the places among equals, such as "model/dense/kernel".
+        given: The names on that path that the user chose.
+    """
+
+    path: str = ""
+    stem: str = ""
+    given: frozenset[str] = frozenset()
+
+    def child(self, label: str, place: str = "", given: frozenset[str] = frozenset()) -> Name:
+        above = [f"{text}/" if text else "" for text in (self.path, self.stem)]
+        return Name(above[0] + label + place, above[1] + label, self.given | given)
+
+    def contradicts(self, other: Name) -> bool:
+        """Returns whether each has a chosen name that the other lacks, so they are not one."""
+        return not (self.given <= other.given or other.given <= self.given)
+
+
+class SlotKind(NamedTuple):
+    """Which of a variable's slots one is. `optimizer` is a class's name, or empty if unknown."""
+
+    optimizer: str
+    name: str
+
+
+@dataclass(eq=False)
+class LiveItem:
+    """One object of the running program, with its name.
+
+    Attributes:
+        node: Its number in TensorFlow's graph of objects, or `None` if that graph misses it.
+        slot_of: For an optimizer's slot, the variable that it belongs to, and its kind.
+        layer: The layer that it is directly inside, if any.
+        in_optimizer: Whether it is an optimizer's own state.
+        incidental: Whether it is a seed or a metric, which a checkpoint need not have.
+        may_grow: Whether its first dimension may count ids, so that new rows go at the end.
+    """
+
+    thing: Any
+    name: Name
+    node: int | None
+    slot_of: tuple[LiveItem, SlotKind] | None = None
+    layer: Any = None
+    in_optimizer: bool = False
+    incidental: bool = False
+    may_grow: bool = True
+
+    @property
+    def is_variable(self) -> bool:
+        return is_variable(self.thing)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a variable that is trained."""
+        return self.is_variable and self.thing.trainable
+
+    @property
+    def own_name(self) -> str:
+        """What Keras or TensorFlow calls it in this run."""
+        return own_name_of(self.thing)
+
+
+def is_variable(thing: Any) -> bool:
+    """Returns whether `thing` is a variable: TensorFlow's, a partitioned one, or Keras's own."""
+    return isinstance(thing, tf.Variable) or bool(parts_of(thing)) or is_keras(thing, "Variable")
+
+
+def own_name_of(variable: Any) -> str:
+    """Returns the name of a variable in this run, even if it is partitioned."""
+    stored = storage_of(variable)
+    if is_plain_variable(stored):
+        return REGISTRY.entry_of(stored).name
+    return str(getattr(variable, "path", variable.name)).partition(":")[0]
+
+
+def owner_by_name(slot_name: str, variables: Mapping[str, _Item]) -> tuple[_Item, str] | None:
+    """Returns the variable and the kind of a slot that tf-keras has named "kind/variable"."""
+    steps = slot_name.split("/")
+    for at in range(1, len(steps)):
+        if (name := "/".join(steps[at:])) in variables:
+            return variables[name], steps[at - 1]
+    return None
+
+
+def is_automatic(name: str, layer: Any) -> bool:
+    """Returns whether `name` is of the form that Keras gives to a layer, or a module, like this."""
+    bare = re.sub(r"^(forward|backward)_|(_\d+)+$", "", name).replace("_", "")
+    kinds = {kind.__name__.replace("_", "").lower() for kind in type(layer).__mro__}
+    return bare in kinds or bare == "kerastensor"
+
+
+def unique_by(items: Iterable[_Item], key: Callable[[_Item], str]) -> dict[str, _Item]:
+    """Returns items by their keys, without those whose key is empty or is shared."""
+    keyed = [(key(item), item) for item in items]
+    counts = collections.Counter(name for name, _ in keyed)
+    return {name: item for name, item in keyed if name and counts[name] == 1}

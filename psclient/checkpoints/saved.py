@@ -1,0 +1,125 @@
+"""Opening a checkpoint, and making sure that it is whole before anything is taken from it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+from psclient.checkpoints import manifest
+from psclient.checkpoints.index_file import parse_index
+from psclient.checkpoints.transfers import in_batches, run_by_device
+from psclient.tfcompat.checkpoints import GRAPH_KEY, bad_data_file
+
+
+class DamagedCheckpoint(Exception):
+    """A file of a checkpoint is missing, short or corrupt. The message names it."""
+
+
+class _StoredTensor(NamedTuple):
+    """A tensor, or one slice of it, as it lies in a data file."""
+
+    key: str
+    slice_spec: str
+    dtype: tf.DType
+    bytes: int
+
+
+class SavedCheckpoint:
+    """A checkpoint whose files are all there at full length, or else making it raises.
+
+    Attributes:
+        path: The common start of its files' names, such as "directory/ckpt-3".
+        graph: TensorFlow's graph of the objects that were saved.
+        has_names: Whether it has a manifest. Format 1 has none.
+        items: The objects whose state it holds.
+        saved_at: When it was saved, in seconds since 1970.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        index_file = f"{path}.index"
+        self._check_file(index_file, 1)
+        with tf.io.gfile.GFile(index_file, "rb") as opened:
+            data = opened.read()  # first, so that a failing file system is not taken for damage
+        try:
+            reader = tf.train.load_checkpoint(path)
+            self._index = parse_index(path, data)
+            if reader.get_variable_to_shape_map().keys() != self._index.entries.keys():
+                raise DamagedCheckpoint(f"{index_file} is corrupt")
+        except (tf.errors.OpError, RuntimeError, DecodeError, LookupError, ValueError):
+            raise DamagedCheckpoint(f"{index_file} is short or corrupt") from None
+        for file, size in self._index.file_sizes.items():
+            self._check_file(file, size)
+        if GRAPH_KEY not in self._index.entries:
+            raise ValueError(f"{path} was not written by psclient or by tf.train.Checkpoint.")
+        self.graph = TrackableObjectGraph.FromString(self.read_text(GRAPH_KEY))
+        self.has_names = manifest.MANIFEST_KEY in self._index.entries
+        if self.has_names:
+            text = self.read_text(manifest.MANIFEST_KEY)
+            self.saved_at, self.items = manifest.decode(text, path)
+        else:
+            self.saved_at = tf.io.gfile.stat(index_file).mtime_nsec / 1e9
+            self.items = manifest.items_of_format_1(self.graph.nodes)
+
+    def shape_of(self, key: str) -> tuple[int, ...]:
+        return tuple(dim.size for dim in self._index.entries[key].shape.dim)
+
+    def dtype_of(self, key: str) -> tf.DType:
+        return tf.as_dtype(self._index.entries[key].dtype)
+
+    def read_text(self, key: str) -> bytes:
+        """Returns a tensor that is one string."""
+        with tf.device("CPU:0"):
+            return self._read([_StoredTensor(key, "", tf.string, 0)])[0].numpy()
+
+    def verify(self, devices: Sequence[str]) -> None:
+        """Reads all its data on `devices`, a little at a time, and so checks every checksum."""
+        batches = in_batches(self._stored_tensors(), lambda tensor: tensor.bytes)
+
+        def read(device: str, batch: list[_StoredTensor]) -> None:
+            with tf.device(device):
+                self._read(batch)
+
+        pairs = zip(itertools.cycle(devices), batches)
+        run_by_device((device, functools.partial(read, device, batch)) for device, batch in pairs)
+
+    def _read(self, batch: list[_StoredTensor]) -> Any:
+        keys, specs, dtypes, _ = zip(*batch, strict=True)
+        try:
+            return tf.raw_ops.RestoreV2(
+                prefix=self.path, tensor_names=keys, shape_and_slices=specs, dtypes=dtypes
+            )
+        except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
+            files, number = list(self._index.file_sizes), bad_data_file(error)
+            if number is None and len(batch) == 1:
+                number = self._index.entries[keys[0]].shard_id
+            name = f"{self.path}.data-*" if number is None else files[number]
+            raise DamagedCheckpoint(f"{name} is corrupt") from None
+
+    def _stored_tensors(self) -> Iterator[_StoredTensor]:
+        for key, entry in self._index.entries.items():
+            shape, dtype = self.shape_of(key), self.dtype_of(key)
+            if not entry.slices:
+                yield _StoredTensor(key, "", dtype, entry.size)
+            for piece in entry.slices:
+                extents = [
+                    (e.start, e.length or n) for e, n in zip(piece.extent, shape, strict=True)
+                ]
+                spec = " ".join([*map(str, shape), ":".join(f"{at},{n}" for at, n in extents)])
+                yield _StoredTensor(key, spec, dtype, math.prod(n for _, n in extents) * dtype.size)
+
+    @staticmethod
+    def _check_file(file: str, least_size: int) -> None:
+        try:
+            size = tf.io.gfile.stat(file).length
+        except tf.errors.NotFoundError:
+            raise DamagedCheckpoint(f"{file} is missing") from None
+        if size < least_size:
+            raise DamagedCheckpoint(f"{file} is short, with {size:,} bytes")

@@ -1,0 +1,117 @@
+"""Each released format of checkpoint opens whole, and plain TensorFlow reads the newest."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import psclient
+from psclient.checkpoints import manifest
+from psclient.tests.checkpoints.click_models import Listed, batch, functional, scramble, state_of
+from psclient.tests.models import partitioner
+from psclient.tests.support import run_python
+
+SAMPLES = Path(__file__).parent / "samples"
+NEWEST = SAMPLES / f"format-{manifest.FORMAT_VERSION}-keras"
+FORMATS = pytest.mark.parametrize("sample", ["format-1-keras", "format-2-keras"])
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:psclient.checkpoints")
+
+
+def expected_in(sample):
+    values = np.load(SAMPLES / sample / "expected.npz")
+    kinds = [[name for name in values if name.startswith(k)] for k in ("weight", "optimizer")]
+    return [values[name] for names in kinds for name in names]
+
+
+@FORMATS
+@pytest.mark.parametrize("parts", [1, 3])
+def test_a_sample_opens_whole_and_its_epoch_goes_on(solo, tmp_path, sample, parts):
+    client = solo(variable_partitioner=partitioner(parts))
+    with client.strategy.scope():
+        model = functional({"ad": 12, "user": 4}, "adam")
+    arrays = {"ad": np.arange(48) % 12, "user": np.arange(48) % 4}, np.ones(48, "float32")
+    data = psclient.ShardedDataset.from_arrays(arrays, 4, shard_size=12)
+    directory = shutil.copytree(SAMPLES / sample, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert client.checkpoint(directory, model=model, data=data).restore()
+    np.testing.assert_equal(state_of(model), expected_in(sample))
+    assert model.optimizer.iterations.numpy() == 5
+    psclient.keras.Trainer(model, client).fit(data, verbose=0)
+    assert model.optimizer.iterations.numpy() == 12
+
+
+@FORMATS
+def test_a_sample_gives_a_warm_start_to_tables_that_have_grown(client, sample):
+    with client.strategy.scope():
+        model = functional({"ad": 20, "user": 6}, "adam")
+    report = client.warm_start(SAMPLES / sample, model=model)
+    assert not report.not_found
+    for ours, saved in zip(state_of(model), expected_in(sample), strict=True):
+        np.testing.assert_equal(ours[: len(saved)] if saved.ndim else ours, saved)
+
+
+def test_format_1_loads_what_it_has_a_name_for_and_guesses_nothing_else(client):
+    ad, user, kernel, *_ = expected_in("format-1-keras")
+    with client.strategy.scope():
+        wider = functional({"geo": 12, "ad": 12, "user": 4}, "adam")
+    before = wider.get_weights()
+    with pytest.warns(UserWarning, match="format 1 has no name for a partitioned variable"):
+        client.warm_start(SAMPLES / "format-1-keras", model=wider)
+    np.testing.assert_equal(wider.get_weights()[:4], [*before[:2], user, kernel])
+
+
+def test_format_1_never_swaps_tables_that_it_has_names_for(client, tmp_path):
+    with client.strategy.scope():
+        first, swapped, other = (
+            functional(dict.fromkeys(features, 8))
+            for features in (["ad", "user"], ["user", "ad"], ["ad", "geo"])
+        )
+    tf.train.CheckpointManager(tf.train.Checkpoint(model=first), tmp_path, 1).save()
+    assert client.checkpoint(tmp_path, model=swapped).restore()
+    np.testing.assert_equal(swapped.get_weights()[:2], first.get_weights()[1::-1])
+    with pytest.raises(ValueError, match="no value for model/emb_geo"):
+        client.checkpoint(tmp_path, model=other).restore()
+
+
+@pytest.mark.parametrize("method", ["restore", "warm_start"])
+def test_format_1_gives_back_tables_that_it_knew_only_through_the_optimizer(
+    client, tmp_path, method
+):
+    with client.strategy.scope():
+        first, second = (Listed(["ad", "user"], name=None) for _ in range(2))
+        first(batch("ad", "user")), second(batch("ad", "user"))
+        scramble(first)
+    second.optimizer.learning_rate.assign(first.optimizer.learning_rate)
+    tf.train.CheckpointManager(tf.train.Checkpoint(model=first), tmp_path, 1).save()
+    if method == "restore":
+        assert client.checkpoint(tmp_path, model=second).restore()
+    else:
+        client.warm_start(tmp_path, model=second)
+    np.testing.assert_equal(state_of(second), state_of(first))
+
+
+def test_plain_tensorflow_reads_the_newest_format():
+    plain = """
+import sys, keras, numpy as np, tensorflow as tf
+inputs = {name: keras.Input((), dtype="int64", name=name) for name in ("ad", "user")}
+rows = [keras.layers.Embedding(n, 2)(x) for n, x in zip((12, 4), inputs.values())]
+model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Add()(rows)))
+model.compile("adam", "mse")
+model.optimizer.build(model.trainable_variables)
+status = tf.train.Checkpoint(model=model).restore(tf.train.latest_checkpoint(sys.argv[1]))
+status.assert_existing_objects_matched().expect_partial()
+expected = np.load(sys.argv[1] + "/expected.npz")
+for kind, variables in ("weight", model.weights), ("optimizer", model.optimizer.variables):
+    for number, variable in enumerate(variables):
+        np.testing.assert_equal(variable.numpy(), expected[f"{kind}_{number}"])
+assert "psclient" not in sys.modules
+"""
+    run_python(plain, NEWEST)
+
+
+def test_a_later_format_is_refused_by_name():
+    later = json.dumps({"version": manifest.FORMAT_VERSION + 1}).encode()
+    with pytest.raises(ValueError, match="ckpt-1 has format 3, which needs a newer psclient"):
+        manifest.decode(later, "ckpt-1")
