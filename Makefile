@@ -5,7 +5,7 @@
 #   make lint                   ruff, mypy and import-linter
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
 #   make bench [ONLY=names]     compare with the stock coordinator
-#   make chaos [CHAOS=flags]    train through 102 random faults
+#   make chaos [CHAOS=flags]    train through 108 random faults
 #   make docs                   write docs/api.md from the docstrings, and build the manual
 #   make pictures               make the pictures in docs/images; needs Chromium
 #   make test-bazel             run the core tests and one cluster test under Bazel

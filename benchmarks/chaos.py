@@ -1,6 +1,7 @@
 """Trains on MovieLens through random faults, and compares the result with a quiet run.
 
-Run it with `make chaos`. It fails on a hang, an unsettled value, a stray process or a worse model.
+Run it with `make chaos`. It fails on a hang, an unsettled value, a stray process, a worse model, or
+a recovery after which the state is not that of the newest whole checkpoint.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,14 +30,29 @@ from absl import logging
 
 import movielens
 import psclient
+from benchmarks.checkpoint_faults import CHECKPOINT_FAULTS, CheckpointFaults
 from ratings import Ratings, load_ratings
 
-FAULTS = ("kill", "kill", "freeze", "join", "drain", "ps restart")
+FAULTS = (
+    "kill",
+    "kill",
+    "kill",
+    "freeze",
+    "freeze",
+    "join",
+    "drain",
+    "ps restart",
+    *CHECKPOINT_FAULTS,
+)
 _HANG_SECONDS = 120
 _TOLERANCE = 0.01
 
 
-class Monkey:
+class _EpochStopped(Exception):
+    """Ends `run_epoch` early, for a fault that must be struck between closures. It names that."""
+
+
+class FaultInjector:
     """Strikes `count` faults, spread evenly over `batches` of training."""
 
     def __init__(self, cluster: psclient.LocalCluster, seed: int, count: int, batches: int) -> None:
@@ -51,8 +68,13 @@ class Monkey:
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
         while self._plan and batches >= (self.struck.total() + 1) * self._spacing:
             fault = self._plan.pop()
-            self._strike(fault)
             self.struck[fault] += 1
+            if fault in CHECKPOINT_FAULTS:
+                raise _EpochStopped(fault)
+            self._strike(fault)
+
+    def kill_a_ps(self) -> None:
+        _signal(self._cluster.pid("ps", self._chance.randrange(2)), signal.SIGKILL)
 
     def finish(self) -> None:
         for timer in self._thaws:
@@ -67,7 +89,7 @@ class Monkey:
             cluster.scale(max(workers, 2))  # so that there is one to spare
             cluster.scale(max(workers, 2) - 1)
         elif fault == "ps restart":
-            _signal(cluster.pid("ps", self._chance.randrange(2)), signal.SIGKILL)
+            self.kill_a_ps()
         else:
             pid = cluster.pid("worker", self._chance.randrange(workers))
             _signal(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
@@ -97,20 +119,31 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
         with client.strategy.scope():
             model = movielens.Recommender(train)
         batches = movielens.sharded(train, shuffle=True)
-        client.checkpoint(directory, every=per_epoch // 4, model=model, batches=batches).save()
-        monkey = Monkey(cluster, seed, faults, epochs * per_epoch)
+        injector = FaultInjector(cluster, seed, faults, epochs * per_epoch)
+        checkpoints = CheckpointFaults(
+            client,
+            directory,
+            per_epoch // 4,
+            injector.kill_a_ps,
+            seed,
+            model=model,
+            batches=batches,
+        )
         probe = tf.function(lambda: tf.reduce_sum(model.users[0]) + tf.reduce_sum(model.movies[0]))
         values: list[psclient.RemoteValue] = []
 
         def on_progress(now: psclient.EpochProgress) -> None:
             values.extend(client.schedule(probe) for _ in range(2))
-            monkey.strike_if_due(now.epoch * per_epoch + now.batches)
+            injector.strike_if_due(now.epoch * per_epoch + now.batches)
 
         def recovering(work: Callable[[], object]) -> None:
             try:
-                work()
+                try:
+                    work()
+                except _EpochStopped as stop:
+                    checkpoints.strike(str(stop))
             except psclient.ParameterServerFailureError:
-                client.recover()
+                checkpoints.recover()
 
         while batches.epoch < epochs:
             recovering(lambda: client.run_epoch(model.train, batches, progress=on_progress))
@@ -119,12 +152,14 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
                 recovering(client.join)
         rmse = model.rmse(client.run_epoch(model.evaluate, movielens.sharded(test)), test)
         client.join()
-        monkey.finish()
+        injector.finish()
         _require(all(value.done() for value in values), "a value never settled")
-        _require(monkey.struck.total() == faults, "not every fault was struck")
+        _require(injector.struck.total() == faults, "not every fault was struck")
     _require(not psutil.Process().children(recursive=True), "a process was left behind")
     print(
-        f"RMSE {rmse:.4f}; {len(values)} values settled; faults: {dict(monkey.struck)}", flush=True
+        f"RMSE {rmse:.4f}; {len(values)} values settled; {checkpoints.recoveries} recoveries "
+        f"checked; faults: {dict(injector.struck)}",
+        flush=True,
     )
     return rmse
 
@@ -136,11 +171,12 @@ def _require(condition: bool, otherwise: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=102)
+    parser.add_argument("--faults", type=int, default=108)
     parser.add_argument("--epochs", type=int, default=movielens.EPOCHS)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.set_verbosity(logging.FATAL)
+    warnings.filterwarnings("ignore", "Using the older checkpoint")
     tf.get_logger().setLevel("ERROR")
     ratings, began = load_ratings(None).split(), time.monotonic()
     quiet, stormy = (train(ratings, options.epochs, options.seed, n) for n in (0, options.faults))
