@@ -89,7 +89,7 @@ def test_a_rollback_past_a_damaged_checkpoint_keeps_history_right(connect, serve
             if epoch in (0, 3):
                 logs[f"only_in_{epoch}"] = 1.0
 
-        def on_epoch_begin(self, epoch):
+        def on_epoch_begin(self, epoch, logs):
             if epoch == 4 and self.armed:
                 self.armed = False
                 client.join()
