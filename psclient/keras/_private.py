@@ -7,6 +7,8 @@ first. The tests that are named are in psclient/tests/keras.
 from __future__ import annotations
 
 import contextlib
+import copy
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -131,6 +133,9 @@ def in_metric_order(model: keras.Model, logs: Mapping[str, Any]) -> Any:
     return model._flatten_metrics_in_order(logs)
 
 
+# Callbacks. Unless another is named, their tests are in test_callbacks.py.
+
+
 def callback_list(callbacks: Any, **options: Any) -> keras.callbacks.CallbackList:
     """Returns a `CallbackList` that calls every hook in the caller's thread.
 
@@ -141,6 +146,83 @@ def callback_list(callbacks: Any, **options: Any) -> keras.callbacks.CallbackLis
         callbacks = keras.callbacks.CallbackList(callbacks, **options)
     callbacks._async_train = callbacks._async_test = callbacks._async_predict = False
     return callbacks
+
+
+def callbacks_in(given: Any) -> list[keras.callbacks.Callback]:
+    """Returns the callbacks in a `callbacks` argument, found as `CallbackList` finds them."""
+    if isinstance(given, keras.callbacks.CallbackList):
+        return given.callbacks
+    return keras.tree.flatten(given) if given else []
+
+
+def profiles(board: keras.callbacks.TensorBoard) -> bool:
+    """Returns whether `profile_batch` turns the profiler on. Keras keeps only what it parsed."""
+    return board._start_batch > 0
+
+
+def groups_seen(board: keras.callbacks.TensorBoard, mode: str) -> int:
+    """Returns how often `on_train_batch_begin` or `on_test_batch_begin` has been called.
+
+    The callback logs a batch if this count, with that batch, is a multiple of `update_freq`.
+    """
+    return board._global_train_batch if mode == "train" else board._global_test_batch
+
+
+def set_batch_seconds(board: keras.callbacks.TensorBoard, seconds: float) -> None:
+    """Makes the next `on_train_batch_end` find that its batch began `seconds` ago."""
+    board._batch_start_time = time.time() - seconds
+
+
+def batch_savers(callbacks: Any) -> list[Any]:
+    """Returns the callbacks that save after every so many batches.
+
+    `ModelCheckpoint`, `BackupAndRestore` and `OrbaxCheckpoint` share only a private method's name.
+    """
+    return [
+        callback
+        for callback in callbacks_in(callbacks)
+        if hasattr(callback, "_should_save_on_batch")
+        and getattr(callback, "save_freq", "epoch") != "epoch"
+    ]
+
+
+def save_forecast(saver: Any) -> Callable[[int], bool]:
+    """Returns a function that is shown each batch's number ahead of `saver`, and says if it saves.
+
+    `_should_save_on_batch` counts batches in attributes of the callback, so this uses a copy.
+    """
+    return copy.copy(saver)._should_save_on_batch
+
+
+@contextlib.contextmanager
+def saving_within(
+    savers: Sequence[Any], context: Callable[[], contextlib.AbstractContextManager[Any]]
+) -> Iterator[None]:
+    """Makes each of `savers` enter `context()` while it saves, within the block."""
+
+    def wrapped(save: Callable[..., Any]) -> Callable[..., Any]:
+        def save_within(*args: Any, **options: Any) -> Any:
+            with context():
+                return save(*args, **options)
+
+        return save_within
+
+    with contextlib.ExitStack() as stack:
+        for saver in savers:
+            for name in ("_save_model", "_save_checkpoint"):
+                if hasattr(saver, name) and name not in vars(saver):
+                    stack.enter_context(_overridden(saver, **{name: wrapped(getattr(saver, name))}))
+        yield
+
+
+def is_swapped(swap: keras.callbacks.SwapEMAWeights) -> bool:
+    """Returns whether the callback holds that the model's weights are the averages now."""
+    return swap._ema_weights_in_model
+
+
+def set_swapped(swap: keras.callbacks.SwapEMAWeights, swapped: bool) -> None:
+    """Tells the callback whether the model's weights are the averages. It swaps nothing."""
+    swap._ema_weights_in_model = swapped
 
 
 # Variables.
@@ -230,11 +312,11 @@ def replace_clip_and_update(
 
 
 @contextlib.contextmanager
-def _overridden(optimizer: keras.Optimizer, **overrides: Any) -> Iterator[None]:
-    """Hides some methods of one optimizer behind instance attributes, within the block."""
-    vars(optimizer).update(overrides)
+def _overridden(holder: Any, **overrides: Any) -> Iterator[None]:
+    """Hides some methods of one object behind instance attributes, within the block."""
+    vars(holder).update(overrides)
     try:
         yield
     finally:
         for name in overrides:
-            del vars(optimizer)[name]
+            del vars(holder)[name]

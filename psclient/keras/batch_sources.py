@@ -14,16 +14,17 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import tensorflow as tf
 
 from psclient.client import Client, internals_of
 from psclient.data.sharded import ShardedDataset, dataset_internals
-from psclient.keras import _private
+from psclient.keras import _private, arguments
 from psclient.keras.ordered_values import OrderedValues
-from psclient.units import check_count
 from psclient.values.remote_value import RemoteValue
 
 FinishedValues = Generator[RemoteValue, None, None]
+Flags = Iterator[bool] | None  # one for each batch to come
 
 
 class BatchSource(Protocol):
@@ -32,17 +33,26 @@ class BatchSource(Protocol):
     Attributes:
         element_spec: The structure and types of one batch.
         length: How many batches an epoch has, or `None` while that is not known.
+        knows_order: Whether the client knows which batch comes where, before they run.
     """
 
     element_spec: Any
     length: int | None
+    knows_order: bool = True
 
     @property
     def batches_done(self) -> int:
         """How many batches of this epoch have been run."""
 
-    def run(self, step: Any) -> FinishedValues:
-        """Runs `step` on the rest of this epoch's batches, and yields each finished value."""
+    def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
+        """Runs `step` on the rest of this epoch's batches, and yields each finished value.
+
+        Args:
+            step: A function of a batch, and of one of `wanted` too if that is given.
+            wanted: Whether each batch's summaries are wanted. Without `knows_order`, all are.
+            pauses: Whether to run nothing after each batch, until the caller asks for the value
+                after it. Without `knows_order` there are no pauses.
+        """
 
     def read_in_client(self) -> Iterator[Any]:
         """Yields the batches of an epoch in order, read by the client itself."""
@@ -78,10 +88,9 @@ def make_source(
     `steps` is the name and the value of the argument that limits an epoch, and `training` is true
     for the data that `fit` trains on. The other arguments are those of `Trainer.fit`.
     """
-    name, limit = steps
-    for option, size in (("batch_size", batch_size), steps):
-        if size is not None:
-            check_count(option, size)
+    name, given_limit = steps
+    limit = arguments.check_steps(name, given_limit)
+    steps, batch_size = (name, limit), arguments.check_batch_size("batch_size", batch_size)
     if x is None:
         raise ValueError("x is None, so there is no data.")
     if _private.are_arrays((x, y, sample_weight)):
@@ -101,9 +110,10 @@ def make_source(
             )
     if isinstance(x, ShardedDataset):
         if limit is not None:
+            name = name if given_limit else "keras.config.max_steps_per_epoch()"
             raise ValueError(f"{name} cannot be honoured: a ShardedDataset is always read whole.")
         return _ShardedSource(client, x, class_weight, training)
-    if callable(x) and training and limit:
+    if callable(x) and training and given_limit and limit:
         return _PerWorkerSource(
             client, lambda: _weighted(_call_dataset_fn(x), class_weight).repeat(), limit
         )
@@ -115,6 +125,16 @@ def make_source(
     return _ClientReadSource(
         client, batches.begin_pass, steps, None if inspect.isgenerator(x) else batches.end_pass
     )
+
+
+def with_flags(
+    specs: tuple[Any, ...], calls: Iterator[tuple[Any, ...]], flags: Flags
+) -> tuple[tuple[Any, ...], Iterator[tuple[Any, ...]]]:
+    """Adds one boolean argument to a step's `specs` and to each of its `calls`, given `flags`."""
+    if flags is None:
+        return specs, calls
+    flagged = ((*args, np.array(flag)) for args, flag in zip(calls, flags, strict=False))
+    return (*specs, tf.TensorSpec((), tf.bool)), flagged
 
 
 def _call_dataset_fn(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
@@ -164,12 +184,14 @@ class _ClosurePerBatchSource(BatchSource):
         # These are one field so that another thread, in `position`, sees a pair that matches.
         self._start_and_values = position, OrderedValues(internals_of(self._client))
 
-    def _schedule(self, step: Any, spec: Any, arguments: Iterator[Any]) -> FinishedValues:
-        """Traces `step` for `spec`, runs it on each argument, and yields the values in order."""
-        concrete, _ = internals_of(self._client).tracer.find(step, (spec,), {})
-        return self._start_and_values[1].run(
-            self._client.schedule(concrete, (a,)) for a in arguments
-        )
+    def _schedule(
+        self, step: Any, spec: Any, inputs: Iterator[Any], wanted: Flags, pauses: Flags
+    ) -> FinishedValues:
+        """Traces `step` for `spec`, runs it on each input, and yields the values in order."""
+        specs, calls = with_flags((spec,), zip(inputs), wanted)
+        concrete, _ = internals_of(self._client).tracer.find(step, specs, {})
+        values = (self._client.schedule(concrete, args) for args in calls)
+        return self._start_and_values[1].run(values, pauses)
 
 
 class _ClientReadSource(_ClosurePerBatchSource):
@@ -203,8 +225,8 @@ class _ClientReadSource(_ClosurePerBatchSource):
         if self._cardinality == tf.data.INFINITE_CARDINALITY and not self._limit:
             raise ValueError(f"The dataset repeats for ever, so {self._limit_name} must be given.")
 
-    def run(self, step: Any) -> FinishedValues:
-        return self._schedule(step, self.element_spec, self.read_in_client())
+    def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
+        return self._schedule(step, self.element_spec, self.read_in_client(), wanted, pauses)
 
     def read_in_client(self) -> Iterator[Any]:
         position = self._start_and_values[0]
@@ -269,12 +291,12 @@ class _PerWorkerSource(_ClosurePerBatchSource):
         self._iterator = iter(dataset)
         self._step_on_iterator: Any = None
 
-    def run(self, step: Any) -> FinishedValues:
+    def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
         self._step_on_iterator = self._step_on_iterator or tf.function(
-            lambda it: step(next(it)), autograph=False
+            lambda it, *flag: step(next(it), *flag), autograph=False
         )
         iterators = itertools.repeat(self._iterator, self._steps - self.batches_done)
-        return self._schedule(self._step_on_iterator, self._iterator, iterators)
+        return self._schedule(self._step_on_iterator, self._iterator, iterators, wanted, pauses)
 
     def read_in_client(self) -> Iterator[Any]:
         raise AssertionError("Only training reads on the workers.")
@@ -293,6 +315,8 @@ class _ShardedSource(BatchSource):
     prediction read a copy in order, and leave that position alone.
     """
 
+    knows_order = False
+
     def __init__(
         self, client: Client, dataset: ShardedDataset, class_weight: Any, training: bool
     ) -> None:
@@ -301,7 +325,7 @@ class _ShardedSource(BatchSource):
         internals = dataset_internals(dataset)
         self._dataset = internals if training else internals.unshuffled_copy()
         self._add_weights = _private.class_weighting(class_weight) if class_weight else None
-        self._weighted_step: Any = None
+        self._adapted_steps: dict[bool, Any] = {}  # kept, since each is traced once
         self.element_spec = internals.reader.opener(0).element_spec
         if self._add_weights:
             traced = tf.function(self._add_weights).get_concrete_function(*self.element_spec)
@@ -314,11 +338,15 @@ class _ShardedSource(BatchSource):
     def batches_done(self) -> int:
         return self._dataset.epoch_state.positions.batches
 
-    def run(self, step: Any) -> FinishedValues:
-        if add_weights := self._add_weights:
-            step = self._weighted_step = self._weighted_step or (
-                lambda b, step=step: step(add_weights(*b))
-            )
+    def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
+        add_weights, flagged, original = self._add_weights, wanted is not None, step
+
+        def adapted(batch: Any) -> Any:
+            batch = add_weights(*batch) if add_weights else batch
+            return original(batch, tf.constant(True)) if flagged else original(batch)
+
+        if add_weights or flagged:
+            step = self._adapted_steps.setdefault(flagged, adapted)
         values = internals_of(self._client).epochs.values(
             step, self._dataset, ordered=not self._training
         )

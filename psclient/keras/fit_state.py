@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.client import Client, internals_of
-from psclient.keras import updates
+from psclient.keras import _private, updates
 from psclient.keras.batch_sources import BatchSource
 
 _MOST_SNAPSHOTS = 100  # recovery goes further back than the newest only past damaged checkpoints
@@ -25,6 +25,7 @@ class _Snapshot(NamedTuple):
     epoch: int
     logs: dict[str, Any] | None
     position: Any
+    swapped: list[bool]  # whether each `SwapEMAWeights` had put the averages in the model
     metrics: list[tuple[keras.Variable, Any]]
 
 
@@ -50,6 +51,7 @@ class FitState:
         self._failures_since_save = 0
         self._recoveries = self._checkpoints.recoveries  # those that this `fit` has allowed for
         self._histories: list[keras.callbacks.History] = []
+        self._swaps: list[keras.callbacks.SwapEMAWeights] = []
         self._history_sizes: dict[int, list[tuple[int, dict[str, int]]]] = {}  # before each epoch
 
     @contextlib.contextmanager
@@ -59,6 +61,9 @@ class FitState:
         It saves one at once, so that recovery need not go back to before this `fit`.
         """
         self._histories = [c for c in callbacks.callbacks if isinstance(c, keras.callbacks.History)]
+        self._swaps = [
+            c for c in callbacks.callbacks if isinstance(c, keras.callbacks.SwapEMAWeights)
+        ]
         self._note_history_sizes(self.epoch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._checkpoints.observed_by(self._take_snapshot))
@@ -118,6 +123,8 @@ class FitState:
                 del history.history[name][columns.get(name, 0) :]
                 if name not in columns:
                     del history.history[name]
+        for swap, swapped in zip(self._swaps, snapshot.swapped, strict=True):
+            _private.set_swapped(swap, swapped)
         for variable, value in snapshot.metrics:
             variable.assign(value)
         text = "fit goes on from epoch %d, batch %d."
@@ -136,8 +143,9 @@ class FitState:
 
     def _take_snapshot(self, path: str) -> None:
         """Keeps the epoch, logs, data position and metrics that belong to a new checkpoint."""
+        swapped = [*map(_private.is_swapped, self._swaps)]
         with self._lock:
-            snapshot = _Snapshot(self.epoch, self.logs, self._source.position(), [])
+            snapshot = _Snapshot(self.epoch, self.logs, self._source.position(), swapped, [])
         # It is kept before the metrics are read, as the checkpoint counts even if that fails.
         self._snapshots[path], self._failures_since_save = snapshot, 0
         if len(self._snapshots) > _MOST_SNAPSHOTS:
@@ -154,9 +162,10 @@ class FitState:
         optimizer_variables = [
             v for each in updates.optimizers_of(self._model) for v in each.variables
         ]
+        by_batches = callback.save_freq != "epoch" and callback.save_freq > 0  # it may be False
         backup = self._client.checkpoint(
             directory,
-            every=None if callback.save_freq == "epoch" else callback.save_freq,
+            every=int(callback.save_freq) if by_batches else None,
             keep=1,
             variables=[*self._model.variables, *optimizer_variables],
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Generator, Iterator
 
 from psclient.core.scheduler import fusion
@@ -29,18 +30,26 @@ class OrderedValues:
         scheduled, pending = self._scheduled, self._pending.copy()
         return next((n for n, value in pending if not value.done() or value.exception()), scheduled)
 
-    def run(self, values: Iterator[RemoteValue]) -> Generator[RemoteValue, None, None]:
+    def run(
+        self, values: Iterator[RemoteValue], pauses: Iterator[bool] | None = None
+    ) -> Generator[RemoteValue, None, None]:
         """Yields each value in order when it has finished, or raises the first error.
 
         Closing the generator cancels the closures that have not started, and waits for the others.
 
         Args:
             values: An iterator that schedules a closure each time it is asked for a value.
+            pauses: Says for each value whether to pause after it. No later closure is then
+                scheduled until the caller has taken that value, and asks for the next.
         """
-        client, per_worker = self._client, 1
+        client, per_worker, pause = self._client, 1, False
+        pauses = pauses or itertools.repeat(False)
         with ClosureWindow(client.queue, client.membership, interrupt_on_close=False) as window:
             while True:
-                while window.has_room(per_worker) and (value := next(values, None)) is not None:
+                while window.has_room(per_worker) and not (pause and self._pending):
+                    if (value := next(values, None)) is None:
+                        break
+                    pause = next(pauses)
                     self._pending.append((self._scheduled, value))
                     self._scheduled += 1
                     window.add(closure := closure_of(value))

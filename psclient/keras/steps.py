@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,15 +12,48 @@ import tensorflow as tf
 from psclient.keras import _private, updates
 from psclient.keras.metric_sums import MetricIncrementScope
 from psclient.rpc import tensors
+from psclient.tfcompat import summaries
 from psclient.tfcompat.keras_state import storage_of
 from psclient.tfcompat.partitioning import adopt_partitioned
 from psclient.variables.partitioned import PartitionedVariable
 
 
+class SummaryWriters:
+    """Tells a summary writer that a callback has made the default from one that the user set.
+
+    The user's is traced into the steps, as in local Keras. A callback's writer and step number
+    change from batch to batch, so the steps return their summaries, and the client writes them.
+    """
+
+    def __init__(self) -> None:
+        self._users: list[Any] = []  # the default writer when the outermost call began, during it
+
+    @property
+    def set_by_callback(self) -> bool:
+        """Whether this thread's default writer was set during a call of the trainer."""
+        return summaries.default_writer() not in (None, *self._users)
+
+    @contextlib.contextmanager
+    def during_call(self, restore: bool) -> Iterator[None]:
+        """Marks a call of the trainer, which may be made by a callback of another call.
+
+        `restore` puts the defaults back at the end, since `TensorBoard` does not after an error.
+        """
+        outer = self._users
+        self._users = outer or [summaries.default_writer()]
+        try:
+            with summaries.defaults_restored() if restore else contextlib.nullcontext():
+                yield
+        finally:
+            self._users = outer
+
+
 class ModelSteps:
     """The `tf.function`s that workers run for a model. Compiling it again needs new ones.
 
-    Each takes a batch, and is traced on first use.
+    Each takes a batch, and is traced on first use. All but `predict` may be given one more
+    argument, which says whether the batch's summaries are wanted. They then return a pair of their
+    logs or increments, and those summaries.
 
     Attributes:
         compile_token: Tells which `compile` of the model these steps belong to.
@@ -32,21 +66,24 @@ class ModelSteps:
         predict: Returns the outputs.
     """
 
-    def __init__(self, model: keras.Model, strategy: tf.distribute.Strategy) -> None:
+    def __init__(
+        self, model: keras.Model, strategy: tf.distribute.Strategy, writers: SummaryWriters
+    ) -> None:
         self.compile_token = _private.compile_token(model)
         self.metrics_are_sums = False
         self._model = model
         self._strategy = strategy
+        self._writers = writers
         self.train, self.metric_increments, self.test, self.predict = (
             tf.function(step, autograph=False)
             for step in (self._train, self._metric_increments, self._test, self._predict)
         )
 
-    def _train(self, batch: Any) -> dict[str, Any]:
+    def _train(self, batch: Any, *wanted: tf.Tensor) -> Any:
         with updates.by_rows_and_parts(self._model):
-            return _flatten_logs(self._run(self._model.train_step, batch))
+            return self._run(lambda b: _flatten_logs(self._model.train_step(b)), batch, *wanted)
 
-    def _metric_increments(self, batch: Any) -> list[tf.Tensor]:
+    def _metric_increments(self, batch: Any, *wanted: tf.Tensor) -> Any:
         def metric_increments(batch: Any) -> list[tf.Tensor]:
             with MetricIncrementScope(self._model.metrics_variables) as scope:
                 logs = _flatten_logs(self._model.test_step(batch))
@@ -54,23 +91,31 @@ class ModelSteps:
             self.metrics_are_sums = all_metrics and scope.only_adds()
             return scope.increments()
 
-        return self._run(metric_increments, batch)
+        return self._run(metric_increments, batch, *wanted)
 
     def _test(
-        self, metric_values: list[tf.Tensor], batch: Any
-    ) -> tuple[list[tf.Tensor], dict[str, Any]]:
+        self, metric_values: list[tf.Tensor], batch: Any, *wanted: tf.Tensor
+    ) -> tuple[list[tf.Tensor], Any]:
         variables = self._model.metrics_variables
         for variable, value in zip(variables, metric_values, strict=True):
             variable.assign(value)
-        logs = _flatten_logs(self._run(self._model.test_step, batch))
+        logs = self._run(lambda b: _flatten_logs(self._model.test_step(b)), batch, *wanted)
         return [*map(tf.convert_to_tensor, variables)], logs
 
     def _predict(self, batch: Any) -> Any:
         return self._run(self._model.predict_step, batch)
 
-    def _run(self, step: Callable[[Any], Any], batch: Any) -> Any:
+    def _run(self, step: Callable[[Any], Any], batch: Any, *wanted: tf.Tensor) -> Any:
         """Calls `step` in the strategy's replica context, where Keras expects its steps to run."""
-        return self._strategy.run(step, (batch,))
+
+        def with_summaries(batch: Any) -> Any:
+            collector = summaries.SummaryCollector(*wanted)
+            with collector.collecting():
+                return step(batch), collector.rows()
+
+        hide = self._writers.set_by_callback
+        with summaries.no_default_writer() if hide else contextlib.nullcontext():
+            return self._strategy.run(with_summaries if wanted else step, (batch,))
 
 
 def _flatten_logs(logs: Any) -> dict[str, Any]:

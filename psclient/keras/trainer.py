@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -12,19 +12,19 @@ import tensorflow as tf
 
 from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
-from psclient.keras import _private, steps
-from psclient.keras.batch_sources import BatchSource, FinishedValues, make_source
+from psclient.keras import _private, arguments, steps
+from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
+from psclient.keras.batch_sources import BatchSource, Flags, make_source, with_flags
 from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
-from psclient.units import check_count
+from psclient.tfcompat.summaries import has_summaries
 from psclient.values.remote_value import RemoteValue
 
 # How often the logs of `evaluate` are refreshed. It takes milliseconds, too long for every batch.
 _RESULT_SECONDS = 0.1
 
 Callbacks: TypeAlias = keras.callbacks.CallbackList
-Logs = dict[str, Any]
 
 
 class Trainer:
@@ -64,7 +64,10 @@ class Trainer:
         self._model = model
         self._client = client
         self._internals = internals_of(client)
-        self._steps = steps.ModelSteps(model, client.strategy)
+        self._writers = steps.SummaryWriters()
+        self._steps = steps.ModelSteps(model, client.strategy, self._writers)
+        # Whether each traced step calls `tf.summary`. It is found when a callback has a writer.
+        self._has_summaries: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def fit(
         self,
@@ -99,6 +102,7 @@ class Trainer:
             epochs: The number of the epoch to stop after, counting from 1.
             verbose: 0 prints nothing, 1 or `"auto"` a progress bar, and 2 one line for each epoch.
             callbacks: A list of Keras callbacks. Both hooks of a batch are called after it has run.
+                `TensorBoard`'s `profile_batch` is refused.
             validation_split: The share of the arrays, taken from their end, to validate on.
             validation_data: The data to evaluate after an epoch: a tuple `(x, y)` or `(x, y,
                 sample_weight)` of arrays, or any other kind of `x`. It overrides
@@ -128,14 +132,15 @@ class Trainer:
             ```
         """
         model = self._compiled_model("fit")
-        if not isinstance(validation_freq, list | tuple | range):
-            check_count("validation_freq", validation_freq)
-            validation_freq = range(0, epochs + 1, validation_freq)  # type: ignore[arg-type]
+        epochs = arguments.check_epochs(epochs)
+        initial_epoch = arguments.check_epoch("initial_epoch", initial_epoch)
+        validates_after = arguments.check_validation_freq(validation_freq)
+        check_fit_callbacks(callbacks)
         if validation_split and validation_data is None:
             if not _private.are_arrays((x, y, sample_weight)):
                 raise ValueError("validation_split needs arrays. Pass validation_data instead.")
             (x, y, sample_weight), validation_data = _private.split_off_validation(
-                (x, y, sample_weight), validation_split
+                (x, y, sample_weight), arguments.check_validation_split(validation_split)
             )
         source = make_source(
             self._client,
@@ -148,31 +153,35 @@ class Trainer:
             shuffle=shuffle,
             class_weight=class_weight,
         )
-        self._trace(self._build_model(source).train, source)
         validation = None
         if validation_data is not None:
+            size = arguments.check_batch_size(
+                "validation_batch_size", validation_batch_size or None
+            )
             validation = make_source(
                 self._client,
                 *keras.utils.unpack_x_y_sample_weight(validation_data),
-                batch_size=validation_batch_size or batch_size,
+                batch_size=size or batch_size,
                 steps=("validation_steps", validation_steps),
             )
 
-        callbacks = self._callback_list(callbacks, verbose, source, epochs, add_history=True)
-        model.stop_training, logs = False, None
-        callbacks.on_train_begin()
-        first = _private.take_restored_epoch(model) or initial_epoch
-        fit_state = FitState(self._client, model, source, first)
-        with fit_state.following_checkpoints(callbacks), _stop_reading_after(source, validation):
-            while fit_state.epoch < epochs and not model.stop_training:
-                validation_now = validation if fit_state.epoch + 1 in validation_freq else None
-                try:
-                    logs = self._fit_epoch(fit_state, source, validation_now, callbacks)
-                except tf.errors.OpError as error:
-                    fit_state.recover_from(error)
-        if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
-            model.optimizer.finalize_variable_values(model.trainable_weights)
-        callbacks.on_train_end(logs)
+        with self._writers.during_call(restore=bool(batch_boards(callbacks))):
+            self._trace(self._build_model(source).train, source)
+            callbacks = self._callback_list(callbacks, verbose, source, epochs, add_history=True)
+            model.stop_training, logs = False, None
+            callbacks.on_train_begin()
+            first = _private.take_restored_epoch(model) or initial_epoch
+            state = FitState(self._client, model, source, first)
+            with state.following_checkpoints(callbacks), _stop_reading_after(source, validation):
+                while state.epoch < epochs and not model.stop_training:
+                    validation_now = validation if validates_after(state.epoch + 1) else None
+                    try:
+                        logs = self._fit_epoch(state, source, validation_now, callbacks)
+                    except tf.errors.OpError as error:
+                        state.recover_from(error)
+            if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
+                model.optimizer.finalize_variable_values(model.trainable_weights)
+            callbacks.on_train_end(logs)
         return model.history
 
     def evaluate(
@@ -216,7 +225,8 @@ class Trainer:
         source = make_source(
             self._client, x, y, sample_weight, batch_size=batch_size, steps=("steps", steps)
         )
-        logs = self._evaluate(source, self._callback_list(callbacks, verbose, source))
+        with self._writers.during_call(restore=bool(batch_boards(callbacks))):
+            logs = self._evaluate(source, self._callback_list(callbacks, verbose, source))
         return logs if return_dict else _private.in_metric_order(model, logs)
 
     def predict(
@@ -256,10 +266,11 @@ class Trainer:
             return {"outputs": batches[-1]}
 
         self._model.stop_predicting = False
-        callbacks.on_predict_begin()
-        with _stop_reading_after(source):
-            self._call_batch_hooks(source.run(step), keep, callbacks, "predict", "stop_predicting")
-        callbacks.on_predict_end()
+        with self._writers.during_call(restore=False):
+            callbacks.on_predict_begin()
+            with _stop_reading_after(source):
+                BatchHooks(self._model, callbacks, "predict").call(source.run(step), keep)
+            callbacks.on_predict_end()
         return _private.join_predictions(batches)
 
     def _fit_epoch(
@@ -278,17 +289,26 @@ class Trainer:
             self._model.reset_metrics()
         callbacks.on_epoch_begin(fit_state.epoch)
         if fit_state.logs is None:
-            values = source.run(self._steps.train)
-            last = self._call_batch_hooks(
-                values, RemoteValue.fetch, callbacks, "train", "stop_training", first
-            )
-            fit_state.logs = self._final_logs(last)
+            fit_state.logs = self._final_logs(self._train(source, callbacks, first))
         logs = dict(fit_state.logs)
         if validation:
             logs.update({f"val_{k}": v for k, v in self._evaluate(validation, callbacks).items()})
         callbacks.on_epoch_end(fit_state.epoch, logs)
         fit_state.next_epoch()
         return logs
+
+    def _train(self, source: BatchSource, callbacks: Callbacks, first: int) -> Logs | None:
+        """Trains on an epoch's batches from number `first` on, and returns the last logs.
+
+        No step runs while a callback saves. If the source knows its order, the steps stop at the
+        very batch that the callback is told of.
+        """
+        step, hooks = self._steps.train, BatchHooks(self._model, callbacks, "train", first)
+        wanted = self._summaries_wanted(step, source, hooks)
+        savers = [] if source.knows_order else _private.batch_savers(callbacks)
+        with _private.saving_within(savers, self._internals.queue.barrier.paused):
+            values = source.run(step, wanted, hooks.saves())
+            return hooks.call(values, RemoteValue.fetch, wanted is not None)
 
     def _evaluate(self, source: BatchSource, callbacks: Callbacks) -> Logs:
         """Runs one evaluation with its callbacks, and then puts `source` back where it was."""
@@ -302,13 +322,17 @@ class Trainer:
             evaluate = (
                 self._evaluate_by_sums if compiled.metrics_are_sums else self._evaluate_in_sequence
             )
-            logs = self._final_logs(evaluate(source, callbacks))
+            hooks = BatchHooks(model, callbacks, "test")
+            wanted = self._summaries_wanted(compiled.metric_increments, source, hooks)
+            logs = self._final_logs(evaluate(source, hooks, wanted))
         finally:
             source.seek(start)
         callbacks.on_test_end(logs)
         return logs
 
-    def _evaluate_by_sums(self, source: BatchSource, callbacks: Callbacks) -> Logs | None:
+    def _evaluate_by_sums(
+        self, source: BatchSource, hooks: BatchHooks, wanted: Flags
+    ) -> Logs | None:
         """Evaluates batches in parallel, and stores the sum of their increments in the metrics."""
         sums, logs, next_refresh = MetricSums(self._model), {}, Deadline(0)
 
@@ -319,17 +343,13 @@ class Trainer:
                 logs, next_refresh = _private.plain_logs(sums.results()), Deadline(_RESULT_SECONDS)
             return logs
 
-        self._call_batch_hooks(
-            source.run(self._steps.metric_increments),
-            add_batch,
-            callbacks,
-            "test",
-            "stop_evaluating",
-        )
+        hooks.call(source.run(self._steps.metric_increments, wanted), add_batch, wanted is not None)
         sums.store()
         return None
 
-    def _evaluate_in_sequence(self, source: BatchSource, callbacks: Callbacks) -> Logs | None:
+    def _evaluate_in_sequence(
+        self, source: BatchSource, hooks: BatchHooks, wanted: Flags
+    ) -> Logs | None:
         """Evaluates one batch after another, and returns the last batch's logs.
 
         This is for metrics that are not sums. Each batch takes the metric values that the one
@@ -338,50 +358,27 @@ class Trainer:
 
         def chain() -> Iterator[RemoteValue]:
             metric_values: Any = [tf.constant(v.numpy()) for v in self._model.metrics_variables]
-            step, _ = self._internals.tracer.find(
-                self._steps.test, (metric_values, source.element_spec), {}
-            )
-            for batch in source.read_in_client():
-                metric_values, logs = self._client.schedule(step, (metric_values, batch))
+            specs, calls = with_flags((source.element_spec,), zip(source.read_in_client()), wanted)
+            step, _ = self._internals.tracer.find(self._steps.test, (metric_values, *specs), {})
+            for args in calls:
+                metric_values, logs = self._client.schedule(step, (metric_values, *args))
                 yield logs
 
         values = OrderedValues(self._internals).run(chain())
-        return self._call_batch_hooks(
-            values, RemoteValue.fetch, callbacks, "test", "stop_evaluating"
-        )
+        return hooks.call(values, RemoteValue.fetch, wanted is not None)
 
-    def _call_batch_hooks(
-        self,
-        values: FinishedValues,
-        read: Callable[[RemoteValue], Logs],
-        callbacks: Callbacks,
-        mode: str,
-        stop_flag: str,
-        first: int = 0,
-    ) -> Logs | None:
-        """Calls the callbacks' batch hooks as the values finish, and returns the last logs.
+    def _summaries_wanted(self, step: Any, source: BatchSource, hooks: BatchHooks) -> Flags:
+        """Says for each batch whether `step` is to return its summaries.
 
-        Args:
-            values: The finished value of each batch. It is closed at the end.
-            read: Turns one value into logs.
-            callbacks: The callbacks whose hooks are called.
-            mode: "train", "test" or "predict", as in the names of the hooks.
-            stop_flag: The model's attribute that a callback sets to stop early.
-            first: The number of the first batch.
+        It is `None` if the step has none or no callback would write them. The step then runs
+        without that argument, and needs no second trace.
         """
-        begin, end = (getattr(callbacks, f"on_{mode}_batch_{when}") for when in ("begin", "end"))
-        done, logs = first, None
-        with contextlib.closing(values):
-            while not getattr(self._model, stop_flag):
-                group = [*map(read, itertools.islice(values, self._model.steps_per_execution))]
-                if not group:
-                    break
-                begin(done)
-                done, logs = done + len(group), group[-1]
-                end(done - 1, logs)
-        if not done and not getattr(self._model, stop_flag):
-            raise ValueError("The data has no batches.")
-        return logs
+        if not self._writers.set_by_callback:
+            return None
+        concrete, _ = self._internals.tracer.find(step, (source.element_spec,), {})
+        if concrete not in self._has_summaries:
+            self._has_summaries[concrete] = has_summaries(concrete)
+        return hooks.summaries_wanted() if self._has_summaries[concrete] else None
 
     def _final_logs(self, last: Logs | None) -> Logs:
         """Returns the metrics' results, or the `last` logs if a custom step has other keys."""
@@ -399,7 +396,7 @@ class Trainer:
         self._internals.check_usable()
         steps.check_model(self._model)
         if self._steps.compile_token is not _private.compile_token(self._model):
-            self._steps = steps.ModelSteps(self._model, self._client.strategy)
+            self._steps = steps.ModelSteps(self._model, self._client.strategy, self._writers)
         return self._steps
 
     def _build_model(self, source: BatchSource) -> steps.ModelSteps:
