@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient import units
+from psclient import background, units
 from psclient.checkpoints import recovery
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
@@ -40,10 +40,13 @@ from psclient.observe import diagnosis, timeline
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.progress import epoch_progress, join_progress
 from psclient.observe.status import Status, take_status
+from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.submit import closures
+from psclient.submit.arguments import copy_arrays
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.tracing import Tracer
 from psclient.tfcompat.coordinator import CoordinatorHooks, attach_coordinator
+from psclient.tfcompat.patches import function_removal_deferred
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue
@@ -83,6 +86,8 @@ class Client(CoordinatorHooks):
             `ClusterUnavailableError`. A closure that needs one lost worker waits as long for it.
         kill_timeout: Seconds that a cancelled call gets to stop. Its worker is then evicted, and
             restarted if the target is a psclient cluster.
+        ps_timeout: Seconds for which a ps may pause before it counts as failed. The most is 540,
+            and a later client in the same process cannot have a longer one than the first.
 
     Example:
         ```python
@@ -126,6 +131,7 @@ class Client(CoordinatorHooks):
         connect_timeout: float = 120.0,
         worker_timeout: float = 600.0,
         kill_timeout: float = 60.0,
+        ps_timeout: float = DEFAULT_PS_TIMEOUT_SECONDS,
     ) -> None:
         if self is Client._live:
             return
@@ -137,18 +143,21 @@ class Client(CoordinatorHooks):
             )
         if on_error not in [*_ERROR_POLICIES]:
             raise ValueError(f'on_error must be "cancel" or "continue", not {on_error!r}.')
-        units.check_count("max_queued", max_queued)
-        units.check_count("max_attempts", max_attempts)
-        units.check_count("min_workers", min_workers)
-        units.check_seconds("connect_timeout", connect_timeout)
-        units.check_seconds("worker_timeout", worker_timeout)
-        units.check_seconds("kill_timeout", kill_timeout)
+        max_queued = units.check_count("max_queued", max_queued)
+        max_attempts = units.check_count("max_attempts", max_attempts)
+        min_workers = units.check_count("min_workers", min_workers)
+        connect_timeout = units.check_seconds("connect_timeout", connect_timeout)
+        worker_timeout = units.check_seconds("worker_timeout", worker_timeout)
+        kill_timeout = units.check_seconds("kill_timeout", kill_timeout)
+        ps_timeout = units.check_seconds("ps_timeout", ps_timeout)
 
         with Client._lifecycle, contextlib.ExitStack() as cleanup:
             if Client._live:
                 raise RuntimeError("Another client is live in this process. Close that one first.")
             where = targets.resolve(strategy if target is None else target, cleanup)
-            self._strategy = where.connect(variable_partitioner, min_workers, connect_timeout)
+            self._strategy = where.connect(
+                variable_partitioner, min_workers, connect_timeout, ps_timeout
+            )
             self._connect_timeout = connect_timeout
             self._closed = self._succeeded = False
             manager, self._journal = CancellationManager(), Journal()
@@ -162,7 +171,7 @@ class Client(CoordinatorHooks):
                 journal=self._journal,
             )
             self._membership = Membership(
-                self._strategy, queue, manager, kill_timeout, where.cluster
+                self._strategy, queue, manager, kill_timeout, ps_timeout, where.cluster
             )
             self._cached_tensors = CachedTensors(queue)
             self._checkpoints = CheckpointerSet(queue, self._membership)
@@ -174,12 +183,14 @@ class Client(CoordinatorHooks):
             )
             self._closures = closures.ClosureMaker(self._tracer, self._cached_tensors, fuse=fuse)
             self._epochs = EpochRunner(queue, self._tracer, self._membership)
+            cleanup.enter_context(function_removal_deferred())
             cleanup.callback(self._membership.close)
             cleanup.callback(
                 lambda: self._membership.notify_job_done() if self._succeeded else None
             )
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)
+            cleanup.enter_context(background.errors_sent_to(queue.abort))
             self._membership.start(where.spec)
             self._reconciler = ClusterReconciler(
                 self._membership,
@@ -410,7 +421,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        given = remote_value.resolve(closures.check_call(fn, args, kwargs))
+        given = remote_value.resolve(copy_arrays(closures.check_call(fn, args, kwargs)))
 
         def build() -> Any:
             args, kwargs = per_worker.replace_with_replicas(given)

@@ -5,30 +5,60 @@ from __future__ import annotations
 import math
 import numbers
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*", re.IGNORECASE)
+_LONGEST_WAIT_SECONDS = 10**9  # over 30 years; Python's own waits overflow not far above this
+_LARGEST_SIZE = 2**31 - 1
 
 
 def is_number(value: object, kind: type = numbers.Real) -> bool:
     """Returns whether `value` is a number of the given kind. A bool or a NaN is not."""
-    return isinstance(value, kind) and not isinstance(value, bool) and not math.isnan(value)  # type: ignore[arg-type]
+    return isinstance(value, kind) and not isinstance(value, bool) and value == value
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
-    """Returns `value` if it is a whole number of at least `least`. The error mentions `name`."""
+    """Returns a whole number of at least `least` as an `int`. The error mentions `name`."""
     if not is_number(value, numbers.Integral) or value < least:
         bound = "above 0" if least == 1 else f"of at least {least}"
         raise ValueError(f"{name} must be a whole number {bound}, not {value!r}.")
     return int(value)
 
 
+def check_size(name: str, value: Any) -> int:
+    """Returns a number of records as an `int`, if it is above 0 and TensorFlow can count to it."""
+    if (size := check_count(name, value)) > _LARGEST_SIZE:
+        raise ValueError(f"{name} must be at most {_LARGEST_SIZE:,}, not {size:,}.")
+    return size
+
+
 def check_seconds(name: str, value: Any) -> float:
-    """Returns `value` if it is a number above 0. The error mentions `name`."""
+    """Returns `to_seconds(value)` if `value` is a number above 0. The error mentions `name`."""
     if not is_number(value) or value <= 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
-    return value
+    return max(to_seconds(name, value), sys.float_info.min)
+
+
+def to_seconds(name: str, value: Any) -> float:
+    """Returns any kind of number as a Python one, or infinity if it is too long to wait for."""
+    try:
+        seconds = math.nan if isinstance(value, str | bytes) else float(value)
+    except OverflowError:
+        seconds = math.inf if value > 0 else -math.inf
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if math.isnan(seconds):
+        raise ValueError(f"{name} must be a number of seconds, not {value!r}.")
+    if seconds > _LONGEST_WAIT_SECONDS:
+        return math.inf
+    return int(value) if isinstance(value, numbers.Integral) and seconds > 0 else seconds
+
+
+def to_python(number: Any) -> Any:
+    """Returns a NumPy number as a Python one, whose arithmetic cannot overflow."""
+    return number.item() if hasattr(number, "item") else number
 
 
 def parse_bytes(name: str, size: Any, unit: int = 1) -> int:
@@ -42,7 +72,7 @@ def parse_bytes(name: str, size: Any, unit: int = 1) -> int:
             f"{name} must be a number of {'bytes' if unit == 1 else 'MiB'}, or a size such as "
             f'"16 GiB", not {size!r}.'
         )
-    return round(size * unit)
+    return round(to_python(size) * unit)
 
 
 def parse_resources(resources: Any) -> dict[str, float]:
@@ -57,7 +87,7 @@ def parse_resources(resources: Any) -> dict[str, float]:
             amount = parse_bytes("memory", amount)
         if not is_number(amount) or amount < 0:
             raise ValueError(f"The resource {name!r} needs a number of at least 0, not {amount!r}.")
-        parsed[name.lower()] = amount
+        parsed[name.lower()] = to_python(amount)
     return parsed
 
 

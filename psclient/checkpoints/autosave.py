@@ -8,8 +8,9 @@ import numbers
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
-from psclient import units
+from psclient import background, units
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.scheduler.state import DispatchLimit
@@ -31,7 +32,7 @@ class Autosaver:
         self._stopped = threading.Event()
         self._limit: DispatchLimit | None = None  # set if it saves by a count of closures
         self._while_running = contextlib.ExitStack()
-        self._thread = threading.Thread(name="psclient-autosave", daemon=True, target=self._run)
+        self._thread = background.thread("autosave", self._run)
         self._every = every
         self._steps_when_saved = queue.barrier.finished_steps
         if not isinstance(every, datetime.timedelta):
@@ -56,15 +57,23 @@ class Autosaver:
         self._thread.join()
 
     def _run(self) -> None:
-        queue, every = self._queue, self._every
-        with self._while_running, contextlib.suppress(RuntimeError):  # the client has closed
-            if isinstance(every, datetime.timedelta):
-                while not self._stopped.wait(every.total_seconds()):
-                    self._save_if_changed()
-            while self._limit and not self._stopped.is_set():
-                queue.barrier.wait_for(self._limit)
+        with self._while_running, background.reporting_errors():
+            try:
+                self._save_until_stopped()
+            except RuntimeError:
+                if not self._queue.closed:
+                    raise
+
+    def _save_until_stopped(self) -> None:
+        barrier, every = self._queue.barrier, self._every
+        if isinstance(every, datetime.timedelta):
+            while not self._stopped.wait(Deadline(every.total_seconds()).remaining()):
                 self._save_if_changed()
-                queue.barrier.move(self._limit, queue.barrier.finished_steps + every)  # type: ignore[operator]
+            return
+        while self._limit and not self._stopped.is_set():
+            barrier.wait_for(self._limit)
+            self._save_if_changed()
+            barrier.move(self._limit, barrier.finished_steps + every)
 
     def _save_if_changed(self) -> None:
         if self._queue.barrier.finished_steps == self._steps_when_saved or self._stopped.is_set():
@@ -79,11 +88,12 @@ class Autosaver:
             self._queue.abort(error)  # so that training does not go on with no checkpoints
 
 
-def check_every(every: object) -> None:
-    """Raises unless `every` is something that `Client.checkpoint` takes."""
+def check_every(every: Any) -> int | datetime.timedelta | None:
+    """Returns the `every` of `Client.checkpoint` as a Python value, or raises `ValueError`."""
     is_interval = isinstance(every, datetime.timedelta) and every.total_seconds() > 0
-    is_count = units.is_number(every, numbers.Integral) and every > 0  # type: ignore[operator]
+    is_count = units.is_number(every, numbers.Integral) and every > 0
     if every is not None and not is_interval and not is_count:
         raise ValueError(
             f"every must be a number of closures or a datetime.timedelta, above 0, not {every!r}."
         )
+    return int(every) if is_count else every

@@ -54,9 +54,9 @@ class CheckpointerSet:
         trackables: dict[str, Any],
     ) -> Checkpointer:
         """Checks the arguments of `Client.checkpoint`, and replaces any for that directory."""
-        check_every(every)
+        every = check_every(every)
         if keep is not None:
-            units.check_count("keep", keep)
+            keep = units.check_count("keep", keep)
         if not trackables:
             raise ValueError("Name what to save, as in client.checkpoint(path, model=model).")
         path = paths.absolute(directory)

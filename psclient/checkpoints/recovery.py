@@ -42,6 +42,8 @@ def recover(
 
     if is_over():
         return
+    for member in membership.of_job("ps"):
+        member.expected.set()
     with barrier.limit(0) as limit:
         if membership.check_ps():
             with contextlib.suppress(TimeoutError):
@@ -80,7 +82,9 @@ def _attempt(membership: Membership, checkpoints: CheckpointerSet) -> None:
         with contextlib.ExitStack() as unless_done:
             # Before the restore, so that a restart in the middle of it is noticed.
             channels = {
-                member: unless_done.enter_context(ProbedChannel(member.task, member.address))
+                member: unless_done.enter_context(
+                    ProbedChannel(member.task, member.address, timeout=membership.ps_timeout)
+                )
                 for member in servers
                 if member in emptied or not member.channel
             }

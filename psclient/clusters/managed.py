@@ -103,7 +103,7 @@ class ManagedCluster(Cluster):
                 assert len(cluster.spec["worker"]) == 3
             ```
         """
-        units.check_count("workers", workers, least=0)
+        workers = units.check_count("workers", workers, least=0)
         with self._scale_lock:
             self._check_open()
             self._start([Task("worker", index) for index in range(workers)])

@@ -21,7 +21,7 @@ from typing import Any
 
 from absl import logging
 
-from psclient import units
+from psclient import background, units
 from psclient.clusters.engines.base import ClusterSetup, make_engine
 from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 from psclient.clusters.spec import Spec, Task
@@ -95,11 +95,9 @@ class TaskSupervisor:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._shutdown_reason: str | None = None  # why nothing more can be launched
-        self._thread = threading.Thread(
-            target=self._event_loop, name="psclient-supervisor", daemon=True
-        )
+        self._thread = background.thread("supervisor", self._event_loop)
         self._closing = threading.Event()
-        self._reminder = threading.Thread(target=self._remind, name="psclient-waits", daemon=True)
+        self._reminder = background.thread("waits", self._remind)
 
     def open(self) -> None:
         """Opens the engine. Call this before `start`."""
@@ -212,11 +210,11 @@ class TaskSupervisor:
                 for supervised in self.supervised_tasks.copy().values()
                 if supervised.relaunch_at
             ]
-            with contextlib.suppress(queue.Empty):
+            with background.reporting_errors(), contextlib.suppress(queue.Empty):
                 if not (event := self._events.get(timeout=0.1 if due else None)):
                     return
                 self._route_event(event)
-            with self._lock:
+            with background.reporting_errors(), self._lock:
                 for supervised in self.supervised_tasks.values():
                     if supervised.relaunch_at and supervised.relaunch_at <= time.monotonic():
                         self._launch(supervised)

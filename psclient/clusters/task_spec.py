@@ -41,9 +41,8 @@ class TaskSpec:
     label: str | None = None
 
     def __post_init__(self) -> None:
-        units.check_count("instances", self.instances, least=0)
-        units.check_count("vcores", self.vcores)
-        units.check_count("gpus", self.gpus, least=0)
+        for name, least in (("instances", 0), ("vcores", 1), ("gpus", 0)):
+            object.__setattr__(self, name, units.check_count(name, getattr(self, name), least))
         if {"gpu", "memory"} & units.parse_resources(self.resources).keys():
             raise ValueError("Give a task's GPUs as gpus=, and its memory as memory=.")
         if self.label is not None and not isinstance(self.label, str):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from absl import logging
 
 from psclient.core.deadline import Deadline
+from psclient.core.thread_roles import running_a_callback
 
 
 class CallbackRunner:
@@ -55,7 +56,8 @@ class CallbackRunner:
 def run_isolated(callback: Callable[[], object]) -> None:
     """Runs a callback on this thread, and logs any error except Ctrl-C instead of raising it."""
     try:
-        callback()
+        with running_a_callback():
+            callback()
     except KeyboardInterrupt:
         raise
     except BaseException:

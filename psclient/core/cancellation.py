@@ -6,6 +6,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from psclient.core.call_report import CallReport
+
 
 class CancelScope:
     """Tells the runner of one call that the call should stop.
@@ -18,11 +20,14 @@ class CancelScope:
 
     Attributes:
         cancelled: Set by `cancel`, and never cleared.
+        abandon: Reports the call from another thread, if its own thread cannot be stopped. What the
+            runner returns later is then ignored. The `Worker` sets it.
     """
 
     def __init__(self, spares: Callable[[int], bool] = lambda position: False) -> None:
         self.spares = spares
         self.cancelled = False
+        self.abandon: Callable[[CallReport], object] = bool
         self._lock = threading.Lock()
         self._stop: Callable[[], object] | None = None
 

@@ -19,6 +19,7 @@ from psclient.core.queue_parts.released_names import ReleasedNames
 from psclient.core.queue_parts.shared_state import SharedState
 from psclient.core.queue_parts.worker_registry import WorkerRegistry
 from psclient.core.scheduler.state import JoinWait, SchedulerState
+from psclient.core.thread_roles import THREAD_ROLE, refuse_on_worker_thread
 
 # How long `cancel_one` waits to learn whether a dispatched closure finishes after all.
 _CANCEL_WAIT_SECONDS = 0.5
@@ -37,7 +38,8 @@ class CoordinatedClosureQueue(ReleasedNames):
     a part of its own, listed under Attributes. All parts share one lock, and are thread-safe.
 
     The first error cancels every closure at once. That error is then *pending* until one call of
-    `put`, `wait` or `done` has raised it, which happens only when nothing is inflight any more.
+    `put`, `wait` or `done` has raised it, which happens only when nothing is inflight any more. A
+    call from a callback or a plain callable raises it too, but leaves it pending.
 
     Args:
         cancellation_manager: Told to stop the calls in progress. It must not block.
@@ -144,6 +146,7 @@ class CoordinatedClosureQueue(ReleasedNames):
             timeout: The most seconds to wait, or `None` for no limit.
             watch: Makes a context manager that is open during the wait, such as a progress bar.
         """
+        refuse_on_worker_thread("join")
         deadline = Deadline(timeout)
         scheduler = self._scheduler
         with contextlib.ExitStack() as watching, self._lock:
@@ -167,6 +170,7 @@ class CoordinatedClosureQueue(ReleasedNames):
 
     def cancel_all(self) -> None:
         """Cancels every closure, and waits until none of them runs. This is not an error."""
+        refuse_on_worker_thread("cancel_all")
         scheduler = self._scheduler
         with self._lock:
             self._shared.check_open()
@@ -283,11 +287,14 @@ class CoordinatedClosureQueue(ReleasedNames):
         """Raises the pending error once nothing is inflight, unless another thread does first."""
         scheduler = self._scheduler
         pending = scheduler.error
+        if pending and THREAD_ROLE.is_worker:  # its own closure is inflight, so it cannot wait
+            pending.throw()
         if pending:
             self._shared.wait_until(
                 lambda: scheduler.error is not pending or not scheduler.inflight, deadline
             )
             if scheduler.error is pending:
-                scheduler.clear_error()
-                self._shared.changed.notify_all()
+                if not THREAD_ROLE.in_callback:
+                    scheduler.clear_error()
+                    self._shared.changed.notify_all()
                 pending.throw()

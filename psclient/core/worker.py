@@ -7,10 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from psclient import background
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
 from psclient.core.queue_parts.dispatcher import Dispatcher
+from psclient.core.thread_roles import THREAD_ROLE
 
 
 class Runner(Protocol):
@@ -42,10 +44,7 @@ class Worker:
         self._cancellation_manager = cancellation_manager
         self._stopping = self._interrupted = False
         self._scope = CancelScope()
-        # A daemon, so that a program which forgets to close its client can still exit.
-        self._thread = threading.Thread(
-            target=self._loop, name=f"psclient-worker-{index}", daemon=True
-        )
+        self._thread = background.thread(f"worker-{index}", self._loop)
 
     def start(self) -> None:
         """Attaches the worker to the queue and starts its thread."""
@@ -67,6 +66,7 @@ class Worker:
         return not self._thread.is_alive()
 
     def _loop(self) -> None:
+        THREAD_ROLE.is_worker = True
         # No error may end this thread, because its closures would then never settle.
         while not self._stopping and not self._dispatcher.closed:
             try:
@@ -84,31 +84,38 @@ class Worker:
         def is_wanted(index: int) -> bool:
             return not self._interrupted and index < len(call) and not call[index].pending_failure
 
+        def finish(report: CallReport) -> None:
+            if first_report.acquire(blocking=False):
+                self._dispatcher.journal.end(begun, call, report)
+                self._dispatcher.report(call, report)
+
         if not call:
             return
+        first_report = threading.Lock()
         begun = self._dispatcher.journal.begin(self._index, call, self._dispatcher.queued)
         with self._cancellation_manager.scope(self._index, is_wanted) as scope:
-            self._scope = scope
+            self._scope, scope.abandon = scope, finish
             # A cancellation just after dispatch found no scope to cancel, so check for it here.
             unwanted = self._interrupted or any(closure.pending_failure for closure in call)
             run = self._run_timed if call[0].timeout else self._run
             report = CallReport() if unwanted else run(call, scope)
         self._scope = CancelScope()
-        self._dispatcher.journal.end(begun, call, report)
-        self._dispatcher.report(call, report)
+        finish(report)
 
     def _run_timed(self, call: list[Closure], scope: CancelScope) -> CallReport:
         """Runs a call of one closure, and fails that closure if its timeout passes."""
         (closure,) = call
-        timer = threading.Timer(
-            closure.timeout or 0, self._dispatcher.expire, (closure, closure.attempts)
-        )
-        timer.daemon = True
-        timer.start()
+        ended = threading.Event()
+
+        def expire_if_late(attempt: int) -> None:
+            if not ended.wait(closure.timeout):
+                self._dispatcher.expire(closure, attempt)
+
+        background.thread("timeout", expire_if_late, closure.attempts).start()
         try:
             return self._run(call, scope)
         finally:
-            timer.cancel()
+            ended.set()
 
     def _run(self, call: list[Closure], scope: CancelScope) -> CallReport:
         """Runs a call, and updates the measured cost of its function."""

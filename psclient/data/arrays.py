@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psclient.units import check_count
+from psclient.units import check_count, check_size
 
 # By default there are about this many shards, or more if one would be larger than this size.
 _DEFAULT_SHARDS = 32
@@ -18,7 +18,7 @@ _DEFAULT_SHARD_BYTES = 16 << 20
 
 def split_into_shards(arrays: Any, batch_size: int, shard_size: int | None) -> list[Any]:
     """Returns shards of consecutive rows. They are views, so nothing is copied."""
-    check_count("batch_size", batch_size)
+    batch_size = check_size("batch_size", batch_size)
     arrays = _as_numpy(arrays)
     leaves = tf.nest.flatten(arrays)
     lengths = {len(leaf) if leaf.ndim else None for leaf in leaves}
@@ -29,7 +29,7 @@ def split_into_shards(arrays: Any, batch_size: int, shard_size: int | None) -> l
     if shard_size is None:
         shards = max(_DEFAULT_SHARDS, sum(leaf.nbytes for leaf in leaves) / _DEFAULT_SHARD_BYTES)
         shard_size = batch_size * math.ceil(rows / batch_size / shards)
-    check_count("shard_size", shard_size)
+    shard_size = check_count("shard_size", shard_size)
     return [
         tf.nest.map_structure(lambda leaf, start=start: leaf[start : start + shard_size], arrays)
         for start in range(0, rows, shard_size)
@@ -41,6 +41,7 @@ def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
 
     It slices whole batches, which is far quicker than joining single rows.
     """
+    batch_size = int(batch_size)
     rows = tf.shape(tf.nest.flatten(shard)[0], tf.int64)[0]
     starts = tf.data.Dataset.range(0, rows, batch_size)
     return starts.map(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.units import check_count
+from psclient.units import check_size
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_BYTES = 1 << 16
@@ -35,7 +35,7 @@ def shards_and_read_fn(
 
     Each shard is a path, and the number of lines that come before the file's first row.
     """
-    check_count("batch_size", batch_size)
+    batch_size = check_size("batch_size", batch_size)
     if not isinstance(columns, Mapping) or not columns:
         raise ValueError(f'columns must be a dict such as {{"age": tf.int64}}, not {columns!r}.')
     found = {path: _find_header(path, list(columns)) for path in paths}

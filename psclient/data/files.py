@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from psclient import paths
-from psclient.units import check_count
+from psclient.units import check_size
 
 
 def matching_files(pattern: str | os.PathLike[str]) -> dict[str, int | None]:
@@ -41,7 +41,7 @@ def tfrecord_read_fn(
     batch_size: int, features: Mapping[str, Any] | None
 ) -> Callable[[tf.Tensor], tf.data.Dataset]:
     """Returns a `read_fn` that batches a file's records, and parses them if `features` is given."""
-    check_count("batch_size", batch_size)
+    batch_size = check_size("batch_size", batch_size)
 
     def read(path: tf.Tensor) -> tf.data.Dataset:
         batches = tf.data.TFRecordDataset(path, _compression(path)).batch(batch_size)
@@ -54,7 +54,7 @@ def tfrecord_read_fn(
 
 def text_read_fn(batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
     """Returns a `read_fn` that batches a file's lines."""
-    check_count("batch_size", batch_size)
+    batch_size = check_size("batch_size", batch_size)
     return lambda path: (
         tf.data.TextLineDataset(path, _compression(path)).batch(batch_size).prefetch(2)
     )

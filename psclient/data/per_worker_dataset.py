@@ -42,7 +42,7 @@ class PerWorkerDataset:
             raise ValueError(
                 f"dataset_fn must return a tf.data.Dataset, not {self._traced_dataset!r}."
             )
-        warn_of_python_ops(
+        self._calls_python = warn_of_python_ops(
             _graph_of(source)
             if isinstance(source, tf.data.Dataset)
             else self._dataset_fn.graph.as_graph_def()
@@ -78,7 +78,19 @@ class PerWorkerDataset:
             )
         dataset_fn = self._dataset_fn
         spec = iterator_spec(self._strategy, self._traced_dataset)
-        return PerWorkerIterator(self._registry, lambda: iter(dataset_fn()), spec)
+
+        def is_endless() -> bool:
+            dataset = dataset_fn()
+            plain = isinstance(dataset, tf.data.Dataset)
+            return plain and bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+        return PerWorkerIterator(
+            self._registry,
+            lambda: iter(dataset_fn()),
+            spec,
+            is_endless,
+            calls_python=self._calls_python,
+        )
 
 
 class PerWorkerIterator(PerWorkerValues):

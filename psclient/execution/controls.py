@@ -22,10 +22,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient import background
 from psclient.clusters.spec import Task
 from psclient.execution.fences import RETIRED_FENCES, Fence, pass_fences
 from psclient.graphs import wrappers
-from psclient.rpc import tensors
+from psclient.rpc import large_tensors, tensors
 from psclient.rpc.channel import EagerChannel, closed_channel_error
 
 _CLOSING_SECONDS = 1.0
@@ -82,7 +83,19 @@ class CallControls:
         log = dict(zip(tensors.decode_array(keys), tensors.decode_strings(texts), strict=True))
         if log.pop(wrappers.LOG_CALL_KEY, None) != b"%d" % number:
             return []  # it never got as far as clearing the log
-        return [log[key] for key in range(len(log))]
+        # The first entries are missing if the call has ended, and they have been fetched.
+        return [log[key] for key in range(len(log))] if log.keys() == {*range(len(log))} else []
+
+    def take_from_log(self, key: int) -> bytearray:
+        """Fetches one large entry of the log in chunks, and frees it on the worker."""
+        channel, operands = self._channel, [self.log, tensors.encode_int(key)]
+        default, types = tensors.encode_strings([b""], ()), {"Tin": tf.int64, "Tout": tf.string}
+        entry = channel.run_and_keep("LookupTableFindV2", [*operands, default], tf.string, **types)
+        try:
+            channel.run("LookupTableRemoveV2", operands, Tin=tf.int64)
+            return large_tensors.fetch_string(channel, entry)
+        finally:
+            channel.release(entry)
 
     def fence_on(self, channel: EagerChannel) -> Fence:
         """Returns the fence on one other task, which it creates if need be."""
@@ -164,14 +177,18 @@ class CallCanceller:
 
     def start(self, running_step: Callable[[], int]) -> None:
         """Starts the thread that stops the call. `running_step` gives the index of its step."""
-        name = "psclient-canceller"
-        threading.Thread(target=self._stop, args=(running_step,), name=name, daemon=True).start()
+        background.thread("canceller", self._stop, running_step).start()
 
     def call_ended(self) -> None:
         """Tells the thread, if there is one, that nothing is left to stop."""
         self._ended.set()
 
     def _stop(self, running_step: Callable[[], int]) -> None:
+        with background.reporting_errors():
+            self._brake_and_trip(running_step)
+        self._escalate(self._ended)
+
+    def _brake_and_trip(self, running_step: Callable[[], int]) -> None:
         self._retry(lambda: self._controls.apply_brake(self._number))
         if self._ended.wait(self._grace):
             return
@@ -181,7 +198,6 @@ class CallCanceller:
                 return
         self.aborted_step = step
         self._retry(lambda: self._controls.trip(self._number))
-        self._escalate(self._ended)
 
     def _retry(self, action: Callable[[], Any]) -> Any:
         """Repeats `action` until it works or the call ends. An eviction ends the call too."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import struct
 import threading
@@ -16,21 +17,22 @@ from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
 from psclient.execution.controls import CallCanceller, CallControls
+from psclient.execution.iterators import END_ERRORS, IteratorDoubts
+from psclient.execution.plain_calls import Abandoned, PlainCall
 from psclient.execution.worker_cache import WorkerCache
 from psclient.graphs.locate import locate
 from psclient.graphs.routing import location_of_device
 from psclient.graphs.wrappers import Wrapper, WrapperLayout
-from psclient.rpc import health, tensors
+from psclient.rpc import health, large_tensors, tensors
 from psclient.rpc.channel import EagerChannel, Operand
 from psclient.rpc.operands import OperandCache
 from psclient.submit.arguments import DeferredTensor
 from psclient.submit.closures import PlainWork, TracedWork
 from psclient.tfcompat.coordinator import dispatching_to
-from psclient.tfcompat.eager import CancellationManager, cancellable_by
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues, ReplicaStore
 
-# An abort restarts the call's iterators and may leave half a step written. So a closure that is
+# An abort may break the call's iterators and leave half a step written. So a closure that is
 # known to be short gets time to finish, and any other a moment in case it is nearly done.
 _SHORT_SECONDS = 0.1
 _LEAST_GRACE = 0.02
@@ -81,28 +83,50 @@ class RemoteRunner:
         self.operands = operands
         self._channels = channels
         self._store = store
+        self._iterators = IteratorDoubts(store)
+        self._arguments: Sequence[Any] = ()  # of the running closure, with its per-worker values
+        self._plain_call: PlainCall | None = None
         self._numbers = itertools.count(1)
 
     def run(self, call: Sequence[Closure], scope: CancelScope) -> CallReport:
         """Runs the closures of one call, in the way that their kind of work needs."""
         work = call[0].work
         with dispatching_to(self._store):
-            if isinstance(work, TracedWork):
-                return self._run_traced([closure.work for closure in call], scope)
-            if isinstance(work, PlainWork):
-                return self._run_plain(work, scope)
-            return work.run(self, scope)
+            try:
+                if isinstance(work, TracedWork):
+                    report = self._run_traced([closure.work for closure in call], scope)
+                elif isinstance(work, PlainWork):
+                    report = self._run_plain(work, scope)
+                else:
+                    return work.run(self, scope)
+                ended = isinstance(report.error, END_ERRORS)
+                if ended and self._iterators.restart_broken(self._arguments):
+                    return report._replace(error=None, interrupted=True)  # so it runs again
+                return report
+            finally:
+                self._arguments = ()
 
     def call(self, work: TracedWork, source: StepSource | None, scope: CancelScope) -> CallReport:
         """Makes one remote call: of `work` itself, or of steps like it with inputs from `source`.
 
         The report's `has_more_steps` says that an iterator may have more batches.
         """
+        with contextlib.ExitStack() as until_done:
+            return self._call(work, source, scope, until_done)
+
+    def _call(
+        self,
+        work: TracedWork,
+        source: StepSource | None,
+        scope: CancelScope,
+        until_done: contextlib.ExitStack,
+    ) -> CallReport:
         concrete, traced, inputs, per_step, cached = work
         # Captures are read now, since tables and the worker's index differ from worker to worker.
+        captured = concrete.captured_inputs if len(inputs) < len(concrete.inputs) else ()
         shared = {
             position: None if position in cached else self._resolve(tensor)
-            for position, tensor in enumerate([*inputs, *concrete.captured_inputs])
+            for position, tensor in enumerate([*inputs, *captured])
             if not source or position not in per_step
         }
         locations = tuple(
@@ -115,6 +139,8 @@ class RemoteRunner:
             else WrapperLayout(locations, tasks, None)
         )
         wrapper = traced.wrapper(concrete, layout)
+        if wrapper.reads.ends_silently and self._iterators.restart_in_doubt(self._arguments):
+            return self._call(work, source, scope, until_done)
         task_channels = [self._channels[task] for task in tasks]
 
         controls, number = self.controls, next(self._numbers)
@@ -124,11 +150,16 @@ class RemoteRunner:
         if source:
             limit = tensors.encode_int(source.limit)
             operands += controls.brake, controls.log, limit, source.operand
+        elif wrapper.logged:
+            operands.append(controls.log)
         for position, tensor in shared.items():
             if position in cached:
                 operands.append(self.cache.handles[cached[position]])
             elif position in per_step:
                 operands.append(tensors.encode(tensor))
+            elif large_tensors.is_large_and_local(tensor):
+                operands.append(reference := large_tensors.send(self.channel, tensor))
+                until_done.callback(self.channel.release, reference)
             else:
                 operands.append(self.operands.of(tensor))
 
@@ -148,19 +179,23 @@ class RemoteRunner:
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
                 raise  # the session finds out which machine has failed, and fences the rest
-            failure = locate(error, traced.name, wrapper.user_ops)
+            raised, failure = error, locate(error, traced.name, wrapper.user_ops)
         else:
+            canceller.call_ended()  # before any entry is taken from the log
             seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
-            if not source:
+            if not wrapper.logged:
                 return _report([outputs], wrapper)._replace(seconds=seconds)
-            report = _report_from_log(tensors.decode_strings(outputs[0]), wrapper)
-            has_more_steps = bool(source.element) and not tensors.decode_array(outputs[1])
+            report = _report_from_log(self._entries_of(outputs[0], wrapper), wrapper)
+            has_more_steps = bool(source and source.element) and not tensors.decode_array(
+                outputs[1]
+            )
             return report._replace(has_more_steps=has_more_steps, seconds=seconds)
         finally:
             canceller.call_ended()
 
         controls.fence_aborted_call(task_channels)
-        self._restart_iterators([part.source for part in inputs if type(part) is DeferredTensor])
+        self._note_failure(wrapper, raised, aborted=canceller.aborted_step is not None)
+        del raised  # its traceback refers to this frame
         report = _report_from_log(controls.read_log(number) if source else [], wrapper)
         if canceller.aborted_step is None:
             return report._replace(error=failure)
@@ -170,23 +205,35 @@ class RemoteRunner:
             interrupted=in_shard or canceller.aborted_step == len(report.results)
         )
 
+    def interrupt_cancelled_python(self) -> None:
+        """Ends the Python code of a plain callable, if one is running and has been cancelled."""
+        if plain_call := self._plain_call:
+            plain_call.interrupt_if_cancelled()
+
     def _run_plain(self, work: PlainWork, scope: CancelScope) -> CallReport:
         """Runs a plain Python function in this thread, with its ops placed on the worker."""
-        manager = CancellationManager()
-        scope.on_cancel(manager.start_cancel)
         given = work.args, work.kwargs
+        self._arguments = tf.nest.flatten(given)
+        self._iterators.restart_in_doubt(self._arguments)
         args, kwargs = per_worker.replace_with_replicas(remote_value.resolve(given))
+        self._plain_call = PlainCall(
+            work, scope, lambda traced, scope: self.call(traced, None, scope), self._escalate
+        )
         try:
-            with tf.device(self._store.device), cancellable_by(manager):
-                result = work.fn(*args, **kwargs)
-            return CallReport([tensors.to_client(result)])
-        except tf.errors.OpError as error:
-            self._restart_iterators(tf.nest.flatten(given))
-            cancelled = scope.cancelled and isinstance(error, tf.errors.CancelledError)
-            return CallReport(interrupted=True) if cancelled else CallReport(error=error)
+            return CallReport([self._plain_call.run(self._store.device, args, kwargs)])
+        except Abandoned:
+            return CallReport(interrupted=True)
+        except (tf.errors.OpError, StopIteration) as error:
+            if scope.cancelled and isinstance(error, tf.errors.CancelledError):
+                self._iterators.note_failure(self._arguments, in_doubt=True)
+                return CallReport(interrupted=True)
+            return CallReport(error=error)
+        finally:
+            self._plain_call = None
 
     def _run_traced(self, works: list[TracedWork], scope: CancelScope) -> CallReport:
         first, source = works[0], None
+        self._arguments = [part.source for part in first.inputs if type(part) is DeferredTensor]
         if len(works) > 1 or (first.traced.seeded and first.traced.fusible):
             rows = [
                 tensors.encode(self._resolve(w.inputs[i]))
@@ -205,21 +252,24 @@ class RemoteRunner:
             return self._store.replica(tensor.source).flat_tensors()[tensor.position]
         return per_worker.flat_tensors(remote_value.tensors_of(tensor.source))[tensor.position]
 
-    def _restart_iterators(self, arguments: Sequence[Any]) -> None:
-        """Discards this worker's replica of each iterator in `arguments`, so that it is rebuilt.
+    def _note_failure(self, wrapper: Wrapper, error: tf.errors.OpError, *, aborted: bool) -> None:
+        """Notes what a failed call may have done to the iterators of the running closure."""
+        if not wrapper.reads.exist or (isinstance(error, END_ERRORS) and not aborted):
+            return
+        in_doubt = aborted or wrapper.may_have_interrupted_a_read(error)
+        self._iterators.note_failure(self._arguments, in_doubt=in_doubt)
 
-        After an abort, TensorFlow can leave an iterator at its end for good, even an endless one.
-        See test_races_of_error_against_dispatch.
-        """
-        for argument in arguments:
-            if isinstance(argument, PerWorkerValues):
-                if self._store.replica(argument).holds_iterator():
-                    self._store.discard(argument)
+    def _entries_of(self, log: bytes, wrapper: Wrapper) -> list[Any]:
+        """Returns the entries of the log that a call has returned, with the large ones fetched."""
+        entries = tensors.decode_strings(log)
+        if not wrapper.may_be_large:
+            return entries
+        return [entry or self.controls.take_from_log(key) for key, entry in enumerate(entries)]
 
 
 def _location_of(tensor: tf.Tensor | None) -> Task | None:
-    """Returns the task that a handle points to, or `None` for any other tensor."""
-    if tensor is None or tensor.dtype is not tf.resource:
+    """Returns the task that has a handle's resource or a dataset, or else `None`."""
+    if tensor is None or (tensor.dtype is not tf.resource and tensor.dtype is not tf.variant):
         return None
     return location_of_device(tensor.device)
 

@@ -38,7 +38,7 @@ class SessionContext(NamedTuple):
 
     Attributes:
         channels: The current channel to each task that has one.
-        reach_every_ps: A concrete function that succeeds on a worker which can reach every ps.
+        reach_every_ps: A function that succeeds on a worker which can reach every ps.
         finish_setup: Reports that the worker at the other end of a channel is ready for calls.
         check_ps: Probes each ps, and returns the error to report if one has failed.
         evict: Gives up on the task at the other end of a channel, for the reason given.
@@ -99,6 +99,7 @@ class WorkerSession:
             self._diagnose_failure(error)
             return context.evict(self.channel, f"could not be set up: {error.message}")
         with dispatching_to(self.store):
+            self.store.end_unused_iterators()
             self.store.build_missing()
         context.operands.release_unwanted()
 
@@ -129,6 +130,7 @@ class WorkerSession:
         self.lost = reason
         if self._runner:
             self._runner.controls.retire()
+            self._runner.interrupt_cancelled_python()
         self.worker.stop()
         self.store.close(ClusterUnavailableError(f"{reason}."))
 

@@ -8,7 +8,7 @@ from typing import Any
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.core.cached_values import CachedValue
-from psclient.rpc import tensors
+from psclient.rpc import large_tensors
 from psclient.rpc.channel import EagerChannel
 
 
@@ -35,7 +35,4 @@ class WorkerCache:
         """Sends each value that the worker lacks, unless the user has dropped that value."""
         for cached in cached_values:
             if cached not in self.handles and (tensor := cached.tensor()) is not None:
-                operands, dtype = [tensors.encode(tensor)], tensor.dtype
-                self.handles[cached] = self._channel.run_and_keep(
-                    "Identity", operands, dtype, T=dtype
-                )
+                self.handles[cached] = large_tensors.send(self._channel, tensor)

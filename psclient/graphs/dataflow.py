@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -57,8 +58,7 @@ class Node:
     @property
     def functions(self) -> list[str]:
         """The names of the functions that it runs, as a loop or a dataset's `map` does."""
-        named = [f.name for attr in self.attrs.values() for f in (attr.func, *attr.list.func)]
-        return [name for name in named if name]
+        return _functions_in(self.attrs)
 
 
 class Dataflow:
@@ -108,6 +108,18 @@ class Dataflow:
                 needs[node] = node.predecessors
                 unvisited += needs[node]
         return list(graphlib.TopologicalSorter(needs).static_order())
+
+    def nodes_that_run(self, matches: Callable[[str], bool]) -> list[Node]:
+        """Returns the nodes whose kind `matches`, or that run a function with such an op in it."""
+
+        @functools.cache
+        def has_match(function: str) -> bool:
+            return function in self.library and any(
+                matches(op.op) or any(map(has_match, _functions_in(op.attr)))
+                for op in self.library[function].cached_definition.node_def
+            )
+
+        return [n for n in self.nodes() if matches(n.kind) or any(map(has_match, n.functions))]
 
     def splice(
         self, build: Callable[..., tf.Tensor], inputs: list[NodeOutput], device: str
@@ -166,6 +178,11 @@ def identity(value: NodeOutput) -> Node:
 
 def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def _functions_in(attrs: Any) -> list[str]:
+    named = [f.name for attr in attrs.values() for f in (attr.func, *attr.list.func)]
+    return [name for name in named if name]
 
 
 def _copy(op: tf.Operation, inputs: list[NodeOutput], controls: list[Node], device: str) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -55,12 +55,18 @@ class Emitter:
         for nodes, parcels in routes.stages:
             for node in nodes:
                 if not node.exists_at_start:
-                    self._ops[node] = self._emit(node, routes.location[node], node.device)
+                    task = routes.pinned.get(node)
+                    device = tensors.device_of(task) if task else node.device
+                    self._ops[node] = self._emit(node, routes.location[node], device)
             for parcel in parcels:
                 self._emit_parcel(parcel)
         self.outputs = [self._tensor(value, None) for value in flow.outputs]
         self.input_seconds = flow.input_seconds and self._tensor(flow.input_seconds, None)
         self.end = self._ops[flow.end]
+
+    def names_of(self, nodes: Collection[Node]) -> set[str]:
+        """Returns the names of the ops that were emitted for `nodes`."""
+        return {op.name for node, op in self._ops.items() if node in nodes}
 
     def _emit(self, node: Node, location: Location, device: str) -> tf.Operation:
         inputs = [self._tensor(value, location) for value in node.inputs]
@@ -123,5 +129,10 @@ class Emitter:
 
 
 def parse_tensor(text: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
-    """Adds the ops that turn a serialized tensor back into a tensor of `spec`."""
-    return tf.ensure_shape(tf.io.parse_tensor(text, spec.dtype), spec.shape)
+    """Adds the ops that turn a serialized tensor back into a tensor of `spec`.
+
+    The shape is not checked, just as TensorFlow never checks a shape that `set_shape` has given.
+    """
+    tensor = tf.io.parse_tensor(text, spec.dtype)
+    tensor.set_shape(spec.shape)
+    return tensor

@@ -2,7 +2,8 @@
 
 Keras 3 adds to a variable by reading it, adding, and assigning the sum, which loses whatever other
 workers added meanwhile. It looks up an embedding by reading the whole table. Both are rewritten to
-the ops that do the work on the ps. A rewrite never changes what a function computes when run alone.
+the ops that do the work on the ps. A rewrite never changes what a function computes when run alone,
+and never moves a read past a lock or a queue, by which users order the work of several workers.
 """
 
 from __future__ import annotations
@@ -16,7 +17,11 @@ from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
 from psclient.tfcompat.graphs import make_function
-from psclient.tfcompat.op_conventions import STATEFUL_CONTROL_FLOW_OPS, read_only_inputs
+from psclient.tfcompat.op_conventions import (
+    STATEFUL_CONTROL_FLOW_OPS,
+    coordinates_with_others,
+    read_only_inputs,
+)
 from psclient.variables.partitioned import split_rows
 
 _UPDATES = {
@@ -36,13 +41,12 @@ def rewrite(flow: Dataflow) -> bool:
     for prepare in (_cast_after_lookup, _split_lookup):
         for node in flow.nodes():
             changed |= node.kind == "GatherV2" and prepare(node, flow)
-    nodes = flow.nodes()
-    order = _RunOrder(nodes)
-    for node in nodes:
+    order = _RunOrder(flow)
+    for node in flow.nodes():
         if node.kind == "AssignVariableOp":
             changed |= _make_atomic(node, order)
         elif node.kind == "GatherV2" and _make_sparse(node, order):
-            changed, order = True, _RunOrder(flow.nodes())
+            changed, order = True, _RunOrder(flow)
         elif node.kind in STATEFUL_CONTROL_FLOW_OPS:
             changed |= _rewrite_bodies(node, flow)
     changed |= _share_reads(flow)
@@ -54,7 +58,9 @@ def rewrite(flow: Dataflow) -> bool:
 class _RunOrder:
     """Knows which nodes are certain to run before which, and which may write to each variable."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, flow: Dataflow) -> None:
+        nodes = flow.nodes()
+        self._coordinating = flow.nodes_that_run(coordinates_with_others)
         self._bit = {node: 1 << index for index, node in enumerate(nodes)}
         self._earlier: dict[Node, int] = {}  # the bits of all the nodes that each waits for
         self.writers: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -67,6 +73,13 @@ class _RunOrder:
 
     def precedes(self, first: Node, second: Node) -> bool:
         return bool(self._earlier[second] & self._bit[first])
+
+    def may_move(self, read: Node, destination: Node) -> bool:
+        """Returns whether no lock or queue can be used between a read and a later node."""
+        return all(
+            self.precedes(node, read) or self.precedes(destination, node)
+            for node in self._coordinating
+        )
 
     def writes_after(self, read: Node) -> list[Node]:
         """Returns the writes to the variable of `read` that may come after that read."""
@@ -95,6 +108,8 @@ def _make_atomic(assign: Node, order: _RunOrder) -> bool:
         read = _read_behind(old)
         if not read or _producer(read.inputs[0]) is not _producer(handle):
             continue
+        if not order.may_move(read, assign):
+            continue
         shape = read.specs[0].shape
         if not shape.is_fully_defined() or not shape.is_compatible_with(total.specs[0].shape):
             continue
@@ -111,7 +126,7 @@ def _make_sparse(gather: Node, order: _RunOrder) -> bool:
     """Turns a lookup in a copy of a whole variable into a lookup in the variable itself."""
     table, ids, axis = gather.inputs
     read = _read_behind(table)
-    if not read or not _takes_rows(gather):
+    if not read or not _takes_rows(gather) or not order.may_move(read, gather):
         return False
     # The lookup takes the read's place, so later writes must wait for it. They cannot, if the ids
     # depend on one of them.
@@ -281,8 +296,12 @@ def _read_behind(value: NodeOutput) -> Node | None:
 
 
 def _broadcast(value: NodeOutput, shape: tf.TensorShape) -> NodeOutput:
-    """Returns `value` with the given shape, adding a broadcast if it needs one."""
-    if value.spec.shape.is_fully_defined() and value.spec.shape == shape:
+    """Returns `value` with the given shape, adding a broadcast if it may need one.
+
+    A static shape is not always the true one, because TensorFlow does not check `set_shape`.
+    """
+    certain = shape.rank == 0 or _producer(value).kind in ("Const", "ReadVariableOp")
+    if certain and value.spec.shape.is_fully_defined() and value.spec.shape == shape:
         return value
     dims = tf.make_tensor_proto(shape.as_list(), tf.int64, [shape.rank])
     attrs = {"dtype": _type_attr(tf.int64), "value": tf.compat.v1.AttrValue(tensor=dims)}

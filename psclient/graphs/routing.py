@@ -50,21 +50,24 @@ class Routes:
     """The plan of where the nodes of one dataflow run, and of what travels between those tasks.
 
     Args:
-        input_locations: For each parameter that is a handle, where its resource lives.
+        input_locations: For each parameter that is a handle or a dataset, where that lives.
 
     Attributes:
         location: Where each node runs. TensorFlow decides that, so a wrong guess only costs speed.
+        pinned: The nodes that must run on another task, because they use a dataset there.
         stages: For each stage, its nodes in order and the parcels that leave after them.
     """
 
     def __init__(self, flow: Dataflow, input_locations: Sequence[Location]) -> None:
         nodes = flow.nodes()
+        self._blocks = bool(flow.nodes_that_run(waits_for_other_ops))
         self.location: dict[Node, Location] = dict(
             zip(flow.parameters, input_locations, strict=True)
         )
+        self.pinned = _pin_to_datasets(nodes, self.location)
         for node in nodes:
             if node.kind != "Parameter":
-                self.location[node] = self._location_of(node)
+                self.location[node] = self.pinned.get(node) or self._location_of(node)
         # A dense model starts by reading from the ps, and an embedding by sending it some ids.
         plans = (self._plan(nodes, worker_turn) for worker_turn in (0, 1))
         self.stages = min(plans, key=lambda plan: sum(len(parcels) for _, parcels in plan))
@@ -102,7 +105,7 @@ class Routes:
             return parcels[stage[sender]].setdefault(route, Parcel(*route))
 
         # A parcel waits for all that it holds. If one of those can block, that may be a deadlock.
-        use_parcels = not any(waits_for_other_ops(node.kind) for node in nodes)
+        use_parcels = not self._blocks
         for node in nodes:
             here = self.location[node]
             earliest = max(
@@ -141,6 +144,26 @@ def location_of_device(device: str) -> Location:
     """Returns the ps or client task that `device` names, or `None` for a worker or for no task."""
     task = tensors.task_of(device) if "/job:" in device else None
     return None if task is None or task.job == "worker" else task
+
+
+def _pin_to_datasets(nodes: list[Node], parameters: dict[Node, Location]) -> dict[Node, Task]:
+    """Returns the task for each node that uses a dataset which is not on the worker.
+
+    A dataset cannot leave the process that made it, and nor can those that are derived from it.
+    See `test_a_step_reads_a_dataset_that_was_made_in_the_client`.
+    """
+    pinned = {
+        parameter: task
+        for parameter, task in parameters.items()
+        if task and parameter.specs[0].dtype == tf.variant
+    }
+    for node in nodes if pinned else ():
+        for value in node.inputs:
+            if value.spec.dtype == tf.variant and value.node in pinned:
+                pinned[node] = pinned[value.node]
+        if node in pinned and node.kind == "MakeIterator":
+            pinned[node.inputs[1].node] = pinned[node]
+    return pinned
 
 
 def _is_free_constant(node: Node) -> bool:

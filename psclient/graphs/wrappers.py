@@ -1,12 +1,13 @@
 """The graphs that wrap a user's function, so that it can be fused and reliably stopped.
 
 They take the four call controls, which `psclient.execution.controls` makes and explains. They are
-traced with `wrap_function`, which adds no control edges: every ordering here is spelled out, and
+built with `make_function`, which adds no control edges: every ordering here is spelled out, and
 what is not ordered runs side by side.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,15 @@ import tensorflow as tf
 
 from psclient.clusters.spec import Task
 from psclient.core.scheduler.fusion import CALL_SECONDS
+from psclient.graphs import result_sizes
 from psclient.graphs.dataflow import Dataflow
 from psclient.graphs.emit import Emitter, parse_tensor, placed_on
+from psclient.graphs.iterator_reads import IteratorReads
 from psclient.graphs.loop import Loop
 from psclient.graphs.routing import Location, Routes
+from psclient.rpc import tensors
+from psclient.tfcompat import error_texts
+from psclient.tfcompat.graphs import make_function
 
 LOG_CALL_KEY = -1
 """Under this key the log holds the number of the call that wrote it."""
@@ -35,7 +41,7 @@ class WrapperLayout(NamedTuple):
     A function has one `Wrapper` for each layout, and nothing else changes that wrapper's graph.
 
     Attributes:
-        input_locations: For each input that is a handle, where its resource lives.
+        input_locations: For each input that is a handle or a dataset, where that lives.
         other_tasks: The tasks that the call uses, other than its worker.
         varying_inputs: The indexes of the inputs that differ among the closures of a fused call.
             `None` if the call runs a single closure.
@@ -57,15 +63,19 @@ class Wrapper:
     the cost of starting and ending the call.
 
     For a single closure, it also takes the closure's inputs, and returns the closure's outputs
-    after passing them through `portable`, which converts those that cannot leave the worker.
+    after passing them through `portable`, which converts those that cannot leave the worker. If
+    they may be large, it takes the log first, and returns them by way of that.
 
     For a fused call, it also takes the brake, the log, the most closures to run, the feed, and the
     inputs that all closures share. The feed is an iterator, or has a row of serialized tensors for
     each closure. It returns the log, and whether the feed ran out.
 
     Attributes:
-        function: The concrete function.
+        function: What `EagerChannel.call` takes.
         log_width: How many strings the log has for each closure that ran.
+        logged: Whether the outputs are returned as entries of the log.
+        may_be_large: Whether an entry may be returned empty, because it must be fetched in chunks.
+        reads: How the function reads iterators.
         timed: Whether each closure's outputs end with the seconds that it waited for input.
         traffic: About how many bytes one closure moves to and from each other task.
         user_ops: The user's op behind each node, by the node's name.
@@ -84,16 +94,36 @@ class Wrapper:
         self.log_width = max(1, len(flow.outputs) + self.timed)  # 1 even with no outputs
         self.user_ops: dict[str, tf.Operation] = {}
         varying_inputs = layout.varying_inputs
+        self.reads = IteratorReads(flow)
+        self._harmless_ops: set[str] = set()
+        outputs = [output.spec for output in flow.outputs]
+        self.may_be_large = result_sizes.may_be_large(outputs)
+        self.logged = varying_inputs is not None or (
+            self.may_be_large and all(spec.dtype in tensors.SERIALIZABLE for spec in outputs)
+        )
         specs = [_NUMBER, _HANDLE, *[_HANDLE] * (2 * len(layout.other_tasks))]
         if varying_inputs is not None:
             rows = tf.TensorSpec([None, len(varying_inputs)], tf.string)
             specs += [_HANDLE, _HANDLE, _NUMBER, rows if layout.element is None else _HANDLE]
+        elif self.logged:
+            specs.append(_HANDLE)
         specs += [
             p.specs[0] for i, p in enumerate(flow.parameters) if i not in (varying_inputs or ())
         ]
-        self.function = tf.compat.v1.wrap_function(self._build, specs, name="psclient")
+        self.function = make_function("call", specs, self._build)
 
-    def _build(self, number: tf.Tensor, tripwire: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+    def may_have_interrupted_a_read(self, error: tf.errors.OpError) -> bool:
+        """Returns whether an iterator may have been in mid-read when an op raised `error`."""
+        for name in error_texts.nodes_on_the_way(error.message):
+            while name:  # a node inside a loop or a branch is named after the op that holds it
+                if name in self._harmless_ops:
+                    return False
+                name = name.rpartition("/")[0]
+        return self.reads.exist
+
+    def _build(
+        self, number: tf.Tensor, tripwire: tf.Tensor, *rest: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Operation]:
         """Builds the whole graph: it takes the locks, then works while it watches the tripwires."""
         fences = [
             _FenceOps(task, *rest[2 * index : 2 * index + 2])
@@ -117,14 +147,22 @@ class Wrapper:
         ends.append(_wait_on_tripwire(tripwire, all_clear))
         # A response can carry only tensors on the worker's own CPU, which is where the tripwire is.
         with tripwire.graph.colocate_with(tripwire), tf.control_dependencies(ends):
-            return [tf.identity(tensor) for tensor in (seconds, *outputs)]
+            return [tf.identity(tensor) for tensor in (seconds, *outputs)], ends[-1]
 
     def _build_single(
         self, number: tf.Tensor, *inputs: tf.Tensor
     ) -> tuple[tf.Operation, list[tf.Tensor]]:
         """Builds the work of one closure, and returns its last op and its outputs."""
-        closure = self._emit(inputs, lambda location: number.op)
-        return closure.end, [*self._portable(closure.outputs), *self._input_seconds()]
+        closure = self._emit(inputs[self.logged :], lambda location: number.op)
+        outputs = [*self._portable(self._checked(closure.outputs)), *self._input_seconds()]
+        if not self.logged:
+            return closure.end, outputs
+        with placed_on(None):
+            texts = tf.stack([tf.io.serialize_tensor(output) for output in outputs])
+        keys = tf.range(self.log_width, dtype=tf.int64)
+        logged = _ops.LookupTableImportV2(table_handle=inputs[0], keys=keys, values=texts)
+        with tf.control_dependencies([logged]):
+            return closure.end, [result_sizes.without_large_entries(texts)]
 
     def _build_fused(
         self, number: tf.Tensor, brake: tf.Tensor, log: tf.Tensor, *rest: tf.Tensor
@@ -139,25 +177,25 @@ class Wrapper:
 
         loop = Loop(first)
         number, brake, count, last_start = map(loop.enter, (number, brake, count, last_start))
-        feed, log_in_loop, inputs = (
-            loop.enter(feed),
-            loop.enter(log),
-            [*map(loop.enter, shared)],
-        )
+        feed, log_in_loop, inputs = loop.enter(feed), loop.enter(log), []
+        varying = self._layout.varying_inputs or ()
+        parameters = [p for index, p in enumerate(self._flow.parameters) if index not in varying]
+        for parameter, tensor in zip(parameters, shared, strict=True):
+            task = self._routes.pinned.get(parameter)
+            with placed_on(task) if task else contextlib.nullcontext():
+                inputs.append(loop.enter(tensor))
         with tf.control_dependencies([loop.counter]):
             braked = _ops.ReadVariableOp(resource=brake, dtype=tf.int64) >= number
             in_time = tf.equal(loop.counter, 0) | (tf.timestamp() < last_start)
             wanted = (loop.counter < count) & in_time & ~braked
         read_next = self._next_row if self._layout.element is None else self._next_element
-        for index, tensor in zip(
-            self._layout.varying_inputs or (), read_next(loop, wanted, feed), strict=True
-        ):
+        for index, tensor in zip(varying, read_next(loop, wanted, feed), strict=True):
             inputs.insert(index, tensor)
 
         closure = self._emit(inputs, loop.start)
         # The log waits for the closure's end, since its outputs can be ready before its writes are.
         with tf.control_dependencies([closure.end]):
-            outputs = [*closure.outputs, *self._input_seconds()]
+            outputs = [*self._checked(closure.outputs), *self._input_seconds()]
             texts = tf.stack([tf.io.serialize_tensor(t) for t in outputs] or [""])
             keys = loop.index * self.log_width + tf.constant([*range(self.log_width)], tf.int64)
             logged = _ops.LookupTableInsertV2(table_handle=log_in_loop, keys=keys, values=texts)
@@ -165,6 +203,8 @@ class Wrapper:
 
         keys = tf.range(ran * self.log_width)
         entries = _ops.LookupTableFindV2(table_handle=log, keys=keys, default_value="")
+        if self.may_be_large:
+            entries = result_sizes.without_large_entries(entries)
         return ran.op, [entries, loop.final(wanted)]
 
     def _next_row(self, loop: Loop, wanted: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
@@ -200,8 +240,13 @@ class Wrapper:
     def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Location], Any]) -> Emitter:
         closure = Emitter(self._flow, self._routes, inputs, start)
         self.user_ops = closure.user_ops
+        if self.reads.exist:
+            self._harmless_ops = closure.names_of(self.reads.harmless)
         self._input_waits += [] if closure.input_seconds is None else [closure.input_seconds]
         return closure
+
+    def _checked(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        return result_sizes.within_limit(outputs) if self.may_be_large else outputs
 
     def _input_seconds(self) -> list[tf.Tensor]:
         return [tf.add_n(self._input_waits)] if self.timed else []

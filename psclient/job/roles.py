@@ -19,6 +19,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from psclient import background
 from psclient.clusters.base import Cluster
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Spec, Task, split_address
@@ -39,7 +40,7 @@ class _ChiefCluster(Cluster):
         self._pipe = pipe
         self._resources = resources
         self._spec = pipe.receive()
-        threading.Thread(target=self._follow_spec, name="psclient-spec", daemon=True).start()
+        background.thread("spec", self._follow_spec).start()
 
     @property
     def spec(self) -> Spec:

@@ -86,7 +86,7 @@ def run(
         assert psclient.run(train, {"worker": 2, "ps": 1}, on="local", retries=1) == 10
         ```
     """
-    units.check_count("retries", retries, least=0)
+    retries = units.check_count("retries", retries, least=0)
     if monitor is not None and not callable(monitor):
         raise ValueError(f"monitor must be a function of one event, not {monitor!r}.")
     shipped = ShippedFiles(files, modules)

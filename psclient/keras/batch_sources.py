@@ -21,6 +21,8 @@ from psclient.client import Client, internals_of
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.keras import _private, arguments
 from psclient.keras.ordered_values import OrderedValues
+from psclient.rpc import tensors
+from psclient.tfcompat.datasets import functions_of_dataset
 from psclient.values.remote_value import RemoteValue
 
 FinishedValues = Generator[RemoteValue, None, None]
@@ -119,6 +121,7 @@ def make_source(
         )
     if callable(x) or isinstance(x, tf.data.Dataset):
         dataset = _weighted(_call_dataset_fn(x) if callable(x) else x, class_weight)
+        dataset = _on_the_cluster(dataset)
         return _ClientReadSource(client, lambda seed: dataset, steps)
     shuffle = shuffle and hasattr(x, "__getitem__")  # Keras warns if asked to shuffle others
     batches = _private.DataAdapter(x, class_weight=class_weight, shuffle=shuffle)
@@ -145,6 +148,22 @@ def _call_dataset_fn(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
     if not isinstance(dataset, tf.data.Dataset):
         raise ValueError(f"A dataset function must return a tf.data.Dataset, not {dataset!r}.")
     return dataset
+
+
+def _on_the_cluster(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns a dataset that can be read even if `dataset` was made before the client connected.
+
+    TensorFlow puts an iterator on its dataset's device, and connecting renames that device.
+    """
+    if not tensors.predates_connection(tf.data.experimental.to_variant(dataset)):
+        return dataset
+    captured = [t for function in functions_of_dataset(dataset) for t in function.captured_inputs]
+    if any(t.dtype == tf.resource and tensors.predates_connection(t) for t in captured):
+        raise ValueError(
+            "This dataset uses a variable or a table that was made before the Client, and "
+            "connecting has put that out of reach. Make both after the Client."
+        )
+    return dataset.take(-1)
 
 
 def _weighted(dataset: tf.data.Dataset, class_weight: Any) -> tf.data.Dataset:

@@ -18,7 +18,7 @@ from psclient.clusters.spec import Spec, Task, join_address, split_address
 from psclient.core.deadline import Deadline
 from psclient.errors import ClusterUnavailableError
 from psclient.rpc.channel import Channel
-from psclient.rpc.health import PROBE_SECONDS
+from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS, PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec, update_cluster
@@ -29,7 +29,7 @@ _disconnect_thread: threading.Thread | None = None
 
 
 def connect(
-    spec: Spec, variable_partitioner: Any, min_workers: int, timeout: float
+    spec: Spec, variable_partitioner: Any, min_workers: int, timeout: float, ps_timeout: float
 ) -> tf.distribute.Strategy:
     """Waits for every ps and `min_workers` workers, and connects to the tasks that answer."""
     workers = _await_servers(spec, min_workers, timeout)
@@ -40,7 +40,7 @@ def connect(
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), rpc_layer="grpc"
     )
-    with patches.keepalive():
+    with patches.keepalive(max(ps_timeout, DEFAULT_PS_TIMEOUT_SECONDS)):
         # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
         # variables into segfaults. Changing the tasks of the existing connection does neither.
         # See test_with_no_target_the_client_owns_a_cluster.

@@ -27,6 +27,7 @@ class Member:
             whether the ps has restarted.
         session: A worker's latest session, kept after an eviction so that what it left on the
             servers can be freed.
+        expected: Set when there is reason to expect it back, so that it is probed at once.
         gone: Set when it is no longer a member, and TensorFlow has been told so if possible.
     """
 
@@ -36,6 +37,7 @@ class Member:
         self.channel: ProbedChannel | None = None
         self.last_channel: ProbedChannel | None = None
         self.session: WorkerSession | None = None
+        self.expected = threading.Event()
         self.gone = threading.Event()
 
     def __str__(self) -> str:

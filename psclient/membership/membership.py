@@ -32,6 +32,7 @@ from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.rpc.tensors import CLIENT, device_of, encode_int
 from psclient.tfcompat.context import connected_spec, context_id
+from psclient.tfcompat.graphs import make_function
 from psclient.values.per_worker import PerWorkerRegistry
 
 _CLOSING_SECONDS = 10.0
@@ -51,6 +52,7 @@ class Membership:
     Attributes:
         members: Each task that belongs to the cluster, whether or not it is reachable.
         channels: The channel of each member that has one, and one to the client's own server.
+        ps_timeout: The option of `Client` with this name.
         changed: Set to wake the reconciler.
         reconnect_lock: Held to change which tasks TensorFlow is connected to, or to prevent that.
     """
@@ -61,6 +63,7 @@ class Membership:
         queue: CoordinatedClosureQueue,
         manager: CancellationManager,
         kill_timeout: float,
+        ps_timeout: float,
         cluster: Cluster | None,
     ) -> None:
         self.strategy = strategy
@@ -71,6 +74,7 @@ class Membership:
         self.changed = threading.Event()
         self.reconnect_lock = threading.RLock()
         self._kill_timeout = kill_timeout
+        self.ps_timeout = ps_timeout
         self._cluster = cluster
         self._queue = queue
         self._cancellation_manager = manager
@@ -100,7 +104,7 @@ class Membership:
         for index, address in spec["ps"].items():
             member = self.register(Task("ps", index), address)
             try:
-                self.attach_ps(member, ProbedChannel(member.task, address))
+                self.attach_ps(member, ProbedChannel(member.task, address, timeout=self.ps_timeout))
             except tf.errors.OpError as error:
                 raise ParameterServerFailureError(f"{member} has failed: {error.message}") from None
         for index, address in spec["worker"].items():
@@ -167,6 +171,7 @@ class Membership:
             if member.address != address:
                 self._state.move(member.record, address)
                 old_channel = member.channel
+            member.expected.set()
         if old_channel:
             self.evict(old_channel, f"has moved to {address}")
         return member
@@ -174,6 +179,7 @@ class Membership:
     def declare(self, member: Member, resources: dict[str, float] | None) -> None:
         """Lets closures wait for a worker. `resources`, if given, replace those declared before."""
         with self._lock:
+            self._state.expect(member.record, time.monotonic())
             self._apply(self._state.declare(member.record, resources))
 
     def next_to_admit(self, known_to_tensorflow: Collection[int]) -> list[Member]:
@@ -277,6 +283,7 @@ class Membership:
         for member in self.of_job("ps"):
             while fences := [f for f in RETIRED_FENCES.unpassed() if f.task == member.task]:
                 channel = (channels or {}).get(member.task) or member.channel
+                last_try = deadline.passed()  # asked first, as a ps may pause for longer than this
                 if channel and not pass_fences(
                     fences, {member.task: channel}, PROBE_SECONDS, PROBE_SECONDS
                 ):
@@ -287,7 +294,7 @@ class Membership:
                     if channels is not None:
                         raise ChannelError(None, None, f"{member} {problem}")
                     raise ParameterServerFailureError(self.ps_failure or f"{member} {problem}.")
-                if deadline.passed():
+                if last_try:
                     text = f"{member} is still running an op for a worker that was evicted."
                     raise tf.errors.DeadlineExceededError(None, None, text)
 
@@ -440,13 +447,14 @@ class Membership:
 
 
 def _function_that_reaches(tasks: list[Task]) -> Any:
-    """Returns a concrete function that succeeds only on a worker that can reach all of `tasks`."""
+    """Returns a function that succeeds only on a worker that can reach all of `tasks`."""
 
-    def read_each_clock() -> tf.Tensor:
+    def read_each_clock() -> tuple[list[tf.Tensor], tf.Operation]:
         times = []
         for task in tasks:
             with tf.device(device_of(task)):
                 times.append(tf.timestamp())
-        return tf.as_string(tf.stack(times))
+        text = tf.as_string(tf.stack(times))
+        return [text], text.op
 
-    return tf.compat.v1.wrap_function(read_each_clock, [], name="psclient_reach_every_ps")
+    return make_function("reach_every_ps", [], read_each_clock)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import tensorflow as tf
 from absl import logging
 
+from psclient import background
 from psclient.clusters.spec import Spec, Task, split_address
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
@@ -19,6 +20,7 @@ from psclient.membership.member import Member
 from psclient.membership.membership import Membership
 from psclient.rpc import transport
 from psclient.tfcompat.context import connected_spec, update_cluster
+from psclient.tfcompat.patches import remove_dropped_functions
 
 ABORT_SECONDS = 1.0
 """When a ps fails, calls get this long to be aborted before their workers are evicted."""
@@ -62,7 +64,7 @@ class ClusterReconciler:
         self._next_fencing = Deadline(0)
         self._last_update_failed = False  # if so, TensorFlow may have made part of it
         self._addresses_lock = threading.Lock()  # taken before the membership's own lock
-        threading.Thread(target=self._loop, name="psclient-reconciler", daemon=True).start()
+        background.thread("reconciler", self._loop).start()
 
     def add_worker(self, address: str, resources: dict[str, float] | None) -> int:
         """Adds the worker at `address`, waits until it is admitted, and returns its index."""
@@ -148,6 +150,7 @@ class ClusterReconciler:
                     if not membership.closed:
                         self._reconcile()
                 self._check_min_workers()
+                remove_dropped_functions()
             except Exception as error:  # if this thread died, closures would wait for ever
                 if not membership.closed:
                     self._queue.abort(error)

@@ -195,6 +195,11 @@ class MembershipState:
         if record.state is TaskState.ANSWERING:
             record.state = TaskState.ABSENT
 
+    def expect(self, record: TaskRecord, now: float) -> None:
+        """Begins the wait for a lost task afresh, so that `worker_timeout` applies to it again."""
+        if not record.connected:
+            record.lost_at = now
+
     def declare(self, record: TaskRecord, resources: dict[str, float] | None) -> list[Effect]:
         """Lets closures wait for a worker. `resources`, if given, replace those declared before."""
         if resources is not None:

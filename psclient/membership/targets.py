@@ -36,20 +36,25 @@ class Target:
     cluster: Cluster | None = None
     strategy: tf.distribute.Strategy | None = None
 
-    def connect(self, partitioner: Any, min_workers: int, timeout: float) -> tf.distribute.Strategy:
+    def connect(
+        self, partitioner: Any, min_workers: int, timeout: float, ps_timeout: float
+    ) -> tf.distribute.Strategy:
         """Connects TensorFlow, unless the user has done so, and returns the strategy."""
         if self.strategy and partitioner is not None:
             raise ValueError("Give variable_partitioner to the strategy's own constructor.")
-        strategy = self.strategy or connection.connect(self.spec, partitioner, min_workers, timeout)
+        patches.check_pause_is_tolerated(ps_timeout)
+        strategy = self.strategy or connection.connect(
+            self.spec, partitioner, min_workers, timeout, ps_timeout
+        )
         patches.fail_fast()
         if self.cluster:
             subscribe_to_spec(self.cluster, functools.partial(_disconnect_at_end, self.cluster))
         if not patches.has_keepalive():
             warnings.warn(
                 "TensorFlow was connected before psclient could turn on gRPC keepalive. A frozen "
-                "task is still detected, but tracing a new function in the seconds before that "
-                "blocks this process until the task thaws or dies. To rule that out, pass the "
-                "cluster resolver to psclient.Client, and use client.strategy.",
+                "task is still detected, but making a variable or a dataset on it in the seconds "
+                "before that blocks this process until the task thaws or dies. To rule that out, "
+                "pass the cluster resolver to psclient.Client, and use client.strategy.",
                 stacklevel=3,
             )
         return strategy

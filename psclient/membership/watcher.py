@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import threading
+import time
 from collections.abc import Callable
 
+from psclient import background
 from psclient.clusters import network
 from psclient.clusters.spec import Task
 from psclient.core.deadline import Deadline
@@ -17,11 +18,15 @@ from psclient.tfcompat import patches
 
 _CHECK_SECONDS = 1.0
 _LOST_CHECK_SECONDS = 0.1
+_LONGEST_LOST_CHECK_SECONDS = 5.0
+_BACKOFF_SHARE = 0.1  # of the time for which a task has been lost
 _CHECKS_PER_PING_RESET = 15
 
 
 class TaskWatcher:
     """Probes one member for as long as it is a member, and reports what it finds.
+
+    The longer a task has been lost, the less often it is probed.
 
     Args:
         evict: Called with the member's channel and what is wrong, when the task has failed.
@@ -38,26 +43,44 @@ class TaskWatcher:
         self._member = member
         self._evict = evict
         self._report_probe = report_probe
+        self._lost_at: float | None = None
+        self._next_probe = Deadline(0)
 
     def start(self) -> None:
-        name = f"psclient-watch-{self._member.task.job}-{self._member.task.index}"
-        threading.Thread(target=self._loop, name=name, daemon=True).start()
+        task = self._member.task
+        background.thread(f"watch-{task.job}-{task.index}", self._loop).start()
 
     def _loop(self) -> None:
         member = self._member
         for count in itertools.count(1):
             if member.gone.wait(_CHECK_SECONDS if member.channel else _LOST_CHECK_SECONDS):
                 return
-            if not (channel := member.channel):
-                self._probe_lost_task()
-            elif problem := channel.problem():
-                self._evict(channel, problem)
-            elif count % _CHECKS_PER_PING_RESET == 0 and patches.has_keepalive():
-                # A server hangs up on a connection that carries only keepalive pings, so use
-                # TensorFlow's now and then. That has no time limit, so it gets its own thread.
-                threading.Thread(
-                    target=transport.tensorflow_reaches, args=(member.task,), daemon=True
-                ).start()
+            with background.reporting_errors():
+                if channel := member.channel:
+                    self._check(channel, count)
+                elif self._probe_is_due():
+                    self._probe_lost_task()
+
+    def _check(self, channel: ProbedChannel, count: int) -> None:
+        self._lost_at = None
+        if problem := channel.problem():
+            self._evict(channel, problem)
+        elif count % _CHECKS_PER_PING_RESET == 0 and patches.has_keepalive():
+            # A server hangs up on a connection that carries only keepalive pings, so use
+            # TensorFlow's now and then. That has no time limit, so it gets its own thread.
+            background.thread("ping", transport.tensorflow_reaches, channel.task).start()
+
+    def _probe_is_due(self) -> bool:
+        """Returns whether to probe the lost task now. If so, it sets the time of the next probe."""
+        now = time.monotonic()
+        if self._lost_at is None or self._member.expected.is_set():
+            self._member.expected.clear()
+            self._lost_at = now
+        elif not self._next_probe.passed():
+            return False
+        pause = _BACKOFF_SHARE * (now - self._lost_at)
+        self._next_probe = Deadline(min(pause, _LONGEST_LOST_CHECK_SECONDS))
+        return True
 
     def _probe_lost_task(self) -> None:
         member = self._member

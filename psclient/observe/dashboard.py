@@ -9,7 +9,6 @@ import importlib.resources
 import json
 import socket
 import socketserver
-import threading
 import time
 import urllib.parse
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any
 
 import prometheus_client
 
+from psclient import background
 from psclient.clusters import network
 from psclient.clusters.spec import join_address
 from psclient.core.journal import Journal
@@ -68,8 +68,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
         address = join_address(url_host, self.server_address[1])
         self.url = f"http://{address}/"
         self.loopback_only = network.is_loopback(address) and url_host == host
-        name = "psclient-dashboard"
-        threading.Thread(target=self.serve_forever, args=(0.1,), name=name, daemon=True).start()
+        background.thread("dashboard", self.serve_forever, 0.1).start()
 
     def close(self) -> None:
         """Stops serving, and frees the port."""

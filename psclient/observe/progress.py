@@ -15,6 +15,7 @@ import rich.progress
 import rich.progress_bar
 import rich.table
 
+from psclient import background
 from psclient.core.scheduler.state import JoinWait
 from psclient.data.epochs.epoch_progress import ProgressFn
 
@@ -55,7 +56,7 @@ def join_progress(join: JoinWait) -> Iterator[None]:
         if console.is_terminal or console.is_jupyter:
             stack.enter_context(_redrawn(console, bar))
         else:
-            printer = threading.Thread(target=print_lines, name="psclient-progress", daemon=True)
+            printer = background.thread("progress", print_lines)
             printer.start()
             stack.callback(printer.join)
             stack.callback(ended.set)

@@ -178,4 +178,6 @@ class EagerChannel(Channel):
             request = self._requests.run_op(op_id, op, operands, attrs)
         else:
             request = self._requests.call_function(op_id, op.name, operands)
+        if len(request) >= 1 << 31:  # the server could not parse it, and would seem to have failed
+            raise ValueError(f"A request has {len(request):,} bytes, and cannot pass 2 GiB.")
         return read_outputs(self._send(self._enqueue, request, timeout))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
+from psclient.core.deadline import Deadline
 from psclient.core.errors import InputError
 from psclient.rpc import tensors
 from psclient.rpc.channel import ChannelError, EagerChannel, Operand
@@ -13,11 +14,12 @@ from psclient.tfcompat.context import context_id
 
 PROBE_SECONDS = 2.0
 
-# How many probes in a row a task may ignore. Evicting a worker costs one call, but giving up on a
-# ps costs all the progress since the last checkpoint.
-_WORKER_PROBE_LIMIT = 2
-_PS_PROBE_LIMIT = 5
+# How long a task may be silent. Evicting a worker costs one call, but giving up on a ps costs all
+# the progress since the last checkpoint.
+_WORKER_TIMEOUT_SECONDS = 4
+DEFAULT_PS_TIMEOUT_SECONDS = 11
 
+_UNREACHABLE = "is not reachable"
 RESTARTED = "has restarted"
 """What `ProbedChannel.problem` says of a task that answers but has lost what it held."""
 
@@ -30,11 +32,20 @@ class ProbedChannel(EagerChannel):
 
     Args:
         predecessor: An earlier channel to the same task, whose marker this one looks for instead.
+        timeout: For how many seconds the task may be silent, if not for the usual time.
     """
 
-    def __init__(self, task: Task, address: str, predecessor: ProbedChannel | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        address: str,
+        predecessor: ProbedChannel | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
         super().__init__(task, address, context_id())
-        self._probe_limit = _WORKER_PROBE_LIMIT if task.job == "worker" else _PS_PROBE_LIMIT
+        usual = _WORKER_TIMEOUT_SECONDS if task.job == "worker" else DEFAULT_PS_TIMEOUT_SECONDS
+        self._timeout = timeout or usual
         try:
             self._marker: Operand = predecessor._marker if predecessor else self._store_marker()
         except BaseException:
@@ -42,7 +53,7 @@ class ProbedChannel(EagerChannel):
             raise
 
     def _store_marker(self) -> Operand:
-        timeout = _PS_PROBE_LIMIT * PROBE_SECONDS
+        timeout = max(self._timeout, DEFAULT_PS_TIMEOUT_SECONDS)
         return self.run_and_keep("Identity", [tensors.encode_int(0)], tf.int64, timeout, T=tf.int64)
 
     def problem(self) -> str | None:
@@ -50,23 +61,25 @@ class ProbedChannel(EagerChannel):
 
         The words follow the name of the task in a message, as "is not reachable" does.
         """
+        deadline, first_wait = Deadline(self._timeout), min(PROBE_SECONDS, self._timeout / 2)
         for _ in range(2):  # a connection that has merely been reset is made again
             try:
-                self.run("Identity", [self._marker], PROBE_SECONDS, T=tf.int64)
+                self.run("Identity", [self._marker], first_wait, T=tf.int64)
                 return None
             except ChannelError:
                 continue
             except tf.errors.DeadlineExceededError:
-                return self._problem_unless_busy()
+                return self._problem_unless_busy(deadline, first_wait)
             except tf.errors.OpError:
                 return RESTARTED
-        return "is not reachable"
+        return _UNREACHABLE
 
-    def _problem_unless_busy(self) -> str | None:
+    def _problem_unless_busy(self, deadline: Deadline, least_wait: float) -> str | None:
         """Tells a frozen task from one whose threads were only too busy to run the probe."""
-        if any(self.answers(PROBE_SECONDS) for _ in range(self._probe_limit - 1)):
+        # The least wait is for when it was this process that paused, and let the deadline pass.
+        if self.answers(max(deadline.remaining() or 0, least_wait)):
             return None
-        return f"has not answered for {self._probe_limit * PROBE_SECONDS:.0f} s"
+        return f"has not answered for {self._timeout:g} s" if deadline.passed() else _UNREACHABLE
 
 
 def is_transport_error(error: BaseException | None) -> bool:

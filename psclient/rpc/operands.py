@@ -48,6 +48,12 @@ class OperandCache:
         if operand is not None:
             return operand
         if tensor.dtype == tf.resource:
+            if tensors.predates_connection(tensor):
+                raise ValueError(
+                    "This function uses a variable, table or iterator that was made before the "
+                    "Client, where no worker can reach it. Make it after the Client, and inside "
+                    "`with client.strategy.scope():` if it is a variable or a table."
+                )
             with tf.device(tensor.device):
                 operand = tf.io.serialize_tensor(tensor).numpy()
         elif tensor.dtype == tf.variant or _is_large_and_remote(tensor):

@@ -27,7 +27,7 @@ from psclient.tfcompat.eager_service import (
 Operand: TypeAlias = bytes | RemoteTensorHandle
 """An input of an operation: a serialized `TensorProto`, or a reference to a tensor on a server."""
 
-Attribute: TypeAlias = bool | str | tf.DType | tf.TensorShape | list[tf.DType]
+Attribute: TypeAlias = bool | int | str | tf.DType | tf.TensorShape | list[tf.DType]
 
 _IS_FUNCTION = integer(Operation.IS_FUNCTION, True)
 
@@ -89,6 +89,8 @@ def read_devices(response: bytes) -> list[DeviceAttributes]:
 def _encode_attribute(value: Attribute) -> bytes:
     if isinstance(value, bool):
         proto = AttrValue(b=value)
+    elif isinstance(value, int):
+        proto = AttrValue(i=value)
     elif isinstance(value, str):
         proto = AttrValue(s=value.encode())
     elif isinstance(value, tf.DType):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
 from psclient.clusters.spec import Task
 from psclient.rpc import protobuf
@@ -35,15 +36,30 @@ def device_of(task: Task) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def task_of(device: str) -> Task:
-    """Returns the task that has `device`. A name without a job means the client."""
+    """Returns the task that has `device`. A name without a job means the client.
+
+    So does "localhost", which is the client's job until TensorFlow has connected.
+    """
     spec = tf.DeviceSpec.from_string(device)
-    return Task(spec.job or CLIENT.job, spec.task or 0)
+    return Task(CLIENT.job if spec.job in (None, "localhost") else spec.job, spec.task or 0)
+
+
+def predates_connection(tensor: tf.Tensor) -> bool:
+    """Returns whether `tensor` was made before TensorFlow connected. Its device is then gone."""
+    return tensor.device.startswith("/job:localhost/")
 
 
 def encode(tensor: tf.Tensor) -> bytes:
     """Serializes an eager tensor as a `TensorProto`."""
-    dtype, shape = tensor_type(tensor)
-    array = array_view(tensor)
+    return _encode(array_view(tensor), *tensor_type(tensor))
+
+
+def encode_array(array: np.ndarray, dtype: tf.DType) -> bytes:
+    """Serializes a contiguous array, whose type matches `dtype`, as a `TensorProto`."""
+    return _encode(array, dtype.as_datatype_enum, array.shape)
+
+
+def _encode(array: np.ndarray, dtype: int, shape: tuple[int, ...]) -> bytes:
     if dtype == _STRING:
         return encode_strings(array.ravel().tolist(), shape)
     return b"".join(
@@ -71,8 +87,10 @@ def _content_prefix(dtype: int, shape: tuple[int, ...], size: int) -> bytes:
     )
 
 
-def decode_array(data: bytes) -> Any:
+def decode_array(data: bytes | bytearray) -> Any:
     """Decodes a tensor from a server to what `numpy()` would give: a new array, or a scalar."""
+    if isinstance(data, bytearray):
+        return _view_of_large(data).copy()[()]
     proto = TensorProto.FromString(data)
     if proto.dtype == _STRING:
         array = np.array(_strings_in(proto), dtype=object)
@@ -82,12 +100,26 @@ def decode_array(data: bytes) -> Any:
     return array.reshape(shape) if shape else array[0]
 
 
-def decode_tensor(data: bytes, dtype: tf.DType) -> tf.Tensor:
+def _view_of_large(data: bytearray) -> np.ndarray:
+    """Returns an array over a tensor that was fetched in chunks. Protobuf would copy it twice."""
+    fields = functools.partial(protobuf.submessages, memoryview(data))
+    dtype, _ = protobuf.read_varint(memoryview(data), 1)  # it is the first field
+    dims = TensorShapeProto.FromString(b"".join(fields(TensorProto.TENSOR_SHAPE_FIELD_NUMBER))).dim
+    if dtype == _STRING:
+        array = np.array([*map(bytes, fields(TensorProto.STRING_VAL_FIELD_NUMBER))], dtype=object)
+    else:
+        (content,) = fields(TensorProto.TENSOR_CONTENT_FIELD_NUMBER)
+        array = np.frombuffer(content, _numpy_type(dtype))
+    return array.reshape([dim.size for dim in dims])
+
+
+def decode_tensor(data: bytes | bytearray, dtype: tf.DType) -> tf.Tensor:
     """Decodes a tensor from a server to an eager tensor on the client."""
     with tf.init_scope(), tf.device(device_of(CLIENT)):
         if dtype in OPAQUE:
             return tf.io.parse_tensor(bytes(data), dtype)
-        return tf.convert_to_tensor(decode_array(data), dtype)
+        array = _view_of_large(data) if isinstance(data, bytearray) else decode_array(data)
+        return tf.convert_to_tensor(array, dtype)
 
 
 def decode_strings(data: bytes) -> list[bytes]:
@@ -127,6 +159,26 @@ def size_of(tensor: tf.Tensor) -> int:
     if dtype == _STRING:
         return sum(map(len, array_view(tensor).flat))
     return _dense_size(dtype, shape)
+
+
+def size_in(structure: Any) -> int:
+    """Returns the bytes of the arrays, tensors and variables in `structure`, without a copy.
+
+    A string counts only if it is in the client.
+    """
+    size = 0
+    for leaf in tf.nest.flatten(structure):
+        if isinstance(leaf, np.ndarray):
+            size += leaf.nbytes
+        elif isinstance(leaf, tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices):
+            size += size_in(tf.nest.flatten(leaf, expand_composites=True))
+        elif isinstance(leaf, tf.Tensor | tf.Variable):
+            local = isinstance(leaf, tf.Tensor) and task_of(leaf.device) == CLIENT
+            if local and leaf.dtype == tf.string:
+                size += size_of(leaf)
+            else:
+                size += size_of_spec(tf.TensorSpec(leaf.shape, leaf.dtype)) or 0
+    return size
 
 
 def size_of_spec(spec: tf.TensorSpec) -> int | None:

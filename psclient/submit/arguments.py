@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from psclient.rpc import large_tensors, tensors
 from psclient.tfcompat.eager import EagerTensor, tensor_type
 from psclient.tfcompat.functions import (
     cast_to_tensors,
@@ -45,6 +46,10 @@ class DeferredTensor(NamedTuple):
 
 class NoTraceKeyError(Exception):
     """Raised for an argument whose type is so unusual that only TensorFlow can pick its trace."""
+
+
+class _TooLargeError(Exception):
+    """Raised with the size of an array that is past the limit, before the array is copied."""
 
 
 def trace_key(value: Any) -> Hashable:
@@ -83,6 +88,13 @@ def _spec_if_deferred(leaf: Any) -> Any:
     return per_worker.spec_of(leaf) if isinstance(leaf, PerWorkerValues) else leaf
 
 
+def copy_arrays(structure: Any) -> Any:
+    """Returns a copy of `structure` and of the arrays in it, so that the caller may change them."""
+    return tf.nest.map_structure(
+        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, structure
+    )
+
+
 class ArgumentBinder:
     """Flattens arguments into the inputs of one concrete function, and checks their types."""
 
@@ -104,6 +116,8 @@ class ArgumentBinder:
                 continue
             try:
                 self._flatten(constraint, value, flat)
+            except _TooLargeError as error:
+                large_tensors.check_size(f"The argument {name!r} of {self._name}", *error.args)
             except (AssertionError, AttributeError, TypeError, ValueError) as error:
                 raise TypeError(
                     f"The argument {name!r} does not fit {self._name}, which was traced for "
@@ -116,6 +130,18 @@ class ArgumentBinder:
                 if position not in self._repeated_positions
             ]
         return flat
+
+    def check_sizes(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Raises `ValueError` for the first argument that takes the total past the limit."""
+        if kwargs or len(args) != len(self._parameters):
+            args = self._as_positional(fn, args, kwargs)
+        size = 0
+        for (name, constraint), value in zip(self._parameters, args, strict=True):
+            flat: list[Any] = []
+            if value is not _NOT_GIVEN:
+                self._flatten(constraint, value, flat)
+            size += tensors.size_in([t for t in flat if type(t) is not DeferredTensor])
+            large_tensors.check_size(f"The argument {name!r} of {self._name}", size)
 
     def _as_positional(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Returns one value for each parameter, in order, with the defaults filled in."""
@@ -159,8 +185,10 @@ class ArgumentBinder:
 
     def _as_tensor(self, spec: tf.TensorSpec, value: Any) -> tf.Tensor:
         if type(value) is not EagerTensor:
-            # The copy lets the caller fill the same array again while this one is queued.
-            value = value.copy() if isinstance(value, np.ndarray) else value
+            if isinstance(value, np.ndarray):
+                if (size := value.size * spec.dtype.size) > large_tensors.LIMIT_BYTES:
+                    raise _TooLargeError(size)
+                value = value.copy()  # so that the caller may fill it again while this is queued
             value = tf.convert_to_tensor(value, spec.dtype)
         key = id(spec), tensor_type(value)
         if key not in self._tensor_counts:

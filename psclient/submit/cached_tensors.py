@@ -16,7 +16,7 @@ import tensorflow as tf
 from psclient.core.cached_values import CachedValue
 from psclient.core.closure import Closure, Phase
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.rpc import tensors
+from psclient.rpc import large_tensors, tensors
 from psclient.submit.arguments import DeferredTensor
 from psclient.values import per_worker, remote_value
 from psclient.values.outputs import PutOutputDecoder
@@ -53,7 +53,10 @@ class CachedTensors:
 
     def put(self, structure: Any, worker: int | None) -> RemoteValue:
         """Does the work of `Client.put`: copies `structure` into a value that has settled."""
-        structure = tf.nest.map_structure(_snapshot, remote_value.resolve(structure))
+        structure = remote_value.resolve(structure)
+        large_tensors.check_size("The value given to put", tensors.size_in(structure))
+        structure = tf.nest.map_structure(_snapshot, structure)
+        large_tensors.check_size("The value given to put", tensors.size_in(structure))  # strings
         closure = Closure()  # it never runs, and only carries the value
         closure.phase, closure.worker = Phase.SETTLED, worker
         closure.settle(structure)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,8 +15,8 @@ from psclient import units
 from psclient.core.cached_values import CachedValue
 from psclient.core.closure import Closure, FunctionStats
 from psclient.core.placement import Placement, ResourceAmounts
-from psclient.rpc import tensors
-from psclient.submit.arguments import DeferredTensor
+from psclient.rpc import large_tensors, tensors
+from psclient.submit.arguments import DeferredTensor, copy_arrays
 from psclient.submit.cached_tensors import CachedTensors, size_of_result
 from psclient.submit.tracing import TracedFunction, Tracer
 from psclient.tfcompat.eager import tensor_type
@@ -35,6 +37,7 @@ class TracedWork(NamedTuple):
         concrete: The function.
         traced: What psclient knows about that function.
         inputs: An eager tensor or a `DeferredTensor` for each input that it has not captured.
+            A plain callable's calls give the captured ones too.
         varying_positions: The positions in `inputs` that may differ within a fused call.
         cached_inputs: The inputs that a worker keeps a copy of, by position.
     """
@@ -50,11 +53,17 @@ class PlainWork(NamedTuple):
     """A Python function that is not a `tf.function`, with the arguments of one closure.
 
     Its Python code runs in the client, on the worker's thread. Each op is a round trip.
+
+    Attributes:
+        name: The function's name, for messages.
+        describe: Returns what psclient knows about a concrete function that `fn` calls.
     """
 
     fn: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+    name: str
+    describe: Callable[[Any], TracedFunction]
 
 
 def check_call(fn: Any, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -110,7 +119,10 @@ class ClosureMaker:
                 if tensor_type(tensor)[0] in _OPAQUE_ENUMS:
                     shared_inputs.append((position, id(tensor)))
                     continue
-                size += tensors.size_of(tensor)
+                size += (own_size := tensors.size_of(tensor))
+                if own_size > large_tensors.CHUNK_BYTES:  # it is sent ahead of its call
+                    shared_inputs.append((position, id(tensor)))
+                    continue
             elif isinstance(tensor.source, PerWorkerValues):
                 shared_inputs.append((position, tensor))
                 continue
@@ -128,6 +140,8 @@ class ClosureMaker:
                     unknown_sizes.append(tensor)
                 size += known_size or 0
             varying.append(position)
+        if size > large_tensors.LIMIT_BYTES:
+            traced.binder.check_sizes(fn, args, kwargs)
         fusion_key = (traced, *shared_inputs) if self._fuse and traced.fusible else None
         work = TracedWork(concrete, traced, inputs, tuple(varying), cached_inputs)
         closure = Closure(work, (), traced.stats, fusion_key, size)
@@ -149,13 +163,28 @@ class ClosureMaker:
                 "@tf.function to make it fast.",
                 stacklevel=4,
             )
+        name, size = str(getattr(fn, "__name__", type(fn).__name__)), 0
+        for parameter, value in _by_parameter(fn, name, args, kwargs).items():
+            leaves = tf.nest.flatten(value)  # a variable stays where it is
+            size += tensors.size_in([leaf for leaf in leaves if not isinstance(leaf, tf.Variable)])
+            large_tensors.check_size(f"The argument {parameter!r} of {name}", size)
+        args, kwargs = copy_arrays((tuple(args), dict(kwargs)))
         leaves = tf.nest.flatten((args, kwargs))
         input_closures = [closure_of(leaf) for leaf in leaves if isinstance(leaf, RemoteValue)]
-        return Closure(
-            PlainWork(fn, tuple(args), dict(kwargs)),
-            _distinct(input_closures),
-            FunctionStats(name=str(getattr(fn, "__name__", type(fn).__name__))),
-        )
+        work = PlainWork(fn, args, kwargs, name, self._tracer.describe)
+        return Closure(work, _distinct(input_closures), FunctionStats(name=name))
+
+
+def _by_parameter(
+    fn: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Mapping[Any, Any]:
+    """Returns the arguments by the names that `fn` has for them, or raises `TypeError`."""
+    with contextlib.suppress(ValueError):  # some built-in functions have no signature
+        try:
+            return inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"The arguments do not fit {name}: {error}.") from None
+    return {**dict(enumerate(args)), **kwargs}
 
 
 def _distinct(things: Collection[Any]) -> tuple[Any, ...]:
@@ -167,8 +196,8 @@ def apply_options(
 ) -> None:
     """Checks the options of `schedule`, and sets the closure's priority, placement and timeout."""
     closure.priority = check_priority(priority)
-    if timeout is not None and units.check_seconds("timeout", timeout) < math.inf:
-        closure.timeout = timeout
+    if timeout is not None and (seconds := units.check_seconds("timeout", timeout)) < math.inf:
+        closure.timeout = seconds
     if worker is not None and prefer is not None:
         raise ValueError("Pass worker or prefer, not both.")
     if worker is not None or prefer is not None or resources is not None:

@@ -13,15 +13,15 @@ import tensorflow as tf
 
 from psclient.core.closure import FunctionStats
 from psclient.core.journal import Journal
-from psclient.graphs.dataflow import Dataflow
+from psclient.graphs.dataflow import Dataflow, spec_of
 from psclient.graphs.input_timing import time_input
 from psclient.graphs.rewrite import rewrite
 from psclient.graphs.routing import location_of_device
 from psclient.graphs.wrappers import Wrapper, WrapperLayout
-from psclient.rpc import tensors
+from psclient.rpc import large_tensors, tensors
 from psclient.submit import arguments
 from psclient.tfcompat.coordinator import tracing_scope
-from psclient.tfcompat.functions import ConcreteFunction, has_one_trace
+from psclient.tfcompat.functions import ConcreteFunction, has_one_trace, outputs_of
 from psclient.values.outputs import TracedOutputDecoder
 
 
@@ -44,6 +44,8 @@ class TracedFunction:
     def __init__(self, concrete: Any, rewrite: bool) -> None:
         self._rewrite = rewrite
         self.name = concrete.graph.name
+        sizes = (tensors.size_of_spec(spec_of(output)) for output in outputs_of(concrete))
+        large_tensors.check_size(f"The result of {self.name}", sum(filter(None, sizes)))
         self.binder = arguments.ArgumentBinder(concrete)
         self.decoder = TracedOutputDecoder(concrete)
         self.stats = FunctionStats(name=self.name)
@@ -102,6 +104,8 @@ class Tracer:
         self._by_concrete: weakref.WeakKeyDictionary[Any, TracedFunction] = (
             weakref.WeakKeyDictionary()
         )
+        self._called_plainly: weakref.WeakKeyDictionary[Any, TracedFunction]
+        self._called_plainly = weakref.WeakKeyDictionary()
         # What `find` has returned, by `tf.function` and then by the trace key of the arguments.
         self._by_arguments: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]
         self._by_arguments = weakref.WeakKeyDictionary()
@@ -119,6 +123,13 @@ class Tracer:
         by_key = self._by_arguments.get(fn) or self._by_arguments.setdefault(fn, {})
         return by_key.get(key) or arguments.add_to_cache(
             by_key, key, self._ask_tensorflow(fn, args, kwargs)
+        )
+
+    def describe(self, concrete: Any) -> TracedFunction:
+        """Returns what is known about a function that a plain callable calls. It never waits."""
+        known = self._by_concrete.get(concrete) or self._called_plainly.get(concrete)
+        return known or self._called_plainly.setdefault(
+            concrete, TracedFunction(concrete, self.rewrite)
         )
 
     def _ask_tensorflow(

@@ -29,3 +29,26 @@ def dataset_function(source: Any) -> Any:
     `source` is a dataset, a distributed dataset, or a function that returns one.
     """
     return values.get_per_worker_dataset(source, None)._dataset_fn
+
+
+def functions_of_dataset(dataset: Any) -> list[Any]:
+    """Returns the concrete functions that a dataset and those before it apply, as `map` does."""
+    earlier = [
+        function for source in dataset._inputs() for function in functions_of_dataset(source)
+    ]
+    return [*earlier, *(wrapper.function for wrapper in dataset._functions())]
+
+
+def end_iterator(iterator: Any) -> None:
+    """Ends an eager iterator now, and waits until its generators have been closed.
+
+    TensorFlow frees a remote iterator from the client's pool of threads, which waits meanwhile. A
+    generator needs that same pool in order to close, so freeing a few at once deadlocks. See
+    `test_a_generator_dataset_can_be_dropped`.
+    """
+    for own in getattr(iterator, "_iterators", [iterator]):  # a distributed one has several
+        handle = getattr(own, "_iterator_resource", None)
+        if handle is not None:
+            with tf.device(handle.device):
+                empty = tf.data.experimental.to_variant(own._dataset.take(0))
+                tf.raw_ops.MakeIterator(dataset=empty, iterator=handle)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 
 _NODE_TAG = re.compile(r"\{\{node ([^}\s]+)\}\}")
+_NODE_TRAIL = re.compile(r"\[\[(?:\{\{node )?([^\]}\s]+)")
 _FUNCTION_TAG = re.compile(r"\{\{function_node \S+\}\} ?")
 _LIST_HEADING = re.compile(r"\d+ root error\(s\) found\.")
 _LIST_ITEM = re.compile(
@@ -53,6 +54,15 @@ def failing_node(message: str) -> str | None:
     """Returns the name of the first graph node that `message` is tagged with, if there is one."""
     tag = _NODE_TAG.search(message)
     return tag[1] if tag else None
+
+
+def nodes_on_the_way(message: str) -> list[str]:
+    """Returns the names of the nodes that an error has passed through, the innermost first.
+
+    An error in a dataset's function names its own node, and then the one that read the iterator.
+    See `test_a_bad_record_is_skipped_and_the_rest_is_read`.
+    """
+    return _NODE_TRAIL.findall(root_cause(without_function_tags(message)))
 
 
 def without_function_tags(message: str) -> str:

@@ -48,10 +48,11 @@ def functions_of(graph: tf.Graph) -> dict[str, Any]:
 
 
 def make_function(name: str, specs: Sequence[tf.TensorSpec], build: Callable[..., Any]) -> Any:
-    """Makes a function that an op can refer to, like those that `functions_of` returns.
+    """Makes a function that a server can run, or that an op can refer to.
 
     `build` takes a tensor for each of `specs`. It returns the outputs, and an op that follows every
-    side effect.
+    side effect. TensorFlow's `wrap_function` would do, but it registers the functions inside for
+    good. See `test_dropped_functions_are_removed_with_the_functions_inside_them`.
     """
     graph = func_graph.FuncGraph(name)
     with graph.as_default():

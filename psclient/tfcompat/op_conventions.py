@@ -23,6 +23,19 @@ def reads_an_iterator(kind: str) -> bool:
     return "IteratorGetNext" in kind
 
 
+def reads_an_optional(kind: str) -> bool:
+    """Returns whether ops of this kind read an iterator, and give no error at its end."""
+    return kind == "IteratorGetNextAsOptional"
+
+
+def coordinates_with_others(kind: str) -> bool:
+    """Returns whether ops of this kind take or free a lock, or use a queue.
+
+    See `test_blocking_ops_are_known_by_name`.
+    """
+    return waits_for_other_ops(kind) or kind == "ConsumeMutexLock" or "Enqueue" in kind
+
+
 def waits_for_other_ops(kind: str) -> bool:
     """Returns whether ops of this kind block until another op frees a lock or fills a queue.
 

@@ -4,18 +4,22 @@ For the whole process, in this module:
 
 - `keepalive` sets `TF_GRPC_DEFAULT_OPTIONS` while TensorFlow first connects.
 - `fail_fast` sets `GRPC_FAIL_FAST`, and leaves it set.
-- `function_library_locked` puts a lock round three methods of TensorFlow's eager context.
+- `function_library_locked` and `function_removal_deferred` replace the three methods by which
+  TensorFlow's eager context adds and removes functions.
 - `own_executor` replaces the calling thread's executor for the length of a block.
 
 Beside the code that they belong to:
 
 - `coordinator.attach_coordinator` makes the client the coordinator of its strategy.
+- `eager.function_calls_sent_to` wraps `ConcreteFunction._call_flat` for the whole process.
+- `summaries` wraps the two ops that write summaries, and `make_function_context`, likewise.
 - `partitioning` replaces two methods of that strategy, and wraps
   `TrackableSaveable.restore` for the whole process.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -23,38 +27,47 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, executor
 
-KEEPALIVE = (
-    "grpc.keepalive_time_ms=1000,grpc.keepalive_timeout_ms=3000,grpc.http2.ping_timeout_ms=3000,"
+from psclient.tfcompat import function_library
+
+_KEEPALIVE = (
+    "grpc.keepalive_time_ms=1000,grpc.keepalive_timeout_ms={0},grpc.http2.ping_timeout_ms={0},"
     # Servers hang up on a client that keeps pinging. One ping catches a call sent to a frozen task.
     "grpc.http2.max_pings_without_data=1,"
     "grpc.min_reconnect_backoff_ms=1000"  # which is also the time allowed for a handshake
 )
 _GRPC_OPTIONS = "TF_GRPC_DEFAULT_OPTIONS"
-_keepalive_applied = False
+# A server forgets a client, and its variables, when it has heard nothing from it for 600 s.
+_LONGEST_PAUSE_SECONDS = 540
+_keepalive_seconds: float | None = None  # set once our keepalive has taken effect
 
 
 @contextlib.contextmanager
-def keepalive() -> Iterator[None]:
+def keepalive(pause_seconds: float) -> Iterator[None]:
     """Turns on gRPC's keepalive, if TensorFlow makes its first connection within this block.
 
-    Tracing registers each new function on every task while it holds the GIL, so one frozen task
+    TensorFlow holds the interpreter lock while it copies a constant to a task, so one frozen task
     would freeze the whole client. Only keepalive can end that wait. TensorFlow reads the setting
     once, and it is removed afterwards so that child processes do not inherit it.
     See `test_keepalive_ends_a_call_to_a_frozen_task`.
+
+    Args:
+        pause_seconds: The longest silence of a task that must not end a request.
     """
-    global _keepalive_applied
+    global _keepalive_seconds
     users_options = os.environ.get(_GRPC_OPTIONS)
     if _is_connected() or has_keepalive():
         yield
         return
-    os.environ[_GRPC_OPTIONS] = ",".join(filter(None, [KEEPALIVE, users_options]))
+    ours = _KEEPALIVE.format(round(1000 * (pause_seconds + 1)))
+    os.environ[_GRPC_OPTIONS] = ",".join(filter(None, [ours, users_options]))
     try:
         yield
     finally:
-        _keepalive_applied = _is_connected()
+        _keepalive_seconds = pause_seconds if _is_connected() else None
         if users_options is None:
             del os.environ[_GRPC_OPTIONS]
         else:
@@ -63,7 +76,21 @@ def keepalive() -> Iterator[None]:
 
 def has_keepalive() -> bool:
     """Returns whether TensorFlow's connections have keepalive, by our setting or the user's."""
-    return _keepalive_applied or "keepalive_time_ms" in os.environ.get(_GRPC_OPTIONS, "")
+    return bool(_keepalive_seconds) or "keepalive_time_ms" in os.environ.get(_GRPC_OPTIONS, "")
+
+
+def check_pause_is_tolerated(ps_timeout: float) -> None:
+    """Raises `ValueError` if TensorFlow would give up on a ps in under `ps_timeout` seconds."""
+    if ps_timeout > _LONGEST_PAUSE_SECONDS:
+        raise ValueError(
+            f"ps_timeout must be at most {_LONGEST_PAUSE_SECONDS}, not {ps_timeout}. After a pause "
+            "of ten minutes, a TensorFlow server drops its variables."
+        )
+    if _keepalive_seconds and ps_timeout > _keepalive_seconds:
+        raise ValueError(
+            f"ps_timeout={ps_timeout} cannot be honoured: TensorFlow keeps the limit of the first "
+            f"client in this process, which was {_keepalive_seconds} s. Give it to that client too."
+        )
 
 
 def _is_connected() -> bool:
@@ -81,6 +108,8 @@ def fail_fast() -> None:
 
 
 _LIBRARY_LOCK = threading.RLock()
+_dropped_functions: collections.deque[str | bytes] = collections.deque()
+_deferring_removals = False
 
 
 @contextlib.contextmanager
@@ -96,17 +125,50 @@ def function_library_locked() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def function_removal_deferred() -> Iterator[None]:
+    """Keeps each function that is dropped in the block until `remove_dropped_functions` is called.
+
+    A removal waits for every task, and the garbage collector can begin one on any thread and under
+    any lock. That thread may be the very one that should evict a frozen task.
+    See `test_a_function_dropped_while_a_worker_is_frozen_blocks_nobody`.
+    """
+    global _deferring_removals
+    _install_library_lock()
+    _deferring_removals = True
+    try:
+        yield
+    finally:
+        _deferring_removals = False
+        remove_dropped_functions()
+
+
+def remove_dropped_functions() -> None:
+    """Removes the functions that are waiting for that, from this process and from every task."""
+    if _dropped_functions:
+        with _LIBRARY_LOCK:
+            while _dropped_functions:
+                with contextlib.suppress(tf.errors.OpError):  # a lost task has lost it anyway
+                    function_library.remove_function(_dropped_functions.popleft())
+
+
 @functools.cache
 def _install_library_lock() -> None:
     def locked(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             with _LIBRARY_LOCK:
+                remove_dropped_functions()  # a new function may have the name of a dropped one
                 return method(*args, **kwargs)
 
         return call
 
-    for name in ("add_c_function", "add_function_def", "remove_function"):
-        setattr(context.context(), name, locked(getattr(context.context(), name)))
+    def remove_now_or_later(name: str | bytes) -> None:
+        (_dropped_functions.append if _deferring_removals else remove_now)(name)
+
+    eager_context, remove_now = context.context(), locked(function_library.remove_function)
+    eager_context.add_c_function = locked(function_library.add_c_function)
+    eager_context.add_function_def = locked(eager_context.add_function_def)
+    eager_context.remove_function = remove_now_or_later
 
 
 class _PermanentExecutor(executor.Executor):

@@ -7,6 +7,7 @@ the value is a `Replica`, and a `ReplicaStore` has all the replicas of one worke
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import threading
@@ -23,6 +24,7 @@ from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure, Outcome
 from psclient.rpc import tensors
 from psclient.tfcompat.coordinator import PerWorkerHooks, ReplicaHooks, dispatch_target
+from psclient.tfcompat.datasets import end_iterator
 from psclient.tfcompat.functions import cast_to_tensors
 
 _serials = itertools.count()
@@ -43,10 +45,17 @@ class PerWorkerValues(PerWorkerHooks):
     """
 
     def __init__(
-        self, registry: PerWorkerRegistry, build: Callable[[], Any], spec: Any = None
+        self,
+        registry: PerWorkerRegistry,
+        build: Callable[[], Any],
+        spec: Any = None,
+        is_endless: Callable[[], bool] = bool,
+        calls_python: bool = False,
     ) -> None:
         self._registry = registry
         self._build = build
+        self._is_endless = is_endless
+        self._calls_python = calls_python  # true for an iterator that the client's Python feeds
         self._spec = spec  # if it is `None`, `spec_of` sets it from the first replica
         self._serial = next(_serials)
         # By worker index: how many times in a row that worker was lost while it built its replica.
@@ -145,6 +154,8 @@ class Replica(ReplicaHooks):
                 )
             with tf.device(replica_store.device):
                 self.outcome.settle(per_worker._build())
+            if per_worker._calls_python:
+                replica_store.python_iterators.append((weakref.ref(self), self.outcome.result))
             del losses[replica_store.worker_index]
         except Exception as error:
             replica_store.on_build_error(error)
@@ -159,6 +170,12 @@ class Replica(ReplicaHooks):
         duplicate = copy.copy(self)
         duplicate._per_worker = lambda: per_worker
         return duplicate
+
+    def is_endless(self) -> bool:
+        """Returns whether this is known to be an endless iterator. It may ask the worker."""
+        per_worker = self._per_worker()
+        with tf.device(self._replica_store.device):
+            return per_worker is not None and per_worker._is_endless()
 
     def holds_iterator(self) -> bool:
         """Returns whether the value that was built has an iterator in it."""
@@ -187,6 +204,8 @@ class ReplicaStore:
 
     Attributes:
         closed: Why the worker left. It is `None` until `close`.
+        python_iterators: Each iterator that the client's Python feeds, with its replica. It is kept
+            here until `end_unused_iterators` has ended it.
     """
 
     def __init__(
@@ -204,6 +223,7 @@ class ReplicaStore:
         self._replicas: weakref.WeakKeyDictionary[PerWorkerValues, Replica]
         self._replicas = weakref.WeakKeyDictionary()
         self._all_built = False
+        self.python_iterators: list[tuple[weakref.ref[Replica], Any]] = []
         self.closed: Failure | None = None
 
     def replica(self, per_worker: PerWorkerValues) -> Replica:
@@ -233,6 +253,16 @@ class ReplicaStore:
             for per_worker in self._registry.all():
                 self.replica(per_worker).build()
 
+    def end_unused_iterators(self, *, in_use_too: bool = False) -> None:
+        """Ends and frees each of `python_iterators` whose replica has been dropped."""
+        entries, self.python_iterators = self.python_iterators, []
+        for replica, iterator in entries:
+            if replica() and not in_use_too:
+                self.python_iterators.append((replica, iterator))
+                continue
+            with contextlib.suppress(tf.errors.OpError):  # a lost worker has nothing to end
+                end_iterator(iterator)
+
     def close(self, reason: BaseException) -> None:
         """Stops all building. Whoever waits for a replica gets the error `reason`."""
         self.closed = Failure.of(reason)
@@ -241,6 +271,7 @@ class ReplicaStore:
 
     def clear(self) -> None:
         """Frees the replicas. Each costs a round trip, if TensorFlow is connected to the worker."""
+        self.end_unused_iterators(in_use_too=True)
         self._replicas.clear()
 
 

@@ -165,7 +165,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         """Calls `fn(self)` when this value settles, or at once if it has settled already.
 
         A later call comes from a thread that only runs callbacks, and `join` waits for it. An
-        error in `fn` is logged.
+        error in `fn` is logged. A pending error that `fn` meets is still raised by the next `join`.
 
         Args:
             fn: A function that takes this `RemoteValue`.
@@ -265,7 +265,7 @@ def check_priority(priority: Any) -> float:
         return priority
     if not units.is_number(priority):
         raise ValueError(f"priority must be a number, not {priority!r}.")
-    return float(priority)
+    return units.to_python(priority)
 
 
 def weak_reference(value: RemoteValue) -> Callable[[], RemoteValue | None]:

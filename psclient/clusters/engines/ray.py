@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from psclient import background
 from psclient.clusters.engines.base import ClusterSetup, Engine, import_optional
 from psclient.clusters.managed import ManagedCluster
 from psclient.clusters.process.messages import EntryPoint, ProcessEvent
@@ -158,7 +159,7 @@ class RayEngine(Engine):
             self._ray.kill(actor)
 
     def _in_background(self, target: Callable[..., None], *args: Any) -> None:
-        thread = threading.Thread(target=target, args=args, name="psclient-ray", daemon=True)
+        thread = background.thread("ray", target, *args)
         thread.start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from absl import logging
 
-from psclient import units
+from psclient import background, units
 from psclient.clusters.engines.base import ClusterSetup, Engine, import_optional
 from psclient.clusters.engines.yarn_containers import Containers
 from psclient.clusters.engines.yarn_node import HEARTBEAT, SHIPPED_DIRECTORY, Mailboxes
@@ -93,9 +93,7 @@ class YarnEngine(Engine):
         self._app_id: str | None = None
         self._app: Any = None
         self._closing = threading.Event()
-        self._thread = threading.Thread(
-            target=self._poll_until_closed, name="psclient-yarn", daemon=True
-        )
+        self._thread = background.thread("yarn", self._poll_until_closed)
 
     def open(self) -> None:
         self._client = self._skein.Client(log=False)
@@ -131,9 +129,7 @@ class YarnEngine(Engine):
         self._mailboxes = Mailboxes(self._app.kv)
         self._containers = Containers(self._app, self._mailboxes, self.setup.tasks)
         self._thread.start()
-        threading.Thread(
-            target=self._send_heartbeats, name="psclient-heartbeat", daemon=True
-        ).start()
+        background.thread("heartbeat", self._send_heartbeats).start()
 
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
         try:

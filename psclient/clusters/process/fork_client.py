@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Pipe
 from typing import Any
 
+from psclient import background
 from psclient.clusters.process.messages import ProcessEvent
 
 _CLOSING_SECONDS = 2.0
@@ -104,6 +105,6 @@ def describe_exit(status: int) -> str:
 
 
 def _thread(target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name="psclient-fork-client", daemon=True)
+    thread = background.thread("fork-client", target)
     thread.start()
     return thread

@@ -12,16 +12,18 @@ from psclient.tests.support import loopback_bytes
 
 # A program is a list of statements on two variables and three registers, all of four integers.
 VARIABLE, REGISTER = st.integers(0, 1), st.integers(0, 2)
+NESTED = ["call", "loop", "branch", "lock"]
 SIMPLE = st.one_of(
     st.tuples(st.sampled_from(["read", "update", "bump", "add", "subtract"]), VARIABLE, REGISTER),
     st.tuples(st.sampled_from(["assign sum", "assign difference"]), VARIABLE, REGISTER, REGISTER),
+    st.tuples(st.just("add loosely"), VARIABLE, REGISTER),
     st.tuples(st.just("gather"), REGISTER, REGISTER),
     st.tuples(st.just("look up"), VARIABLE, REGISTER),
 )
 PROGRAMS = st.recursive(
     st.lists(SIMPLE, min_size=1, max_size=4),
     lambda body: st.lists(
-        SIMPLE | st.tuples(st.sampled_from(["call", "loop", "branch"]), body),
+        SIMPLE | st.tuples(st.sampled_from(NESTED), body),
         min_size=2,
         max_size=5,
     ),
@@ -32,7 +34,7 @@ PROGRAMS = st.recursive(
 def interpret(program, variables, registers):
     r = list(registers)
     for kind, *operands in program:
-        if kind in ("call", "loop", "branch"):
+        if kind in NESTED:
             r = list(nested(kind, operands[0], variables, r))
             continue
         a, b, *c = operands
@@ -45,6 +47,11 @@ def interpret(program, variables, registers):
             v.assign(1 + v.read_value())
         elif kind == "add":
             v.assign(v.read_value() + r[b])
+        elif kind == "add loosely":  # one or four numbers, under a static shape of four
+            loose = r[b][: 1 + 3 * (r[b][0] % 2)]
+            loose.set_shape([4])
+            v.assign(v.read_value() + loose)
+            variables[1 - a].assign_add(r[b])  # which travels in the same parcel
         elif kind == "subtract":
             v.assign(v.read_value() - r[b])
         elif kind == "assign sum":
@@ -64,6 +71,10 @@ def nested(kind, program, variables, registers):
 
     if kind == "call":
         return tf.function(body, autograph=False)(*registers)
+    if kind == "lock":
+        with tf.init_scope(), tf.device(variables[0].device):
+            section = tf.CriticalSection()
+        return section.execute(lambda: body(*registers), exclusive_resource_access=False)
     if kind == "branch":
         return tf.cond(registers[0][0] % 2 == 0, lambda: body(*registers), lambda: list(registers))
     state = tf.constant(0), *registers
@@ -97,6 +108,8 @@ def test_rewritten_and_original_functions_agree(solo):
     @example([("read", 0, 0), ("loop", [("assign sum", 0, 0, 1)])])  # read once, used twice
     @example([("loop", [("add", 0, 1), ("branch", [("look up", 0, 2), ("bump", 1, 0)])])])
     @example([("read", 1, 1), ("call", [("assign difference", 1, 2, 1)])])
+    @example([("add loosely", 0, 0), ("lock", [("add loosely", 1, 1), ("read", 0, 0)])])
+    @example([("lock", [("read", 0, 0)]), ("gather", 0, 2), ("loop", [("lock", [("bump", 0, 0)])])])
     def agree(program):
         for variable, row in zip([*local, *remote], [*start, *start], strict=True):
             variable.assign(row)
@@ -108,6 +121,26 @@ def test_rewritten_and_original_functions_agree(solo):
 
     agree()
     assert sum(changed) > len(changed) / 3
+
+
+@pytest.mark.parametrize("use", [("gather", 0, 2), ("assign sum", 0, 0, 1)])
+@pytest.mark.parametrize("holder", ["lock", "call", "branch"])
+def test_a_read_never_moves_past_a_lock(use, holder):
+    def kinds(program):
+        flow = Dataflow.of(traced(program, [tf.Variable(np.int64([1, 2, 3, 4]))] * 2))
+        rewrite(flow)
+        return {node.kind for node in flow.nodes()} & {"ResourceGather", "AssignAddVariableOp"}
+
+    locked = [("lock", [("read", 1, 2)])]
+    assert kinds([("read", 0, 0), use])
+    assert not kinds([("lock", [("read", 0, 0)]), use])
+    assert not kinds([("read", 0, 0), (holder, locked), use])
+
+
+def test_a_lookup_within_a_lock_still_moves_only_its_rows():
+    variables = [tf.Variable(np.int64([1, 2, 3, 4]))] * 2
+    flow = Dataflow.of(traced([("lock", [("look up", 0, 0)])], variables))
+    assert rewrite(flow) and "ResourceGather" in {node.kind for node in flow.nodes()}
 
 
 def keras_job(client, rows):

@@ -39,8 +39,7 @@ THAWS = int(os.environ.get("THAWS", "4"))
 def _quick_probes(monkeypatch):
     """A frozen worker is evicted within a second, and a ps gets as long as ever."""
     monkeypatch.setattr(watcher, "_CHECK_SECONDS", 0.1)
-    monkeypatch.setattr(health, "PROBE_SECONDS", 0.4)
-    monkeypatch.setattr(health, "_PS_PROBE_LIMIT", 25)
+    monkeypatch.setattr(health, "_WORKER_TIMEOUT_SECONDS", 0.8)
 
 
 class Writers:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from psclient.tests.support import LIMIT, in_background
 from psclient.tfcompat import eager
 
 
@@ -26,3 +27,22 @@ def test_a_cancellation_manager_cancels_the_calls_in_its_scope():
     manager.start_cancel()
     with pytest.raises(tf.errors.CancelledError), eager.cancellable_by(manager):
         blocks()
+
+
+def test_a_check_runs_after_each_eager_op_of_its_thread():
+    one, checks = tf.constant(1), []
+    with eager.after_each_op(lambda: checks.append(1)):
+        one + one
+        in_background(lambda: one + one).result(LIMIT)
+    one + one
+    assert checks == [1]
+    with pytest.raises(ZeroDivisionError), eager.after_each_op(lambda: 1 / 0):
+        one + one
+
+
+def test_a_handler_gets_the_function_calls_of_its_thread():
+    one, double = tf.constant(1), tf.function(lambda x: 2 * x, autograph=False)
+    with eager.function_calls_sent_to(lambda concrete, inputs: inputs):
+        assert double(one)[0] is one and double(one)[0] is one
+        assert in_background(double, one).result(LIMIT) == 2
+    assert double(one) == 2

@@ -1,6 +1,7 @@
 """What psclient changes in the process still has the effect that it is there for."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import sys
@@ -12,8 +13,8 @@ from tensorflow.python.eager import context
 
 from psclient.clusters.spec import Task
 from psclient.rpc.transport import tensorflow_reaches
-from psclient.tests.support import LIMIT, in_background
-from psclient.tfcompat import patches
+from psclient.tests.support import LIMIT, in_background, run_python
+from psclient.tfcompat import function_library, patches
 from psclient.tfcompat.context import connected_spec, update_cluster
 
 
@@ -67,3 +68,30 @@ def test_an_executor_can_be_set_for_one_thread(monkeypatch):
         assert context.is_async()
         assert not in_background(context.is_async).result(LIMIT)
     assert not context.is_async()
+
+
+def test_a_functions_address_can_be_read():
+    concrete = tf.function(lambda: 1, autograph=False).get_concrete_function()
+    name_at = function_library._c_function("TF_FunctionName", ctypes.c_char_p, ctypes.c_void_p)
+    function = context.context().get_c_function(concrete.name)
+    with function.get() as wrapper:
+        assert name_at(function_library.wrapped_pointer(wrapper)) == concrete.name
+
+
+def test_a_removal_and_a_lookup_of_functions_do_not_deadlock():
+    script = """
+import gc, threading, tensorflow as tf
+from tensorflow.python.eager import context
+from psclient.tfcompat import patches
+gc.freeze()
+with patches.function_removal_deferred():
+    for _ in range(50):
+        tf.function(lambda: tf.constant(1) + 1, autograph=False).get_concrete_function()
+    gc.collect()
+    remover = threading.Thread(target=patches.remove_dropped_functions)
+    remover.start()
+    while remover.is_alive():
+        context.context().has_function("absent")
+    assert not context.context().list_function_names()
+"""
+    run_python(script)  # in a process of its own, since the deadlock would stop every thread

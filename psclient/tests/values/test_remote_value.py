@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.support import LIMIT, Gate, queued_together
+from psclient.tests.support import LIMIT, Gate, queued_together, until
 
 
 @tf.function
@@ -134,3 +134,28 @@ def test_wait_and_as_completed(client):
         psclient.wait(both, return_when="SOME")
     with pytest.raises(ValueError, match="Only RemoteValues"):
         psclient.wait([1])
+
+
+@pytest.mark.parametrize("settled_already", [False, True])
+@pytest.mark.parametrize("method", ["schedule", "join", "done"])
+def test_a_callback_cannot_take_the_pending_error(client, method, settled_already):
+    bad = tf.function(lambda: tf.debugging.check_numerics(float("nan"), "bad"))
+    good = tf.function(lambda: 1)
+    args, met = [good.get_concrete_function()] * (method == "schedule"), []
+
+    def callback(_):
+        with pytest.raises(tf.errors.InvalidArgumentError) as raised:
+            getattr(client, method)(*args)
+        met.append(raised.value)
+
+    with queued_together(client):
+        value = client.schedule(bad)
+        if not settled_already:
+            value.add_done_callback(callback)
+    value.exception(LIMIT)
+    if settled_already:
+        value.add_done_callback(callback)
+    until(lambda: met)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+        client.join(LIMIT)
+    client.join(LIMIT)

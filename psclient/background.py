@@ -1,0 +1,46 @@
+"""Background threads whose failure becomes an error of the live client."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from absl import logging
+
+_receivers: list[Callable[[BaseException], object]] = []
+
+
+def thread(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
+    """Returns a daemon thread, not yet started, that runs `target(*args)` and reports its error."""
+
+    def run() -> None:
+        with reporting_errors():
+            target(*args)
+
+    return threading.Thread(target=run, name=f"psclient-{name}", daemon=True)
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Logs an error of the block and gives it to the live client, instead of raising it.
+
+    A thread that must go on puts this round each turn of its loop. It must hold no lock.
+    """
+    try:
+        yield
+    except Exception as error:
+        logging.exception("The thread %s has met an error.", threading.current_thread().name)
+        for receive in _receivers.copy():
+            receive(error)
+
+
+@contextlib.contextmanager
+def errors_sent_to(receive: Callable[[BaseException], object]) -> Iterator[None]:
+    """Has `receive` called with each error that a background thread meets during the block."""
+    _receivers.append(receive)
+    try:
+        yield
+    finally:
+        _receivers.remove(receive)
