@@ -6,6 +6,7 @@
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
 #   make bench [ONLY=names]     compare with the stock coordinator
 #   make chaos [CHAOS=flags]    train through 108 random faults
+#   make soak [SOAK=flags]      check that no process grows through 1,000 faults
 #   make docs                   write docs/api.md from the docstrings, and build the manual
 #   make pictures               make the pictures in docs/images; needs Chromium
 #   make test-bazel             run the core tests and one cluster test under Bazel
@@ -24,7 +25,7 @@ BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 override RATINGS := $(value RATINGS)
 export RATINGS
 
-.PHONY: test test-engines lint docs pictures demo bench chaos test-bazel test-install clean
+.PHONY: test test-engines lint docs pictures demo bench chaos soak test-bazel test-install clean
 # Targets share one environment, and the tests are sensitive to load.
 .NOTPARALLEL:
 
@@ -61,6 +62,9 @@ bench: .venv/.dev-installed
 
 chaos: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.chaos $(CHAOS)
+
+soak: .venv/.dev-installed
+	$(BIN)/python -m benchmarks.soak $(SOAK)
 
 ifeq ($(shell command -v bazel),)
 test-bazel: $(BAZEL_PREFIX)/.installed

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -93,6 +94,17 @@ def _rig(kind: str, restart: bool) -> Rig:
     )
     strategy = tf.distribute.ParameterServerStrategy(resolver)
     return Rig(cluster, tf.distribute.coordinator.ClusterCoordinator(strategy))
+
+
+def reset_peak(pid: int) -> int:
+    """Has Linux forget a process's peak of resident memory, and returns its bytes now."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak_bytes(pid)
+
+
+def peak_bytes(pid: int) -> int:
+    """Returns the most resident memory that a process has had since `reset_peak`."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def interleave(*measures: Callable[[], float], runs: int = RUNS) -> list[float]:
