@@ -1,4 +1,4 @@
-"""The hooks by which partitioned variables are made, trained and saved.
+"""The hooks by which partitioned variables are made and trained.
 
 Covered by `tests/tfcompat/test_variables.py`.
 """
@@ -6,13 +6,14 @@ Covered by `tests/tfcompat/test_variables.py`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.framework import composite_tensor_gradient
-from tensorflow.python.training.saving import saveable_object, saveable_object_util
+
+from psclient.tfcompat.export import SavedInSlices, patch_restoring_of_slices
 
 
 class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
@@ -25,29 +26,12 @@ class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
         return variable.join_gradients(gradients)
 
 
-class _SavedInSlices(sharded_variable.ShardedVariable):
-    """A base class that lets a partitioned variable be saved from inside a Keras 3 variable.
-
-    A *slice* is TensorFlow's word for the rows of one part in a checkpoint.
-    """
-
-    def _serialize_to_tensors(self) -> dict[str, dict[str, Any]]:
-        saveables = self._gather_saveables_for_checkpoint()["VARIABLE_VALUE"]("")
-        specs: list[saveable_object.SaveSpec] = [saveable.specs[0] for saveable in saveables]
-        return {"VARIABLE_VALUE": {spec.slice_spec: spec for spec in specs}}
-
-    def _restore_from_tensors(self, tensors: Mapping[str, Sequence[tf.Tensor]]) -> None:
-        for part, rows in zip(self.variables, tensors["VARIABLE_VALUE"], strict=True):
-            with tf.device(part.device):
-                part.assign(rows, read_value=False)
-
-
-class PartitionedHooks(_SavedInSlices):
+class PartitionedHooks(SavedInSlices):
     """A base class that lets a gradient tape treat a `PartitionedVariable` as one variable."""
 
     __composite_gradient__ = _GradientOfParts()
     # TensorFlow itself saves in whichever way it finds first among the classes.
-    _gather_saveables_for_checkpoint = _SavedInSlices._gather_saveables_for_checkpoint
+    _gather_saveables_for_checkpoint = SavedInSlices._gather_saveables_for_checkpoint
 
     @property
     def handle(self) -> PartitionedHooks:
@@ -74,7 +58,7 @@ def intercept_creation(strategy: Any, create: Callable[..., Any]) -> None:
         return result if group else (result,)
 
     extended._create_variable, extended._update = create_variable, update
-    _patch_restoring_of_slices()
+    patch_restoring_of_slices()
 
 
 def adopt_partitioned(kind: type, variable: Any) -> Any:
@@ -82,19 +66,3 @@ def adopt_partitioned(kind: type, variable: Any) -> Any:
     if type(variable) is sharded_variable.ShardedVariable:
         variable.__class__ = kind
     return variable
-
-
-@functools.cache
-def _patch_restoring_of_slices() -> None:
-    """Makes `tf.train.Checkpoint` restore every part of a partitioned Keras 3 variable.
-
-    TensorFlow saves all the slices that `_serialize_to_tensors` gives, but hands back only one.
-    """
-    original = saveable_object_util.TrackableSaveable.restore
-
-    def restore(saveable: Any, restored_tensors: Sequence[Any], restored_shapes: Any) -> Any:
-        if isinstance(getattr(saveable._trackable, "_value", None), _SavedInSlices):
-            restored_tensors = [restored_tensors]
-        return original(saveable, restored_tensors, restored_shapes)
-
-    saveable_object_util.TrackableSaveable.restore = restore

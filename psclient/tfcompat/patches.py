@@ -13,8 +13,8 @@ Beside the code that they belong to:
 - `coordinator.attach_coordinator` makes the client the coordinator of its strategy.
 - `eager.function_calls_sent_to` wraps `ConcreteFunction._call_flat` for the whole process.
 - `summaries` wraps the two ops that write summaries, and `make_function_context`, likewise.
-- `partitioning` replaces two methods of that strategy, and wraps
-  `TrackableSaveable.restore` for the whole process.
+- `partitioning` replaces two methods of that strategy.
+- `export` wraps `TrackableSaveable.restore` for the whole process.
 """
 
 from __future__ import annotations
