@@ -16,6 +16,7 @@ import tensorflow as tf
 from psclient import paths, units
 from psclient.checkpoints.autosave import Autosaver, check_every
 from psclient.checkpoints.checkpointer import CheckpointedObjects, Checkpointer, at_rest
+from psclient.checkpoints.export import take_over_exports
 from psclient.checkpoints.restoring import Restoration
 from psclient.checkpoints.warm_start import WarmStartReport, warm_start
 from psclient.clusters.spec import Task
@@ -44,6 +45,7 @@ class CheckpointerSet:
         self._observers: list[Callable[[str], object]] = []
         self._rolled_back_to: list[Restoration] = []  # by the latest `roll_back`, the newest last
         self._latest_time = 0.0  # of any checkpoint that has been saved or restored
+        take_over_exports(membership)
 
     def add(
         self,

@@ -78,7 +78,7 @@ class LiveItem:
     @property
     def is_weight(self) -> bool:
         """Whether it is a variable that is trained."""
-        return self.is_variable and self.thing.trainable
+        return self.is_variable and (parts_of(self.thing) or [self.thing])[0].trainable
 
     @property
     def own_name(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from psclient.checkpoints.manifest import SavedItem
 from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import run_by_device
+from psclient.checkpoints.transfers import Job, reading_jobs, run_by_device
 from psclient.tfcompat.checkpoints import HIDDEN_LINK, restore_objects, restore_when_made
 from psclient.tfcompat.keras_state import (
     is_keras,
@@ -240,16 +239,12 @@ def load(
     options: tf.train.CheckpointOptions,
 ) -> None:
     """Reads saved items into live objects. Each part of a variable is read where it lives."""
-    io_device, jobs, others = options.experimental_io_device, [], {}
+    io_device, others = options.experimental_io_device, {}
+    jobs: list[Job] = []
     for live, item in pairs.items():
         if item.key and is_plain_variable(stored := storage_of(live.thing)):
-            entry, source = (
-                REGISTRY.entry_of(stored),
-                (saved.path, item.key, saved.shape_of(item.key)),
-            )
-            for number, part in enumerate(entry.parts):
-                job = functools.partial(entry.restore_part, number, *source, io_device)
-                jobs.append((io_device or part.device, job))
+            shape, slices = saved.shape_of(item.key), saved.slices_of(item.key)
+            jobs += reading_jobs(REGISTRY.entry_of(stored), saved.path, shape, slices, io_device)
         elif item.node is not None:
             others[item.node] = live.thing
     if others:  # first, since a user's own code may refuse its state

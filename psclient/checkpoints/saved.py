@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -14,21 +14,12 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from psclient.checkpoints import manifest
 from psclient.checkpoints.index_file import parse_index
-from psclient.checkpoints.transfers import in_batches, run_by_device
+from psclient.checkpoints.transfers import StoredTensor, in_batches, run_by_device
 from psclient.tfcompat.checkpoints import GRAPH_KEY, bad_data_file
 
 
 class DamagedCheckpoint(Exception):
     """A file of a checkpoint is missing, short or corrupt. The message names it."""
-
-
-class _StoredTensor(NamedTuple):
-    """A tensor, or one slice of it, as it lies in a data file."""
-
-    key: str
-    slice_spec: str
-    dtype: tf.DType
-    bytes: int
 
 
 class SavedCheckpoint:
@@ -74,24 +65,44 @@ class SavedCheckpoint:
     def dtype_of(self, key: str) -> tf.DType:
         return tf.as_dtype(self._index.entries[key].dtype)
 
+    def slices_of(self, key: str) -> list[StoredTensor]:
+        """Returns the pieces in which a tensor is stored, which may be one for the whole."""
+        entry, shape, dtype = self._index.entries[key], self.shape_of(key), self.dtype_of(key)
+        if not entry.slices:
+            return [StoredTensor(key, "", dtype, entry.size, range(shape[0]) if shape else None)]
+        slices = []
+        for piece in entry.slices:
+            # TensorFlow saves itself a copy only if a slice is asked for in the very same words.
+            texts = [f"{e.start},{e.length}" if e.HasField("length") else "-" for e in piece.extent]
+            spec = " ".join([*map(str, shape), ":".join(texts)])
+            sizes = [
+                extent.length if extent.HasField("length") else size
+                for extent, size in zip(piece.extent, shape, strict=True)
+            ]
+            first = piece.extent[0].start
+            rows = range(first, first + sizes[0]) if tuple(sizes[1:]) == shape[1:] else None
+            slices.append(StoredTensor(key, spec, dtype, math.prod(sizes) * dtype.size, rows))
+        return slices
+
     def read_text(self, key: str) -> bytes:
         """Returns a tensor that is one string."""
         with tf.device("CPU:0"):
-            return self._read([_StoredTensor(key, "", tf.string, 0)])[0].numpy()
+            return self._read([StoredTensor(key, "", tf.string, 0)])[0].numpy()
 
     def verify(self, devices: Sequence[str]) -> None:
         """Reads all its data on `devices`, a little at a time, and so checks every checksum."""
-        batches = in_batches(self._stored_tensors(), lambda tensor: tensor.bytes)
+        stored = (piece for key in self._index.entries for piece in self.slices_of(key))
+        batches = in_batches(stored, lambda tensor: tensor.bytes)
 
-        def read(device: str, batch: list[_StoredTensor]) -> None:
+        def read(device: str, batch: list[StoredTensor]) -> None:
             with tf.device(device):
                 self._read(batch)
 
         pairs = zip(itertools.cycle(devices), batches)
         run_by_device((device, functools.partial(read, device, batch)) for device, batch in pairs)
 
-    def _read(self, batch: list[_StoredTensor]) -> Any:
-        keys, specs, dtypes, _ = zip(*batch, strict=True)
+    def _read(self, batch: list[StoredTensor]) -> Any:
+        keys, specs, dtypes, *_ = zip(*batch, strict=True)
         try:
             return tf.raw_ops.RestoreV2(
                 prefix=self.path, tensor_names=keys, shape_and_slices=specs, dtypes=dtypes
@@ -102,18 +113,6 @@ class SavedCheckpoint:
                 number = self._index.entries[keys[0]].shard_id
             name = f"{self.path}.data-*" if number is None else files[number]
             raise DamagedCheckpoint(f"{name} is corrupt") from None
-
-    def _stored_tensors(self) -> Iterator[_StoredTensor]:
-        for key, entry in self._index.entries.items():
-            shape, dtype = self.shape_of(key), self.dtype_of(key)
-            if not entry.slices:
-                yield _StoredTensor(key, "", dtype, entry.size)
-            for piece in entry.slices:
-                extents = [
-                    (e.start, e.length or n) for e, n in zip(piece.extent, shape, strict=True)
-                ]
-                spec = " ".join([*map(str, shape), ":".join(f"{at},{n}" for at, n in extents)])
-                yield _StoredTensor(key, spec, dtype, math.prod(n for _, n in extents) * dtype.size)
 
     @staticmethod
     def _check_file(file: str, least_size: int) -> None:

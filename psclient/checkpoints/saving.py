@@ -1,17 +1,16 @@
 """Writing one checkpoint, in TensorFlow's own format.
 
-Each ps writes its own variables, a few parts at a time, into files that are then merged by name.
-These are plain ops. `tf.train.Checkpoint` would trace a new function for every save, and servers
-never free all that a function took.
+Each ps writes its own variables, a few tens of MB at a time, into files that are then merged by
+name. These are plain ops. `tf.train.Checkpoint` would trace a new function for every save, and
+servers never free all that a function took.
 """
 
 from __future__ import annotations
 
-import functools
 import os
 import uuid
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,21 +18,55 @@ from psclient.checkpoints import manifest
 from psclient.checkpoints.manifest import SavedItem
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.naming import name_objects
-from psclient.checkpoints.transfers import CLIENT_DEVICE, in_batches, run_by_device
-from psclient.rpc import tensors
-from psclient.tfcompat.checkpoints import GRAPH_KEY, has_state, save_all_but
+from psclient.checkpoints.transfers import CLIENT_DEVICE, write_variables
+from psclient.tfcompat.checkpoints import GRAPH_KEY, ObjectGraph, has_state, save_all_but
 from psclient.tfcompat.keras_state import storage_of
 from psclient.tfcompat.variables import is_plain_variable
-from psclient.variables.entries import VariablePart
 from psclient.variables.registry import REGISTRY
 
 
-class _Slice(NamedTuple):
-    """One part of a variable, and where it goes in the checkpoint."""
+class CheckpointFiles:
+    """The files of one checkpoint while it is written in the folder `scratch`."""
 
-    part: VariablePart
-    key: str
-    spec: str
+    def __init__(self, scratch: str, io_device: str | None) -> None:
+        self._scratch = scratch
+        self._io_device = io_device
+        self._prefixes: list[str] = []
+
+    def add_all_but(
+        self,
+        root: Any,
+        hidden: Sequence[Any],
+        is_left_out: Callable[[Any], bool],
+        options: tf.train.CheckpointOptions,
+    ) -> ObjectGraph:
+        """Has TensorFlow write the state under `root`, without some variables."""
+        graph, wrote_any = save_all_but(root, hidden, is_left_out, self._new_prefix(), options)
+        if not wrote_any:
+            self._prefixes.pop()
+        return graph
+
+    def add_variables(self, variables: Mapping[str, Any]) -> None:
+        """Writes each variable under its key."""
+        entries = {key: REGISTRY.entry_of(storage_of(each)) for key, each in variables.items()}
+        write_variables(entries, self._new_prefix, self._io_device)
+
+    def finish(self, path: str, texts: Mapping[str, str | bytes]) -> None:
+        """Writes each text under its key, and makes all the files into the checkpoint `path`."""
+        with tf.device(self._io_device or CLIENT_DEVICE):
+            tf.raw_ops.SaveV2(
+                prefix=self._new_prefix(),
+                tensor_names=list(texts),
+                shape_and_slices=[""] * len(texts),
+                tensors=[tf.constant(text) for text in texts.values()],
+            )
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=self._prefixes, destination_prefix=path, delete_old_dirs=False
+            )
+
+    def _new_prefix(self) -> str:
+        self._prefixes.append(os.path.join(self._scratch, uuid.uuid4().hex))
+        return self._prefixes[-1]
 
 
 def write_checkpoint(
@@ -45,40 +78,22 @@ def write_checkpoint(
 ) -> None:
     """Writes all that is under `root` to `path`, by way of the folder `scratch`."""
 
-    def new_prefix() -> str:
-        prefixes.append(os.path.join(scratch, uuid.uuid4().hex))
-        return prefixes[-1]
-
     def is_ours(thing: Any) -> bool:  # a user's own way of sharding needs every tensor at once
         return is_plain_variable(storage_of(thing)) and not options.experimental_sharding_callback
 
-    prefixes: list[str] = []
+    files = CheckpointFiles(scratch, options.experimental_io_device)
     _, hidden, items = name_objects(root)
-    graph, wrote_any = save_all_but(root, hidden, is_ours, new_prefix(), options)
-    if not wrote_any:
-        prefixes.clear()
+    graph = files.add_all_but(root, hidden, is_ours, options).proto
     keys = _assign_keys(graph, items)
-    variables = {
-        key: item.thing
-        for item, key in keys.items()
-        if key and (item.node is None or is_ours(item.thing))
-    }
-    io_device = options.experimental_io_device
-    run_by_device(
-        (io_device or device, functools.partial(_write, batch, new_prefix(), io_device or device))
-        for device, batch in _batches(variables)
+    files.add_variables(
+        {
+            key: item.thing
+            for item, key in keys.items()
+            if key and (item.node is None or is_ours(item.thing))
+        }
     )
-    texts = [graph.SerializeToString(), manifest.encode(saved_at, _describe(keys))]
-    with tf.device(io_device or CLIENT_DEVICE):
-        tf.raw_ops.SaveV2(
-            prefix=new_prefix(),
-            tensor_names=[GRAPH_KEY, manifest.MANIFEST_KEY],
-            shape_and_slices=["", ""],
-            tensors=[tf.constant(text) for text in texts],
-        )
-        tf.raw_ops.MergeV2Checkpoints(
-            checkpoint_prefixes=prefixes, destination_prefix=path, delete_old_dirs=False
-        )
+    described = manifest.encode(saved_at, _describe(keys))
+    files.finish(path, {GRAPH_KEY: graph.SerializeToString(), manifest.MANIFEST_KEY: described})
 
 
 def _assign_keys(graph: Any, items: list[LiveItem]) -> dict[LiveItem, str | None]:
@@ -106,23 +121,3 @@ def _describe(keys: dict[LiveItem, str | None]) -> list[SavedItem]:
         slot_of = (owner_key, item.slot_of[1]) if item.slot_of and owner_key else None
         saved.append(SavedItem(item.name, item.node, key, slot_of, item.incidental))
     return saved
-
-
-def _batches(variables: dict[str, Any]) -> Iterator[tuple[str, list[_Slice]]]:
-    """Yields the parts that go into one file, with the device that holds them."""
-    by_device: dict[str, list[_Slice]] = {}
-    for key, variable in variables.items():
-        entry = REGISTRY.entry_of(storage_of(variable))
-        for number, part in enumerate(entry.parts):
-            own = by_device.setdefault(tensors.device_of(part.task), [])
-            own.append(_Slice(part, key, entry.slice_spec(number)))
-    for device, slices in by_device.items():
-        for batch in in_batches(slices, lambda each: each.part.bytes):
-            yield device, batch
-
-
-def _write(batch: list[_Slice], prefix: str, device: str) -> None:
-    parts, keys, specs = zip(*batch, strict=True)
-    values = [part.read() for part in parts]
-    with tf.device(device):
-        tf.raw_ops.SaveV2(prefix=prefix, tensor_names=keys, shape_and_slices=specs, tensors=values)

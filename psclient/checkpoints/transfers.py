@@ -1,11 +1,18 @@
-"""Moving a checkpoint's data between its files and the ps tasks."""
+"""Moving a checkpoint's data between its files and the ps tasks.
+
+A *slice* is some rows of a tensor that a checkpoint stores together. TensorFlow reads a slice whole
+in order to give any of it. So a large part is written as many slices, and each is read as it lies.
+"""
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 from absl import logging
@@ -13,11 +20,156 @@ from absl import logging
 from psclient.membership.membership import Membership
 from psclient.rpc import tensors
 from psclient.tfcompat.patches import own_executor
+from psclient.variables.entries import Entry, VariablePart
 
 CLIENT_DEVICE = tensors.device_of(tensors.CLIENT)
-# One op reads or writes this much at most, unless a single part is larger.
+# One op reads or writes this much at most, unless a single slice is larger.
 _BATCH_BYTES = 32 << 20
 _Piece = TypeVar("_Piece")
+Job = tuple[str, Callable[[], object]]
+"""A device, and something to do there."""
+
+
+class StoredTensor(NamedTuple):
+    """A tensor, or one slice of it, as it lies in a data file.
+
+    Attributes:
+        slice_spec: How TensorFlow describes the slice. It is empty for a whole tensor.
+        rows: Its rows in the whole tensor, or `None` for a scalar or a slice that splits rows.
+    """
+
+    key: str
+    slice_spec: str
+    dtype: tf.DType
+    bytes: int
+    rows: range | None = None
+
+
+class _Slice(NamedTuple):
+    """A part, or some `rows` of it, and where that goes in the checkpoint."""
+
+    part: VariablePart
+    rows: range | None
+    key: str
+    spec: str
+    first_row: int
+
+    @property
+    def bytes(self) -> int:
+        whole = self.part.bytes
+        return whole * len(self.rows) // len(self.part.rows) if self.rows else whole
+
+
+def write_variables(
+    entries: Mapping[str, Entry], new_prefix: Callable[[], str], io_device: str | None
+) -> None:
+    """Writes each variable under its key, into files that are to be merged in the order of naming.
+
+    Args:
+        new_prefix: Names one more file.
+        io_device: Where to write. By default each part is written by its own task.
+    """
+    by_device: dict[str, list[_Slice]] = {}
+    for key, entry in entries.items():
+        for piece in _slices(key, entry):
+            by_device.setdefault(tensors.device_of(piece.part.task), []).append(piece)
+    batches = [
+        (io_device or device, batch)
+        for device, slices in by_device.items()
+        for batch in in_batches(slices, lambda piece: piece.bytes)
+    ]
+    # At every read, TensorFlow compares each slice that is out of order with all the others.
+    batches.sort(key=lambda pair: max(pair[1], key=lambda piece: piece.bytes).first_row)
+    run_by_device(
+        (device, functools.partial(_write, batch, new_prefix(), device))
+        for device, batch in batches
+    )
+
+
+def _slices(key: str, entry: Entry) -> Iterator[_Slice]:
+    for part, first in zip(entry.parts, entry.first_rows, strict=True):
+        if part.is_large and len(part.rows) > 1:
+            for rows in part.ranges(part.rows):
+                spec = _rows_spec(entry.shape, _shifted(rows, first))
+                yield _Slice(part, rows, key, spec, first + rows.start)
+        elif len(entry.parts) > 1:
+            spec = _rows_spec(entry.shape, range(first, first + part.shape[0]))
+            yield _Slice(part, None, key, spec, first)
+        else:
+            yield _Slice(part, None, key, "", 0)
+
+
+def _write(batch: list[_Slice], prefix: str, device: str) -> None:
+    values = [each.part.read_rows(each.rows) if each.rows else each.part.read() for each in batch]
+    keys, specs = [each.key for each in batch], [each.spec for each in batch]
+    with tf.device(device):
+        tf.raw_ops.SaveV2(prefix=prefix, tensor_names=keys, shape_and_slices=specs, tensors=values)
+
+
+def reading_jobs(
+    entry: Entry,
+    path: str,
+    shape: Sequence[int],
+    slices: Sequence[StoredTensor],
+    io_device: str | None,
+) -> Iterator[Job]:
+    """Yields the jobs that fill a variable from the `slices` of a saved tensor of `shape`.
+
+    Each device reads each slice at most once. Rows beyond the saved ones keep their values.
+    """
+    if not any(part.rows for part in entry.parts):
+        for part in entry.parts if entry.shape.is_compatible_with(shape) else ():
+            whole = slices[0]._replace(slice_spec="", rows=None)
+            device = io_device or part.device
+            yield device, functools.partial(_read, path, whole, device, [(part, 0)])
+        return
+    firsts = entry.first_rows
+    if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
+        spans = [range(a, min(b, shape[0])) for a, b in itertools.pairwise([*firsts, shape[0]])]
+        slices = [slices[0]._replace(slice_spec=_rows_spec(shape, r), rows=r) for r in spans if r]
+    for stored in slices:
+        if not stored.rows:
+            continue
+        takers: dict[str, list[tuple[VariablePart, int]]] = {}
+        low = bisect.bisect_right(firsts, stored.rows.start) - 1
+        for number in range(low, bisect.bisect_left(firsts, stored.rows.stop)):
+            if (part := entry.parts[number]).rows:
+                takers.setdefault(io_device or part.device, []).append((part, firsts[number]))
+        for device, parts in takers.items():
+            yield device, functools.partial(_read, path, stored, device, parts)
+
+
+def _read(
+    path: str, stored: StoredTensor, device: str, parts: Sequence[tuple[VariablePart, int]]
+) -> None:
+    """Reads one slice, and gives its rows to these parts, each listed with its first row."""
+    with tf.device(device):
+        (value,) = tf.raw_ops.RestoreV2(
+            prefix=path,
+            tensor_names=[stored.key],
+            shape_and_slices=[stored.slice_spec],
+            dtypes=[stored.dtype],
+        )
+    for part, first in parts:
+        held = stored.rows and _shifted(stored.rows, -first)  # counted from the part's first row
+        if not held or (held == part.rows and len(part.ranges(held)) == 1):
+            part.write(value)
+            continue
+        for rows in part.ranges(part.rows[max(held.start, 0) : held.stop]):
+            with tf.device(device):
+                at = _shifted(rows, -held.start)
+                piece = value if rows == held else value[at.start : at.stop]
+            part.write_rows(rows, piece)
+
+
+def _shifted(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)
+
+
+def _rows_spec(shape: Sequence[int], rows: range) -> str:
+    """Returns how a checkpoint describes some rows of a tensor of `shape`."""
+    extents = [f"{rows.start},{len(rows)}", *"-" * (len(shape) - 1)]
+    return " ".join([*map(str, shape), ":".join(extents)])
 
 
 def choose_io_device(membership: Membership, file: str) -> str | None:
@@ -53,7 +205,7 @@ def in_batches(pieces: Iterable[_Piece], size: Callable[[_Piece], int]) -> Itera
         yield batch
 
 
-def run_by_device(jobs: Iterable[tuple[str, Callable[[], object]]]) -> None:
+def run_by_device(jobs: Iterable[Job]) -> None:
     """Runs the jobs of each device one after another, and the devices side by side.
 
     It returns, or raises the first error, only when no job is running. After an error or Ctrl-C no

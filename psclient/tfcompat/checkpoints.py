@@ -88,8 +88,8 @@ def object_graph(root: tf.train.Checkpoint, hidden: Sequence[Any] = ()) -> Objec
     return ObjectGraph(substitutes.objects, proto)
 
 
-def _view(root: tf.train.Checkpoint, hidden: Sequence[Any]) -> Any:
-    view = root._saver._graph_view
+def _view(root: Any, hidden: Sequence[Any]) -> Any:
+    view = root if isinstance(root, graph_view.ObjectGraphView) else root._saver._graph_view
     if not hidden:
         return view
     link = base.TrackableReference(HIDDEN_LINK, data_structures.ListWrapper(list(hidden)))
@@ -118,13 +118,15 @@ def holds_state(thing: Any) -> bool:
 
 
 def save_all_but(
-    root: tf.train.Checkpoint,
+    root: Any,
     hidden: Sequence[Any],
     is_left_out: Callable[[Any], bool],
     prefix: str,
     options: tf.train.CheckpointOptions,
-) -> tuple[TrackableObjectGraph, bool]:
+) -> tuple[ObjectGraph, bool]:
     """Writes the state under `root` at `prefix`, without some variables and without the graph.
+
+    `root` is a `tf.train.Checkpoint`, or TensorFlow's view of the objects of a SavedModel.
 
     Returns:
         The graph, in which each variable that was left out still has a key, and whether there was
@@ -141,7 +143,7 @@ def save_all_but(
         # For several tasks it would trace a new function, which the servers never free.
         saver._num_unique_tasks = 1
         saver.save(tf.constant(prefix), options)
-    return proto, bool(tensors)
+    return ObjectGraph(substitutes.objects, proto), bool(tensors)
 
 
 def restore_objects(

@@ -1,17 +1,34 @@
 """The hooks by which TensorFlow's own savers write and read partitioned variables.
 
-Covered by `tests/tfcompat/test_variables.py`.
+In a SavedModel a partitioned variable is one whole variable. TensorFlow traces each `tf.function`
+again for that, and in those traces a stand-in for the whole takes the place of the parts.
+
+Covered by `tests/tfcompat/test_variables.py` and `tests/checkpoints/test_export.py`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import sharded_variable
+from tensorflow.python.eager import context, def_function
+from tensorflow.python.saved_model import save, signature_serialization
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
+
+from psclient.tfcompat.heap import instances_of
+from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.variables import handle_of, strategy_of, unwrap_variable
+
+VariablesWriter = Callable[[Any, Sequence[Any], str, tf.train.CheckpointOptions], bool]
+"""Is given a SavedModel's view of its objects, those objects, and where and how to write their
+state. It returns `False` if it leaves that to TensorFlow."""
+
+_this_thread = threading.local()  # `wrote` is set from our writing until the end of that export
 
 
 class SavedInSlices(sharded_variable.ShardedVariable):
@@ -45,3 +62,109 @@ def patch_restoring_of_slices() -> None:
         return original(saveable, restored_tensors, restored_shapes)
 
     saveable_object_util.TrackableSaveable.restore = restore
+
+
+@functools.cache
+def intercept_export(write: VariablesWriter) -> None:
+    """Has each SavedModel hold a partitioned variable once, and offers its variables to `write`.
+
+    TensorFlow's own saver reads every part before it writes any. It also runs a function on all
+    tasks and then waits for each, so it fails while a worker is lost.
+    See `test_a_model_is_exported_while_a_worker_is_lost`.
+    """
+    build, wait = save._build_meta_graph, context.async_wait
+    canonicalize = signature_serialization.canonicalize_signatures
+    set_signature = save._AugmentedGraphView.set_signature
+
+    def build_meta_graph(*args: Any, **kwargs: Any) -> Any:
+        _this_thread.wrote = False
+        built = build(*args, **kwargs)
+        saver, objects = built[2], built[4]
+        view, own_save = saver._graph_view, saver.save
+
+        def save_variables(path: str, options: tf.train.CheckpointOptions) -> None:
+            _this_thread.wrote = write(view, objects, path, options)
+            if not _this_thread.wrote:
+                own_save(path, options=options)
+
+        return (*built[:2], types.SimpleNamespace(save=save_variables), *built[3:])
+
+    def async_wait() -> None:
+        if not vars(_this_thread).pop("wrote", False):
+            wait()
+
+    def set_signature_and_relink(view: Any, *args: Any) -> None:
+        set_signature(view, *args)
+        _link_each_variable_once(view)
+
+    def canonicalize_signatures(signatures: Any) -> Any:
+        if isinstance(signatures, Mapping):
+            return canonicalize({key: _on_wholes(each) for key, each in signatures.items()})
+        return canonicalize(_on_wholes(signatures))
+
+    save._build_meta_graph, context.async_wait = build_meta_graph, async_wait
+    save._AugmentedGraphView.set_signature = set_signature_and_relink
+    signature_serialization.canonicalize_signatures = canonicalize_signatures
+
+
+def _on_wholes(signature: Any) -> Any:
+    """Returns a signature, traced again if it was traced earlier and so reads parts.
+
+    See `test_every_way_of_exporting_writes_a_table_once`.
+    """
+    if not isinstance(signature, tf.types.experimental.ConcreteFunction):
+        return signature
+    captured = _captured_by([signature])
+    if captured and captured & _wholes_by_part().keys():
+        for function in instances_of(def_function.Function):
+            if any(trace is signature for trace in _traces_of(function)):
+                args, kwargs = signature.structured_input_signature
+                return function.get_concrete_function(*args, **kwargs)
+    return signature
+
+
+def _link_each_variable_once(view: Any) -> None:
+    """Points each link to the inside of a variable at that variable, so that it is written once.
+
+    Keras lists both the model's variables and those that an earlier trace read. The latter are the
+    parts of a partitioned variable, and what the strategy's wrappers hold. A part that an exported
+    trace reads must stay. See `test_every_way_of_exporting_writes_a_table_once`.
+    """
+    objects, _ = view.breadth_first_traversal()
+    variables = [thing for thing in objects if isinstance(thing, tf.Variable)]
+    if not any(strategy_of(unwrap_variable(thing)) for thing in variables):
+        return
+    wholes, captured = _wholes_by_part(), _captured_by(objects)
+    outermost = {id(thing): thing for thing in objects}
+    for thing in objects:
+        if (inside := unwrap_variable(storage_of(thing))) is not storage_of(thing):
+            outermost[id(inside)] = thing
+        elif isinstance(inside, SavedInSlices):
+            outermost.setdefault(id(inside), thing)
+    for part in variables:
+        handle = id(handle_of(unwrap_variable(part)))
+        if (whole := wholes.get(handle)) is not None and handle not in captured:
+            if id(whole) in outermost or id(whole._saving_variable.handle) in captured:
+                outermost[id(part)] = outermost.get(id(whole), whole)
+    for children in view._children_cache.values():
+        children.update({name: outermost.get(id(to), to) for name, to in children.items()})
+
+
+def _wholes_by_part() -> dict[int, SavedInSlices]:
+    """Returns each partitioned variable by the id of the handle of each of its parts."""
+    return {
+        id(handle_of(unwrap_variable(part))): whole
+        for whole in instances_of(SavedInSlices)
+        for part in whole._variables
+    }
+
+
+def _captured_by(objects: Sequence[Any]) -> set[int]:
+    """Returns the id of each tensor that the traces among `objects` have captured."""
+    traces = [each for each in objects if isinstance(each, tf.types.experimental.ConcreteFunction)]
+    return {id(tensor) for trace in traces for tensor in trace.graph.external_captures}
+
+
+def _traces_of(function: Any) -> list[Any]:
+    cache = vars(function).get("_function_cache")
+    return list(cache.values()) if cache is not None else []

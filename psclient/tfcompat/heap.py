@@ -8,6 +8,8 @@ A search takes a good part of a second, so it is made only where nothing else ca
   coordinator. `attach_coordinator` looks for those.
 - Each trace keeps its own reference to the handles that it captured. When a ps has restarted, those
   references must be replaced, and nothing leads from a variable to the traces that use it.
+- An export must find the partitioned variable that a part belongs to, and the `tf.function` that a
+  trace came from.
 
 Covered by `tests/tfcompat/test_heap.py`.
 """

@@ -14,7 +14,8 @@ Beside the code that they belong to:
 - `eager.function_calls_sent_to` wraps `ConcreteFunction._call_flat` for the whole process.
 - `summaries` wraps the two ops that write summaries, and `make_function_context`, likewise.
 - `partitioning` replaces two methods of that strategy.
-- `export` wraps `TrackableSaveable.restore` for the whole process.
+- `export` wraps `TrackableSaveable.restore`, `async_wait` and three steps of
+  `tf.saved_model.save` for the whole process.
 """
 
 from __future__ import annotations

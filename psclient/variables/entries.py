@@ -25,6 +25,16 @@ from psclient.tfcompat.variables import (
 )
 from psclient.variables.partitioned import split_rows
 
+RANGE_BYTES = 34_000_000
+"""A part of more bytes than this is *large*, and is read and written in ranges of this size.
+
+It is just over 32 MiB, from which size glibc's malloc always gives freed memory back.
+"""
+
+# TensorFlow can gather, assign and join slices of these. It cannot join slices of float16.
+_RANGED_DTYPES = {tf.float32, tf.float64, tf.bfloat16, tf.int8, tf.uint8, tf.int32, tf.int64}
+_EMPTY_DTYPES = {tf.float16, tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64}  # of `Empty`
+
 
 class Part(abc.ABC):
     """One resource on one task.
@@ -83,6 +93,56 @@ class VariablePart(Part):
         with tf.device(self.device):
             tf.raw_ops.AssignVariableOp(resource=self.owner.handle, value=value)
 
+    @property
+    def rows(self) -> range:
+        """The numbers of its rows. A scalar has none, and nor has a part whose shape can change."""
+        return range(self.shape[0] if self.bytes and self.shape.rank else 0)
+
+    def ranges(self, rows: range) -> list[range]:
+        """Splits some of its rows into runs of about `RANGE_BYTES`."""
+        step = -(-RANGE_BYTES // max(self.bytes // len(self.rows), 8))  # a row's number takes 8
+        return [rows[at : at + step] for at in range(0, len(rows), step)]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it should be saved in ranges."""
+        return self.bytes > RANGE_BYTES and self.dtype in _RANGED_DTYPES
+
+    def read_rows(self, rows: range) -> tf.Tensor:
+        """Returns some rows, on its task. Unlike `read`, this never copies the others."""
+        with tf.device(self.device):
+            bounds = [tf.constant(n, tf.int64) for n in (rows.start, rows.stop, 1)]
+            numbers = tf.raw_ops.Range(start=bounds[0], limit=bounds[1], delta=bounds[2])
+            handle = self.owner.handle
+            value = tf.raw_ops.ResourceGather(resource=handle, indices=numbers, dtype=self.dtype)
+            self._end_access_by_rows()
+        return value
+
+    def write_rows(self, rows: range, value: tf.Tensor) -> None:
+        """Replaces some rows in place. If it had no value, the other rows are then undefined."""
+        with tf.device(self.device):
+            if not self.has_value():
+                self.write(self._unwritten_value())
+            begin, end, strides = (tf.constant([n], tf.int64) for n in (rows.start, rows.stop, 1))
+            tf.raw_ops.ResourceStridedSliceAssign(
+                ref=self.owner.handle, begin=begin, end=end, strides=strides, value=value
+            )
+            self._end_access_by_rows()
+
+    def _unwritten_value(self) -> tf.Tensor:
+        """Returns a tensor of its shape that, if possible, takes no memory until it is written.
+
+        The task frees a tensor a moment after the client has dropped it. A write within that moment
+        copies the variable, and zeros would then be in memory twice.
+        """
+        if self.dtype in _EMPTY_DTYPES and max(self.shape) < 2**31:
+            return tf.raw_ops.Empty(shape=self.shape.as_list(), dtype=self.dtype)
+        return tf.zeros(self.shape, self.dtype)
+
+    def _end_access_by_rows(self) -> None:
+        """Keeps TensorFlow from copying the variable at every later read of the whole."""
+        tf.raw_ops.DisableCopyOnRead(resource=self.owner.handle)
+
 
 class TablePart(Part):
     """A lookup table, or any other resource that can create and initialise itself."""
@@ -134,38 +194,3 @@ class Entry:
     def route(self, ids: tf.Tensor, rows: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
         """Returns for each part the `ids` in it, counted from its first row, and their `rows`."""
         return split_rows([part.shape[0] for part in self.parts], ids, rows)
-
-    def slice_spec(self, number: int) -> str:
-        """Returns how a checkpoint describes one part. That is empty if the part is the whole."""
-        if len(self.parts) == 1:
-            return ""
-        return rows_spec(self.shape, self.first_rows[number], self.parts[number].shape[0])
-
-    def restore_part(
-        self, number: int, path: str, key: str, shape: Sequence[int], io_device: str | None
-    ) -> None:
-        """Reads one part from the tensor `key` of a checkpoint, on its task or on `io_device`.
-
-        The saved tensor has `shape`. If that has fewer rows, the rows beyond keep their values.
-        """
-        part, spec, whole_part = self.parts[number], "", True
-        if len(self.parts) > 1 or not self.shape.is_compatible_with(shape):
-            first = self.first_rows[number]
-            rows = min(part.shape[0], shape[0] - first)
-            if rows <= 0:
-                return
-            spec, whole_part = rows_spec(shape, first, rows), rows == part.shape[0]
-        with tf.device(io_device or part.device):
-            (value,) = tf.raw_ops.RestoreV2(
-                prefix=path, tensor_names=[key], shape_and_slices=[spec], dtypes=[self.dtype]
-            )
-        if whole_part:
-            part.write(value)
-        else:
-            with tf.device(part.device):
-                part.owner[:rows].assign(value)
-
-
-def rows_spec(shape: Sequence[int], first: int, count: int) -> str:
-    """Returns how a checkpoint describes `count` rows of a tensor of `shape`."""
-    return " ".join([*map(str, shape), ":".join([f"{first},{count}", *"-" * (len(shape) - 1)])])

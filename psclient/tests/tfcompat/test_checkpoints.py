@@ -20,7 +20,7 @@ def test_a_variable_that_is_left_out_keeps_its_key(tmp_path):
     ours, theirs = tf.Variable(1), tf.Variable(2)
     root, prefix = tf.train.Checkpoint(ours=ours, theirs=theirs), f"{tmp_path}/rest"
     graph, wrote = checkpoints.save_all_but(root, [], lambda thing: thing is ours, prefix, OPTIONS)
-    keys = [each.checkpoint_key for node in graph.nodes for each in node.attributes]
+    keys = [each.checkpoint_key for node in graph.proto.nodes for each in node.attributes]
     assert wrote and keys == [f"{name}/.ATTRIBUTES/VARIABLE_VALUE" for name in ("ours", "theirs")]
     assert [key for key, _ in tf.train.list_variables(prefix)] == keys[1:]
 

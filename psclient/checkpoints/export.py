@@ -1,0 +1,126 @@
+"""Writing the variables of a SavedModel as those of a checkpoint are written, a little at a time.
+
+This serves `tf.saved_model.save`, and so Keras's `export`, also after the client has closed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import uuid
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from psclient import paths
+from psclient.checkpoints import manifest
+from psclient.checkpoints.saving import CheckpointFiles
+from psclient.checkpoints.transfers import CLIENT_DEVICE
+from psclient.membership.membership import Membership
+from psclient.tfcompat.checkpoints import GRAPH_KEY
+from psclient.tfcompat.export import intercept_export
+from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.patches import own_executor
+from psclient.tfcompat.variables import is_plain_variable
+from psclient.variables.entries import VariablePart
+from psclient.variables.registry import REGISTRY
+
+_memberships: weakref.WeakSet[Membership] = weakref.WeakSet()
+
+
+def take_over_exports(membership: Membership) -> None:
+    """Has psclient write each SavedModel that has a variable on a ps, from now on."""
+    _memberships.add(membership)
+    intercept_export(_write)
+
+
+def _write(
+    view: Any, objects: Sequence[Any], path: str, options: tf.train.CheckpointOptions
+) -> bool:
+    """Writes the state of a SavedModel's objects to `path`, unless TensorFlow should do that."""
+    on_ps = {id(thing): parts for thing in objects if (parts := _parts_on_ps(thing))}
+    if not on_ps or options.experimental_sharding_callback:  # which needs every tensor at once
+        return False
+    path = path if paths.is_url(path) else os.path.abspath(path)
+    with _steady_cluster(), own_executor(), _scratch_folder(path) as scratch:
+        # TensorFlow passes over a variable with no value, such as the stand-in for a whole table.
+        ours = {key for key, parts in on_ps.items() if all(part.has_value() for part in parts)}
+        options = copy.copy(options)
+        if not options.experimental_io_device:
+            devices = {part.device for parts in on_ps.values() for part in parts}
+            options.experimental_io_device = _choose_io_device(devices, scratch)
+        files = CheckpointFiles(scratch, options.experimental_io_device)
+        graph = files.add_all_but(view, (), lambda thing: id(thing) in ours, options)
+        variables = {}
+        for thing, node in zip(graph.objects, graph.proto.nodes, strict=True):
+            if id(thing) in ours and (key := manifest.variable_key(node)):
+                variables[key] = thing
+                node.attributes[0].full_name = REGISTRY.entry_of(storage_of(thing)).name
+        files.add_variables(variables)
+        _delete_former_export(path)
+        files.finish(path, {GRAPH_KEY: graph.proto.SerializeToString()})
+    return True
+
+
+def _parts_on_ps(thing: Any) -> list[VariablePart]:
+    """Returns the parts of a plain variable that lives on the ps tasks, and otherwise none."""
+    if not is_plain_variable(stored := storage_of(thing)):
+        return []
+    parts = REGISTRY.entry_of(stored).parts
+    return parts if all(part.task.job == "ps" for part in parts) else []
+
+
+@contextlib.contextmanager
+def _steady_cluster() -> Iterator[None]:
+    """Within this no task joins or leaves, and a failed ps gives `ParameterServerFailureError`."""
+    membership = next((each for each in _memberships if not each.closed), None)
+    if not membership:
+        yield
+        return
+    with membership.reconnect_lock:
+        try:
+            if failure := membership.check_ps():
+                raise failure
+            yield
+        except tf.errors.OpError as error:
+            raise membership.check_ps() or error from None
+
+
+@contextlib.contextmanager
+def _scratch_folder(path: str) -> Iterator[str]:
+    scratch = f"{path}_temp_{uuid.uuid4().hex}"
+    tf.io.gfile.makedirs(scratch)
+    try:
+        yield scratch
+    finally:
+        with contextlib.suppress(tf.errors.OpError):  # a ps that was given up may be writing there
+            tf.io.gfile.rmtree(scratch)
+
+
+def _choose_io_device(devices: Collection[str], scratch: str) -> str | None:
+    """Returns `None` if each device can see the folder `scratch`, and otherwise the client's."""
+    probe = os.path.join(scratch, "probe")
+    with tf.io.gfile.GFile(probe, "w") as file:
+        file.write("probe")
+    if all(_can_see(device, probe) for device in devices):
+        return None
+    text = "A ps cannot see %s, so the export will pass through the client."
+    logging.warning(text, os.path.dirname(scratch))
+    return CLIENT_DEVICE
+
+
+def _can_see(device: str, file: str) -> bool:
+    with tf.device(device):
+        return bool(tf.size(tf.raw_ops.MatchingFiles(pattern=file)))
+
+
+def _delete_former_export(path: str) -> None:
+    """Deletes the files of an earlier export to `path`, which may have had more data files."""
+    folder, name = os.path.split(path)
+    for file in tf.io.gfile.listdir(folder):
+        if file == f"{name}.index" or file.startswith(f"{name}.data-"):
+            tf.io.gfile.remove(os.path.join(folder, file))
