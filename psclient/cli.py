@@ -21,6 +21,10 @@ one task of a job that something else has started: a worker or ps serves until t
 succeeded, and the chief runs FUNCTION."""
 
 
+class _DefaultSize(str):
+    """The value of `--memory` when it is left out. Its type tells it from one that was given."""
+
+
 def main(argv: list[str] | None = None) -> int:
     """Runs the command with `argv`, by default `sys.argv[1:]`, and returns its exit status."""
     parser = _parser()
@@ -60,9 +64,14 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--on", type=str.lower, choices=["local", "ray", "yarn"])
     run.add_argument("--workers", type=int, default=2)
     run.add_argument("--ps", type=int, default=1)
-    run.add_argument("--memory", default="2 GiB", help="for each task, in MiB or with a unit")
+    run.add_argument(
+        "--memory", default=_DefaultSize("2 GiB"), help="for each task, in MiB or with a unit"
+    )
     run.add_argument("--vcores", type=int, default=1, help="for each task")
     run.add_argument("--gpus", type=int, default=0, help="for each worker")
+    run.add_argument(
+        "--variable-partitioner", choices=["auto"], help="spread large variables over the ps tasks"
+    )
     run.add_argument("--retries", type=int, default=0)
     run.add_argument("--env", action="append", default=[], metavar="NAME=VALUE")
     run.add_argument("--file", action="append", default=[], help="a file to ship")
@@ -95,7 +104,7 @@ def _run(options: argparse.Namespace) -> None:
         )
     from psclient.membership import connection
 
-    with psclient.Client() as client:
+    with psclient.Client(variable_partitioner=options.variable_partitioner) as client:
         options.began = True
         result = train_fn(client)
         client.join()
@@ -132,6 +141,8 @@ def _load_function(function: str) -> tuple[str, Any]:
 def _run_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """Turns the flags of `psclient run` into keyword arguments for `run`."""
     memory = int(options.memory) if options.memory.isdecimal() else options.memory
+    if isinstance(memory, _DefaultSize):
+        memory = psclient.TaskSpec().memory
     sizes = {"chief": (1, 0), "worker": (options.workers, options.gpus), "ps": (options.ps, 0)}
     if bare := [pair for pair in options.env if "=" not in pair]:
         raise ValueError(f"--env takes NAME=VALUE, not {bare[0]!r}.")
@@ -142,6 +153,7 @@ def _run_arguments(options: argparse.Namespace) -> dict[str, Any]:
         },
         "on": options.on or "local",
         "retries": options.retries,
+        "client_options": {"variable_partitioner": options.variable_partitioner},
         "env": dict(pair.split("=", 1) for pair in options.env),
         "files": options.file,
         "environment": json.loads(options.environment) if as_json else options.environment,

@@ -21,6 +21,7 @@ from psclient.checkpoints import recovery
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
 from psclient.checkpoints.warm_start import WarmStartReport
+from psclient.clusters.base import ps_memory
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
@@ -50,6 +51,7 @@ from psclient.tfcompat.patches import function_removal_deferred
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue
+from psclient.variables.creation import AUTO
 from psclient.variables.registry import REGISTRY
 
 _CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
@@ -70,7 +72,8 @@ class Client(CoordinatorHooks):
             a `ClusterSpec` or a dict. With `None` it is the one in `TF_CONFIG` or, if that is
             unset, a `LocalCluster` that closes with the client.
         strategy: Another name for `target`, as the stock coordinator has it.
-        variable_partitioner: Splits large variables over the ps tasks; see
+        variable_partitioner: Splits large variables over the ps tasks. With `"auto"`, psclient
+            splits what is large and evens out the tasks' bytes. It may also be one of
             `tf.distribute.experimental.partitioners`.
         fuse: Whether a worker may run several queued closures in one remote call.
         rewrite: Whether to make `v.assign(v + x)` atomic, and a lookup in a variable move only its
@@ -121,7 +124,7 @@ class Client(CoordinatorHooks):
         target: Any = None,
         *,
         strategy: tf.distribute.ParameterServerStrategy | None = None,
-        variable_partitioner: Callable[..., Sequence[int]] | None = None,
+        variable_partitioner: Callable[..., Sequence[int]] | str | None = None,
         fuse: bool = True,
         rewrite: bool = True,
         on_error: str = "cancel",
@@ -137,9 +140,9 @@ class Client(CoordinatorHooks):
             return
         if target is not None and strategy is not None:
             raise ValueError("Pass target or strategy, not both.")
-        if variable_partitioner is not None and not callable(variable_partitioner):
+        if not callable(variable_partitioner) and variable_partitioner not in (None, AUTO):
             raise ValueError(
-                f"variable_partitioner must be callable, not {variable_partitioner!r}."
+                f'variable_partitioner must be "auto" or a callable, not {variable_partitioner!r}.'
             )
         if on_error not in [*_ERROR_POLICIES]:
             raise ValueError(f'on_error must be "cancel" or "continue", not {on_error!r}.')
@@ -178,7 +181,7 @@ class Client(CoordinatorHooks):
             self._tracer = Tracer(
                 self._strategy,
                 self._journal,
-                self._checkpoints.notice_new_variables,
+                functools.partial(_notice_new_variables, self._checkpoints),
                 rewrite=rewrite,
             )
             self._closures = closures.ClosureMaker(self._tracer, self._cached_tensors, fuse=fuse)
@@ -202,7 +205,7 @@ class Client(CoordinatorHooks):
                 worker_timeout=worker_timeout,
             )
             attach_coordinator(self._strategy, self)
-            REGISTRY.attach(self._strategy)
+            REGISTRY.attach(self._strategy, ps_memory(where.cluster) if where.cluster else None)
             if where.strategy:  # it may have made variables already
                 REGISTRY.discover()
             self._internals = ClientInternals(
@@ -751,3 +754,9 @@ def _carry_on(error: BaseException) -> bool:
 
 
 _ERROR_POLICIES = {"cancel": lambda error: False, "continue": _carry_on}
+
+
+def _notice_new_variables(checkpoints: CheckpointerSet) -> None:
+    """Runs before each new trace is used. By then the model that it trains is complete."""
+    checkpoints.notice_new_variables()
+    REGISTRY.warn_if_uneven()

@@ -95,7 +95,7 @@ def own_name_of(variable: Any) -> str:
     """Returns the name of a variable in this run, even if it is partitioned."""
     stored = storage_of(variable)
     if is_plain_variable(stored):
-        return REGISTRY.entry_of(stored).name
+        return REGISTRY.entry_of(stored).tensorflow_name
     return str(getattr(variable, "path", variable.name)).partition(":")[0]
 
 

@@ -41,6 +41,10 @@ class Cluster(abc.ABC):
         """Returns the resources that each worker declares."""
         return {}
 
+    def _ps_memory(self) -> int | None:
+        """Returns the bytes that each ps task may use, or `None` if no limit was declared."""
+        return None
+
     def _notify_listeners(self, spec: Spec) -> None:
         for listener in self._listeners[::-1]:
             listener(spec)
@@ -57,6 +61,11 @@ def replace_task(cluster: Cluster, task: Task) -> None:
 def worker_resources(cluster: Cluster) -> dict[str, float]:
     """Returns the resources that each of the cluster's workers declares."""
     return cluster._worker_resources()
+
+
+def ps_memory(cluster: Cluster) -> int | None:
+    """Returns the bytes that each of the cluster's ps tasks may use, or `None` for no limit."""
+    return cluster._ps_memory()
 
 
 def subscribe_to_spec(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:

@@ -14,7 +14,7 @@ from psclient.clusters.engines.base import START_TIMEOUT, ClusterSetup
 from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Spec, Task
 from psclient.clusters.supervisor import TaskSupervisor, server_entry_point
-from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_resources
+from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_resources, memory_limit
 
 
 class ManagedCluster(Cluster):
@@ -53,6 +53,7 @@ class ManagedCluster(Cluster):
             declared_resources(workers) if isinstance(workers, TaskSpec) else {}
         )
         self._supervisor = TaskSupervisor(engine, setup, options)
+        self._ps_memory_limit = memory_limit(tasks["ps"], engine)
         self._restart = restart
         self._owner_pid = os.getpid()
         self._closed = False
@@ -166,6 +167,9 @@ class ManagedCluster(Cluster):
 
     def _worker_resources(self) -> dict[str, float]:
         return self._declared_resources
+
+    def _ps_memory(self) -> int | None:
+        return self._ps_memory_limit
 
     def _check_open(self) -> None:
         if self._closed:

@@ -90,6 +90,7 @@ class TaskSupervisor:
         self._observer = observer
         self._events: queue.SimpleQueue[ProcessEvent | None] = queue.SimpleQueue()
         self._engine = make_engine(engine, setup, self._events.put, options)
+        self.engine_name = engine
         self._launch_ids = itertools.count()
         self._slots_by_launch: dict[int, SupervisedTask] = {}
         self._lock = threading.RLock()

@@ -11,11 +11,16 @@ from psclient import units
 MIB = 1 << 20
 
 
+class _DefaultMemory(int):
+    """The memory of a task that was given none. Its type tells it from a size that was given."""
+
+
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
     """A request for some tasks of one kind: how many to start, and what each is given.
 
-    Ray and YARN reserve what it asks for. On this machine nothing is reserved or enforced.
+    Ray and YARN reserve what it asks for. On this machine nothing is reserved. On every
+    engine, a client refuses a variable that would not fit in the `memory` given to the ps tasks.
 
     Args:
         instances: How many tasks to start.
@@ -34,7 +39,7 @@ class TaskSpec:
     """
 
     instances: int = 1
-    memory: Any = 2048
+    memory: Any = _DefaultMemory(2048)
     vcores: int = 1
     gpus: int = 0
     resources: Mapping[str, float] | None = None
@@ -50,7 +55,8 @@ class TaskSpec:
         mebibytes = -(-units.parse_bytes("memory", self.memory, MIB) // MIB)
         if not mebibytes:
             raise ValueError(f"memory must be above 0, not {self.memory!r}.")
-        object.__setattr__(self, "memory", mebibytes)
+        if not isinstance(self.memory, _DefaultMemory):
+            object.__setattr__(self, "memory", mebibytes)
 
 
 def as_task_spec(name: str, given: TaskSpec | int, least: int = 1) -> TaskSpec:
@@ -64,3 +70,9 @@ def as_task_spec(name: str, given: TaskSpec | int, least: int = 1) -> TaskSpec:
 def declared_resources(spec: TaskSpec) -> dict[str, float]:
     """Returns the resources that such a worker declares. The client finds its GPUs by itself."""
     return {**units.parse_resources(spec.resources), "memory": spec.memory * MIB}
+
+
+def memory_limit(spec: TaskSpec, engine: str) -> int | None:
+    """Returns the bytes that such a task may use, or `None`. Only YARN enforces the default."""
+    unlimited = isinstance(spec.memory, _DefaultMemory) and engine.lower() != "yarn"
+    return None if unlimited else spec.memory * MIB

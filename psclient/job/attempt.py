@@ -20,7 +20,7 @@ from psclient.clusters.supervisor import (
     TaskSupervisor,
     server_entry_point,
 )
-from psclient.clusters.task_spec import declared_resources
+from psclient.clusters.task_spec import declared_resources, memory_limit
 from psclient.job.plan import JobPlan
 
 CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)
@@ -147,6 +147,7 @@ class Attempt:
                 self._number,
                 plan.pickled_train_fn,
                 declared_resources(plan.tasks["worker"]),
+                memory_limit(plan.tasks["ps"], self._supervisor.engine_name),
             )
         elif task == EVALUATOR:
             seen = self._evaluated.copy()

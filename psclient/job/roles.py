@@ -35,10 +35,11 @@ class _ChiefCluster(Cluster):
     requests to replace a task.
     """
 
-    def __init__(self, pipe: TaskPipe, resources: dict[str, float]) -> None:
+    def __init__(self, pipe: TaskPipe, resources: dict[str, float], ps_memory: int | None) -> None:
         super().__init__()
         self._pipe = pipe
         self._resources = resources
+        self._ps_memory_limit = ps_memory
         self._spec = pipe.receive()
         background.thread("spec", self._follow_spec).start()
 
@@ -59,15 +60,22 @@ class _ChiefCluster(Cluster):
     def _worker_resources(self) -> dict[str, float]:
         return self._resources
 
+    def _ps_memory(self) -> int | None:
+        return self._ps_memory_limit
+
 
 def run_chief(
-    pipe: TaskPipe, attempt: int, pickled_train_fn: bytes, resources: dict[str, float]
+    pipe: TaskPipe,
+    attempt: int,
+    pickled_train_fn: bytes,
+    resources: dict[str, float],
+    ps_memory: int | None,
 ) -> None:
     """Connects a client, calls `train_fn` with it, and sends the result to the caller."""
     from psclient.client import Client
 
     pipe.announce_started()
-    cluster = _ChiefCluster(pipe, resources)
+    cluster = _ChiefCluster(pipe, resources, ps_memory)
     with _running_user_code(pipe, attempt, cluster.spec):
         train_fn, options = pickle.loads(pickled_train_fn)
         with Client(cluster, **options) as client:

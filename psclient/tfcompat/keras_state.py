@@ -5,6 +5,8 @@ Covered by `tests/tfcompat/test_keras_state.py`.
 
 from __future__ import annotations
 
+import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,6 +34,36 @@ class Attribute(NamedTuple):
     thing: Any
     path: str = ""
     in_list: bool = False
+
+
+class PendingVariable(NamedTuple):
+    """A Keras 3 variable whose `tf.Variable` is being made."""
+
+    path: str
+    initializer: Any
+
+
+def pending_keras_variable(initial_value: Any) -> PendingVariable | None:
+    """Returns the variable for which Keras has passed `initial_value`, or `None` if it has not.
+
+    Keras passes a lambda that closes over the variable and its initializer.
+    See test_a_large_variable_starts_as_it_does_in_local_keras.
+    """
+    if not inspect.isfunction(initial_value) or not initial_value.__qualname__.startswith(
+        "Variable._initialize_with_initializer."
+    ):
+        return None
+    names = inspect.getclosurevars(initial_value).nonlocals
+    if not is_keras(names.get("self"), "Variable") or "initializer" not in names:
+        return None
+    return PendingVariable(names["self"].path, names["initializer"])
+
+
+def keras_fans(initializer: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+    """Returns the fan-in and the fan-out that a `VarianceScaling` initializer finds in `shape`."""
+    module = importlib.import_module("keras.src.initializers.random_initializers")
+    axes = {k: v for k, v in vars(initializer).items() if k in ("input_axes", "output_axes")}
+    return module.compute_fans(shape, **axes)
 
 
 def is_keras(thing: Any, kind: str) -> bool:

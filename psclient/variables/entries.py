@@ -165,13 +165,16 @@ class Entry:
     """A variable, whole or partitioned, with its parts and its optimizers' slots.
 
     Attributes:
+        name: Its Keras path, if Keras 3 made it from an initializer, or else `tensorflow_name`.
+        tensorflow_name: What TensorFlow calls it, which is what checkpoints record.
         parts: In the order of their rows. Each knows its own task.
         slots: The variables that were made to live beside this one and have its shape. They are
             split in the same way, so a row of one is on the same task as that row here.
     """
 
     def __init__(self, variable: Any, parts: Sequence[VariablePart]) -> None:
-        self.name = parts[0].name.partition("/part_")[0].partition(":")[0]
+        self.tensorflow_name = parts[0].name.partition("/part_")[0].partition(":")[0]
+        self.name = self.tensorflow_name
         self.shape: tf.TensorShape = variable.shape
         self.dtype: tf.DType = variable.dtype
         self.parts = list(parts)

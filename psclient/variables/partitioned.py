@@ -6,9 +6,8 @@ wrapper. tf-keras works round that by handling the parts itself. Keras 3 does no
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,24 +54,6 @@ class PartitionedVariable(PartitionedHooks):
             tf.concat([g.indices + start for g, start in zip(gradients, starts, strict=False)], 0),
             tf.constant(self.shape.as_list(), gradients[0].indices.dtype),
         )
-
-    def create_alike(self, create: Callable[..., tf.Variable], **options: Any) -> Any:
-        """Makes a variable that lives beside this one, and is split alike if it has its shape."""
-        initial, shape = options["initial_value"], options.get("shape")
-        if shape is None or self.shape != shape:
-            return create(**{**options, "colocate_with": self.variables[0]})
-
-        def rows(start: int, size: int) -> tf.Tensor:
-            return (initial() if callable(initial) else initial)[start : start + size]
-
-        parts = []
-        for part, start in zip(
-            self.variables, itertools.accumulate(self.sizes, initial=0), strict=False
-        ):
-            value = functools.partial(rows, start, part.shape[0])
-            own = {"colocate_with": part, "shape": part.shape, "initial_value": value}
-            parts.append(create(**{**options, **own}))
-        return PartitionedVariable(parts)
 
     def _pieces_of(self, whole: tf.Tensor) -> Sequence[tf.Tensor] | None:
         """Returns the tensors that `whole` was joined from, if they are shaped like the parts."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
@@ -11,10 +11,15 @@ import tensorflow as tf
 from psclient.clusters.spec import Spec, Task
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat.context import connected_spec
-from psclient.tfcompat.partitioning import adopt_partitioned, intercept_creation
+from psclient.tfcompat.partitioning import VariableMaker, intercept_creation, partitioner_of
 from psclient.tfcompat.variables import find_handle_owners, parts_of, unwrap_variable
+from psclient.variables.capacity import PsCapacity
+from psclient.variables.creation import create_variable, name_in
 from psclient.variables.entries import Entry, Part, TablePart, VariablePart
 from psclient.variables.partitioned import PartitionedVariable
+from psclient.variables.placement import Load
+
+_HUGE_BYTES = 1 << 30  # a ps may run out of memory before the model is complete
 
 
 class VariableRegistry:
@@ -30,11 +35,13 @@ class VariableRegistry:
         self._entries: dict[int, Entry] = {}  # by the id of the unwrapped variable
         self._strategy: tf.distribute.Strategy | None = None
         self._addresses: Spec = {}  # of the servers that hold the parts
+        self._capacity = PsCapacity(self._loads, None, partitioned=True)
 
-    def attach(self, strategy: tf.distribute.Strategy) -> None:
+    def attach(self, strategy: tf.distribute.Strategy, ps_memory: int | None = None) -> None:
         """Records each variable that `strategy` makes from now on.
 
         What earlier clients made is forgotten, unless it is on a server of this cluster.
+        A variable is refused if it would take a ps task past `ps_memory` bytes.
         """
         before, now = self._addresses, connected_spec()
         same_connection = before.get(CLIENT.job) == now[CLIENT.job]
@@ -43,6 +50,8 @@ class VariableRegistry:
             if not same_connection or part.task not in kept:
                 self._parts.pop(key, None)
         self._strategy = strategy
+        partitioned = partitioner_of(strategy) is not None
+        self._capacity = PsCapacity(self._loads, ps_memory, partitioned=partitioned)
         self.note_addresses()
         intercept_creation(strategy, self._create)
 
@@ -77,13 +86,23 @@ class VariableRegistry:
         """Returns the bytes of each variable or part that today's strategy put on `task`."""
         return [part.bytes for part in self.parts_on([task]) if part.strategy is self._strategy]
 
-    def _create(self, make: Callable[..., Any], **options: Any) -> Any:
+    def warn_if_uneven(self) -> None:
+        """Warns, once for each client, if one ps holds most of a large model that is not split."""
+        self._capacity.warn_if_uneven()
+
+    def _loads(self) -> list[Load]:
+        sizes: dict[int, list[int]] = {index: [] for index in range(len(self._addresses["ps"]))}
+        for part in self.parts_on():
+            sizes.get(part.task.index, []).append(part.bytes)
+        return [Load(sum(each), len(each)) for each in sizes.values()]
+
+    def _create(self, make: VariableMaker, **options: Any) -> Any:
         neighbour = options.get("colocate_with")
-        if isinstance(neighbour, PartitionedVariable):
-            variable = neighbour.create_alike(make, **options)
-        else:
-            variable = adopt_partitioned(PartitionedVariable, make(**options))
-        self.entry_of(variable)
+        variable = create_variable(make, self._capacity, options)
+        entry = self.entry_of(variable)
+        entry.name = name_in(options) or entry.name
+        if entry.bytes >= _HUGE_BYTES:
+            self._capacity.warn_if_uneven()
         if isinstance(neighbour, tf.Variable | PartitionedVariable):
             self.add_slot(neighbour, variable)
         return variable

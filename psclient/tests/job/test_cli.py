@@ -17,6 +17,9 @@ import os
 import tensorflow as tf
 
 def train(client):
+    with client.strategy.scope():
+        table = tf.Variable(tf.zeros([1 << 19]))
+    assert len(getattr(table, "variables", [table])) == int(os.environ.get("PARTS", 1))
     return client.schedule(tf.function(lambda: tf.constant(6) * int(os.environ["N"]))).fetch()
 """
 
@@ -42,6 +45,7 @@ def job(tmp_path):
         (["run", "absent.py:train"], 2, "no file absent.py"),
         (["run", "json:train"], 2, "json has no function 'train'"),
         (["run", "json:loads", "--memory", "much"], 2, "memory must be"),
+        (["run", "json:loads", "--variable-partitioner", "even"], 2, "invalid choice"),
     ],
 )
 def test_messages(capsys, args, status, message):
@@ -51,7 +55,8 @@ def test_messages(capsys, args, status, message):
 
 
 def test_run_starts_a_job(job):
-    with command("run", job, "--workers", 1, "--env", "N=7") as process:
+    split = "--ps", 2, "--variable-partitioner", "auto", "--env", "PARTS=2"
+    with command("run", job, "--workers", 1, "--env", "N=7", *split) as process:
         assert process.communicate(timeout=LIMIT)[0] == "42\n" and process.returncode == 0
 
 
