@@ -44,9 +44,9 @@ class RandomStream:
         if self._distribution == "truncated_normal":
             skipped *= group * _COUNTS_PER_TRUNCATED_ELEMENT
         values = _OPS[self._distribution](
-            shape=np.int64([stop - start + unwanted]),
+            shape=np.array([stop - start + unwanted], np.int64),
             key=self._key,
-            counter=self._counter + np.uint64([skipped, 0]),
+            counter=self._counter + np.array([skipped, 0], np.uint64),
             alg=tf.random.Algorithm.PHILOX.value,
             dtype=self._dtype,
         )

@@ -135,7 +135,7 @@ class _NewVariable:
                 return tf.raw_ops.Empty(shape=dims, dtype=self.dtype)
             if value is None:
                 return tf.zeros(dims, self.dtype)
-            return tf.broadcast_to(tf.cast(value, self.dtype), np.int64(dims))
+            return tf.broadcast_to(tf.cast(value, self.dtype), np.array(dims, np.int64))
 
         own = {"initial_value": initial, "experimental_enable_variable_lifting": False}
         with tf.init_scope():
@@ -148,7 +148,7 @@ class _NewVariable:
         part = self._repeating_part(None, place, first, options)
         with tf.init_scope(), tf.device(part.device):
             for start, stop in initializers.row_blocks(0, part.shape[0], self.row_bytes):
-                begin, end, strides = np.int64([[start], [stop], [1]])
+                begin, end, strides = np.array([[start], [stop], [1]], np.int64)
                 value = rows(first + start, first + stop)
                 tf.raw_ops.ResourceStridedSliceAssign(
                     ref=part.handle, begin=begin, end=end, strides=strides, value=value
