@@ -12,6 +12,7 @@ SUITES = (
     "throughput",
     "silence",
     "memory",
+    "tables",
     "faults",
     "epochs",
     "scheduling",
