@@ -75,14 +75,23 @@ def trace_key(value: Any) -> Hashable:
 def specs_for_deferred(structure: Any) -> Any:
     """Returns `structure` with each deferred argument replaced by its spec, ready for tracing.
 
-    A structure with no deferred argument is returned itself, and not a copy of it.
+    So is each large array, which TensorFlow would copy twice only to learn its spec. A structure
+    with neither is returned itself, and not a copy of it.
     """
-    if not any(isinstance(leaf, _DEFERRED_TYPES) for leaf in tf.nest.flatten(structure)):
+    leaves = tf.nest.flatten(structure)
+    if not any(isinstance(leaf, _DEFERRED_TYPES) or _is_large_array(leaf) for leaf in leaves):
         return structure
     return tf.nest.map_structure(_spec_if_deferred, structure)
 
 
+def _is_large_array(leaf: Any) -> bool:
+    numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+    return numeric and leaf.nbytes > large_tensors.CHUNK_BYTES
+
+
 def _spec_if_deferred(leaf: Any) -> Any:
+    if _is_large_array(leaf):
+        return tf.TensorSpec(leaf.shape, leaf.dtype)
     if isinstance(leaf, RemoteValue):
         return remote_value.spec_of(leaf)
     return per_worker.spec_of(leaf) if isinstance(leaf, PerWorkerValues) else leaf
