@@ -172,8 +172,8 @@ def _check(early: dict[str, Usage], late: dict[str, Usage], updates: int, functi
     grown = []
     print("Growth, with what TensorFlow's own leaks allow in brackets:")
     for name, before in early.items():
-        # A server makes new threads only when a task is added, which is about every other update.
-        leaks = updates if name == "client" else updates / 2
+        # A ps makes new threads only when a task is added, which is about every other update.
+        leaks = {"client": updates, "ps": updates / 2, "worker": 0}[name.split()[0]]
         kilobytes = leaks * _KB_AN_UPDATE + (name != "client") * functions * _KB_A_FUNCTION
         allowed = Usage(leaks * _THREADS_AN_UPDATE, 0, kilobytes / 1000)
         growth = Usage(*(after - then for then, after in zip(before, late[name], strict=True)))

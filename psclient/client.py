@@ -78,6 +78,9 @@ class Client(CoordinatorHooks):
         fuse: Whether a worker may run several queued closures in one remote call.
         rewrite: Whether to make `v.assign(v + x)` atomic, and a lookup in a variable move only its
             rows. Keras 3 needs both.
+        lazy_updates: Whether a Keras 3 optimizer in a step of your own skips the rows of a table
+            that a batch did not use, as it does under `Trainer`. Momentum, Adam's moments and
+            weight decay then stand still in those rows.
         on_error: With `"cancel"`, a closure's error cancels all the others and is raised. With
             `"continue"` it is logged, and fails only that closure and those that need its outputs.
         max_queued: How many closures may await dispatch before `schedule` blocks.
@@ -127,6 +130,7 @@ class Client(CoordinatorHooks):
         variable_partitioner: Callable[..., Sequence[int]] | str | None = None,
         fuse: bool = True,
         rewrite: bool = True,
+        lazy_updates: bool = False,
         on_error: str = "cancel",
         max_queued: int = 65_536,
         max_attempts: int = 4,
@@ -144,6 +148,8 @@ class Client(CoordinatorHooks):
             raise ValueError(
                 f'variable_partitioner must be "auto" or a callable, not {variable_partitioner!r}.'
             )
+        if lazy_updates and not rewrite:
+            raise ValueError("lazy_updates=True needs rewrite=True.")
         if on_error not in [*_ERROR_POLICIES]:
             raise ValueError(f'on_error must be "cancel" or "continue", not {on_error!r}.')
         max_queued = units.check_count("max_queued", max_queued)
@@ -186,6 +192,8 @@ class Client(CoordinatorHooks):
             )
             self._closures = closures.ClosureMaker(self._tracer, self._cached_tensors, fuse=fuse)
             self._epochs = EpochRunner(queue, self._tracer, self._membership)
+            if rewrite:
+                cleanup.enter_context(_keras_by_rows(self._strategy, lazy=lazy_updates))
             cleanup.enter_context(function_removal_deferred())
             cleanup.callback(self._membership.close)
             cleanup.callback(
@@ -760,3 +768,15 @@ def _notice_new_variables(checkpoints: CheckpointerSet) -> None:
     """Runs before each new trace is used. By then the model that it trains is complete."""
     checkpoints.notice_new_variables()
     REGISTRY.warn_if_uneven()
+
+
+def _keras_by_rows(strategy: Any, *, lazy: bool) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which Keras 3 reads and updates only the rows that a batch uses."""
+    keras = sys.modules.get("keras")  # TensorFlow imports it, unless it is told to use tf-keras
+    if not keras or keras.config.backend() != "tensorflow":
+        return contextlib.nullcontext()
+    from psclient.optimizers.custom_loops import updating_by_rows
+    from psclient.tfcompat.keras_lookups import take_rows_of_parts
+
+    take_rows_of_parts()
+    return updating_by_rows(strategy, lazy=lazy)

@@ -21,6 +21,7 @@ class CallReport(NamedTuple):
         seconds: How long the steps took, without the round trip, if the runner can tell.
         input_seconds: How much of that time they waited for iterators.
         traffic: About how many bytes one step moved to and from each other task.
+        whole_tables: The bytes that one step read and wrote of each table that it used whole.
     """
 
     results: Sequence[Any] = ()
@@ -33,3 +34,4 @@ class CallReport(NamedTuple):
     seconds: float | None = None
     input_seconds: float = 0.0
     traffic: Mapping[Any, int] = {}
+    whole_tables: Mapping[str, int] = {}

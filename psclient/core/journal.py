@@ -25,6 +25,7 @@ class CallRecord(NamedTuple):
         work: How many seconds its steps took, without the round trip, if the runner can tell.
         input: How many of those seconds they waited for an iterator.
         traffic: About how many bytes one step moves, for each other task.
+        whole_tables: The bytes that one step reads and writes of each table that it uses whole.
     """
 
     worker: int
@@ -37,6 +38,7 @@ class CallRecord(NamedTuple):
     work: float | None = None
     input: float = 0.0
     traffic: Mapping[Hashable, int] = {}
+    whole_tables: Mapping[str, int] = {}
 
     @property
     def seconds(self) -> float:
@@ -124,7 +126,9 @@ class Journal:
         totals.running = None
         worker, function, began, _, queued = begun[:5]
         details = ending, steps, report.seconds, report.input_seconds, report.traffic
-        self.calls.append(CallRecord(worker, function, began, now, queued, *details))
+        self.calls.append(
+            CallRecord(worker, function, began, now, queued, *details, report.whole_tables)
+        )
 
     def note_event(
         self, kind: str, text: str, worker: int | None = None, began: float | None = None

@@ -179,17 +179,24 @@ class RemoteRunner:
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
                 raise  # the session finds out which machine has failed, and fences the rest
-            raised, failure = error, locate(error, traced.name, wrapper.user_ops)
+            raised, failure = (
+                error,
+                locate(error, traced.name, wrapper.user_ops, wrapper.table_names),
+            )
         else:
             canceller.call_ended()  # before any entry is taken from the log
             seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
             if not wrapper.logged:
-                return _report([outputs], wrapper)._replace(seconds=seconds)
+                return _report([outputs], wrapper)._replace(
+                    seconds=seconds, whole_tables=traced.whole_tables
+                )
             report = _report_from_log(self._entries_of(outputs[0], wrapper), wrapper)
             has_more_steps = bool(source and source.element) and not tensors.decode_array(
                 outputs[1]
             )
-            return report._replace(has_more_steps=has_more_steps, seconds=seconds)
+            return report._replace(
+                has_more_steps=has_more_steps, seconds=seconds, whole_tables=traced.whole_tables
+            )
         finally:
             canceller.call_ended()
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from psclient.tfcompat import op_conventions
 from psclient.tfcompat.functions import outputs_of
 from psclient.tfcompat.graphs import functions_of, graph_of, graph_that_calls
+from psclient.variables.captures import EntryPart, captured_parts
 
 
 class NodeOutput(NamedTuple):
@@ -70,10 +71,12 @@ class Dataflow:
         end: A node that follows the outputs and every side effect.
         input_seconds: How long the function waited for iterators. `time_input` sets it.
         library: The functions that nodes refer to, by name.
+        variables: What each parameter stands for, if it is a variable that the function captured.
     """
 
     def __init__(self, graph: tf.Graph, output_count: int | None = None) -> None:
         self.library: dict[str, Any] = {}
+        self.variables: dict[Node, EntryPart] = {}
         self.input_seconds: NodeOutput | None = None
         self.parameters = [
             Node("Parameter", specs=[spec_of(t)], user_op=t.op) for t in graph.inputs
@@ -86,17 +89,27 @@ class Dataflow:
     def of(cls, concrete: Any) -> Dataflow:
         """Returns the dataflow of a concrete function. One that cannot be inlined is called."""
         if _can_inline(concrete.graph, concrete.function_def):
-            return cls(concrete.graph, len(outputs_of(concrete)))
-        return cls(graph_that_calls(concrete))
+            flow = cls(concrete.graph, len(outputs_of(concrete)))
+        else:
+            flow = cls(graph_that_calls(concrete))
+        flow.variables = {flow.parameters[i]: part for i, part in captured_parts(concrete).items()}
+        return flow
 
-    @classmethod
-    def of_body(cls, function: Any) -> Dataflow | None:
-        """Returns the dataflow of a loop's or a branch's body, or `None` if it cannot be copied."""
+    def body(self, node: Node, name: str) -> Dataflow | None:
+        """Returns the dataflow of a function that a loop or a branch runs, if it can be copied."""
+        function = self.library[name]
         graph, definition = function.graph, function.cached_definition
         signature = len(definition.signature.input_arg), len(definition.signature.output_arg)
         # Taking a gradient can add inputs or outputs to the graph after the definition was made.
         up_to_date = signature == (len(graph.inputs), len(graph.outputs))
-        return cls(graph) if up_to_date and _can_inline(graph, definition) else None
+        if not (up_to_date and _can_inline(graph, definition)):
+            return None
+        body = Dataflow(graph)
+        # A branch has one more input than its body, which is the condition, and that comes first.
+        for parameter, value in zip(reversed(body.parameters), reversed(node.inputs), strict=False):
+            if part := self.variables.get(producer(value)):
+                body.variables[parameter] = part
+        return body
 
     def nodes(self) -> list[Node]:
         """Returns the nodes that `end` depends on, each after its predecessors."""
@@ -174,6 +187,13 @@ def identity(value: NodeOutput) -> Node:
     """Returns a new node that passes `value` on unchanged."""
     attrs = {"T": tf.compat.v1.AttrValue(type=value.spec.dtype.as_datatype_enum)}
     return Node("Identity", [value], [value.spec], attrs)
+
+
+def producer(value: NodeOutput) -> Node:
+    """Returns the node that computes `value`, looking through `Identity` nodes."""
+    while value.node.kind == "Identity":
+        value = value.node.inputs[0]
+    return value.node
 
 
 def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:

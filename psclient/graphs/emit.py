@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.graphs.dataflow import Dataflow, Node, NodeOutput
+from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, producer
 from psclient.graphs.routing import Location, Parcel, Routes
 from psclient.rpc import tensors
 from psclient.tfcompat.graphs import add_op
@@ -32,6 +32,7 @@ class Emitter:
         input_seconds: How long the function waited for iterators, if `flow` measures that.
         end: An op that follows the outputs and every side effect.
         user_ops: The user's op behind each emitted one, by the emitted one's name.
+        table_names: The table that each emitted lookup reads, by the op's name.
     """
 
     def __init__(
@@ -63,6 +64,12 @@ class Emitter:
         self.outputs = [self._tensor(value, None) for value in flow.outputs]
         self.input_seconds = flow.input_seconds and self._tensor(flow.input_seconds, None)
         self.end = self._ops[flow.end]
+        self.table_names = {
+            op.name: use.entry.name
+            for node, op in self._ops.items()
+            if node.kind == "ResourceGather"
+            and (use := flow.variables.get(producer(node.inputs[0])))
+        }
 
     def names_of(self, nodes: Collection[Node]) -> set[str]:
         """Returns the names of the ops that were emitted for `nodes`."""

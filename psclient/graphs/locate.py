@@ -17,17 +17,22 @@ _MAX_FRAMES = 8
 
 
 def locate(
-    error: tf.errors.OpError, function: str, user_ops: Mapping[str, tf.Operation]
+    error: tf.errors.OpError,
+    function: str,
+    user_ops: Mapping[str, tf.Operation],
+    table_names: Mapping[str, str],
 ) -> tf.errors.OpError:
     """Returns a copy of `error` that names the user's `function` and line, and not our wrapper.
 
     `user_ops` maps the name of each node in the wrapper to the user's op that it was copied from.
+    `table_names` maps the name of each lookup to its table.
     """
     message = error_texts.root_cause(error_texts.without_function_tags(error.message))
     node = error_texts.failing_node(message)
     origin = _describe_origin(node, user_ops) if node else ""
+    table = f"\nThat is a lookup in {table_names[node]}." if node and node in table_names else ""
     message = error_texts.with_plain_node_names(message)
-    return type(error)(None, None, f"In {function}: {message}{origin}")
+    return type(error)(None, None, f"In {function}: {message}{table}{origin}")
 
 
 def _describe_origin(node: str, user_ops: Mapping[str, tf.Operation]) -> str:

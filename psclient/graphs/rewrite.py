@@ -8,21 +8,23 @@ and never moves a read past a lock or a queue, by which users order the work of 
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import Any
 
 import tensorflow as tf
 
-from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity
+from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity, producer
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
 from psclient.tfcompat.graphs import make_function
 from psclient.tfcompat.op_conventions import (
+    POOLING_OPS,
     STATEFUL_CONTROL_FLOW_OPS,
     coordinates_with_others,
     read_only_inputs,
 )
-from psclient.variables.partitioned import split_rows
+from psclient.variables.partitioned import look_up_in_parts
 
 _UPDATES = {
     "AddV2": "AssignAddVariableOp",
@@ -38,6 +40,8 @@ _READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableSha
 def rewrite(flow: Dataflow) -> bool:
     """Rewrites `flow` in place, with its loops and branches. Returns whether it changed."""
     changed = False
+    for node in flow.nodes():
+        changed |= node.kind in POOLING_OPS and _pool_after_lookup(node, flow)
     for prepare in (_cast_after_lookup, _split_lookup):
         for node in flow.nodes():
             changed |= node.kind == "GatherV2" and prepare(node, flow)
@@ -50,9 +54,7 @@ def rewrite(flow: Dataflow) -> bool:
         elif node.kind in STATEFUL_CONTROL_FLOW_OPS:
             changed |= _rewrite_bodies(node, flow)
     changed |= _share_reads(flow)
-    if changed:
-        _drop_unused_reads(flow)
-    return changed
+    return _drop_unused_reads(flow) or changed
 
 
 class _RunOrder:
@@ -69,7 +71,7 @@ class _RunOrder:
             for needed in node.predecessors:
                 self._earlier[node] |= self._earlier[needed] | self._bit[needed]
             for value in _handles_written_by(node):
-                self.writers[_producer(value)].append(node)
+                self.writers[producer(value)].append(node)
 
     def precedes(self, first: Node, second: Node) -> bool:
         return bool(self._earlier[second] & self._bit[first])
@@ -83,7 +85,7 @@ class _RunOrder:
 
     def writes_after(self, read: Node) -> list[Node]:
         """Returns the writes to the variable of `read` that may come after that read."""
-        return [w for w in self.writers[_producer(read.inputs[0])] if not self.precedes(w, read)]
+        return [w for w in self.writers[producer(read.inputs[0])] if not self.precedes(w, read)]
 
 
 def _handles_written_by(node: Node) -> list[NodeOutput]:
@@ -99,14 +101,14 @@ def _make_atomic(assign: Node, order: _RunOrder) -> bool:
 
     Returns whether it changed the node, as all the rewrites here do.
     """
-    handle, total = assign.inputs[0], _producer(assign.inputs[1])
+    handle, total = assign.inputs[0], producer(assign.inputs[1])
     if total.kind not in _UPDATES or total.specs[0].dtype not in _UPDATABLE:
         return False
     if total.kind == "BiasAdd" and total.attrs["data_format"].s != b"NHWC":
         return False
     for old, change in [total.inputs, total.inputs[::-1]][: 2 if total.kind[:3] == "Add" else 1]:
         read = _read_behind(old)
-        if not read or _producer(read.inputs[0]) is not _producer(handle):
+        if not read or producer(read.inputs[0]) is not producer(handle):
             continue
         if not order.may_move(read, assign):
             continue
@@ -145,12 +147,30 @@ def _make_sparse(gather: Node, order: _RunOrder) -> bool:
     return True
 
 
+def _pool_after_lookup(pooling: Node, flow: Dataflow) -> bool:
+    """Turns the pooling of some rows of a whole table into a lookup, and a pooling of the result.
+
+    That op is what `tf.nn.embedding_lookup_sparse` makes of a table that is given as a tensor.
+    """
+    table, ids, *others = pooling.inputs
+    source = producer(table)
+    while source.kind in ("Cast", "ConcatV2"):
+        source = producer(source.inputs[0])
+    if not _read_behind(NodeOutput(source)):
+        return False
+    rows = flow.splice(tf.gather, [table, ids], pooling.device)
+    rows.node.user_op, rows.node.controls = pooling.user_op, [*pooling.controls]
+    places = flow.splice(lambda ids: tf.range(tf.size(ids, ids.dtype)), [ids], pooling.device)
+    pooling.inputs = [rows, places, *others]
+    return True
+
+
 def _cast_after_lookup(gather: Node, flow: Dataflow) -> bool:
     """Turns a lookup in a cast table into a cast of the rows that were looked up.
 
     Mixed precision would otherwise cast a whole table in order to use a few rows.
     """
-    cast = _producer(gather.inputs[0])
+    cast = producer(gather.inputs[0])
     if cast.kind != "Cast" or not _takes_rows(gather):
         return False
     table = cast.inputs[0]
@@ -166,7 +186,7 @@ def _cast_after_lookup(gather: Node, flow: Dataflow) -> bool:
 def _split_lookup(gather: Node, flow: Dataflow) -> bool:
     """Turns a lookup in the joined parts of a partitioned variable into a lookup in each part."""
     table, ids, _ = gather.inputs
-    joined = _producer(table)
+    joined = producer(table)
     if joined.kind != "ConcatV2" or not _takes_rows(gather):
         return False
     *parts, axis = joined.inputs
@@ -174,22 +194,12 @@ def _split_lookup(gather: Node, flow: Dataflow) -> bool:
         return False
     if not table.spec.shape.is_fully_defined():
         return False
-    found = identity(flow.splice(_look_up_in_parts, [ids, *parts], gather.device))
+    part = flow.variables.get(producer(producer(parts[0]).inputs[0]))
+    look_up = functools.partial(look_up_in_parts, part.entry.name if part else "the table")
+    found = identity(flow.splice(look_up, [ids, *parts], gather.device))
     gather.controls = [*gather.controls, *joined.controls]
     gather.kind, gather.inputs, gather.attrs = found.kind, found.inputs, found.attrs
     return True
-
-
-def _look_up_in_parts(ids: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
-    """Returns the rows `ids` of the table that `parts` make up. An id out of range fails."""
-    sizes, flat = [part.shape[0] for part in parts], tf.reshape(ids, [-1])
-    bad_ids = tf.boolean_mask(flat, (flat < 0) | (flat >= sum(sizes)))
-    message = ["The ids", bad_ids, f"are not in [0, {sum(sizes)})"]
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.size(bad_ids) < 1, data=message)]):
-        flat = tf.identity(flat)
-    local_ids, result_indexes = zip(*split_rows(sizes, flat, tf.range(tf.size(flat))), strict=True)
-    rows = tf.dynamic_stitch(result_indexes, [*map(tf.gather, parts, local_ids)])
-    return tf.reshape(rows, tf.concat([tf.shape(ids), tf.shape(parts[0])[1:]], 0))
 
 
 def _takes_rows(gather: Node) -> bool:
@@ -200,7 +210,7 @@ def _takes_rows(gather: Node) -> bool:
 
 
 def _is_zero(value: NodeOutput) -> bool:
-    node = _producer(value)
+    node = producer(value)
     return node.kind == "Const" and tf.make_ndarray(node.attrs["value"].tensor) == 0
 
 
@@ -211,7 +221,7 @@ def _rewrite_bodies(node: Node, flow: Dataflow) -> bool:
         new_attr = tf.compat.v1.AttrValue()
         new_attr.CopyFrom(attr)
         for reference in [new_attr.func] if new_attr.HasField("func") else new_attr.list.func:
-            body = Dataflow.of_body(flow.library[reference.name])
+            body = flow.body(node, reference.name)
             if body and rewrite(body):
                 function = _as_function(body, reference.name)
                 reference.name = tf.compat.as_str(function.name)
@@ -229,7 +239,7 @@ def _as_function(flow: Dataflow, name: str) -> Any:
         parameters = dict(zip(flow.parameters, inputs, strict=True))
         # A loop knows that a variable stays on its ps only if the body returns the handle itself.
         outputs = [
-            parameters.get(_producer(value), tensor) if tensor.dtype == tf.resource else tensor
+            parameters.get(producer(value), tensor) if tensor.dtype == tf.resource else tensor
             for value, tensor in zip(flow.outputs, body.outputs, strict=True)
         ]
         return outputs, body.end
@@ -257,11 +267,11 @@ def _share_reads(flow: Dataflow) -> bool:
     return bool(duplicates)
 
 
-def _drop_unused_reads(flow: Dataflow) -> None:
+def _drop_unused_reads(flow: Dataflow) -> bool:
     """Removes the reads, casts and sums whose results nothing uses after the rewrites.
 
     A read that was left in would still copy a whole table. A node that waited for a removed node
-    waits for that node's predecessors instead.
+    waits for that node's predecessors instead. Returns whether it removed a read.
     """
     nodes, used = flow.nodes(), {output.node for output in flow.outputs}
     dropped: dict[Node, list[Node]] = {}
@@ -279,19 +289,13 @@ def _drop_unused_reads(flow: Dataflow) -> None:
             dropped[node] = remaining(node.predecessors)
         else:
             node.controls = remaining(node.controls)
-
-
-def _producer(value: NodeOutput) -> Node:
-    """Returns the node that computes `value`, looking through `Identity` nodes."""
-    while value.node.kind == "Identity":
-        value = value.node.inputs[0]
-    return value.node
+    return any(node.kind == "ReadVariableOp" for node in dropped)
 
 
 def _read_behind(value: NodeOutput) -> Node | None:
     """Returns the read that `value` comes from, if it reads a variable that is a parameter."""
-    node = _producer(value)
-    is_read = node.kind == "ReadVariableOp" and _producer(node.inputs[0]).kind == "Parameter"
+    node = producer(value)
+    is_read = node.kind == "ReadVariableOp" and producer(node.inputs[0]).kind == "Parameter"
     return node if is_read else None
 
 
@@ -300,7 +304,7 @@ def _broadcast(value: NodeOutput, shape: tf.TensorShape) -> NodeOutput:
 
     A static shape is not always the true one, because TensorFlow does not check `set_shape`.
     """
-    certain = shape.rank == 0 or _producer(value).kind in ("Const", "ReadVariableOp")
+    certain = shape.rank == 0 or producer(value).kind in ("Const", "ReadVariableOp")
     if certain and value.spec.shape.is_fully_defined() and value.spec.shape == shape:
         return value
     dims = tf.make_tensor_proto(shape.as_list(), tf.int64, [shape.rank])

@@ -76,6 +76,7 @@ class Wrapper:
         logged: Whether the outputs are returned as entries of the log.
         may_be_large: Whether an entry may be returned empty, because it must be fetched in chunks.
         reads: How the function reads iterators.
+        table_names: The table that each lookup reads, by the node's name.
         timed: Whether each closure's outputs end with the seconds that it waited for input.
         traffic: About how many bytes one closure moves to and from each other task.
         user_ops: The user's op behind each node, by the node's name.
@@ -93,6 +94,7 @@ class Wrapper:
         self._input_waits: list[tf.Tensor] = []
         self.log_width = max(1, len(flow.outputs) + self.timed)  # 1 even with no outputs
         self.user_ops: dict[str, tf.Operation] = {}
+        self.table_names: dict[str, str] = {}
         varying_inputs = layout.varying_inputs
         self.reads = IteratorReads(flow)
         self._harmless_ops: set[str] = set()
@@ -239,7 +241,7 @@ class Wrapper:
 
     def _emit(self, inputs: Sequence[tf.Tensor], start: Callable[[Location], Any]) -> Emitter:
         closure = Emitter(self._flow, self._routes, inputs, start)
-        self.user_ops = closure.user_ops
+        self.user_ops, self.table_names = closure.user_ops, closure.table_names
         if self.reads.exist:
             self._harmless_ops = closure.names_of(self.reads.harmless)
         self._input_waits += [] if closure.input_seconds is None else [closure.input_seconds]

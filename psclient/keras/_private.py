@@ -19,7 +19,7 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, tf_dataset_adapter
 from keras.src.utils import python_utils
 
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras_optimizers import overridden
 
 # Tells whether `fit` would take the data as arrays, and not as a dataset or a generator.
 are_arrays = array_data_adapter.can_convert_arrays
@@ -211,7 +211,7 @@ def saving_within(
         for saver in savers:
             for name in ("_save_model", "_save_checkpoint"):
                 if hasattr(saver, name) and name not in vars(saver):
-                    stack.enter_context(_overridden(saver, **{name: wrapped(getattr(saver, name))}))
+                    stack.enter_context(overridden(saver, **{name: wrapped(getattr(saver, name))}))
         yield
 
 
@@ -236,42 +236,7 @@ def assign_for_real(variable: keras.Variable, value: tf.Tensor) -> None:
     variable._direct_assign(value)
 
 
-class VariableStandIn:
-    """A base class for objects that an optimizer should take for `variable`.
-
-    A Keras optimizer finds a variable's slots by its `_unique_id`, so this copies that.
-    """
-
-    def __init__(self, variable: Any) -> None:
-        self._unique_id = variable._unique_id
-
-
 # Optimizers.
-
-
-def has_ordinary_decay(optimizer: keras.Optimizer) -> bool:
-    """Returns whether the optimizer applies weight decay as Keras's base class does.
-
-    A subclass changes that by overriding `_apply_weight_decay`.
-    """
-    return type(optimizer)._apply_weight_decay is keras.Optimizer._apply_weight_decay
-
-
-def adam_slots(optimizer: keras.optimizers.Adam, variable: Any) -> tuple[Any, Any]:
-    """Returns the TensorFlow variables that hold Adam's momentum and velocity for `variable`.
-
-    Adam keeps them in two private lists, in the order of `_get_variable_index`.
-    """
-    index = optimizer._get_variable_index(variable)
-    return storage_of(optimizer._momentums[index]), storage_of(optimizer._velocities[index])
-
-
-def applies_weight_decay(optimizer: keras.Optimizer, variable: Any) -> bool:
-    """Returns whether the optimizer applies weight decay to `variable`.
-
-    `_use_weight_decay` is what takes `exclude_from_weight_decay` into account.
-    """
-    return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
 
 
 def overdue_loss_scale_growth(
@@ -290,33 +255,4 @@ def overdue_loss_scale_growth(
         optimizer.step_counter.assign_sub(tf.maximum(excess, 0))
         original(*args)
 
-    return _overridden(optimizer, _stateful_handle_finite_grads=handle)
-
-
-def replace_clip_and_update(
-    optimizer: keras.Optimizer, clip: Callable[..., Any], update: Callable[..., Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the optimizer clips with `clip`, and updates with `update`.
-
-    Keras's `apply` calls `_clip_gradients`, then `_apply_weight_decay`, and then `update_step` for
-    each variable. Here the first is `clip(original, gradients)`, and the second does nothing, so
-    `update` must apply the decay too. See test_embeddings.py.
-    """
-    original = optimizer._clip_gradients
-    return _overridden(
-        optimizer,
-        _clip_gradients=lambda gradients: clip(original, gradients),
-        _apply_weight_decay=lambda variables: None,
-        update_step=update,
-    )
-
-
-@contextlib.contextmanager
-def _overridden(holder: Any, **overrides: Any) -> Iterator[None]:
-    """Hides some methods of one object behind instance attributes, within the block."""
-    vars(holder).update(overrides)
-    try:
-        yield
-    finally:
-        for name in overrides:
-            del vars(holder)[name]
+    return overridden(optimizer, _stateful_handle_finite_grads=handle)

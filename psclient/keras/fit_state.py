@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.client import Client, internals_of
-from psclient.keras import _private, updates
+from psclient.keras import _private, steps
 from psclient.keras.batch_sources import BatchSource
 
 _MOST_SNAPSHOTS = 100  # recovery goes further back than the newest only past damaged checkpoints
@@ -160,7 +160,7 @@ class FitState:
         """
         directory = os.path.join(callback.backup_dir, "psclient")
         optimizer_variables = [
-            v for each in updates.optimizers_of(self._model) for v in each.variables
+            v for each in steps.optimizers_of(self._model) for v in each.variables
         ]
         by_batches = callback.save_freq != "epoch" and callback.save_freq > 0  # it may be False
         backup = self._client.checkpoint(

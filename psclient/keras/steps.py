@@ -9,11 +9,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from psclient.keras import _private, updates
+from psclient.keras import _private
 from psclient.keras.metric_sums import MetricIncrementScope
+from psclient.optimizers.row_updates import by_rows_and_parts
 from psclient.rpc import tensors
 from psclient.tfcompat import summaries
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras_state import optimizers_in, storage_of
 from psclient.tfcompat.partitioning import adopt_partitioned
 from psclient.variables.partitioned import PartitionedVariable
 
@@ -80,7 +81,11 @@ class ModelSteps:
         )
 
     def _train(self, batch: Any, *wanted: tf.Tensor) -> Any:
-        with updates.by_rows_and_parts(self._model):
+        with contextlib.ExitStack() as stack:
+            for optimizer in optimizers_of(self._model):
+                if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+                    stack.enter_context(_private.overdue_loss_scale_growth(optimizer))
+                stack.enter_context(by_rows_and_parts(optimizer, lazy=True))
             return self._run(lambda b: _flatten_logs(self._model.train_step(b)), batch, *wanted)
 
     def _metric_increments(self, batch: Any, *wanted: tf.Tensor) -> Any:
@@ -128,6 +133,16 @@ def _flatten_logs(logs: Any) -> dict[str, Any]:
     return {name: tf.convert_to_tensor(value) for name, value in flat.items()}
 
 
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """Returns a model's optimizers: the compiled one, any that it keeps, and those inside them."""
+    holders, found = list(_private.layers_of(model)), {}
+    for holder in holders:
+        new = [optimizer for optimizer in optimizers_in(holder) if id(optimizer) not in found]
+        found.update({id(optimizer): optimizer for optimizer in new})
+        holders += new
+    return list(found.values())
+
+
 def check_model(model: keras.Model) -> None:
     """Raises a `ValueError` that names any setting or variable that cannot work on a cluster."""
     if model.run_eagerly:
@@ -137,7 +152,7 @@ def check_model(model: keras.Model) -> None:
             "jit_compile=True cannot be honoured: XLA cannot compile a step whose variables are "
             "on other machines. Compile the model with jit_compile=False."
         )
-    optimizers = updates.optimizers_of(model)
+    optimizers = optimizers_of(model)
     if any(optimizer.gradient_accumulation_steps for optimizer in optimizers):
         raise ValueError(
             "gradient_accumulation_steps cannot be honoured: workers that do not wait for each "

@@ -45,6 +45,11 @@ def connect(
         # variables into segfaults. Changing the tasks of the existing connection does neither.
         # See test_with_no_target_the_client_owns_a_cluster.
         if connected_spec().get(CLIENT.job) == jobs[CLIENT.job]:
+            kept = connected_spec().get("ps", {}).items() & spec["ps"].items()
+            if 0 < len(kept) < len(spec["ps"]):
+                # A ps hears of other ps tasks only when a worker is added.
+                # See test_each_lookup_moves_only_its_rows_and_trains_as_in_keras.
+                update_cluster({**jobs, "worker": {}})
             update_cluster(jobs)
         strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
     if network.is_loopback(jobs[CLIENT.job][0]):

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from psclient.clusters.spec import Task
 from psclient.core.journal import CallRecord, Journal
+from psclient.graphs import whole_tables
 
 _MIN_CALLS = 5
 
@@ -22,8 +23,8 @@ class Diagnosis:
     """What slows a job down, as `Client.diagnose` returns it. It prints as a few sentences.
 
     Attributes:
-        bottleneck: `"retracing"`, `"empty queue"`, `"idle workers"`, `"straggler"`, `"input"`,
-            `"hot ps"` or `"round trips"`; or `None` if nothing is wrong.
+        bottleneck: `"retracing"`, `"whole table"`, `"empty queue"`, `"idle workers"`,
+            `"straggler"`, `"input"`, `"hot ps"` or `"round trips"`; or `None` if nothing is wrong.
         evidence: The measurements behind that.
         advice: What to try next.
     """
@@ -55,7 +56,16 @@ def diagnose(journal: Journal, workers: Collection[int], ps: int, seconds: float
     if len(calls) < _MIN_CALLS:
         return Diagnosis(None, f"Only {len(calls)} calls have run.", "Ask again after some more.")
     summary = _CallSummary(journal, calls, start, len(workers), ps)
-    checks = _retracing, _empty_queue, _straggler, _idle_workers, _input, _hot_ps, _round_trips
+    checks = (
+        _retracing,
+        _whole_table,
+        _empty_queue,
+        _straggler,
+        _idle_workers,
+        _input,
+        _hot_ps,
+        _round_trips,
+    )
     return next(filter(None, (check(summary) for check in checks)), None) or Diagnosis(
         None,
         f"In {summary.seconds:.1f} s the workers ran {summary.steps:,} steps, and were busy "
@@ -117,6 +127,15 @@ def _retracing(summary: _CallSummary) -> Diagnosis | None:
                 "Pass tensors of one shape rather than Python values, or give it an "
                 "input_signature. Make the tf.function once, outside the loop.",
             )
+    return None
+
+
+def _whole_table(summary: _CallSummary) -> Diagnosis | None:
+    """Finds that most of the time goes to steps which read or write all of a table."""
+    calls = [call for call in summary.calls if call.whole_tables]
+    if sum(call.seconds for call in calls) > sum(call.seconds for call in summary.calls) / 2:
+        found = whole_tables.describe(calls[-1].whole_tables)
+        return Diagnosis("whole table", f"{calls[-1].function} {found}.", whole_tables.WAY_OUT)
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -17,12 +18,14 @@ from psclient.graphs.dataflow import Dataflow, spec_of
 from psclient.graphs.input_timing import time_input
 from psclient.graphs.rewrite import rewrite
 from psclient.graphs.routing import location_of_device
+from psclient.graphs.whole_tables import LEAST_BYTES, WAY_OUT, describe, whole_tables
 from psclient.graphs.wrappers import Wrapper, WrapperLayout
 from psclient.rpc import large_tensors, tensors
 from psclient.submit import arguments
 from psclient.tfcompat.coordinator import tracing_scope
 from psclient.tfcompat.functions import ConcreteFunction, has_one_trace, outputs_of
 from psclient.values.outputs import TracedOutputDecoder
+from psclient.variables.captures import captured_parts
 
 
 class TracedFunction:
@@ -39,6 +42,7 @@ class TracedFunction:
         seeded: Whether it has random ops with a fixed seed. Their state is in their kernels, so
             all its calls must use one graph, or each graph would repeat the other's numbers.
         tasks: The ps and client tasks that it places ops on by name, as `py_function` does.
+        whole_tables: The bytes that a step reads and writes of each table that it uses whole.
     """
 
     def __init__(self, concrete: Any, rewrite: bool) -> None:
@@ -56,9 +60,13 @@ class TracedFunction:
             name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
         )
         self.tasks = {task for node in nodes if (task := location_of_device(node.device))}
-        self._flow: Dataflow | None = None  # set by the first call of `wrapper`
+        self._flow: Dataflow | None = None  # made when it is first needed
         self._wrappers: dict[WrapperLayout, Wrapper] = {}
         self._lock = threading.Lock()
+        self.whole_tables: dict[str, int] = {}
+        if any(use.entry.bytes >= LEAST_BYTES for use in captured_parts(concrete).values()):
+            self._flow = self._make_dataflow(concrete)
+            self.whole_tables = whole_tables(self._flow)
 
     def wrapper(self, concrete: Any, layout: WrapperLayout) -> Wrapper:
         """Returns the graph in which a worker runs `concrete`. It is built once for each layout."""
@@ -101,6 +109,7 @@ class Tracer:
         self._on_trace = on_trace
         self._strategy = strategy
         self._lock = threading.RLock()
+        self._tables_warned_of: set[str] = set()
         self._by_concrete: weakref.WeakKeyDictionary[Any, TracedFunction] = (
             weakref.WeakKeyDictionary()
         )
@@ -128,9 +137,15 @@ class Tracer:
     def describe(self, concrete: Any) -> TracedFunction:
         """Returns what is known about a function that a plain callable calls. It never waits."""
         known = self._by_concrete.get(concrete) or self._called_plainly.get(concrete)
-        return known or self._called_plainly.setdefault(
-            concrete, TracedFunction(concrete, self.rewrite)
-        )
+        return known or self._called_plainly.setdefault(concrete, self._examine(concrete))
+
+    def _examine(self, concrete: Any) -> TracedFunction:
+        """Describes a new trace, and warns once of each table that is used whole."""
+        traced, warned = TracedFunction(concrete, self.rewrite), self._tables_warned_of
+        if new := {name: size for name, size in traced.whole_tables.items() if name not in warned}:
+            warned.update(new)
+            warnings.warn(f"{traced.name} {describe(new)}. {WAY_OUT}", stacklevel=2)
+        return traced
 
     def _ask_tensorflow(
         self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -149,6 +164,6 @@ class Tracer:
         with self._lock:
             if concrete not in self._by_concrete:
                 self._on_trace()
-                self._by_concrete[concrete] = TracedFunction(concrete, self.rewrite)
+                self._by_concrete[concrete] = self._examine(concrete)
                 self._journal.note_trace(concrete.graph.name, began)
             return self._by_concrete[concrete]

@@ -32,7 +32,7 @@ def graph_of(build: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) ->
     Unlike a trace, it is not registered on every server. See
     `test_a_graph_can_be_built_without_registering_a_function`.
     """
-    graph = func_graph.FuncGraph(build.__name__)
+    graph = func_graph.FuncGraph("piece")
     with graph.as_default():
         graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
         graph.outputs.append(build(*graph.inputs))

@@ -11,6 +11,12 @@ import tensorflow as tf
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 # Loops and branches that use variables. See `test_loops_and_branches_are_ops_with_bodies`.
 STATEFUL_CONTROL_FLOW_OPS = frozenset({"While", "If", "Case"})
+# These pool some rows of their first input. See `test_a_sparse_lookup_pools_rows_of_the_whole`.
+POOLING_OPS = frozenset(
+    f"SparseSegment{how}{form}"
+    for how in ("Sum", "Mean", "SqrtN")
+    for form in ("", "WithNumSegments")
+)
 # These run Python code in the process that traced them. See `test_python_code_becomes_python_ops`.
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 

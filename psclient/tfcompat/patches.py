@@ -12,6 +12,7 @@ Beside the code that they belong to:
 
 - `coordinator.attach_coordinator` makes the client the coordinator of its strategy.
 - `eager.function_calls_sent_to` wraps `ConcreteFunction._call_flat` for the whole process.
+- `keras_lookups` wraps `keras.ops.take`, and `keras_optimizers` one method of `keras.Optimizer`.
 - `summaries` wraps the two ops that write summaries, and `make_function_context`, likewise.
 - `partitioning` replaces two methods of that strategy.
 - `export` wraps `TrackableSaveable.restore`, `async_wait` and three steps of

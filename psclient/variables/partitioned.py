@@ -20,9 +20,31 @@ class PartitionedVariable(PartitionedHooks):
     """A variable whose rows are split over the parts in `variables`, in order."""
 
     @property
+    def table_name(self) -> str:
+        """The name by which messages refer to it."""
+        from psclient.variables.registry import REGISTRY  # which imports this module
+
+        return REGISTRY.entry_of(self).name
+
+    @property
     def sizes(self) -> list[int]:
         """How many rows each part has."""
         return [part.shape[0] for part in self.variables]
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        """Joins the parts. The rewrite turns a lookup in the result into one in each part.
+
+        TensorFlow's own conversion refuses to do so within `tf.nn.embedding_lookup`.
+        """
+        if dtype is not None and not dtype.is_compatible_with(self.dtype):
+            raise ValueError(f"{self.table_name} is {self.dtype.name}, and not {dtype.name}.")
+        return tf.concat(self.variables, 0)
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        """Returns the rows `indices`, which may have any shape. `tf.gather` calls this."""
+        if len(self.variables) == 1:  # as while it is exported
+            return self.variables[0].sparse_read(indices, name)
+        return look_up_in_parts(self.table_name, tf.convert_to_tensor(indices), *self.variables)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
@@ -60,6 +82,22 @@ class PartitionedVariable(PartitionedHooks):
         pieces = whole.op.inputs[:-1] if whole.op.type == "ConcatV2" else []
         alike = [piece.shape for piece in pieces] == [part.shape for part in self.variables]
         return pieces if alike and whole.shape == self.shape else None
+
+
+def look_up_in_parts(name: str, ids: tf.Tensor, *parts: Any) -> tf.Tensor:
+    """Returns the rows `ids` of the table that `parts` make up. An id out of range fails."""
+    sizes, flat = [part.shape[0] for part in parts], tf.reshape(ids, [-1])
+    bad_ids = tf.boolean_mask(flat, (flat < 0) | (flat >= sum(sizes)))
+    message = ["The ids", bad_ids, f"are not in [0, {sum(sizes)}), the rows of {name}"]
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.size(bad_ids) < 1, data=message)]):
+        flat = tf.identity(flat)
+    local_ids, result_indexes = zip(*split_rows(sizes, flat, tf.range(tf.size(flat))), strict=True)
+    rows = tf.dynamic_stitch(result_indexes, [*map(tf.gather, parts, local_ids)])
+    rows = tf.reshape(
+        rows, tf.concat([tf.shape(ids), np.array([*parts[0].shape[1:]], np.int32)], 0)
+    )
+    rows.set_shape(ids.shape.concatenate(parts[0].shape[1:]))
+    return rows
 
 
 def split_rows(

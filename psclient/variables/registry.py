@@ -77,6 +77,10 @@ class VariableRegistry:
         if slot.shape == variable.shape:
             self.entry_of(variable).slots.add(self.entry_of(slot))
 
+    def entries(self) -> list[Entry]:
+        """Returns the entry of every variable that the registry knows."""
+        return list(self._entries.copy().values())
+
     def parts_on(self, tasks: Collection[Task] | None = None) -> list[Part]:
         """Returns the parts on these tasks, or on any ps."""
         parts = self._parts.copy().values()

@@ -68,7 +68,7 @@ class ShardWork:
             if health.is_transport_error(error):
                 self._iterator = None  # it was lost with the worker, so there is nothing to free
                 raise
-            report = CallReport(error=locate(error, "read_fn", {}))
+            report = CallReport(error=locate(error, "read_fn", {}, {}))
         if not report.has_more_steps:
             self.close()
         if isinstance(failure := report.error, tf.errors.OpError):

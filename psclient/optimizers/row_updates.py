@@ -14,8 +14,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from psclient.keras import _private
-from psclient.tfcompat.keras_state import optimizers_in, slots_of, storage_of
+from psclient.tfcompat import keras_optimizers
+from psclient.tfcompat.keras_state import slots_of, storage_of
 from psclient.variables.partitioned import PartitionedVariable
 from psclient.variables.registry import REGISTRY
 
@@ -28,30 +28,22 @@ _ELEMENTWISE = _LAZY | {
 }
 
 
-def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Returns a model's optimizers: the compiled one, any that it keeps, and those inside them."""
-    holders, found = list(_private.layers_of(model)), {}
-    for holder in holders:
-        new = [optimizer for optimizer in optimizers_in(holder) if id(optimizer) not in found]
-        found.update({id(optimizer): optimizer for optimizer in new})
-        holders += new
-    return list(found.values())
-
-
 @contextlib.contextmanager
-def by_rows_and_parts(model: keras.Model) -> Iterator[None]:
-    """Has the model's optimizers update by rows and parts, in steps traced in the block."""
-    with contextlib.ExitStack() as stack:
-        for optimizer in optimizers_of(model):
-            if isinstance(optimizer, _o.LossScaleOptimizer):
-                stack.enter_context(_private.overdue_loss_scale_growth(optimizer))
-            if type(optimizer).update_step in _ELEMENTWISE and _private.has_ordinary_decay(
-                optimizer
-            ):
-                for variable, _, slot in slots_of(optimizer):  # they may be older than the client
-                    REGISTRY.add_slot(storage_of(variable), storage_of(slot))
-                clip, update = (functools.partial(fn, optimizer) for fn in (_clip, _update))
-                stack.enter_context(_private.replace_clip_and_update(optimizer, clip, update))
+def by_rows_and_parts(optimizer: keras.Optimizer, *, lazy: bool) -> Iterator[None]:
+    """Has an optimizer update by rows and parts in the block, if its arithmetic allows that.
+
+    Args:
+        lazy: Whether to skip the rows that a batch did not use even if Keras would change them, as
+            momentum and weight decay do. Otherwise the result is always that of Keras.
+    """
+    known = type(optimizer).update_step in _ELEMENTWISE and "update_step" not in vars(optimizer)
+    if not (known and keras_optimizers.has_ordinary_decay(optimizer)):
+        yield
+        return
+    for variable, _, slot in slots_of(optimizer):  # they may be older than the client
+        REGISTRY.add_slot(storage_of(variable), storage_of(slot))
+    clip, update = functools.partial(_clip, optimizer), functools.partial(_update, optimizer, lazy)
+    with keras_optimizers.replace_clip_and_update(optimizer, clip, update):
         yield
 
 
@@ -74,27 +66,41 @@ def _summed(gradient: Any) -> Any:
     return tf.IndexedSlices(rows, ids, gradient.dense_shape)
 
 
-def _update(optimizer: keras.Optimizer, gradient: Any, variable: Any, learning_rate: Any) -> None:
+def _update(
+    optimizer: keras.Optimizer, lazy: bool, gradient: Any, variable: Any, learning_rate: Any
+) -> None:
     """Applies weight decay and the optimizer's own update to each part of one variable."""
     step = type(optimizer).update_step
     plain_adam = step is _o.Adam.update_step and not optimizer.amsgrad
+    by_rows = step in _LAZY and (lazy or _leaves_unused_rows(optimizer, variable))
     for number, (part, share) in enumerate(_shares(gradient, variable)):
         with tf.device(part.device):
             ids = None
-            if isinstance(share, tf.IndexedSlices) and step in _LAZY:
+            if isinstance(share, tf.IndexedSlices) and by_rows:
                 ids, places = tf.unique(share.indices)
                 shape = tf.stack([tf.size(ids), *part.shape[1:]])
                 share = tf.IndexedSlices(share.values, places, shape)
             with _RowScope(variable, number, ids) as scope:
                 view = scope.view(variable)
-                if _private.applies_weight_decay(optimizer, variable):
+                if keras_optimizers.applies_weight_decay(optimizer, variable):
                     rate = tf.cast(optimizer.learning_rate, part.dtype) * optimizer.weight_decay
                     view.assign_sub(rate * tf.convert_to_tensor(view))
-                if plain_adam and ids is None:
-                    slots = [scope.view(s).part for s in _private.adam_slots(optimizer, variable)]
+                if plain_adam and not isinstance(share, tf.IndexedSlices):
+                    slots = [
+                        scope.view(s).part for s in keras_optimizers.adam_slots(optimizer, variable)
+                    ]
                     _adam_in_one_op(optimizer, [part, *slots], share, learning_rate)
                 else:
                     step(optimizer, share, view, learning_rate)
+
+
+def _leaves_unused_rows(optimizer: Any, variable: Any) -> bool:
+    """Returns whether Keras's own update changes nothing in a row that has no gradient."""
+    step = type(optimizer).update_step
+    still = step is _o.Adagrad.update_step or (
+        step is _o.SGD.update_step and not optimizer.momentum
+    )
+    return still and not keras_optimizers.applies_weight_decay(optimizer, variable)
 
 
 def _adam_in_one_op(optimizer: Any, state: list[tf.Variable], gradient: Any, rate: Any) -> None:
@@ -157,7 +163,7 @@ class _RowScope(keras.StatelessScope):
         return self.view(stored) if in_scope else None
 
 
-class _RowView(_private.VariableStandIn):
+class _RowView(keras_optimizers.VariableStandIn):
     """A stand-in for a variable that reads and writes only the rows `ids` of one part.
 
     If `ids` is `None`, it reads and writes the whole of that part.
