@@ -58,8 +58,8 @@ class Contender:
     A process can hold only one, and this way neither warms up or clutters the other's servers.
     """
 
-    def __init__(self, kind: str, *, restart: bool = True) -> None:
-        self._setup = kind, restart
+    def __init__(self, kind: str, *, restart: bool = True, workers: int = 2) -> None:
+        self._setup = kind, restart, workers
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._process = psutil.Process(self._pool.submit(os.getpid).result())
 
@@ -82,10 +82,10 @@ def _measure(setup: tuple[Any, ...], measure: Callable[..., Any], args: Sequence
 
 
 @functools.cache
-def _rig(kind: str, restart: bool) -> Rig:
+def _rig(kind: str, restart: bool, workers: int) -> Rig:
     import tensorflow as tf
 
-    cluster = psclient.LocalCluster(workers=2, ps=1, restart=restart)
+    cluster = psclient.LocalCluster(workers=workers, ps=1, restart=restart)
     if kind == "psclient":
         return Rig(cluster, psclient.Client(cluster))
     os.environ["GRPC_FAIL_FAST"] = "use_caller"  # as its guide says

@@ -1,4 +1,4 @@
-"""Cancelling one closure, and the queue's cost at scale with simulated workers."""
+"""Cancelling one closure, the client's cost with many workers, and the queue's at scale."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from benchmarks import silence
+from benchmarks import silence, workloads
 from benchmarks.harness import Contender, Rig, Row, interleave
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
@@ -18,6 +18,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 
 _TRIALS = 40
 _TURNS = 30_000
+_CLOSURES = 20_000
 
 
 def cancel_milliseconds(rig: Rig) -> float:
@@ -27,6 +28,13 @@ def cancel_milliseconds(rig: Rig) -> float:
     value.cancel()
     rig.coordinator.join()
     return 1000 * (time.perf_counter() - began)
+
+
+def client_microseconds(rig: Rig) -> float:
+    """The client's CPU for each of many scalar closures, from `schedule` to `fetch`."""
+    began = time.process_time()
+    workloads.rate(rig, "scalar", _CLOSURES)
+    return 1e6 * (time.process_time() - began) / _CLOSURES
 
 
 class Simulation:
@@ -94,6 +102,13 @@ def run(only: str) -> Iterator[Row]:
             times = [ours(cancel_milliseconds) for _ in range(_TRIALS + 1)][1:]
         detail = f"worst of {_TRIALS}: {max(times):.0f} ms"
         yield Row("cancel a running closure", statistics.median(times), "ms", detail, at_most=50)
+    if only in "workers":
+        with Contender("psclient") as two, Contender("psclient", workers=16) as sixteen:
+            few, many = interleave(
+                lambda: two(client_microseconds), lambda: sixteen(client_microseconds)
+            )
+        detail = f"{many:.0f} against {few:.0f} µs a closure"
+        yield Row("client CPU with 16 workers against 2", many / few, "×", detail, at_most=2)
     if only in "scale":
         small = interleave(Simulation(10, 10_000).microseconds)[0]  # with a small heap to collect
         large = interleave(Simulation(1000, 1_000_000).microseconds)[0]

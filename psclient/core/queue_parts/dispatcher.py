@@ -110,6 +110,7 @@ class Dispatcher:
                 return  # `close` stopped waiting for this call, and settled its closures
             if cache := scheduler.ready.attached.get(call[0].worker):  # type: ignore[arg-type]
                 cache.reserved_bytes = 0
+            scheduler.ready.streak.note_call(call[0].stats, len(report.results), report.seconds)
             scheduler.add_steps(call[0], report.steps or 0)
             for closure, result in zip(call, report.results, strict=False):
                 scheduler.finish(closure, result, steps=int(report.steps is None))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from psclient.core.closure import Closure
+from psclient.core.closure import Closure, FunctionStats
 
 # Long enough to make a round trip's cost vanish, and short enough that workers end together and
 # that losing one repeats little.
 CALL_SECONDS = 0.05
 # Beyond this, copying outweighs the round trip that fusing saves.
 CALL_BYTES = 1 << 20
+# A call costs the client most of a millisecond, and those costs add up under the interpreter lock.
+# So dividing less work than this among several workers loses more time than it saves.
+SMALL_CALL_SECONDS = 0.005
+# No call is planned to take this long, so one that does has a closure that broke its estimate.
+_OVERRUN_SECONDS = 2 * CALL_SECONDS
 
 
 def call_size(closure: Closure) -> int:
@@ -17,6 +22,37 @@ def call_size(closure: Closure) -> int:
     if closure.fusion_key is None or seconds is None or closure.timeout:
         return 1
     return max(1, min(int(CALL_SECONDS / max(seconds, 1e-6)), CALL_BYTES // max(size, 1)))
+
+
+class Streak:
+    """Counts the closures of one function that have just finished, in a row and on time.
+
+    An even share of the queue is tiny when many workers keep up with the caller, and the client
+    then spends its time on calls. So a worker may exceed its share to fill a small call. That
+    leaves others idle if the closures turn out to be long, so it takes no more than the streak.
+    """
+
+    def __init__(self) -> None:
+        self.end()
+
+    def end(self) -> None:
+        """Forgets the streak, as the next closures may be unlike those before them."""
+        self._stats: FunctionStats | None = None
+        self._length = 0
+
+    def note_call(self, stats: FunctionStats, finished: int, seconds: float | None) -> None:
+        """Records that a call has finished so many closures of one function in `seconds`."""
+        if stats is not self._stats:
+            self._stats, self._length = stats, 0
+        on_time = seconds is not None and seconds < _OVERRUN_SECONDS
+        self._length = self._length + finished if on_time else 0
+
+    def least_share(self, closure: Closure) -> int:
+        """Returns how many closures like this one a worker may take, however many others idle."""
+        seconds = closure.stats.seconds
+        if closure.stats is not self._stats or seconds is None:
+            return 0
+        return min(self._length, int(SMALL_CALL_SECONDS / max(seconds, 1e-6)))
 
 
 class FusionBudget:

@@ -13,7 +13,7 @@ from psclient.core.placement import (
     ResourceAmounts,
 )
 from psclient.core.scheduler.closure_heap import ClosureHeap
-from psclient.core.scheduler.fusion import FusionBudget
+from psclient.core.scheduler.fusion import FusionBudget, Streak
 
 OVERDUE_TICKS = 4
 """Once closures have waited so many ticks for a preferred worker, other workers may take them."""
@@ -33,12 +33,14 @@ class ReadyQueues:
         declared: The workers that closures may wait for, whether or not they are up.
         attached: The workers that are taking calls now, with the cache of each.
         to_wake: The workers that may be asleep although there is a closure for them alone.
+        streak: The closures that have just finished, which let a worker exceed its share.
     """
 
     def __init__(self) -> None:
         self.declared = DeclaredWorkers()
         self.attached: dict[int, WorkerCacheState] = {}
         self.to_wake: set[int] = set()
+        self.streak = Streak()
         self.clear()
 
     def __len__(self) -> int:
@@ -126,7 +128,7 @@ class ReadyQueues:
         """Removes the worker's next closure, and those after it that may join its call.
 
         The call has at most `most` closures, and no more than this worker's even share of the
-        ready ones. A caller that is not attached gets one.
+        ready ones, unless the `streak` allows more. A caller that is not attached gets one.
         """
         resources = self.worker_resources(worker)
         heaps = [*self._own_heaps(worker), *self._shared_heaps(resources)]
@@ -135,7 +137,9 @@ class ReadyQueues:
             heaps = [overdue]  # the worker has nothing else to do, or nothing as urgent
         first = min(map(ClosureHeap.first, heaps))[2]
         cache = self.attached.get(worker)
-        share = self._count // len(self.attached) if cache else 1
+        share = (
+            max(self._count // len(self.attached), self.streak.least_share(first)) if cache else 1
+        )
         call, budget = [first], FusionBudget(first, min(share, most), resources.quota)
         self.remove(first)
         while entries := [heap.first() for heap in heaps if heap.count]:

@@ -100,6 +100,8 @@ class SchedulerState:
 
     def add(self, closure: Closure) -> None:
         """Accepts a new closure. It is cancelled at once if an error is pending."""
+        if not self.unsettled:
+            self.ready.streak.end()
         closure.number = next(self._numbers)
         self.unsettled[closure] = None
         if self.error:

@@ -4,7 +4,7 @@ import pytest
 
 from psclient.core.call_report import CallReport
 from psclient.core.closure import FunctionStats
-from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
+from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS, SMALL_CALL_SECONDS
 from psclient.tests.core.support import Boom, is_cancelled, make_queue, put, put_fusable
 
 
@@ -58,6 +58,71 @@ def test_a_call_takes_no_more_than_its_share_among_the_live_workers(queue):
     queue.dispatcher.detach(3)
     put_fusable(queue, 12)
     assert call_lengths(queue) == [4, 2, 2, 1, 1, 1, 1]
+
+
+@pytest.fixture
+def crowded(queue):
+    """The queue with sixteen workers."""
+    for worker in range(1, 16):
+        queue.dispatcher.attach(worker)
+    return queue
+
+
+def put_of(queue, stats, count, **options):
+    return [put(queue, stats=stats, fusion_key=id(stats), **options) for _ in range(count)]
+
+
+def finish(queue, count, seconds=1e-4):
+    """Runs calls that take `seconds` each, until `count` closures have finished."""
+    while count > 0:
+        call = queue.dispatcher.get_call(0, 0)
+        queue.dispatcher.report(call, CallReport([None] * len(call), seconds=seconds))
+        count -= len(call)
+
+
+def test_calls_of_short_closures_grow_beyond_their_share_as_closures_finish(crowded):
+    put_of(crowded, FunctionStats(SMALL_CALL_SECONDS / 6.5), 24)
+    lengths = []
+    while call := crowded.dispatcher.get_call(len(lengths), 0):
+        crowded.dispatcher.report(call, CallReport([None] * len(call), seconds=1e-4))
+        lengths.append(len(call))
+    assert lengths == [1, 1, 2, 4, 6, 6, 4]
+
+
+def test_longer_closures_spread_over_all_workers_whatever_has_finished(crowded):
+    put_of(crowded, FunctionStats(SMALL_CALL_SECONDS), 24)
+    finish(crowded, 8)
+    assert [len(crowded.dispatcher.get_call(worker, 0)) for worker in range(16)] == [1] * 16
+
+
+def test_short_closures_spread_again_once_the_queue_has_been_empty(crowded):
+    put_of(crowded, stats := FunctionStats(1e-6), 100)
+    finish(crowded, 100)
+    put_of(crowded, stats, 16)
+    assert call_lengths(crowded) == [1] * 16
+
+
+@pytest.mark.parametrize("seconds", [3 * CALL_SECONDS, None], ids=["overrun", "unmeasured"])
+def test_short_closures_spread_again_after_a_call_that_was_not_on_time(crowded, seconds):
+    put_of(crowded, FunctionStats(1e-6), 24)
+    finish(crowded, 4)
+    finish(crowded, 4, seconds)
+    assert call_lengths(crowded) == [1] * 16
+
+
+def test_the_streak_of_one_function_does_not_count_for_another(crowded):
+    put_of(crowded, FunctionStats(1e-6), 8)
+    put_of(crowded, FunctionStats(1e-6), 16)
+    finish(crowded, 8)
+    finish(crowded, 1)
+    assert call_lengths(crowded) == [1] * 15
+
+
+def test_a_streak_does_not_lift_the_other_bounds_of_a_call(crowded):
+    put_of(crowded, stats := FunctionStats(1e-6), 8)
+    put_of(crowded, stats, 5, size=CALL_BYTES // 2, priority=-1)
+    finish(crowded, 8)
+    assert call_lengths(crowded) == [2, 2, 1]
 
 
 def test_only_neighbouring_kin_fuse(queue):
