@@ -17,6 +17,7 @@ SUITES = (
     "epochs",
     "scheduling",
     "keras",
+    "clicks",
     "jobs",
     "bookkeeping",
 )

@@ -1,0 +1,187 @@
+"""A click model with 26 tables, against tf-keras on the stock coordinator. Two workers, two ps.
+
+The stock coordinator always has plain servers. `clicks:NAME` runs the rows whose names in `run`
+begin with NAME, as in `clicks:narrow`, `clicks:network` or `clicks:variants-adam`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, replace
+
+from benchmarks import click_jobs
+from benchmarks.click_jobs import Workload
+from benchmarks.harness import Row
+from benchmarks.namespaces import NoNamespacesError, limited_hosts
+from benchmarks.turns import TASKS, Contestant, Usage
+
+RUNS = 3
+MODELS = {"wide": Workload("wide", 40), "narrow": Workload("narrow", 80)}
+# Steps a second at least, ps CPU at most, and bytes at most, as ratios to stock.
+TARGETS = {"wide": (1.5, 0.5, 0.75), "narrow": (1.8, 0.5, 0.5)}
+NETWORK_TARGETS = {"wide": 1.4, "narrow": 1.8}
+VARIANTS = {
+    "adam": Workload("narrow", 60, optimizer="Adam", options={"learning_rate": 0.001}),
+    "multi-hot": Workload("narrow", 40, multi_hot={f"c{i}": 8 for i in (0, 2, 6, 9, 11, 14)}),
+    "batch-256": Workload("narrow", 100, batch_size=256),
+    "batch-4096": Workload("narrow", 25, batch_size=4096),
+}
+# Stock's Adam updates every row of every table, so its epochs must be shorter.
+STOCK_ADAM_STEPS = 12
+# Each of the two workers goes through the nine training files about once.
+AUC_EXAMPLES, AUC_FILES, AUC_STEPS = 143_360, 10, 252
+TWO_TOWER_EPOCHS = 5
+
+OURS, STOCK, OURS_ON_PLAIN = ("psclient", "ours"), ("stock", "plain"), ("psclient", "plain")
+
+Contestants = Callable[..., Contestant]
+
+
+def _step_usage(entries: Sequence[tuple[Contestant, Workload]]) -> list[Usage]:
+    """Runs epochs in turns after one to warm up, and returns what each entry's median step uses."""
+    for contestant, work in entries:
+        contestant.start(click_jobs.epochs, work, 1 + RUNS)
+    for contestant, _ in entries:
+        contestant.wait()
+    rounds = [[astuple(contestant.turn()) for contestant, _ in entries] for _ in range(RUNS)]
+    usage = []
+    for (contestant, work), turns in zip(entries, zip(*rounds, strict=True), strict=True):
+        contestant.resume()
+        medians = map(statistics.median, zip(*turns, strict=True))
+        usage.append(Usage(*(median / work.steps for median in medians)))
+    return usage
+
+
+def _speed(name: str, mine: Usage, theirs: Usage, target: float | None = None) -> Row:
+    detail = f"{1 / mine.seconds:.1f} against {1 / theirs.seconds:.1f} a second"
+    return Row(name, theirs.seconds / mine.seconds, "×", detail, at_least=target)
+
+
+def _ratios(
+    name: str, mine: Usage, theirs: Usage, targets: Sequence[float | None] = (None,) * 3
+) -> Iterator[Row]:
+    speed, ps_cpu, moved = targets
+    yield _speed(f"{name}: steps", mine, theirs, speed)
+    detail = (
+        f"{mine.ps_cpu * 1e3:.1f} against {theirs.ps_cpu * 1e3:.1f} ms a step; "
+        f"all processes {mine.cpu * 1e3:.1f} against {theirs.cpu * 1e3:.1f}"
+    )
+    yield Row(f"{name}: ps CPU", mine.ps_cpu / theirs.ps_cpu, "×", detail, at_most=ps_cpu)
+    if not theirs.bytes:
+        print(f"  {name}: bytes are skipped, because counting them needs iproute2's ss.")
+        return
+    detail = f"{mine.bytes / 1e6:.2f} against {theirs.bytes / 1e6:.2f} MB a step"
+    yield Row(f"{name}: bytes", mine.bytes / theirs.bytes, "×", detail, at_most=moved)
+
+
+def _model(size: str, get: Contestants) -> Iterator[Row]:
+    contestants = get(*OURS), get(*STOCK), get(*OURS_ON_PLAIN), get("tf_keras")
+    mine, theirs, on_plain, local = _step_usage([(each, MODELS[size]) for each in contestants])
+    yield from _ratios(size, mine, theirs, TARGETS[size])
+    yield from _ratios(f"{size}, plain servers", on_plain, theirs)
+    yield _speed(f"{size}: steps, against one process", mine, local)
+    yield _speed(f"{size}: one process against stock", local, theirs)
+
+
+def _variant(name: str, get: Contestants) -> Iterator[Row]:
+    work = VARIANTS[name]
+    stock_work = replace(work, steps=STOCK_ADAM_STEPS) if work.optimizer == "Adam" else work
+    mine, theirs = _step_usage([(get(*OURS), work), (get(*STOCK), stock_work)])
+    yield from _ratios(f"narrow, {name}", mine, theirs)
+
+
+def _network(sizes: Sequence[str]) -> Iterator[Row]:
+    """The two contestants share the five hosts, since only one of them runs at a time."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            hosts = cleanup.enter_context(limited_hosts(len(TASKS) + 1))
+        except NoNamespacesError as error:
+            print(f"  1 Gbit/s is skipped, because it needs root and iproute2. {error}")
+            return
+        contestants = [
+            cleanup.enter_context(contextlib.closing(Contestant(kind, servers, hosts)))
+            for kind, servers in (OURS, STOCK)
+        ]
+        for size in sizes:
+            mine, theirs = _step_usage([(each, MODELS[size]) for each in contestants])
+            yield _speed(f"{size}, 1 Gbit/s: steps", mine, theirs, NETWORK_TARGETS[size])
+
+
+def _auc(get: Contestants) -> Iterator[Row]:
+    def call(contestant: Contestant, files: list[str]) -> float:
+        contestant.start(click_jobs.held_out_auc, files, AUC_STEPS)
+        return contestant.wait()
+
+    ours, stock = get(*OURS), get(*STOCK)
+    with tempfile.TemporaryDirectory() as folder:
+        ours.start(click_jobs.write_clicks, folder, AUC_EXAMPLES, AUC_FILES)
+        files = ours.wait()
+        runs = [(call(ours, files), call(stock, files)) for _ in range(RUNS)]
+    mine, theirs = zip(*runs, strict=True)
+    detail = " against ".join(
+        f"{statistics.mean(each):.4f} ({min(each):.4f} to {max(each):.4f})"
+        for each in (mine, theirs)
+    )
+    difference = abs(statistics.mean(mine) - statistics.mean(theirs))
+    yield Row("held-out AUC: difference × 1,000", difference * 1e3, "", detail, at_most=3)
+
+
+def _first_step(get: Contestants) -> Iterator[Row]:
+    """It is one run of each, because only a process's first model pays every fixed cost."""
+
+    def measure(contestant: Contestant) -> tuple[float, float]:
+        contestant.start(click_jobs.first_epochs, MODELS["wide"])
+        contestant.wait()
+        building, first, second = (contestant.turn() for _ in range(3))
+        return building.seconds + contestant.resume(), first.cpu - second.cpu
+
+    (mine, my_extra), (local, local_extra) = map(measure, [get(*OURS), get("keras")])
+    detail = f"{mine:.1f} against {local:.1f} s"
+    yield Row("first step, against local Keras", mine / local, "×", detail, at_most=1.5)
+    yield Row("first epoch: extra CPU", my_extra, "s", f"{local_extra:.1f} s in local Keras")
+
+
+def _two_tower(get: Contestants) -> Iterator[Row]:
+    def measure(contestant: Contestant) -> float:
+        contestant.start(click_jobs.two_tower, TWO_TOWER_EPOCHS)
+        contestant.wait()
+        cpu = contestant.turn().cpu
+        contestant.resume()
+        return cpu
+
+    contestants = get(*OURS), get("keras")
+    runs = [[measure(each) for each in contestants] for _ in range(RUNS)]
+    mine, local = map(statistics.median, zip(*runs, strict=True))
+    detail = f"{mine:.1f} against {local:.1f} CPU-seconds for {TWO_TOWER_EPOCHS} epochs"
+    yield Row("two-tower CPU, against local Keras", mine / local, "×", detail, at_most=2.5)
+
+
+def run(only: str) -> Iterator[Row]:
+    measures: dict[str, Callable[[Contestants], Iterator[Row]]] = {
+        "first step": _first_step,  # it must come first, while the processes are new
+        "two-tower": _two_tower,
+        **{size: functools.partial(_model, size) for size in MODELS},
+        **{f"variants-{name}": functools.partial(_variant, name) for name in VARIANTS},
+        "auc": _auc,
+    }
+    names = [*measures, *(f"network-{size}" for size in MODELS)]
+    chosen = [name for name in names if name.replace(" ", "-").startswith(only.replace(" ", "-"))]
+    if not chosen:
+        sys.exit(f"No row of clicks is called {only!r}. There are: {', '.join(names)}.")
+
+    with contextlib.ExitStack() as cleanup:
+
+        @functools.cache
+        def get(kind: str, servers: str | None = None) -> Contestant:
+            return cleanup.enter_context(contextlib.closing(Contestant(kind, servers)))
+
+        for name in chosen:
+            if name in measures:
+                yield from measures[name](get)
+    if sizes := [size for size in MODELS if f"network-{size}" in chosen]:
+        yield from _network(sizes)

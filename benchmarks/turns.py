@@ -1,0 +1,250 @@
+"""Keras programs that run in turns, each in processes of its own, and what each turn uses.
+
+A *job* is a function that runs in a contestant's client process. It calls `rig.pause()` between the
+parts that are to be measured. A *turn* lasts from one pause to the next. So several `fit` calls can
+take turns by epochs, and each of them is set up only once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import portpicker
+import psutil
+
+import psclient
+from benchmarks.namespaces import Host
+from psclient.clusters.network import confine_to_loopback
+
+TASKS = [(job, index) for job in ("ps", "worker") for index in range(2)]
+_TIMEOUT_SECONDS = 600
+
+_CLIENT = "import sys, benchmarks.turns as turns; turns.run_jobs(int(sys.argv[1]))"
+_SERVER_START = """
+import json, os, sys, threading
+threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0))).start()
+spec, job, index = json.loads(sys.argv[1])
+"""
+_SERVERS = {
+    "ours": "import psclient; psclient.serve(spec, job, index)",
+    "plain": """
+import tensorflow as tf
+from psclient.clusters.network import confine_to_loopback
+server = tf.distribute.Server(spec, job, index, "grpc", start=False)
+host, port = spec[job][index].split(":")
+if host == "127.0.0.1":
+    confine_to_loopback(int(port))
+server.start()
+server.join()
+""",
+}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a turn used. `cpu` is the CPU seconds of all processes, and `ps_cpu` those of the ps."""
+
+    seconds: float
+    cpu: float
+    ps_cpu: float
+    bytes: float
+
+
+class Contestant:
+    """A client process, with two workers and two ps tasks if it has servers.
+
+    Args:
+        kind: `"psclient"`, `"stock"`, or `"keras"` or `"tf_keras"` for one process.
+        servers: `"ours"`, `"plain"` for `tf.distribute.Server` with its defaults, or `None`.
+        hosts: Where the four tasks and the client run. Without it, they are all on loopback and
+            our servers are a `LocalCluster`.
+    """
+
+    def __init__(self, kind: str, servers: str | None = None, hosts: Sequence[Host] = ()) -> None:
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._pipe, theirs = multiprocessing.Pipe()
+        *task_hosts, own_host = hosts or [Host()] * (len(TASKS) + 1)
+        try:
+            with theirs:
+                self._launch(own_host, _CLIENT, str(theirs.fileno()), [theirs.fileno()])
+            spec: dict[str, list[str]] = {}
+            self._ps_pids = []
+            if servers == "plain" or (servers and hosts):
+                for (job, _), host in zip(TASKS, task_hosts, strict=True):
+                    spec.setdefault(job, []).append(_free_address(host))
+                for (job, index), host in zip(TASKS, task_hosts, strict=True):
+                    code = _SERVER_START + _SERVERS[servers]
+                    pid = self._launch(host, code, json.dumps([spec, job, index]))
+                    self._ps_pids += [pid] if job == "ps" else []
+            self._pipe.send((kind, spec, _free_address(own_host)))
+            self._ps_pids += self.wait()
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, job: Callable[..., Any], *args: Any) -> None:
+        """Starts `job(rig, *args)`. Call `wait` next."""
+        self._pipe.send((job, args))
+
+    def wait(self) -> Any:
+        """Waits until the job pauses, or returns its result if it ends."""
+        if not self._pipe.poll(_TIMEOUT_SECONDS):
+            raise TimeoutError(f"A contestant has not answered for {_TIMEOUT_SECONDS} s.")
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            raise RuntimeError("A contestant has ended. Its error is printed above.") from None
+
+    def turn(self) -> Usage:
+        """Lets a paused job run until its next pause."""
+        processes = self._all_processes()
+        received, cpu = _bytes_received(processes), _cpu_seconds(processes)
+        began = time.perf_counter()
+        self.resume()
+        seconds = time.perf_counter() - began
+        cpu = {pid: now - cpu[pid] for pid, now in _cpu_seconds(processes).items()}
+        moved = sum(now - received.get(ends, 0) for ends, now in _bytes_received(processes).items())
+        return Usage(seconds, sum(cpu.values()), sum(cpu[pid] for pid in self._ps_pids), moved)
+
+    def resume(self) -> Any:
+        """Lets a paused job go on without measuring it, and returns what `wait` returns."""
+        self._pipe.send(None)
+        return self.wait()
+
+    def close(self) -> None:
+        for process in self._processes:  # a `LocalCluster` ends with its client
+            with process:
+                process.kill()
+        self._pipe.close()
+
+    def _launch(self, host: Host, code: str, argument: str, files: Sequence[int] = ()) -> int:
+        # These are the variables that this process started with, so none that psclient has set.
+        environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **psutil.Process().environ()}
+        process = subprocess.Popen(
+            [*host.prefix, sys.executable, "-c", code, argument],
+            stdin=subprocess.PIPE,
+            pass_fds=files,
+            env=environment,
+            cwd=Path(__file__).parents[1],
+        )
+        self._processes.append(process)
+        return process.pid
+
+    def _all_processes(self) -> list[psutil.Process]:
+        launched = [psutil.Process(process.pid) for process in self._processes]
+        return launched + [child for each in launched for child in each.children(recursive=True)]
+
+
+def _free_address(host: Host) -> str:
+    return f"{host.address}:{portpicker.pick_unused_port()}"
+
+
+def _cpu_seconds(processes: Sequence[psutil.Process]) -> dict[int, float]:
+    return {process.pid: sum(process.cpu_times()[:2]) for process in processes}
+
+
+def _bytes_received(processes: Sequence[psutil.Process]) -> dict[tuple[str, ...], int]:
+    """Returns the bytes that each TCP socket of these processes has received, by its two ends.
+
+    It sees only this network namespace, and nothing if iproute2's `ss` is not installed.
+    """
+    if not shutil.which("ss"):
+        return {}
+    command = ["ss", "--tcp", "--info", "--numeric", "--processes", "--oneline"]
+    pids, received = {process.pid for process in processes}, {}
+    for line in subprocess.check_output(command, text=True).splitlines():
+        count = re.search(r"bytes_received:(\d+)", line)
+        if count and pids.intersection(map(int, re.findall(r"pid=(\d+)", line))):
+            received[tuple(line.split()[3:5])] = int(count[1])
+    return received
+
+
+class KerasRig:
+    """What a job is given, in the client's process. It hides which kind of contestant that is."""
+
+    def __init__(
+        self, pipe: Connection, kind: str, spec: dict[str, list[str]], own_address: str
+    ) -> None:
+        self._pipe, self._kind = pipe, kind
+        self.legacy = kind in ("stock", "tf_keras")
+        self.keras: Any = importlib.import_module("tf_keras" if self.legacy else "keras")
+        self.scope: Callable[[], Any] = contextlib.nullcontext
+        self.ps_pids: list[int] = []  # of a cluster that this process has started
+        if kind == "psclient":
+            importlib.import_module("psclient.keras")
+            cluster = None if spec else psclient.LocalCluster(workers=2, ps=2)
+            self._coordinator = psclient.Client(cluster or spec, min_workers=2)
+            self.ps_pids = [cluster.pid("ps", index) for index in range(2)] if cluster else []
+        elif kind == "stock":
+            self._coordinator = _stock_coordinator(spec, own_address)
+        if kind in ("psclient", "stock"):
+            self.scope = self._coordinator.strategy.scope
+
+    def pause(self, *_: Any) -> None:
+        """Ends a turn, and waits for the next. It can be a callback's hook."""
+        self._pipe.send(None)
+        self._pipe.recv()
+
+    def fit(self, model: Any, x: Any, *args: Any, **options: Any) -> None:
+        """Trains quietly. If `x` is a function that returns a dataset, each worker has a copy."""
+        fit = model.fit
+        if self._kind == "psclient":
+            fit = psclient.keras.Trainer(model, self._coordinator).fit
+        elif callable(x) and self._kind == "stock":
+            x = self.keras.utils.experimental.DatasetCreator(functools.partial(_call, x))
+        elif callable(x):
+            x, options["shuffle"] = x(), False  # or Keras 3 warns that it cannot shuffle
+        fit(x, *args, verbose=0, **options)
+
+
+def _call(dataset_fn: Callable[[], Any], input_context: Any) -> Any:
+    return dataset_fn()
+
+
+def _stock_coordinator(spec: dict[str, list[str]], own_address: str) -> Any:
+    import tensorflow as tf
+
+    os.environ["GRPC_FAIL_FAST"] = "use_caller"  # as its guide says
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({**spec, "chief": [own_address]}), rpc_layer="grpc"
+    )
+    strategy = tf.distribute.ParameterServerStrategy(resolver)
+    host, port = own_address.split(":")
+    if host == Host().address:
+        confine_to_loopback(int(port))
+    return tf.distribute.coordinator.ClusterCoordinator(strategy)
+
+
+def run_jobs(descriptor: int) -> None:
+    """Connects, and runs the jobs that a `Contestant` sends. It is the client's process."""
+    pipe = Connection(descriptor)
+    try:
+        rig = KerasRig(pipe, *pipe.recv())
+        pipe.send(rig.ps_pids)
+        while True:
+            job, args = pipe.recv()
+            result = job(rig, *args)
+            gc.collect()  # frees the job's variables before the next one is measured
+            pipe.send(result)
+    except (EOFError, KeyboardInterrupt):
+        pass
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)  # the stock coordinator may hang at a normal exit

@@ -1,0 +1,168 @@
+"""A DLRM-style click model in Keras 3, trained on files in Criteo's format.
+
+Each line has 40 fields with tabs between them: a label of 0 or 1, 13 integers and 26 tokens. Any
+integer or token may be empty. With no files, the script makes some that have a planted signal.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import psclient
+
+BATCH_SIZE = 1024
+COUNTS = 13
+WIDTH = 16
+# How many different tokens each feature has in Criteo's Kaggle data.
+TOKENS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194]
+TOKENS += [27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
+FIELDS = 1 + COUNTS + len(TOKENS)
+MAX_ROWS = 200_000
+# The layers that the integers go through, and those that all features go through after that.
+LAYERS = {"wide": ([512, 256, 64, WIDTH], [512, 256]), "narrow": ([64, WIDTH], [64, 32])}
+ADAGRAD = {"learning_rate": 0.02, "initial_accumulator_value": 1e-5}
+
+
+def table_rows(max_rows: int = MAX_ROWS) -> dict[str, int]:
+    return {f"c{i}": min(count, max_rows) for i, count in enumerate(TOKENS)}
+
+
+def click_model(
+    rows: Mapping[str, int],
+    size: str,
+    optimizer: Any,
+    multi_hot: Mapping[str, int] | None = None,
+    keras: Any = keras,
+) -> keras.Model:
+    """Each token picks a row of its feature's table, and dense layers turn the rows into a chance.
+
+    A feature in `multi_hot` has that many ids, whose rows are summed. The benchmarks build the same
+    model with tf-keras as `keras`.
+    """
+    layers, (bottom, top) = keras.layers, LAYERS[size]
+    inputs = {"counts": keras.Input((COUNTS,), name="counts")}
+    hidden = inputs["counts"]
+    for units in bottom:
+        hidden = layers.Dense(units, "relu")(hidden)
+    vectors = [hidden]
+    for name, count in rows.items():
+        shape = (multi_hot[name],) if multi_hot and name in multi_hot else ()
+        inputs[name] = keras.Input(shape, dtype="int64", name=name)
+        found = layers.Embedding(count, WIDTH)(inputs[name])
+        vectors.append(layers.Lambda(lambda x: tf.reduce_sum(x, 1))(found) if shape else found)
+    hidden = layers.Concatenate()(vectors)
+    for units in top:
+        hidden = layers.Dense(units, "relu")(hidden)
+    model = keras.Model(inputs, layers.Dense(1, "sigmoid")(hidden))
+    model.compile(optimizer, "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
+    return model
+
+
+def parse(lines: tf.Tensor, rows: Mapping[str, int]) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+    """Turns a batch of lines into inputs and labels. Tokens are hashed to the rows of a table."""
+    defaults = [""] + [np.int64(0)] * COUNTS + [""] * len(rows)
+    label, *fields = tf.io.decode_csv(lines, defaults, "\t", use_quote_delim=False)
+    tf.debugging.Assert(tf.reduce_all((label == "0") | (label == "1")), ["A label is not 0 or 1."])
+    counts = tf.cast(tf.stack(fields[:COUNTS], 1), tf.float32)
+    inputs = {"counts": tf.math.log1p(tf.maximum(counts, 0))}
+    for (name, count), tokens in zip(rows.items(), fields[COUNTS:], strict=True):
+        inputs[name] = tf.strings.to_hash_bucket_fast(tokens, count)
+    return inputs, tf.cast(label == "1", tf.float32)[:, None]
+
+
+def read(files: Sequence[str], rows: Mapping[str, int]) -> psclient.ShardedDataset:
+    """Each file is a shard, which one worker reads and parses."""
+
+    def read_fn(path: tf.Tensor) -> tf.data.Dataset:
+        compression = tf.where(tf.strings.regex_full_match(path, r".*\.gz"), "GZIP", "")
+        lines = tf.data.TextLineDataset(path, compression).batch(BATCH_SIZE)
+        return lines.map(lambda batch: parse(batch, rows)).prefetch(2)
+
+    return psclient.ShardedDataset(map(os.path.abspath, files), read_fn, shuffle=True)
+
+
+def check(path: str) -> None:
+    """Exits with a message if the file's first line is wrong. The workers check the other lines."""
+    try:
+        with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:
+            line = file.readline(1 << 16)
+    except Exception as error:
+        sys.exit(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}")
+    fields = line.split(b"\t")
+    if len(fields) != FIELDS or fields[0] not in (b"0", b"1"):
+        sys.exit(
+            f"{path} is not in Criteo's format, which has no header and {FIELDS} fields with tabs "
+            f"between them, of which the first is 0 or 1. It begins with {line[:50]!r}."
+        )
+
+
+def generate(folder: str, examples: int, files: int = 9) -> list[str]:
+    """Writes files in which a click depends on three of the integers and on every third token."""
+    random = np.random.default_rng(0)
+    counts = random.geometric(0.1, (examples, COUNTS)) - 1
+    ids = random.zipf(1.1, (examples, len(TOKENS))) % TOKENS
+    effects = random.normal(0, 0.6, 10_007)[(ids + 389 * np.arange(len(TOKENS))) % 10_007]
+    score = np.log1p(counts[:, :3]) @ [0.5, -0.4, 0.3] + effects[:, ::3].sum(1)
+    labels = score - score.mean() - 1.5 > random.logistic(size=examples)
+    tokens = ids * 2654435761 % 2**32
+    paths = [f"{folder}/day_{day}.tsv" for day in range(files)]
+    for path, part in zip(paths, np.array_split(np.arange(examples), files), strict=True):
+        fields = np.hstack([np.char.mod("%d", counts[part]), np.char.mod("%08x", tokens[part])])
+        fields[random.random(fields.shape) < 0.05] = ""
+        lines = zip(labels[part], map("\t".join, fields.tolist()), strict=True)
+        Path(path).write_text("".join(f"{int(label)}\t{line}\n" for label, line in lines))
+    return paths
+
+
+def train(files: Sequence[str], size: str, rows: Mapping[str, int], epochs: int) -> float:
+    """Trains on all files but the last, and returns the AUC on that one."""
+    with (
+        psclient.LocalCluster(workers=2, ps=2) as cluster,
+        psclient.Client(cluster, variable_partitioner="auto") as client,
+    ):
+        with client.strategy.scope():
+            model = click_model(rows, size, keras.optimizers.Adagrad(**ADAGRAD))
+        trainer = psclient.keras.Trainer(model, client)
+        trainer.fit(read(files[:-1], rows), epochs=epochs)
+        return trainer.evaluate(read(files[-1:], rows), verbose=0, return_dict=True)["auc"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", help="plain or .gz files; the last one is held out")
+    parser.add_argument("--size", choices=LAYERS, default="narrow", help="of the dense layers")
+    parser.add_argument("--max-rows", type=int, default=MAX_ROWS, help="of a table")
+    parser.add_argument("--examples", type=int, default=200_000, help="to make, with no files")
+    parser.add_argument("--epochs", type=int, default=1)
+    options = parser.parse_args()
+    if min(options.max_rows, options.epochs) < 1 or options.examples < 100:
+        parser.error("--max-rows and --epochs must be at least 1, and --examples at least 100")
+    for path in options.files:
+        check(path)
+    if len(options.files) == 1:
+        parser.error("give at least two files, because the last one is held out")
+
+    with tempfile.TemporaryDirectory() as folder:
+        files = options.files or generate(folder, options.examples)
+        try:
+            auc = train(files, options.size, table_rows(options.max_rows), options.epochs)
+        except tf.errors.OpError as error:
+            sys.exit(error.message)
+    print(f"Held-out AUC: {auc:.4f}")
+
+
+if __name__ == "__main__":
+    main()
