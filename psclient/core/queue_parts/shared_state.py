@@ -81,7 +81,8 @@ class SharedState:
         """Wakes only the idle workers that are needed.
 
         Those are the workers that have closures of their own, and one worker from each group that
-        can run a shared closure. That one wakes the next, if it leaves any work behind.
+        can run a shared closure. That one wakes the next, if it leaves any work behind. During a
+        streak of short closures it is likely to take them all, so no other is woken before it runs.
         """
         idle, ready = self.idle_workers, self.scheduler.ready
         if idle.by_resources and self.scheduler.steps_allowed:
@@ -89,7 +90,8 @@ class SharedState:
                 if ready.has_work_for(worker := ready.to_wake.pop()):
                     idle.wake(worker)
             for resources in [*filter(ready.has_shared_work_for, idle.by_resources)]:
-                idle.wake_one_of(resources)
+                if not (idle.is_waking(resources) and ready.streak.is_short):
+                    idle.wake_one_of(resources)
 
     def notify_change(self) -> None:
         """Wakes every waiting caller, and the workers that have work."""

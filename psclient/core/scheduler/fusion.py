@@ -47,6 +47,12 @@ class Streak:
         on_time = seconds is not None and seconds < _OVERRUN_SECONDS
         self._length = self._length + finished if on_time else 0
 
+    @property
+    def is_short(self) -> bool:
+        """Whether there is a streak, and several of its closures fit into a small call."""
+        seconds = self._stats.seconds if self._stats and self._length else None
+        return seconds is not None and 2 * seconds <= SMALL_CALL_SECONDS
+
     def least_share(self, closure: Closure) -> int:
         """Returns how many closures like this one a worker may take, however many others idle."""
         seconds = closure.stats.seconds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Iterable
 
@@ -25,6 +24,7 @@ class IdleWorkers:
         # An index can have two threads for a moment: the lost worker's, and its replacement's.
         self._by_worker: dict[int, dict[threading.Condition, None]] = {}
         self.by_resources: dict[ResourceAmounts, dict[threading.Condition, None]] = {}
+        self._waking: dict[ResourceAmounts, threading.Condition] = {}
 
     def sleep(self, worker: int, resources: ResourceAmounts, timeout: float | None) -> None:
         """Releases the lock, and blocks until this thread is woken or the timeout passes."""
@@ -35,6 +35,8 @@ class IdleWorkers:
         try:
             waiter.wait(timeout)
         finally:
+            if self._waking.get(resources) is waiter:
+                del self._waking[resources]
             self._wake([waiter])
 
     def wake(self, worker: int) -> None:
@@ -42,7 +44,13 @@ class IdleWorkers:
 
     def wake_one_of(self, resources: ResourceAmounts) -> None:
         """Wakes the thread that has slept longest among those with these resources."""
-        self._wake(itertools.islice(self.by_resources[resources], 1))
+        waiter = next(iter(self.by_resources[resources]))
+        self._wake([waiter])
+        self._waking[resources] = waiter
+
+    def is_waking(self, resources: ResourceAmounts) -> bool:
+        """Returns whether the thread that `wake_one_of` last woke in this group has yet to run."""
+        return resources in self._waking
 
     def wake_all(self) -> None:
         self._wake(self._asleep)

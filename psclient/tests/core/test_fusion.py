@@ -5,7 +5,15 @@ import pytest
 from psclient.core.call_report import CallReport
 from psclient.core.closure import FunctionStats
 from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS, SMALL_CALL_SECONDS
-from psclient.tests.core.support import Boom, is_cancelled, make_queue, put, put_fusable
+from psclient.tests.core.support import (
+    Background,
+    Boom,
+    is_cancelled,
+    is_parked,
+    make_queue,
+    put,
+    put_fusable,
+)
 
 
 @pytest.fixture
@@ -123,6 +131,18 @@ def test_a_streak_does_not_lift_the_other_bounds_of_a_call(crowded):
     put_of(crowded, stats, 5, size=CALL_BYTES // 2, priority=-1)
     finish(crowded, 8)
     assert call_lengths(crowded) == [2, 2, 1]
+
+
+@pytest.mark.parametrize(("seconds", "woken"), [(1e-6, 1), (SMALL_CALL_SECONDS, 15)])
+def test_a_streak_of_short_closures_wakes_workers_one_after_another(crowded, seconds, woken):
+    put_of(crowded, stats := FunctionStats(seconds), 2)
+    assert crowded.dispatcher.get_call(15, 0)  # it never reports, as if its worker were frozen
+    finish(crowded, 1)
+    sleepers = [Background(crowded.dispatcher.get_call, worker).blocked() for worker in range(15)]
+    with crowded._lock:  # so that no worker runs meanwhile
+        closures = put_of(crowded, stats, 15)
+        assert sum(not is_parked(sleeper.thread) for sleeper in sleepers) == woken
+    assert {closure for sleeper in sleepers for closure in sleeper.result()} == set(closures)
 
 
 def test_only_neighbouring_kin_fuse(queue):
