@@ -160,7 +160,7 @@ def main() -> None:
         try:
             auc = train(files, options.size, table_rows(options.max_rows), options.epochs)
         except tf.errors.OpError as error:
-            sys.exit(error.message)
+            sys.exit(error.message.partition("\n")[0])  # it names the file and the cause
     print(f"Held-out AUC: {auc:.4f}")
 
 

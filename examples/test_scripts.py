@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def demo(*args, script="movielens.py"):
     command = [sys.executable, Path(__file__).with_name(script), *args]
@@ -29,3 +31,26 @@ def test_the_sweep_cancels_its_losers():
     cancelled = re.findall(r"Rate (\S+) has .*: (\d+) steps cancelled", run.stdout)
     assert [rate for rate, _ in cancelled] == ["10", "0.0001", "0.001"]
     assert int(cancelled[0][1]) > 0 and "Rate 0.01 wins" in run.stdout
+
+
+def test_the_click_model_finds_the_planted_signal():
+    run = demo("--examples", "30000", "--max-rows", "1000", "--epochs", "2", script="clicks.py")
+    assert run.returncode == 0, run.stderr
+    assert float(re.search(r"Held-out AUC: ([\d.]+)", run.stdout)[1]) >= 0.65
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("absent.tsv", None, "No such file"),
+        ("commas.csv", "1,2,3\n", "not in Criteo's format"),
+        ("plain.gz", "1\t2\t3\n", "Not a gzipped file"),
+    ],
+)
+def test_a_wrong_click_file_gives_a_message(tmp_path, name, text, cause):
+    import clicks
+
+    if text:
+        (tmp_path / name).write_text(text)
+    with pytest.raises(SystemExit, match=f"{name}.*{cause}"):
+        clicks.check(str(tmp_path / name))
