@@ -13,7 +13,7 @@ from psclient.clusters.base import Cluster
 from psclient.clusters.engines.base import START_TIMEOUT, ClusterSetup
 from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Spec, Task
-from psclient.clusters.supervisor import TaskSupervisor, server_entry_point
+from psclient.clusters.supervisor import TaskSupervisor
 from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_resources, memory_limit
 
 
@@ -138,7 +138,9 @@ class ManagedCluster(Cluster):
         new = [task for task in tasks if task not in self._supervisor.supervised_tasks]
         try:
             for task in tasks:
-                self._supervisor.start(task, server_entry_point, restart=self._restart)
+                self._supervisor.start(
+                    task, self._supervisor.server_entry_point, restart=self._restart
+                )
             self._supervisor.wait_until_started(tasks)
         except BaseException:
             for task in self._supervisor.supervised_tasks.keys() & new:

@@ -13,7 +13,7 @@ import portpicker
 import tensorflow as tf
 from absl import logging
 
-from psclient.clusters import network
+from psclient.clusters import network, tuning
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
@@ -60,10 +60,11 @@ def serve(
     )
 
 
-def run_server(pipe: TaskPipe, former_address: str | None) -> None:
+def run_server(pipe: TaskPipe, former_address: str | None, cores: int | None = None) -> None:
     """Runs a worker or ps that an engine has started, on a free port, until it is killed.
 
-    A replacement first tries the port of the process that it replaces.
+    A replacement first tries the port of the process that it replaces. `cores` is the task's share
+    of its machine.
     """
 
     def addresses() -> Iterator[str]:
@@ -72,7 +73,12 @@ def run_server(pipe: TaskPipe, former_address: str | None) -> None:
         for _ in range(_PORT_TRIES):  # another process may take a port after it has been picked
             yield join_address(pipe.host, portpicker.pick_unused_port())
 
-    _serve(pipe.task, addresses(), on_start=lambda at: pipe.announce_started(split_address(at)[1]))
+    _serve(
+        pipe.task,
+        addresses(),
+        on_start=lambda at: pipe.announce_started(split_address(at)[1]),
+        cores=cores,
+    )
 
 
 def _serve(
@@ -81,11 +87,12 @@ def _serve(
     *,
     on_start: Callable[[str], object],
     exit_when_done: bool = False,
+    cores: int | None = None,
 ) -> None:
     """Starts a server at the first address that is free, passes that to `on_start`, and waits."""
     for address in addresses:
         with contextlib.suppress(tf.errors.OpError):
-            server = _start_server(task, address)
+            server = _start_server(task, address, cores)
             break
     else:
         raise OSError(f"{task} cannot listen at {address}. Is that port in use?")
@@ -98,17 +105,18 @@ def _serve(
     waiter.join()
 
 
-def _start_server(task: Task, address: str) -> tf.distribute.Server:
+def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:
     """Starts a server. If `address` is on loopback, other machines cannot reach it.
 
     It needs no other task's address, because a client tells it those when it connects.
     """
-    config = None
+    tuning.tune_allocator()
+    config = tuning.tune_threads(cores)
     if task.job == "ps":
         # A TensorFlow server takes memory on every GPU that it sees, and workers need that memory.
         # The variable comes too late if this process has used CUDA already; the config does not.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+        config.device_count["GPU"] = 0
     cluster = {task.job: {task.index: address}}
     server = tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
     if network.is_loopback(address):

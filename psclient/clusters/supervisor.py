@@ -116,6 +116,11 @@ class TaskSupervisor:
         ]
         return {job: {task.index: at for task, at in started if task.job == job} for job in jobs}
 
+    def server_entry_point(self, supervised: SupervisedTask) -> EntryPoint:
+        """Returns the entry point that makes a task's process a TensorFlow server."""
+        arguments = supervised.address, self._engine.cores_for(supervised.task.job)
+        return EntryPoint(supervised.task, "psclient.clusters.server:run_server", arguments)
+
     def start(
         self, task: Task, make_entry_point: Callable[[SupervisedTask], EntryPoint], *, restart: bool
     ) -> None:
@@ -313,8 +318,3 @@ class TaskSupervisor:
             del self._slots_by_launch[launch_id]
             if not self._shutdown_reason:
                 self._engine.release(launch_id)
-
-
-def server_entry_point(supervised: SupervisedTask) -> EntryPoint:
-    """Returns the entry point that makes a task's process a TensorFlow server."""
-    return EntryPoint(supervised.task, "psclient.clusters.server:run_server", (supervised.address,))

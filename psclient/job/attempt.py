@@ -18,7 +18,6 @@ from psclient.clusters.supervisor import (
     Observer,
     SupervisedTask,
     TaskSupervisor,
-    server_entry_point,
 )
 from psclient.clusters.task_spec import declared_resources, memory_limit
 from psclient.job.plan import JobPlan
@@ -138,7 +137,7 @@ class Attempt:
         plan, task = self._plan, supervised.task
         role: tuple[Any, ...]
         if task in self._cluster_tasks and not plan.module:
-            return server_entry_point(supervised)
+            return self._supervisor.server_entry_point(supervised)
         if task in self._cluster_tasks:
             role = "module", self._number, plan.module, self._cluster_tasks
         elif task == CHIEF:

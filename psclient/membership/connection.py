@@ -40,7 +40,8 @@ def connect(
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), rpc_layer="grpc"
     )
-    with patches.keepalive(max(ps_timeout, DEFAULT_PS_TIMEOUT_SECONDS)):
+    pause_seconds = max(ps_timeout, DEFAULT_PS_TIMEOUT_SECONDS)
+    with patches.keepalive(pause_seconds), patches.servers_without_spinning():
         # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
         # variables into segfaults. Changing the tasks of the existing connection does neither.
         # See test_with_no_target_the_client_owns_a_cluster.

@@ -3,6 +3,7 @@
 For the whole process, in this module:
 
 - `keepalive` sets `TF_GRPC_DEFAULT_OPTIONS` while TensorFlow first connects.
+- `servers_without_spinning` changes the eager context's config while TensorFlow connects.
 - `fail_fast` sets `GRPC_FAIL_FAST`, and leaves it set.
 - `function_library_locked` and `function_removal_deferred` replace the three methods by which
   TensorFlow's eager context adds and removes functions.
@@ -74,6 +75,22 @@ def keepalive(pause_seconds: float) -> Iterator[None]:
             del os.environ[_GRPC_OPTIONS]
         else:
             os.environ[_GRPC_OPTIONS] = users_options
+
+
+@contextlib.contextmanager
+def servers_without_spinning() -> Iterator[None]:
+    """Has a connection that is made in this block tell each server to let idle threads sleep.
+
+    By default they spin for a while, which takes CPU from the tasks that have work.
+    TensorFlow sends its own config to the servers. See `test_servers_are_told_not_to_spin`.
+    """
+    eager_context = context.context()
+    users, eager_context._config = eager_context._config, eager_context.config
+    eager_context._config.experimental.disable_thread_spinning = True
+    try:
+        yield
+    finally:
+        eager_context._config = users
 
 
 def has_keepalive() -> bool:

@@ -52,6 +52,10 @@ class Engine(abc.ABC):
         self.setup = setup
         self.on_event = on_event
 
+    def cores_for(self, job: str) -> int:
+        """Returns how many cores each task of `job` should keep busy."""
+        return self.setup.tasks[job].vcores
+
     @abc.abstractmethod
     def open(self) -> None:
         """Connects to the cluster, and returns when `launch` may be called."""

@@ -32,6 +32,11 @@ class LocalEngine(Engine):
         self._fork_client: ForkServerClient | None = None
         self._directory: Path | None = None
 
+    def cores_for(self, job: str) -> int:
+        """Returns a task's share of the machine, if it asked for less. Nothing is reserved."""
+        spec = self.setup.tasks[job]
+        return max(spec.vcores, len(os.sched_getaffinity(0)) // max(spec.instances, 1))
+
     def open(self) -> None:
         shipped, cwd = self.setup.shipped, None
         path = [] if self.setup.environment else [os.path.abspath(entry) for entry in sys.path]

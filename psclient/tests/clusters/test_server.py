@@ -1,6 +1,9 @@
 """A server is the same whether `serve` or an engine has started it."""
 
-from psclient.tests.support import run_python
+import os
+
+import psclient
+from psclient.tests.support import LIMIT, counter, run_python
 
 SCRIPT = """
 import multiprocessing, os, socket
@@ -43,3 +46,39 @@ os._exit(0)
 
 def test_both_ways_to_serve_hide_gpus_from_a_ps_and_notice_a_port_in_use():
     assert run_python(SCRIPT).splitlines() == ["worker 0", "ps -1"] * 2
+
+
+def test_a_server_on_one_core_works(connect):
+    import tensorflow as tf
+
+    everywhere = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(everywhere)])  # which the cluster's processes inherit
+    try:
+        cluster = psclient.LocalCluster(workers=1, ps=1)
+    finally:
+        os.sched_setaffinity(0, everywhere)
+    with cluster:
+        assert len(os.sched_getaffinity(cluster.pid("worker", 0))) == 1
+        client = connect(cluster)
+        count = counter(client)
+        assert client.schedule(tf.function(lambda: count.assign_add(1))).fetch(LIMIT) == 1
+
+
+def test_thread_pools_follow_the_tasks_cores_unless_the_user_has_sized_them(monkeypatch):
+    from psclient.clusters import tuning
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32))
+    monkeypatch.setattr(os, "environ", {})
+    for cores, threads in ((None, 32), (8, 8), (64, 32)):
+        os.environ.clear()
+        assert tuning.tune_threads(cores).intra_op_parallelism_threads == threads
+        assert os.environ == {"TF_NUM_INTEROP_THREADS": str(threads)}
+    os.environ.update(TF_NUM_INTRAOP_THREADS="3", TF_NUM_INTEROP_THREADS="5")
+    assert tuning.tune_threads(8).intra_op_parallelism_threads == 0
+    assert os.environ["TF_NUM_INTEROP_THREADS"] == "5"
+
+
+def test_servers_are_told_not_to_spin(client):
+    from tensorflow.python.eager import context
+
+    assert context.get_server_def().default_session_config.experimental.disable_thread_spinning

@@ -1,0 +1,54 @@
+"""The settings of the allocator and the thread pools, for the servers that psclient starts.
+
+A setting that the user has made in the environment is left alone.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+import tensorflow as tf
+
+# By default glibc gives a step's memory back at once, so the next step faults all those pages in
+# again. With these, blocks under 32 MiB are reused, and larger ones are still given back. Each is
+# the number of a `mallopt` parameter and its value, by the name of its environment variable.
+_ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 32 << 20),
+    "MALLOC_TOP_PAD_": (-2, 4 << 20),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
+}
+# A request blocks one of these threads until it ends, and needs others to get there. With only one,
+# it never does. See test_a_server_on_one_core_works.
+_LEAST_REQUEST_THREADS = 4
+# So that an op which waits, such as one that runs Python, does not hold up all the others.
+_LEAST_OP_THREADS = 2
+
+
+def tune_allocator() -> None:
+    """Has glibc, if that is the C library, keep the memory of a step for the next one."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for variable, (parameter, value) in _ALLOCATOR.items():
+            if variable not in os.environ:
+                mallopt(parameter, value)
+
+
+def tune_threads(cores: int | None) -> tf.compat.v1.ConfigProto:
+    """Returns the config of a server that has so many cores, or all that the process may use.
+
+    The pool that runs ops is made when a client connects, and only the environment can size it.
+    """
+    available = available_cores()
+    cores = min(cores or available, available)
+    config = tf.compat.v1.ConfigProto()
+    if "TF_NUM_INTRAOP_THREADS" not in os.environ:
+        config.intra_op_parallelism_threads = cores
+    config.inter_op_parallelism_threads = max(cores, _LEAST_REQUEST_THREADS)
+    os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(max(cores, _LEAST_OP_THREADS)))
+    config.experimental.disable_thread_spinning = True
+    return config
+
+
+def available_cores() -> int:
+    """Returns how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
