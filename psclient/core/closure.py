@@ -45,11 +45,14 @@ class FunctionStats:
         seconds: The mean time of a closure in the latest call. `None` until one has finished.
         result_bytes: The mean size of a result in that call.
         name: The function's name, for the journal and for errors.
+        call_scale: How many times the usual seconds and bytes its calls may have. It is above 1
+            for a function whose calls are costly to start and to end.
     """
 
     seconds: float | None = None
     result_bytes: int = 0
     name: str = ""
+    call_scale: int = 1
 
 
 class Closure(Outcome):

@@ -241,7 +241,7 @@ class RemoteRunner:
     def _run_traced(self, works: list[TracedWork], scope: CancelScope) -> CallReport:
         first, source = works[0], None
         self._arguments = [part.source for part in first.inputs if type(part) is DeferredTensor]
-        if len(works) > 1 or (first.traced.seeded and first.traced.fusible):
+        if len(works) > 1 or first.traced.always_loops:
             rows = [
                 tensors.encode(self._resolve(w.inputs[i]))
                 for w in works

@@ -138,8 +138,14 @@ class Dataflow:
         self, build: Callable[..., tf.Tensor], inputs: list[NodeOutput], device: str
     ) -> NodeOutput:
         """Adds the nodes of `build(*inputs)`, which has no side effects, and returns its result."""
+        return self.splice_all(lambda *tensors: [build(*tensors)], inputs, device)[0]
+
+    def splice_all(
+        self, build: Callable[..., Sequence[tf.Tensor]], inputs: list[NodeOutput], device: str
+    ) -> list[NodeOutput]:
+        """Does what `splice` does, for a function with several results."""
         graph = graph_of(build, [value.spec for value in inputs])
-        return self._inline(graph, inputs, [], device)[0][0]
+        return self._inline(graph, inputs, [], device)[0]
 
     def _inline(
         self,

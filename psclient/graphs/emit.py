@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, producer
+from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, producer, spec_of
+from psclient.graphs.packing import join_rows, pack, split_rows_again, unpack
 from psclient.graphs.routing import Location, Parcel, Routes
 from psclient.rpc import tensors
 from psclient.tfcompat.graphs import add_op
@@ -114,32 +116,39 @@ class Emitter:
 
     def _emit_parcel(self, parcel: Parcel) -> None:
         """Adds the ops that pack a parcel into one tensor, and unpack it at its destination."""
-        origin, destination, values = parcel.origin, parcel.destination, list(parcel.values)
-        contents = [self._tensor(value, origin) for value in values]
+        origin, destination = parcel.origin, parcel.destination
+        others, groups = _group_by_rows(parcel.values)
+        contents = [self._tensor(value, origin) for value in others]
         signals = [self._ops[node] for node in parcel.signals if not node.exists_at_start]
         with placed_on(origin), tf.control_dependencies([self._start(origin), *signals]):
-            if len(contents) == 1:
-                packed = tf.identity(contents[0])
-            else:
-                packed = tf.stack([tf.io.serialize_tensor(t) for t in contents] or [""])
+            for group in groups:
+                contents += join_rows([self._tensor(value, origin) for value in group])
+            packed = pack(contents)
         with placed_on(destination):
             arrived = tf.identity(packed)
-            if len(contents) > 1:
-                texts = zip(tf.unstack(arrived), values, strict=True)
-                contents = [parse_tensor(text, value.spec) for text, value in texts]
-            elif contents:
-                contents = [arrived]
-        self._local_copies.update(
-            {(v, destination): t for v, t in zip(values, contents, strict=True)}
-        )
+            with tf.control_dependencies([arrived]):  # which puts its constants in the loop
+                unpacked = iter(unpack(arrived, [*map(spec_of, contents)]))
+                copies = dict(zip(others, unpacked, strict=False))
+                for group in groups:
+                    pieces = split_rows_again(next(unpacked), next(unpacked))
+                    copies.update(zip(group, pieces, strict=True))
+        self._local_copies.update({(value, destination): copy for value, copy in copies.items()})
         self._local_copies.update({(node, destination): arrived.op for node in parcel.signals})
 
 
-def parse_tensor(text: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
-    """Adds the ops that turn a serialized tensor back into a tensor of `spec`.
+def _group_by_rows(
+    values: Collection[NodeOutput],
+) -> tuple[list[NodeOutput], list[list[NodeOutput]]]:
+    """Returns the values that travel singly, and groups of those with one type and shape of row.
 
-    The shape is not checked, just as TensorFlow never checks a shape that `set_shape` has given.
+    The groups have the unique ids of many tables, and the rows for those. Only their shapes are
+    certain.
     """
-    tensor = tf.io.parse_tensor(text, spec.dtype)
-    tensor.set_shape(spec.shape)
-    return tensor
+    by_row: defaultdict[object, list[NodeOutput]] = defaultdict(list)
+    for value in values:
+        ids = value.node.inputs[1] if value.node.kind == "ResourceGather" else value
+        if ids.node.kind == "Unique" and value.spec.shape[1:].is_fully_defined():
+            by_row[value.spec.dtype, tuple(value.spec.shape[1:])].append(value)
+    groups = [group for group in by_row.values() if len(group) > 2]
+    grouped = {value for group in groups for value in group}
+    return [value for value in values if value not in grouped], groups

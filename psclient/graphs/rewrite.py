@@ -17,6 +17,7 @@ import tensorflow as tf
 from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity, producer
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
+from psclient.graphs.unique_ids import send_rows_once
 from psclient.tfcompat.graphs import make_function
 from psclient.tfcompat.op_conventions import (
     POOLING_OPS,
@@ -54,7 +55,8 @@ def rewrite(flow: Dataflow) -> bool:
         elif node.kind in STATEFUL_CONTROL_FLOW_OPS:
             changed |= _rewrite_bodies(node, flow)
     changed |= _share_reads(flow)
-    return _drop_unused_reads(flow) or changed
+    changed |= _drop_unused_reads(flow)
+    return send_rows_once(flow) or changed
 
 
 class _RunOrder:

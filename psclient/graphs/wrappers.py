@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
-from psclient.core.scheduler.fusion import CALL_SECONDS
 from psclient.graphs import result_sizes
 from psclient.graphs.dataflow import Dataflow
-from psclient.graphs.emit import Emitter, parse_tensor, placed_on
+from psclient.graphs.emit import Emitter, placed_on
 from psclient.graphs.iterator_reads import IteratorReads
 from psclient.graphs.loop import Loop
+from psclient.graphs.packing import parse_tensor
 from psclient.graphs.routing import Location, Routes
 from psclient.rpc import tensors
 from psclient.tfcompat import error_texts
@@ -28,8 +28,9 @@ from psclient.tfcompat.graphs import make_function
 LOG_CALL_KEY = -1
 """Under this key the log holds the number of the call that wrote it."""
 
-# A fused call that has run for this long stops, and leaves its other closures to any worker.
-_OVERRUN_SECONDS = 4 * CALL_SECONDS
+# A fused call that has run for this many times its planned length stops, and leaves its other
+# closures to any worker.
+_OVERRUN = 4
 _HANDLE = tf.TensorSpec([], tf.resource)
 _NUMBER = tf.TensorSpec([], tf.int64)
 _ops = tf.raw_ops
@@ -68,7 +69,8 @@ class Wrapper:
 
     For a fused call, it also takes the brake, the log, the most closures to run, the feed, and the
     inputs that all closures share. The feed is an iterator, or has a row of serialized tensors for
-    each closure. It returns the log, and whether the feed ran out.
+    each closure. It returns the log, and whether the feed ran out. It is planned to take
+    `call_seconds`.
 
     Attributes:
         function: What `EagerChannel.call` takes.
@@ -83,8 +85,13 @@ class Wrapper:
     """
 
     def __init__(
-        self, flow: Dataflow, layout: WrapperLayout, portable: Callable[[Any], Any]
+        self,
+        flow: Dataflow,
+        layout: WrapperLayout,
+        portable: Callable[[Any], Any],
+        call_seconds: float,
     ) -> None:
+        self._call_seconds = call_seconds
         self._flow = flow
         self._layout = layout
         self._portable = portable
@@ -173,7 +180,7 @@ class Wrapper:
         count, feed, *shared = rest
         stamp = tf.constant([LOG_CALL_KEY], tf.int64), tf.strings.as_string(number)[None]
         cleared = _ops.LookupTableImportV2(table_handle=log, keys=stamp[0], values=stamp[1])
-        seconds = _OVERRUN_SECONDS if self._layout.element is None else CALL_SECONDS
+        seconds = self._call_seconds * (_OVERRUN if self._layout.element is None else 1)
         with tf.control_dependencies([cleared]):
             first, last_start = tf.constant(0, tf.int64), tf.timestamp() + seconds
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from psclient.keras import _private
 from psclient.keras.metric_sums import MetricIncrementScope
-from psclient.optimizers.row_updates import by_rows_and_parts
+from psclient.optimizers.updates import by_rows_and_parts
 from psclient.rpc import tensors
 from psclient.tfcompat import summaries
 from psclient.tfcompat.keras_state import optimizers_in, storage_of

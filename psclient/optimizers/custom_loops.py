@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from psclient.optimizers.row_updates import by_rows_and_parts
+from psclient.optimizers.updates import by_rows_and_parts
 from psclient.tfcompat import keras_optimizers
 
 _lazy_by_strategy: dict[Any, bool] = {}  # has the strategy of the live client

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from psclient.core.closure import FunctionStats
 from psclient.core.journal import Journal
+from psclient.core.scheduler.fusion import CALL_SECONDS
 from psclient.graphs.dataflow import Dataflow, spec_of
 from psclient.graphs.input_timing import time_input
 from psclient.graphs.rewrite import rewrite
@@ -27,6 +28,11 @@ from psclient.tfcompat.functions import ConcreteFunction, has_one_trace, outputs
 from psclient.values.outputs import TracedOutputDecoder
 from psclient.variables.captures import captured_parts
 
+# A function with more ops than this is *large*. To start and end one of its calls costs several
+# milliseconds, on the ps tasks too, so each call may be several times as long as usual.
+_MANY_NODES = 500
+_LARGE_CALL_SCALE = 8
+
 
 class TracedFunction:
     """The binder, decoder, measured cost and wrappers of one concrete function.
@@ -39,8 +45,9 @@ class TracedFunction:
         decoder: Decodes its results.
         stats: How long it takes and how much it returns. All its closures share this.
         fusible: Whether its outputs can be serialized, as they must be in a fused call.
-        seeded: Whether it has random ops with a fixed seed. Their state is in their kernels, so
-            all its calls must use one graph, or each graph would repeat the other's numbers.
+        always_loops: Whether even a single closure runs in the graph of a fused call. That is so
+            for a large function, whose second graph would take seconds to build. It is also so with
+            random ops that have a fixed seed, since each graph would repeat the other's numbers.
         tasks: The ps and client tasks that it places ops on by name, as `py_function` does.
         whole_tables: The bytes that a step reads and writes of each table that it uses whole.
     """
@@ -52,13 +59,15 @@ class TracedFunction:
         large_tensors.check_size(f"The result of {self.name}", sum(filter(None, sizes)))
         self.binder = arguments.ArgumentBinder(concrete)
         self.decoder = TracedOutputDecoder(concrete)
-        self.stats = FunctionStats(name=self.name)
         self.fusible = tensors.SERIALIZABLE.issuperset(self.decoder.dtypes)
         graph = concrete.graph.as_graph_def()
         nodes = [*graph.node, *itertools.chain(*(f.node_def for f in graph.library.function))]
-        self.seeded = any(
+        seeded = any(
             name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
         )
+        large = len(nodes) > _MANY_NODES
+        self.stats = FunctionStats(name=self.name, call_scale=_LARGE_CALL_SCALE if large else 1)
+        self.always_loops = self.fusible and (seeded or large)
         self.tasks = {task for node in nodes if (task := location_of_device(node.device))}
         self._flow: Dataflow | None = None  # made when it is first needed
         self._wrappers: dict[WrapperLayout, Wrapper] = {}
@@ -73,7 +82,10 @@ class TracedFunction:
         with self._lock:
             if layout not in self._wrappers:
                 self._flow = self._flow or self._make_dataflow(concrete)
-                self._wrappers[layout] = Wrapper(self._flow, layout, self.decoder.make_sendable)
+                seconds = self.stats.call_scale * CALL_SECONDS
+                self._wrappers[layout] = Wrapper(
+                    self._flow, layout, self.decoder.make_sendable, seconds
+                )
             return self._wrappers[layout]
 
     def _make_dataflow(self, concrete: Any) -> Dataflow:

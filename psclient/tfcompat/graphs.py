@@ -26,7 +26,7 @@ def graph_that_calls(concrete: Any) -> tf.Graph:
     return graph
 
 
-def graph_of(build: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) -> tf.Graph:
+def graph_of(build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> tf.Graph:
     """Returns the graph of `build`, which must have no side effects.
 
     Unlike a trace, it is not registered on every server. See
@@ -35,7 +35,7 @@ def graph_of(build: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) ->
     graph = func_graph.FuncGraph("piece")
     with graph.as_default():
         graph.inputs += [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-        graph.outputs.append(build(*graph.inputs))
+        graph.outputs += tf.nest.flatten(build(*graph.inputs))
     return graph
 
 

@@ -11,35 +11,33 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from psclient.tfcompat.keras_state import storage_of
+_REPLACED = "_apply_weight_decay", "_backend_update_step", "_distributed_tf_update_step"
 
 
-class VariableStandIn:
-    """A base class for objects that an optimizer should take for `variable`.
+class PartStandIn:
+    """One part of a variable, which an optimizer takes for the variable itself.
 
-    A Keras optimizer finds a variable's slots by its `_unique_id`, so this copies that.
+    A Keras optimizer finds a variable's slots by its `_unique_id`, so this has that of the whole.
     """
 
-    def __init__(self, variable: Any) -> None:
-        self._unique_id = variable._unique_id
+    def __init__(self, variable: Any, part: tf.Variable) -> None:
+        self._unique_id, self._part = variable._unique_id, part
+        self.dtype, self.shape = part.dtype, part.shape
+        self.assign, self.scatter_update = part.assign, part.scatter_update
+        self.assign_add, self.scatter_add = part.assign_add, part.scatter_add
+        self.assign_sub, self.scatter_sub = part.assign_sub, part.scatter_sub
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        return tf.convert_to_tensor(self._part, dtype)
 
 
-def has_ordinary_decay(optimizer: keras.Optimizer) -> bool:
-    """Returns whether the optimizer applies weight decay as Keras's base class does.
-
-    A subclass changes that by overriding `_apply_weight_decay`.
-    """
-    return type(optimizer)._apply_weight_decay is keras.Optimizer._apply_weight_decay
-
-
-def adam_slots(optimizer: keras.optimizers.Adam, variable: Any) -> tuple[Any, Any]:
-    """Returns the TensorFlow variables that hold Adam's momentum and velocity for `variable`.
-
-    Adam keeps them in two private lists, in the order of `_get_variable_index`.
-    """
-    index = optimizer._get_variable_index(variable)
-    return storage_of(optimizer._momentums[index]), storage_of(optimizer._velocities[index])
+def is_ordinary(optimizer: keras.Optimizer) -> bool:
+    """Returns whether nothing has overridden the methods that `replace_clip_and_update` does."""
+    return not vars(optimizer).keys() & {*_REPLACED, "update_step"} and all(
+        getattr(type(optimizer), name) is getattr(keras.Optimizer, name) for name in _REPLACED
+    )
 
 
 def applies_weight_decay(optimizer: keras.Optimizer, variable: Any) -> bool:
@@ -72,16 +70,16 @@ def replace_clip_and_update(
 ) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which the optimizer clips with `clip`, and updates with `update`.
 
-    Keras's `apply` calls `_clip_gradients`, then `_apply_weight_decay`, and then `update_step` for
-    each variable. Here the first is `clip(original, gradients)`, and the second does nothing, so
-    `update` must apply the decay too.
+    Keras's `apply` calls `_clip_gradients`, then `_apply_weight_decay`, and then
+    `_backend_update_step`. Here the first is `clip(original, gradients)`, and the second does
+    nothing, so `update(gradients, variables, learning_rate)` must apply the decay too.
     """
     original = optimizer._clip_gradients
     return overridden(
         optimizer,
         _clip_gradients=lambda gradients: clip(original, gradients),
         _apply_weight_decay=lambda variables: None,
-        update_step=update,
+        _backend_update_step=update,
     )
 
 

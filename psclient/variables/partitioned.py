@@ -70,18 +70,31 @@ class PartitionedVariable(PartitionedHooks):
         if not all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
             pairs = zip(self.variables, gradients, strict=True)
             return tf.concat([tf.zeros(v.shape, v.dtype) if g is None else g for v, g in pairs], 0)
-        starts = itertools.accumulate(self.sizes, initial=0)
-        return tf.IndexedSlices(
-            tf.concat([gradient.values for gradient in gradients], 0),
-            tf.concat([g.indices + start for g, start in zip(gradients, starts, strict=False)], 0),
-            tf.constant(self.shape.as_list(), gradients[0].indices.dtype),
-        )
+        return SlicesOfParts(gradients, self)
 
     def _pieces_of(self, whole: tf.Tensor) -> Sequence[tf.Tensor] | None:
         """Returns the tensors that `whole` was joined from, if they are shaped like the parts."""
         pieces = whole.op.inputs[:-1] if whole.op.type == "ConcatV2" else []
         alike = [piece.shape for piece in pieces] == [part.shape for part in self.variables]
         return pieces if alike and whole.shape == self.shape else None
+
+
+class SlicesOfParts(tf.IndexedSlices):
+    """The sparse gradient of a partitioned variable, which still knows that of each part.
+
+    Attributes:
+        pieces: The gradient of each part, with ids that count from that part's first row.
+        sizes: How many rows each part has.
+    """
+
+    def __init__(self, pieces: Sequence[tf.IndexedSlices], variable: PartitionedVariable) -> None:
+        self.pieces, self.sizes = pieces, variable.sizes
+        starts = itertools.accumulate(self.sizes, initial=0)
+        super().__init__(
+            tf.concat([piece.values for piece in pieces], 0),
+            tf.concat([p.indices + start for p, start in zip(pieces, starts, strict=False)], 0),
+            tf.constant(variable.shape.as_list(), pieces[0].indices.dtype),
+        )
 
 
 def look_up_in_parts(name: str, ids: tf.Tensor, *parts: Any) -> tf.Tensor:

@@ -21,7 +21,8 @@ def call_size(closure: Closure) -> int:
     seconds, size = closure.stats.seconds, closure.size + closure.stats.result_bytes
     if closure.fusion_key is None or seconds is None or closure.timeout:
         return 1
-    return max(1, min(int(CALL_SECONDS / max(seconds, 1e-6)), CALL_BYTES // max(size, 1)))
+    fitting = min(CALL_SECONDS / max(seconds, 1e-6), CALL_BYTES / max(size, 1))
+    return max(1, int(closure.stats.call_scale * fitting))
 
 
 class Streak:
@@ -74,7 +75,7 @@ class FusionBudget:
         self._first = first
         self._closures_left = 0 if first.attempts else min(share, call_size(first)) - 1
         self._result_bytes = first.stats.result_bytes
-        self._bytes_left = CALL_BYTES - first.size - self._result_bytes
+        self._bytes_left = first.stats.call_scale * CALL_BYTES - first.size - self._result_bytes
         self._memory_left = quota - first.size - sum(cached.size for cached in first.cached_values)
 
     def try_add(self, closure: Closure) -> bool:

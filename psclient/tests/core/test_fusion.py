@@ -133,6 +133,12 @@ def test_a_streak_does_not_lift_the_other_bounds_of_a_call(crowded):
     assert call_lengths(crowded) == [2, 2, 1]
 
 
+def test_a_function_with_costly_calls_gets_longer_and_larger_ones(crowded):
+    stats = FunctionStats(CALL_SECONDS / 1.5, CALL_BYTES // 2, call_scale=4)
+    put_of(crowded, stats, 16 * 10)
+    assert len(crowded.dispatcher.get_call(0, 0)) == 6
+
+
 @pytest.mark.parametrize(("seconds", "woken"), [(1e-6, 1), (SMALL_CALL_SECONDS, 15)])
 def test_a_streak_of_short_closures_wakes_workers_one_after_another(crowded, seconds, woken):
     put_of(crowded, stats := FunctionStats(seconds), 2)

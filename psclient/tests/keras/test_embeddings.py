@@ -32,8 +32,12 @@ def recommender(optimizer, rows=11, width=2, **compile):
         lambda: optimizers.Adagrad(0.1, clipnorm=0.5),
         lambda: optimizers.Ftrl(0.1, l1_regularization_strength=0.01),
         lambda: optimizers.AdamW(0.1, weight_decay=0.1, global_clipnorm=0.5),
+        lambda: optimizers.SGD(0.1, momentum=0.5, nesterov=True, weight_decay=0.1),
+        lambda: optimizers.Adagrad(0.1, initial_accumulator_value=0, epsilon=0.01),
+        lambda: optimizers.Ftrl(0.1, -0.6, 0.2, 0.01, 0.02, 0.03, beta=0.1, weight_decay=0.1),
+        lambda: optimizers.Adam(0.1, amsgrad=True),
     ],
-    ids=["SGD", "Adagrad", "Ftrl", "Adam"],
+    ids=["SGD", "Adagrad", "Ftrl", "AdamW", "Nesterov", "epsilon", "all of Ftrl", "AMSGrad"],
 )
 def test_the_rows_used_get_the_update_of_local_keras_and_no_other_is_touched(solo, optimizer):
     client = solo(variable_partitioner=partitioner(2))
@@ -85,7 +89,7 @@ def test_mixed_precision_moves_only_its_rows_too(solo):
     assert loopback_bytes(lambda: trainer.fit(*data, verbose=0)) < 20 * 50_000
 
 
-def test_ftrl_loses_no_sum_of_a_row(client):
+def test_no_sum_of_a_row_is_lost(client):
     def make():
         model = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(3, 1)])
         model.compile(optimizers.Ftrl(initial_accumulator_value=0), lambda y, output: output)
