@@ -1,12 +1,11 @@
-"""TensorFlow's fused kernels, for the optimizers whose dense update they compute.
+"""Dense updates in few ops, for the optimizers that TensorFlow's fused kernels can compute.
 
-Each reads and writes a variable once, atomically. Keras's own ops would be most of a ps's work.
+Each writes a variable atomically. Keras's own ops would be most of the work of a ps.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +15,6 @@ import tensorflow as tf
 from psclient.optimizers.used_rows import PartUpdate
 
 _o, _ops = keras.optimizers, tf.raw_ops
-# The kernel adds Adagrad's epsilon to the root, and Keras adds it under the root. If it is at most
-# this share of the accumulator's first value, the two agree to within float32's own rounding.
-_NEGLIGIBLE_EPSILON = 1e-5
 
 
 def dense_kernel(optimizer: Any, rate: tf.Tensor) -> Callable[[PartUpdate], object] | None:
@@ -26,27 +22,26 @@ def dense_kernel(optimizer: Any, rate: tf.Tensor) -> Callable[[PartUpdate], obje
 
     Call this outside any `tf.device`, so that the worker works out the numbers of the step.
     """
-    step, number = type(optimizer).update_step, functools.partial(tf.cast, dtype=rate.dtype)
+    step = type(optimizer).update_step
+
+    def number(value: Any) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(value, dtype_hint=rate.dtype), rate.dtype)
+
+    if step is _o.Adagrad.update_step:
+        return functools.partial(_adagrad, rate, optimizer.epsilon)
     if step is _o.SGD.update_step and not optimizer.momentum:
-        return lambda update: _ops.ResourceApplyGradientDescent(
-            var=update.part.handle, alpha=rate, delta=number(update.gradient), use_locking=True
-        )
+        return lambda update: _descend(update.part, rate, number(update.gradient))
     if step is _o.SGD.update_step:
         op, slots = _ops.ResourceApplyKerasMomentum, {"accum": "momentums"}
-        numbers = {"momentum": optimizer.momentum, "use_nesterov": optimizer.nesterov}
-    elif step is _o.Adagrad.update_step and (
-        0 < optimizer.epsilon <= _NEGLIGIBLE_EPSILON * optimizer.initial_accumulator_value
-    ):
-        op, slots = _ops.ResourceApplyAdagradV2, {"accum": "_accumulators"}
-        numbers = {
-            "epsilon": optimizer.epsilon / 2 / math.sqrt(optimizer.initial_accumulator_value)
-        }
+        numbers = {"momentum": optimizer.momentum, "use_nesterov": bool(optimizer.nesterov)}
     elif step is _o.Adam.update_step and not optimizer.amsgrad:
         op, slots = _ops.ResourceApplyAdam, {"m": "_momentums", "v": "_velocities"}
-        count, betas = number(optimizer.iterations + 1), (optimizer.beta_1, optimizer.beta_2)
-        numbers = {"epsilon": optimizer.epsilon, "beta1": betas[0], "beta2": betas[1]}
-        for name, beta in zip(("beta1_power", "beta2_power"), betas, strict=True):
-            numbers[name] = tf.constant(beta, rate.dtype) ** count
+        count = number(optimizer.iterations + 1)
+        first, second, epsilon = map(
+            number, (optimizer.beta_1, optimizer.beta_2, optimizer.epsilon)
+        )
+        numbers = {"beta1": first, "beta2": second, "epsilon": epsilon}
+        numbers.update(beta1_power=first**count, beta2_power=second**count)
     else:
         return None
     return lambda update: op(
@@ -56,4 +51,25 @@ def dense_kernel(optimizer: Any, rate: tf.Tensor) -> Callable[[PartUpdate], obje
         use_locking=True,
         **{argument: update.slots[state].handle for argument, state in slots.items()},
         **numbers,
+    )
+
+
+def fits_a_kernel(update: PartUpdate) -> bool:
+    """Returns whether the gradient needs no broadcast, and the slots are beside their variable."""
+    part, slots = update.part, update.slots.values()
+    dense = not isinstance(update.gradient, tf.IndexedSlices)
+    alike = dense and part.shape.is_compatible_with(update.gradient.shape)
+    return alike and all(slot.device == part.device for slot in slots)
+
+
+def _adagrad(rate: tf.Tensor, epsilon: float, update: PartUpdate) -> None:
+    """Applies Adagrad. Its own kernel adds epsilon to the root, and Keras under the root."""
+    gradient, total = tf.cast(update.gradient, rate.dtype), update.slots["_accumulators"]
+    total.assign_add(tf.square(gradient), read_value=False)
+    _descend(update.part, rate, tf.math.rsqrt(total + epsilon) * gradient)
+
+
+def _descend(part: tf.Variable, rate: tf.Tensor, direction: tf.Tensor) -> None:
+    _ops.ResourceApplyGradientDescent(
+        var=part.handle, alpha=rate, delta=direction, use_locking=True
     )

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from psclient.optimizers.dense_kernels import dense_kernel
+from psclient.optimizers.dense_kernels import dense_kernel, fits_a_kernel
 from psclient.optimizers.row_rules import ROW_RULES
 from psclient.optimizers.used_rows import PartUpdate, UsedRows
 from psclient.tfcompat import keras_optimizers
@@ -79,15 +79,19 @@ def _update(
     rate_as = functools.cache(lambda dtype: tf.cast(rate, dtype))
     kernel_for = functools.cache(lambda dtype: dense_kernel(optimizer, rate_as(dtype)))
     by_rows: defaultdict[tuple[Any, ...], list[PartUpdate]] = defaultdict(list)
+    turns: Counter[int] = Counter()
     for gradient, variable in zip(gradients, map(storage_of, variables), strict=True):
         decays = keras_optimizers.applies_weight_decay(optimizer, variable)
         skips_rows = step in ROW_RULES and (lazy or (_leaves_unused_rows(optimizer) and not decays))
         for update in _split_into_parts(variable, slots[id(variable)], gradient):
             part, sparse = update.part, isinstance(update.gradient, tf.IndexedSlices)
-            if sparse and skips_rows:
-                by_rows[part.device, decays, part.dtype, tuple(part.shape[1:])].append(update)
+            if sparse and skips_rows and part.shape[1:].is_fully_defined():
+                turns[id(part)] += 1  # a variable that is listed twice is updated twice, in turn
+                row = tuple(part.shape[1:])
+                by_rows[part.device, decays, part.dtype, row, turns[id(part)]].append(update)
                 continue
-            kernel, own_rate = None if sparse else kernel_for(part.dtype), rate_as(part.dtype)
+            own_rate = rate_as(part.dtype)
+            kernel = kernel_for(part.dtype) if fits_a_kernel(update) else None
             with tf.device(part.device):
                 if decays:
                     part.assign_sub(own_rate * optimizer.weight_decay * part, read_value=False)
@@ -96,7 +100,7 @@ def _update(
                 else:
                     with _PartScope(variable, slots[id(variable)], update) as scope:
                         step(optimizer, update.gradient, scope.variable, own_rate)
-    for (device, decays, dtype, _), updates in by_rows.items():
+    for (device, decays, dtype, *_), updates in by_rows.items():
         rows, rule, own_rate = UsedRows(updates), ROW_RULES[step], rate_as(dtype)
         rate_of_step = rule.rate(optimizer, own_rate)
         with tf.device(device):

@@ -50,7 +50,7 @@ class UsedRows:
         keys, places, counts = tf.unique_with_counts(tf.concat(keys, 0))
         tables = tf.bitwise.right_shift(keys, _ID_BITS)
         self._sizes = tf.math.unsorted_segment_sum(tf.ones_like(counts), tables, len(updates))
-        small = all(update.part.shape[0] < 1 << 31 for update in updates)
+        small = all((update.part.shape[0] or 1 << 31) < 1 << 31 for update in updates)
         ids = tf.bitwise.bitwise_and(keys, (1 << _ID_BITS) - 1)
         self._all_ids = tf.cast(ids, tf.int32 if small else tf.int64)
         self.sums = tf.math.unsorted_segment_sum(values, places, tf.size(keys))

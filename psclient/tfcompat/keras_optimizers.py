@@ -13,8 +13,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-_REPLACED = "_apply_weight_decay", "_backend_update_step", "_distributed_tf_update_step"
-
 
 class PartStandIn:
     """One part of a variable, which an optimizer takes for the variable itself.
@@ -34,10 +32,13 @@ class PartStandIn:
 
 
 def is_ordinary(optimizer: keras.Optimizer) -> bool:
-    """Returns whether nothing has overridden the methods that `replace_clip_and_update` does."""
-    return not vars(optimizer).keys() & {*_REPLACED, "update_step"} and all(
-        getattr(type(optimizer), name) is getattr(keras.Optimizer, name) for name in _REPLACED
-    )
+    """Returns whether its weight decay is Keras's, and no method has been replaced on it."""
+    replaced = vars(optimizer).keys() & {"_apply_weight_decay", "update_step"}
+    return not replaced and _inherits(optimizer, "_apply_weight_decay")
+
+
+def _inherits(optimizer: keras.Optimizer, *methods: str) -> bool:
+    return all(getattr(type(optimizer), name) is getattr(keras.Optimizer, name) for name in methods)
 
 
 def applies_weight_decay(optimizer: keras.Optimizer, variable: Any) -> bool:
@@ -72,14 +73,17 @@ def replace_clip_and_update(
 
     Keras's `apply` calls `_clip_gradients`, then `_apply_weight_decay`, and then
     `_backend_update_step`. Here the first is `clip(original, gradients)`, and the second does
-    nothing, so `update(gradients, variables, learning_rate)` must apply the decay too.
+    nothing, so `update(gradients, variables, learning_rate)` must apply the decay too. A subclass
+    with its own form of the third keeps that, and `update` then gets one variable at a time.
     """
-    original = optimizer._clip_gradients
+    original, updates = optimizer._clip_gradients, {"_backend_update_step": update}
+    if not _inherits(optimizer, "_backend_update_step", "_distributed_tf_update_step"):
+        updates = {"update_step": lambda gradient, v, rate: update([gradient], [v], rate)}
     return overridden(
         optimizer,
         _clip_gradients=lambda gradients: clip(original, gradients),
         _apply_weight_decay=lambda variables: None,
-        _backend_update_step=update,
+        **updates,
     )
 
 

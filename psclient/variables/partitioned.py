@@ -27,6 +27,11 @@ class PartitionedVariable(PartitionedHooks):
         return REGISTRY.entry_of(self).name
 
     @property
+    def constraint(self) -> Any:
+        """The function that an optimizer applies after each update, or `None`."""
+        return self.variables[0].constraint
+
+    @property
     def sizes(self) -> list[int]:
         """How many rows each part has."""
         return [part.shape[0] for part in self.variables]
