@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from absl import logging
-
+# Not absl's, because the fork server imports this module and may have only the standard library.
+_LOGGER = logging.getLogger(__name__)
 _receivers: list[Callable[[BaseException], object]] = []
 
 
@@ -31,7 +32,7 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logging.exception("The thread %s has met an error.", threading.current_thread().name)
+        _LOGGER.exception("The thread %s has met an error.", threading.current_thread().name)
         for receive in _receivers.copy():
             receive(error)
 

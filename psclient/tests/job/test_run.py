@@ -1,7 +1,10 @@
 """Mistakes in a job, and the corners of running one locally."""
 
 import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -101,3 +104,9 @@ def test_an_evaluator_that_keeps_dying_fails_the_job(tmp_path):
 def test_there_is_no_current_task_outside_a_job():
     with pytest.raises(RuntimeError, match="not a task"):
         psclient.current_task()
+
+
+def test_a_task_modules_process_needs_only_the_standard_library():
+    modules = "psclient.clusters.process.fork_server, psclient.job.roles"
+    root = Path(psclient.__file__).parents[1]
+    subprocess.run([sys.executable, "-S", "-E", "-c", f"import {modules}"], cwd=root, check=True)
