@@ -157,7 +157,7 @@ def test_retries_resume_from_the_checkpoint(engine, tmp_path, failures, retries)
 
 def test_a_task_that_never_arrives_is_named_with_its_log(engine, tmp_path):
     (tmp_path / "tensorflow.py").write_text("import time\nprint('so slow')\ntime.sleep(600)")
-    timeout = 3 if engine.name == "local" else 15
+    timeout = {"local": 3, "ray": 15, "yarn": 35}[engine.name]  # time for the engine to start
     with pytest.raises(TimeoutError, match=r"(?s)/job:chief/task:0 did not.*/job:ps.*so slow"):
         psclient.run(
             print,
