@@ -32,8 +32,9 @@ class DataSource:
         batch_size: It is `None` if the user's function makes the batches.
         rows: The length of the arrays. Only `from_arrays` sets it.
         shard_size: The rows in a shard. Only `from_arrays` sets it.
-        files: The size of each shard's file, by path and in order. It is empty unless the shards
-            come from a pattern.
+        files: The size of each file, by path. It is empty unless the shards come from a pattern.
+        shard_keys: What identifies each shard, such as a path or a path and a range within it. If
+            it is empty, the shards themselves do.
     """
 
     reader: str = "read_fn"
@@ -41,6 +42,7 @@ class DataSource:
     rows: int | None = None
     shard_size: int | None = None
     files: Mapping[str, int | None] = field(default_factory=dict)
+    shard_keys: Sequence[Any] = ()
 
 
 class DataRecorder:
@@ -55,7 +57,7 @@ class DataRecorder:
     """
 
     def __init__(self, shards: Sequence[Any], source: DataSource) -> None:
-        self._shards = list(source.files) or shards
+        self._shards = source.shard_keys or shards
         self._source = source
         self._fingerprints: dict[int, Fingerprint] = {}
         self._named_checksums: dict[int, int] = {}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from psclient.data.python_ops import warn_of_python_ops
 from psclient.tfcompat.datasets import dataset_function, iterator_spec
-from psclient.tfcompat.op_conventions import PYTHON_OPS
 from psclient.values.per_worker import PerWorkerRegistry, PerWorkerValues
 
 _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
@@ -101,20 +100,6 @@ class PerWorkerIterator(PerWorkerValues):
             "A per-worker iterator lives on the workers. Pass it to schedule in args, and call "
             "next() on that argument inside the function."
         )
-
-
-def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
-    """Warns if a dataset's graph calls Python in the client, and returns whether it did warn."""
-    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    found = any(node.op in PYTHON_OPS for body in bodies for node in body)
-    if found:
-        warnings.warn(
-            "This dataset holds a py_function, numpy_function or from_generator. That Python code "
-            "exists in the client only, so every worker's data has to come from this one process. "
-            "Read and parse with TensorFlow's own ops instead.",
-            stacklevel=4,
-        )
-    return found
 
 
 def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:

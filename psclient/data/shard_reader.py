@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from psclient.data.arrays import map_tuple
 from psclient.data.batch_size import traced_batch_size
-from psclient.data.per_worker_dataset import warn_of_python_ops
+from psclient.data.python_ops import warn_of_python_ops
+from psclient.data.readers.arrays import map_tuple
 from psclient.tfcompat.datasets import iterator_handle
 
 _POSITION = tf.TensorSpec([], tf.int64)

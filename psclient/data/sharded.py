@@ -12,10 +12,10 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.checkpoints.restoring import CheckedState
-from psclient.data import csv_files, files
-from psclient.data.arrays import read_rows, split_into_shards
 from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
+from psclient.data.readers import csv_files, files
+from psclient.data.readers.arrays import read_rows, split_into_shards
 
 Pattern = str | os.PathLike[str]
 
@@ -88,7 +88,9 @@ class ShardedDataset(CheckedState):
             ```
         """
         found = files.matching_files(pattern)
-        return _with_source(cls(list(found), read_fn, **order), DataSource(files=found))
+        return _with_source(
+            cls(list(found), read_fn, **order), DataSource(files=found, shard_keys=[*found])
+        )
 
     @classmethod
     def from_tfrecords(
@@ -118,7 +120,7 @@ class ShardedDataset(CheckedState):
             ```
         """
         read_fn, found = files.tfrecord_read_fn(batch_size, features), files.matching_files(pattern)
-        source = DataSource("from_tfrecords", int(batch_size), files=found)
+        source = DataSource("from_tfrecords", int(batch_size), files=found, shard_keys=[*found])
         return _with_source(cls(list(found), read_fn, **order), source)
 
     @classmethod
@@ -141,7 +143,7 @@ class ShardedDataset(CheckedState):
             ```
         """
         read_fn, found = files.text_read_fn(batch_size), files.matching_files(pattern)
-        source = DataSource("from_text", int(batch_size), files=found)
+        source = DataSource("from_text", int(batch_size), files=found, shard_keys=[*found])
         return _with_source(cls(list(found), read_fn, **order), source)
 
     @classmethod
@@ -170,7 +172,7 @@ class ShardedDataset(CheckedState):
         """
         found = files.matching_files(pattern)
         shards, read_fn = csv_files.shards_and_read_fn(list(found), batch_size, columns)
-        source = DataSource("from_csv", int(batch_size), files=found)
+        source = DataSource("from_csv", int(batch_size), files=found, shard_keys=[*found])
         return _with_source(cls(shards, read_fn, **order), source)
 
     @classmethod

@@ -16,7 +16,7 @@ from typing import Any
 import keras
 
 from psclient.keras import _private
-from psclient.keras.batch_sources import FinishedValues
+from psclient.keras.source_protocol import FinishedValues
 from psclient.tfcompat import summaries
 from psclient.values.remote_value import RemoteValue
 

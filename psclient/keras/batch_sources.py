@@ -1,76 +1,24 @@
-"""Turns each kind of input that a trainer takes into batches that workers run.
-
-A "pass" is one reading of the data from start to end. It is usually one epoch, but with
-`steps_per_epoch` an epoch may be only a part of a pass.
-"""
+"""Turns each kind of input that a trainer takes into batches that workers run."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import itertools
 import random
 import warnings
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from psclient.client import Client, internals_of
-from psclient.data.sharded import ShardedDataset, dataset_internals
+from psclient.data.sharded import ShardedDataset
 from psclient.keras import _private, arguments
 from psclient.keras.ordered_values import OrderedValues
+from psclient.keras.sharded_source import ShardedSource
+from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags, with_flags
 from psclient.rpc import tensors
 from psclient.tfcompat.datasets import functions_of_dataset
-from psclient.values.remote_value import RemoteValue
-
-FinishedValues = Generator[RemoteValue, None, None]
-Flags = Iterator[bool] | None  # one for each batch to come
-
-
-class BatchSource(Protocol):
-    """The batches of one input to `fit`, `evaluate` or `predict`, an epoch at a time.
-
-    Attributes:
-        element_spec: The structure and types of one batch.
-        length: How many batches an epoch has, or `None` while that is not known.
-        knows_order: Whether the client knows which batch comes where, before they run.
-    """
-
-    element_spec: Any
-    length: int | None
-    knows_order: bool = True
-
-    @property
-    def batches_done(self) -> int:
-        """How many batches of this epoch have been run."""
-
-    def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
-        """Runs `step` on the rest of this epoch's batches, and yields each finished value.
-
-        Args:
-            step: A function of a batch, and of one of `wanted` too if that is given.
-            wanted: Whether each batch's summaries are wanted. Without `knows_order`, all are.
-            pauses: Whether to run nothing after each batch, until the caller asks for the value
-                after it. Without `knows_order` there are no pauses.
-        """
-
-    def read_in_client(self) -> Iterator[Any]:
-        """Yields the batches of an epoch in order, read by the client itself."""
-
-    def next_epoch(self) -> None:
-        """Goes to the start of the next epoch."""
-
-    def position(self) -> Any:
-        """Returns how far the source has got, for `seek`. Any thread may call it."""
-
-    def seek(self, position: Any) -> None:
-        """Goes back to what `position` returned."""
-
-    def stop_reading(self) -> None:
-        """Frees the iterator and any threads that read ahead. The position is kept."""
-        return
 
 
 def make_source(
@@ -111,10 +59,8 @@ def make_source(
                 "batch a tuple of inputs, targets and any weights."
             )
     if isinstance(x, ShardedDataset):
-        if limit is not None:
-            name = name if given_limit else "keras.config.max_steps_per_epoch()"
-            raise ValueError(f"{name} cannot be honoured: a ShardedDataset is always read whole.")
-        return _ShardedSource(client, x, class_weight, training)
+        name = name if given_limit else "keras.config.max_steps_per_epoch()"
+        return ShardedSource(client, x, (name, limit), class_weight, training)
     if callable(x) and training and given_limit and limit:
         return _PerWorkerSource(
             client, lambda: _weighted(_call_dataset_fn(x), class_weight).repeat(), limit
@@ -128,16 +74,6 @@ def make_source(
     return _ClientReadSource(
         client, batches.begin_pass, steps, None if inspect.isgenerator(x) else batches.end_pass
     )
-
-
-def with_flags(
-    specs: tuple[Any, ...], calls: Iterator[tuple[Any, ...]], flags: Flags
-) -> tuple[tuple[Any, ...], Iterator[tuple[Any, ...]]]:
-    """Adds one boolean argument to a step's `specs` and to each of its `calls`, given `flags`."""
-    if flags is None:
-        return specs, calls
-    flagged = ((*args, np.array(flag)) for args, flag in zip(calls, flags, strict=False))
-    return (*specs, tf.TensorSpec((), tf.bool)), flagged
 
 
 def _call_dataset_fn(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
@@ -325,63 +261,3 @@ class _PerWorkerSource(_ClosurePerBatchSource):
 
     def seek(self, position: _Position) -> None:
         self._start_from(position)
-
-
-class _ShardedSource(BatchSource):
-    """A source in which the workers read the shards of a `ShardedDataset`.
-
-    Training moves the dataset's own position, which a checkpoint can hold. Evaluation and
-    prediction read a copy in order, and leave that position alone.
-    """
-
-    knows_order = False
-
-    def __init__(
-        self, client: Client, dataset: ShardedDataset, class_weight: Any, training: bool
-    ) -> None:
-        self._client = client
-        self._training = training
-        internals = dataset_internals(dataset)
-        self._dataset = internals if training else internals.unshuffled_copy()
-        self._add_weights = _private.class_weighting(class_weight) if class_weight else None
-        self._adapted_steps: dict[bool, Any] = {}  # kept, since each is traced once
-        self.element_spec = internals.reader.opener(0).element_spec
-        if self._add_weights:
-            traced = tf.function(self._add_weights).get_concrete_function(*self.element_spec)
-            self.element_spec = tf.nest.map_structure(
-                tf.type_spec_from_value, traced.structured_outputs
-            )
-        self.length: int | None = None
-
-    @property
-    def batches_done(self) -> int:
-        return self._dataset.epoch_state.positions.batches
-
-    def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
-        add_weights, flagged, original = self._add_weights, wanted is not None, step
-
-        def adapted(batch: Any) -> Any:
-            batch = add_weights(*batch) if add_weights else batch
-            return original(batch, tf.constant(True)) if flagged else original(batch)
-
-        if add_weights or flagged:
-            step = self._adapted_steps.setdefault(flagged, adapted)
-        values = internals_of(self._client).epochs.values(
-            step, self._dataset, ordered=not self._training
-        )
-        with contextlib.closing(values):
-            yield from values
-        self.length = self.batches_done
-
-    def read_in_client(self) -> Iterator[Any]:
-        for shard in range(len(self._dataset.shards)):
-            yield from self._dataset.reader.read_in_client(shard)
-
-    def next_epoch(self) -> None:
-        self._dataset.epoch_state.next_epoch()
-
-    def position(self) -> str:
-        return self._dataset.serialize()
-
-    def seek(self, position: str) -> None:
-        self._dataset.deserialize(position)

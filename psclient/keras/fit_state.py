@@ -14,7 +14,7 @@ from absl import logging
 
 from psclient.client import Client, internals_of
 from psclient.keras import _private, steps
-from psclient.keras.batch_sources import BatchSource
+from psclient.keras.source_protocol import BatchSource
 
 _MOST_SNAPSHOTS = 100  # recovery goes further back than the newest only past damaged checkpoints
 

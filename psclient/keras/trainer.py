@@ -14,10 +14,11 @@ from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
 from psclient.keras import _private, arguments, steps
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
-from psclient.keras.batch_sources import BatchSource, Flags, make_source, with_flags
+from psclient.keras.batch_sources import make_source
 from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
+from psclient.keras.source_protocol import BatchSource, Flags, with_flags
 from psclient.tfcompat.summaries import has_summaries
 from psclient.values.remote_value import RemoteValue
 

@@ -11,6 +11,8 @@ import tensorflow as tf
 from psclient import paths
 from psclient.units import check_size
 
+_NOT_DATA = (".crc", "_$folder$", "._COPYING_")
+
 
 def matching_files(pattern: str | os.PathLike[str]) -> dict[str, int | None]:
     """Returns the size of each file that matches `pattern`, by path, or raises if there are none.
@@ -63,3 +65,11 @@ def text_read_fn(batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
 def _compression(path: tf.Tensor) -> tf.Tensor:
     """Returns TensorFlow's name for the file's compression, judged by the end of its path."""
     return tf.where(tf.strings.regex_full_match(path, r"(?i).*\.gz"), "GZIP", "")
+
+
+def is_data(name: str) -> bool:
+    """Returns whether a file or folder of this name, found by a search, holds data.
+
+    Hidden files do not, nor do the markers and unfinished files that Hadoop, Spark and Hive leave.
+    """
+    return not name.startswith((".", "_", "~$")) and not name.endswith(_NOT_DATA)
