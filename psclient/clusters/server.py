@@ -13,7 +13,7 @@ import portpicker
 import tensorflow as tf
 from absl import logging
 
-from psclient.clusters import network, tuning
+from psclient.clusters import network, python_readers, tuning
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
@@ -117,6 +117,8 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
         # The variable comes too late if this process has used CUDA already; the config does not.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         config.device_count["GPU"] = 0
+    else:
+        python_readers.enable()
     cluster = {task.job: {task.index: address}}
     server = tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
     if network.is_loopback(address):

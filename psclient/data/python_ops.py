@@ -6,18 +6,24 @@ import warnings
 
 import tensorflow as tf
 
+from psclient.clusters.python_readers import TOKEN
 from psclient.tfcompat.op_conventions import PYTHON_OPS
 
 
 def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
     """Warns if a dataset's graph calls Python in the client, and returns whether it did warn."""
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    found = any(node.op in PYTHON_OPS for body in bodies for node in body)
+    found = any(
+        node.op in PYTHON_OPS and node.attr["token"].s != TOKEN.encode()
+        for body in bodies
+        for node in body
+    )
     if found:
         warnings.warn(
             "This dataset holds a py_function, numpy_function or from_generator. That Python code "
             "exists in the client only, so every worker's data has to come from this one process. "
-            "Read and parse with TensorFlow's own ops instead.",
+            "Use psclient.ShardedDataset.from_generator, which runs Python on the workers, or "
+            "read and parse with TensorFlow's own ops.",
             stacklevel=4,
         )
     return found

@@ -14,6 +14,7 @@ import tensorflow as tf
 from psclient.data.batch_size import traced_batch_size
 from psclient.data.python_ops import warn_of_python_ops
 from psclient.data.readers.arrays import map_tuple
+from psclient.data.readers.python_source import PickledShard
 from psclient.tfcompat.datasets import iterator_handle
 
 _POSITION = tf.TensorSpec([], tf.int64)
@@ -124,6 +125,8 @@ class ShardReader:
 
 def describe_shard(shards: Sequence[Any], index: int) -> str:
     """Returns a shard's number, with its paths or a short form of its value, for an error."""
+    if isinstance(shards[index], PickledShard):
+        return f"shard {index} ({shards[index]})"
     leaves = [leaf for leaf in tf.nest.flatten(shards[index]) if not hasattr(leaf, "shape")]
     paths = [os.fspath(leaf) for leaf in leaves if isinstance(leaf, str | os.PathLike)]
     detail = ", ".join(paths[:3]) or (reprlib.repr(shards[index]) if leaves else "")
@@ -135,6 +138,8 @@ def _as_arrays(shard: Any) -> Any:
 
     It raises `TypeError` if that would change a value, as in a list that mixes integers and floats.
     """
+    if isinstance(shard, PickledShard):
+        return np.array(shard.pickled, object)
     if isinstance(shard, Mapping):
         return {key: _as_arrays(item) for key, item in shard.items()}
     if isinstance(shard, tuple):

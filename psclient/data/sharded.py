@@ -6,7 +6,7 @@ import functools
 import numbers
 import os
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +14,7 @@ import tensorflow as tf
 from psclient.checkpoints.restoring import CheckedState
 from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
-from psclient.data.readers import csv_files, files
+from psclient.data.readers import csv_files, files, generators, parquet
 from psclient.data.readers.arrays import read_rows, split_into_shards
 
 Pattern = str | os.PathLike[str]
@@ -174,6 +174,81 @@ class ShardedDataset(CheckedState):
         shards, read_fn = csv_files.shards_and_read_fn(list(found), batch_size, columns)
         source = DataSource("from_csv", int(batch_size), files=found, shard_keys=[*found])
         return _with_source(cls(shards, read_fn, **order), source)
+
+    @classmethod
+    def from_parquet(
+        cls,
+        pattern: Pattern | Sequence[Pattern],
+        batch_size: int,
+        columns: Sequence[str] | Mapping[str, Any] | None = None,
+        *,
+        label: str | Sequence[str] | None = None,
+        **order: Any,
+    ) -> ShardedDataset:
+        """Makes a dataset whose batches are dicts of columns, from Parquet files.
+
+        A shard is one row group, or a few small ones. The workers read them with pyarrow, so they
+        must be psclient's own servers. A column of lists becomes a `tf.RaggedTensor`.
+
+        Args:
+            pattern: A path, a pattern with wildcards, a folder, or a list of those. Folders that
+                are named `key=value` become columns. A URL such as `s3://...` is opened by pyarrow.
+            batch_size: The number of rows in a batch. A shard's last batch may be smaller.
+            columns: The names of the columns to read, or by default all of them. A dict maps each
+                name to a `tf.DType` if every row has a value, or else to a default value.
+            label: A column's name, or a list of names. Each batch is then `(features, label)`.
+            **order: `shuffle` and `seed`, as for `ShardedDataset`.
+
+        Raises:
+            ImportError: pyarrow is missing. `pip install 'psclient[parquet]'` installs it.
+
+        Example:
+            ```python
+            import pandas as pd
+
+            pd.DataFrame({"name": ["Ada", "Bo"], "age": [36, None]}).to_parquet("users.parquet")
+            data = psclient.ShardedDataset.from_parquet("users.parquet", 32, {"age": 0})
+            assert client.run_epoch(lambda rows: tf.reduce_sum(rows["age"]), data).total == 36
+            ```
+        """
+        shards, read_fn, source = parquet.shards_and_read_fn(pattern, batch_size, columns, label)
+        return _with_source(cls(shards, read_fn, **order), source)
+
+    @classmethod
+    def from_generator(
+        cls,
+        shards: Iterable[Any],
+        generator_fn: Callable[[Any], Iterable[Any]],
+        output_signature: Any,
+        **order: Any,
+    ) -> ShardedDataset:
+        """Makes a dataset from Python code, which runs in the workers' own processes.
+
+        The workers must be psclient's own servers, and not plain `tf.distribute.Server`s.
+
+        Args:
+            shards: Any values that can be pickled. Have several for each worker.
+            generator_fn: Takes one shard, and yields its batches. **It must be deterministic**,
+                because a shard is resumed by skipping the batches that are done. It is pickled now,
+                with the values that it uses.
+            output_signature: The `tf.TensorSpec`, `tf.RaggedTensorSpec` or `tf.SparseTensorSpec` of
+                a batch, or tuples and dicts of those.
+            **order: `shuffle` and `seed`, as for `ShardedDataset`.
+
+        Example:
+            ```python
+            def read(word):
+                yield [ord(letter) for letter in word]
+
+
+            spec = tf.TensorSpec([None], tf.int32)
+            data = psclient.ShardedDataset.from_generator(["one", "three"], read, spec)
+            assert client.run_epoch(lambda letters: tf.size(letters), data).total == 8
+            ```
+        """
+        pickled, read_fn = generators.shards_and_read_fn(shards, generator_fn, output_signature)
+        source = DataSource("from_generator", shard_keys=[shard.value for shard in pickled])
+        return _with_source(cls(pickled, read_fn, **order), source)
 
     @classmethod
     def from_arrays(

@@ -8,12 +8,17 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from psclient.clusters.python_readers import ERROR_END, ERROR_START, TOKEN
 from psclient.tfcompat import error_texts
 
 _TENSORFLOW_DIR = str(Path(tf.__file__).parent)
 # The packages from which a user's function is traced.
 _TRACING_DIRS = tuple(str(Path(__file__).parents[1] / name) for name in ("submit", "data"))
 _MAX_FRAMES = 8
+_PLAIN_SERVER = (
+    "from_generator and from_parquet run Python on the workers, which a plain tf.distribute.Server "
+    "cannot do. Start each worker with psclient.serve instead, from the same release of psclient."
+)
 
 
 def locate(
@@ -25,8 +30,14 @@ def locate(
     """Returns a copy of `error` that names the user's `function` and line, and not our wrapper.
 
     `user_ops` maps the name of each node in the wrapper to the user's op that it was copied from.
-    `table_names` maps the name of each lookup to its table.
+    `table_names` maps the name of each lookup to its table. The error of a Python reader has its
+    own traceback, so it only loses what TensorFlow has added.
     """
+    if ERROR_START in error.message:
+        described = error.message.partition(ERROR_START)[2].partition(ERROR_END)[0]
+        return type(error)(None, None, described)
+    if error_texts.says_no_python_function(error.message, TOKEN):
+        return tf.errors.FailedPreconditionError(None, None, _PLAIN_SERVER)
     message = error_texts.root_cause(error_texts.without_function_tags(error.message))
     node = error_texts.failing_node(message)
     origin = _describe_origin(node, user_ops) if node else ""

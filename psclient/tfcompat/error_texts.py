@@ -42,6 +42,14 @@ def says_never_connected(message: str) -> bool:
     return "failed to connect" in message
 
 
+def says_no_python_function(message: str, token: str) -> bool:
+    """Returns whether a `PyFunc` op ran in a process that has no function for its `token`.
+
+    See `test_a_python_op_finds_its_function_by_a_token`.
+    """
+    return f"Could not find callback with key={token} " in message
+
+
 def comes_from_an_op(message: str) -> bool:
     """Returns whether an op raised the error. TensorFlow tags those with a node or a function.
 

@@ -1,0 +1,107 @@
+"""The dataset that takes arrays from a Python reader, in the process that iterates over it.
+
+`psclient.clusters.python_readers` says what a reader is, and runs it.
+"""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import tensorflow as tf
+
+from psclient.clusters import python_readers
+from psclient.clusters.python_readers import CLOSE, OPEN, TAKE
+from psclient.tfcompat.py_funcs import stateful_dataset
+
+_LONGEST_PATH = 500
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+
+
+class PickledShard:
+    """A shard that reaches its reader as a Python value. `read_fn` gets it as a string tensor.
+
+    Args:
+        name: What errors call it, if not a short form of its value.
+
+    Attributes:
+        value: The shard itself.
+        pickled: Its bytes.
+    """
+
+    def __init__(self, value: Any, name: str | None = None) -> None:
+        self.value = value
+        self._name = name
+        self.pickled = _pickled(value, "A shard")
+
+    def __str__(self) -> str:
+        """Returns the shard in one short line, for an error message."""
+        is_path = isinstance(self.value, str | os.PathLike)
+        return self._name or (
+            str(self.value)[:_LONGEST_PATH] if is_path else _SHORT.repr(self.value)
+        )
+
+
+def python_read_fn(
+    reader: Callable[[Any], Iterator[list[np.ndarray]]], dtypes: Sequence[tf.DType]
+) -> Callable[[Any], tf.data.Dataset]:
+    """Returns a `read_fn` of a `PickledShard`, whose elements are the arrays that `reader` yields.
+
+    Each element is a tuple of tensors, which have `dtypes` and unknown shapes.
+    """
+    pickled_reader = _pickled(reader, "generator_fn, or something that it uses,")
+    python_readers.enable()  # for when the client itself reads a shard
+
+    def open_reader(shard: tf.Tensor) -> tf.Tensor:
+        return _command(OPEN, [tf.constant(pickled_reader), shard], [tf.int64])[0]
+
+    def take(reader_id: tf.Tensor) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        stand_ins = {dtype: tf.zeros([], dtype) for dtype in dtypes}
+        arguments = [reader_id, *(stand_ins[dtype] for dtype in dtypes)]
+        ready, *arrays = _command(TAKE, arguments, [tf.bool, *dtypes])
+        ready.set_shape([])
+        return ready, tuple(arrays)
+
+    def close(reader_id: tf.Tensor) -> tf.Tensor:
+        return _command(CLOSE, [reader_id], [tf.int64])[0]
+
+    def read(shard: PickledShard | tf.Tensor) -> tf.data.Dataset:
+        pickled = tf.constant(shard.pickled) if isinstance(shard, PickledShard) else shard
+        spec = tf.TensorSpec([], tf.bool), tuple(tf.TensorSpec(None, dtype) for dtype in dtypes)
+        # While a reader is slow, the filter asks again and again, and can be cancelled each time.
+        attempts = stateful_dataset(pickled, open_reader, take, close, spec)
+        return attempts.filter(_is_ready).map(_arrays_of)
+
+    return read
+
+
+@tf.autograph.experimental.do_not_convert
+def _is_ready(ready: tf.Tensor, _: Any) -> tf.Tensor:
+    return ready
+
+
+@tf.autograph.experimental.do_not_convert
+def _arrays_of(_: tf.Tensor, arrays: Any) -> Any:
+    return arrays
+
+
+def _command(command: int, arguments: list[tf.Tensor], dtypes: list[tf.DType]) -> list[tf.Tensor]:
+    """Adds the op that gives one command to the readers of its process."""
+    inputs = [tf.constant(command), *arguments]
+    return tf.raw_ops.PyFunc(input=inputs, token=python_readers.TOKEN, Tout=dtypes)
+
+
+def _pickled(value: Any, subject: str) -> bytes:
+    """Pickles `value`. The error starts with `subject`."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ValueError(
+            f"{subject} cannot be pickled, so it cannot be sent to the workers: {error}. Open "
+            "files and connections inside generator_fn."
+        ) from error

@@ -1,0 +1,36 @@
+"""Calling Python in whichever process runs an op, and a dataset that cleans up after itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops import from_generator_op
+from tensorflow.python.ops import script_ops
+
+
+def register(token: str, function: Callable[..., Any]) -> None:
+    """Has each `PyFunc` op with this token call `function`, if the op runs in this process.
+
+    The op looks its token up when it runs, so another process may have built the graph. The caller
+    must keep `function` alive. See `test_a_python_op_finds_its_function_by_a_token`.
+    """
+    script_ops._py_funcs._funcs[token] = function
+
+
+def stateful_dataset(
+    argument: tf.Tensor,
+    open_fn: Callable[[tf.Tensor], tf.Tensor],
+    next_fn: Callable[[tf.Tensor], Any],
+    close_fn: Callable[[tf.Tensor], tf.Tensor],
+    element_spec: Any,
+) -> tf.data.Dataset:
+    """Returns a dataset of what `next_fn` gives, until that fails with `OutOfRangeError`.
+
+    Each iterator calls `open_fn` with `argument`, and passes the result to the other two functions.
+    It calls `close_fn` at its end, or when it is freed before that. See
+    `test_a_stateful_dataset_is_closed_when_its_iterator_is_freed`.
+    """
+    functions = map(tf.autograph.experimental.do_not_convert, (open_fn, next_fn, close_fn))
+    return from_generator_op._GeneratorDataset(argument, *functions, element_spec)
