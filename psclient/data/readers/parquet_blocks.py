@@ -74,7 +74,7 @@ def _tables(
     """Yields the rows of each block."""
     sizes = {index: parquet.metadata.row_group(index) for index in groups}
     sizes = {index: group for index, group in sizes.items() if group.num_rows}
-    row_bytes = max((g.total_byte_size // g.num_rows for g in sizes.values()), default=0)
+    row_bytes = max((_row_bytes(group, names) for group in sizes.values()), default=0)
     batches = min(_BLOCK_ROWS, _BLOCK_BYTES // max(1, row_bytes)) // batch_size
     block_rows = max(1, batches) * batch_size
     pieces, rows = [], 0
@@ -90,6 +90,14 @@ def _tables(
     if rows:
         table, whole = pa.Table.from_batches(pieces), rows - rows % batch_size
         yield from (part for part in (table.slice(0, whole), table.slice(whole)) if len(part))
+
+
+def _row_bytes(group: pq.RowGroupMetaData, names: list[str]) -> int:
+    """Returns about how many bytes the named columns have in one row of a row group."""
+    prefixes = tuple(f"{name}." for name in names)
+    chunks = map(group.column, range(group.num_columns))
+    read = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+    return sum(chunk.total_uncompressed_size for chunk in read) // group.num_rows
 
 
 def _block(table: pa.Table, columns: Sequence[Column], file: File, batch_size: int) -> list[Any]:
@@ -154,8 +162,9 @@ def _numbers(array: pa.Array, column: Column) -> np.ndarray:
     if pa.types.is_temporal(kind):
         array = _time_as_number(array)
     elif pa.types.is_floating(kind) and column.default is not None:
+        array = array.cast(pa.float32()) if kind == pa.float16() else array
         # A NaN is missing too, and only some writers store it as a null.
-        if (missing := pc.is_nan(array := array.cast(pa.float64()))).true_count:
+        if (missing := pc.is_nan(array)).true_count:
             array = pc.if_else(missing, None, array)
     elif pa.types.is_decimal(kind) and column.dtype.is_floating:
         array = array.cast(pa.string())  # Arrow's own cast may miss the nearest float
@@ -179,9 +188,10 @@ def _time_as_number(array: pa.Array) -> pa.Array:
 
 def _strings(array: pa.Array, column: Column) -> list[np.ndarray]:
     """Returns the bytes of all values, the start of each, and the length of each."""
-    if array.type not in (pa.string(), pa.binary()):
+    nulls_are_empty = array.type in (pa.string(), pa.binary())
+    if not nulls_are_empty:
         array = array.cast(pa.binary() if is_string(array.type) else pa.string())
-    if column.default and array.null_count:  # otherwise a null is empty already
+    if array.null_count and (column.default or not nulls_are_empty):
         array = pc.coalesce(array.view(pa.binary()), column.default)
     if column.depth:  # one more, because TensorFlow cannot cut no strings at all
         array = pa.concat_arrays([array, pa.array([""], array.type)])

@@ -143,8 +143,8 @@ def _depth_and_dtype(name: str, stored: pa.DataType, file: str) -> tuple[int, tf
         kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind.value_type
     if pa.types.is_null(kind):
         return depth, None
-    if pa.types.is_decimal(kind):
-        return depth, tf.float64
+    if pa.types.is_decimal(kind):  # some warehouses store ids so, and a float would round them
+        return depth, tf.float64 if kind.scale else tf.int64
     if is_string(kind):
         return depth, tf.string
     if pa.types.is_temporal(kind):

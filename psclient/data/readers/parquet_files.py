@@ -21,6 +21,7 @@ from psclient.data.readers.files import is_data
 _URL = re.compile(r"(?s)(?P<scheme>.*?://)(?P<host>[^/]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
 _WILDCARD = re.compile(r"[*?[]")
 _NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _FOOTER_THREADS = 8
 # Each column is read through a buffer, so that no row group is ever in memory whole.
 _LOCAL_BUFFER_BYTES = 1 << 16
@@ -92,7 +93,7 @@ def read_footers(files: Sequence[File]) -> list[Footer]:
 
 def column_types(fields: Iterable[pa.Field]) -> dict[str, pa.DataType]:
     """Returns the type of each column. Field `b` of the struct `a` is the column "a.b"."""
-    types = {}
+    types: dict[str, pa.DataType] = {}
     for field in fields:
         is_struct = pa.types.is_struct(field.type)
         types.update(column_types(field.flatten()) if is_struct else {field.name: field.type})
@@ -136,7 +137,8 @@ def _file_system(pattern: str) -> tuple[Any, str, str]:
     try:
         system, path = pyarrow.fs.FileSystem.from_uri(uri)
     except (pa.ArrowException, OSError) as error:
-        raise OSError(f"pyarrow cannot open {scheme}{host}{path}: {error}") from None
+        name = scheme + host + path  # with no password, which pyarrow's message may repeat
+        raise OSError(f"pyarrow cannot open {name}: {str(error).replace(uri, name)}") from None
     # In an object store, the path starts with the bucket.
     return system, path.rstrip("/"), scheme + host if path.startswith("/") else scheme
 
@@ -153,12 +155,14 @@ def _search(system: Any, entry: Any, wildcards: list[str]) -> Iterator[Any]:
         deeper = wildcards
     for child in system.get_file_info(pyarrow.fs.FileSelector(entry.path)):
         name = child.base_name
-        if name == "_delta_log" and not wildcards:
+        if name in _TABLE_LOGS and not wildcards:
             raise ValueError(
-                f"{entry.path} is a Delta Lake table, whose folder also holds deleted rows. Pass "
-                "the list of its current files instead."
+                f"{entry.path} is a {_TABLE_LOGS[name]} table, whose folder also holds deleted "
+                "rows. Pass the list of its current files instead."
             )
-        if name == wanted or (is_data(name) and fnmatch.fnmatchcase(name, wanted)):
+        # Spark names a folder after its column, which may start with an underscore.
+        visible = is_data(name.lstrip("_") if "=" in name and not child.is_file else name)
+        if name == wanted or (visible and fnmatch.fnmatchcase(name, wanted)):
             yield from _search(system, child, deeper)
 
 

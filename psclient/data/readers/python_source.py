@@ -5,8 +5,11 @@
 
 from __future__ import annotations
 
+import io
+import marshal
 import os
 import reprlib
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -96,12 +99,26 @@ def _command(command: int, arguments: list[tf.Tensor], dtypes: list[tf.DType]) -
     return tf.raw_ops.PyFunc(input=inputs, token=python_readers.TOKEN, Tout=dtypes)
 
 
+class _Pickler(cloudpickle.Pickler):
+    """A pickler that keeps the name of each function's file, for tracebacks on the worker.
+
+    cloudpickle drops it. See `test_an_exception_arrives_whole_and_the_epoch_resumes`.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def _pickled(value: Any, subject: str) -> bytes:
     """Pickles `value`. The error starts with `subject`."""
+    file = io.BytesIO()
     try:
-        return cloudpickle.dumps(value)
+        _Pickler(file).dump(value)
     except Exception as error:
         raise ValueError(
             f"{subject} cannot be pickled, so it cannot be sent to the workers: {error}. Open "
             "files and connections inside generator_fn."
         ) from error
+    return file.getvalue()

@@ -6,6 +6,7 @@ values. A sparse value is its indices, its values and its shape.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -105,6 +106,10 @@ def _typed(value: Any, dtype: tf.DType, where: str) -> np.ndarray:
         raise _mismatch(where, reprlib.repr(value), f"{dtype.name} numbers")
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype.as_numpy_dtype, order="C")
+        if dtype == tf.uint64 and array.dtype.kind == "f":
+            # NumPy rounds a list to floats if only some of its numbers fit in int64.
+            with contextlib.suppress(OverflowError, ValueError):
+                cast = np.array(value, np.uint64, order="C")
     if (dtype.is_integer or dtype.is_bool) and (changed := cast != array).any():
         raise _mismatch(where, f"the value {array[changed][0]}", dtype.name)
     return cast
