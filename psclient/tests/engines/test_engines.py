@@ -55,7 +55,7 @@ def test_a_job_gets_its_luggage_survives_a_kill_and_is_evaluated(
     engine, tmp_path, monkeypatch, capsys
 ):
     (tmp_path / "my data.txt").write_text("shipped")
-    (tmp_path / "travels.py").write_text("ANSWER = 42")
+    (tmp_path / "travels.py").write_text("def count(stop): yield from range(stop)\nANSWER = 42")
     monkeypatch.syspath_prepend(tmp_path)
     awkward, events, victim = json.dumps({"a": {"b": "$HOME `x` \\ é"}}), [], tmp_path / "victim"
     ballast = os.urandom(5 << 20)
@@ -79,6 +79,10 @@ def test_a_job_gets_its_luggage_survives_a_kill_and_is_evaluated(
             client.schedule(step).fetch()
         client.schedule(step, worker=1).fetch()
         saver.save()
+        # A shipped module's generator runs on the workers, one of which is a replacement.
+        number = tf.TensorSpec([], tf.int64)
+        numbers = psclient.ShardedDataset.from_generator([10] * 4, travels.count, number)
+        assert client.run_epoch(lambda batch: batch, numbers).total == 180
         given = Path("my data.txt").read_text(), travels.ANSWER, os.environ["AWKWARD"], ballast
         return given, steps.numpy()
 
