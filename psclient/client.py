@@ -47,6 +47,7 @@ from psclient.submit.arguments import copy_arrays
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.tracing import Tracer
 from psclient.tfcompat.coordinator import CoordinatorHooks, attach_coordinator
+from psclient.tfcompat.keras_seeds import add_offsets_to_seeds
 from psclient.tfcompat.patches import function_removal_deferred
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
@@ -192,6 +193,8 @@ class Client(CoordinatorHooks):
             )
             self._closures = closures.ClosureMaker(self._tracer, self._cached_tensors, fuse=fuse)
             self._epochs = EpochRunner(queue, self._tracer, self._membership)
+            if keras := _keras_on_tensorflow():
+                add_offsets_to_seeds(keras.random.SeedGenerator)
             if rewrite:
                 cleanup.enter_context(_keras_by_rows(self._strategy, lazy=lazy_updates))
             cleanup.enter_context(function_removal_deferred())
@@ -396,6 +399,9 @@ class Client(CoordinatorHooks):
 
         Args:
             dataset_fn: A function that returns a dataset and creates no variable, or a dataset.
+                The function may take a `tf.distribute.InputContext`, which says which of how many
+                workers it is called for. If it reads those figures, each worker's iterator starts
+                again when a worker is added or removed.
 
         Example:
             ```python
@@ -770,10 +776,15 @@ def _notice_new_variables(checkpoints: CheckpointerSet) -> None:
     REGISTRY.warn_if_uneven()
 
 
+def _keras_on_tensorflow() -> Any:
+    """Returns Keras 3 if it has been imported and runs on TensorFlow, and otherwise `None`."""
+    keras = sys.modules.get("keras")  # TensorFlow imports it, unless it is told to use tf-keras
+    return keras if keras and keras.config.backend() == "tensorflow" else None
+
+
 def _keras_by_rows(strategy: Any, *, lazy: bool) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which Keras 3 reads and updates only the rows that a batch uses."""
-    keras = sys.modules.get("keras")  # TensorFlow imports it, unless it is told to use tf-keras
-    if not keras or keras.config.backend() != "tensorflow":
+    if not _keras_on_tensorflow():
         return contextlib.nullcontext()
     from psclient.optimizers.custom_loops import updating_by_rows
     from psclient.tfcompat.keras_lookups import take_rows_of_parts

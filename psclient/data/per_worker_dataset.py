@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from psclient.data.dataset_traces import DATASET_TYPES, DatasetTrace, DatasetTraces
 from psclient.data.python_ops import warn_of_python_ops
-from psclient.tfcompat.datasets import dataset_function, iterator_spec
+from psclient.tfcompat.coordinator import dispatch_target
+from psclient.tfcompat.datasets import graph_of_source, iterator_spec
 from psclient.values.per_worker import PerWorkerRegistry, PerWorkerValues
-
-_DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 
 
 class PerWorkerDataset:
@@ -30,22 +30,15 @@ class PerWorkerDataset:
     def __init__(
         self, source: Any, strategy: tf.distribute.Strategy, registry: PerWorkerRegistry
     ) -> None:
-        if not callable(source) and not isinstance(source, _DATASETS):
+        if not callable(source) and not isinstance(source, DATASET_TYPES):
             raise ValueError(
                 "create_per_worker_dataset takes a function that returns a tf.data.Dataset, or a "
                 f"dataset, not {type(source).__name__}."
             )
-        self._dataset_fn = dataset_function(source)
-        self._traced_dataset = self._dataset_fn.structured_outputs
-        if not isinstance(self._traced_dataset, _DATASETS):
-            raise ValueError(
-                f"dataset_fn must return a tf.data.Dataset, not {self._traced_dataset!r}."
-            )
-        self._calls_python = warn_of_python_ops(
-            _graph_of(source)
-            if isinstance(source, tf.data.Dataset)
-            else self._dataset_fn.graph.as_graph_def()
-        )
+        self._traces = DatasetTraces(source, registry)
+        self._traced_dataset = self._traces.first.dataset
+        if self._traces.first.calls_python:
+            warn_of_python_ops(graph_of_source(source, self._traces.first.function))
         self._strategy = strategy
         self._registry = registry
 
@@ -64,8 +57,15 @@ class PerWorkerDataset:
             assert client.schedule(total, args=(dataset.build(),)).fetch() == 6
             ```
         """
+        traces, spec = self._traces, tf.type_spec_from_value(self._traced_dataset)
+        if isinstance(self._traced_dataset, tf.distribute.DistributedDataset):
+            # tf-keras's exact evaluation has any worker read any shard of what this returns.
+            whole = traces.of_all_the_data()
+            return PerWorkerValues(
+                self._registry, whole.function, tf.type_spec_from_value(whole.dataset)
+            )
         return PerWorkerValues(
-            self._registry, self._dataset_fn, tf.type_spec_from_value(self._traced_dataset)
+            self._registry, lambda: _own_trace(traces).function(), spec, versions=traces
         )
 
     def __iter__(self) -> PerWorkerIterator:
@@ -75,20 +75,14 @@ class PerWorkerDataset:
                 "Call iter() on a per-worker dataset outside any tf.function, and pass the result "
                 "to schedule."
             )
-        dataset_fn = self._dataset_fn
-        spec = iterator_spec(self._strategy, self._traced_dataset)
-
-        def is_endless() -> bool:
-            dataset = dataset_fn()
-            plain = isinstance(dataset, tf.data.Dataset)
-            return plain and bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
-
+        traces = self._traces
         return PerWorkerIterator(
             self._registry,
-            lambda: iter(dataset_fn()),
-            spec,
-            is_endless,
-            calls_python=self._calls_python,
+            lambda: iter(_own_trace(traces).function()),
+            iterator_spec(self._strategy, self._traced_dataset),
+            lambda: _own_trace(traces).is_endless(),
+            calls_python=traces.first.calls_python,
+            versions=traces,
         )
 
 
@@ -102,7 +96,6 @@ class PerWorkerIterator(PerWorkerValues):
         )
 
 
-def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
-    """Returns the graph that rebuilds `dataset`."""
-    serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
-    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
+def _own_trace(traces: DatasetTraces) -> DatasetTrace:
+    """Returns the trace for the worker whose thread this is."""
+    return traces.version_for(dispatch_target().worker_index)

@@ -46,6 +46,18 @@ class IteratorDoubts:
             arguments, lambda replica: self._in_doubt[replica] or replica.is_endless()
         )
 
+    def replace_empty_shares(self, arguments: Iterable[Any]) -> bool:
+        """Restarts with other data each iterator that has ended because its share is empty.
+
+        Returns whether there is any.
+        """
+        chosen = [v for v, replica in self._iterators_in(arguments) if replica.give_up_version()]
+        if chosen:  # the closure runs again, and its end may have broken its other iterators
+            self.note_failure(arguments, in_doubt=True)
+        for value in chosen:
+            self._store.discard(value)
+        return bool(chosen)
+
     def _restart(self, arguments: Iterable[Any], wanted: Callable[[Replica], bool]) -> bool:
         """Has the worker build again each `wanted` iterator that has been through a failure."""
         found = self._iterators_in(arguments) if self._in_doubt else []

@@ -60,6 +60,7 @@ class RemoteRunner:
 
     Args:
         escalate: See `CallCanceller`.
+        random_stream: See `Wrapper.for_stream`.
 
     Attributes:
         finished: The results that the latest call had when it was told to stop. They are kept
@@ -73,10 +74,12 @@ class RemoteRunner:
         operands: OperandCache,
         store: ReplicaStore,
         escalate: Callable[[threading.Event], None],
+        random_stream: int,
     ) -> None:
         self.cache = WorkerCache(channel)
         self.finished: list[Any] = []
         self._escalate = escalate
+        self._random_stream = random_stream
         self._called_before: weakref.WeakSet[Wrapper] = weakref.WeakSet()
         self.channel = channel
         self.controls = CallControls(channel)
@@ -100,7 +103,10 @@ class RemoteRunner:
                 else:
                     return work.run(self, scope)
                 ended = isinstance(report.error, END_ERRORS)
-                if ended and self._iterators.restart_broken(self._arguments):
+                if ended and (
+                    self._iterators.restart_broken(self._arguments)
+                    or self._iterators.replace_empty_shares(self._arguments)
+                ):
                     return report._replace(error=None, interrupted=True)  # so it runs again
                 return report
             finally:
@@ -141,6 +147,7 @@ class RemoteRunner:
         wrapper = traced.wrapper(concrete, layout)
         if wrapper.reads.ends_silently and self._iterators.restart_in_doubt(self._arguments):
             return self._call(work, source, scope, until_done)
+        function, attrs = wrapper.for_stream(self._random_stream)
         task_channels = [self._channels[task] for task in tasks]
 
         controls, number = self.controls, next(self._numbers)
@@ -175,7 +182,7 @@ class RemoteRunner:
         canceller = CallCanceller(controls, number, grace, scope.spares, self._escalate)
         scope.on_cancel(lambda: canceller.start(running_step))
         try:
-            timing, *outputs = self.channel.call(wrapper.function, operands)
+            timing, *outputs = self.channel.call(function, operands, **attrs)
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
                 raise  # the session finds out which machine has failed, and fences the rest

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -44,6 +44,7 @@ class SessionContext(NamedTuple):
         evict: Gives up on the task at the other end of a channel, for the reason given.
         kill_timeout: Seconds that an aborted call gets to end.
         restart: Replaces a task's process, if psclient started it.
+        random_streams: Counts from 0. Each session takes the next number for its random ops.
     """
 
     queue: CoordinatedClosureQueue
@@ -57,6 +58,7 @@ class SessionContext(NamedTuple):
     evict: Callable[[ProbedChannel, str], None]
     kill_timeout: float
     restart: Callable[[Task], None]
+    random_streams: Iterator[int]
 
 
 class WorkerSession:
@@ -75,6 +77,7 @@ class WorkerSession:
         self.lost: str | None = None
         self._context = context
         self._runner: RemoteRunner | None = None
+        self._random_stream = next(context.random_streams)
         index = channel.task.index
         wake = functools.partial(context.queue.workers.wake, index)
         self.store = ReplicaStore(
@@ -89,7 +92,12 @@ class WorkerSession:
             if not self._runner:
                 self._await_ps_connections()
                 self._runner = RemoteRunner(
-                    self.channel, context.channels, context.operands, self.store, self._escalate
+                    self.channel,
+                    context.channels,
+                    context.operands,
+                    self.store,
+                    self._escalate,
+                    self._random_stream,
                 )
                 context.finish_setup(self.channel)
             wanted = context.queue.workers.cached_on(self.channel.task.index)

@@ -8,6 +8,7 @@ what is not ordered runs side by side.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from psclient.graphs.emit import Emitter, placed_on
 from psclient.graphs.iterator_reads import IteratorReads
 from psclient.graphs.loop import Loop
 from psclient.graphs.packing import parse_tensor
+from psclient.graphs.random_seeds import may_be_seeded, seeded_by_stream, stream_attributes
 from psclient.graphs.routing import Location, Routes
 from psclient.rpc import tensors
 from psclient.tfcompat import error_texts
@@ -73,7 +75,7 @@ class Wrapper:
     `call_seconds`.
 
     Attributes:
-        function: What `EagerChannel.call` takes.
+        function: The graph, with the random seeds that it was traced with.
         log_width: How many strings the log has for each closure that ran.
         logged: Whether the outputs are returned as entries of the log.
         may_be_large: Whether an entry may be returned empty, because it must be fetched in chunks.
@@ -120,6 +122,24 @@ class Wrapper:
             p.specs[0] for i, p in enumerate(flow.parameters) if i not in (varying_inputs or ())
         ]
         self.function = make_function("call", specs, self._build)
+        # Whether it may have a seeded random op. That is known once the copy has been tried.
+        self._may_be_seeded = may_be_seeded(flow)
+        self._seeded_by_stream: Any = None
+        self._lock = threading.Lock()
+
+    def for_stream(self, stream: int) -> tuple[Any, dict[str, Any]]:
+        """Returns the function and attributes to call, for the random numbers of one worker.
+
+        Stream 0 keeps the seeds as they were traced, so one worker draws what TensorFlow does.
+        """
+        if stream and self._may_be_seeded:
+            with self._lock:
+                if self._may_be_seeded and not self._seeded_by_stream:
+                    self._seeded_by_stream = seeded_by_stream(self.function)
+                    self._may_be_seeded = bool(self._seeded_by_stream)
+            if self._seeded_by_stream:
+                return self._seeded_by_stream, stream_attributes(stream)
+        return self.function, {}
 
     def may_have_interrupted_a_read(self, error: tf.errors.OpError) -> bool:
         """Returns whether an iterator may have been in mid-read when an op raised `error`."""

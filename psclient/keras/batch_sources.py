@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient.client import Client, internals_of
+from psclient.data.dataset_traces import call_dataset_fn
 from psclient.data.sharded import ShardedDataset
 from psclient.keras import _private, arguments
 from psclient.keras.ordered_values import OrderedValues
 from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags, with_flags
 from psclient.rpc import tensors
-from psclient.tfcompat.datasets import functions_of_dataset
+from psclient.tfcompat.datasets import functions_of_dataset, undistributed
 
 
 def make_source(
@@ -43,6 +44,7 @@ def make_source(
     steps, batch_size = (name, limit), arguments.check_batch_size("batch_size", batch_size)
     if x is None:
         raise ValueError("x is None, so there is no data.")
+    x = undistributed(x)
     if _private.are_arrays((x, y, sample_weight)):
         options = {"y": y, "sample_weight": sample_weight, "class_weight": class_weight}
         batches = _private.DataAdapter(
@@ -77,10 +79,11 @@ def make_source(
 
 
 def _call_dataset_fn(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
-    """Calls a user's dataset function, with an `InputContext` if it needs an argument."""
-    parameters = inspect.signature(dataset_fn).parameters.values()
-    needs_context = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-    dataset = dataset_fn(tf.distribute.InputContext()) if needs_context else dataset_fn()
+    """Returns the plain dataset of a user's function, which may return a distributed one."""
+    dataset = call_dataset_fn(dataset_fn)
+    if isinstance(dataset, tf.distribute.DistributedDataset):
+        dataset = undistributed(dataset)
+        dataset = call_dataset_fn(dataset) if callable(dataset) else dataset
     if not isinstance(dataset, tf.data.Dataset):
         raise ValueError(f"A dataset function must return a tf.data.Dataset, not {dataset!r}.")
     return dataset

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -100,6 +101,7 @@ class Membership:
             evict=self.evict,
             kill_timeout=self._kill_timeout,
             restart=self._restart,
+            random_streams=itertools.count(),
         )
         for index, address in spec["ps"].items():
             member = self.register(Task("ps", index), address)
@@ -414,6 +416,7 @@ class Membership:
         return member if member and member.channel is channel else None
 
     def _apply(self, todo: list[effects.Effect]) -> None:
+        registry = self.per_worker_registry
         for effect in todo:
             match effect:
                 case effects.Announce(text, about, level):
@@ -422,8 +425,10 @@ class Membership:
                     self._queue.journal.note_event(kind, text, about.index if about else None)
                 case effects.DeclareWorker(worker, resources):
                     self._queue.workers.declare(worker.index, ResourceAmounts.of(resources))
+                    registry.set_workers(registry.workers | {worker.index})
                 case effects.RetireWorker(worker, reason):
                     self._queue.workers.retire(worker.index, reason)
+                    registry.set_workers(registry.workers - {worker.index})
                 case effects.StartSession(worker):
                     self._start_session(self.members[worker])
                 case effects.DrainSession(worker, interrupt):
@@ -432,7 +437,7 @@ class Membership:
                 case effects.EndSession(worker, reason):
                     if session := self.members[worker].session:
                         session.end(reason)
-                        del self.per_worker_registry.stores[worker.index]
+                        del registry.stores[worker.index]
                 case effects.AbortForPsFailure(message):
                     self._queue.abort(ParameterServerFailureError(message))
                 case effects.AbortForShortage(message):

@@ -120,10 +120,10 @@ class EagerChannel(Channel):
         self._enqueue: Any = self._grpc_channel.unary_unary(eager_service.ENQUEUE_METHOD)
 
     def call(
-        self, function: Any, operands: Sequence[Operand], timeout: float | None = None
+        self, function: Any, operands: Sequence[Operand], timeout: float | None = None, **attrs: Any
     ) -> list[bytes]:
         """Runs a concrete function, and returns its outputs as serialized `TensorProto`s."""
-        return self._execute(eager_service.NO_OP_ID, function, operands, {}, timeout)
+        return self._execute(eager_service.NO_OP_ID, function, operands, attrs, timeout)
 
     def run(
         self, op: str, operands: Sequence[Operand] = (), timeout: float | None = None, **attrs: Any
@@ -177,7 +177,7 @@ class EagerChannel(Channel):
         if isinstance(op, str):
             request = self._requests.run_op(op_id, op, operands, attrs)
         else:
-            request = self._requests.call_function(op_id, op.name, operands)
+            request = self._requests.call_function(op_id, op.name, operands, attrs)
         if len(request) >= 1 << 31:  # the server could not parse it, and would seem to have failed
             raise ValueError(f"A request has {len(request):,} bytes, and cannot pass 2 GiB.")
         return read_outputs(self._send(self._enqueue, request, timeout))

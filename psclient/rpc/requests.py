@@ -11,6 +11,7 @@ from typing import TypeAlias
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.rpc.protobuf import delimited, fixed64, header, integer, map_entry, submessages
@@ -27,7 +28,7 @@ from psclient.tfcompat.eager_service import (
 Operand: TypeAlias = bytes | RemoteTensorHandle
 """An input of an operation: a serialized `TensorProto`, or a reference to a tensor on a server."""
 
-Attribute: TypeAlias = bool | int | str | tf.DType | tf.TensorShape | list[tf.DType]
+Attribute: TypeAlias = bool | int | str | tf.DType | tf.TensorShape | TensorProto | list[tf.DType]
 
 _IS_FUNCTION = integer(Operation.IS_FUNCTION, True)
 
@@ -45,13 +46,20 @@ class RequestBuilder:
     ) -> bytes:
         """Returns a request to run one primitive op on the task's CPU."""
         fields = [delimited(Operation.NAME, name.encode()), self._on_cpu]
-        for key, value in attrs.items():
-            fields.append(map_entry(Operation.ATTRS, key.encode(), _encode_attribute(value)))
+        fields += _encode_attributes(attrs)
         return self._operation(op_id, fields, operands)
 
-    def call_function(self, op_id: int, name: bytes, operands: Sequence[Operand]) -> bytes:
+    def call_function(
+        self,
+        op_id: int,
+        name: bytes,
+        operands: Sequence[Operand],
+        attrs: Mapping[str, Attribute] | None = None,
+    ) -> bytes:
         """Returns a request to call a function, whose ops default to the task's best device."""
         fields = [delimited(Operation.NAME, name), self._on_task, _IS_FUNCTION]
+        if attrs:
+            fields += _encode_attributes(attrs)
         return self._operation(op_id, fields, operands)
 
     def release(self, reference: RemoteTensorHandle) -> bytes:
@@ -86,6 +94,10 @@ def read_devices(response: bytes) -> list[DeviceAttributes]:
     return [DeviceAttributes.FromString(bytes(device)) for device in devices]
 
 
+def _encode_attributes(attrs: Mapping[str, Attribute]) -> list[bytes]:
+    return [map_entry(Operation.ATTRS, k.encode(), _encode_attribute(v)) for k, v in attrs.items()]
+
+
 def _encode_attribute(value: Attribute) -> bytes:
     if isinstance(value, bool):
         proto = AttrValue(b=value)
@@ -97,6 +109,8 @@ def _encode_attribute(value: Attribute) -> bytes:
         proto = AttrValue(type=value.as_datatype_enum)
     elif isinstance(value, tf.TensorShape):
         proto = AttrValue(shape=value.as_proto())
+    elif isinstance(value, TensorProto):
+        proto = AttrValue(tensor=value)
     else:
         proto = AttrValue(list=AttrValue.ListValue(type=[t.as_datatype_enum for t in value]))
     return proto.SerializeToString()

@@ -57,10 +57,28 @@ data = tf.data.Dataset.from_tensor_slices((x, x.sum(1))).batch(8)
 history = other.fit(data.repeat(), epochs=3, steps_per_epoch=20, validation_data=data, verbose=0)
 results["fit"] = [int(other.optimizer.iterations), history.history["val_loss"][-1] < 0.01]
 results["ours"] = other._cluster_coordinator is coordinator
+
+def halves(context):
+    rows = tf.data.Dataset.from_tensor_slices((x, x[:, 0]))
+    return rows.shard(context.num_input_pipelines, context.input_pipeline_id).batch(8)
+
+exact = other.evaluate(strategy.distribute_datasets_from_function(halves), verbose=0)
+results["exact"] = bool(np.isclose(exact, np.mean((other(x)[:, 0] - x[:, 0]) ** 2), rtol=1e-4))
+
+keras.utils.set_random_seed(1)
+dropout = keras.layers.Dropout(0.5)
+drop = tf.function(lambda: dropout(tf.ones([64]), training=True))
+results["masks"] = len({coordinator.schedule(drop, worker=w).fetch().tobytes() for w in (0, 1)})
 print(json.dumps(results))
 """
 
 
 def test_a_custom_loop_and_tf_keras_fit(cluster):
     results = json.loads(run_python(PROGRAM, json.dumps(cluster.spec)).splitlines()[-1])
-    assert results == {"loop": [60, 1.0, True], "fit": [60, True], "ours": True}
+    assert results == {
+        "loop": [60, 1.0, True],
+        "fit": [60, True],
+        "ours": True,
+        "exact": True,
+        "masks": 2,
+    }

@@ -19,6 +19,21 @@ POOLING_OPS = frozenset(
 )
 # These run Python code in the process that traced them. See `test_python_code_becomes_python_ops`.
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+# A dataset makes its two seeds from a constant with these. See `test_a_seeded_order_is_warned_of`.
+SEED_ARITHMETIC_OPS = frozenset(
+    {"Const", "Identity", "Cast", "FloorMod", "Equal", "LogicalAnd", "SelectV2"}
+)
+
+
+def order_seed_inputs(node: Any) -> Sequence[str]:
+    """Returns the two inputs that seed a `NodeDef` if it shuffles or samples a dataset, or none.
+
+    See `test_a_seeded_order_is_warned_of`.
+    """
+    if node.op in ("RandomDataset", "RandomDatasetV2"):
+        return node.input[:2]
+    shuffles = node.op in ("ShuffleDataset", "ShuffleDatasetV3") or "ShuffleAndRepeat" in node.op
+    return node.input[2:4] if shuffles else ()
 
 
 def reads_an_iterator(kind: str) -> bool:

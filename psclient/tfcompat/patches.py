@@ -14,7 +14,10 @@ Beside the code that they belong to:
 - `coordinator.attach_coordinator` makes the client the coordinator of its strategy.
 - `eager.function_calls_sent_to` wraps `ConcreteFunction._call_flat` for the whole process.
 - `keras_lookups` wraps `keras.ops.take`, and `keras_optimizers` one method of `keras.Optimizer`.
+- `keras_seeds` wraps `keras.random.SeedGenerator.next`.
 - `summaries` wraps the two ops that write summaries, and `make_function_context`, likewise.
+- `input_contexts` wraps `make_function_context` too, and the function that calls the dataset
+  function of a distributed dataset.
 - `partitioning` replaces two methods of that strategy.
 - `export` wraps `TrackableSaveable.restore`, `async_wait` and three steps of
   `tf.saved_model.save` for the whole process.

@@ -15,7 +15,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -28,6 +28,19 @@ from psclient.tfcompat.datasets import end_iterator
 from psclient.tfcompat.functions import cast_to_tensors
 
 _serials = itertools.count()
+
+
+class Versions(Protocol):
+    """Says when a worker must build a value again, because it depends on which workers there are.
+
+    Call its methods on that worker's thread.
+    """
+
+    def version_for(self, worker: int) -> Any:
+        """Returns the version that the worker should have now. Versions compare by identity."""
+
+    def give_up(self, version: Any) -> bool:
+        """Returns whether another version replaces this one, now that its iterator has ended."""
 
 
 class PerWorkerValues(PerWorkerHooks):
@@ -51,10 +64,12 @@ class PerWorkerValues(PerWorkerHooks):
         spec: Any = None,
         is_endless: Callable[[], bool] = bool,
         calls_python: bool = False,
+        versions: Versions | None = None,
     ) -> None:
         self._registry = registry
         self._build = build
         self._is_endless = is_endless
+        self._versions = versions
         self._calls_python = calls_python  # true for an iterator that the client's Python feeds
         self._spec = spec  # if it is `None`, `spec_of` sets it from the first replica
         self._serial = next(_serials)
@@ -112,6 +127,7 @@ class Replica(ReplicaHooks):
         self._replica_store = replica_store
         self._per_worker: Callable[[], PerWorkerValues | None] = weakref.ref(per_worker)
         self._tensors: list[tf.Tensor] | None = None
+        self._version: Any = None  # set when the build begins, if the value has versions
 
     def value(self) -> Any:
         """Waits for the build, and returns the value, whose tensors stay on the worker.
@@ -153,6 +169,8 @@ class Replica(ReplicaHooks):
                     "while it built this dataset or resource. Does that run it out of memory?"
                 )
             with tf.device(replica_store.device):
+                if per_worker._versions:
+                    self._version = per_worker._versions.version_for(replica_store.worker_index)
                 self.outcome.settle(per_worker._build())
             if per_worker._calls_python:
                 replica_store.python_iterators.append((weakref.ref(self), self.outcome.result))
@@ -176,6 +194,26 @@ class Replica(ReplicaHooks):
         per_worker = self._per_worker()
         with tf.device(self._replica_store.device):
             return per_worker is not None and per_worker._is_endless()
+
+    def is_outdated(self) -> bool:
+        """Returns whether the worker should now have another version than the one it built."""
+        per_worker = self._per_worker()
+        if self._version is None or per_worker is None or per_worker._versions is None:
+            return False
+        try:
+            with tf.device(self._replica_store.device):
+                wanted = per_worker._versions.version_for(self._replica_store.worker_index)
+        except Exception:  # the next build meets this error again, and reports it
+            return True
+        return wanted is not self._version
+
+    def give_up_version(self) -> bool:
+        """Notes that this iterator has ended, and returns whether another version replaces it."""
+        per_worker = self._per_worker()
+        if self._version is None or per_worker is None or per_worker._versions is None:
+            return False
+        with tf.device(self._replica_store.device):
+            return per_worker._versions.give_up(self._version)
 
     def holds_iterator(self) -> bool:
         """Returns whether the value that was built has an iterator in it."""
@@ -247,10 +285,12 @@ class ReplicaStore:
         self._wake()
 
     def build_missing(self) -> None:
-        """Builds each replica that is not built yet. Call it on the worker's thread."""
+        """Builds each replica that is missing or outdated. Call it on the worker's thread."""
         while not self._all_built and not self.closed:
             self._all_built = True
             for per_worker in self._registry.all():
+                if self.replica(per_worker).is_outdated():
+                    self._replicas.pop(per_worker, None)
                 self.replica(per_worker).build()
 
     def end_unused_iterators(self, *, in_use_too: bool = False) -> None:
@@ -286,6 +326,8 @@ class PerWorkerRegistry:
 
     Attributes:
         stores: The replica store of each live worker, by index. Membership adds and removes them.
+        workers: The indexes of the workers that share the data. A lost worker stays among them
+            until it is removed, or `worker_timeout` has passed.
     """
 
     def __init__(self, check: Callable[[], object], max_attempts: int) -> None:
@@ -295,6 +337,13 @@ class PerWorkerRegistry:
         # In the order of creation, because the build of one may use an earlier one.
         self._references: list[weakref.ref[PerWorkerValues]] = []
         self.stores: dict[int, ReplicaStore] = {}
+        self.workers: frozenset[int] = frozenset()
+
+    def set_workers(self, workers: frozenset[int]) -> None:
+        """Changes `workers`, and asks each live worker to build again what depends on that."""
+        if workers != self.workers:
+            self.workers = workers
+            self._request_builds()
 
     def add(self, per_worker: PerWorkerValues) -> None:
         """Lists a new per-worker value, and asks each live worker to build it."""
@@ -303,12 +352,15 @@ class PerWorkerRegistry:
                 *(ref for ref in self._references if ref()),
                 weakref.ref(per_worker),
             ]
-        for replica_store in self.stores.copy().values():
-            replica_store.request_build()
+        self._request_builds()
 
     def all(self) -> list[PerWorkerValues]:
         """Returns the per-worker values that are still in use, the oldest first."""
         return [per_worker for ref in self._references if (per_worker := ref()) is not None]
+
+    def _request_builds(self) -> None:
+        for replica_store in self.stores.copy().values():
+            replica_store.request_build()
 
 
 class Replicas:
