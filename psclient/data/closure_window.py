@@ -53,10 +53,14 @@ class ClosureWindow:
             interrupt = self._interrupt_on_close or error_type is not GeneratorExit
             self._queue.cancel(list(self._closures), interrupt=interrupt)
 
+    @property
+    def workers(self) -> int:
+        """How many workers there are, or 1 if there are none."""
+        return max(1, len(self._membership.per_worker_registry.stores))
+
     def has_room(self, per_worker: int) -> bool:
         """Returns whether fewer than `per_worker` closures are outstanding for each worker."""
-        workers = max(1, len(self._membership.per_worker_registry.stores))
-        return self.outstanding < per_worker * workers
+        return self.outstanding < per_worker * self.workers
 
     def add(self, closure: Closure) -> None:
         """Starts to watch `closure`. The caller puts it in the queue, before or after this."""

@@ -34,6 +34,11 @@ class ShardPositions:
         """How many shards have been read to the end in this epoch."""
         return len(self._finished)
 
+    @property
+    def at_end(self) -> bool:
+        """Whether every shard has been read to the end in this epoch."""
+        return len(self._finished) == self.count
+
     def remaining(self) -> list[int]:
         """Returns the shards that are not finished, in the order in which to run them."""
         order = list(range(self.count))

@@ -1,16 +1,24 @@
-"""The source of batches for a `ShardedDataset`, which the workers read."""
+"""The source of batches for a `ShardedDataset`, which the workers read.
+
+What the dataset calls an epoch is here a *pass*, since `steps_per_epoch` cuts it into several of
+Keras's epochs.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from psclient.client import Client, internals_of
+from psclient.data.epochs.batch_limits import BatchBudget
+from psclient.data.epochs.shard_iterators import OpenShards
 from psclient.data.sharded import ShardedDataset, dataset_internals
-from psclient.keras import _private
+from psclient.keras import _private, targets
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags
 
 
@@ -18,7 +26,14 @@ class ShardedSource(BatchSource):
     """A source in which the workers read the shards of a `ShardedDataset`.
 
     Training moves the dataset's own position, which a checkpoint can hold. Evaluation and
-    prediction read a copy in order, and leave that position alone.
+    prediction always read from the start and in order, and leave that position alone.
+
+    Args:
+        client: Runs the steps.
+        dataset: The data.
+        steps: The name and the value of the argument that limits an epoch.
+        class_weight: Maps each class to its weight, or is `None`.
+        training: Whether this is the data that `fit` trains on.
     """
 
     knows_order = False
@@ -31,27 +46,29 @@ class ShardedSource(BatchSource):
         class_weight: Any,
         training: bool,
     ) -> None:
-        if steps[1] is not None:
-            raise ValueError(
-                f"{steps[0]} cannot be honoured: a ShardedDataset is always read whole."
-            )
-        self._client = client
+        self._epochs = internals_of(client).epochs
+        self._dataset = dataset_internals(dataset)
         self._training = training
-        internals = dataset_internals(dataset)
-        self._dataset = internals if training else internals.unshuffled_copy()
+        self._limit_name, self._limit = steps
+        # This epoch's share of the pass. It is set only for training with a limit.
+        self._budget = BatchBudget(self._limit) if training and self._limit else None
+        self._open_shards = OpenShards()  # kept from each such epoch for the next
         self._add_weights = _private.class_weighting(class_weight) if class_weight else None
         self._adapted_steps: dict[bool, Any] = {}  # kept, since each is traced once
-        self.element_spec = internals.reader.opener(0).element_spec
+        self.element_spec = self._dataset.reader.opener(0).element_spec
         if self._add_weights:
+            targets.require_target(self.element_spec, "class_weight")
             traced = tf.function(self._add_weights).get_concrete_function(*self.element_spec)
             self.element_spec = tf.nest.map_structure(
                 tf.type_spec_from_value, traced.structured_outputs
             )
-        self.length: int | None = None
+        self.length: int | None = self._limit
 
     @property
     def batches_done(self) -> int:
-        return self._dataset.epoch_state.positions.batches
+        if self._budget:
+            return self._budget.used
+        return self._dataset.epoch_state.positions.batches if self._training else 0
 
     def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
         add_weights, flagged, original = self._add_weights, wanted is not None, step
@@ -62,22 +79,77 @@ class ShardedSource(BatchSource):
 
         if add_weights or flagged:
             step = self._adapted_steps.setdefault(flagged, adapted)
-        values = internals_of(self._client).epochs.values(
-            step, self._dataset, ordered=not self._training
-        )
-        with contextlib.closing(values):
-            yield from values
-        self.length = self.batches_done
+        if self._budget:
+            return self._run_part_of_pass(step, self._budget)
+        return self._run_rest_of_pass(step) if self._training else self._run_from_start(step)
 
     def read_in_client(self) -> Iterator[Any]:
-        for shard in range(len(self._dataset.shards)):
-            yield from self._dataset.reader.read_in_client(shard)
+        dataset, count = self._dataset.unshuffled_copy(), 0
+        shards = map(dataset.reader.read_in_client, range(len(dataset.shards)))
+        for batch in itertools.islice(itertools.chain.from_iterable(shards), self._limit):
+            count += 1
+            yield batch
+        self._note_length(count)
+
+    def look_for_end(self) -> None:
+        if self._budget:
+            self._epochs.look_for_end(self._dataset, self._open_shards)
 
     def next_epoch(self) -> None:
-        self._dataset.epoch_state.next_epoch()
+        """Goes on in the same pass if there is a limit and the pass has not ended."""
+        epoch_state = self._dataset.epoch_state
+        if not self._budget or epoch_state.positions.at_end:
+            epoch_state.next_epoch()
+        if self._budget:
+            self._budget = BatchBudget(self._budget.size)
 
-    def position(self) -> str:
-        return self._dataset.serialize()
+    def position(self) -> tuple[str, int] | None:
+        return (self._dataset.serialize(), self.batches_done) if self._training else None
 
-    def seek(self, position: str) -> None:
-        self._dataset.deserialize(position)
+    def seek(self, position: tuple[str, int] | None) -> None:
+        if position:
+            self.stop_reading()
+            self._dataset.deserialize(position[0])
+            if self._budget:
+                self._budget = BatchBudget(self._budget.size, used=position[1])
+
+    def stop_reading(self) -> None:
+        self._open_shards.close()
+
+    def _run_rest_of_pass(self, step: Any) -> FinishedValues:
+        yield from self._epochs.values(step, self._dataset)
+        self._note_length(self.batches_done)
+
+    def _run_part_of_pass(self, step: Any, budget: BatchBudget) -> FinishedValues:
+        """Runs batches until the budget is spent or the pass ends."""
+        yield from self._epochs.values(step, self._dataset, budget, self._open_shards)
+        epoch_state = self._dataset.epoch_state
+        if epoch_state.positions.batches and not budget.used:  # it ended with the last epoch
+            epoch_state.next_epoch()
+            yield from self._epochs.values(step, self._dataset, budget, self._open_shards)
+        if budget.used and not budget.is_spent:
+            warnings.warn(
+                f"The pass over the ShardedDataset ended after {budget.used} batches of this "
+                f"epoch, although {self._limit_name} is {budget.size}. Any further epoch starts a "
+                "new pass.",
+                stacklevel=2,
+            )
+
+    def _run_from_start(self, step: Any) -> FinishedValues:
+        values, count = self._epochs.values_in_order(step, self._dataset, self._limit), 0
+        with contextlib.closing(values):
+            for value in values:
+                count += 1
+                yield value
+        self._note_length(count)
+
+    def _note_length(self, count: int) -> None:
+        """Records how many batches a reading from the start had, or warns if they were too few."""
+        if not self._limit:
+            self.length = count
+        elif 0 < count < self._limit:
+            warnings.warn(
+                f"The ShardedDataset has only {count} batches, but {self._limit_name} is "
+                f"{self._limit}. Leave that argument out to use all of them.",
+                stacklevel=2,
+            )

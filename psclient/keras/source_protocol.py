@@ -48,6 +48,10 @@ class BatchSource(Protocol):
     def read_in_client(self) -> Iterator[Any]:
         """Yields the batches of an epoch in order, read by the client itself."""
 
+    def look_for_end(self) -> None:
+        """Finds out whether the pass has ended with this epoch, which is the last of a `fit`."""
+        return
+
     def next_epoch(self) -> None:
         """Goes to the start of the next epoch."""
 

@@ -119,7 +119,10 @@ class ModelSteps:
                 return step(batch), collector.rows()
 
         hide = self._writers.set_by_callback
-        with summaries.no_default_writer() if hide else contextlib.nullcontext():
+        with (
+            summaries.no_default_writer() if hide else contextlib.nullcontext(),
+            _private.checking_loss_target(self._model, batch),
+        ):
             return self._strategy.run(with_summaries if wanted else step, (batch,))
 
 

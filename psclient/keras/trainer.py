@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
-from psclient.keras import _private, arguments, steps
+from psclient.keras import _private, arguments, steps, targets
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
 from psclient.keras.batch_sources import make_source
 from psclient.keras.fit_state import FitState
@@ -69,6 +69,9 @@ class Trainer:
         self._steps = steps.ModelSteps(model, client.strategy, self._writers)
         # Whether each traced step calls `tf.summary`. It is found when a callback has a writer.
         self._has_summaries: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        # Whether the last `fit` had `steps_per_epoch`. The next may then start in the middle of a
+        # pass, which does not mean that it resumes an epoch and should keep that epoch's metrics.
+        self._last_fit_had_steps = False
 
     def fit(
         self,
@@ -97,7 +100,8 @@ class Trainer:
         Args:
             x: The data. The client reads arrays, a `tf.data.Dataset`, a `PyDataset` or a generator.
                 The workers read a `ShardedDataset`. A function that returns a dataset is read by
-                each worker if `steps_per_epoch` is given, and otherwise by the client.
+                each worker if `steps_per_epoch` is given, and otherwise by the client. The
+                strategy's distributed datasets are read by each worker, and need `steps_per_epoch`.
             y: The targets, if `x` is arrays. Any other `x` has the targets in its batches.
             batch_size: The number of rows in a batch, if `x` is arrays. The default is 32.
             epochs: The number of the epoch to stop after, counting from 1.
@@ -114,8 +118,10 @@ class Trainer:
             sample_weight: The weight of each row in the loss, if `x` is arrays.
             initial_epoch: The epoch to start with, counting from 0.
             steps_per_epoch: The number of batches in an epoch. By default an epoch is all the data.
-                Endless data needs it, and a `ShardedDataset` does not take it.
-            validation_steps: The number of batches to validate on. The default is all of them.
+                Endless data needs it. The next epoch goes on in the same pass over the data, and so
+                does the next `fit` with a `ShardedDataset`.
+            validation_steps: The number of batches to validate on, from the start of the data. The
+                default is all of them.
             validation_batch_size: The batch size for validation arrays. The default is
                 `batch_size`.
             validation_freq: Validates after every so many epochs, or after each epoch in a list,
@@ -165,9 +171,15 @@ class Trainer:
                 batch_size=size or batch_size,
                 steps=("validation_steps", validation_steps),
             )
+        targets.check_target(model, "train_step", source.element_spec)
+        if validation:
+            targets.check_target(model, "test_step", validation.element_spec)
 
         with self._writers.during_call(restore=bool(batch_boards(callbacks))):
             self._trace(self._build_model(source).train, source)
+            if self._last_fit_had_steps:
+                model.reset_metrics()
+            self._last_fit_had_steps = steps_per_epoch is not None
             callbacks = self._callback_list(callbacks, verbose, source, epochs, add_history=True)
             model.stop_training, logs = False, None
             callbacks.on_train_begin()
@@ -177,7 +189,7 @@ class Trainer:
                 while state.epoch < epochs and not model.stop_training:
                     validation_now = validation if validates_after(state.epoch + 1) else None
                     try:
-                        logs = self._fit_epoch(state, source, validation_now, callbacks)
+                        logs = self._fit_epoch(state, source, validation_now, callbacks, epochs)
                     except tf.errors.OpError as error:
                         state.recover_from(error)
             if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
@@ -206,8 +218,7 @@ class Trainer:
             batch_size: The number of rows in a batch, if `x` is arrays. The default is 32.
             verbose: 0 prints nothing, 1 or `"auto"` a progress bar, and 2 one line.
             sample_weight: The weight of each row, if `x` is arrays.
-            steps: The number of batches to run. The default is all of them. Endless data needs it,
-                and a `ShardedDataset` does not take it.
+            steps: The number of batches to run. The default is all of them. Endless data needs it.
             callbacks: A list of Keras callbacks.
             return_dict: Whether to return a dict by name. Otherwise the result is a list, or one
                 number if the model has no metrics.
@@ -226,6 +237,7 @@ class Trainer:
         source = make_source(
             self._client, x, y, sample_weight, batch_size=batch_size, steps=("steps", steps)
         )
+        targets.check_target(model, "test_step", source.element_spec)
         with self._writers.during_call(restore=bool(batch_boards(callbacks))):
             logs = self._evaluate(source, self._callback_list(callbacks, verbose, source))
         return logs if return_dict else _private.in_metric_order(model, logs)
@@ -244,8 +256,7 @@ class Trainer:
             x: The inputs, of any kind that `fit` takes.
             batch_size: The number of rows in a batch, if `x` is arrays. The default is 32.
             verbose: 0 prints nothing, 1 or `"auto"` a progress bar, and 2 one line.
-            steps: The number of batches to run. The default is all of them. Endless data needs it,
-                and a `ShardedDataset` does not take it.
+            steps: The number of batches to run. The default is all of them. Endless data needs it.
             callbacks: A list of Keras callbacks.
 
         Example:
@@ -280,6 +291,7 @@ class Trainer:
         source: BatchSource,
         validation: BatchSource | None,
         callbacks: Callbacks,
+        epochs: int,
     ) -> Logs:
         """Trains on the rest of one epoch, validates if asked to, and returns the logs.
 
@@ -295,6 +307,8 @@ class Trainer:
         if validation:
             logs.update({f"val_{k}": v for k, v in self._evaluate(validation, callbacks).items()})
         callbacks.on_epoch_end(fit_state.epoch, logs)
+        if fit_state.epoch + 1 == epochs or self._model.stop_training:
+            source.look_for_end()
         fit_state.next_epoch()
         return logs
 

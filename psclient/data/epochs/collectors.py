@@ -68,9 +68,11 @@ class BatchResults:
     Args:
         epoch_state: The position to move.
         ordered: Whether to hold a shard's values back until all earlier shards are finished.
+        most: How many values may be taken in all. Any later ones are dropped.
     """
 
-    def __init__(self, epoch_state: EpochState, ordered: bool) -> None:
+    def __init__(self, epoch_state: EpochState, ordered: bool, most: int | None = None) -> None:
+        self._room = most
         self._epoch_state = epoch_state
         self._ordered = ordered
         self._shard_order = collections.deque(epoch_state.positions.remaining())
@@ -94,7 +96,11 @@ class BatchResults:
         """Removes and returns the values that are not held back."""
         with self._epoch_state.lock:
             shards = self._releasable_shards() if self._ordered else list(self._values)
-            return [value for shard in shards for value in self._values.pop(shard, ())]
+            values = [value for shard in shards for value in self._values.pop(shard, ())]
+        if self._room is not None:
+            del values[self._room :]
+            self._room -= len(values)
+        return values
 
     def _releasable_shards(self) -> list[int]:
         """Returns the finished shards at the front of the order, and the first unfinished one."""

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
+from psclient.core.placement import Placement
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.closure_window import ClosureWindow
 from psclient.data.dataset_internals import DatasetInternals, EpochState
+from psclient.data.epochs.batch_limits import BatchBudget, BatchLimit, FirstBatches
 from psclient.data.epochs.collectors import BatchResults, OutputSummer
 from psclient.data.epochs.epoch_progress import ProgressFn
-from psclient.data.epochs.shard_work import ShardWork
+from psclient.data.epochs.shard_iterators import OpenShards, ShardIterator
+from psclient.data.epochs.shard_work import Acknowledge, ShardWork
 from psclient.data.epochs.totals import EpochResult
-from psclient.data.shard_reader import describe_shard
 from psclient.data.sharded import ShardedDataset, dataset_internals
+from psclient.errors import ParameterServerFailureError
 from psclient.membership.membership import Membership
 from psclient.submit.closures import TracedWork
 from psclient.submit.tracing import Tracer
@@ -58,7 +60,9 @@ class EpochRunner:
         with internals.reserved() as epoch_state:
             step = self._traced_step(step_fn, internals.reader.opener(0).element_spec)
             summer, next_progress = OutputSummer(epoch_state, step.traced.decoder.spec), Deadline(0)
-            running = self._run_shards(step_fn, internals, epoch_state, summer.acknowledge)
+            running = self._run_shards(
+                step_fn, internals, epoch_state, summer.acknowledge, BatchLimit()
+            )
             with contextlib.closing(running):
                 for _ in running:
                     if on_progress and next_progress.passed():
@@ -71,74 +75,125 @@ class EpochRunner:
             return result
 
     def values(
-        self, step_fn: Any, dataset: DatasetInternals, *, ordered: bool
+        self,
+        step_fn: Any,
+        dataset: DatasetInternals,
+        budget: BatchBudget | None = None,
+        kept: OpenShards | None = None,
     ) -> Generator[RemoteValue, None, None]:
         """Runs the rest of the epoch, and yields a finished value for each batch, exactly once.
 
-        Unlike `run`, it leaves the dataset at the end of this epoch.
+        Unlike `run`, it does not start the next epoch.
 
         Args:
             step_fn: The function to run on each batch.
             dataset: The shards and their position.
-            ordered: Whether to hold a shard's values back until all earlier shards are finished.
+            budget: Ends the run early, when it is spent.
+            kept: The shards that the last run left open. It gets those that this run leaves open.
         """
         with dataset.reserved() as epoch_state:
-            results = BatchResults(epoch_state, ordered)
-            running = self._run_shards(step_fn, dataset, epoch_state, results.acknowledge)
+            results = BatchResults(epoch_state, ordered=False)
+            running = self._run_shards(
+                step_fn, dataset, epoch_state, results.acknowledge, budget or BatchLimit(), kept
+            )
             with contextlib.closing(running):
                 for _ in running:
                     yield from results.take()
             yield from results.take()
+
+    def values_in_order(
+        self, step_fn: Any, dataset: DatasetInternals, count: int | None
+    ) -> Generator[RemoteValue, None, None]:
+        """Yields a finished value for each of the first `count` batches, or for all, in order.
+
+        It neither uses nor moves the dataset's position, and does not shuffle the shards.
+        """
+        dataset = dataset.unshuffled_copy()
+        results = BatchResults(dataset.epoch_state, ordered=True, most=count)
+        limit = FirstBatches(count) if count else BatchLimit()
+        running = self._run_shards(
+            step_fn, dataset, dataset.epoch_state, results.acknowledge, limit
+        )
+        with contextlib.closing(running):
+            for _ in running:
+                yield from results.take()
+        yield from results.take()
+
+    def look_for_end(self, dataset: DatasetInternals, kept: OpenShards) -> None:
+        """Marks every shard as finished if none has a batch left, and closes `kept`.
+
+        A shard's end shows only when a read finds nothing. So this reads until it finds one batch,
+        which it does not count. If that batch cannot be read, the next run reports the error.
+        """
+
+        def acknowledge(shard: int, _: Any, results: Sequence[Any], last: bool) -> None:
+            if last and not results:
+                with epoch_state.lock:
+                    epoch_state.positions.acknowledge(shard, 0, finished=True)
+
+        with dataset.reserved() as epoch_state, contextlib.closing(kept):
+            running = self._run_shards(
+                _drop_batch, dataset, epoch_state, acknowledge, BatchBudget(1), kept
+            )
+            try:
+                with contextlib.closing(running):
+                    for _ in running:
+                        pass
+            except ParameterServerFailureError:
+                raise
+            except tf.errors.OpError:
+                return
 
     def _run_shards(
         self,
         step_fn: Any,
         dataset: DatasetInternals,
         epoch_state: EpochState,
-        acknowledge: Callable[..., None],
+        acknowledge: Acknowledge,
+        limit: BatchLimit,
+        kept: OpenShards | None = None,
     ) -> Generator[None, None, None]:
-        """Runs the unfinished shards, and calls `acknowledge` with their results.
+        """Runs the unfinished shards within `limit`, and calls `acknowledge` with their results.
 
         It yields whenever a shard ends, and at least every `_PROGRESS_SECONDS`, so that the caller
         can look at the results. Closing it cancels the shards that are running, and keeps their
-        positions.
+        positions. With `kept` their calls end first, since an interruption loses the iterator.
         """
-        shards = iter(epoch_state.positions.remaining())
-        unfinished: dict[Closure, ShardWork] = {}
-        try:
-            with ClosureWindow(self._queue, self._membership, interrupt_on_close=True) as window:
-                while True:
-                    if dataset.epoch_state is not epoch_state:
-                        raise RuntimeError(
-                            "A checkpoint was restored in the middle of this epoch. Call run_epoch "
-                            "again to go on from the checkpoint's position."
-                        )
-                    while window.has_room(_SHARDS_PER_WORKER):
-                        if (shard := next(shards, None)) is None:
-                            break
-                        opener = dataset.reader.opener(shard)
-                        step = self._traced_step(step_fn, opener.element_spec)
-                        work = ShardWork(
-                            describe_shard(dataset.shards, shard),
-                            opener,
-                            step,
-                            epoch_state.positions.position(shard),
-                            functools.partial(acknowledge, shard),
-                            self._queue.barrier.steps_allowed,
-                        )
-                        closure = Closure(work, stats=step.traced.stats)
-                        unfinished[closure] = work
-                        window.add(closure)
-                        self._queue.put(closure)
-                    if not unfinished:
-                        return
-                    yield
-                    for closure in window.wait(_PROGRESS_SECONDS):
-                        window.remove(closure)
-                        del unfinished[closure]
-        finally:
-            for work in unfinished.values():
-                work.close()
+        positions, open_shards = epoch_state.positions, kept or OpenShards()
+        shards = iter(open_shards.begin_run(epoch_state))
+        unsettled: dict[Closure, ShardIterator] = {}
+        steps_allowed = self._queue.barrier.steps_allowed
+        with (
+            contextlib.nullcontext() if kept else contextlib.closing(open_shards),
+            ClosureWindow(self._queue, self._membership, interrupt_on_close=not kept) as window,
+        ):
+            while True:
+                if dataset.epoch_state is not epoch_state:
+                    raise RuntimeError(
+                        "A checkpoint was restored in the middle of this epoch. Call run_epoch "
+                        "again to go on from the checkpoint's position."
+                    )
+                limit.share_among(min(window.workers, positions.count - positions.finished_count))
+                while window.has_room(_SHARDS_PER_WORKER) and limit.wants_shard():
+                    if (shard := next(shards, None)) is None:
+                        break
+                    limit.note_shard()
+                    iterator = open_shards.iterator(dataset, shard, positions.position(shard))
+                    step = self._traced_step(step_fn, iterator.element_spec)
+                    closure = Closure(
+                        ShardWork(iterator, step, acknowledge, limit, steps_allowed),
+                        stats=step.traced.stats,
+                        placement=Placement(prefer=iterator.worker),
+                    )
+                    unsettled[closure] = iterator
+                    window.add(closure)
+                    self._queue.put(closure)
+                if not unsettled:
+                    return
+                yield
+                for closure in window.wait(_PROGRESS_SECONDS):
+                    window.remove(closure)
+                    open_shards.end_use(unsettled.pop(closure))
 
     def _traced_step(self, step_fn: Any, element_spec: Any) -> TracedWork:
         """Returns `step_fn` traced to take its batch as a `tf.experimental.Optional`.
@@ -172,6 +227,10 @@ class EpochRunner:
             except TypeError:
                 traces["owner"] = owner  # keeps it alive, so that no other object gets its id
         return self._traces_by_owner[id(owner)]
+
+
+def _drop_batch(batch: Any) -> None:
+    """Does nothing, as the step of a run that only reads."""
 
 
 def _call_step(step_fn: Callable[..., Any], batch: Any) -> Any:

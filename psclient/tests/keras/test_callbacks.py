@@ -239,9 +239,8 @@ def test_each_number_is_honoured_or_refused_by_name(solo, tmp_path):
         with pytest.warns(UserWarning, match="keras.config.max_"):
             options = {"validation_data": (X, Y), "validation_freq": np.array([2])}
             history = trainer.fit(X, Y, 16, 10**30, 0, [hooks], **options)
-            with pytest.raises(ValueError, match="max_steps_per_epoch"):
-                trainer.fit(ShardedDataset.from_arrays((X, Y), 16))
+            trainer.fit(ShardedDataset.from_arrays((X, Y), 16), verbose=0, callbacks=[hooks])
     finally:
         keras.config.set_max_epochs(None)
         keras.config.set_max_steps_per_epoch(None)
-    assert hooks.batches == [0, 0] and len(history.history["val_loss"]) == 1
+    assert hooks.batches == [0, 0, 0] and len(history.history["val_loss"]) == 1

@@ -172,7 +172,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(client):
     _, trainer = on_cluster(client, dense)
     for cause, arguments in {
         "steps_per_epoch must be given": {"x": data.repeat()},
-        "steps_per_epoch cannot": {"x": ShardedDataset.from_arrays(X, 8), "steps_per_epoch": 1},
+        "steps_per_epoch must be": {"x": ShardedDataset.from_arrays(X, 8), "steps_per_epoch": 0},
         "validation_steps must be given": {"x": data, "validation_data": data.repeat()},
         "validation_split needs arrays": {"x": data, "validation_split": 0.1},
         "sample_weight can be given only": {"x": data, "sample_weight": WEIGHTS},

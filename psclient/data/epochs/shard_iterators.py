@@ -1,0 +1,120 @@
+"""The iterators through which workers read shards.
+
+A shard is opened at a position by skipping the batches before it, which takes as long as reading
+them. So an iterator is kept from call to call, and also while `fit` pauses in the middle of a pass.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
+
+from psclient.data.dataset_internals import DatasetInternals, EpochState
+from psclient.data.shard_reader import ShardOpener, describe_shard
+from psclient.execution.runner import RemoteRunner
+from psclient.rpc import tensors
+from psclient.rpc.channel import EagerChannel
+from psclient.tfcompat.datasets import element_layout
+
+
+class ShardIterator:
+    """A position in one shard, with the iterator that is at that position on a worker, if any.
+
+    Attributes:
+        shard: The shard's index.
+        name: Names the shard in errors.
+        position: How many batches have been read. Whoever reads a batch adds to it.
+        element_spec: The structure and types of one batch.
+        element_layout: The flat tensors of one batch.
+    """
+
+    def __init__(self, shard: int, name: str, opener: ShardOpener, position: int) -> None:
+        self.shard = shard
+        self.name = name
+        self.position = position
+        self.element_spec = opener.element_spec
+        self.element_layout = element_layout(opener.element_spec)
+        self._opener = opener
+        # Set while the shard is open on a worker: that worker's channel, and the iterator there.
+        self._open: tuple[EagerChannel, RemoteTensorHandle] | None = None
+        self._step_seconds: float | None = None  # in the latest call that read that iterator
+
+    @property
+    def worker(self) -> int | None:
+        """The index of the worker on which the shard is open, or `None`."""
+        return self._open[0].task.index if self._open else None
+
+    def handle_on(self, runner: RemoteRunner) -> RemoteTensorHandle:
+        """Returns the iterator on the runner's worker. A new worker opens it at the position."""
+        if not self._open or self._open[0] is not runner.channel:
+            self.close()
+            function, arguments = self._opener.function, self._opener.arguments
+            operands = [*map(runner.operands.of, [*arguments, *function.captured_inputs])]
+            position = tensors.encode_int(self.position)
+            handle = runner.channel.run_and_keep(function, [position, *operands], tf.resource)
+            self._open, self._step_seconds = (runner.channel, handle), None
+        return self._open[1]
+
+    def note_speed(self, step_seconds: float) -> None:
+        """Records how long each batch of the latest call took, with its step."""
+        self._step_seconds = step_seconds
+
+    def batches_in(self, seconds: float) -> int:
+        """Returns about how many batches would begin within `seconds`.
+
+        It is 1 for a new iterator, whose first read does the skipping and may take any time.
+        """
+        return 1 + int(seconds / self._step_seconds) if self._step_seconds else 1
+
+    def forget(self) -> None:
+        """Drops an iterator that was lost with its worker, so that there is nothing to free."""
+        self._open = None
+
+    def close(self) -> None:
+        """Frees the iterator on the worker, with its buffers and threads."""
+        opened, self._open = self._open, None
+        if opened:
+            opened[0].release(opened[1])
+
+
+class OpenShards:
+    """The `ShardIterator`s of one dataset that are in use, or are kept for its next run.
+
+    Only the thread that runs the epoch uses it. Whoever makes it must close it.
+    """
+
+    def __init__(self) -> None:
+        self._iterators: dict[int, ShardIterator] = {}
+        self._epoch: tuple[EpochState, int] | None = None  # the state and number they belong to
+
+    def begin_run(self, epoch_state: EpochState) -> list[int]:
+        """Returns the shards that are left to run, with those that are open first.
+
+        It frees each iterator that no longer fits, as when a checkpoint was restored meanwhile.
+        """
+        positions = epoch_state.positions
+        remaining, epoch = positions.remaining(), (epoch_state, positions.epoch)
+        unfinished = set(remaining) if epoch == self._epoch else set()
+        self._epoch = epoch
+        for shard, iterator in list(self._iterators.items()):
+            fits = shard in unfinished and iterator.position == positions.position(shard)
+            if not fits or iterator.worker is None:
+                self._iterators.pop(shard).close()
+        return sorted(remaining, key=lambda shard: shard not in self._iterators)
+
+    def iterator(self, dataset: DatasetInternals, shard: int, position: int) -> ShardIterator:
+        """Returns the iterator that is kept for `shard`, or else a new one at `position`."""
+        if shard not in self._iterators:
+            name, opener = describe_shard(dataset.shards, shard), dataset.reader.opener(shard)
+            self._iterators[shard] = ShardIterator(shard, name, opener, position)
+        return self._iterators[shard]
+
+    def end_use(self, iterator: ShardIterator) -> None:
+        """Keeps an iterator whose closure has settled only if it is still open."""
+        if iterator.worker is None:
+            del self._iterators[iterator.shard]
+
+    def close(self) -> None:
+        """Frees every iterator. The object can be used again."""
+        while self._iterators:
+            self._iterators.popitem()[1].close()
