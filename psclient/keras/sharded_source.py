@@ -65,6 +65,11 @@ class ShardedSource(BatchSource):
         self.length: int | None = self._limit
 
     @property
+    def is_long_pass(self) -> bool:
+        """Whether each epoch of training goes on in the pass where the last one stopped."""
+        return self._budget is not None
+
+    @property
     def batches_done(self) -> int:
         if self._budget:
             return self._budget.used

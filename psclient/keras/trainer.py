@@ -13,6 +13,7 @@ import tensorflow as tf
 from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
 from psclient.keras import _private, arguments, steps, targets
+from psclient.keras.backup_positions import kept_with_backups
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
 from psclient.keras.batch_sources import make_source
 from psclient.keras.fit_state import FitState
@@ -183,9 +184,14 @@ class Trainer:
             callbacks = self._callback_list(callbacks, verbose, source, epochs, add_history=True)
             model.stop_training, logs = False, None
             callbacks.on_train_begin()
-            first = _private.take_restored_epoch(model) or initial_epoch
-            state = FitState(self._client, model, source, first)
-            with state.following_checkpoints(callbacks), _stop_reading_after(source, validation):
+            restored = _private.take_restored_epoch(model)
+            state = FitState(self._client, model, source, restored or initial_epoch)
+            paused = self._internals.queue.barrier.paused
+            with (
+                kept_with_backups(source, callbacks, paused, restored=restored is not None),
+                state.following_checkpoints(callbacks),
+                _stop_reading_after(source, validation),
+            ):
                 while state.epoch < epochs and not model.stop_training:
                     validation_now = validation if validates_after(state.epoch + 1) else None
                     try:
@@ -306,8 +312,11 @@ class Trainer:
         logs = dict(fit_state.logs)
         if validation:
             logs.update({f"val_{k}": v for k, v in self._evaluate(validation, callbacks).items()})
+        is_last = fit_state.epoch + 1 == epochs
+        if is_last:  # before the callbacks, so that what they save shows a pass that has ended
+            source.look_for_end()
         callbacks.on_epoch_end(fit_state.epoch, logs)
-        if fit_state.epoch + 1 == epochs or self._model.stop_training:
+        if self._model.stop_training and not is_last:
             source.look_for_end()
         fit_state.next_epoch()
         return logs

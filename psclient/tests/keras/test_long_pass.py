@@ -173,6 +173,47 @@ def test_a_restored_position_replaces_the_open_shards(solo, tmp_path):
     assert fit(trainer, restarted, 4, 1).numbers == [[3, 4, 5, 6]]
 
 
+@pytest.mark.parametrize("save_freq", ["epoch", 4])
+def test_a_backup_has_the_position_that_belongs_to_its_weights(solo, tmp_path, save_freq):
+    client = solo()
+
+    def job(data, hooks):
+        model, trainer = on_cluster(client, lambda: Counting(40))
+        model.build((1,))
+        callbacks = [keras.callbacks.BackupAndRestore(tmp_path / "backup", save_freq), hooks]
+        trainer.fit(data, steps_per_epoch=5, epochs=4, callbacks=callbacks, verbose=0)
+        return model.seen.numpy().tolist()
+
+    with pytest.raises(ZeroDivisionError):
+        job(numbers([7, 33]), Epochs(lambda epoch: 1 / (epoch - 1)))
+    with pytest.raises(ValueError, match=r"dataset_position\.json cannot be used.*skip or repeat"):
+        job(numbers([20, 10, 10]), Epochs())
+    seen = job(numbers([7, 33]), hooks := Epochs())
+    count = hooks.numbers[-1][-1] + 1
+    assert seen == [1] * count + [0] * (40 - count)
+    assert count == 20 if save_freq == "epoch" else 23 <= count <= 25
+    assert not (tmp_path / "backup").exists()
+
+
+def test_a_position_saved_after_the_last_epoch_of_a_pass_fits_new_data(solo):
+    _, trainer = on_cluster(solo(), lambda: Counting(9))
+    data, saved = numbers([2, 4]), []
+    fit(trainer, data, 3, 2, Epochs(lambda _: saved.append(data.serialize())))
+    (tomorrow := numbers([3, 3, 3])).deserialize(saved[-1])
+    assert fit(trainer, tomorrow, 4, 1).numbers == [[0, 1, 2, 3]] and tomorrow.epoch == 1
+
+
+def test_workers_leave_and_join_between_epochs(client, cluster):
+    model, trainer = on_cluster(client, lambda: Counting(600))
+    changes = {
+        0: lambda: client.remove_worker(1),
+        1: lambda: (client.add_worker(cluster.spec["worker"][1]), client.remove_worker(0)),
+    }
+    hooks = fit(trainer, numbers([150] * 4), 200, 3, Epochs(lambda e: changes.get(e, bool)()))
+    assert hooks.sizes == [200] * 3 and hooks.workers[1:] == [{0}, {1}]
+    assert np.all(model.seen.numpy() == 1)
+
+
 def test_a_bad_batch_after_the_last_epoch_is_left_for_the_next_fit(solo):
     def check(number):
         with tf.control_dependencies([tf.debugging.assert_less(number, np.int64(4))]):
@@ -204,7 +245,10 @@ def test_evaluate_and_predict_use_the_first_batches(client):
 def test_epochs_stay_exact_as_workers_are_killed_and_frozen(servers, connect):
     client = connect(servers.cluster(workers=3))
     model, trainer = on_cluster(client, lambda: Counting(4500))
-    faults = {(0, 50): lambda: servers.kill("worker", 0), (1, 50): lambda: servers.freeze("worker", 1)}
+    faults = {
+        (0, 50): lambda: servers.kill("worker", 0),
+        (1, 50): lambda: servers.freeze("worker", 1),
+    }
     hooks = Epochs(action=lambda batch: faults.get((len(hooks.numbers), batch), bool)())
     data = numbers([750] * 6)
     assert fit(trainer, data, 1500, 3, hooks).sizes == [1500] * 3

@@ -68,7 +68,10 @@ def test_models_that_need_no_target(solo, kind, options):
         return model
 
     local, _, trainer = model_pair(solo(), make)
-    data, batches = ShardedDataset.from_arrays(X, 25), tf.data.Dataset.from_tensor_slices(X).batch(25)
+    data, batches = (
+        ShardedDataset.from_arrays(X, 25),
+        tf.data.Dataset.from_tensor_slices(X).batch(25),
+    )
     assert_close(
         trainer.fit(data, validation_data=data, verbose=0).history,
         local.fit(batches, validation_data=batches, verbose=0).history,
@@ -85,12 +88,19 @@ def test_columns_and_a_label_train_as_in_local_keras(solo):
         item = keras.layers.Embedding(7, 2)(inputs["item"])
         joined = keras.layers.Concatenate()([inputs["price"], inputs["age"], item])
         model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(joined))
-        model.compile("sgd", "binary_crossentropy", metrics=["accuracy", keras.metrics.AUC(name="auc")])
+        model.compile(
+            "sgd", "binary_crossentropy", metrics=["accuracy", keras.metrics.AUC(name="auc")]
+        )
         return model
 
     local, model, trainer = model_pair(solo(), make)
     counts = np.arange(100)
-    columns = {"price": X[:, 0], "item": counts % 7, "age": counts % 3, "unused": counts.astype(str)}
+    columns = {
+        "price": X[:, 0],
+        "item": counts % 7,
+        "age": counts % 3,
+        "unused": counts.astype(str),
+    }
     rows = columns, Y[:, 0].astype("int64")
     data = ShardedDataset.from_arrays(rows, 20)
     batches = tf.data.Dataset.from_tensor_slices(rows).batch(20)
