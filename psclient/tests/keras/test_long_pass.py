@@ -21,7 +21,7 @@ from psclient.tests.keras.model_pairs import (
     on_cluster,
 )
 from psclient.tests.keras.test_evaluate import Worst
-from psclient.tests.support import Gate, counter, in_background, until, worker_index
+from psclient.tests.support import counter, in_background, until, worker_index
 
 
 class Counting(keras.Model):
@@ -145,18 +145,20 @@ def test_shards_stay_open_on_their_workers_until_fit_ends(client, cluster):
 
 
 def test_a_stalled_worker_holds_back_one_batch(client):
-    gate = Gate(client)
+    opened = counter(client)
 
     class Stalling(Counting):
         def train_step(self, number):
-            waited = tf.cond(number[0] == 0, lambda: gate.wait() < 0, lambda: False)
-            return super().train_step(number + tf.cast(waited, tf.int64))
+            (waited,) = tf.while_loop(
+                lambda _: (number[0] == 0) & (opened == 0), lambda zero: [zero], [number * 0]
+            )
+            return super().train_step(number + waited)
 
     model, trainer = on_cluster(client, lambda: Stalling(200))
     fitting = in_background(fit, trainer, numbers([100, 100]), 40, 1)
     until(lambda: model.seen.numpy().sum() == 39)
     assert not fitting.done()
-    gate.open()
+    opened.assign(1)
     assert sorted(fitting.result(60).numbers[0]) == [0, *range(100, 139)]
 
 
