@@ -101,8 +101,8 @@ class Trainer:
         Args:
             x: The data. The client reads arrays, a `tf.data.Dataset`, a `PyDataset` or a generator.
                 The workers read a `ShardedDataset`. A function that returns a dataset is read by
-                each worker if `steps_per_epoch` is given, and otherwise by the client. The
-                strategy's distributed datasets are read by each worker, and need `steps_per_epoch`.
+                each worker if `steps_per_epoch` is given, and otherwise by the client. A
+                distributed dataset is read as the dataset or the function that it was made from.
             y: The targets, if `x` is arrays. Any other `x` has the targets in its batches.
             batch_size: The number of rows in a batch, if `x` is arrays. The default is 32.
             epochs: The number of the epoch to stop after, counting from 1.
