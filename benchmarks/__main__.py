@@ -15,6 +15,7 @@ SUITES = (
     "tables",
     "faults",
     "epochs",
+    "parquet",
     "scheduling",
     "keras",
     "clicks",

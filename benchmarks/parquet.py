@@ -1,0 +1,144 @@
+"""A worker that reads 40 Criteo-shaped columns from Parquet, against pyarrow alone."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tensorflow as tf
+
+import psclient
+from benchmarks.harness import Contender, Rig, Row, interleave, peak_bytes, reset_peak
+
+_ROWS, _BATCH, _RUNS = 200_000, 1024, 3
+# How many values each string column of Criteo's data has.
+_VOCABULARIES = (
+    *(1460, 583, 10_131_227, 2_202_608, 305, 24, 12_517, 633, 3, 93_145, 5683, 8_351_593, 3194),
+    *(27, 14_992, 5_461_306, 10, 5652, 2173, 4, 7_046_547, 18, 15, 286_181, 105, 142_572),
+)
+_COLUMNS = {
+    "label": tf.int64,
+    **{f"I{number}": np.int64(0) for number in range(13)},
+    **{f"C{number}": "" for number in range(26)},
+}
+
+
+class _Cost(NamedTuple):
+    """What one epoch took."""
+
+    seconds: float
+    worker_cpu: float
+    worker_peak_mb: float
+    client_cpu: float
+    client_bytes: float
+
+
+def _table() -> pa.Table:
+    """Returns a label, 13 counts and 26 hashes of eight letters. A fifth of most are null."""
+    random = np.random.default_rng(1)
+    columns = [pa.array(random.integers(2, size=_ROWS))]
+    for _ in range(13):
+        columns.append(pa.array(random.zipf(1.5, _ROWS) % 10_000, mask=random.random(_ROWS) < 0.2))
+    for number, size in enumerate(_VOCABULARIES):
+        hashes = (random.zipf(1.1, _ROWS) % size * 2_654_435_761).astype("uint32")
+        letters = np.frombuffer(hashes.tobytes().hex().encode(), "S8")
+        missing = random.random(_ROWS) < 0.2 * (number % 2)
+        columns.append(pa.array(letters, mask=missing).cast(pa.string()))
+    return pa.table(columns, list(_COLUMNS))
+
+
+def _step(features: dict[str, tf.Tensor], label: tf.Tensor) -> tf.Tensor:
+    """Does next to nothing. The iterator makes every column whether or not a step uses it."""
+    return tf.size(label)
+
+
+@functools.cache
+def _dataset(path: str) -> psclient.ShardedDataset:
+    return psclient.ShardedDataset.from_parquet(path, _BATCH, _COLUMNS, label="label")
+
+
+def _own_traffic() -> int:
+    """Returns the bytes that this process's open connections have sent and received."""
+    lines = subprocess.check_output(["ss", "-tinpHO"], text=True).splitlines()
+    own = "".join(line for line in lines if f"pid={os.getpid()}," in line)
+    return sum(map(int, re.findall(r"bytes_(?:sent|received):(\d+)", own)))
+
+
+def _epoch(rig: Rig, path: str, rows: int) -> _Cost:
+    data, worker = _dataset(path), psutil.Process(rig.cluster.pid("worker", 0))
+    reset_peak(worker.pid)
+    traffic, worker_cpu = _own_traffic(), sum(worker.cpu_times()[:2])
+    began, client_cpu = time.perf_counter(), time.process_time()
+    if rig.coordinator.run_epoch(_step, data).total != rows:
+        raise RuntimeError("Some rows were not read exactly once.")
+    seconds, client_cpu = time.perf_counter() - began, time.process_time() - client_cpu
+    worker_cpu, peak = sum(worker.cpu_times()[:2]) - worker_cpu, peak_bytes(worker.pid) / 1e6
+    return _Cost(seconds, worker_cpu, peak, client_cpu, _own_traffic() - traffic)
+
+
+def _pyarrow_seconds(path: str) -> float:
+    """Reads the file in one thread, in pieces of pyarrow's usual size, and does nothing with it."""
+    began = time.perf_counter()
+    with pq.ParquetFile(path) as file:
+        for _ in file.iter_batches(use_threads=False):
+            pass
+    return time.perf_counter() - began
+
+
+def _write(table: pa.Table, path: str) -> tuple[str, int]:
+    """Writes a table as one row group, which is the worst case for memory."""
+    pq.write_table(table, path, row_group_size=len(table))
+    return path, len(table)
+
+
+def _median(costs: list[_Cost]) -> _Cost:
+    return _Cost(*map(statistics.median, zip(*costs, strict=True)))
+
+
+def run(only: str) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder, Contender("psclient", workers=1) as ours:
+        table = _table()
+        small_file = _write(table, f"{folder}/small.parquet")
+        path, rows = _write(pa.concat_tables([table] * 10), f"{folder}/large.parquet")
+        file_bytes = os.path.getsize(path)
+        # The small file comes first, since a process may keep the memory that it once needed.
+        small = _median([ours(_epoch, *small_file) for _ in range(_RUNS + 1)][1:])
+        costs: list[_Cost] = []
+
+        def our_seconds() -> float:
+            costs.append(ours(_epoch, path, rows))
+            return costs[-1].seconds
+
+        theirs, _ = interleave(functools.partial(_pyarrow_seconds, path), our_seconds, runs=_RUNS)
+    results = _rows(small, _median(costs[1:]), theirs, rows, file_bytes)
+    yield from (row for row in results if only in row.name)
+
+
+def _rows(small: _Cost, large: _Cost, theirs: float, rows: int, file_bytes: int) -> Iterator[Row]:
+    """Yields the figures. `theirs`, `rows` and `file_bytes` are those of the large file."""
+    rates = f"{rows / large.seconds:,.0f} against {rows / theirs:,.0f} rows a second in one thread"
+    yield Row("a worker's rate, to pyarrow's", theirs / large.seconds, "×", rates, at_least=0.7)
+    yield Row("a worker's CPU, to pyarrow's", large.worker_cpu / theirs, "×", "with the step")
+    sizes = f"from {small.worker_peak_mb:.0f} MB; the large file has {file_bytes / 1e6:.0f} MB"
+    growth = large.worker_peak_mb - small.worker_peak_mb
+    yield Row("a worker's memory, at 10× the file", growth, "MB", sizes, at_most=50)
+    # The client makes about twenty calls a second, whatever the worker reads in that time.
+    before, after = (100 * cost.client_cpu / cost.seconds for cost in (small, large))
+    shares = f"{after:.1f}% of a core, from {before:.1f}%"
+    yield Row("the client's CPU load, at 10× the file", after / before, "×", shares, at_most=1.25)
+    before, after = (cost.client_bytes / 1e3 / cost.seconds for cost in (small, large))
+    rates = f"{after:.0f} kB a second, from {before:.0f}"
+    yield Row("its traffic rate, at 10× the file", after / before, "×", rates, at_most=1.25)
+    share, total = 100 * large.client_bytes / file_bytes, f"{large.client_bytes / 1e3:.0f} kB"
+    yield Row("its traffic, to the file's size", share, "%", total, at_most=1)
