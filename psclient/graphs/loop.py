@@ -38,7 +38,12 @@ class Loop:
 
     def enter(self, tensor: tf.Tensor) -> tf.Tensor:
         """Returns a copy of a tensor from outside that every iteration can use."""
-        return _ops.Enter(data=tensor, is_constant=True, **_FRAME)
+        entered = _ops.Enter(data=tensor, is_constant=True, **_FRAME)
+        # TensorFlow ends an iteration when its last op ends, if every input has arrived by then.
+        # So an input that comes later and starts no op would stop the loop for good. This op is
+        # never pruned. See `test_a_loop_ends_although_an_unused_input_arrives_late`.
+        _ops.Merge(inputs=[entered])
+        return entered
 
     def proceed_if(self, condition: tf.Tensor) -> None:
         """Ends the condition. The body runs for as long as `condition` is true."""
