@@ -15,7 +15,7 @@ import psclient
 from psclient.tests.browser import browser
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| ([^|]+) \| [\d,]+ \| [\d,]+ \| ([\d.]+)× \|", re.MULTILINE)
+ROW = re.compile(r"^\| ([^|]+) \| [\d,.]+ \| [\d,.]+ \| ([\d.]+)× \|", re.MULTILINE)
 
 
 def plot_ratios() -> None:
