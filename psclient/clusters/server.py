@@ -13,7 +13,7 @@ import portpicker
 import tensorflow as tf
 from absl import logging
 
-from psclient.clusters import network, python_readers, tuning
+from psclient.clusters import file_bytes, network, python_readers, tuning
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
@@ -119,6 +119,7 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
         config.device_count["GPU"] = 0
     else:
         python_readers.enable()
+        file_bytes.enable()
     cluster = {task.job: {task.index: address}}
     server = tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
     if network.is_loopback(address):

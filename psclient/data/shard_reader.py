@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,7 +15,7 @@ from psclient.data.batch_size import traced_batch_size
 from psclient.data.python_ops import warn_of_python_ops
 from psclient.data.readers.arrays import map_tuple
 from psclient.data.readers.python_source import PickledShard
-from psclient.tfcompat.datasets import iterator_handle
+from psclient.tfcompat.datasets import iterator_handle, iterator_of
 
 _POSITION = tf.TensorSpec([], tf.int64)
 
@@ -42,14 +42,26 @@ class ShardReader:
     """Makes the `ShardOpener` for each shard of one dataset.
 
     If it can, it traces `read_fn` once for all shards, with the shard as tensors. If `read_fn`
-    needs the shard's Python value, it traces it again for each shard. With `warn=False` it says
-    nothing about Python ops.
+    needs the shard's Python value, it traces it again for each shard.
+
+    Args:
+        shards: The shards.
+        read_fn: Takes one shard, and returns its batches.
+        current_shard: Returns the shard of an index as it is to be read now, if that can differ
+            from its entry in `shards`.
+        warn: Whether to warn of Python ops.
     """
 
     def __init__(
-        self, shards: Sequence[Any], read_fn: Callable[[Any], Any], *, warn: bool = True
+        self,
+        shards: Sequence[Any],
+        read_fn: Callable[[Any], Any],
+        current_shard: Callable[[int], Any] | None = None,
+        *,
+        warn: bool = True,
     ) -> None:
         self._shards = shards
+        self._current_shard = current_shard or shards.__getitem__
         self._read_fn = read_fn
         self._warned = not warn  # about Python ops, which is done once
         self._opener_by_shard: dict[int, ShardOpener] = {}  # used if there is no shared opener
@@ -61,7 +73,7 @@ class ShardReader:
 
     def opener(self, index: int) -> ShardOpener:
         """Returns the opener of shard number `index`, and traces it if that is needed."""
-        shard = self._shards[index]
+        shard = self._current_shard(index)
         if self._shared_opener:
             with tf.device(None):
                 arguments = [tf.convert_to_tensor(a) for a in tf.nest.flatten(_as_arrays(shard))]
@@ -77,9 +89,16 @@ class ShardReader:
         except Exception:  # the user sees this error when the shard is run
             return None
 
-    def read_in_client(self, index: int) -> tf.data.Dataset:
-        """Returns the batches of shard number `index`, for the client itself to read."""
-        shard = self._shards[index]
+    def read_in_client(self, index: int) -> Iterable[Any]:
+        """Returns the batches of shard number `index`, for the client itself to read.
+
+        A trace that has captured a table is for the workers, so then `read_fn` is called again.
+        """
+        shared = self._shared_opener
+        if shared and all(each.dtype != tf.resource for each in shared.function.captured_inputs):
+            handle = shared.function(tf.zeros([], tf.int64), *self.opener(index).arguments)
+            return iterator_of(handle, shared.element_spec)
+        shard = self._current_shard(index)
         if self._shared_opener:
             shard = tf.nest.map_structure(tf.convert_to_tensor, _as_arrays(shard))
         return self._read_fn(shard)

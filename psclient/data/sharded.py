@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import numbers
-import os
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,10 +13,15 @@ import tensorflow as tf
 from psclient.checkpoints.restoring import CheckedState
 from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
-from psclient.data.readers import csv_files, files, generators, parquet
+from psclient.data.readers import generators, parquet
 from psclient.data.readers.arrays import read_rows, split_into_shards
-
-Pattern = str | os.PathLike[str]
+from psclient.data.readers.csv.csv_format import CsvFormat, CsvOptions
+from psclient.data.readers.file_shards import files_in_ranges, whole_files
+from psclient.data.readers.files import Pattern
+from psclient.data.readers.text import TextFormat
+from psclient.data.readers.tfrecords import TFRecordFormat
+from psclient.data.shard_layout import ShardLayout
+from psclient.units import check_size
 
 
 class ShardedDataset(CheckedState):
@@ -64,7 +68,7 @@ class ShardedDataset(CheckedState):
         if not shards:
             raise ValueError("shards is empty: there must be at least one.")
         seed = secrets.randbits(63) if seed is None else int(seed)
-        self._internals = DatasetInternals(shards, read_fn, seed if shuffle else None)
+        self._internals = DatasetInternals(ShardLayout(shards, read_fn), seed if shuffle else None)
 
     @classmethod
     def from_files(
@@ -73,8 +77,8 @@ class ShardedDataset(CheckedState):
         """Makes a dataset with one shard for each file that matches `pattern`.
 
         Args:
-            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
-                files.
+            pattern: A path, a pattern with wildcards, a folder, or a list of those. Every worker
+                must be able to read the files.
             read_fn: Takes one file's path, and returns a finite, deterministic dataset of batches.
             **order: `shuffle` and `seed`, as for `ShardedDataset`.
 
@@ -87,10 +91,7 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
             ```
         """
-        found = files.matching_files(pattern)
-        return _with_source(
-            cls(list(found), read_fn, **order), DataSource(files=found, shard_keys=[*found])
-        )
+        return cls._of(whole_files(pattern, read_fn), **order)
 
     @classmethod
     def from_tfrecords(
@@ -98,17 +99,20 @@ class ShardedDataset(CheckedState):
         pattern: Pattern,
         batch_size: int,
         features: Mapping[str, Any] | None = None,
+        *,
+        compression: str | None = None,
         **order: Any,
     ) -> ShardedDataset:
-        """Makes a dataset of batches of records, with one shard for each TFRecord file.
+        """Makes a dataset of batches of records from TFRecord files.
 
-        A file whose name ends in ".gz" is decompressed.
+        A shard is one file, or a range of a large file that is not compressed.
 
         Args:
-            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
-                files.
-            batch_size: The number of records in a batch. A file's last batch may be smaller.
+            pattern: A path, a pattern with wildcards, a folder, or a list of those. Every worker
+                must be able to read the files.
+            batch_size: The number of records in a batch. A shard's last batch may be smaller.
             features: What `tf.io.parse_example` should parse. Without it, a batch is raw records.
+            compression: "gzip", "zlib" or "none". By default the end of each file's name decides.
             **order: `shuffle` and `seed`, as for `ShardedDataset`.
 
         Example:
@@ -119,20 +123,26 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda records: tf.size(records), data).total == 1
             ```
         """
-        read_fn, found = files.tfrecord_read_fn(batch_size, features), files.matching_files(pattern)
-        source = DataSource("from_tfrecords", int(batch_size), files=found, shard_keys=[*found])
-        return _with_source(cls(list(found), read_fn, **order), source)
+        size = check_size("batch_size", batch_size)
+
+        def format_of(paths: list[str], _: bool) -> TFRecordFormat:
+            return TFRecordFormat(paths, size, features, compression)
+
+        return cls._of(files_in_ranges("from_tfrecords", pattern, size, format_of), **order)
 
     @classmethod
-    def from_text(cls, pattern: Pattern, batch_size: int, **order: Any) -> ShardedDataset:
-        """Makes a dataset of batches of lines, with one shard for each text file.
+    def from_text(
+        cls, pattern: Pattern, batch_size: int, *, compression: str | None = None, **order: Any
+    ) -> ShardedDataset:
+        """Makes a dataset of batches of lines from text files, without their line ends.
 
-        The line ends are removed. A file whose name ends in ".gz" is decompressed.
+        A shard is one file, or a range of a large file that is not compressed.
 
         Args:
-            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
-                files.
-            batch_size: The number of lines in a batch. A file's last batch may be smaller.
+            pattern: A path, a pattern with wildcards, a folder, or a list of those. Every worker
+                must be able to read the files.
+            batch_size: The number of lines in a batch. A shard's last batch may be smaller.
+            compression: "gzip", "zlib" or "none". By default the end of each file's name decides.
             **order: `shuffle` and `seed`, as for `ShardedDataset`.
 
         Example:
@@ -142,25 +152,45 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
             ```
         """
-        read_fn, found = files.text_read_fn(batch_size), files.matching_files(pattern)
-        source = DataSource("from_text", int(batch_size), files=found, shard_keys=[*found])
-        return _with_source(cls(list(found), read_fn, **order), source)
+        size = check_size("batch_size", batch_size)
+
+        def format_of(paths: list[str], _: bool) -> TextFormat:
+            return TextFormat(paths, size, compression)
+
+        return cls._of(files_in_ranges("from_text", pattern, size, format_of), **order)
 
     @classmethod
     def from_csv(
-        cls, pattern: Pattern, batch_size: int, columns: Mapping[str, Any], **order: Any
+        cls,
+        pattern: Pattern,
+        batch_size: int,
+        columns: Mapping[str, Any],
+        *,
+        header: bool = True,
+        separator: str | None = None,
+        decimal: str = ".",
+        label: str | Sequence[str] | None = None,
+        compression: str | None = None,
+        **order: Any,
     ) -> ShardedDataset:
-        """Makes a dataset whose batches are dicts of columns, with one shard for each CSV file.
+        """Makes a dataset whose batches are dicts of columns, from CSV or TSV files.
 
-        The header and the separator are found by the columns' names, whatever their case and
-        spacing. Lines above the header, and empty rows, are skipped.
+        The header is found by the columns' names, whatever their case and spacing. Lines above it,
+        and empty rows, are skipped. A shard is one file, or a range of a large file that is not
+        compressed. A bad row fails the epoch, and the error names its file, line and column.
 
         Args:
-            pattern: A path, or a pattern with wildcards. Every worker must be able to read the
-                files.
-            batch_size: The number of rows in a batch. A file's last batch may be smaller.
+            pattern: A path, a pattern with wildcards, a folder, or a list of those. Every worker
+                must be able to read the files.
+            batch_size: The number of rows in a batch. A shard's last batch may be smaller.
             columns: The columns to read. It maps each name to a `tf.DType` if every row has a
                 value, or else to a default value.
+            header: Whether each file has a header. If not, `columns` names all columns in order.
+            separator: The text between two fields. A space stands for any run of spaces. By
+                default it is found among commas, semicolons, tabs, bars, "::" and spaces.
+            decimal: The decimal mark, "." or ",".
+            label: A column's name, or a list of names. Each batch is then `(features, label)`.
+            compression: "gzip", "zlib" or "none". By default the end of each file's name decides.
             **order: `shuffle` and `seed`, as for `ShardedDataset`.
 
         Example:
@@ -170,15 +200,15 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda rows: tf.reduce_sum(rows["age"]), data).total == 36
             ```
         """
-        found = files.matching_files(pattern)
-        shards, read_fn = csv_files.shards_and_read_fn(list(found), batch_size, columns)
-        source = DataSource("from_csv", int(batch_size), files=found, shard_keys=[*found])
-        return _with_source(cls(shards, read_fn, **order), source)
+        size = check_size("batch_size", batch_size)
+        options = CsvOptions(size, columns, header, separator, decimal, label, compression)
+        format_of = functools.partial(CsvFormat, options)
+        return cls._of(files_in_ranges("from_csv", pattern, size, format_of), **order)
 
     @classmethod
     def from_parquet(
         cls,
-        pattern: Pattern | Sequence[Pattern],
+        pattern: Pattern,
         batch_size: int,
         columns: Sequence[str] | Mapping[str, Any] | None = None,
         *,
@@ -212,7 +242,7 @@ class ShardedDataset(CheckedState):
             ```
         """
         shards, read_fn, source = parquet.shards_and_read_fn(pattern, batch_size, columns, label)
-        return _with_source(cls(shards, read_fn, **order), source)
+        return cls._of(ShardLayout(shards, read_fn, source), **order)
 
     @classmethod
     def from_generator(
@@ -248,7 +278,7 @@ class ShardedDataset(CheckedState):
         """
         pickled, read_fn = generators.shards_and_read_fn(shards, generator_fn, output_signature)
         source = DataSource("from_generator", shard_keys=[shard.value for shard in pickled])
-        return _with_source(cls(pickled, read_fn, **order), source)
+        return cls._of(ShardLayout(pickled, read_fn, source), **order)
 
     @classmethod
     def from_arrays(
@@ -274,7 +304,42 @@ class ShardedDataset(CheckedState):
         shards = split_into_shards(arrays, batch_size, shard_size)
         lengths = [len(tf.nest.flatten(shard)[0]) for shard in shards]
         source = DataSource("from_arrays", int(batch_size), sum(lengths), shard_size=lengths[0])
-        return _with_source(cls(shards, functools.partial(read_rows, batch_size), **order), source)
+        read_fn = functools.partial(read_rows, batch_size)
+        return cls._of(ShardLayout(shards, read_fn, source), **order)
+
+    @classmethod
+    def _of(cls, layout: ShardLayout, **order: Any) -> ShardedDataset:
+        """Makes a dataset of a layout that knows more than its shards and `read_fn`."""
+        dataset = cls(layout.shards, layout.read_fn, **order)
+        seed = dataset._internals.epoch_state.positions.seed
+        dataset._internals = DatasetInternals(layout, seed)
+        return dataset
+
+    def map(self, fn: Callable[..., Any]) -> ShardedDataset:
+        """Returns a dataset in which the workers apply `fn` to each batch.
+
+        The new dataset has a position of its own, which begins at the start. So give the one that
+        you train on to `Client.checkpoint`.
+
+        Args:
+            fn: Takes a batch, or the items of a batch that is a tuple, and returns the new batch.
+                It is traced, as in `tf.data.Dataset.map`.
+
+        Example:
+            ```python
+            data = psclient.ShardedDataset.from_arrays((np.arange(4), np.ones(4, "int64")), 2)
+            sums = data.map(lambda x, y: x + y)
+            assert client.run_epoch(lambda batch: tf.reduce_sum(batch), sums).total == 10
+            ```
+        """
+        if not callable(fn):
+            raise ValueError(f"fn must be a function of one batch, not {fn!r}.")
+        layout, seed = self._internals.usual_layout, self._internals.epoch_state.positions.seed
+        return ShardedDataset._of(layout.mapped(fn), shuffle=seed is not None, seed=seed)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yields every batch in order, as this process reads it. The position does not move."""
+        return self._internals.read_in_client()
 
     @property
     def epoch(self) -> int:
@@ -315,12 +380,6 @@ class ShardedDataset(CheckedState):
             ```
         """
         self._internals.deserialize(string_value)
-
-
-def _with_source(dataset: ShardedDataset, source: DataSource) -> ShardedDataset:
-    """Tells a new dataset what its constructor knows about the data, and returns it."""
-    dataset._internals.source = source
-    return dataset
 
 
 def dataset_internals(dataset: ShardedDataset) -> DatasetInternals:

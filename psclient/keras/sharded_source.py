@@ -89,9 +89,8 @@ class ShardedSource(BatchSource):
         return self._run_rest_of_pass(step) if self._training else self._run_from_start(step)
 
     def read_in_client(self) -> Iterator[Any]:
-        dataset, count = self._dataset.unshuffled_copy(), 0
-        shards = map(dataset.reader.read_in_client, range(len(dataset.shards)))
-        for batch in itertools.islice(itertools.chain.from_iterable(shards), self._limit):
+        count = 0
+        for batch in itertools.islice(self._dataset.read_in_client(), self._limit):
             count += 1
             yield batch
         self._note_length(count)

@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib
 from tensorflow.python.distribute.coordinator import values
@@ -22,6 +23,11 @@ def element_layout(element_spec: Any) -> tuple[tf.TensorSpec, ...]:
 def iterator_handle(iterator: Any) -> tf.Tensor:
     """Returns the handle by which ops read from `iterator`."""
     return iterator._iterator_resource
+
+
+def iterator_of(handle: tf.Tensor, element_spec: Any) -> Any:
+    """Returns the iterator that reads through `handle`, which `iterator_handle` gave."""
+    return iterator_ops.OwnedIterator(components=(handle,), element_spec=element_spec)
 
 
 def dataset_function(source: Any) -> Any:

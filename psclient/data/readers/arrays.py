@@ -42,6 +42,7 @@ def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
     It slices whole batches, which is far quicker than joining single rows.
     """
     batch_size = int(batch_size)
+    shard = tf.nest.map_structure(tf.convert_to_tensor, shard)
     rows = tf.shape(tf.nest.flatten(shard)[0], tf.int64)[0]
     starts = tf.data.Dataset.range(0, rows, batch_size)
     return starts.map(

@@ -1,70 +1,48 @@
-"""Finds the files of a `ShardedDataset`, and reads TFRecord and text files."""
+"""Finds the data files that a path, a pattern, a folder or a list of those stands for."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
 from psclient import paths
-from psclient.units import check_size
+
+Pattern = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _NOT_DATA = (".crc", "_$folder$", "._COPYING_")
 
 
-def matching_files(pattern: str | os.PathLike[str]) -> dict[str, int | None]:
-    """Returns the size of each file that matches `pattern`, by path, or raises if there are none.
+def absolute_patterns(pattern: Pattern) -> list[str]:
+    """Checks a `pattern` argument, and returns it as a list that any task understands alike."""
+    single = isinstance(pattern, str | os.PathLike) or not isinstance(pattern, Iterable)
+    patterns = [pattern] if single else list(pattern)  # type: ignore[arg-type]
+    if not patterns or not all(isinstance(each, str | os.PathLike) for each in patterns):
+        raise ValueError(f"pattern must be a path or a list of paths, not {pattern!r}.")
+    return [*map(paths.absolute, patterns)]  # type: ignore[arg-type]
 
-    The paths are sorted. They are absolute, because a worker may have another working directory.
+
+def matching_files(patterns: Sequence[str], *, hidden: bool = False) -> dict[str, int | None]:
+    """Returns the size of each file by path, or raises if one of the patterns has no file.
+
+    The files of each pattern are sorted. A size is `None` if the client cannot find it out. With
+    `hidden`, a wildcard also matches files that are not data.
     """
-    text = paths.absolute(pattern)
-    try:
-        found = [text] if tf.io.gfile.exists(text) else tf.io.gfile.glob(text)
-    except tf.errors.NotFoundError:
-        found = []
     files: dict[str, int | None] = {}
-    for path in sorted(found):
+    for pattern in patterns:
         try:
-            status = tf.io.gfile.stat(path)
-        except tf.errors.OpError:  # the epoch fails with the file's name if workers cannot read it
-            files[path] = None
-        else:
-            if not status.is_directory:
-                files[path] = status.length
-    if not files:
-        hint = " It matches only directories: add /* to it." if found else ""
-        raise FileNotFoundError(f"No file matches {text}.{hint}")
+            matches = [pattern] if tf.io.gfile.exists(pattern) else tf.io.gfile.glob(pattern)
+        except tf.errors.NotFoundError:
+            matches = []
+        wanted = [path for path in matches if hidden or _is_wanted(path, pattern)]
+        # Folders that lie beside matching files are something else, such as an archive.
+        found = _sizes(wanted) or _sizes(path for top in wanted for path in _files_below(top))
+        if not found:
+            hint = " Hidden files and markers such as _SUCCESS do not count." if matches else ""
+            raise FileNotFoundError(f"No file matches {pattern}.{hint}")
+        files.update(found)
     return files
-
-
-def tfrecord_read_fn(
-    batch_size: int, features: Mapping[str, Any] | None
-) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    """Returns a `read_fn` that batches a file's records, and parses them if `features` is given."""
-    batch_size = check_size("batch_size", batch_size)
-
-    def read(path: tf.Tensor) -> tf.data.Dataset:
-        batches = tf.data.TFRecordDataset(path, _compression(path)).batch(batch_size)
-        if features:
-            batches = batches.map(lambda records: tf.io.parse_example(records, dict(features)))
-        return batches.prefetch(2)
-
-    return read
-
-
-def text_read_fn(batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    """Returns a `read_fn` that batches a file's lines."""
-    batch_size = check_size("batch_size", batch_size)
-    return lambda path: (
-        tf.data.TextLineDataset(path, _compression(path)).batch(batch_size).prefetch(2)
-    )
-
-
-def _compression(path: tf.Tensor) -> tf.Tensor:
-    """Returns TensorFlow's name for the file's compression, judged by the end of its path."""
-    return tf.where(tf.strings.regex_full_match(path, r"(?i).*\.gz"), "GZIP", "")
 
 
 def is_data(name: str) -> bool:
@@ -73,3 +51,30 @@ def is_data(name: str) -> bool:
     Hidden files do not, nor do the markers and unfinished files that Hadoop, Spark and Hive leave.
     """
     return not name.startswith((".", "_", "~$")) and not name.endswith(_NOT_DATA)
+
+
+def _is_wanted(path: str, pattern: str) -> bool:
+    """Returns whether each part of `path` is data, unless the pattern asks for such a name."""
+    parts = zip(path.split("/")[::-1], pattern.split("/")[::-1], strict=False)
+    return all(is_data(name) or not is_data(asked) for name, asked in parts)
+
+
+def _files_below(top: str) -> Iterator[str]:
+    """Yields the data files in a folder and in the folders within it."""
+    for folder, subfolders, names in tf.io.gfile.walk(top):
+        subfolders[:] = filter(is_data, subfolders)
+        yield from (os.path.join(folder, name) for name in names if is_data(name))
+
+
+def _sizes(found: Iterable[str]) -> dict[str, int | None]:
+    """Returns the size of each path that is not a folder, in sorted order."""
+    sizes: dict[str, int | None] = {}
+    for path in sorted(found):
+        try:
+            status = tf.io.gfile.stat(path)
+        except tf.errors.OpError:  # the epoch fails with the file's name if workers cannot read it
+            sizes[path] = None
+        else:
+            if not status.is_directory:
+                sizes[path] = status.length
+    return sizes

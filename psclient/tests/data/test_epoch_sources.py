@@ -99,37 +99,11 @@ def test_named_tuples_of_arrays_and_lists_of_paths(client, tmp_path):
     assert client.run_epoch(tf.size, groups).total == 3
 
 
-def test_csv_spaces_round_values(client, tmp_path):
-    (tmp_path / "a.csv").write_text("n, word\n1 , ab \n")
-    data = ShardedDataset.from_csv(tmp_path / "a.csv", 8, {"n": tf.int64, "word": tf.string})
-    assert (
-        client.run_epoch(lambda b: b["n"][0] * tf.cast(b["word"][0] == "ab", tf.int64), data).total
-        == 1
-    )
-
-
 def test_csv_defaults_and_empty_files(client, tmp_path):
     (tmp_path / "a.csv").write_text("user_id,rating\n1,\n2,4\n")
     (tmp_path / "b.csv").write_text("")
     data = ShardedDataset.from_csv(tmp_path / "*.csv", 8, {**COLUMNS, "rating": 0.5})
     assert client.run_epoch(column_sums, data).total == {"user_id": 3, "rating": 4.5}
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ([b"user_id,stars\n1,2\n"], r"0.csv has no header with \['rating'\].*user_id,stars"),
-        (["user_id,rating\n".encode("utf-16")], "0.csv is not UTF-8"),
-        ([b"user_id,RATING,Rating\n"], "more than one column"),
-        ([b"user_id,rating\n", b"rating,user_id\n"], "1.csv has the columns"),
-        ([b"\n"], "0.csv is empty"),
-    ],
-)
-def test_csv_files_that_cannot_be_read_are_refused_at_once(tmp_path, files, message):
-    for number, content in enumerate(files):
-        (tmp_path / f"{number}.csv").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        ShardedDataset.from_csv(tmp_path / "*.csv", 8, COLUMNS)
 
 
 def test_a_pattern_that_matches_nothing_is_refused_at_once(tmp_path):

@@ -1,0 +1,182 @@
+"""Which files are data, and how a large one is cut into ranges."""
+
+import csv
+import gzip
+import json
+import random
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from psclient import ShardedDataset
+from psclient.data.readers import file_shards
+
+COUNT = 30_000
+SUM = COUNT * (COUNT - 1) // 2
+
+
+@pytest.fixture(autouse=True)
+def small_ranges(monkeypatch):
+    monkeypatch.setattr(file_shards, "_LEAST_RANGE_BYTES", 200_000)
+
+
+def shard_count(data):
+    return json.loads(data.serialize())["shards"]
+
+
+def values(data):
+    return [value for batch in data for value in batch.numpy().tolist()]
+
+
+def totals(batch):
+    numbers = batch["n"] if isinstance(batch, dict) else tf.strings.to_number(batch, tf.int64)
+    return tf.size(numbers), tf.reduce_sum(numbers)
+
+
+def write_numbers(path, header="", count=COUNT):
+    path.write_text(header + "".join(f"{n:>40}\n" for n in range(count)))
+    return path
+
+
+def write_reviews(path, separator):
+    """Most lines of this file lie within quotes, and many of those look like rows."""
+    rng, pieces = random.Random(0), ["good\n", "5,fine\n", '"so" ', "x" * 30, "\n"]
+    with open(path, "w", newline="") as file:
+        rows = ((n, "".join(rng.choices(pieces, k=rng.randrange(9)))) for n in range(COUNT))
+        csv.writer(file, delimiter=separator).writerows([("n", "review"), *rows])
+    return path
+
+
+def test_lists_folders_and_hidden_files(tmp_path):
+    names = ["a", "day=2/b", "_SUCCESS", ".a.crc", "a.crc", "_temporary/0/c", "day=2/.hidden"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+
+    def found(pattern):
+        return [v.decode() for v in values(ShardedDataset.from_text(pattern, 1))]
+
+    assert found(tmp_path) == ["a", "day=2/b"]
+    assert found(tmp_path / "*") == ["a"]
+    assert found(tmp_path / "*" / "*") == found(tmp_path / "day=*") == ["day=2/b"]
+    assert found([tmp_path / "_S*", str(tmp_path / "a"), tmp_path / "a"]) == ["_SUCCESS", "a"]
+    with pytest.raises(FileNotFoundError, match="No file matches .*absent"):
+        found([tmp_path / "a", tmp_path / "absent"])
+    with pytest.raises(ValueError, match="a path or a list of paths"):
+        found([])
+
+
+def test_compression_that_the_name_does_not_show(tmp_path):
+    (tmp_path / "text").write_bytes(gzip.compress(b"one\n"))
+    with tf.io.TFRecordWriter(str(tmp_path / "records"), "ZLIB") as writer:
+        writer.write(b"one")
+    for reader, name, kind in [
+        (ShardedDataset.from_text, "text", "gzip"),
+        (ShardedDataset.from_tfrecords, "records", "zlib"),
+    ]:
+        with pytest.raises(ValueError, match=f'{name} is compressed.*compression="{kind}"'):
+            reader(tmp_path / name, 2)
+        assert values(reader(tmp_path / name, 2, compression=kind)) == [b"one"]
+
+
+def test_ranges_hold_each_line_once_even_after_the_file_is_rewritten(client, tmp_path):
+    path, rng = tmp_path / "a.txt", random.Random(0)
+    lines = [rng.randbytes(rng.choice([0, 3, 40])).hex().encode() + b"\0" for _ in range(COUNT)]
+    lines[5000] = b"long" * 400_000
+    path.write_bytes(b"\r\n".join(lines))
+    data = ShardedDataset.from_text(path, 64)
+    assert shard_count(data) > 8
+    assert values(data) == lines
+    for count in (COUNT, 10):
+        write_numbers(path, count=count)
+        assert client.run_epoch(totals, data).total == (count, sum(range(count)))
+
+
+def test_ranges_of_tfrecords(client, tmp_path):
+    records = [str(n).rjust(n % 90).encode() for n in range(COUNT)]
+    for name, kind, part in [("a", "", records[5:]), ("b.gz", "GZIP", records[:5])]:
+        with tf.io.TFRecordWriter(str(tmp_path / name), kind) as writer:
+            for record in part:
+                writer.write(record)
+    data = ShardedDataset.from_tfrecords(tmp_path, 100)
+    assert shard_count(data) > 8
+    assert client.run_epoch(totals, data).total == (COUNT, SUM)
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_no_range_begins_within_quotes(client, tmp_path, separator):
+    data = ShardedDataset.from_csv(write_reviews(tmp_path / "a", separator), 100, {"n": tf.int64})
+    reports = []
+    assert client.run_epoch(totals, data, progress=reports.append).total == (COUNT, SUM)
+    assert reports[-1].batches > COUNT / 100 + 1  # several ranges end with a short batch
+
+
+def test_plain_servers_read_ranges_and_count_lines_from_the_start(connect, servers, tmp_path):
+    client = connect(servers.cluster(workers=1, ps=1))
+    path = write_numbers(tmp_path / "a.csv", "Title\nn\n", 2 * COUNT)
+    data = ShardedDataset.from_csv(path, 1000, {"n": tf.int64})
+    assert shard_count(data) > 4
+    assert client.run_epoch(totals, data).total == (2 * COUNT, sum(range(2 * COUNT)))
+    path.write_text(path.read_text().replace(" 54321\n", " oops!\n"))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a.csv, line 54324, column n.*oops!"):
+        client.run_epoch(totals, data)
+
+
+@pytest.mark.parametrize("kind", ["text", "csv"])
+def test_a_position_of_format_1_resumes_in_whole_files(client, tmp_path, kind):
+    def dataset():
+        if kind == "text":
+            return ShardedDataset.from_text(tmp_path / "*", 1000)
+        return ShardedDataset.from_csv(tmp_path / "*", 1000, {"n": tf.int64})
+
+    (tmp_path / "_SUCCESS").touch()
+    write_numbers(tmp_path / "a", "n\n\n" * (kind == "csv"))
+    first, second = dataset(), dataset()
+    first.deserialize(
+        '{"version": 1, "shards": 2, "seed": null, "epoch": 0, "batches": 7, "finished": [0], '
+        '"positions": [[1, 7]], "sums": [7000, 24496500]}'
+    )
+    second.deserialize(first.serialize())
+    result = client.run_epoch(totals, second)
+    assert (result.batches, result.total) == (30, (COUNT, SUM))
+    assert shard_count(second) == 3
+
+
+def test_ranges_stay_as_they_were_until_the_epoch_ends(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(file_shards, "_MOST_RANGES", 4)
+
+    def dataset():
+        return ShardedDataset.from_text(tmp_path, 100).map(totals)
+
+    def stop_halfway(count, total):
+        tf.debugging.assert_less(total, count * tf.constant(COUNT // 2, tf.int64))
+        return count, total
+
+    write_numbers(tmp_path / "a")
+    first = dataset().map(lambda count, total: (tf.cast(count, tf.int64), total))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        client.run_epoch(stop_halfway, first)
+    write_numbers(tmp_path / "b")  # which doubles the size of a range
+    second = dataset()
+    second.deserialize(first.serialize())
+    assert shard_count(second) == 8
+    assert client.run_epoch(lambda count, total: (count, total), second).total == (
+        2 * COUNT,
+        2 * SUM,
+    )
+    assert shard_count(second) == 4
+
+
+def test_map_uses_tables_and_has_a_position_of_its_own(client):
+    words = ShardedDataset.from_arrays(np.array(["a", "b", "b", "z"]), 2, shuffle=True)
+    with client.strategy.scope():
+        pairs = tf.lookup.KeyValueTensorInitializer(["a", "b"], [1, 10])
+        table = tf.lookup.StaticHashTable(pairs, 100)
+    numbers = words.map(lambda batch: table.lookup(batch))
+    assert client.run_epoch(lambda batch: tf.reduce_sum(batch), numbers).total == 121
+    assert (words.epoch, numbers.epoch) == (0, 1)
+    with pytest.raises(ValueError, match="'my own mistake'"):
+        client.run_epoch(tf.size, words.map(lambda batch: int("my own mistake")))
+    with pytest.raises(ValueError, match="fn must be a function"):
+        words.map(None)
