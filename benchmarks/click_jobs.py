@@ -105,14 +105,22 @@ def held_out_auc(rig: KerasRig, files: list[str], steps: int) -> float:
     example = _example("clicks")
     work, rows = Workload("narrow", steps, options=example.ADAGRAD), example.table_rows()
 
+    def parse(lines: tf.Tensor) -> Any:
+        """The stock coordinator takes no `ShardedDataset`, so both sides parse with this."""
+        defaults = [0, *list(example.COLUMNS.values())[1:]]
+        fields = tf.io.decode_csv(lines, defaults, "\t")
+        return example.model_inputs(
+            dict(zip(example.COLUMNS, fields, strict=True)), fields[0], rows
+        )
+
     def dataset() -> Any:
         paths = tf.data.Dataset.from_tensor_slices(files[:-1]).shuffle(len(files)).repeat()
         lines = paths.flat_map(tf.data.TextLineDataset).batch(work.batch_size, drop_remainder=True)
-        return lines.map(lambda batch: example.parse(batch, rows)).prefetch(2)
+        return lines.map(parse).prefetch(2)
 
     model = _model(rig, work)
     rig.fit(model, dataset, steps_per_epoch=steps)
-    inputs, labels = example.parse(tf.constant(Path(files[-1]).read_text().splitlines()), rows)
+    inputs, labels = parse(tf.constant(Path(files[-1]).read_text().splitlines()))
     scores, clicked = model(inputs).numpy()[:, 0], labels.numpy()[:, 0] == 1
     others = np.sort(scores[~clicked])
     beaten = [np.searchsorted(others, scores[clicked], side) for side in ("left", "right")]

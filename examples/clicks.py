@@ -7,7 +7,6 @@ integer or token may be empty. With no files, the script makes some that have a 
 from __future__ import annotations
 
 import argparse
-import gzip
 import os
 import sys
 import tempfile
@@ -29,7 +28,11 @@ WIDTH = 16
 # How many different tokens each feature has in Criteo's Kaggle data.
 TOKENS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194]
 TOKENS += [27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
-FIELDS = 1 + COUNTS + len(TOKENS)
+COLUMNS = {
+    "clicked": tf.bool,
+    **{f"i{i}": np.int64(0) for i in range(COUNTS)},
+    **{f"c{i}": "" for i in range(len(TOKENS))},
+}
 MAX_ROWS = 200_000
 # The layers that the integers go through, and those that all features go through after that.
 LAYERS = {"wide": ([512, 256, 64, WIDTH], [512, 256]), "narrow": ([64, WIDTH], [64, 32])}
@@ -71,42 +74,23 @@ def click_model(
     return model
 
 
-def parse(lines: tf.Tensor, rows: Mapping[str, int]) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-    """Turns a batch of lines into inputs and labels. Tokens are hashed to the rows of a table."""
-    defaults = [""] + [np.int64(0)] * COUNTS + [""] * len(rows)
-    label, *fields = tf.io.decode_csv(lines, defaults, "\t", use_quote_delim=False)
-    tf.debugging.Assert(tf.reduce_all((label == "0") | (label == "1")), ["A label is not 0 or 1."])
-    counts = tf.cast(tf.stack(fields[:COUNTS], 1), tf.float32)
+def model_inputs(
+    fields: Mapping[str, tf.Tensor], clicked: tf.Tensor, rows: Mapping[str, int]
+) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+    """Turns a batch of columns into inputs and labels. Tokens are hashed to the rows of a table."""
+    counts = tf.cast(tf.stack([fields[f"i{i}"] for i in range(COUNTS)], 1), tf.float32)
     inputs = {"counts": tf.math.log1p(tf.maximum(counts, 0))}
-    for (name, count), tokens in zip(rows.items(), fields[COUNTS:], strict=True):
-        inputs[name] = tf.strings.to_hash_bucket_fast(tokens, count)
-    return inputs, tf.cast(label == "1", tf.float32)[:, None]
+    for name, count in rows.items():
+        inputs[name] = tf.strings.to_hash_bucket_fast(fields[name], count)
+    return inputs, tf.cast(clicked, tf.float32)[:, None]
 
 
 def read(files: Sequence[str], rows: Mapping[str, int]) -> psclient.ShardedDataset:
-    """Each file is a shard, which one worker reads and parses."""
-
-    def read_fn(path: tf.Tensor) -> tf.data.Dataset:
-        compression = tf.where(tf.strings.regex_full_match(path, r".*\.gz"), "GZIP", "")
-        lines = tf.data.TextLineDataset(path, compression).batch(BATCH_SIZE)
-        return lines.map(lambda batch: parse(batch, rows)).prefetch(2)
-
-    return psclient.ShardedDataset(map(os.path.abspath, files), read_fn, shuffle=True)
-
-
-def check(path: str) -> None:
-    """Exits with a message if the file's first line is wrong. The workers check the other lines."""
-    try:
-        with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:
-            line = file.readline(1 << 16)
-    except Exception as error:
-        sys.exit(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}")
-    fields = line.split(b"\t")
-    if len(fields) != FIELDS or fields[0] not in (b"0", b"1"):
-        sys.exit(
-            f"{path} is not in Criteo's format, which has no header and {FIELDS} fields with tabs "
-            f"between them, of which the first is 0 or 1. It begins with {line[:50]!r}."
-        )
+    """The workers read and parse the files."""
+    data = psclient.ShardedDataset.from_csv(
+        files, BATCH_SIZE, COLUMNS, header=False, label="clicked", shuffle=True
+    )
+    return data.map(lambda fields, clicked: model_inputs(fields, clicked, rows))
 
 
 def generate(folder: str, examples: int, files: int = 9) -> list[str]:
@@ -129,6 +113,7 @@ def generate(folder: str, examples: int, files: int = 9) -> list[str]:
 
 def train(files: Sequence[str], size: str, rows: Mapping[str, int], epochs: int) -> float:
     """Trains on all files but the last, and returns the AUC on that one."""
+    training, held_out = read(files[:-1], rows), read(files[-1:], rows)
     with (
         psclient.LocalCluster(workers=2, ps=2) as cluster,
         psclient.Client(cluster, variable_partitioner="auto") as client,
@@ -136,13 +121,15 @@ def train(files: Sequence[str], size: str, rows: Mapping[str, int], epochs: int)
         with client.strategy.scope():
             model = click_model(rows, size, keras.optimizers.Adagrad(**ADAGRAD))
         trainer = psclient.keras.Trainer(model, client)
-        trainer.fit(read(files[:-1], rows), epochs=epochs)
-        return trainer.evaluate(read(files[-1:], rows), verbose=0, return_dict=True)["auc"]
+        trainer.fit(training, epochs=epochs)
+        return trainer.evaluate(held_out, verbose=0, return_dict=True)["auc"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", help="plain or .gz files; the last one is held out")
+    parser.add_argument(
+        "files", nargs="*", help="files or folders, plain or .gz; the last is held out"
+    )
     parser.add_argument("--size", choices=LAYERS, default="narrow", help="of the dense layers")
     parser.add_argument("--max-rows", type=int, default=MAX_ROWS, help="of a table")
     parser.add_argument("--examples", type=int, default=200_000, help="to make, with no files")
@@ -150,8 +137,6 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.max_rows, options.epochs) < 1 or options.examples < 100:
         parser.error("--max-rows and --epochs must be at least 1, and --examples at least 100")
-    for path in options.files:
-        check(path)
     if len(options.files) == 1:
         parser.error("give at least two files, because the last one is held out")
 
@@ -159,8 +144,8 @@ def main() -> None:
         files = options.files or generate(folder, options.examples)
         try:
             auc = train(files, options.size, table_rows(options.max_rows), options.epochs)
-        except tf.errors.OpError as error:
-            sys.exit(error.message.partition("\n")[0])  # it names the file and the cause
+        except (OSError, ValueError, tf.errors.OpError) as error:
+            sys.exit(str(error).partition("\n")[0])  # it names the file and the cause
     print(f"Held-out AUC: {auc:.4f}")
 
 

@@ -6,27 +6,29 @@ Joseph A. Konstan, "The MovieLens Datasets: History and Context", ACM TiiS 5(4),
 
 from __future__ import annotations
 
-import csv
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
+
+import psclient
 
 # With fewer, a tenth held out is less than one rating.
 MIN_RATINGS = 10
 
-_SEPARATORS = ",;\t| "
-# Matched against headers in lower case, with everything but letters removed.
-_HEADERS = {
-    "user": re.compile("user(id)?"),
-    "movie": re.compile("(movie|item)(id)?"),
-    "rating": re.compile("ratings?|stars|score"),
-}
+# What the three columns may be called.
+_NAMES = (
+    re.compile(r"(?i)user([ _.-]?id)?"),
+    re.compile(r"(?i)(movie|item)([ _.-]?id)?"),
+    re.compile(r"(?i)ratings?|stars|score"),
+)
 # How spreadsheets and databases export a gap. Read as an id, one would merge unrelated rows.
-_MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "\\n"}
+_MISSING = {b"-", b"na", b"n/a", b"#n/a", b"nan", b"null", b"\\n"}
 
 
 class RatingsError(ValueError):
@@ -73,17 +75,18 @@ def load_ratings(path: str | None = None) -> Ratings:
         return _build(table["userId"], table["movieId"], table["rating"])
 
     try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            lines = file.readlines()
+        users, movies, stars = _read(os.path.expanduser(path))
     except OSError as error:
-        raise RatingsError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise RatingsError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from error
-
-    rows = list(_parse(path, lines))
-    if len(rows) < MIN_RATINGS:
-        raise RatingsError(f"{path}: needs at least {MIN_RATINGS} ratings, but has {len(rows)}")
-    return _build(*zip(*rows, strict=True))
+        raise RatingsError(f"{path}: {error.strerror or error}") from error
+    except (ValueError, tf.errors.OpError) as error:
+        raise RatingsError(str(error).partition("\n")[0]) from error
+    if len(stars) < MIN_RATINGS:
+        raise RatingsError(f"{path}: needs at least {MIN_RATINGS} ratings, but has {len(stars)}")
+    if gap := next((key for key in (*users, *movies) if key.lower() in _MISSING), None):
+        raise RatingsError(f"{path}: a user or a movie is missing, and given as {gap.decode()}")
+    if not np.isfinite(stars).all():
+        raise RatingsError(f"{path}: a rating is not a finite number")
+    return _build(users, movies, stars)
 
 
 def _build(users: Iterable[Hashable], movies: Iterable[Hashable], stars: Iterable) -> Ratings:
@@ -100,82 +103,29 @@ def _renumber(ids: Iterable[Hashable]) -> tuple[NDArray[np.int64], int]:
     return np.fromiter((seen.setdefault(key, len(seen)) for key in ids), np.int64), len(seen)
 
 
-def _parse(path: str, lines: list[str]) -> Iterator[tuple[str, str, float]]:
-    start, separator = _find_header(path, lines)
-    # Strict, or an unclosed quote would swallow the rows after it.
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    rows = (_trim(row) for row in reader)
-    line = start + 1
+def _read(path: str) -> list[list]:
+    """Returns the file's users, movies and ratings."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        start = file.readlines(1 << 16)
+    # A title or a review may have these words too, but not each in a field of its own.
+    user, movie, rating = "userId", "movieId", "rating"
+    for separators in (r'[,;\t|"\n]', r"\s"):
+        rows = ([field.strip() for field in re.split(separators, line)] for line in start[:50])
+        names = ([next(filter(name.fullmatch, row), "") for name in _NAMES] for row in rows)
+        if header := next(filter(all, names), None):
+            user, movie, rating = header
+            break
+    columns = {user: tf.string, movie: tf.string, rating: tf.float32}
+
+    def read(decimal: str) -> list[list]:
+        batches = [*psclient.ShardedDataset.from_csv(path, 1 << 16, columns, decimal=decimal)]
+        return [[value for b in batches for value in b[name].numpy()] for name in columns]
+
     try:
-        header = next(rows)
-        columns = [_column(header, name) for name in _HEADERS]
-        line += reader.line_num
-        for row in rows:
-            # Files that were joined end to end repeat the header.
-            if row and row != header:
-                # A stray separator shifts values into the next column. Further out are side notes.
-                if len(row) > len(header) and row[len(header)]:
-                    raise ValueError(f"more values than the {len(header)} columns: {row}")
-                user, movie, stars = (row[i] if i < len(row) else "" for i in columns)
-                yield _id(user, "user", row), _id(movie, "movie", row), _stars(stars)
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise RatingsError(f"{path}, line {line}: badly quoted ({error})") from error
-    except ValueError as error:
-        raise RatingsError(f"{path}, line {line}: {error}") from error
-
-
-def _find_header(path: str, lines: list[str]) -> tuple[int, str]:
-    """Returns the header's index and its separator, passing over any title above it."""
-    if not any(line.strip() for line in lines):
-        raise RatingsError(f"{path}: the file is empty")
-    # A title may mention columns too, so the line that names most wins, and spaces lose a tie.
-    candidates = [(index, sep) for sep in _SEPARATORS for index in range(min(len(lines), 50))]
-
-    def names_found(candidate: tuple[int, str]) -> int:
-        cells = lines[candidate[0]].split(candidate[1])
-        return sum(bool(_matches(cells, name)) for name in _HEADERS)
-
-    best = max(candidates, key=names_found)
-    if not names_found(best):
-        raise RatingsError(
-            f"{path}: no header; the first line should be like userId,movieId,rating"
-        )
-    return best
-
-
-def _matches(cells: list[str], name: str) -> list[int]:
-    letters = (re.sub("[^a-z]", "", cell.lower()) for cell in cells)
-    return [index for index, text in enumerate(letters) if _HEADERS[name].fullmatch(text)]
-
-
-def _column(header: list[str], name: str) -> int:
-    found = _matches(header, name)
-    if len(found) != 1:
-        raise ValueError(f"needs one {name} column, but has {len(found)} among {header}")
-    return found[0]
-
-
-def _trim(row: list[str]) -> list[str]:
-    cells = [cell.strip() for cell in row]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def _id(text: str, name: str, row: list[str]) -> str:
-    if text.lower() in _MISSING:
-        raise ValueError(f"the {name} is missing from {row}")
-    return text
-
-
-def _stars(text: str) -> float:
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(f"the comma in the rating {text!r} is ambiguous; use a point or none")
-    try:
-        stars = float(text.replace(",", "."))
-    except ValueError:
-        raise ValueError(f"the rating {text!r} is not a number") from None
-    if not abs(stars) <= float(np.finfo(np.float32).max):
-        raise ValueError(f"the rating {text!r} is not a finite number")
-    return stars
+        return read(".")
+    except tf.errors.InvalidArgumentError as error:
+        if "decimal comma" not in error.message:
+            raise
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            return read(",")
+        raise

@@ -40,17 +40,14 @@ def test_the_click_model_finds_the_planted_signal():
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "cause"),
-    [
-        ("absent.tsv", None, "No such file"),
-        ("commas.csv", "1,2,3\n", "not in Criteo's format"),
-        ("plain.gz", "1\t2\t3\n", "Not a gzipped file"),
-    ],
+    ("text", "message"),
+    [(None, "No file matches .*day.tsv"), ("1,2,3\n", "day.tsv, line 1, has 3 fields")],
 )
-def test_a_wrong_click_file_gives_a_message(tmp_path, name, text, cause):
+def test_a_wrong_click_file_gives_a_message(tmp_path, monkeypatch, text, message):
     import clicks
 
     if text:
-        (tmp_path / name).write_text(text)
-    with pytest.raises(SystemExit, match=f"{name}.*{cause}"):
-        clicks.check(str(tmp_path / name))
+        (tmp_path / "day.tsv").write_text(text)
+    monkeypatch.setattr(sys, "argv", ["clicks.py", *[str(tmp_path / "day.tsv")] * 2])
+    with pytest.raises(SystemExit, match=message):
+        clicks.main()
