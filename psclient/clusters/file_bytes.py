@@ -15,7 +15,7 @@ def enable() -> None:
     py_funcs.register(TOKEN, _read)
 
 
-def _read(path: bytes, offset: int, length: int) -> np.ndarray:
+def _read(path: bytes, offset: int, length: int) -> list[np.ndarray]:
     """Returns `length` bytes from `offset` on. With a length of 0 it opens nothing."""
     data = b""
     if length:
@@ -24,4 +24,4 @@ def _read(path: bytes, offset: int, length: int) -> np.ndarray:
             data = file.read(int(length))
     if len(data) < length:
         raise ValueError("The file has become shorter while it was being read.")
-    return np.array(data, object)
+    return [np.array(data, object)]  # outside a list, TensorFlow would never free the bytes

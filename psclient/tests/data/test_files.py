@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -180,3 +181,15 @@ def test_map_uses_tables_and_has_a_position_of_its_own(client):
         client.run_epoch(tf.size, words.map(lambda batch: int("my own mistake")))
     with pytest.raises(ValueError, match="fn must be a function"):
         words.map(None)
+
+
+def test_the_bytes_of_a_range_are_freed(tmp_path):
+    data = ShardedDataset.from_text(write_numbers(tmp_path / "a"), 500)
+    values(data)
+    tracemalloc.start()
+    try:
+        assert sum(len(batch) for batch in data) == COUNT
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < (tmp_path / "a").stat().st_size / 2
