@@ -15,7 +15,7 @@ SUITES = (
     "tables",
     "faults",
     "epochs",
-    "parquet",
+    "readers",
     "scheduling",
     "keras",
     "clicks",

@@ -1,4 +1,4 @@
-"""A worker that reads 40 Criteo-shaped columns from Parquet, against pyarrow alone."""
+"""A worker that reads 40 Criteo-shaped columns from Parquet and from a TSV file."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import tensorflow as tf
 
@@ -64,8 +65,26 @@ def _step(features: dict[str, tf.Tensor], label: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _dataset(path: str) -> psclient.ShardedDataset:
-    return psclient.ShardedDataset.from_parquet(path, _BATCH, _COLUMNS, label="label")
+def _dataset(path: str, bare: bool) -> psclient.ShardedDataset:
+    if bare:
+        return psclient.ShardedDataset([path], _bare_csv)
+    datasets = psclient.ShardedDataset
+    read = datasets.from_csv if path.endswith(".tsv") else datasets.from_parquet
+    return read(path, _BATCH, _COLUMNS, label="label")
+
+
+def _bare_csv(path: tf.Tensor) -> tf.data.Dataset:
+    """Skips empty rows, parses the others and strips their text, as psclient 0.1.0 does."""
+
+    def decode(lines: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        defaults = [tf.zeros([0], tf.int64), *list(_COLUMNS.values())[1:]]
+        fields = tf.io.decode_csv(lines, defaults, "\t")
+        stripped = [tf.strings.strip(f) if f.dtype == tf.string else f for f in fields]
+        return dict(zip(_COLUMNS, stripped, strict=True)), fields[0]
+
+    lines = tf.data.TextLineDataset(path).skip(1)
+    rows = lines.filter(lambda line: ~tf.strings.regex_full_match(line, r'[\s,;|"]*'))
+    return rows.batch(_BATCH).map(decode).prefetch(2)
 
 
 def _own_traffic() -> int:
@@ -75,8 +94,8 @@ def _own_traffic() -> int:
     return sum(map(int, re.findall(r"bytes_(?:sent|received):(\d+)", own)))
 
 
-def _epoch(rig: Rig, path: str, rows: int) -> _Cost:
-    data, worker = _dataset(path), psutil.Process(rig.cluster.pid("worker", 0))
+def _epoch(rig: Rig, path: str, rows: int, bare: bool = False) -> _Cost:
+    data, worker = _dataset(path, bare), psutil.Process(rig.cluster.pid("worker", 0))
     reset_peak(worker.pid)
     traffic, worker_cpu = _own_traffic(), sum(worker.cpu_times()[:2])
     began, client_cpu = time.perf_counter(), time.process_time()
@@ -97,8 +116,12 @@ def _pyarrow_seconds(path: str) -> float:
 
 
 def _write(table: pa.Table, path: str) -> tuple[str, int]:
-    """Writes a table as one row group, which is the worst case for memory."""
-    pq.write_table(table, path, row_group_size=len(table))
+    """Writes a table. In Parquet it is one row group, which is the worst case for memory."""
+    if path.endswith(".tsv"):
+        options = pyarrow.csv.WriteOptions(delimiter="\t", quoting_style="none")
+        pyarrow.csv.write_csv(table, path, options)
+    else:
+        pq.write_table(table, path, row_group_size=len(table))
     return path, len(table)
 
 
@@ -107,29 +130,36 @@ def _median(costs: list[_Cost]) -> _Cost:
 
 
 def run(only: str) -> Iterator[Row]:
+    table = _table()
+    if only in "parquet":
+        yield from _measure("Parquet", table, "parquet", "pyarrow's", 0.7)
+    if only in "csv":
+        yield from _measure("CSV", table[: _ROWS // 5], "tsv", "a bare decode_csv's", 1)
+
+
+def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) -> Iterator[Row]:
+    """Reads `table`, and then ten times as much in turns with the peer."""
     with tempfile.TemporaryDirectory() as folder, Contender("psclient", workers=1) as ours:
-        table = _table()
-        small_file = _write(table, f"{folder}/small.parquet")
-        path, rows = _write(pa.concat_tables([table] * 10), f"{folder}/large.parquet")
+        small_file = _write(table, f"{folder}/small.{suffix}")
+        path, rows = _write(pa.concat_tables([table] * 10), f"{folder}/large.{suffix}")
         file_bytes = os.path.getsize(path)
-        # The small file comes first, since a process may keep the memory that it once needed.
-        small = _median([ours(_epoch, *small_file) for _ in range(_RUNS + 1)][1:])
+        # The small file comes first, since a process keeps the memory that it once needed. It is
+        # read ten times, so that the allocator has seen as much work as the large file gives it.
+        small = _median([ours(_epoch, *small_file) for _ in range(10)][-_RUNS:])
         costs: list[_Cost] = []
 
         def our_seconds() -> float:
             costs.append(ours(_epoch, path, rows))
             return costs[-1].seconds
 
-        theirs, _ = interleave(functools.partial(_pyarrow_seconds, path), our_seconds, runs=_RUNS)
-    results = _rows(small, _median(costs[1:]), theirs, rows, file_bytes)
-    yield from (row for row in results if only in row.name)
+        def their_seconds() -> float:
+            is_csv = suffix == "tsv"
+            return ours(_epoch, path, rows, True).seconds if is_csv else _pyarrow_seconds(path)
 
-
-def _rows(small: _Cost, large: _Cost, theirs: float, rows: int, file_bytes: int) -> Iterator[Row]:
-    """Yields the figures. `theirs`, `rows` and `file_bytes` are those of the large file."""
-    rates = f"{rows / large.seconds:,.0f} against {rows / theirs:,.0f} rows a second in one thread"
-    yield Row("a worker's rate, to pyarrow's", theirs / large.seconds, "×", rates, at_least=0.7)
-    yield Row("a worker's CPU, to pyarrow's", large.worker_cpu / theirs, "×", "with the step")
+        theirs, _ = interleave(their_seconds, our_seconds, runs=_RUNS)
+    large = _median(costs[1:])
+    rates = f"{rows / large.seconds:,.0f} against {rows / theirs:,.0f} rows a second"
+    yield Row(f"{name}: rate, to {peer}", theirs / large.seconds, "×", rates, at_least=target)
     sizes = f"from {small.worker_peak_mb:.0f} MB; the large file has {file_bytes / 1e6:.0f} MB"
     growth = large.worker_peak_mb - small.worker_peak_mb
     yield Row("a worker's memory, at 10× the file", growth, "MB", sizes, at_most=50)

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from psclient.data.data_record import DataRecorder, count_change
 from psclient.data.positions import ShardPositions
 from psclient.data.shard_layout import ShardLayout
-from psclient.data.shard_reader import ShardReader
+from psclient.data.shard_reader import ShardReader, describe_shard
+from psclient.graphs.locate import locate
 
 FORMAT_VERSION = 2  # of the JSON that `DatasetInternals.serialize` writes
 
@@ -94,7 +96,10 @@ class DatasetInternals:
         """Yields every batch in order, as this process reads it. The position does not move."""
         layout = self.usual_layout
         for index in range(len(layout.shards)):
-            yield from layout.reader.read_in_client(index)
+            try:
+                yield from layout.reader.read_in_client(index)
+            except tf.errors.OpError as error:
+                raise locate(error, describe_shard(layout.shards, index), {}, {}) from None
 
     def serialize(self) -> str:
         """Returns the position as the JSON that checkpoints hold. Later releases must read it."""

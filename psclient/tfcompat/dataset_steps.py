@@ -37,6 +37,14 @@ def scan(dataset: tf.data.Dataset, state: Any, fn: Callable[..., Any]) -> tf.dat
     return _apply(tf.raw_ops.ScanDataset, dataset, traced, traced.output_structure[1], **options)
 
 
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Keeps tf.data from rewriting a dataset for each iterator, and from measuring each element."""
+    options = tf.data.Options()
+    options.experimental_optimization.apply_default_optimizations = False
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 def _trace(fn: Callable[..., Any], spec: Any) -> Any:
     return StructuredFunctionWrapper(
         fn, "psclient", input_structure=spec, defun_kwargs={_ONE_DEVICE: True}

@@ -18,6 +18,7 @@ from psclient.data.data_record import DataSource
 from psclient.data.readers import files
 from psclient.data.readers.storage import HEAD_BYTES, Storage, read_head
 from psclient.data.shard_layout import ShardLayout
+from psclient.tfcompat import dataset_steps
 
 WHOLE_FILE = -1
 
@@ -167,11 +168,7 @@ class _Ranges:
         def read(shard: FileShard) -> tf.data.Dataset:
             numbers = [tf.convert_to_tensor(number, tf.int64) for number in shard[1:]]
             batches = form.read(FileShard(tf.convert_to_tensor(shard.path), *numbers), ranges)
-            # tf.data would rewrite the graph for each shard, which is slow and gains nothing.
-            options = tf.data.Options()
-            options.experimental_optimization.apply_default_optimizations = False
-            options.autotune.enabled = False
-            return batches.with_options(options)
+            return dataset_steps.untuned(batches)
 
         return read
 

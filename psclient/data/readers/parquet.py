@@ -17,6 +17,7 @@ import tensorflow as tf
 from psclient.data.data_record import DataSource
 from psclient.data.readers.labels import Label, label_splitter
 from psclient.data.readers.python_source import PickledShard, python_read_fn
+from psclient.tfcompat import dataset_steps
 from psclient.units import check_size
 
 if TYPE_CHECKING:
@@ -61,7 +62,12 @@ def shards_and_read_fn(
     sizes = {file.name: file.size for file in files}
     source = DataSource("from_parquet", batch_size, files=sizes, shard_keys=keys)
     pickled = [PickledShard(shard, str(shard)) for shard in shards]
-    return pickled, lambda shard: read_blocks(shard).flat_map(cut), source
+
+    def read(shard: Any) -> tf.data.Dataset:
+        blocks = dataset_steps.map_(read_blocks(shard), cut).prefetch(1)
+        return dataset_steps.untuned(dataset_steps.flat_map(blocks, lambda batches: batches))
+
+    return pickled, read, source
 
 
 def _group_ranges(group_rows: Sequence[int], batch_size: int) -> Iterator[range]:

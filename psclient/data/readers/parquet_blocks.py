@@ -23,6 +23,7 @@ from psclient.data.readers.parquet_files import File, column_types
 # A block has at least one batch, and otherwise stays within both of these.
 _BLOCK_ROWS = 1 << 14
 _BLOCK_BYTES = 1 << 23
+_SMALL_DICTIONARY_BYTES = 1 << 17  # one this small is sent with each block, and is not decoded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +65,31 @@ def read(columns: Sequence[Column], batch_size: int, shard: RowGroups) -> Iterat
             )
         stored = column_types(parquet.schema_arrow)
         names = [column.name for column in columns if column.name in stored]
+    texts = {column.name for column in columns if column.dtype == tf.string}
+    encoded = _with_small_dictionaries(metadata, shard.groups, texts)
+    with shard.file.open(metadata=metadata, read_dictionary=encoded) as parquet:
         for table in _tables(parquet, shard.groups, names or [*stored][:1], batch_size):
             yield _block(table, columns, shard.file, batch_size)
+    pa.default_memory_pool().release_unused()
+
+
+def _with_small_dictionaries(
+    metadata: pq.FileMetaData, groups: range, names: set[str]
+) -> list[str]:
+    """Returns those columns of strings that are stored as indexes into a few values."""
+
+    def is_small(chunk: pq.ColumnChunkMetaData) -> bool:
+        size = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
+        return chunk.has_dictionary_page and size <= _SMALL_DICTIONARY_BYTES
+
+    return [
+        column.path
+        for index, column in enumerate(metadata.schema)
+        if column.path in names
+        and column.path == column.name  # so it is not within a struct
+        and column.physical_type == "BYTE_ARRAY"
+        and all(is_small(metadata.row_group(group).column(index)) for group in groups)
+    ]
 
 
 def _tables(
@@ -108,8 +132,8 @@ def _block(table: pa.Table, columns: Sequence[Column], file: File, batch_size: i
     arrays = [np.array([max(1, rows // batch_size), min(rows, batch_size)], np.int64)]
     for column in columns:
         if column.name in stored:
-            chunks = [*map(_decoded, stored[column.name].chunks)]
-            array = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+            chunks = stored[column.name].chunks
+            array = chunks[0] if len(chunks) == 1 else pa.concat_arrays([*map(_decoded, chunks)])
         else:
             array = pa.repeat(file.folders.get(column.name), rows)
         try:
@@ -121,7 +145,10 @@ def _block(table: pa.Table, columns: Sequence[Column], file: File, batch_size: i
 
 def _column_arrays(array: pa.Array, column: Column) -> list[np.ndarray]:
     """Returns the arrays of one column."""
-    splits = []
+    if isinstance(array, pa.DictionaryArray) and column.dtype == tf.string and not column.depth:
+        _check_nulls(array, column)
+        return _strings_by_index(array, column)
+    array, splits = _decoded(array), []
     for _ in range(column.depth):
         _check_nulls(array, column)
         splits.append(np.zeros(len(array) + 1, np.int64))
@@ -199,3 +226,12 @@ def _strings(array: pa.Array, column: Column) -> list[np.ndarray]:
     offsets = np.frombuffer(offset_buffer, np.int32, len(array) + 1, 4 * array.offset)
     text = np.array([data[offsets[0] : offsets[-1]].to_pybytes() if data else b""], object)
     return [text, offsets[:-1] - offsets[0], offsets[1:] - offsets[:-1]]
+
+
+def _strings_by_index(array: pa.DictionaryArray, column: Column) -> list[np.ndarray]:
+    """Returns what `_strings` does, but with the bytes of each distinct value only once."""
+    values = array.dictionary
+    with_null = pa.concat_arrays([values, pa.nulls(1, values.type)]) if array.null_count else values
+    text, starts, lengths = _strings(with_null, column)
+    indexes = array.indices.cast(pa.int32()).fill_null(len(values)).to_numpy()
+    return [text, starts.take(indexes), lengths.take(indexes)]

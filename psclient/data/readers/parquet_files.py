@@ -48,7 +48,7 @@ class File(NamedTuple):
     found_keys: tuple[str, ...]
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[pq.ParquetFile]:
+    def open(self, **options: Any) -> Iterator[pq.ParquetFile]:
         """Opens the file. An error from pyarrow within the block is given the file's name."""
         local = isinstance(self.system, pyarrow.fs.LocalFileSystem)
         try:
@@ -59,6 +59,7 @@ class File(NamedTuple):
                     pre_buffer=False,
                     coerce_int96_timestamp_unit="us",  # nanoseconds overflow after the year 2262
                     page_checksum_verification=True,
+                    **options,
                 )
         except (pa.ArrowException, OSError) as error:
             kind = type(error) if isinstance(error, OSError) else ValueError

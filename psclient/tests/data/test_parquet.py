@@ -20,17 +20,10 @@ from psclient.tests.support import run_python, until
 from_parquet = psclient.ShardedDataset.from_parquet
 
 
-def batches_of(data):
-    internals = dataset_internals(data)
-    # One trace for all shards, as on a worker.
-    shards = tf.data.Dataset.from_tensor_slices([shard.pickled for shard in internals.shards])
-    return list(shards.flat_map(internals._read_fn))
-
-
 def read(*args, **options):
     """Returns each column as a list."""
     columns = {}
-    for batch in batches_of(from_parquet(*args, **options)):
+    for batch in from_parquet(*args, **options):
         for name, column in batch.items():
             rows = column.to_list() if hasattr(column, "to_list") else column.numpy().tolist()
             columns.setdefault(name, []).extend(rows)
@@ -222,14 +215,16 @@ def test_an_object_store_is_read_through_its_file_system(client, tmp_path, monke
         patch.setattr(pyarrow.fs, "FileSystem", FileSystem)
         data = from_parquet("mock://me:secret@bucket/table/*/*.parquet?region=here", 8)
     assert asked == ["mock://me:secret@bucket/table/%2A/%2A.parquet?region=here"]
-    assert [*dataset_internals(data).source.files] == ["mock://bucket/table/day=4/a.parquet"]
+    assert [*dataset_internals(data).usual_layout.source.files] == [
+        "mock://bucket/table/day=4/a.parquet"
+    ]
     assert client.run_epoch(lambda rows: tf.reduce_sum(rows["x"] * rows["day"]), data).total == 12
 
 
 def test_shards_and_batches(tmp_path):
     pq.write_table(pa.table({"x": np.arange(40_000)}), tmp_path / "a", row_group_size=100)
     pq.write_table(pa.table({"x": np.arange(40_000)}), tmp_path / "b", row_group_size=39_000)
-    sizes = [[len(b["x"]) for b in batches_of(from_parquet(tmp_path / n, 1024))] for n in "ab"]
+    sizes = [[len(b["x"]) for b in list(from_parquet(tmp_path / n, 1024))] for n in "ab"]
     assert sizes == [[1024, 1024, 452] * 16, [1024] * 38 + [88, 1000]]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.clusters.python_readers import ERROR_END, ERROR_START
 from psclient.data.readers import lines
 from psclient.data.readers.csv import rows, values
 from psclient.data.readers.csv.dialect import MORE_TEXT, Row, unquoted
@@ -171,7 +172,7 @@ def _reporter(shard: FileShard, ranges: bool) -> rows.Report:
     def fail(shard: FileShard, line: tf.Tensor, problem: tf.Tensor) -> None:
         line = line + lines.lines_before(shard) if ranges else line
         message = shard.path + ", line " + tf.strings.as_string(line) + ", " + problem
-        tf.raw_ops.Assert(condition=False, data=[message])
+        tf.raw_ops.Assert(condition=False, data=[ERROR_START + message + ERROR_END])
 
     def report(bad: tf.Tensor, numbers: tf.Tensor, describe: Callable[[tf.Tensor], Any]) -> None:
         def fail_at_first() -> bool:
