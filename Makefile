@@ -19,6 +19,7 @@ BIN := .venv/bin
 BAZEL_VERSION := 7.7.1
 BAZEL_PREFIX := .tools/bazel-$(BAZEL_VERSION)
 TORCH_PREFIX := .tools/torch
+TFRA_PREFIX := .tools/tfra
 BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 
 # The path reaches the recipe through the environment, so neither make nor the shell interprets it.
@@ -57,8 +58,8 @@ pictures: .venv/.dev-installed
 demo: .venv/.demo-installed
 	$(BIN)/python examples/movielens.py $${RATINGS:+--ratings "$$RATINGS"}
 
-bench: .venv/.dev-installed
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: .venv/.dev-installed $(TFRA_PREFIX)/.installed
+	TFRA_PYTHON=$(TFRA_PREFIX)/bin/python $(BIN)/python -m benchmarks $(ONLY)
 
 chaos: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.chaos $(CHAOS)
@@ -105,6 +106,13 @@ $(TORCH_PREFIX)/.installed:
 	rm -rf $(TORCH_PREFIX)
 	micromamba create --yes --quiet --prefix "$$PWD/$(TORCH_PREFIX)" \
 		--override-channels --channel conda-forge python=3.11 'pytorch=*=cpu_generic*'
+	@touch $@
+
+# TFRA needs an older TensorFlow, and so Python 3.11 or older. Without it, its rows are skipped.
+$(TFRA_PREFIX)/.installed:
+	$(PYTHON) -m venv $(TFRA_PREFIX)
+	-$(TFRA_PREFIX)/bin/python -m pip install --quiet tensorflow==2.16.2 tf-keras==2.16.0 \
+		tensorflow-recommenders-addons==0.8.1
 	@touch $@
 
 $(BAZEL_PREFIX)/.installed:

@@ -19,6 +19,7 @@ SUITES = (
     "scheduling",
     "keras",
     "clicks",
+    "dynamic",
     "jobs",
     "bookkeeping",
 )

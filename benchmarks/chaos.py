@@ -31,6 +31,7 @@ from absl import logging
 import movielens
 import psclient
 from benchmarks.checkpoint_faults import CHECKPOINT_FAULTS, CheckpointFaults
+from benchmarks.counting_table import CountingTable
 from ratings import Ratings, load_ratings
 
 FAULTS = (
@@ -117,7 +118,12 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
         psclient.Client(cluster, max_attempts=20) as client,
     ):
         with client.strategy.scope():
-            model = movielens.Recommender(train)
+            model, table = movielens.Recommender(train), CountingTable()
+
+        def step(batch: movielens.Batch) -> tf.Tensor:
+            table.count(batch[1])
+            return model.train(batch)
+
         batches = movielens.sharded(train, shuffle=True)
         injector = FaultInjector(cluster, seed, faults, epochs * per_epoch)
         checkpoints = CheckpointFaults(
@@ -126,6 +132,7 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
             per_epoch // 4,
             injector.kill_a_ps,
             seed,
+            table,
             model=model,
             batches=batches,
         )
@@ -146,13 +153,14 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
                 checkpoints.recover()
 
         while batches.epoch < epochs:
-            recovering(lambda: client.run_epoch(model.train, batches, progress=on_progress))
+            recovering(lambda: client.run_epoch(step, batches, progress=on_progress))
             if batches.epoch == epochs:  # the last fault may be a ps's, which nobody has noticed
                 recovering(lambda: client.schedule(probe).exception())
                 recovering(client.join)
         rmse = model.rmse(client.run_epoch(model.evaluate, movielens.sharded(test)), test)
         client.join()
         injector.finish()
+        _require(bool(table.checked_rows()), "the dynamic table is empty")
         _require(all(value.done() for value in values), "a value never settled")
         _require(injector.struck.total() == faults, "not every fault was struck")
     _require(not psutil.Process().children(recursive=True), "a process was left behind")
@@ -177,6 +185,7 @@ def main() -> None:
     options = parser.parse_args()
     logging.set_verbosity(logging.FATAL)
     warnings.filterwarnings("ignore", "Using the older checkpoint")
+    warnings.filterwarnings("ignore", ".* is full, and evicts rows")
     tf.get_logger().setLevel("ERROR")
     ratings, began = load_ratings(None).split(), time.monotonic()
     quiet, stormy = (train(ratings, options.epochs, options.seed, n) for n in (0, options.faults))

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import psclient
+from benchmarks.counting_table import CountingTable
 
 CHECKPOINT_FAULTS = ("ps in save", "ps in restore", "ps in recovery", "damage")
 
@@ -34,6 +35,7 @@ class CheckpointFaults:
         every: int,
         kill_a_ps: Callable[[], None],
         seed: int,
+        table: CountingTable,
         **trackables: Any,
     ) -> None:
         self.recoveries = 0
@@ -41,9 +43,12 @@ class CheckpointFaults:
         self._directory = directory
         self._kill_a_ps = kill_a_ps
         self._chance = random.Random(seed)
+        self._table = table
         self._plain = tf.train.Checkpoint(**trackables)
         self._damaged: set[str] = set()
-        self._checkpointer = client.checkpoint(directory, every=every, **trackables)
+        self._checkpointer = client.checkpoint(
+            directory, every=every, table=table.layer, **trackables
+        )
         self._checkpointer.save()
 
     def strike(self, fault: str) -> None:
@@ -68,12 +73,17 @@ class CheckpointFaults:
             try:
                 with tempfile.TemporaryDirectory() as scratch:
                     now = _tensors_in(self._plain.write(os.path.join(scratch, "now")))
+                rows = self._table.checked_rows()
                 break
             except tf.errors.OpError:  # another ps has been killed meanwhile
                 self._await_failure()
         listed = tf.train.get_checkpoint_state(self._directory).all_model_checkpoint_paths
         newest = [path for path in listed if path not in self._damaged][-1]
         saved = _tensors_in(newest)
+        of_table = [saved.pop(key) for key in sorted(saved) if key.startswith("table/")]
+        entries, saved_rows, _ = of_table
+        if rows != dict(zip(entries[:, 0], saved_rows[:, 0], strict=True)):
+            sys.exit(f"FAILED: after a recovery, the dynamic table is not that of {newest}.")
         if now.keys() != saved.keys() or not all(np.array_equal(now[k], saved[k]) for k in now):
             sys.exit(f"FAILED: after a recovery, the state is not that of {newest}.")
         self.recoveries += 1

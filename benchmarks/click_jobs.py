@@ -27,6 +27,7 @@ class Workload:
     optimizer: str = "Adagrad"
     options: Mapping[str, float] = field(default_factory=lambda: {"learning_rate": 0.01})
     multi_hot: Mapping[str, int] = field(default_factory=dict)
+    raw_ids: str | None = None
 
 
 def _example(name: str) -> Any:
@@ -43,7 +44,9 @@ def _model(rig: KerasRig, work: Workload) -> Any:
     with rig.scope():
         optimizer = getattr(optimizers, work.optimizer)(**work.options)
         rows = example.table_rows()
-        return example.click_model(rows, work.size, optimizer, work.multi_hot, rig.keras)
+        return example.click_model(
+            rows, work.size, optimizer, work.multi_hot, rig.keras, work.raw_ids
+        )
 
 
 def _cached_batches(work: Workload) -> Callable[[], Any]:

@@ -95,6 +95,18 @@ def _variant(name: str, get: Contestants) -> Iterator[Row]:
     yield from _ratios(f"narrow, {name}", mine, theirs)
 
 
+def _dynamic(get: Contestants) -> Iterator[Row]:
+    fixed = MODELS["narrow"]
+    with contextlib.closing(Contestant(*OURS)) as other:
+        mine, theirs = _step_usage([(other, replace(fixed, raw_ids="int64")), (get(*OURS), fixed)])
+    detail = (
+        f"{mine.seconds * 1e3:.1f} against {theirs.seconds * 1e3:.1f} ms a step; "
+        f"ps CPU {mine.ps_cpu * 1e3:.1f} against {theirs.ps_cpu * 1e3:.1f}"
+    )
+    ratio = mine.seconds / theirs.seconds
+    yield Row("narrow: dynamic tables' time, to fixed", ratio, "×", detail, at_most=1.3)
+
+
 def _network(sizes: Sequence[str]) -> Iterator[Row]:
     """The two contestants share the five hosts, since only one of them runs at a time."""
     with contextlib.ExitStack() as cleanup:
@@ -167,6 +179,7 @@ def run(only: str) -> Iterator[Row]:
         "two-tower": _two_tower,
         **{size: functools.partial(_model, size) for size in MODELS},
         **{f"variants-{name}": functools.partial(_variant, name) for name in VARIANTS},
+        "dynamic": _dynamic,
         "auc": _auc,
     }
     names = [*measures, *(f"network-{size}" for size in MODELS)]

@@ -49,11 +49,13 @@ def click_model(
     optimizer: Any,
     multi_hot: Mapping[str, int] | None = None,
     keras: Any = keras,
+    raw_ids: str | None = None,
 ) -> keras.Model:
     """Each token picks a row of its feature's table, and dense layers turn the rows into a chance.
 
-    A feature in `multi_hot` has that many ids, whose rows are summed. The benchmarks build the same
-    model with tf-keras as `keras`.
+    A feature in `multi_hot` has that many ids, whose rows are summed. If `raw_ids` names a type,
+    the inputs are any values of that type, and the tables are dynamic. The benchmarks build the
+    same model with tf-keras as `keras`.
     """
     layers, (bottom, top) = keras.layers, LAYERS[size]
     inputs = {"counts": keras.Input((COUNTS,), name="counts")}
@@ -63,8 +65,14 @@ def click_model(
     vectors = [hidden]
     for name, count in rows.items():
         shape = (multi_hot[name],) if multi_hot and name in multi_hot else ()
-        inputs[name] = keras.Input(shape, dtype="int64", name=name)
-        found = layers.Embedding(count, WIDTH)(inputs[name])
+        inputs[name] = keras.Input(shape, dtype=raw_ids or "int64", name=name)
+        if raw_ids:  # a table must hold the ids of a batch, however few the feature usually has
+            table = psclient.keras.DynamicEmbedding(
+                WIDTH, max(count + 1, BATCH_SIZE), name=f"{name}_rows"
+            )
+        else:
+            table = layers.Embedding(count, WIDTH)
+        found = table(inputs[name])
         vectors.append(layers.Lambda(lambda x: tf.reduce_sum(x, 1))(found) if shape else found)
     hidden = layers.Concatenate()(vectors)
     for units in top:
@@ -75,22 +83,26 @@ def click_model(
 
 
 def model_inputs(
-    fields: Mapping[str, tf.Tensor], clicked: tf.Tensor, rows: Mapping[str, int]
+    fields: Mapping[str, tf.Tensor],
+    clicked: tf.Tensor,
+    rows: Mapping[str, int],
+    dynamic: bool = False,
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-    """Turns a batch of columns into inputs and labels. Tokens are hashed to the rows of a table."""
+    """Turns a batch of columns into inputs and labels. For fixed tables, tokens are hashed."""
     counts = tf.cast(tf.stack([fields[f"i{i}"] for i in range(COUNTS)], 1), tf.float32)
     inputs = {"counts": tf.math.log1p(tf.maximum(counts, 0))}
     for name, count in rows.items():
-        inputs[name] = tf.strings.to_hash_bucket_fast(fields[name], count)
+        tokens = fields[name]
+        inputs[name] = tokens if dynamic else tf.strings.to_hash_bucket_fast(tokens, count)
     return inputs, tf.cast(clicked, tf.float32)[:, None]
 
 
-def read(files: Sequence[str], rows: Mapping[str, int]) -> psclient.ShardedDataset:
+def read(files: Sequence[str], rows: Mapping[str, int], dynamic: bool) -> psclient.ShardedDataset:
     """The workers read and parse the files."""
     data = psclient.ShardedDataset.from_csv(
         files, BATCH_SIZE, COLUMNS, header=False, label="clicked", shuffle=True
     )
-    return data.map(lambda fields, clicked: model_inputs(fields, clicked, rows))
+    return data.map(lambda fields, clicked: model_inputs(fields, clicked, rows, dynamic))
 
 
 def generate(folder: str, examples: int, files: int = 9) -> list[str]:
@@ -111,15 +123,18 @@ def generate(folder: str, examples: int, files: int = 9) -> list[str]:
     return paths
 
 
-def train(files: Sequence[str], size: str, rows: Mapping[str, int], epochs: int) -> float:
+def train(
+    files: Sequence[str], size: str, rows: Mapping[str, int], epochs: int, dynamic: bool
+) -> float:
     """Trains on all files but the last, and returns the AUC on that one."""
-    training, held_out = read(files[:-1], rows), read(files[-1:], rows)
+    training, held_out = read(files[:-1], rows, dynamic), read(files[-1:], rows, dynamic)
     with (
         psclient.LocalCluster(workers=2, ps=2) as cluster,
         psclient.Client(cluster, variable_partitioner="auto") as client,
     ):
         with client.strategy.scope():
-            model = click_model(rows, size, keras.optimizers.Adagrad(**ADAGRAD))
+            optimizer = keras.optimizers.Adagrad(**ADAGRAD)
+            model = click_model(rows, size, optimizer, raw_ids="string" if dynamic else None)
         trainer = psclient.keras.Trainer(model, client)
         trainer.fit(training, epochs=epochs)
         return trainer.evaluate(held_out, verbose=0, return_dict=True)["auc"]
@@ -134,6 +149,7 @@ def main() -> None:
     parser.add_argument("--max-rows", type=int, default=MAX_ROWS, help="of a table")
     parser.add_argument("--examples", type=int, default=200_000, help="to make, with no files")
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--dynamic", action="store_true", help="give each token a row of its own")
     options = parser.parse_args()
     if min(options.max_rows, options.epochs) < 1 or options.examples < 100:
         parser.error("--max-rows and --epochs must be at least 1, and --examples at least 100")
@@ -143,7 +159,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         files = options.files or generate(folder, options.examples)
         try:
-            auc = train(files, options.size, table_rows(options.max_rows), options.epochs)
+            rows = table_rows(options.max_rows)
+            auc = train(files, options.size, rows, options.epochs, options.dynamic)
         except (OSError, ValueError, tf.errors.OpError) as error:
             sys.exit(str(error).partition("\n")[0])  # it names the file and the cause
     print(f"Held-out AUC: {auc:.4f}")

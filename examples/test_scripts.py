@@ -33,8 +33,9 @@ def test_the_sweep_cancels_its_losers():
     assert int(cancelled[0][1]) > 0 and "Rate 0.01 wins" in run.stdout
 
 
-def test_the_click_model_finds_the_planted_signal():
-    run = demo("--examples", "30000", "--max-rows", "1000", "--epochs", "2", script="clicks.py")
+@pytest.mark.parametrize("tables", [["--max-rows=1000"], ["--max-rows=2000", "--dynamic"]])
+def test_the_click_model_finds_the_planted_signal(tables):
+    run = demo("--examples", "30000", "--epochs", "2", *tables, script="clicks.py")
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"Held-out AUC: ([\d.]+)", run.stdout)[1]) >= 0.65
 

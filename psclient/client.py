@@ -41,6 +41,7 @@ from psclient.observe import diagnosis, timeline
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.progress import epoch_progress, join_progress
 from psclient.observe.status import Status, take_status
+from psclient.observe.tables import TableCounter
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.submit import closures
 from psclient.submit.arguments import copy_arrays
@@ -226,6 +227,7 @@ class Client(CoordinatorHooks):
                 self._tracer,
                 self._epochs,
                 self._checkpoints,
+                TableCounter(self._membership),
             )
             self._dashboards: dict[tuple[str, int], str] = {}
             cleanup.callback(where.follow(self._reconciler.follow, self.close))
@@ -351,6 +353,7 @@ class Client(CoordinatorHooks):
         self._queue.wait(timeout, join_progress if progress else contextlib.nullcontext)
         self._catch_up(deadline)
         remote_value.CALLBACK_RUNNER.flush(deadline.remaining())
+        self._internals.tables.warn_now_and_then()
 
     def done(self) -> bool:
         """Returns whether every closure has settled. It raises a pending error as `join` does.
@@ -479,6 +482,7 @@ class Client(CoordinatorHooks):
         with epoch_progress(progress) as report:
             result = self._epochs.run(step_fn, sharded_dataset, report)
         self._catch_up(Deadline(None))
+        self._internals.tables.warn_now_and_then()
         return result
 
     def add_worker(
@@ -637,7 +641,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return take_status(self._queue, self._membership, REGISTRY)
+        return take_status(self._queue, self._membership, REGISTRY, self._internals.tables)
 
     def diagnose(self, seconds: float = 30.0) -> Diagnosis:
         """Names what keeps the job from going faster, with the evidence and a next step.

@@ -20,16 +20,17 @@ RETURNED = (
     WarmStartReport,
     status.WorkerStatus,
     status.PsStatus,
+    status.TableStatus,
     status.Timers,
 )
 CHAPTERS = {
     "The client": ("Client RemoteValue wait as_completed PerWorkerDataset PerWorkerValues"),
     "Checkpoints": "Checkpointer WarmStartReport",
-    "Epochs and Keras": "ShardedDataset EpochResult EpochProgress Trainer",
+    "Epochs and Keras": "ShardedDataset EpochResult EpochProgress Trainer DynamicEmbedding",
     "Clusters and jobs": (
         "LocalCluster RayCluster YarnCluster serve run TaskSpec JobEvent current_task TaskContext"
     ),
-    "Monitoring": "Status WorkerStatus PsStatus Timers Diagnosis",
+    "Monitoring": "Status WorkerStatus PsStatus TableStatus Timers Diagnosis",
     "Errors": (
         "FunctionRetryableError ParameterServerFailureError InputError WorkerLostError "
         "NoMatchingWorkerError ClusterUnavailableError"
@@ -39,7 +40,7 @@ PREFACE = """# API
 
 <!-- Made from the docstrings by `make docs`. Edit those, and not this page. -->
 
-Every name is in `psclient`, except `psclient.keras.Trainer` and the classes that are only ever
+Every name is in `psclient`, except those in `psclient.keras` and the classes that are only ever
 returned. `ParameterServerClient` is another name for `Client`. Bad input raises `ValueError` or
 `TypeError` at the call, and a closed client raises `RuntimeError`.
 

@@ -7,7 +7,8 @@ Format 1 has none. Format 2 is JSON under `MANIFEST_KEY`, with these fields:
 - `items`: For each saved object, the `path`, `stem` and `given` of its name; its `node` in
   TensorFlow's graph, unless that graph misses it; the `key` of its value, if it is a variable;
   whether it is `incidental`; and for a slot, `slot_of`: the key of its variable, its optimizer's
-  class and its own kind.
+  class and its own kind. The variables and slots of a dynamic table hold only its rows in use, and
+  have `table`: the keys of its rows, its entries and its state.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from psclient.checkpoints.names import Name, SlotKind, owner_by_name, unique_by
 from psclient.tfcompat.checkpoints import (
@@ -30,6 +31,14 @@ FORMAT_VERSION = 2
 MANIFEST_KEY = "_PSCLIENT_MANIFEST"
 
 
+class TableKeys(NamedTuple):
+    """The keys of the three variables of a dynamic table."""
+
+    rows: str
+    entries: str
+    state: str
+
+
 @dataclass(eq=False)
 class SavedItem:
     """One object whose state is in a checkpoint.
@@ -40,6 +49,7 @@ class SavedItem:
         key: For a variable, the key of its value.
         slot_of: For an optimizer's slot, the key of its variable, and its kind.
         incidental: Whether it is a seed or a metric.
+        table: Set if it holds only the rows in use of a dynamic table.
         own_name: In format 1, what TensorFlow called the variable, unless it was partitioned.
     """
 
@@ -48,6 +58,7 @@ class SavedItem:
     key: str | None
     slot_of: tuple[str, SlotKind] | None = None
     incidental: bool = False
+    table: TableKeys | None = None
     own_name: str = ""
 
 
@@ -60,6 +71,7 @@ def encode(saved_at: float, items: Sequence[SavedItem]) -> str:
             "key": item.key,
             "incidental": item.incidental,
             "slot_of": item.slot_of and [item.slot_of[0], *item.slot_of[1]],
+            **({"table": item.table} if item.table else {}),
         }
         for item in items
     ]
@@ -75,7 +87,8 @@ def decode(text: bytes, path: str) -> tuple[float, list[SavedItem]]:
     for each in manifest["items"]:
         name, slot = Name(each["path"], each["stem"], frozenset(each["given"])), each["slot_of"]
         slot_of = slot and (slot[0], SlotKind(*slot[1:]))
-        items.append(SavedItem(name, each["node"], each["key"], slot_of, each["incidental"]))
+        table = TableKeys(*each["table"]) if "table" in each else None
+        items.append(SavedItem(name, each["node"], each["key"], slot_of, each["incidental"], table))
     return manifest["saved_at"], items
 
 

@@ -151,7 +151,7 @@ class Matching:
 def has_grown(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:
     """Returns whether `live` is a table that differs from `item` only by having more rows."""
     stored = storage_of(live.thing)
-    if not (live.may_grow and item.key and is_plain_variable(stored)):
+    if item.table or not (live.may_grow and item.key and is_plain_variable(stored)):
         return False
     old, new = saved.shape_of(item.key), stored.shape
     alike = old and new.is_fully_defined() and new.rank == len(old) and new[1:] == old[1:]

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.checkpoints.dynamic_tables import read_tables, table_misfit
 from psclient.checkpoints.manifest import SavedItem
 from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem
@@ -127,7 +128,7 @@ class Restoration:
 
     def _can_be_left(self, item: SavedItem, matching: Matching) -> bool:
         """Returns whether TensorFlow can find an item, and no other object is in its place."""
-        if item.node is None or item.node in matching.at_place:
+        if item.node is None or item.node in matching.at_place or item.table:
             return False
         keys = [each.checkpoint_key for each in self.saved.graph.nodes[item.node].attributes]
         return not any(key.startswith(HIDDEN_LINK) for key in keys)
@@ -190,6 +191,8 @@ def misfit(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> str | Non
     """Returns how a saved value differs from its variable, in words that follow its name."""
     if not live.is_variable:
         return None
+    if item.table:
+        return table_misfit(live, item.table, saved)
     if not item.key:
         return "as something other than a variable"
     shape, dtype = tf.TensorShape(live.thing.shape), storage_of(live.thing).dtype
@@ -242,6 +245,8 @@ def load(
     io_device, others = options.experimental_io_device, {}
     jobs: list[Job] = []
     for live, item in pairs.items():
+        if item.table:
+            continue
         if item.key and is_plain_variable(stored := storage_of(live.thing)):
             shape, slices = saved.shape_of(item.key), saved.slices_of(item.key)
             jobs += reading_jobs(REGISTRY.entry_of(stored), saved.path, shape, slices, io_device)
@@ -250,6 +255,7 @@ def load(
     if others:  # first, since a user's own code may refuse its state
         restore_objects(root, saved.path, saved.graph, others, options)
     run_by_device(jobs)
+    read_tables({live: item for live, item in pairs.items() if item.table}, saved, io_device)
 
 
 def _key_of_state(saved: SavedCheckpoint, item: SavedItem) -> str:

@@ -87,7 +87,7 @@ class SavedCheckpoint:
     def read_text(self, key: str) -> bytes:
         """Returns a tensor that is one string."""
         with tf.device("CPU:0"):
-            return self._read([StoredTensor(key, "", tf.string, 0)])[0].numpy()
+            return self.read([StoredTensor(key, "", tf.string, 0)])[0].numpy()
 
     def verify(self, devices: Sequence[str]) -> None:
         """Reads all its data on `devices`, a little at a time, and so checks every checksum."""
@@ -96,12 +96,13 @@ class SavedCheckpoint:
 
         def read(device: str, batch: list[StoredTensor]) -> None:
             with tf.device(device):
-                self._read(batch)
+                self.read(batch)
 
         pairs = zip(itertools.cycle(devices), batches)
         run_by_device((device, functools.partial(read, device, batch)) for device, batch in pairs)
 
-    def _read(self, batch: list[StoredTensor]) -> Any:
+    def read(self, batch: list[StoredTensor]) -> Any:
+        """Returns some tensors or slices, which are read on the current device."""
         keys, specs, dtypes, *_ = zip(*batch, strict=True)
         try:
             return tf.raw_ops.RestoreV2(

@@ -15,7 +15,8 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.checkpoints import manifest
-from psclient.checkpoints.manifest import SavedItem
+from psclient.checkpoints.dynamic_tables import keys_of_tables, write_tables
+from psclient.checkpoints.manifest import SavedItem, TableKeys
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.transfers import CLIENT_DEVICE, write_variables
@@ -51,6 +52,10 @@ class CheckpointFiles:
         entries = {key: REGISTRY.entry_of(storage_of(each)) for key, each in variables.items()}
         write_variables(entries, self._new_prefix, self._io_device)
 
+    def add_tables(self, keys: Mapping[LiveItem, str]) -> None:
+        """Writes the rows in use of each variable or slot of a dynamic table, under its key."""
+        write_tables(keys, self._new_prefix, self._io_device)
+
     def finish(self, path: str, texts: Mapping[str, str | bytes]) -> None:
         """Writes each text under its key, and makes all the files into the checkpoint `path`."""
         with tf.device(self._io_device or CLIENT_DEVICE):
@@ -85,14 +90,15 @@ def write_checkpoint(
     _, hidden, items = name_objects(root)
     graph = files.add_all_but(root, hidden, is_ours, options).proto
     keys = _assign_keys(graph, items)
-    files.add_variables(
-        {
-            key: item.thing
-            for item, key in keys.items()
-            if key and (item.node is None or is_ours(item.thing))
-        }
-    )
-    described = manifest.encode(saved_at, _describe(keys))
+    ours = {
+        item: key
+        for item, key in keys.items()
+        if key and (item.node is None or is_ours(item.thing))
+    }
+    tables = keys_of_tables(ours)
+    files.add_variables({key: item.thing for item, key in ours.items() if item not in tables})
+    files.add_tables({item: ours[item] for item in tables})
+    described = manifest.encode(saved_at, _describe(keys, tables))
     files.finish(path, {GRAPH_KEY: graph.SerializeToString(), manifest.MANIFEST_KEY: described})
 
 
@@ -114,10 +120,14 @@ def _assign_keys(graph: Any, items: list[LiveItem]) -> dict[LiveItem, str | None
     return keys
 
 
-def _describe(keys: dict[LiveItem, str | None]) -> list[SavedItem]:
+def _describe(
+    keys: dict[LiveItem, str | None], tables: dict[LiveItem, TableKeys]
+) -> list[SavedItem]:
     saved = []
     for item, key in keys.items():
         owner_key = keys.get(item.slot_of[0]) if item.slot_of else None
         slot_of = (owner_key, item.slot_of[1]) if item.slot_of and owner_key else None
-        saved.append(SavedItem(item.name, item.node, key, slot_of, item.incidental))
+        saved.append(
+            SavedItem(item.name, item.node, key, slot_of, item.incidental, tables.get(item))
+        )
     return saved

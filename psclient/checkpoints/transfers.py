@@ -90,10 +90,10 @@ def _slices(key: str, entry: Entry) -> Iterator[_Slice]:
     for part, first in zip(entry.parts, entry.first_rows, strict=True):
         if part.is_large and len(part.rows) > 1:
             for rows in part.ranges(part.rows):
-                spec = _rows_spec(entry.shape, _shifted(rows, first))
+                spec = rows_spec(entry.shape, _shifted(rows, first))
                 yield _Slice(part, rows, key, spec, first + rows.start)
         elif len(entry.parts) > 1:
-            spec = _rows_spec(entry.shape, range(first, first + part.shape[0]))
+            spec = rows_spec(entry.shape, range(first, first + part.shape[0]))
             yield _Slice(part, None, key, spec, first)
         else:
             yield _Slice(part, None, key, "", 0)
@@ -126,7 +126,7 @@ def reading_jobs(
     firsts = entry.first_rows
     if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
         spans = [range(a, min(b, shape[0])) for a, b in itertools.pairwise([*firsts, shape[0]])]
-        slices = [slices[0]._replace(slice_spec=_rows_spec(shape, r), rows=r) for r in spans if r]
+        slices = [slices[0]._replace(slice_spec=rows_spec(shape, r), rows=r) for r in spans if r]
     for stored in slices:
         if not stored.rows:
             continue
@@ -166,7 +166,7 @@ def _shifted(rows: range, by: int) -> range:
     return range(rows.start + by, rows.stop + by)
 
 
-def _rows_spec(shape: Sequence[int], rows: range) -> str:
+def rows_spec(shape: Sequence[int], rows: range) -> str:
     """Returns how a checkpoint describes some rows of a tensor of `shape`."""
     extents = [f"{rows.start},{len(rows)}", *"-" * (len(shape) - 1)]
     return " ".join([*map(str, shape), ":".join(extents)])

@@ -13,6 +13,7 @@ import tensorflow as tf
 from psclient.tfcompat import op_conventions
 from psclient.tfcompat.functions import outputs_of
 from psclient.tfcompat.graphs import functions_of, graph_of, graph_that_calls
+from psclient.tfcompat.one_task import is_one_task_function
 from psclient.variables.captures import EntryPart, captured_parts
 
 
@@ -60,6 +61,11 @@ class Node:
     def functions(self) -> list[str]:
         """The names of the functions that it runs, as a loop or a dataset's `map` does."""
         return _functions_in(self.attrs)
+
+    @property
+    def runs_on_one_task(self) -> bool:
+        """Whether all of it runs on one task, where it waits for nothing of any other."""
+        return all(map(is_one_task_function, self.functions))
 
 
 class Dataflow:
@@ -127,6 +133,8 @@ class Dataflow:
 
         @functools.cache
         def has_match(function: str) -> bool:
+            if is_one_task_function(function):  # what it does is over when its op is
+                return False
             return function in self.library and any(
                 matches(op.op) or any(map(has_match, _functions_in(op.attr)))
                 for op in self.library[function].cached_definition.node_def

@@ -136,7 +136,7 @@ class Routes:
         for value in node.inputs:
             if value.spec.dtype == tf.resource:
                 # The ops of a body are placed one by one.
-                return None if node.functions else self.location[value.node]
+                return self.location[value.node] if node.runs_on_one_task else None
         return location_of_device(node.device)
 
 

@@ -315,6 +315,7 @@ class Trainer:
         is_last = fit_state.epoch + 1 == epochs
         if is_last:  # before the callbacks, so that what they save shows a pass that has ended
             source.look_for_end()
+        self._internals.tables.status()  # which warns of a table that is too small
         callbacks.on_epoch_end(fit_state.epoch, logs)
         if self._model.stop_training and not is_last:
             source.look_for_end()

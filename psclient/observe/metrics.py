@@ -28,12 +28,21 @@ class StatusCollector(Collector):
         yield _family(Total, "closures_ended", "Closures that have ended.", "state", counts)
         timers = dataclasses.asdict(status.timers)
         yield _family(Total, "seconds", "Time spent, summed over threads.", "activity", timers)
+        for kind, name, text in _TABLE_METRICS if status.tables else ():
+            by_table = {table: getattr(each, name) for table, each in status.tables.items()}
+            yield _family(kind, f"table_{name}", text, "table", by_table)
         for kind, job, name, text, read in _TASK_METRICS:
             tasks: Mapping[int, Any] = status.workers if job == "worker" else status.ps
             values = {index: read(task) for index, task in tasks.items()}
             yield _family(kind, f"{job}_{name}", text, job, values)
 
 
+_TABLE_METRICS = [
+    (Gauge, "rows", "Ids that have a row in the dynamic table."),
+    (Gauge, "capacity", "The most ids that it holds."),
+    (Total, "admissions", "Ids that have been given a row."),
+    (Total, "evictions", "Rows that have made way for other ids."),
+]
 # Each row has a metric's type, job, name and help text, and reads it from one task's status.
 _TASK_METRICS: list[tuple[type, str, str, str, Callable[[Any], float]]] = [
     (Gauge, "worker", "up", "Whether the worker is reachable.", lambda w: w.state != "lost"),

@@ -17,6 +17,7 @@ import rich.text
 from psclient.core.journal import Journal, WorkerTotals
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.membership.membership import Membership
+from psclient.observe.tables import TableCounter, TableStatus
 from psclient.variables.registry import VariableRegistry
 
 _RATE_SECONDS = 10.0
@@ -99,6 +100,7 @@ class Status:
         workers: A `WorkerStatus` for each task index.
         ps: A `PsStatus` for each task index.
         timers: Where the time has gone.
+        tables: A `TableStatus` for each `DynamicEmbedding`, by the layer's name.
     """
 
     queued: int
@@ -110,6 +112,7 @@ class Status:
     workers: dict[int, WorkerStatus]
     ps: dict[int, PsStatus]
     timers: Timers
+    tables: dict[str, TableStatus] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         console = rich.console.Console(width=200, color_system=None, force_jupyter=False)
@@ -136,7 +139,10 @@ STATES = "queued", "waiting", "inflight", "finished", "failed", "cancelled"
 
 
 def take_status(
-    queue: CoordinatedClosureQueue, membership: Membership, registry: VariableRegistry
+    queue: CoordinatedClosureQueue,
+    membership: Membership,
+    registry: VariableRegistry,
+    counter: TableCounter,
 ) -> Status:
     """Returns a `Status` from the queue's counts and journal, the members and the variables."""
     journal, worker_totals = queue.journal, queue.journal.worker_totals.copy()
@@ -164,11 +170,13 @@ def take_status(
         sum(totals.execution for totals in worker_totals.values()),
         journal.fetching,
     )
-    return Status(**queue.counts_by_state(), workers=workers, ps=ps, timers=timers)
+    return Status(
+        **queue.counts_by_state(), workers=workers, ps=ps, timers=timers, tables=counter.status()
+    )
 
 
 def tables(status: Status) -> list[list[list[str]]]:
-    """Returns four tables of text: the closures, the workers, the ps tasks and the timers.
+    """Returns tables of text: the closures, workers, ps tasks and timers, and any dynamic tables.
 
     The first row of each table is its heading.
     """
@@ -183,11 +191,20 @@ def tables(status: Status) -> list[list[list[str]]]:
         for i, p in status.ps.items()
     ]
     headings = "worker", "address", "state", "steps", "steps/s", "memory", "running", "last error"
+    dynamic = [
+        [name, *(f"{count:,}" for count in dataclasses.astuple(table))]
+        for name, table in status.tables.items()
+    ]
     return [
         [[*STATES], [f"{getattr(status, state):,}" for state in STATES]],
         [[*headings], *workers],
         [["ps", "address", "state", "variables", "size"], *ps],
         [[*timers], [f"{seconds:,.2f} s" for seconds in timers.values()]],
+        *(
+            [[["table", "rows", "capacity", "admissions", "evictions"], *dynamic]]
+            if dynamic
+            else []
+        ),
     ]
 
 

@@ -16,10 +16,12 @@ import keras
 import tensorflow as tf
 
 from psclient.optimizers.dense_kernels import dense_kernel, fits_a_kernel
+from psclient.optimizers.dynamic_rows import update_table
 from psclient.optimizers.row_rules import ROW_RULES
 from psclient.optimizers.used_rows import PartUpdate, UsedRows
 from psclient.tfcompat import keras_optimizers
 from psclient.tfcompat.keras_state import slots_of, storage_of
+from psclient.variables.dynamic.table import table_of
 from psclient.variables.partitioned import PartitionedVariable, SlicesOfParts
 from psclient.variables.registry import REGISTRY
 
@@ -82,6 +84,10 @@ def _update(
     turns: Counter[int] = Counter()
     for gradient, variable in zip(gradients, map(storage_of, variables), strict=True):
         decays = keras_optimizers.applies_weight_decay(optimizer, variable)
+        if table := table_of(variable):
+            own_rate = rate_as(variable.dtype)
+            update_table(optimizer, table, slots[id(variable)], gradient, own_rate, decays)
+            continue
         skips_rows = step in ROW_RULES and (lazy or (_leaves_unused_rows(optimizer) and not decays))
         for update in _split_into_parts(variable, slots[id(variable)], gradient):
             part, sparse = update.part, isinstance(update.gradient, tf.IndexedSlices)

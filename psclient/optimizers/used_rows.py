@@ -29,6 +29,39 @@ class PartUpdate(NamedTuple):
     gradient: Any
 
 
+class SummedGradients(NamedTuple):
+    """A sparse gradient as the worker sends it, with each id once, in the order of appearance.
+
+    Attributes:
+        repeated: The places of the ids that came more than once, as a column.
+        repeated_squares: The sum of the squared gradients of each of those. The ps can square the
+            gradient of an id that came once.
+    """
+
+    ids: Any
+    sums: Any
+    repeated: Any
+    repeated_squares: Any
+
+    @classmethod
+    def of(cls, ids: tf.Tensor, values: tf.Tensor) -> SummedGradients:
+        ids, places, counts = tf.unique_with_counts(ids)
+        size, repeated = tf.size(ids), tf.cast(tf.where(counts > 1), tf.int32)
+        sums, squares = (
+            tf.math.unsorted_segment_sum(each, places, size) for each in (values, tf.square(values))
+        )
+        return cls(ids, sums, repeated, tf.gather(squares, tf.reshape(repeated, [-1])))
+
+    def without_squares(self) -> SummedGradients:
+        """Returns a copy that is smaller to send, and whose `all_squares` must not be used."""
+        nothing = tf.zeros([0, 1], tf.int32), tf.zeros([0, 1], self.sums.dtype)
+        return SummedGradients(self.ids, self.sums, *nothing)
+
+    def all_squares(self) -> tf.Tensor:
+        """Returns the sum of the squared gradients of each id."""
+        return tf.tensor_scatter_nd_update(tf.square(self.sums), *self[2:])
+
+
 class UsedRows:
     """The `Rows` of parts that have one task, one type and one shape of row.
 
@@ -46,24 +79,19 @@ class UsedRows:
             for number, update in enumerate(updates)
         ]
         values = tf.concat([tf.cast(update.gradient.values, self.dtype) for update in updates], 0)
-        # They keep the order in which they first appear, so each table's stay together.
-        keys, places, counts = tf.unique_with_counts(tf.concat(keys, 0))
-        tables = tf.bitwise.right_shift(keys, _ID_BITS)
-        self._sizes = tf.math.unsorted_segment_sum(tf.ones_like(counts), tables, len(updates))
+        self._summed = SummedGradients.of(tf.concat(keys, 0), values)
+        self.sums, distinct = self._summed.sums, self._summed.ids  # each table's stay together
+        tables = tf.bitwise.right_shift(distinct, _ID_BITS)
+        ones = tf.ones_like(tables, tf.int32)
+        self._sizes = tf.math.unsorted_segment_sum(ones, tables, len(updates))
         small = all((update.part.shape[0] or 1 << 31) < 1 << 31 for update in updates)
-        ids = tf.bitwise.bitwise_and(keys, (1 << _ID_BITS) - 1)
+        ids = tf.bitwise.bitwise_and(distinct, (1 << _ID_BITS) - 1)
         self._all_ids = tf.cast(ids, tf.int32 if small else tf.int64)
-        self.sums = tf.math.unsorted_segment_sum(values, places, tf.size(keys))
-        # The ps can square the gradient of a row that came once. These are sent for the others.
-        self._repeated = tf.cast(tf.where(counts > 1), tf.int32)
-        squares = tf.math.unsorted_segment_sum(tf.square(values), places, tf.size(keys))
-        self._repeated_squares = tf.gather(squares, tf.reshape(self._repeated, [-1]))
 
     @functools.cached_property
     def squares(self) -> tf.Tensor:
         """The sum of the squared gradients of each row."""
-        squares = tf.square(self.sums)
-        return tf.tensor_scatter_nd_update(squares, self._repeated, self._repeated_squares)
+        return self._summed.all_squares()
 
     def read(self, state: str | None) -> tf.Tensor:
         """Returns the rows of the tables, or of their slots of one kind."""

@@ -37,6 +37,11 @@ def is_ordinary(optimizer: keras.Optimizer) -> bool:
     return not replaced and _inherits(optimizer, "_apply_weight_decay")
 
 
+def is_replaced(optimizer: keras.Optimizer) -> bool:
+    """Returns whether the optimizer is within `replace_clip_and_update`."""
+    return "_clip_gradients" in vars(optimizer)
+
+
 def _inherits(optimizer: keras.Optimizer, *methods: str) -> bool:
     return all(getattr(type(optimizer), name) is getattr(keras.Optimizer, name) for name in methods)
 
@@ -55,15 +60,38 @@ def strategy_of_optimizer(optimizer: keras.Optimizer) -> Any:
 
 
 @functools.cache
-def apply_within(context: Callable[[Any], contextlib.AbstractContextManager[Any]]) -> None:
-    """Makes every optimizer in the process enter `context(optimizer)` while it updates."""
+def apply_within(context: Callable[..., contextlib.AbstractContextManager[Any]]) -> None:
+    """Makes every optimizer in the process enter `context(optimizer, variables)` to update."""
     original = keras.Optimizer._backend_apply_gradients
 
-    def apply_gradients(optimizer: keras.Optimizer, *args: Any) -> None:
-        with context(optimizer):
-            original(optimizer, *args)
+    def apply_gradients(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
+        with context(optimizer, variables):
+            original(optimizer, gradients, variables)
 
     keras.Optimizer._backend_apply_gradients = apply_gradients
+
+
+@functools.cache
+def fill_slots_in_place(applies_to: Callable[[Any], object]) -> None:
+    """Makes a local optimizer fill the constant slots of some variables with no temporary copy.
+
+    Keras multiplies a tensor of ones, and TensorFlow's allocator then keeps that tensor's memory.
+    """
+    original = keras.Optimizer.add_variable_from_reference
+
+    def add_slot(
+        optimizer: Any, reference_variable: Any, name: Any = None, initializer: Any = "zeros"
+    ) -> Any:
+        is_constant = type(initializer) is keras.initializers.Constant
+        if is_constant and applies_to(reference_variable) and not tf.distribute.has_strategy():
+            value = initializer.value
+
+            def initializer(shape: Any, dtype: Any) -> tf.Tensor:
+                return tf.fill(shape, tf.cast(value, dtype))
+
+        return original(optimizer, reference_variable, name=name, initializer=initializer)
+
+    keras.Optimizer.add_variable_from_reference = add_slot
 
 
 def replace_clip_and_update(

@@ -119,6 +119,23 @@ def intercept_creation(strategy: Any, create: Callable[..., Any]) -> None:
     patch_restoring_of_slices()
 
 
+def intercept_mutable_tables(strategy: Any, notice: Callable[[Any], None]) -> None:
+    """Calls `notice` with each mutable hash table that is made in the strategy's scope."""
+    extended = strategy.extended
+
+    def create(next_creator: Any, *args: Any, **kwargs: Any) -> Any:
+        table = next_creator(*args, **kwargs)
+        notice(table)
+        return table
+
+    def scopes() -> list[Any]:
+        kinds = "MutableHashTable", "DenseHashTable"
+        ours = [ops.resource_creator_scope(kind, create) for kind in kinds]
+        return [*tf.nest.flatten(type(extended)._resource_creator_scope(extended)), *ours]
+
+    extended._resource_creator_scope = scopes
+
+
 def adopt_partitioned(kind: type, variable: Any) -> Any:
     """Returns `variable`, made a `kind` if it is one of TensorFlow's partitioned variables."""
     if type(variable) is sharded_variable.ShardedVariable:

@@ -8,12 +8,14 @@ result. Here a large part starts empty, and its task fills it a few megabytes at
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import dataclasses
 import functools
 import gc
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,31 @@ AUTO = "auto"
 
 _LARGE_BYTES = 32 << 20  # up to this size, the whole is built once and sliced
 _EMPTY_DTYPES = {tf.float16, tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64}  # of `Empty`
+
+
+@dataclasses.dataclass
+class _Spread:
+    """The ps tasks over which some variables are all split. The first variable chooses them."""
+
+    most_parts: int
+    tasks: list[int] | None = None
+
+
+_spread: contextvars.ContextVar[_Spread | None] = contextvars.ContextVar("spread", default=None)
+
+
+@contextlib.contextmanager
+def spread_over_ps(most_parts: int) -> Iterator[None]:
+    """Splits each variable of the block over the same ps tasks, whatever the partitioner says.
+
+    With no strategy, the variables stay whole and go on the CPU.
+    """
+    token = _spread.set(_Spread(most_parts))
+    try:
+        with contextlib.nullcontext() if tf.distribute.has_strategy() else tf.device("CPU:0"):
+            yield
+    finally:
+        _spread.reset(token)
 
 
 def create_variable(make: VariableMaker, capacity: PsCapacity, options: dict[str, Any]) -> Any:
@@ -206,6 +233,11 @@ def _choose_tasks(
     make: VariableMaker, capacity: PsCapacity, new: _NewVariable, has_fixed_shape: bool
 ) -> tuple[list[int], bool]:
     """Returns the ps task of each part, and whether the variable is to be a partitioned one."""
+    if spread := _spread.get():
+        loads = capacity.loads()
+        emptiest = sorted(range(len(loads)), key=loads.__getitem__)[: spread.most_parts]
+        spread.tasks = spread.tasks or sorted(emptiest)
+        return spread.tasks, True
     if make.partitioner == AUTO:
         if new.is_large:
             gc.collect()  # so that a model that the program has dropped does not count

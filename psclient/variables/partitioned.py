@@ -17,7 +17,13 @@ from psclient.tfcompat.partitioning import PartitionedHooks
 
 
 class PartitionedVariable(PartitionedHooks):
-    """A variable whose rows are split over the parts in `variables`, in order."""
+    """A variable whose rows are split over the parts in `variables`, in order.
+
+    Attributes:
+        is_by_id: Whether it has a dynamic table's rows, so that its gradient's indices are ids.
+    """
+
+    is_by_id = False
 
     @property
     def table_name(self) -> str:
@@ -72,6 +78,12 @@ class PartitionedVariable(PartitionedHooks):
         """Returns the gradient of the whole, from one for each part. It is sparse if all are."""
         if all(gradient is None for gradient in gradients):
             return None
+        given = [gradient for gradient in gradients if gradient is not None]
+        if self.is_by_id and all(isinstance(gradient, tf.IndexedSlices) for gradient in given):
+            values, ids = zip(*((each.values, each.indices) for each in given), strict=True)
+            return (
+                tf.IndexedSlices(tf.concat(values, 0), tf.concat(ids, 0)) if given[1:] else given[0]
+            )
         if not all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
             pairs = zip(self.variables, gradients, strict=True)
             return tf.concat([tf.zeros(v.shape, v.dtype) if g is None else g for v, g in pairs], 0)

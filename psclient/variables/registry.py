@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import traceback
+import warnings
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +13,12 @@ import tensorflow as tf
 from psclient.clusters.spec import Spec, Task
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat.context import connected_spec
-from psclient.tfcompat.partitioning import VariableMaker, intercept_creation, partitioner_of
+from psclient.tfcompat.partitioning import (
+    VariableMaker,
+    intercept_creation,
+    intercept_mutable_tables,
+    partitioner_of,
+)
 from psclient.tfcompat.variables import find_handle_owners, parts_of, unwrap_variable
 from psclient.variables.capacity import PsCapacity
 from psclient.variables.creation import create_variable, name_in
@@ -54,6 +61,7 @@ class VariableRegistry:
         self._capacity = PsCapacity(self._loads, ps_memory, partitioned=partitioned)
         self.note_addresses()
         intercept_creation(strategy, self._create)
+        intercept_mutable_tables(strategy, _warn_if_in_client)
 
     def note_addresses(self) -> None:
         """Records that the parts are on the servers that TensorFlow is connected to now."""
@@ -114,6 +122,18 @@ class VariableRegistry:
     def _part_of(self, owner: Any) -> Any:
         kind = VariablePart if isinstance(owner, tf.Variable) else TablePart
         return self._parts.get(id(owner)) or _remember(self._parts, owner, kind(owner))
+
+
+def _warn_if_in_client(table: Any) -> None:
+    """Warns of a mutable hash table in the client, unless Keras made it to `adapt` a layer."""
+    by_keras = any("layers/preprocessing" in frame.filename for frame in traceback.extract_stack())
+    if TablePart(table).task == CLIENT and not by_keras:
+        warnings.warn(
+            f"A {type(table).__name__} that is made in strategy.scope() lives in the client, so "
+            "every lookup goes there. For embeddings, use psclient.keras.DynamicEmbedding, which "
+            'lives on the ps tasks. Otherwise make it within tf.device("/job:ps/task:0").',
+            stacklevel=2,
+        )
 
 
 def _remember(records: dict[int, Any], thing: Any, record: Any) -> Any:

@@ -83,6 +83,8 @@ function draw(now) {
   verdict.textContent = bottleneck ? `Bottleneck: ${bottleneck}` : "No bottleneck found";
   reasons.textContent = `${evidence} ${advice}`;
   ["closures", "workers", "ps", "timers"].forEach((id, i) => drawTable(id, now.tables[i]));
+  byId("dynamic-section").hidden = !now.tables[4];
+  if (now.tables[4]) drawTable("dynamic", now.tables[4]);
   drawSeries("rate", now.rate, now.seconds);
   drawSeries("depth", now.depth, now.seconds);
   drawTimeline(now);

@@ -1,0 +1,158 @@
+"""Saving and restoring only the rows in use of a dynamic table, a few tens of MB at a time.
+
+Each of the table's variables and slots is saved under its usual key, with a row for each id that is
+in use, all in one order. Its state is saved as a single row.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from psclient.checkpoints.manifest import SavedItem, TableKeys
+from psclient.checkpoints.names import LiveItem
+from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.checkpoints.transfers import CLIENT_DEVICE, Job, rows_spec, run_by_device
+from psclient.tfcompat.keras_state import storage_of
+from psclient.variables.dynamic import layout, loading, part_ops
+from psclient.variables.dynamic.table import DynamicTable, TablePart, table_of
+from psclient.variables.entries import VariablePart
+from psclient.variables.registry import REGISTRY
+
+
+def table_with(live: LiveItem) -> DynamicTable | None:
+    """Returns the dynamic table that an item is a variable or a slot of, if any."""
+    if not live.is_variable:
+        return None
+    owner = live.slot_of[0] if live.slot_of else live
+    return table_of(storage_of(owner.thing)) if owner.thing.shape == live.thing.shape else None
+
+
+def keys_of_tables(keys: Mapping[LiveItem, str | None]) -> dict[LiveItem, TableKeys]:
+    """Returns the items to save by rows in use: those of each table that is in `keys` whole."""
+    key_of = {id(storage_of(live.thing)): key for live, key in keys.items() if live.is_variable}
+    found = {}
+    for live in keys:
+        if table := table_with(live):
+            own = [key_of.get(id(each)) for each in (table.rows, table.entries, table.state)]
+            if all(own):
+                found[live] = TableKeys(*own)  # type: ignore[arg-type]
+    return found
+
+
+def write_tables(
+    keys: Mapping[LiveItem, str], new_prefix: Callable[[], str], io_device: str | None
+) -> None:
+    """Writes each item under its key. The arguments are like those of `write_variables`."""
+    by_table: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
+    for live, key in keys.items():
+        by_table[table_with(live)][key] = storage_of(live.thing)
+    run_by_device(
+        [job for pair in by_table.items() for job in _writing_jobs(*pair, new_prefix, io_device)]
+    )
+
+
+def _writing_jobs(
+    table: DynamicTable,
+    variables: dict[str, Any],
+    new_prefix: Callable[[], str],
+    io_device: str | None,
+) -> Iterator[Job]:
+    state = np.asarray(table.state)
+    merged = state.sum(0, keepdims=True)
+    merged[0, layout.STEP] = step = state[:, layout.STEP].max()
+    small = {key: merged for key, each in variables.items() if each is table.state}
+    parts_by_key = {k: REGISTRY.entry_of(v).parts for k, v in variables.items() if k not in small}
+    least = int(layout.least_mark(tf.constant(step), table.expire_after))
+    runs = [
+        (part, rows, size)
+        for part, whole in zip(table.parts, REGISTRY.entry_of(table.rows).parts, strict=True)
+        for rows in whole.ranges(whole.rows)
+        if (size := _count_in_use(part, rows, least))
+    ]
+    total = sum(size for *_, size in runs)
+    if not runs:
+        for key, (first, *_) in parts_by_key.items():
+            small[key] = np.zeros([0, first.shape[1]], first.dtype.as_numpy_dtype)
+
+    def write_run(part: TablePart, rows: range, span: range, prefix: str) -> None:
+        pieces: list[VariablePart] = [each[part.settings.number] for each in parts_by_key.values()]
+        with tf.device(part.device):
+            places = _places_in_use(part, rows, least)
+            values = [part_ops.gather(each.owner.handle, places, each.dtype) for each in pieces]
+        specs = [rows_spec([total, each.shape[1]], span) for each in pieces]
+        _save(io_device or part.device, prefix, [*parts_by_key], specs, values)
+
+    device, specs = io_device or CLIENT_DEVICE, [""] * len(small)
+    yield device, functools.partial(_save, device, new_prefix(), [*small], specs, [*small.values()])
+    starts = itertools.accumulate((size for *_, size in runs), initial=0)
+    for (part, rows, size), start in zip(runs, starts, strict=False):
+        job = functools.partial(write_run, part, rows, range(start, start + size), new_prefix())
+        yield io_device or part.device, job
+
+
+def _count_in_use(part: TablePart, rows: range, least_mark: int) -> int:
+    with tf.device(part.device):
+        return int(tf.raw_ops.Size(input=_places_in_use(part, rows, least_mark)))
+
+
+def _places_in_use(part: TablePart, rows: range, least_mark: int) -> tf.Tensor:
+    places = tf.range(rows.start, rows.stop, dtype=tf.int64)
+    marks = part_ops.entries_at(part.handles, places)[1]
+    return tf.reshape(tf.where(marks >= least_mark), [-1]) + rows.start
+
+
+def _save(device: str, prefix: str, keys: list[str], specs: list[str], values: list[Any]) -> None:
+    with tf.device(device):
+        tf.raw_ops.SaveV2(prefix=prefix, tensor_names=keys, shape_and_slices=specs, tensors=values)
+
+
+def table_misfit(live: LiveItem, keys: TableKeys, saved: SavedCheckpoint) -> str | None:
+    """Returns why saved rows in use do not fit an item, in words that follow their name."""
+    if not (table := table_with(live)):
+        return "as part of a DynamicEmbedding"
+    (count, width), dtype = saved.shape_of(keys.rows), saved.dtype_of(keys.rows)
+    if (width, dtype) != (table.rows.shape[1], table.rows.dtype):
+        now = f"{table.rows.shape[1]} {table.rows.dtype.name}"
+        return f"with rows of {width} {dtype.name} values, but the table has rows of {now}"
+    if count > table.capacity:
+        return f"with {count:,} ids, but the table has a capacity of {table.capacity:,}"
+    return None
+
+
+def read_tables(
+    pairs: Mapping[LiveItem, SavedItem], saved: SavedCheckpoint, io_device: str | None
+) -> None:
+    """Reads saved rows in use into the variables and slots of dynamic tables."""
+
+    def pieces(table: DynamicTable, *keys: str) -> Iterator[list[tf.Tensor]]:
+        stored = zip(*map(saved.slices_of, keys), strict=True)
+        for part, slices in zip(itertools.cycle(table.parts), stored):
+            if slices[0].rows:
+                with tf.device(io_device or part.device):
+                    values = saved.read(list(slices))
+                yield values
+
+    def with_ids(table: DynamicTable, entries_key: str, key: str) -> Iterator[Any]:
+        for entries, values in pieces(table, entries_key, key):
+            with tf.device(entries.device):
+                ids = entries[:, 0]
+            yield ids, values
+
+    todo = [(table_with(live), storage_of(live.thing), item) for live, item in pairs.items()]
+    for table, variable, item in todo:
+        if table and item.table and variable is table.entries:
+            with tf.device(CLIENT_DEVICE):
+                state = saved.read(saved.slices_of(item.table.state))[0].numpy()
+            loading.load_entries(
+                table, (each for (each,) in pieces(table, item.table.entries)), state
+            )
+    for table, variable, item in todo:
+        if table and item.table and item.key and item.key not in item.table[1:]:
+            loading.load_rows(table, variable, with_ids(table, item.table.entries, item.key))

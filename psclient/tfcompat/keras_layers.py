@@ -1,0 +1,31 @@
+"""The insides of Keras 3's layers that `DynamicEmbedding` needs.
+
+Covered by `tests/keras/test_dynamic.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+from keras.src.backend.common import global_state
+
+_SCOPE = "stateless_scope"
+
+
+def take_inputs_as_given(layer: keras.Layer) -> None:
+    """Keeps Keras from converting a layer's inputs, which it cannot do for strings."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
+
+
+@contextlib.contextmanager
+def variables_made_at_once() -> Iterator[None]:
+    """Gives new variables their values now, even while Keras builds a model by tracing it."""
+    scope = global_state.get_global_attribute(_SCOPE)
+    global_state.set_global_attribute(_SCOPE, None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_SCOPE, scope)

@@ -1,0 +1,1 @@
+"""Tables that give a row to each id that training meets, built from TensorFlow's stock kernels."""
