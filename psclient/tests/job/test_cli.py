@@ -9,6 +9,8 @@ import pytest
 
 import psclient
 from psclient import cli
+from psclient.cli import flags
+from psclient.clusters.task_spec import memory_limit
 from psclient.tests.servers import free_address
 from psclient.tests.support import LIMIT, python
 
@@ -16,11 +18,11 @@ JOB = """
 import os
 import tensorflow as tf
 
-def train(client):
+def train(client, times=6):
     with client.strategy.scope():
         table = tf.Variable(tf.zeros([1 << 19]))
     assert len(getattr(table, "variables", [table])) == int(os.environ.get("PARTS", 1))
-    return client.schedule(tf.function(lambda: tf.constant(6) * int(os.environ["N"]))).fetch()
+    return client.schedule(tf.function(lambda: tf.constant(times) * int(os.environ["N"]))).fetch()
 """
 
 
@@ -38,7 +40,7 @@ def job(tmp_path):
     ("args", "status", "message"),
     [
         (["--version"], 0, f"psclient {psclient.__version__}"),
-        ([], 2, "required: {serve,run}"),
+        ([], 2, "required: {serve,run"),
         (["serve"], 2, "needs the cluster's spec"),
         (["serve", "--cluster", '{"ps": ["a:1"]}', "--job", "ps", "--index", "3"], 2, "has no"),
         (["run", "train.py"], 2, "as file.py:name"),
@@ -46,6 +48,13 @@ def job(tmp_path):
         (["run", "json:train"], 2, "json has no function 'train'"),
         (["run", "json:loads", "--memory", "much"], 2, "memory must be"),
         (["run", "json:loads", "--variable-partitioner", "even"], 2, "invalid choice"),
+        (["run", "json:loads", "--ps-memory", "0"], 2, "--ps-memory must be above 0"),
+        (["run", "json:loads", "--worker-vcores", "0"], 2, "--worker-vcores must be"),
+        (["run", "json:loads", "--arg", "epochs"], 2, "--arg takes NAME=VALUE"),
+        (["run", "json:loads", "--arg", "a-b=1"], 2, "name of a Python argument, not 'a-b'"),
+        (["run", "json:loads", "--arg", "a=1", "--arg", "a=2"], 2, "gives a twice"),
+        (["run", "shutil:copy", "--arg", "dts=x"], 2, "unexpected keyword argument 'dts'"),
+        (["run", "shutil:copy"], 2, "missing a required argument: 'dst'"),
     ],
 )
 def test_messages(capsys, args, status, message):
@@ -54,10 +63,31 @@ def test_messages(capsys, args, status, message):
     assert caught.value.code == status and message in "".join(capsys.readouterr())
 
 
+def parse(*args):
+    return cli._parser().parse_args(["run", "train.py:train", *args])
+
+
+def test_a_size_for_one_job_replaces_that_for_all():
+    sizes = "--memory 512 --ps-memory 8GiB --vcores 2 --worker-vcores 4 --gpus 1 --workers 3"
+    assert flags.task_specs(parse(*sizes.split())) == {
+        "chief": psclient.TaskSpec(1, 512, 2),
+        "worker": psclient.TaskSpec(3, 512, 4, gpus=1),
+        "ps": psclient.TaskSpec(1, 8192, 2),
+    }
+    assert memory_limit(flags.task_specs(parse("--chief-memory", "1"))["ps"], "local") is None
+
+
+def test_an_argument_is_json_or_else_text():
+    values = {"3": 3, "1e-3": 0.001, "true": True, '[1, "a"]': [1, "a"], '"3"': "3"}
+    values.update({text: text for text in ("", "007", "NaN", "a=b", "/data/*.csv", "{a}")})
+    for text, value in values.items():
+        assert flags.function_arguments(parse("--arg", f"x={text}")) == {"x": value}
+
+
 def test_run_starts_a_job(job):
-    split = "--ps", 2, "--variable-partitioner", "auto", "--env", "PARTS=2"
+    split = "--ps", 2, "--variable-partitioner", "auto", "--env", "PARTS=2", "--arg", "times=5"
     with command("run", job, "--workers", 1, "--env", "N=7", *split) as process:
-        assert process.communicate(timeout=LIMIT)[0] == "42\n" and process.returncode == 0
+        assert process.communicate(timeout=LIMIT)[0] == "35\n" and process.returncode == 0
 
 
 def test_one_command_for_every_task_of_a_tf_config(job):

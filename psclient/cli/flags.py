@@ -1,0 +1,135 @@
+"""The flags that describe a job, which every subcommand that takes a FUNCTION shares."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any, NoReturn
+
+from psclient import units
+from psclient.clusters.task_spec import TaskSpec
+
+_JOBS = "chief", "worker", "ps"
+
+SIZE_FLAGS = (
+    "--memory",
+    "--vcores",
+    "--gpus",
+    *(f"--{job}-{size}" for job in _JOBS for size in ("memory", "vcores")),
+)
+"""The flags that say how large a task is."""
+
+
+class _DefaultText(str):
+    """The value of a flag that was left out. Its type tells it from one that was given."""
+
+
+class _DefaultNumber(int):
+    """The value of a flag that was left out. Its type tells it from one that was given."""
+
+
+def add_job_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds FUNCTION and the flags of a job to `parser`."""
+    add = parser.add_argument
+    add("function", metavar="FUNCTION", help="file.py:name or package.module:name")
+    add(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a keyword argument of FUNCTION; VALUE is read as JSON, or else as text",
+    )
+    add("--env", action="append", default=[], metavar="NAME=VALUE", help="set in every task")
+    add("--retries", type=int, default=0, help="how many times to try again after a failure")
+    add("--variable-partitioner", choices=["auto"], help="spread large variables over the ps tasks")
+
+    add = parser.add_argument_group("the number and size of the tasks").add_argument
+    add("--workers", type=int, default=_DefaultNumber(2), help="how many workers")
+    add("--ps", type=int, default=_DefaultNumber(1), help="how many ps tasks")
+    add("--memory", default=_DefaultText("2 GiB"), help="for each task, in MiB or with a unit")
+    add("--vcores", type=int, default=_DefaultNumber(1), help="CPU cores for each task")
+    add("--gpus", type=int, default=_DefaultNumber(0), help="for each worker")
+    for job in _JOBS:
+        add(f"--{job}-memory", metavar="MEMORY", help=f"replaces --memory for a {job}")
+        add(f"--{job}-vcores", metavar="VCORES", type=int, help=f"replaces --vcores for a {job}")
+
+
+def is_given(options: argparse.Namespace, flag: str) -> bool:
+    """Returns whether the command line has `flag`, such as "--memory"."""
+    value = _value(options, flag)
+    return value not in (None, []) and not isinstance(value, _DefaultText | _DefaultNumber)
+
+
+def task_specs(options: argparse.Namespace) -> dict[str, TaskSpec]:
+    """Checks the flags for numbers and sizes, and returns the chief, worker and ps tasks."""
+    counts = {
+        "chief": 1,
+        "worker": units.check_count("--workers", options.workers),
+        "ps": units.check_count("--ps", options.ps),
+    }
+    gpus = units.check_count("--gpus", options.gpus, least=0)
+    memory = _memory(options, "--memory", TaskSpec().memory)
+    vcores = _vcores(options, "--vcores", TaskSpec().vcores)
+    return {
+        job: TaskSpec(
+            count,
+            _memory(options, f"--{job}-memory", memory),
+            _vcores(options, f"--{job}-vcores", vcores),
+            gpus if job == "worker" else 0,
+        )
+        for job, count in counts.items()
+    }
+
+
+def retries(options: argparse.Namespace) -> int:
+    """Checks `--retries`, and returns it."""
+    return units.check_count("--retries", options.retries, least=0)
+
+
+def environment_variables(options: argparse.Namespace) -> dict[str, str]:
+    """Checks each `--env`, and returns the variables. Of two with one name, the later counts."""
+    return dict(_split("--env", pair) for pair in options.env)
+
+
+def function_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """Checks each `--arg`, and returns the keyword arguments of the function."""
+    arguments = {}
+    for name, text in (_split("--arg", pair) for pair in options.arg):
+        if not name.isidentifier():
+            raise ValueError(f"--arg needs the name of a Python argument, not {name!r}.")
+        if name in arguments:
+            raise ValueError(f"--arg gives {name} twice.")
+        try:
+            arguments[name] = json.loads(text, parse_constant=_refuse_constant)
+        except ValueError:
+            arguments[name] = text
+    return arguments
+
+
+def _value(options: argparse.Namespace, flag: str) -> Any:
+    return getattr(options, flag.removeprefix("--").replace("-", "_"))
+
+
+def _memory(options: argparse.Namespace, flag: str, default: int) -> Any:
+    if not is_given(options, flag):
+        return default
+    text = _value(options, flag)
+    size = int(text) if text.isdecimal() else text
+    if not units.parse_bytes(flag, size, unit=1 << 20):
+        raise ValueError(f"{flag} must be above 0, not {text!r}.")
+    return size
+
+
+def _vcores(options: argparse.Namespace, flag: str, default: int) -> int:
+    return units.check_count(flag, _value(options, flag)) if is_given(options, flag) else default
+
+
+def _split(flag: str, pair: str) -> tuple[str, str]:
+    name, equals, value = pair.partition("=")
+    if not name or not equals:
+        raise ValueError(f"{flag} takes NAME=VALUE, not {pair!r}.")
+    return name, value
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not JSON, though Python's parser takes it for a number.")

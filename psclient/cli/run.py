@@ -1,0 +1,54 @@
+"""`psclient run`, which starts a job, or is one task of a job that a scheduler has started."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+import psclient
+from psclient.cli import flags, tf_config_task
+from psclient.cli.function import FunctionName, print_result
+from psclient.clusters.spec import read_tf_config
+
+_DESCRIPTION = """Runs FUNCTION(client) as a job. If TF_CONFIG is set and --on is not, this process
+is one task of a job that something else has started: a worker or ps serves until the job has
+succeeded, and the chief runs FUNCTION."""
+
+
+def add_command(commands: argparse._SubParsersAction) -> None:
+    """Adds the subcommand and its flags."""
+    parser = commands.add_parser("run", help="run a job", description=_DESCRIPTION)
+    parser.set_defaults(command=_run)
+    flags.add_job_flags(parser)
+    add = parser.add_argument_group("when psclient starts the tasks").add_argument
+    add("--on", type=str.lower, choices=["local", "ray", "yarn"], help="the engine")
+    add("--file", action="append", default=[], help="a file to ship")
+    add("--module", action="append", default=[], help="a module to ship")
+    add("--environment", help="an interpreter, an archive, or a runtime_env in JSON")
+    add("--queue", help="the YARN queue")
+
+
+def _run(options: argparse.Namespace) -> int:
+    if not options.on and (configured := read_tf_config()):
+        return tf_config_task.run(options, *configured)
+    _start_job(options)
+    return 0
+
+
+def _start_job(options: argparse.Namespace) -> None:
+    function, tasks = FunctionName.parse(options.function), flags.task_specs(options)
+    retries, env = flags.retries(options), flags.environment_variables(options)
+    as_json = options.on == "ray" and options.environment
+    result = psclient.run(
+        function.load(flags.function_arguments(options)),
+        tasks,
+        on=options.on or "local",
+        retries=retries,
+        client_options={"variable_partitioner": options.variable_partitioner},
+        env=env,
+        files=options.file,
+        modules=[function.module, *options.module],
+        environment=json.loads(options.environment) if as_json else options.environment,
+        queue=options.queue,
+    )
+    print_result(result)
