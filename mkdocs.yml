@@ -12,5 +12,5 @@ nav:
   - tutorial.md
   - migrating.md
   - Training: [guide.md, epochs.md, files.md, parquet.md, keras.md, embeddings.md, tables.md, scheduling.md, checkpoints.md, serving.md, failures.md, monitoring.md]
-  - Clusters: [jobs.md, ray.md, yarn.md, servers.md]
+  - Clusters: [jobs.md, ray.md, yarn.md, kubernetes.md, servers.md]
   - Reference: [guarantees.md, api.md, performance.md, architecture.md]

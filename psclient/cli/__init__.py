@@ -9,7 +9,7 @@ from absl import logging
 from absl.flags import argparse_flags
 
 import psclient
-from psclient.cli import run, serve
+from psclient.cli import manifest, run, serve
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -36,5 +36,6 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, parser_class=argparse.ArgumentParser)
     serve.add_command(commands)
     run.add_command(commands)
+    manifest.add_command(commands)
     commands.metavar = "{" + ",".join(commands.choices) + "}"
     return parser
