@@ -5,6 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# This reads the main script at once, because its author may edit it before `run` is called.
+from psclient.pickling import sources as _sources  # noqa: F401
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from psclient import paths
 from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Task
 from psclient.clusters.task_spec import TaskSpec, as_task_spec
+from psclient.pickling import pickler
 
 JOBS = "chief", "worker", "ps", "evaluator", "tensorboard"
 
@@ -94,7 +93,7 @@ def _task_specs(tasks: Any, *, trains: bool, evaluates: bool) -> dict[str, TaskS
 
 def _pickle(name: str, *things: Any) -> bytes:
     try:
-        return cloudpickle.dumps(things)
+        return pickler.dumps(things)
     except Exception as error:
         raise TypeError(
             f"{name} cannot be pickled, so it cannot be sent to its task: {error}. Make such "

@@ -5,20 +5,17 @@
 
 from __future__ import annotations
 
-import io
-import marshal
 import os
 import reprlib
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import tensorflow as tf
 
 from psclient.clusters import python_readers
 from psclient.clusters.python_readers import CLOSE, OPEN, TAKE
+from psclient.pickling import pickler
 from psclient.tfcompat.py_funcs import stateful_dataset
 
 _LONGEST_PATH = 500
@@ -99,26 +96,12 @@ def _command(command: int, arguments: list[tf.Tensor], dtypes: list[tf.DType]) -
     return tf.raw_ops.PyFunc(input=inputs, token=python_readers.TOKEN, Tout=dtypes)
 
 
-class _Pickler(cloudpickle.Pickler):
-    """A pickler that keeps the name of each function's file, for tracebacks on the worker.
-
-    cloudpickle drops it. See `test_an_exception_arrives_whole_and_the_epoch_resumes`.
-    """
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
 def _pickled(value: Any, subject: str) -> bytes:
     """Pickles `value`. The error starts with `subject`."""
-    file = io.BytesIO()
     try:
-        _Pickler(file).dump(value)
+        return pickler.dumps(value)
     except Exception as error:
         raise ValueError(
             f"{subject} cannot be pickled, so it cannot be sent to the workers: {error}. Open "
             "files and connections inside generator_fn."
         ) from error
-    return file.getvalue()

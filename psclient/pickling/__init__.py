@@ -1,0 +1,1 @@
+"""Pickling a user's functions for another process, together with their source."""
