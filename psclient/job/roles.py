@@ -164,9 +164,9 @@ def _running_user_code(pipe: TaskPipe, attempt: int, spec: Spec) -> Iterator[Non
 
 
 def _pickle(function: str, result: Any) -> bytes:
-    import cloudpickle
+    from psclient.pickling import pickler
 
     try:
-        return cloudpickle.dumps(result)
+        return pickler.dumps(result)
     except Exception as error:
         raise TypeError(f"What {function} returned cannot be pickled: {error}") from None
