@@ -16,10 +16,11 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient import background, units
+from psclient import background, termination, units
 from psclient.checkpoints import recovery
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
+from psclient.checkpoints.preemption import PreemptionSaver
 from psclient.checkpoints.warm_start import WarmStartReport
 from psclient.clusters.base import ps_memory
 from psclient.core.cancellation import CancellationManager
@@ -68,6 +69,9 @@ class Client(CoordinatorHooks):
     Every method is safe from any thread, and Ctrl-C interrupts every wait. One client is live in
     a process at a time. At the end of a `with` block the client calls `join` and then `close`. If
     the block raises, it only calls `close`.
+
+    After SIGTERM the client saves its checkpoints, and the process exits with status 143 within 25
+    seconds. That needs a client that was made in the main thread.
 
     Args:
         target: The cluster: a psclient cluster, a `ParameterServerStrategy`, a `ClusterResolver`,
@@ -186,6 +190,7 @@ class Client(CoordinatorHooks):
             )
             self._cached_tensors = CachedTensors(queue)
             self._checkpoints = CheckpointerSet(queue, self._membership)
+            saver = PreemptionSaver(queue, self._membership, self._checkpoints)
             self._tracer = Tracer(
                 self._strategy,
                 self._journal,
@@ -206,7 +211,7 @@ class Client(CoordinatorHooks):
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)
             cleanup.enter_context(background.errors_sent_to(queue.abort))
-            self._membership.start(where.spec)
+            self._membership.start(where.spec, saver.ps_is_stopping)
             self._reconciler = ClusterReconciler(
                 self._membership,
                 queue,
@@ -232,6 +237,7 @@ class Client(CoordinatorHooks):
             self._dashboards: dict[tuple[str, int], str] = {}
             cleanup.callback(where.follow(self._reconciler.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
+            self._sigterm = termination.SigtermHandler(saver.before_exit, linger=True)
             Client._live = self
             atexit.register(self._close_at_exit)
             self._cleanup = cleanup.pop_all()
@@ -729,8 +735,10 @@ class Client(CoordinatorHooks):
 
     def _close(self, error: BaseException | None) -> None:
         """Closes the client. `error` is the exception that is ending the program, if any."""
+        self._sigterm.close()  # first, because a save that SIGTERM has begun needs all the rest
         with Client._lifecycle:
-            self._succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+            ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
+            self._succeeded = ended_well and not self._sigterm.received
             self._closed = True
             atexit.unregister(self._close_at_exit)
             self._cleanup.close()

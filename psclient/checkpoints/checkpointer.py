@@ -77,6 +77,7 @@ class CheckpointedObjects:
     Attributes:
         backup: Copies of the small variables that are not among the objects.
         restoration: The latest restore, which may have values for variables yet to be made.
+        saved_steps: How many steps had finished when these were last saved, restored or set up.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class CheckpointedObjects:
     ) -> None:
         self.directory = CheckpointDirectory(directory)
         self.restoration: Restoration | None = None
+        self.saved_steps = 0
         self._keep = keep
         self._membership = membership
         self._lock = threading.RLock()  # keeps tracing from finishing a restore during a save

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from psclient import paths, units
 from psclient.checkpoints.autosave import Autosaver, check_every
@@ -65,8 +66,10 @@ class CheckpointerSet:
         with self._lock:
             objects = CheckpointedObjects(path, keep, options, trackables, self._membership)
             save = functools.partial(self.save, objects)
+            objects.saved_steps = self._queue.barrier.finished_steps
             if replaced := self.by_directory.get(path):  # it may have values yet to give
                 objects.restoration = replaced.restoration
+                objects.saved_steps = replaced.saved_steps
             self.remove(path)
             self.by_directory = {**self.by_directory, path: objects}
             if every:
@@ -89,10 +92,21 @@ class CheckpointerSet:
             # Recovery orders directories by this time, so it must rise even if the clock does not.
             self._latest_time = max(time.time(), self._latest_time + 1e-3)
             path = objects.save(self._latest_time)
+            objects.saved_steps = self._queue.barrier.finished_steps
             for observer in self._observers.copy():
                 observer(path)
             objects.backup.copy_values()
             return path
+
+    def save_changed(self) -> None:
+        """Saves each directory for which a step has finished since its last save or restore.
+
+        The others may hold initial values that the program is about to replace with saved ones.
+        """
+        with self._at_rest():
+            for objects in self.by_directory.values():
+                if objects.saved_steps != self._queue.barrier.finished_steps:
+                    logging.warning("Saved %s.", self.save(objects))
 
     def warm_start(
         self, path: str | os.PathLike[str], trackables: dict[str, Any]
@@ -113,6 +127,8 @@ class CheckpointerSet:
         with recreate_handles(emptied, [objects.backup for objects in everything]):
             for restoration, objects in prepared:  # the newest last, so that it wins
                 objects.restore(restoration)
+        for objects in everything:
+            objects.saved_steps = self._queue.barrier.finished_steps
         self._rolled_back_to = [restoration for restoration, _ in prepared]
 
     def recovered_from(self, variables: Iterable[Any]) -> str | None:
@@ -157,6 +173,7 @@ class CheckpointerSet:
         with self._at_rest():
             if restoration := objects.prepare_restore():
                 objects.restore(restoration)
+                objects.saved_steps = self._queue.barrier.finished_steps
                 self._latest_time = max(self._latest_time, restoration.saved.saved_at)
             objects.backup.copy_values()
             return restoration is not None

@@ -13,7 +13,8 @@ import portpicker
 import tensorflow as tf
 from absl import logging
 
-from psclient.clusters import file_bytes, network, python_readers, tuning
+from psclient import termination
+from psclient.clusters import file_bytes, network, python_readers, stop_notice, tuning
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 
@@ -36,6 +37,9 @@ def serve(
     Use it when something other than psclient starts your processes, such as Kubernetes or Slurm.
     `spec`, `job` and `index` default to what `TF_CONFIG` says. A ps uses no GPU: it hides them from
     its process by setting `CUDA_VISIBLE_DEVICES`.
+
+    After SIGTERM a worker finishes its call, and a ps waits for its client to save a checkpoint.
+    The process then exits with status 143, within 25 seconds.
 
     Args:
         spec: The cluster, as a dict or a `tf.train.ClusterSpec`. Only this task's entry is used.
@@ -96,13 +100,19 @@ def _serve(
             break
     else:
         raise OSError(f"{task} cannot listen at {address}. Is that port in use?")
-    on_start(address)
-    # Ctrl-C can interrupt these two waits. It cannot interrupt those of TensorFlow.
-    if not exit_when_done:
-        threading.Event().wait()
-    waiter = threading.Thread(target=_wait_for_job_done, args=(server,), daemon=True)
-    waiter.start()
-    waiter.join()
+
+    def prepare_to_stop() -> None:
+        logging.info("%s has got SIGTERM, and stops when no client needs it.", task)
+        stop_notice.give_notice(server)
+
+    with termination.SigtermHandler(prepare_to_stop):
+        on_start(address)
+        # Ctrl-C can interrupt these two waits. It cannot interrupt those of TensorFlow.
+        if not exit_when_done:
+            threading.Event().wait()
+        waiter = threading.Thread(target=_wait_for_job_done, args=(server,), daemon=True)
+        waiter.start()
+        waiter.join()
 
 
 def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import queue
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 
 from absl import logging
 
+from psclient import termination
 from psclient.clusters.process.messages import EntryPoint
 from psclient.clusters.spec import Task
 from psclient.clusters.supervisor import (
@@ -21,6 +23,7 @@ from psclient.clusters.supervisor import (
 )
 from psclient.clusters.task_spec import declared_resources, memory_limit
 from psclient.job.plan import JobPlan
+from psclient.job.roles import TERMINATE
 
 CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)
 _MAX_EVALUATOR_CRASHES = 3
@@ -85,20 +88,29 @@ class Attempt:
         self._phase = "starting"
         self._results: list[Any] = []
         self._evaluator_crashes = 0  # since it last got through a checkpoint
+        self._ended = threading.Event()
 
     def run(self) -> Any:
         """Runs the job, ends every task, and returns what `train_fn` returned."""
-        try:
-            self._run()
-        except BaseException as error:
-            self._supervisor.close(error)
-            raise
-        self._supervisor.close()
+        with contextlib.ExitStack() as stack:
+            try:
+                self._supervisor.open()  # first, since Ray installs a handler of its own
+                stack.enter_context(termination.SigtermHandler(self._terminate))
+                stack.callback(self._ended.set)
+                self._run()
+            except BaseException as error:
+                self._supervisor.close(error)
+                raise
+            self._supervisor.close()
         return self._results[0] if self._results else None
+
+    def _terminate(self) -> None:
+        """Has the chief save its checkpoints and exit, and waits until every task has ended."""
+        self._events.put((CHIEF, "terminate", None))
+        self._ended.wait()
 
     def _run(self) -> None:
         supervisor, plan, self._phase_began = self._supervisor, self._plan, time.monotonic()
-        supervisor.open()
         for task in plan.tasks_of(*plan.tasks):
             # Only a client can take in a replacement, so without one every task is needed.
             needed = task == CHIEF or (task in self._cluster_tasks and not plan.pickled_train_fn)
@@ -172,6 +184,10 @@ class Attempt:
                 if self._evaluator_crashes == _MAX_EVALUATOR_CRASHES:
                     what = f"was lost {_MAX_EVALUATOR_CRASHES} times in a row. The last time, it"
                     raise RuntimeError(self._supervisor.describe(task, f"{what} {detail}"))
+            case "terminate" if self._phase == "training" and self._plan.pickled_train_fn:
+                self._supervisor.send_message(CHIEF, TERMINATE)
+            case "terminate":
+                raise RuntimeError("The caller of run has got SIGTERM.")
             case "training":
                 self._end_phase("ready")
             case "replace":

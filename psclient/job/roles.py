@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -19,11 +20,14 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from psclient import background
+from psclient import background, termination
 from psclient.clusters.base import Cluster
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Spec, Task, split_address
 from psclient.job import context
+
+TERMINATE = "terminate"
+"""A message that has the effect of SIGTERM on the chief."""
 
 _CHECKPOINT_POLL_SECONDS = 0.2
 
@@ -52,7 +56,10 @@ class _ChiefCluster(Cluster):
 
     def _follow_spec(self) -> None:
         while True:
-            self._spec = self._pipe.receive()
+            if (message := self._pipe.receive()) == TERMINATE:
+                os.kill(os.getpid(), signal.SIGTERM)
+            else:
+                self._spec = message
 
     def _replace(self, task: Task) -> None:
         self._pipe.send("replace", task)
@@ -146,7 +153,14 @@ def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> 
     found = None if "." in module else importlib.util.find_spec(module)
     is_file = found and found.has_location and not found.submodule_search_locations
     arguments = [str(found.origin)] if found and is_file else ["-m", module]
-    status = subprocess.call([sys.executable, *arguments])
+    process = subprocess.Popen([sys.executable, *arguments])
+
+    def pass_sigterm_on() -> None:
+        process.terminate()
+        process.wait()
+
+    with termination.SigtermHandler(pass_sigterm_on):
+        status = process.wait()
     os._exit(status if status >= 0 else 128 - status)
 
 

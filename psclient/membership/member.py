@@ -11,6 +11,7 @@ from psclient.rpc.health import ProbedChannel
 _STATUS_WORDS = {
     TaskState.SETTING_UP: "live",
     TaskState.LIVE: "live",
+    TaskState.STOPPING: "draining",
     TaskState.DRAINING: "draining",
 }
 

@@ -6,7 +6,8 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +17,7 @@ from psclient.clusters import network
 from psclient.clusters.base import Cluster, replace_task, worker_resources
 from psclient.clusters.server import JOB_DONE_QUEUE
 from psclient.clusters.spec import Spec, Task
+from psclient.clusters.stop_notice import Use
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
@@ -29,7 +31,7 @@ from psclient.membership.member import Member
 from psclient.membership.state import MembershipState
 from psclient.membership.watcher import TaskWatcher
 from psclient.rpc.channel import Channel, ChannelError, EagerChannel
-from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
+from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.rpc.tensors import CLIENT, device_of, encode_int
 from psclient.tfcompat.context import connected_spec, context_id
@@ -82,11 +84,16 @@ class Membership:
         self._state = MembershipState()
         self._lock = threading.RLock()
 
-    def start(self, spec: Spec) -> None:
+    def start(self, spec: Spec, ps_is_stopping: Callable[[ProbedChannel], None]) -> None:
         """Registers the tasks of `spec`, and admits the workers that TensorFlow is connected to.
 
         TensorFlow must be connected to every ps. The other workers join when they answer.
+
+        Args:
+            ps_is_stopping: Called when a ps has got SIGTERM. It must not block, and must see to it
+                that the ps is let go.
         """
+        self._ps_is_stopping = ps_is_stopping
         connected = connected_spec()
         self.channels[CLIENT] = EagerChannel(CLIENT, connected[CLIENT.job][0], context_id())
         self._session_context = SessionContext(
@@ -165,7 +172,8 @@ class Membership:
                 raise closed_error()
             if task not in self.members:
                 self.members[task] = Member(self._state.register(task, address, time.monotonic()))
-                TaskWatcher(self.members[task], self.evict, self._report_probe).start()
+                reports = self.evict, self._report_probe, self._report_notice
+                TaskWatcher(self.members[task], *reports).start()
                 if task.job == "worker":
                     resources = worker_resources(self._cluster) if self._cluster else {}
                     self.declare(self.members[task], resources)
@@ -198,6 +206,10 @@ class Membership:
             channel = ProbedChannel(member.task, member.address)
         except tf.errors.OpError as error:
             return self.refuse(member, error.message)
+        if channel.notice.is_given():
+            channel.close()
+            return self.refuse(member, f"it {STOPPED}")
+        channel.notice.report(Use.ACTIVE)
         if member.session:
             member.session.free(channel)
         with self._lock:
@@ -214,6 +226,7 @@ class Membership:
 
     def attach_ps(self, member: Member, channel: ProbedChannel) -> None:
         """Gives a ps a new channel, and closes the one that it had."""
+        channel.notice.report(Use.ACTIVE)
         with self._lock:
             old_channel, member.channel = member.channel, channel
             member.last_channel = self.channels[member.task] = channel
@@ -226,6 +239,13 @@ class Membership:
             self._state.probed(member.record, address, identity)
         if member.answering:
             self.changed.set()
+
+    def _report_notice(self, channel: ProbedChannel) -> None:
+        if channel.task.job == "ps":
+            return self._ps_is_stopping(channel)
+        with self._lock:
+            if member := self._member_using(channel):
+                self._apply(self._state.begin_stop(member.record))
 
     def _finish_setup(self, channel: ProbedChannel) -> None:
         with self._lock:
@@ -260,11 +280,11 @@ class Membership:
         network.shut_connections_to(channel.address)
         self.changed.set()
 
-    def evict_all_workers(self) -> None:
-        """Ends every session, because its calls and replicas depend on a ps that has failed."""
+    def evict_all_workers(self, problem: str = "is waiting for recover()") -> None:
+        """Ends every session, as when its calls and replicas depend on a ps that has failed."""
         for member in self.of_job("worker"):
             if channel := member.channel:
-                self.evict(channel, "is waiting for recover()")
+                self.evict(channel, problem)
 
     def finish_evictions(self, channels: Mapping[Task, ProbedChannel] | None = None) -> None:
         """Returns once no call of an evicted worker can write to any ps.
@@ -353,6 +373,7 @@ class Membership:
             member.session.store.close(ClusterUnavailableError(f"{member} has left."))
             member.session.free(channel)
             channel.release_all()
+            channel.notice.report(Use.NONE)
         with self._lock:
             if member.channel:
                 member.channel = None
@@ -373,6 +394,14 @@ class Membership:
                     operands = queue, encode_int(0)
                     channel.run("QueueEnqueueV2", operands, PROBE_SECONDS, Tcomponents=[tf.int64])
 
+    def release_servers(self) -> None:
+        """Tells each server that it need not wait for this client if it gets SIGTERM."""
+        channels = [
+            channel for member in self.members.copy().values() if (channel := member.channel)
+        ]
+        with ThreadPoolExecutor(64) as pool:
+            list(pool.map(lambda channel: channel.notice.report(Use.NONE), channels))
+
     def close(self) -> None:
         """Removes every worker, frees what the client left on the servers, and ends the threads."""
         with self._lock:
@@ -391,6 +420,9 @@ class Membership:
             self._pass_last_fences()
             for open_channel in self.channels.copy().values():
                 open_channel.release_all()
+            for member in self.of_job("ps"):
+                if channel := member.channel:
+                    channel.notice.report(Use.NONE)
         finally:
             for member in members:
                 member.gone.set()

@@ -10,9 +10,12 @@ the time as an argument, changes the state, and returns the effects that its cal
     admit           ABSENT, ANSWERING        SETTING_UP (a worker)
     finish_setup    SETTING_UP               LIVE
     attach_ps       ABSENT, ANSWERING        LIVE (a ps)
+    begin_stop      SETTING_UP, LIVE         STOPPING (a worker)
     evict           SETTING_UP, LIVE         ABSENT
+                    STOPPING                 ABSENT
                     DRAINING                 LEAVING
     begin_removal   SETTING_UP, LIVE         DRAINING
+                    STOPPING                 DRAINING
                     ABSENT, ANSWERING        LEAVING
     finish_removal  any                      REMOVED
 
@@ -59,6 +62,9 @@ class TaskState(enum.Enum):
     LIVE = enum.auto()
     """It has a channel and is in use."""
 
+    STOPPING = enum.auto()
+    """A worker has got SIGTERM, and is finishing its call. It stays a member, as it may return."""
+
     DRAINING = enum.auto()
     """A worker is being removed. It keeps its channel until its current call has ended."""
 
@@ -69,7 +75,7 @@ class TaskState(enum.Enum):
     """It is no longer a member. If the same task is added again, that gets a new record."""
 
 
-_CONNECTED = TaskState.SETTING_UP, TaskState.LIVE, TaskState.DRAINING
+_CONNECTED = TaskState.SETTING_UP, TaskState.LIVE, TaskState.STOPPING, TaskState.DRAINING
 _AWAITED = TaskState.ABSENT, TaskState.ANSWERING
 _DEPARTING = TaskState.DRAINING, TaskState.LEAVING, TaskState.REMOVED
 
@@ -238,6 +244,14 @@ class MembershipState:
     def attach_ps(self, record: TaskRecord) -> None:
         """Notes that a ps has a new channel. A ps failure lasts until `finish_recovery`."""
         record.state, record.lost_at = TaskState.LIVE, None
+
+    def begin_stop(self, record: TaskRecord) -> list[Effect]:
+        """Gives no more calls to a worker that has got SIGTERM. It is evicted after its last."""
+        if record.state not in (TaskState.SETTING_UP, TaskState.LIVE):
+            return []
+        record.state = TaskState.STOPPING
+        news = Announce(f"{record} has got SIGTERM, and is finishing its call.", record.task)
+        return [news, DrainSession(record.task, interrupt=False)]
 
     def evict(self, record: TaskRecord, address: str, problem: str, now: float) -> list[Effect]:
         """Gives up on a task's channel to `address`. If the task is a ps, every closure fails."""

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from psclient import background
 from psclient.clusters import network
 from psclient.clusters.spec import Task
+from psclient.clusters.stop_notice import Use
 from psclient.core.deadline import Deadline
 from psclient.membership.member import Member
 from psclient.rpc import transport
 from psclient.rpc.channel import Channel
-from psclient.rpc.health import PROBE_SECONDS, ProbedChannel
+from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
 from psclient.tfcompat import patches
 
 _CHECK_SECONDS = 1.0
@@ -32,6 +33,7 @@ class TaskWatcher:
         evict: Called with the member's channel and what is wrong, when the task has failed.
         report_probe: Called after each probe of a member that has no channel, with the address
             that was probed and the task that answered there, if any did.
+        report_notice: Called once with the member's channel, when the task has got SIGTERM.
     """
 
     def __init__(
@@ -39,10 +41,12 @@ class TaskWatcher:
         member: Member,
         evict: Callable[[ProbedChannel, str], None],
         report_probe: Callable[[Member, str, Task | None], None],
+        report_notice: Callable[[ProbedChannel], None],
     ) -> None:
         self._member = member
         self._evict = evict
         self._report_probe = report_probe
+        self._report_notice = report_notice
         self._lost_at: float | None = None
         self._next_probe = Deadline(0)
 
@@ -53,7 +57,8 @@ class TaskWatcher:
     def _loop(self) -> None:
         member = self._member
         for count in itertools.count(1):
-            if member.gone.wait(_CHECK_SECONDS if member.channel else _LOST_CHECK_SECONDS):
+            steady = (channel := member.channel) and not channel.notice.seen
+            if member.gone.wait(_CHECK_SECONDS if steady else _LOST_CHECK_SECONDS):
                 return
             with background.reporting_errors():
                 if channel := member.channel:
@@ -65,10 +70,21 @@ class TaskWatcher:
         self._lost_at = None
         if problem := channel.problem():
             self._evict(channel, problem)
+        elif channel.notice.seen:
+            self._let_worker_go(channel)
+        elif channel.notice.is_given():
+            channel.notice.report(Use.FINISHING)
+            self._report_notice(channel)
         elif count % _CHECKS_PER_PING_RESET == 0 and patches.has_keepalive():
             # A server hangs up on a connection that carries only keepalive pings, so use
             # TensorFlow's now and then. That has no time limit, so it gets its own thread.
             background.thread("ping", transport.tensorflow_reaches, channel.task).start()
+
+    def _let_worker_go(self, channel: ProbedChannel) -> None:
+        """Lets a worker that has got SIGTERM exit, if its last call has ended."""
+        if (session := self._member.session) and session.worker.join(0):
+            channel.notice.report(Use.NONE)
+            self._evict(channel, STOPPED)
 
     def _probe_is_due(self) -> bool:
         """Returns whether to probe the lost task now. If so, it sets the time of the next probe."""

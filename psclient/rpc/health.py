@@ -9,6 +9,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.errors import InputError
 from psclient.rpc import tensors
 from psclient.rpc.channel import ChannelError, EagerChannel, Operand
+from psclient.rpc.stop_notice import StopNotice
 from psclient.tfcompat import error_texts
 from psclient.tfcompat.context import context_id
 
@@ -22,6 +23,8 @@ DEFAULT_PS_TIMEOUT_SECONDS = 11
 _UNREACHABLE = "is not reachable"
 RESTARTED = "has restarted"
 """What `ProbedChannel.problem` says of a task that answers but has lost what it held."""
+STOPPED = "has got SIGTERM and stopped"
+"""What is said of a task that has given notice, and has been let go."""
 
 
 class ProbedChannel(EagerChannel):
@@ -33,6 +36,9 @@ class ProbedChannel(EagerChannel):
     Args:
         predecessor: An earlier channel to the same task, whose marker this one looks for instead.
         timeout: For how many seconds the task may be silent, if not for the usual time.
+
+    Attributes:
+        notice: Says whether the task has got SIGTERM.
     """
 
     def __init__(
@@ -46,6 +52,7 @@ class ProbedChannel(EagerChannel):
         super().__init__(task, address, context_id())
         usual = _WORKER_TIMEOUT_SECONDS if task.job == "worker" else DEFAULT_PS_TIMEOUT_SECONDS
         self._timeout = timeout or usual
+        self.notice = StopNotice(self)
         try:
             self._marker: Operand = predecessor._marker if predecessor else self._store_marker()
         except BaseException:
@@ -71,8 +78,8 @@ class ProbedChannel(EagerChannel):
             except tf.errors.DeadlineExceededError:
                 return self._problem_unless_busy(deadline, first_wait)
             except tf.errors.OpError:
-                return RESTARTED
-        return _UNREACHABLE
+                return STOPPED if self.notice.seen else RESTARTED
+        return STOPPED if self.notice.seen else _UNREACHABLE
 
     def _problem_unless_busy(self, deadline: Deadline, least_wait: float) -> str | None:
         """Tells a frozen task from one whose threads were only too busy to run the probe."""

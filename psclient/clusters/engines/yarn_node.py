@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from psclient import termination
 from psclient.clusters.process.fork_client import ForkServerClient
 from psclient.clusters.process.messages import ProcessEvent
 
@@ -105,8 +106,9 @@ def run_container(app: Any) -> None:
             os._exit(1)
 
     threading.Thread(target=send_events, daemon=True).start()
-    for message in inbox:
-        fork_client.send_command("send_message", 0, message)
+    with termination.SigtermHandler(fork_client.terminate):
+        for message in inbox:
+            fork_client.send_command("send_message", 0, message)
 
 
 def watch_heartbeat(app: Any, timeout: float) -> None:

@@ -72,6 +72,11 @@ class ForkServerClient:
         with self._send_lock, contextlib.suppress(OSError):  # an "exit" event will follow
             self._connection.send((command, launch_id, *args))
 
+    def terminate(self) -> None:
+        """Sends the tasks SIGTERM, and waits until they have ended."""
+        self._process.terminate()
+        self._event_thread.join()
+
     def close(self) -> None:
         """Ends the fork server and its tasks, and waits until they are gone."""
         # The fork server sees a shutdown even if a fork of this process shares the connection.

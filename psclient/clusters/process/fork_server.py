@@ -6,6 +6,8 @@ It imports TensorFlow once, so each task starts in milliseconds and shares most 
 *owner* is the process that started it through a `ForkServerClient`. When the owner goes away, for
 whatever reason, it ends all its tasks. It has one thread, so that forking is safe, and it needs
 only the standard library.
+
+It passes SIGTERM on to its tasks, starts no more, and exits when they have ended.
 """
 
 from __future__ import annotations
@@ -17,10 +19,12 @@ import os
 import pkgutil
 import signal
 import sys
+import time
 import traceback
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
+from psclient import termination
 from psclient.clusters.process.fork_client import describe_exit
 from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 from psclient.clusters.process.task_pipe import TaskPipe
@@ -97,12 +101,18 @@ class ForkServer:
         self._owner_pid = owner_pid
         self._host = host
         self._children: dict[int, ChildProcess] = {}
+        self._sigterm_at: float | None = None
+        self._kill_at: float | None = None  # set when the tasks have been sent SIGTERM
 
-    def serve(self) -> None:
-        """Handles commands and events until the owner has gone, and then kills every task."""
+    def serve(self) -> int:
+        """Handles commands and events until the owner has gone or SIGTERM has done its work.
+
+        It then kills every task, and returns the status to exit with.
+        """
+        signal.signal(signal.SIGTERM, self._note_sigterm)
         try:
             # The connection may outlive the owner, because a fork of the owner keeps it open.
-            while os.getppid() == self._owner_pid:
+            while os.getppid() == self._owner_pid and not self._has_terminated():
                 sources = [s for child in self._children.values() for s in child.sources]
                 dying = any(child.connection.closed for child in self._children.values())
                 ready = wait([self._connection, *sources], 0.005 if dying else _POLL_SECONDS)
@@ -118,14 +128,18 @@ class ForkServer:
         finally:
             for child in self._children.values():
                 child.kill()
+        return termination.EXIT_STATUS if self._sigterm_at else 0
 
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
         """Forks a process that runs `entry_point`."""
+        if self._sigterm_at:  # the owner learns of that when this process exits
+            return
         (ours, theirs), stdout, stderr, kill_pipe = Pipe(), os.pipe(), os.pipe(), os.pipe()
         server_pid, pid = os.getpid(), os.fork()
         output_pipes = {stdout[0]: "stdout", stderr[0]: "stderr"}
         self._children[launch_id] = ChildProcess(pid, ours, output_pipes, kill_pipe[1])
         if pid == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             self._connection.close()
             for child in self._children.values():
                 child.close()
@@ -155,6 +169,21 @@ class ForkServer:
             self._connection.send(
                 ProcessEvent(launch_id, "exit", describe_exit(status) if status else None)
             )
+
+    def _note_sigterm(self, *_: object) -> None:
+        if self._sigterm_at and termination.is_repeat(self._sigterm_at):
+            self._kill_at = time.monotonic()
+        self._sigterm_at = self._sigterm_at or time.monotonic()
+
+    def _has_terminated(self) -> bool:
+        """Passes a new SIGTERM on, and returns whether the tasks have ended or had their time."""
+        if not self._sigterm_at:
+            return False
+        if not self._kill_at:
+            self._kill_at = self._sigterm_at + termination.time_limit()
+            for child in self._children.values():
+                os.kill(child.pid, signal.SIGTERM)
+        return not self._children or time.monotonic() > self._kill_at
 
     def _forward_events(self, launch_id: int, child: ChildProcess, ready: list[Any]) -> None:
         for source in child.sources:
@@ -195,5 +224,4 @@ if __name__ == "__main__":
         importlib.import_module(module)
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    ForkServer(Connection(int(descriptor)), int(owner_pid), host).serve()
-    os._exit(0)
+    os._exit(ForkServer(Connection(int(descriptor)), int(owner_pid), host).serve())

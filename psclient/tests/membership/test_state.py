@@ -26,6 +26,7 @@ EVENTS = {
         state.admit(record, 0) if state.can_admit(record, record.address) else []
     ),
     "finish_setup": lambda state, record: state.finish_setup(record),
+    "begin_stop": lambda state, record: state.begin_stop(record),
     "evict": lambda state, record: state.evict(record, record.address, "is dead", 0),
     "begin_removal": lambda state, record: state.begin_removal(record, drain=True),
     "finish_removal": lambda state, record: state.finish_removal(record, 0),
@@ -35,6 +36,7 @@ PATH_TO = {
     "ANSWERING": "answer",
     "SETTING_UP": "answer admit",
     "LIVE": "answer admit finish_setup",
+    "STOPPING": "answer admit finish_setup begin_stop",
     "DRAINING": "answer admit finish_setup begin_removal",
     "LEAVING": "begin_removal",
     "REMOVED": "begin_removal finish_removal",
@@ -62,6 +64,12 @@ TABLE = """
     LIVE        evict           ABSENT      EndSession Announce
     LIVE        begin_removal   DRAINING    Announce DrainSession RetireWorker
     LIVE        finish_removal  REMOVED     EndSession Announce
+    SETTING_UP  begin_stop      STOPPING    Announce DrainSession
+    LIVE        begin_stop      STOPPING    Announce DrainSession
+    STOPPING    declare         STOPPING    DeclareWorker
+    STOPPING    evict           ABSENT      EndSession Announce
+    STOPPING    begin_removal   DRAINING    Announce DrainSession RetireWorker
+    STOPPING    finish_removal  REMOVED     EndSession Announce
     DRAINING    evict           LEAVING     EndSession Announce
     DRAINING    begin_removal   DRAINING    DrainSession RetireWorker
     DRAINING    finish_removal  REMOVED     EndSession Announce

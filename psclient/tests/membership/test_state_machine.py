@@ -45,8 +45,8 @@ class Cluster(RuleBasedStateMachine):
                     assert worker in self.sessions
                     self.sessions[worker] = True
                 case effects.EndSession(worker):
-                    del self.sessions[worker]
-                    if worker not in self.set_up:
+                    was_draining = self.sessions.pop(worker)
+                    if worker not in self.set_up and not was_draining:
                         self.suspects.add(worker)
                     self.set_up.discard(worker)
                     self.lost_since[worker] = self.now
@@ -125,9 +125,13 @@ class Cluster(RuleBasedStateMachine):
     @rule(number=PICK)
     def finish_setup(self, number):
         self.state.finish_setup(record := self.pick(number))
-        if self.is_member(record) and record.task in self.sessions:
+        if self.is_member(record) and self.sessions.get(record.task) is False:
             self.set_up.add(record.task)
             self.suspects.discard(record.task)
+
+    @rule(number=PICK)
+    def begin_stop(self, number):
+        self.apply(self.state.begin_stop(self.pick(number)))
 
     @rule(number=PICK, of_ps=RARELY)
     def evict(self, number, of_ps):
@@ -189,8 +193,8 @@ class Cluster(RuleBasedStateMachine):
 
     @invariant()
     def a_worker_has_a_session_exactly_while_it_has_a_channel(self):
-        workers = self.state.of_job("worker")
-        connected = {r.task: r.state is TaskState.DRAINING for r in workers if r.connected}
+        workers, ending = self.state.of_job("worker"), (TaskState.STOPPING, TaskState.DRAINING)
+        connected = {r.task: r.state in ending for r in workers if r.connected}
         assert connected == self.sessions
         assert {record.task for record in workers if record.working} == self.working()
 

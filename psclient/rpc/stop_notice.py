@@ -1,0 +1,49 @@
+"""Learning that a server has got SIGTERM, and telling it how long it is needed."""
+
+from __future__ import annotations
+
+import contextlib
+
+import tensorflow as tf
+
+from psclient.clusters.stop_notice import NOTICE_VARIABLE, USE_VARIABLE, Use
+from psclient.rpc import tensors
+from psclient.rpc.channel import EagerChannel
+
+_REQUEST_SECONDS = 2.0
+
+
+class StopNotice:
+    """The client's side of `clusters/stop_notice.py`, for one channel.
+
+    No method raises: a task that does not answer is a matter for the probes. A plain TensorFlow
+    server never gives notice.
+
+    Attributes:
+        seen: Whether `is_given` has returned `True`.
+    """
+
+    def __init__(self, channel: EagerChannel) -> None:
+        self.seen = False
+        self._channel = channel
+        self._handles: dict[str, bytes] = {}
+
+    def is_given(self) -> bool:
+        """Returns whether the server has been told to stop."""
+        with contextlib.suppress(tf.errors.OpError):
+            operands = [self._handle(NOTICE_VARIABLE)]
+            (exists,) = self._channel.run("VarIsInitializedOp", operands, _REQUEST_SECONDS)
+            self.seen = bool(tensors.decode_array(exists))
+        return self.seen
+
+    def report(self, use: Use) -> None:
+        """Tells the server what the client needs of it. After a notice, `NONE` lets it exit."""
+        with contextlib.suppress(tf.errors.OpError):
+            operands = self._handle(USE_VARIABLE), tensors.encode_int(use)
+            self._channel.run("AssignVariableOp", operands, _REQUEST_SECONDS, dtype=tf.int64)
+
+    def _handle(self, name: str) -> bytes:
+        if name not in self._handles:
+            attrs = {"dtype": tf.int64, "shape": tf.TensorShape([]), "shared_name": name}
+            (self._handles[name],) = self._channel.run("VarHandleOp", (), _REQUEST_SECONDS, **attrs)
+        return self._handles[name]

@@ -1,0 +1,138 @@
+"""SIGTERM for a worker, a ps, the chief, and all of them together."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import tensorflow as tf
+
+import psclient
+from psclient.tests.support import (
+    LIMIT,
+    Gate,
+    counter,
+    is_running,
+    python,
+    states,
+    until,
+    until_live,
+)
+
+
+@pytest.fixture(scope="module")
+def own_cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PSCLIENT_SIGTERM_SECONDS", "3600")  # so that no test passes by the limit
+        cluster = psclient.LocalCluster(workers=2, ps=2)
+    with cluster:
+        yield cluster
+
+
+def terminate(cluster, job, index):
+    os.kill(pid := cluster.pid(job, index), signal.SIGTERM)
+    return pid
+
+
+def test_a_worker_finishes_its_call_and_its_replacement_joins(own_cluster, connect):
+    client = connect(own_cluster, min_workers=2)
+    gate = Gate(client)
+    (value,) = gate.occupy()
+    pid = terminate(own_cluster, "worker", victim := value.worker)
+    until(lambda: states(client)[victim] == "draining")
+    pinned = client.schedule(gate.wait, worker=victim)
+    assert is_running(pid)
+    gate.open()
+    assert client.fetch([value, pinned]) == [victim, victim] and gate.arrivals.numpy() == 2
+    assert not is_running(pid)
+    until_live(client, 0, 1)
+
+
+def test_no_step_is_lost_or_repeated_when_each_ps_stops(own_cluster, connect, tmp_path):
+    client = connect(own_cluster)
+    counts = [counter(client), counter(client)]
+    client.checkpoint(tmp_path, counts=counts)
+
+    @tf.function
+    def step():
+        for count in counts:
+            count.assign_add(1)
+
+    client.schedule(step).fetch(LIMIT)
+    values = [client.schedule(step)]
+    pids = [terminate(own_cluster, "ps", index) for index in (0, 1)]
+    with pytest.raises(psclient.ParameterServerFailureError, match="has got SIGTERM"):
+        until(lambda: values.append(client.schedule(step)))
+    until(lambda: not any(map(is_running, pids)))
+    client.recover()
+    finished = 1 + sum(value.exception() is None for value in values)
+    assert [count.numpy() for count in counts] == [finished] * 2
+
+
+def test_a_call_that_does_not_end_is_interrupted_for_the_save(
+    own_cluster, connect, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PSCLIENT_SIGTERM_SECONDS", "0.5")
+    client = connect(own_cluster)
+    count, gate = counter(client), Gate(client)
+    client.checkpoint(tmp_path, count=count)
+    client.schedule(tf.function(lambda: count.assign_add(7))).fetch(LIMIT)
+    gate.occupy()
+    terminate(own_cluster, "ps", 0)
+    with pytest.raises(psclient.ParameterServerFailureError):
+        client.join(LIMIT)
+    client.recover()
+    assert count.numpy() == 7
+
+
+def test_initial_values_are_not_saved_over_a_checkpoint(own_cluster, connect, tmp_path):
+    client = connect(own_cluster)
+    count = counter(client)
+    count.assign(7)
+    client.checkpoint(tmp_path, count=count).save()
+    client.close()
+    client = connect(own_cluster)
+    client.checkpoint(tmp_path, count=counter(client))  # and it has not been restored yet
+    pid = terminate(own_cluster, "ps", 0)
+    until(lambda: not is_running(pid))
+    assert [file.name for file in tmp_path.glob("*.index")] == ["ckpt-1.index"]
+    client.close()
+    pid = terminate(own_cluster, "ps", 1)  # which no client needs now
+    until(lambda: not is_running(pid))
+
+
+TRAIN = """
+import os, sys, threading, psclient
+
+def train(client, directory=sys.argv[1]):
+    import tensorflow as tf
+    with client.strategy.scope():
+        steps = tf.Variable(0)
+    client.checkpoint(directory, steps=steps).restore()
+    if steps.numpy():
+        return steps.numpy()
+    client.schedule(tf.function(lambda: steps.assign_add(7))).fetch()
+    print("trained", os.getpid(), flush=True)
+    threading.Event().wait()
+"""
+
+
+def saved_steps(directory):
+    return tf.train.load_variable(str(directory), "steps/.ATTRIBUTES/VARIABLE_VALUE")
+
+
+@pytest.mark.parametrize("whom", ["chief", "caller", "everyone"])
+def test_a_job_saves_before_it_ends(tmp_path, whom):
+    run = "print(psclient.run(train, {'worker': 1, 'ps': 1}, retries=1))"
+    with python(TRAIN + run, tmp_path, env={"PSCLIENT_SIGTERM_SECONDS": "3600"}) as caller:
+        try:
+            chief = int(caller.stdout.readline().split()[-1])
+            family = [child.pid for child in psutil.Process(caller.pid).children(recursive=True)]
+            pids = {"chief": [chief], "caller": [caller.pid], "everyone": [caller.pid, *family]}
+            for pid in pids[whom]:
+                os.kill(pid, signal.SIGTERM)
+            ending = caller.wait(2 * LIMIT), caller.stdout.read()
+        finally:
+            caller.kill()
+    assert ending == ((0, "7\n") if whom == "chief" else (143, ""))
+    assert saved_steps(tmp_path) == 7 and not any(map(is_running, family))
