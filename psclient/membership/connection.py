@@ -21,7 +21,7 @@ from psclient.rpc.channel import Channel
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS, PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat import patches
-from psclient.tfcompat.context import connected_spec, update_cluster
+from psclient.tfcompat.context import connected_spec, has_functions, update_cluster
 
 _RETRY_SECONDS = 0.05
 _SECONDS_BEFORE_WARNING = 10.0
@@ -52,7 +52,13 @@ def connect(
                 # See test_each_lookup_moves_only_its_rows_and_trains_as_in_keras.
                 update_cluster({**jobs, "worker": {}})
             update_cluster(jobs)
+        has_unsent_functions = not connected_spec() and has_functions()
         strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
+        if has_unsent_functions:
+            # TensorFlow sends existing functions only to tasks that are added to a connection.
+            # See test_what_was_made_before_the_client_works_or_says_what_to_do.
+            update_cluster({CLIENT.job: jobs[CLIENT.job]})
+            update_cluster(jobs)
     if network.is_loopback(jobs[CLIENT.job][0]):
         network.confine_to_loopback(split_address(jobs[CLIENT.job][0])[1])
     return strategy

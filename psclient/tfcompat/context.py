@@ -23,6 +23,11 @@ def connected_spec() -> dict[str, dict[int, str]]:
     return {job.name: dict(job.tasks) for job in server_def.cluster.job} if server_def else {}
 
 
+def has_functions() -> bool:
+    """Returns whether this process has traced any function that it still has."""
+    return context.context()._initialized and bool(context.context().list_function_names())
+
+
 def update_cluster(spec: Mapping[str, Mapping[int, str]]) -> None:
     """Connects TensorFlow to exactly these tasks.
 

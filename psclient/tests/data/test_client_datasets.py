@@ -73,7 +73,10 @@ import keras, psclient, pytest, tensorflow as tf
 data = tf.data.Dataset.from_tensor_slices((tf.ones([8, 2]), tf.ones([8]))).batch(4)
 constant, variable = tf.constant(2), tf.Variable(1.0)
 scaled = data.map(lambda x, y: (x * variable, y))
+branch = tf.function(lambda x: tf.cond(x > 0, lambda: 2 * x, lambda: x), autograph=False)
+traced = branch.get_concrete_function(tf.TensorSpec([]))
 with psclient.Client(on_error="continue") as client:
+    assert client.schedule(traced, (tf.constant(2.0),)).fetch() == 4
     count = tf.function(lambda: data.reduce(0, lambda n, _: n + constant), autograph=False)
     assert client.schedule(count).fetch() == 4
     with pytest.raises(ValueError, match="made before the Client"):
