@@ -161,11 +161,11 @@ class DynamicEmbedding(keras.layers.Layer):
     def _as_int64(self, ids: tf.Tensor) -> tf.Tensor:
         if ids.dtype == tf.string:
             return tf.reshape(tf.bitcast(tf.fingerprint(ids), tf.int64), [-1])
-        if not ids.dtype.is_integer:
+        if not ids.dtype.is_integer and not keras_layers.is_guessing_input_types():
             raise TypeError(
                 f"{self.name} takes whole numbers or strings, and not {ids.dtype.name}, which "
                 "would round large ids. Give the input a type, as in "
-                'keras.Input((), dtype="int64").'
+                'keras.Input((), dtype="int64"). To export a subclass, pass input_signature.'
             )
         return tf.cast(ids, tf.int64)
 

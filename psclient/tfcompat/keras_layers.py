@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Iterator
 
 import keras
+import tensorflow as tf
 from keras.src.backend.common import global_state
 
 _SCOPE = "stateless_scope"
@@ -18,6 +19,17 @@ def take_inputs_as_given(layer: keras.Layer) -> None:
     """Keeps Keras from converting a layer's inputs, which it cannot do for strings."""
     layer._convert_input_args = False
     layer._allow_non_tensor_positional_args = True
+
+
+def is_guessing_input_types() -> bool:
+    """Returns whether an export is tracing a subclassed model with floats, whatever it takes.
+
+    Keras drops that trace. But if it raises a `TypeError`, Keras omits the model's resources.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and getattr(graph, "name", None) != "serving_default":
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
 
 
 @contextlib.contextmanager

@@ -182,3 +182,20 @@ def test_mistakes_are_named():
             counting_step(layer, optimizer)(tf.constant([1]))
     with pytest.raises(ValueError, match="must come from its lookups"):
         keras.optimizers.SGD().apply([tf.ones([5, 1])], layer.trainable_weights)
+
+
+def test_a_subclassed_model_that_keeps_its_tables_in_a_dict_is_exported(tmp_path):
+    class Tower(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.tables = {name: counter(20) for name in "ab"}
+
+        def call(self, ids, training=False):
+            return self.tables["a"](ids) + 2 * self.tables["b"](ids, training=False)
+
+    model, ids = Tower(), tf.constant([5, 6, 7], tf.int64)
+    model.tables["b"](ids[:1], training=True)
+    model(ids[:2], training=True)
+    model.export(tmp_path, verbose=False, input_signature=[tf.TensorSpec([None], tf.int64)])
+    loaded = tf.saved_model.load(tmp_path)
+    assert loaded.serve(ids)[:, 0].numpy().tolist() == [3, 1, 0]

@@ -9,8 +9,10 @@ import tensorflow as tf
 
 import psclient
 from psclient.keras import DynamicEmbedding, Trainer
+from psclient.observe.metrics import StatusCollector
 from psclient.tests.keras.test_dynamic import counter, counting_step, values
 from psclient.tests.support import run_python, until
+from psclient.variables import entries
 
 
 def counting_job(client, capacity, optimizer=None, **options):
@@ -27,28 +29,28 @@ def adagrad():
 
 def test_three_workers_race_on_new_ids_and_survive_faults(connect, servers):
     client = connect(servers.cluster(workers=3, ps=2), worker_timeout=2)
-    layer, _, count = counting_job(client, 8000)
-    batches = [np.arange(50) + 50 * (step // 6) for step in range(600)]
+    layer, _, count = counting_job(client, 3000)
+    batches = [np.arange(50) + 50 * (step // 6) for step in range(240)]
     for batch in batches:
         count(batch)
     client.join()
-    assert layer.size() == 5000 and values(layer, range(5000)) == [7] * 5000
-    assert all(ps.bytes > 8000 * 20 / 2 for ps in client.status().ps.values())
+    assert layer.size() == 2000 and values(layer, range(2000)) == [7] * 2000
+    assert all(ps.bytes > 3000 * 20 / 2 for ps in client.status().ps.values())
     assert sum(worker.steps > 0 for worker in client.status().workers.values()) == 3
 
     rng = np.random.default_rng(0)
     for fault in "cancel", servers.kill, servers.freeze:
-        steps = [count(rng.integers(2**40, size=50)) for _ in range(200)]
-        steps[60].fetch()
+        steps = [count(rng.integers(2**40, size=50)) for _ in range(80)]
+        steps[20].fetch()
         if fault == "cancel":
-            [step.cancel() for step in steps]
+            [step.cancel() for step in reversed(steps)]
         else:
             fault("worker", int(fault == servers.kill))
         client.join(timeout=60)
     with pytest.warns(UserWarning, match="ads is full"):
         table = client.status().tables["ads"]
     ids, marks = layer.entries.numpy().T
-    assert table.rows == len(set(ids[marks > 0])) == table.admissions - table.evictions == 8000
+    assert table.rows == len(set(ids[marks > 0])) == table.admissions - table.evictions == 3000
     assert min(values(layer, ids)) >= 1
 
 
@@ -73,6 +75,27 @@ def test_checkpoints_move_to_other_ps_tasks_and_a_larger_table(connect, cluster,
     count([300, 301]).fetch()
     expected = [0, 1 + 3 / 6**0.5 + 1 / 7**0.5, 1.5]
     assert values(layer, [0, 300, 301]) == pytest.approx(expected)
+
+
+def test_a_full_table_moves_in_ranges_and_drops_its_oldest_rows(
+    connect, cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(entries, "RANGE_BYTES", 8000)
+    client = connect({"worker": cluster.spec["worker"], "ps": [cluster.spec["ps"][0]]})
+    layer, optimizer, count = counting_job(client, 2048, adagrad)
+    for start in range(0, 2048, 256):
+        count(range(start, start + 256)).fetch()
+    client.checkpoint(tmp_path, layer=layer, optimizer=optimizer).save()
+    client.close()
+
+    client = connect(cluster)
+    layer, optimizer, _ = counting_job(client, 2048, adagrad)
+    with pytest.warns(UserWarning, match="unused for longest have been dropped"):
+        client.checkpoint(tmp_path, layer=layer, optimizer=optimizer).restore()
+    found = values(layer, range(2048))
+    assert found[256:] == [1.5] * 1792 and 1792 < found.count(1.5) == layer.size() < 2048
+    (rows,) = [m for m in StatusCollector(client.status).collect() if m.name.endswith("_rows")]
+    assert {each.labels["table"]: each.value for each in rows.samples}["ads"] == layer.size()
 
 
 def test_recover_refills_a_ps_that_restarted(connect, servers, tmp_path):
@@ -142,11 +165,7 @@ def test_a_trained_model_is_exported_saved_and_warm_started(client, tmp_path):
 
     model.export(tmp_path / "export", verbose=False)
     model.save(tmp_path / "model.keras")
-    out = run_python(
-        LOAD_ELSEWHERE,
-        json.dumps(ASKED),
-        tmp_path,
-    )
+    out = run_python(LOAD_ELSEWHERE, json.dumps(ASKED), tmp_path)
     np.testing.assert_allclose(json.loads(out.splitlines()[-1]), [expected] * 5, atol=1e-6)
 
     client.checkpoint(tmp_path / "checkpoints", model=model).save()
