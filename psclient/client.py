@@ -7,7 +7,6 @@ import contextlib
 import datetime
 import functools
 import os
-import pathlib
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient import background, termination, units
+from psclient import background, paths, termination, units
 from psclient.checkpoints import recovery
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
@@ -36,6 +35,7 @@ from psclient.data.sharded import ShardedDataset
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
 from psclient.internals import ClientInternals
 from psclient.membership import targets
+from psclient.membership.job_outcome import Ending, JobOutcome
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
 from psclient.observe import diagnosis, timeline
@@ -43,6 +43,7 @@ from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.progress import epoch_progress, join_progress
 from psclient.observe.status import Status, take_status
 from psclient.observe.tables import TableCounter
+from psclient.program_end import is_clean_exit
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.submit import closures
 from psclient.submit.arguments import copy_arrays
@@ -169,12 +170,13 @@ class Client(CoordinatorHooks):
         with Client._lifecycle, contextlib.ExitStack() as cleanup:
             if Client._live:
                 raise RuntimeError("Another client is live in this process. Close that one first.")
+            JobOutcome.forget_undecided()
             where = targets.resolve(strategy if target is None else target, cleanup)
             self._strategy = where.connect(
                 variable_partitioner, min_workers, connect_timeout, ps_timeout
             )
             self._connect_timeout = connect_timeout
-            self._closed = self._succeeded = False
+            self._closed, self._ending = False, Ending.FAILED
             manager, self._journal = CancellationManager(), Journal()
             self._queue = queue = CoordinatedClosureQueue(
                 manager,
@@ -205,9 +207,9 @@ class Client(CoordinatorHooks):
                 cleanup.enter_context(_keras_by_rows(self._strategy, lazy=lazy_updates))
             cleanup.enter_context(function_removal_deferred())
             cleanup.callback(self._membership.close)
-            cleanup.callback(
-                lambda: self._membership.notify_job_done() if self._succeeded else None
-            )
+            if not where.cluster:
+                outcome = JobOutcome(self._membership)
+                cleanup.callback(lambda: outcome.report(self._ending))
             cleanup.callback(self._checkpoints.close)
             cleanup.callback(queue.close, _CLOSING_PATIENCE)
             cleanup.enter_context(background.errors_sent_to(queue.abort))
@@ -235,9 +237,10 @@ class Client(CoordinatorHooks):
                 TableCounter(self._membership),
             )
             self._dashboards: dict[tuple[str, int], str] = {}
+            self._sigterm = termination.SigtermHandler(saver.before_exit, linger=True)
+            cleanup.callback(self._sigterm.close)
             cleanup.callback(where.follow(self._reconciler.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
-            self._sigterm = termination.SigtermHandler(saver.before_exit, linger=True)
             Client._live = self
             atexit.register(self._close_at_exit)
             self._cleanup = cleanup.pop_all()
@@ -697,7 +700,8 @@ class Client(CoordinatorHooks):
         It works after `close` too.
 
         Args:
-            path: The JSON file to write. Perfetto opens it.
+            path: The JSON file to write. Perfetto opens it. It may be a URL that `tf.io.gfile`
+                knows.
 
         Example:
             ```python
@@ -705,12 +709,15 @@ class Client(CoordinatorHooks):
             client.export_trace("timeline.json")
             ```
         """
-        pathlib.Path(path).expanduser().write_text(timeline.timeline_json(self._journal))
+        paths.write_text(path, timeline.timeline_json(self._journal))
 
     def close(self) -> None:
         """Cancels every closure, and frees what the client has put on the workers.
 
         It may be called again. Values that have settled can still be fetched.
+
+        Servers that were started with `exit_when_done` then exit. If an exception is being handled,
+        they exit only when this program has ended with status 0.
 
         Example:
             ```python
@@ -720,31 +727,32 @@ class Client(CoordinatorHooks):
             assert value.fetch() == 1
             ```
         """
-        self._close(sys.exc_info()[1])
+        self._close(Ending.UNDECIDED if sys.exc_info()[1] else Ending.SUCCEEDED)
 
     def __enter__(self) -> Client:
         self._check_open()
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
+        ending = Ending.FAILED
         try:
-            if error_type is None and not self._closed:
+            if error is None and not self._closed:
                 self.join()
+            if error is None or is_clean_exit(error):
+                ending = Ending.SUCCEEDED
         finally:
-            self.close()
+            self._close(ending)
 
-    def _close(self, error: BaseException | None) -> None:
-        """Closes the client. `error` is the exception that is ending the program, if any."""
+    def _close(self, ending: Ending) -> None:
         self._sigterm.close()  # first, because a save that SIGTERM has begun needs all the rest
         with Client._lifecycle:
-            ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-            self._succeeded = ended_well and not self._sigterm.received
+            self._ending = Ending.FAILED if self._sigterm.received else ending
             self._closed = True
             atexit.unregister(self._close_at_exit)
             self._cleanup.close()
 
     def _close_at_exit(self) -> None:
-        self._close(getattr(sys, "last_value", None))
+        self._close(Ending.AT_EXIT)
 
     def _catch_up(self, deadline: Deadline) -> None:
         """Waits for the checkpoints that are due."""

@@ -62,7 +62,7 @@ class CheckpointerSet:
             keep = units.check_count("keep", keep)
         if not trackables:
             raise ValueError("Name what to save, as in client.checkpoint(path, model=model).")
-        path = paths.absolute(directory)
+        path = paths.for_tensorflow(directory)
         with self._lock:
             objects = CheckpointedObjects(path, keep, options, trackables, self._membership)
             save = functools.partial(self.save, objects)
@@ -113,6 +113,7 @@ class CheckpointerSet:
     ) -> WarmStartReport:
         if not trackables:
             raise ValueError("Name what to load, as in client.warm_start(path, model=model).")
+        path = paths.for_tensorflow(path)
         with self._at_rest():
             return warm_start(path, trackables, self._membership)
 

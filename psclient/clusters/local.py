@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 
+from psclient.clusters import network
 from psclient.clusters.managed import ManagedCluster
 from psclient.clusters.spec import Task
 from psclient.clusters.task_spec import TaskSpec
@@ -31,6 +32,7 @@ class LocalCluster(ManagedCluster):
     def __init__(
         self, workers: TaskSpec | int = 2, ps: TaskSpec | int = 1, *, restart: bool = True
     ) -> None:
+        network.check_can_confine()
         super().__init__("local", workers, ps, restart=restart)
 
     def pid(self, job: str, index: int) -> int:

@@ -6,12 +6,15 @@ import contextlib
 import ipaddress
 import os
 import socket
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import psutil
 
 from psclient.clusters.spec import split_address
+
+_OPEN_VARIABLE = "PSCLIENT_LISTEN_OPENLY"
 
 
 def is_loopback(address: str) -> bool:
@@ -23,12 +26,42 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
+def check_can_confine() -> None:
+    """Raises unless a listener can be kept on loopback, or the user allows an open one.
+
+    Call it before a server is made, because TensorFlow opens the port at once.
+    """
+    if (problem := _why_unconfined()) and os.environ.get(_OPEN_VARIABLE) != "1":
+        raise PermissionError(
+            f"psclient cannot keep a server on this machine's loopback address, because {problem}. "
+            "A TensorFlow server listens on every interface, and runs anyone's code. "
+            "Use Linux 5.7 or later, or give the process CAP_NET_RAW. If a firewall or a private "
+            f"network protects this machine, set {_OPEN_VARIABLE}=1 to accept an open port."
+        )
+
+
+def _why_unconfined() -> str | None:
+    """Returns why this process cannot bind a socket to the loopback interface, if it cannot."""
+    if sys.platform != "linux":
+        return "only Linux has SO_BINDTODEVICE"
+    with socket.socket() as trial:
+        try:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        except PermissionError:
+            return "before Linux 5.7 an ordinary user may not use SO_BINDTODEVICE"
+        except OSError as error:
+            return f"this system refuses SO_BINDTODEVICE ({error.strerror})"
+    return None
+
+
 def confine_to_loopback(port: int) -> None:
     """Makes this process's listener on `port` accept connections from this machine only.
 
     TensorFlow listens on every interface whatever address it is given, and has no authentication.
-    This needs Linux.
+    This does nothing where that cannot be changed and the user accepts it.
     """
+    if _why_unconfined():
+        return check_can_confine()
     for connection in psutil.Process().net_connections("tcp"):
         if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
             with socket.socket(fileno=os.dup(connection.fd)) as listener:

@@ -17,6 +17,7 @@ from psclient import termination
 from psclient.clusters import file_bytes, network, python_readers, stop_notice, tuning
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
+from psclient.tfcompat import patches
 
 JOB_DONE_QUEUE = "psclient-farewell"
 """The name of a queue on each server. A client whose job has succeeded puts a number on it."""
@@ -45,7 +46,7 @@ def serve(
         spec: The cluster, as a dict or a `tf.train.ClusterSpec`. Only this task's entry is used.
         job: `"worker"` or `"ps"`.
         index: The task's index within that job.
-        exit_when_done: Whether to return when a client of this server has closed without an error.
+        exit_when_done: Whether to return when a client of this server has succeeded.
 
     Raises:
         OSError: The server cannot listen at its address.
@@ -120,6 +121,9 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
 
     It needs no other task's address, because a client tells it those when it connects.
     """
+    if network.is_loopback(address):
+        network.check_can_confine()
+    patches.connect_directly()
     tuning.tune_allocator()
     config = tuning.tune_threads(cores)
     if task.job == "ps":

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from psclient import paths
+
 
 class ShippedFiles:
     """The files and directories that every task gets in its working directory.
@@ -36,6 +38,8 @@ class ShippedFiles:
 
     def add(self, path: Any, name: str | None = None) -> None:
         """Ships one more file or directory. By default it keeps its name."""
+        if paths.is_url(os.fspath(path)):
+            raise ValueError("psclient ships only local files, not URLs. Copy the file here first.")
         path = Path(os.path.abspath(os.path.expanduser(path)))
         name = path.name if name is None else name
         if not path.exists():

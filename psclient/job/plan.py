@@ -66,7 +66,7 @@ def make_plan(
         train_fn and _pickle("train_fn", train_fn, dict(client_options or {})),
         task_module and _ship_module(task_module, shipped),
         evaluate_fn and _pickle("evaluate_fn", evaluate_fn),
-        checkpoint_dir and paths.absolute(checkpoint_dir),
+        checkpoint_dir and paths.for_tensorflow(checkpoint_dir),
     )
 
 

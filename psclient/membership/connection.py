@@ -21,9 +21,10 @@ from psclient.rpc.channel import Channel
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS, PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat import patches
-from psclient.tfcompat.context import connected_spec, has_functions, update_cluster
+from psclient.tfcompat.context import connected_spec, failed_connection_forgotten, has_functions, update_cluster
 
 _RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 0.5
 _SECONDS_BEFORE_WARNING = 10.0
 _disconnect_thread: threading.Thread | None = None
 
@@ -32,16 +33,39 @@ def connect(
     spec: Spec, variable_partitioner: Any, min_workers: int, timeout: float, ps_timeout: float
 ) -> tf.distribute.Strategy:
     """Waits for every ps and `min_workers` workers, and connects to the tasks that answer."""
-    workers = _await_servers(spec, min_workers, timeout)
+    deadline = Deadline(timeout)
+    # Ctrl-C cannot interrupt TensorFlow while it connects, so it must never wait for a task.
+    patches.fail_fast()
+    while True:
+        workers = _await_servers(spec, min_workers, timeout, deadline)
+        try:
+            # Only the workers that answer, since the name of another may not resolve yet.
+            return _connect({**spec, "worker": workers}, variable_partitioner, ps_timeout)
+        except tf.errors.UnavailableError as error:
+            if deadline.passed():
+                raise _no_answer_error(" ".join(error.message.split()), timeout) from None
+        time.sleep(_LONGEST_RETRY_SECONDS)
+
+
+def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.distribute.Strategy:
+    """Makes one try at connecting TensorFlow to the workers and ps tasks of `spec`."""
     if _disconnect_thread:
         _disconnect_thread.join()
+    own_address = _own_address(spec)
+    if is_local := network.is_loopback(own_address):
+        network.check_can_confine()
     # Other jobs are left out: TensorFlow would wait for ever for an evaluator to serve.
-    jobs = {"worker": workers, "ps": spec["ps"], CLIENT.job: {0: _own_address(spec)}}
+    jobs = {"worker": spec["worker"], "ps": spec["ps"], CLIENT.job: {0: own_address}}
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), rpc_layer="grpc"
     )
     pause_seconds = max(ps_timeout, DEFAULT_PS_TIMEOUT_SECONDS)
-    with patches.keepalive(pause_seconds), patches.servers_without_spinning():
+    with contextlib.ExitStack() as stack:
+        if is_local:  # even after Ctrl-C, since TensorFlow keeps its port open
+            stack.callback(network.confine_to_loopback, split_address(own_address)[1])
+        stack.enter_context(patches.keepalive(pause_seconds))
+        stack.enter_context(failed_connection_forgotten())
+        stack.enter_context(patches.servers_without_spinning())
         # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
         # variables into segfaults. Changing the tasks of the existing connection does neither.
         # See test_with_no_target_the_client_owns_a_cluster.
@@ -59,8 +83,6 @@ def connect(
             # See test_what_was_made_before_the_client_works_or_says_what_to_do.
             update_cluster({CLIENT.job: jobs[CLIENT.job]})
             update_cluster(jobs)
-    if network.is_loopback(jobs[CLIENT.job][0]):
-        network.confine_to_loopback(split_address(jobs[CLIENT.job][0])[1])
     return strategy
 
 
@@ -85,11 +107,11 @@ def disconnect(spec: Spec) -> None:
 def identify(address: str, timeout: float) -> Task:
     """Waits for a server at `address`, and returns the task that it was started as."""
     deadline = Deadline(timeout)
-    with Channel(Task("worker", -1), address) as channel:
-        while not (task := channel.identity(min(timeout, PROBE_SECONDS))):
+    with contextlib.closing(_Probe(Task("worker", -1), address)) as probe:
+        while not (task := probe.identity(min(timeout, PROBE_SECONDS))):
             if deadline.passed():
                 raise _no_answer_error(address, timeout)
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(_LONGEST_RETRY_SECONDS)
     return task
 
 
@@ -112,27 +134,29 @@ def _own_address(spec: Spec) -> str:
     return join_address(host, portpicker.pick_unused_port())
 
 
-def _await_servers(spec: Spec, min_workers: int, timeout: float) -> dict[int, str]:
+def _await_servers(
+    spec: Spec, min_workers: int, timeout: float, deadline: Deadline
+) -> dict[int, str]:
     """Waits for every ps and `min_workers` workers, and returns the workers that answer.
 
-    TensorFlow must be given only those: it waits for every task with no limit, and Ctrl-C does not
-    stop it. See test_a_worker_that_is_down_at_the_start.
+    TensorFlow must be given only those: it cannot connect unless every task answers.
+    See test_a_worker_that_is_down_at_the_start.
     """
     if min_workers > len(spec["worker"]):
         raise ValueError(f"min_workers is {min_workers}, but the spec has {len(spec['worker'])}.")
-    deadline, warning_due = Deadline(timeout), Deadline(_SECONDS_BEFORE_WARNING)
-    with ThreadPoolExecutor(64) as pool, contextlib.ExitStack() as channels:
+    warning_due, pause = Deadline(_SECONDS_BEFORE_WARNING), _RETRY_SECONDS
+    with ThreadPoolExecutor(64) as pool, contextlib.ExitStack() as probes:
         silent = [
-            channels.enter_context(Channel(Task(job, index), address))
+            probes.enter_context(contextlib.closing(_Probe(Task(job, index), address)))
             for job in ("ps", "worker")
             for index, address in spec[job].items()
         ]
         while True:
-            answers = pool.map(lambda channel: _answers(channel, timeout), silent)
-            silent = [channel for channel, up in zip(silent, answers, strict=True) if not up]
-            absent = {channel.task for channel in silent}
+            answers = pool.map(lambda probe: probe.answers(min(timeout, PROBE_SECONDS)), silent)
+            silent = [probe for probe, up in zip(silent, answers, strict=True) if not up]
+            absent = {probe.channel.task for probe in silent}
             workers = {i: at for i, at in spec["worker"].items() if Task("worker", i) not in absent}
-            names = ", ".join(map(str, silent))
+            names = ", ".join(str(probe.channel) for probe in silent)
             if len(workers) >= min_workers and all(task.job == "worker" for task in absent):
                 break
             if deadline.passed():
@@ -140,17 +164,44 @@ def _await_servers(spec: Spec, min_workers: int, timeout: float) -> dict[int, st
             if warning_due.passed():
                 logging.warning("Still waiting for %s.", names)
                 warning_due = Deadline(None)
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(pause := min(1.2 * pause, _LONGEST_RETRY_SECONDS))
     if silent:
         logging.warning("Starting without %s. A worker is admitted as soon as it answers.", names)
     return workers
 
 
-def _answers(channel: Channel, timeout: float) -> bool:
-    task = channel.identity(min(timeout, PROBE_SECONDS))
-    if task and task != channel.task:
-        raise ValueError(f"The spec has {channel}, but the server there was started as {task}.")
-    return task is not None
+class _Probe:
+    """Asks again and again whether one task has started. One thread asks, and any may close it.
+
+    A channel whose name has not resolved waits ever longer before it asks again, up to two
+    minutes. So one that has failed is replaced. One that is merely slow is kept.
+    """
+
+    def __init__(self, task: Task, address: str) -> None:
+        self.channel = Channel(task, address)
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def answers(self, timeout: float) -> bool:
+        """Returns whether the task answers, and raises if another one does."""
+        if (task := self.identity(timeout)) and task != self.channel.task:
+            text = f"The spec has {self.channel}, but the server there was started as {task}."
+            raise ValueError(text)
+        return task is not None
+
+    def identity(self, timeout: float) -> Task | None:
+        channel, deadline = self.channel, Deadline(timeout)
+        task = channel.identity(timeout)
+        with self._lock:
+            if not task and not deadline.passed() and not self._closed:
+                channel.close()
+                self.channel = Channel(channel.task, channel.address)
+        return task
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self.channel.close()
 
 
 def _no_answer_error(names: str, timeout: float) -> ClusterUnavailableError:

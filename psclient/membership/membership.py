@@ -15,8 +15,7 @@ from absl import logging
 
 from psclient.clusters import network
 from psclient.clusters.base import Cluster, replace_task, worker_resources
-from psclient.clusters.server import JOB_DONE_QUEUE
-from psclient.clusters.spec import Spec, Task
+from psclient.clusters.spec import Spec, Task, join_address, split_address
 from psclient.clusters.stop_notice import Use
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
@@ -33,7 +32,7 @@ from psclient.membership.watcher import TaskWatcher
 from psclient.rpc.channel import Channel, ChannelError, EagerChannel
 from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
 from psclient.rpc.operands import OperandCache
-from psclient.rpc.tensors import CLIENT, device_of, encode_int
+from psclient.rpc.tensors import CLIENT, device_of
 from psclient.tfcompat.context import connected_spec, context_id
 from psclient.tfcompat.graphs import make_function
 from psclient.values.per_worker import PerWorkerRegistry
@@ -95,7 +94,9 @@ class Membership:
         """
         self._ps_is_stopping = ps_is_stopping
         connected = connected_spec()
-        self.channels[CLIENT] = EagerChannel(CLIENT, connected[CLIENT.job][0], context_id())
+        # Not by its name, which may not resolve yet. The server listens on loopback in any case.
+        own_address = join_address("127.0.0.1", split_address(connected[CLIENT.job][0])[1])
+        self.channels[CLIENT] = EagerChannel(CLIENT, own_address, context_id())
         self._session_context = SessionContext(
             queue=self._queue,
             cancellation_manager=self._cancellation_manager,
@@ -383,16 +384,6 @@ class Membership:
                 del self.members[member.task]
         if channel:
             channel.close()
-
-    def notify_job_done(self) -> None:
-        """Tells the servers that the job is done, so that those which wait for that can exit."""
-        for member in [] if self._cluster else self.members.copy().values():
-            with contextlib.suppress(tf.errors.OpError):
-                if channel := member.channel:
-                    options = {"component_types": [tf.int64], "shared_name": JOB_DONE_QUEUE}
-                    (queue,) = channel.run("FIFOQueueV2", (), PROBE_SECONDS, **options)
-                    operands = queue, encode_int(0)
-                    channel.run("QueueEnqueueV2", operands, PROBE_SECONDS, Tcomponents=[tf.int64])
 
     def release_servers(self) -> None:
         """Tells each server that it need not wait for this client if it gets SIGTERM."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
@@ -26,6 +27,25 @@ def connected_spec() -> dict[str, dict[int, str]]:
 def has_functions() -> bool:
     """Returns whether this process has traced any function that it still has."""
     return context.context()._initialized and bool(context.context().list_function_names())
+
+
+@contextlib.contextmanager
+def failed_connection_forgotten() -> Iterator[None]:
+    """Lets TensorFlow's first connection be tried again, if it fails within this block.
+
+    TensorFlow records the tasks before it connects, and would take the next try for an update.
+    See `test_a_server_that_dies_while_the_client_connects`.
+    """
+    eager_context, before = context.context(), context.get_server_def()
+    try:
+        yield
+    except BaseException as error:
+        if eager_context._context_handle is None or not context_id():
+            eager_context._server_def = before
+        # Ctrl-C takes effect while TensorFlow makes its error. See test_ctrl_c_while_connecting.
+        if isinstance(error, RuntimeError) and "REPLACED BY KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def update_cluster(spec: Mapping[str, Mapping[int, str]]) -> None:

@@ -2,7 +2,8 @@
 
 For the whole process, in this module:
 
-- `keepalive` sets `TF_GRPC_DEFAULT_OPTIONS` while TensorFlow first connects.
+- `keepalive` sets `TF_GRPC_DEFAULT_OPTIONS` while TensorFlow first connects, and
+  `connect_directly` does in a server's process.
 - `servers_without_spinning` changes the eager context's config while TensorFlow connects.
 - `fail_fast` sets `GRPC_FAIL_FAST`, and leaves it set.
 - `function_library_locked` and `function_removal_deferred` replace the three methods by which
@@ -45,6 +46,12 @@ _KEEPALIVE = (
     "grpc.http2.max_pings_without_data=1,"
     "grpc.min_reconnect_backoff_ms=1000"  # which is also the time allowed for a handshake
 )
+_DIRECT = (
+    # By default gRPC obeys http_proxy, https_proxy and grpc_proxy, even for loopback.
+    "grpc.enable_http_proxy=0,"
+    # By default it keeps to the old address of a name for 30 s, though nothing answers there.
+    "grpc.dns_min_time_between_resolutions_ms=500"
+)
 _GRPC_OPTIONS = "TF_GRPC_DEFAULT_OPTIONS"
 # A server forgets a client, and its variables, when it has heard nothing from it for 600 s.
 _LONGEST_PAUSE_SECONDS = 540
@@ -54,6 +61,8 @@ _keepalive_seconds: float | None = None  # set once our keepalive has taken effe
 @contextlib.contextmanager
 def keepalive(pause_seconds: float) -> Iterator[None]:
     """Turns on gRPC's keepalive, if TensorFlow makes its first connection within this block.
+
+    It also does for that connection what `connect_directly` does.
 
     TensorFlow holds the interpreter lock while it copies a constant to a task, so one frozen task
     would freeze the whole client. Only keepalive can end that wait. TensorFlow reads the setting
@@ -65,19 +74,39 @@ def keepalive(pause_seconds: float) -> Iterator[None]:
     """
     global _keepalive_seconds
     users_options = os.environ.get(_GRPC_OPTIONS)
-    if _is_connected() or has_keepalive():
+    if _is_connected():
         yield
         return
-    ours = _KEEPALIVE.format(round(1000 * (pause_seconds + 1)))
-    os.environ[_GRPC_OPTIONS] = ",".join(filter(None, [ours, users_options]))
+    is_ours = not has_keepalive()
+    connect_directly()
+    if is_ours:
+        _add_grpc_options(_KEEPALIVE.format(round(1000 * (pause_seconds + 1))))
     try:
         yield
     finally:
-        _keepalive_seconds = pause_seconds if _is_connected() else None
+        if is_ours and _is_connected():
+            _keepalive_seconds = pause_seconds
         if users_options is None:
             del os.environ[_GRPC_OPTIONS]
         else:
             os.environ[_GRPC_OPTIONS] = users_options
+
+
+def connect_directly() -> None:
+    """Has TensorFlow's connections to other tasks use no proxy, and follow a name that moves.
+
+    It must precede the first of them. No other traffic of the process is affected.
+    See `test_cluster_traffic_stays_off_the_proxy` and `test_names_that_come_late_and_move`.
+    """
+    _add_grpc_options(_DIRECT)
+
+
+def _add_grpc_options(options: str) -> None:
+    """Adds those of these options that have not been set already."""
+    present = [*filter(None, os.environ.get(_GRPC_OPTIONS, "").split(","))]
+    names = {option.partition("=")[0] for option in present}
+    new = [option for option in options.split(",") if option.partition("=")[0] not in names]
+    os.environ[_GRPC_OPTIONS] = ",".join([*new, *present])
 
 
 @contextlib.contextmanager
@@ -123,7 +152,8 @@ def _is_connected() -> bool:
 def fail_fast() -> None:
     """Makes TensorFlow's requests to a task fail at once when nothing listens there.
 
-    By default a change of the cluster waits for ever for a task that dies meanwhile.
+    By default the first connection, or a change of the cluster, waits
+    for ever for a task that dies meanwhile.
     See `test_fail_fast_ends_a_cluster_update_that_names_a_dead_task`.
     """
     os.environ["GRPC_FAIL_FAST"] = "true"

@@ -20,7 +20,7 @@ def absolute_patterns(pattern: Pattern) -> list[str]:
     patterns = [pattern] if single else list(pattern)  # type: ignore[arg-type]
     if not patterns or not all(isinstance(each, str | os.PathLike) for each in patterns):
         raise ValueError(f"pattern must be a path or a list of paths, not {pattern!r}.")
-    return [*map(paths.absolute, patterns)]  # type: ignore[arg-type]
+    return [*map(paths.for_tensorflow, patterns)]  # type: ignore[arg-type]
 
 
 def matching_files(patterns: Sequence[str], *, hidden: bool = False) -> dict[str, int | None]:

@@ -59,6 +59,22 @@ with psclient.Client(spec, min_workers=2) as client:
 print("done")
 """
 
+LAUNCHER = """
+import ctypes, json, os, signal, sys, psclient.clusters.server
+
+children = []
+for name, namespace in map(str.split, sys.stdin):
+    if not (pid := os.fork()):
+        libc = ctypes.CDLL(None)
+        assert libc.setns(os.open(f"/run/netns/{namespace}", os.O_RDONLY), 0) == 0
+        job, index = name.split("-")
+        psclient.serve(json.loads(sys.argv[1]), job, int(index))
+    children.append(pid)
+    print(pid, flush=True)
+for pid in children:
+    os.kill(pid, signal.SIGKILL)
+"""
+
 CONFINED = """
 import socket, subprocess, sys, psclient
 from psclient.tfcompat.context import connected_spec
@@ -71,6 +87,62 @@ with psclient.Client() as client:
         knock = "import socket, sys; socket.create_connection(('10.77.0.1', sys.argv[1]), 5)"
         neighbour = ["ip", "netns", "exec", sys.argv[1], sys.executable, "-S", "-c", knock]
         print([subprocess.run([*neighbour, port]).returncode == 0 for port in ports])
+"""
+
+
+MOVING = """
+import json, os, subprocess, sys
+import psclient, tensorflow as tf
+from psclient.tests.support import counter, in_background, python, until, until_live
+
+hosts, names_file, directory = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3]
+# The ports differ, since two of these tasks share a host at times.
+spec = {"ps": ["ps-0.job.test:2222", "ps-1.job.test:2223"], "worker": ["worker-0.job.test:2224"]}
+spec["chief"] = ["chief-0.job.test:2225"]
+names, servers = {"chief-0": "10.77.0.1"}, {}
+# It forks each server, so that TensorFlow is imported only once.
+launcher = python(sys.argv[4], json.dumps(spec))
+
+def publish():
+    with open(names_file, "w") as file:
+        file.writelines(f"{address} {name}.job.test\\n" for name, address in names.items())
+
+def start(name, host, number):
+    print(name, hosts[host], file=launcher.stdin, flush=True)
+    servers[name], names[name] = int(launcher.stdout.readline()), f"10.77.0.{number}"
+    publish()
+
+def move(name, host, number):
+    del names[name]
+    publish()
+    os.kill(servers[name], 15)
+    return lambda: start(name, host, number)
+
+starting = in_background(psclient.Client, spec)
+start("ps-0", "ps0", 2), start("ps-1", "ps0", 2), start("worker-0", "worker0", 3)
+with starting.result() as client:
+    counts = [counter(client), counter(client)]
+    client.checkpoint(directory, counts=counts)
+
+    @tf.function
+    def step():
+        with tf.device(counts[0].device):  # so that each ps sends a tensor to the other
+            first = counts[0].assign_add(counts[1] + 1)
+        with tf.device(counts[1].device):
+            return counts[1].assign_add(first)
+
+    assert client.schedule(step).fetch() == 1
+    come_back = move("worker-0", "worker1", 4)
+    until_live(client)
+    come_back()
+    assert client.schedule(step).fetch(25) == 4  # gRPC alone would take 30 s
+
+    come_back = move("ps-1", "worker0", 3)
+    until(lambda: client.status().ps[1].state == "lost")
+    come_back()
+    client.recover(25)
+    assert client.schedule(step).fetch(25) == 12
+print("done")
 """
 
 
@@ -119,3 +191,14 @@ def test_a_cut_link_and_a_directory_that_the_ps_cannot_see(hosts, tmp_path):
 def test_a_local_cluster_and_its_client_cannot_be_reached_from_another_host(hosts):
     out = run_python(CONFINED, hosts["ps0"], prefix=on(hosts["client"]))
     assert out.strip() == str([False] * 4 + [True])
+
+
+def test_names_that_come_late_and_move(hosts, tmp_path):
+    (names := tmp_path / "hosts").touch()
+    (resolver := tmp_path / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+    mounts = (
+        'mount --bind "$0" /etc/hosts && mount --bind "$1" /etc/resolv.conf && shift && exec "$@"'
+    )
+    prefix = [*on(hosts["client"]), "sh", "-c", mounts, str(names), str(resolver)]
+    arguments = json.dumps(hosts), names, tmp_path / "saved", LAUNCHER
+    assert run_python(MOVING, *arguments, prefix=prefix, limit=200).strip() == "done"

@@ -1,0 +1,87 @@
+"""Telling the servers that the job is done, when the chief is known to have succeeded."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import enum
+
+import tensorflow as tf
+from absl import logging
+
+from psclient.clusters.server import JOB_DONE_QUEUE
+from psclient.clusters.spec import Task
+from psclient.membership.membership import Membership
+from psclient.program_end import ProgramEnd
+from psclient.rpc.channel import EagerChannel
+from psclient.rpc.health import PROBE_SECONDS
+from psclient.rpc.tensors import encode_int
+from psclient.tfcompat.context import context_id
+
+
+class Ending(enum.Enum):
+    """What is known about the job when its client closes."""
+
+    SUCCEEDED = enum.auto()
+    FAILED = enum.auto()
+
+    UNDECIDED = enum.auto()
+    """`close` was called while an exception was being handled. The exit status will decide."""
+
+    AT_EXIT = enum.auto()
+    """The interpreter is exiting, and the client was never closed. The exit status decides."""
+
+
+class JobOutcome:
+    """Lets servers with `exit_when_done` exit after a success, and only then.
+
+    After a failure they keep their variables for the chief's next try.
+    """
+
+    _undecided: JobOutcome | None = None
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._servers: dict[Task, str] = {}
+        self._program = ProgramEnd()
+
+    @classmethod
+    def forget_undecided(cls) -> None:
+        """Leaves the decision about an earlier client's job to the client that is starting."""
+        if earlier := cls._undecided:
+            cls._undecided = None
+            atexit.unregister(earlier._decide_at_exit)
+            earlier._program.close()
+
+    def report(self, ending: Ending) -> None:
+        """Acts on the client's closing. Call it before the membership closes."""
+        members = self._membership.members.copy().values()
+        self._servers = {member.task: member.address for member in members if member.channel}
+        if ending is Ending.UNDECIDED:
+            JobOutcome._undecided = self
+            self._program.follow_closely()
+            atexit.register(self._decide_at_exit)
+            return
+        if ending is Ending.AT_EXIT:
+            self._decide_at_exit()
+        elif ending is Ending.SUCCEEDED:
+            self._notify_servers()
+        self._program.close()
+
+    def _decide_at_exit(self) -> None:
+        if self._program.succeeded():
+            self._notify_servers()
+        else:
+            logging.info("The servers stay up, since this program is not known to have succeeded.")
+
+    def _notify_servers(self) -> None:
+        seconds = 2 * PROBE_SECONDS
+        for task, address in self._servers.items():
+            with (
+                contextlib.suppress(tf.errors.OpError),
+                EagerChannel(task, address, context_id()) as channel,
+            ):
+                options = {"component_types": [tf.int64], "shared_name": JOB_DONE_QUEUE}
+                (queue,) = channel.run("FIFOQueueV2", (), seconds, **options)
+                operands = queue, encode_int(0)
+                channel.run("QueueEnqueueV2", operands, seconds, Tcomponents=[tf.int64])

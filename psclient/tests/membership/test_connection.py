@@ -1,0 +1,160 @@
+"""A chief's first connection, through proxies and faults, and what its end tells the servers."""
+
+import http.server
+import json
+import os
+import signal
+import socket
+import threading
+
+import pytest
+
+import psclient
+from psclient.clusters import network
+from psclient.clusters.server import JOB_DONE_QUEUE
+from psclient.tests.servers import free_address
+from psclient.tests.support import LIMIT, python, run_python
+
+FORKING = """
+import json, os, sys, psclient.client, tensorflow as tf
+from psclient.membership import connection
+spec = json.loads(sys.argv[1])
+for line in sys.stdin:
+    if not (pid := os.fork()):
+        exec(json.loads(line))
+        break
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+else:
+    os._exit(0)
+"""
+
+
+@pytest.fixture(scope="module")
+def spec():
+    with psclient.LocalCluster(workers=1, ps=1) as cluster:
+        yield {job: list(tasks.values()) for job, tasks in cluster.spec.items()}
+
+
+@pytest.fixture(scope="module")
+def chief(spec):
+    """Runs a script in a new process that has imported TensorFlow, and returns its exit status."""
+
+    def run(script):
+        print(json.dumps(script), file=process.stdin, flush=True)
+        return int(process.stdout.readline())
+
+    with python(FORKING, json.dumps(spec), start_new_session=True) as process:
+        yield run
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+# Its status is how often the ps has been told that the job is done. The ps then forgets that.
+TAKE_JOB_DONE = f"""
+with tf.Graph().as_default(), tf.compat.v1.Session("grpc://" + spec["ps"][0]) as session:
+    queue = tf.queue.FIFOQueue(-1, tf.int64, shared_name={JOB_DONE_QUEUE!r})
+    os._exit(len([session.run(queue.dequeue()) for _ in range(session.run(queue.size()))]))
+"""
+CLOSE_IN_EXCEPT = "c = psclient.Client(spec)\ntry: 1 / 0\nexcept Exception: c.close()\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("psclient.Client(spec)", 0),
+        ("psclient.Client(spec); sys.exit(3)", 3),
+        (CLOSE_IN_EXCEPT, 0),
+        (CLOSE_IN_EXCEPT + "sys.exit(1)", 1),
+        ("c = psclient.Client(spec)\ntry: 1 / 0\nfinally: c.close()", 1),
+        ("with psclient.Client(spec): sys.exit(1)", 1),
+        ("try: 1 / 0\nexcept Exception:\n with psclient.Client(spec): pass\nos._exit(0)", 0),
+    ],
+)
+def test_the_servers_are_released_only_by_a_success(chief, script, status):
+    chief(TAKE_JOB_DONE)
+    assert (chief(script), chief(TAKE_JOB_DONE)) == (status, status == 0)
+
+
+def test_a_server_that_dies_while_the_client_connects(chief):
+    script = f"""
+tf.constant(1) + 1
+real, answers = connection._await_servers, [{{0: {free_address()!r}}}]
+connection._await_servers = lambda *args: answers.pop() if answers else real(*args)
+with psclient.Client(spec) as client:
+    os._exit(client.schedule(tf.function(lambda: tf.constant(7))).fetch())
+"""
+    assert chief(script) == 7
+
+
+@pytest.mark.parametrize("probe", ["connection._await_servers", "lambda *_: spec['worker']"])
+def test_ctrl_c_while_connecting(chief, probe):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        script = f"""
+import signal, subprocess
+spec["worker"] = {{0: "127.0.0.1:{silent.getsockname()[1]}"}}
+connection._await_servers = {probe}
+subprocess.Popen(["sh", "-c", f"sleep 1; kill -INT {{os.getpid()}}"])
+try:
+    psclient.Client(spec, connect_timeout=3600)
+except KeyboardInterrupt:
+    os._exit(130)
+"""
+        assert chief(script) == 130
+
+
+THROUGH_A_PROXY = """
+import os, urllib.request, psclient, tensorflow as tf
+before = dict(os.environ)
+with psclient.Client(connect_timeout=60) as client:
+    with client.strategy.scope():
+        v = tf.Variable(1)
+    step = tf.function(lambda: v + tf.py_function(lambda: 1, [], tf.int32))
+    assert client.schedule(step).fetch(60) == 2
+    assert not [name for name, _ in os.environ.items() ^ before.items() if "proxy" in name.lower()]
+    urllib.request.urlopen(os.environ["http_proxy"] + "/own")
+"""
+
+
+def test_cluster_traffic_stays_off_the_proxy(monkeypatch):
+    requests = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(200 if self.command == "GET" else 403)
+            self.end_headers()
+
+        do_CONNECT = do_GET
+
+    for name in [name for name in os.environ if "proxy" in name.lower()]:
+        monkeypatch.delenv(name)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{proxy.server_port}"
+        names = "http_proxy", "https_proxy", "grpc_proxy"
+        try:
+            run_python(THROUGH_A_PROXY, env=dict.fromkeys([*names, *map(str.upper, names)], url))
+        finally:
+            proxy.shutdown()
+    assert requests == [f"{url}/own"]
+
+
+def test_nothing_listens_openly_on_an_old_kernel_unless_that_is_asked(monkeypatch, spec):
+    class OldSocket(socket.socket):
+        def setsockopt(self, level, option, *value):
+            if (level, option) == (socket.SOL_SOCKET, socket.SO_BINDTODEVICE):
+                raise PermissionError(1, os.strerror(1))
+            super().setsockopt(level, option, *value)
+
+    monkeypatch.setattr(socket, "socket", OldSocket)
+    address = free_address()
+    for start in (
+        lambda: psclient.serve({"ps": [address]}, "ps", 0),
+        lambda: psclient.Client({**spec, "chief": [address]}, connect_timeout=LIMIT),
+        psclient.LocalCluster,
+    ):
+        with pytest.raises(PermissionError, match=r"before Linux 5\.7.*PSCLIENT_LISTEN_OPENLY=1"):
+            start()
+    with socket.socket() as probe:
+        assert probe.connect_ex(network.split_address(address))
+    monkeypatch.setenv("PSCLIENT_LISTEN_OPENLY", "1")
+    network.check_can_confine()
