@@ -21,7 +21,12 @@ from psclient.rpc.channel import Channel
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS, PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat import patches
-from psclient.tfcompat.context import connected_spec, failed_connection_forgotten, has_functions, update_cluster
+from psclient.tfcompat.context import (
+    connected_spec,
+    failed_connection_forgotten,
+    has_functions,
+    update_cluster,
+)
 
 _RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 0.5
