@@ -1,8 +1,11 @@
 """SIGTERM for a worker, a ps, the chief, and all of them together."""
 
+import contextlib
 import os
 import signal
 
+import keras
+import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
@@ -136,3 +139,54 @@ def test_a_job_saves_before_it_ends(tmp_path, whom):
             caller.kill()
     assert ending == ((0, "7\n") if whom == "chief" else (143, ""))
     assert saved_steps(tmp_path) == 7 and not any(map(is_running, family))
+
+
+def test_fit_repeats_nothing_after_the_sigterm_of_a_ps(own_cluster, connect, tmp_path):
+    client = connect(own_cluster)
+    with client.strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    client.checkpoint(tmp_path, model=model)
+    begun = []
+
+    def preempt(epoch, logs):
+        begun.append(epoch)
+        if begun == [0, 1]:
+            pid = terminate(own_cluster, "ps", 0)
+            until(lambda: not is_running(pid))
+
+    data = psclient.ShardedDataset.from_arrays((np.ones((8, 1)), np.ones(8)), batch_size=2)
+    callback = keras.callbacks.LambdaCallback(on_epoch_begin=preempt)
+    psclient.keras.Trainer(model, client).fit(data, epochs=3, callbacks=[callback], verbose=0)
+    assert begun.count(0) == 1 and model.optimizer.iterations.numpy() == 12
+
+
+SERVED = """
+import json, signal, psclient.client
+from psclient import cli
+from psclient.tests.servers import free_address
+
+cluster, pids = {job: [free_address()] for job in ("chief", "worker", "ps")}, []
+for job in cluster:
+    if not (pid := os.fork()):
+        task = {"type": job, "index": 0}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+        train(psclient.Client()) if job == "chief" else cli.main(["serve", "--exit-when-done"])
+    pids.append(pid)
+input()
+for pid in pids[::-1]:
+    os.kill(pid, signal.SIGTERM)
+print(*(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids))
+"""
+
+
+def test_every_task_of_a_tf_config_exits_with_143_after_the_save(tmp_path):
+    options = {"env": {"PSCLIENT_SIGTERM_SECONDS": "3600"}, "start_new_session": True}
+    with python(TRAIN + SERVED, tmp_path, **options) as scheduler:
+        try:
+            assert scheduler.stdout.readline().startswith("trained")
+            assert scheduler.communicate("\n", LIMIT)[0] == "143 143 143\n"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(scheduler.pid, signal.SIGKILL)
+    assert saved_steps(tmp_path) == 7
