@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +23,7 @@ from psclient import background, units
 from psclient.clusters.engines.base import ClusterSetup, Engine, import_optional
 from psclient.clusters.engines.yarn_containers import Containers
 from psclient.clusters.engines.yarn_node import HEARTBEAT, SHIPPED_DIRECTORY, Mailboxes
+from psclient.clusters.engines.yarn_proxy import DIRECT_OPENER, connect_directly
 from psclient.clusters.managed import ManagedCluster
 from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 from psclient.clusters.task_spec import TaskSpec
@@ -96,6 +96,7 @@ class YarnEngine(Engine):
         self._thread = background.thread("yarn", self._poll_until_closed)
 
     def open(self) -> None:
+        connect_directly(self._skein)
         self._client = self._skein.Client(log=False)
         with tempfile.TemporaryDirectory(prefix="psclient-") as directory:
             self.setup.shipped.zip_into(shipped := os.path.join(directory, "shipped.zip"))
@@ -273,7 +274,7 @@ def _log_tail(container: Any) -> list[str]:
     )
     with contextlib.suppress(OSError, ValueError):
         if container.yarn_container_id:
-            with urllib.request.urlopen(url, timeout=2) as response:
+            with DIRECT_OPENER.open(url, timeout=2) as response:
                 text = response.read().decode(errors="replace")
             return (
                 text.partition("LogContents:")[2]

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from psclient import termination
+from psclient.clusters.engines.yarn_proxy import connect_directly
 from psclient.clusters.process.fork_client import ForkServerClient
 from psclient.clusters.process.messages import ProcessEvent
 
@@ -124,6 +125,7 @@ def watch_heartbeat(app: Any, timeout: float) -> None:
 if __name__ == "__main__":
     import skein
 
+    connect_directly(skein)
     application = skein.ApplicationClient.from_current()
     if sys.argv[1:]:
         watch_heartbeat(application, float(sys.argv[1]))
