@@ -38,11 +38,11 @@ from psclient.membership import targets
 from psclient.membership.job_outcome import Ending, JobOutcome
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
-from psclient.observe import diagnosis, timeline
+from psclient.observe import timeline
 from psclient.observe.diagnosis import Diagnosis
+from psclient.observe.monitor import Monitor
 from psclient.observe.progress import epoch_progress, join_progress
-from psclient.observe.status import Status, take_status
-from psclient.observe.tables import TableCounter
+from psclient.observe.status import Status
 from psclient.program_end import is_clean_exit
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.submit import closures
@@ -227,6 +227,8 @@ class Client(CoordinatorHooks):
             REGISTRY.attach(self._strategy, ps_memory(where.cluster) if where.cluster else None)
             if where.strategy:  # it may have made variables already
                 REGISTRY.discover()
+            self._monitor = Monitor(queue, self._membership, self._checkpoints)
+            cleanup.callback(self._monitor.close)
             self._internals = ClientInternals(
                 queue,
                 self._membership,
@@ -234,10 +236,11 @@ class Client(CoordinatorHooks):
                 self._tracer,
                 self._epochs,
                 self._checkpoints,
-                TableCounter(self._membership),
+                self._monitor,
             )
             self._dashboards: dict[tuple[str, int], str] = {}
-            self._sigterm = termination.SigtermHandler(saver.before_exit, linger=True)
+            before_exit = functools.partial(self._monitor.end_after_sigterm, saver.before_exit)
+            self._sigterm = termination.SigtermHandler(before_exit, linger=True)
             cleanup.callback(self._sigterm.close)
             cleanup.callback(where.follow(self._reconciler.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
@@ -362,7 +365,7 @@ class Client(CoordinatorHooks):
         self._queue.wait(timeout, join_progress if progress else contextlib.nullcontext)
         self._catch_up(deadline)
         remote_value.CALLBACK_RUNNER.flush(deadline.remaining())
-        self._internals.tables.warn_now_and_then()
+        self._monitor.tables.warn_now_and_then()
 
     def done(self) -> bool:
         """Returns whether every closure has settled. It raises a pending error as `join` does.
@@ -488,10 +491,11 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_usable()
-        with epoch_progress(progress) as report:
+        training = self._monitor.training
+        with epoch_progress(progress) as shown, training.following_epoch(shown) as report:
             result = self._epochs.run(step_fn, sharded_dataset, report)
         self._catch_up(Deadline(None))
-        self._internals.tables.warn_now_and_then()
+        self._monitor.tables.warn_now_and_then()
         return result
 
     def add_worker(
@@ -650,13 +654,14 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return take_status(self._queue, self._membership, REGISTRY, self._internals.tables)
+        return self._monitor.status()
 
     def diagnose(self, seconds: float = 30.0) -> Diagnosis:
-        """Names what keeps the job from going faster, with the evidence and a next step.
+        """Names what has stopped the job or slows it down, with the evidence and a next step.
 
         Args:
-            seconds: How many seconds to look back from the latest call.
+            seconds: How many seconds to look back from the latest call. If nothing has run for
+                longer than this, the diagnosis says only that.
 
         Example:
             ```python
@@ -665,9 +670,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        workers = [m.task.index for m in self._membership.of_job("worker") if m.state == "live"]
-        ps, seconds = len(self._membership.of_job("ps")), units.check_seconds("seconds", seconds)
-        return diagnosis.diagnose(self._journal, workers, ps, seconds)
+        return self._monitor.diagnose(units.check_seconds("seconds", seconds))
 
     def dashboard(self, port: int = 0, host: str = "127.0.0.1") -> str:
         """Serves a live page, and Prometheus metrics at `/metrics`. Returns the page's URL.
@@ -689,7 +692,7 @@ class Client(CoordinatorHooks):
         with Client._lifecycle:
             self._check_open()
             if key not in self._dashboards:
-                server = Dashboard(*key, self._journal, self.status, self.diagnose)
+                server = Dashboard(*key, self._monitor)
                 self._cleanup.callback(server.close)
                 self._dashboards[key] = server.url
             return self._dashboards[key]
@@ -747,6 +750,9 @@ class Client(CoordinatorHooks):
         self._sigterm.close()  # first, because a save that SIGTERM has begun needs all the rest
         with Client._lifecycle:
             self._ending = Ending.FAILED if self._sigterm.received else ending
+            if ending is not Ending.SUCCEEDED:
+                uncaught = getattr(sys, "last_value", None)
+                self._monitor.note_ending_error(sys.exc_info()[1] or uncaught)
             self._closed = True
             atexit.unregister(self._close_at_exit)
             self._cleanup.close()

@@ -9,7 +9,7 @@ from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.membership.membership import Membership
-from psclient.observe.tables import TableCounter
+from psclient.observe.monitor import Monitor
 from psclient.submit.tracing import Tracer
 from psclient.variables.registry import VariableRegistry
 
@@ -24,7 +24,7 @@ class ClientInternals:
     tracer: Tracer
     epochs: EpochRunner
     checkpoints: CheckpointerSet
-    tables: TableCounter
+    monitor: Monitor
 
     def check_usable(self) -> None:
         """Raises if the client is closed, a ps has failed, or too few workers are live."""

@@ -14,7 +14,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import termination
-from psclient.clusters import file_bytes, network, python_readers, stop_notice, tuning
+from psclient.clusters import file_bytes, network, python_readers, stop_notice, tuning, usage_file
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
 from psclient.tfcompat import patches
@@ -131,6 +131,7 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
         # The variable comes too late if this process has used CUDA already; the config does not.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         config.device_count["GPU"] = 0
+        usage_file.enable(cores)
     else:
         python_readers.enable()
         file_bytes.enable()

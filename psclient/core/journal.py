@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +12,13 @@ from typing import NamedTuple
 
 from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
+from psclient.core.error_groups import ErrorGroups
 
 _CALLS_KEPT = 20_000
-_EVENTS_KEPT = 1_000
-_LONGEST_TEXT = 2_000
+_EVENTS_KEPT = 1_000  # of each kind, so that many of one kind do not push out the others
+_EVENT_KINDS = "error", "fault", "change", "cancellation", "trace"
+_LONGEST_EVENT = 2_000
+_LONGEST_ERROR = 20_000
 
 
 class CallRecord(NamedTuple):
@@ -21,6 +26,7 @@ class CallRecord(NamedTuple):
 
     Attributes:
         queued: How many closures were still queued when it began.
+        closures: How many closures it took.
         ending: "running", "finished", "failed", "cancelled" or "lost".
         work: How many seconds its steps took, without the round trip, if the runner can tell.
         input: How many of those seconds they waited for an iterator.
@@ -33,6 +39,7 @@ class CallRecord(NamedTuple):
     began: float
     ended: float
     queued: int
+    closures: int
     ending: str = "running"
     steps: int = 0
     work: float | None = None
@@ -81,9 +88,11 @@ class WorkerTotals:
 class Journal:
     """Records recent calls and events in a fixed amount of memory.
 
-    To stay cheap it takes no lock, and is written once for each call, not for each closure.
+    To stay cheap it is written once for each call, not for each closure, and only an error takes a
+    lock.
 
     Attributes:
+        errors: The closures' errors, with their repeats counted.
         tracing: The total seconds spent tracing functions.
         fetching: The total seconds spent fetching results.
     """
@@ -91,19 +100,28 @@ class Journal:
     def __init__(self) -> None:
         self.began = time.perf_counter()
         self.calls: collections.deque[CallRecord] = collections.deque(maxlen=_CALLS_KEPT)
-        self.events: collections.deque[JournalEvent] = collections.deque(maxlen=_EVENTS_KEPT)
+        self.errors = ErrorGroups()
+        self._events = {
+            kind: collections.deque[JournalEvent](maxlen=_EVENTS_KEPT) for kind in _EVENT_KINDS
+        }
         self.worker_totals: collections.defaultdict[int, WorkerTotals] = collections.defaultdict(
             WorkerTotals
         )
         self.tracing = 0.0
         self.fetching = 0.0
 
+    @property
+    def events(self) -> list[JournalEvent]:
+        """The events of all kinds, the oldest first."""
+        kept = [events.copy() for events in self._events.values()]
+        return sorted(itertools.chain(*kept), key=lambda event: event.ended)
+
     def begin(self, worker: int, call: Sequence[Closure], queued: int) -> CallRecord:
         """Records that a call has begun, with `queued` closures still queued."""
         now, totals = time.perf_counter(), self.worker_totals[worker]
         # The closures were neighbours in the queue, so the first and the last give a fair mean.
         totals.queueing += len(call) * (now - (call[0].queued_at + call[-1].queued_at) / 2)
-        totals.running = CallRecord(worker, call[0].stats.name, now, now, queued)
+        totals.running = CallRecord(worker, call[0].stats.name, now, now, queued, len(call))
         return totals.running
 
     def end(self, begun: CallRecord, call: Sequence[Closure], report: CallReport) -> None:
@@ -124,29 +142,44 @@ class Journal:
         totals.steps += steps
         totals.execution += now - begun.began
         totals.running = None
-        worker, function, began, _, queued = begun[:5]
+        worker, function, began, _, queued, closures = begun[:6]
         details = ending, steps, report.seconds, report.input_seconds, report.traffic
         self.calls.append(
-            CallRecord(worker, function, began, now, queued, *details, report.whole_tables)
+            CallRecord(
+                worker, function, began, now, queued, closures, *details, report.whole_tables
+            )
         )
 
     def note_event(
         self, kind: str, text: str, worker: int | None = None, began: float | None = None
     ) -> None:
         """Records an event that ends now. `JournalEvent` lists the kinds."""
-        now, text = time.perf_counter(), text[:_LONGEST_TEXT]
-        self.events.append(JournalEvent(kind, text, worker, began or now, now))
+        now = time.perf_counter()
+        event = JournalEvent(kind, shorten(text, _LONGEST_EVENT), worker, began or now, now)
+        self._events[kind].append(event)
         if worker is not None and kind in ("error", "fault"):
-            self.worker_totals[worker].last_error = text
+            self.worker_totals[worker].last_error = shorten(text, _LONGEST_ERROR)
 
     def note_error(self, function: str, error: BaseException, worker: int | None) -> None:
         """Records that a closure of `function` failed."""
-        self.note_event("error", f"{function}: {type(error).__name__}: {error}", worker)
+        text = f"{function}: {type(error).__name__}: {error}"
+        self.errors.add(function, shorten(text, _LONGEST_ERROR), worker, time.perf_counter())
+        self.note_event("error", text, worker)
 
     def note_trace(self, function: str, began: float) -> None:
         """Records that `function` was traced, from `began` until now."""
         self.tracing += time.perf_counter() - began
         self.note_event("trace", function, began=began)
+
+    def complete_since(self) -> float:
+        """Returns the moment from which no call has been dropped. It is `-inf` if none has."""
+        return self.calls[0].ended if len(self.calls) == _CALLS_KEPT else -math.inf
+
+    def last_ran(self) -> float | None:
+        """Returns the last moment at which a call was running, or `None` if none ever has."""
+        if any(totals.running for totals in self.worker_totals.copy().values()):
+            return time.perf_counter()
+        return self.calls[-1].ended if self.calls else None
 
     def since(self, moment: float) -> list[CallRecord]:
         """Returns the calls that ended after `moment`, and then those that are running."""
@@ -157,3 +190,11 @@ class Journal:
             recent.append(call)
         running = [totals.running for totals in self.worker_totals.copy().values()]
         return [*recent[::-1], *(call._replace(ended=now) for call in running if call)]
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keeps `limit` characters from the two ends of a long text, and says what it has left out."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"

@@ -102,6 +102,7 @@ class BatchHooks:
         values: FinishedValues,
         read: Callable[[RemoteValue], Logs],
         with_summaries: bool = False,
+        report: Callable[[int, Logs | None], None] | None = None,
     ) -> Logs | None:
         """Calls the hooks as the values finish, and returns the last logs.
 
@@ -110,6 +111,7 @@ class BatchHooks:
             read: Turns one value into logs.
             with_summaries: Whether each value is a pair of what `read` takes and some summaries.
                 They are written between the two hooks, where local Keras runs the step.
+            report: Is told after each group how many batches have run, and the latest logs.
         """
         begin = getattr(self._callbacks, f"on_{self._mode}_batch_begin")
         end = getattr(self._callbacks, f"on_{self._mode}_batch_end")
@@ -127,6 +129,8 @@ class BatchHooks:
                 if self._timed_boards:
                     self._report_speed()
                 done += len(group)
+                if report:
+                    report(done, logs)
                 end(done - 1, logs)
         if not done and not getattr(self._model, stop_flag):
             raise ValueError("The data has no batches.")

@@ -16,6 +16,7 @@ from psclient.keras import _private, arguments, steps, targets
 from psclient.keras.backup_positions import kept_with_backups
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
 from psclient.keras.batch_sources import make_source
+from psclient.keras.fit_reporter import FitReporter
 from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
@@ -187,7 +188,10 @@ class Trainer:
             restored = _private.take_restored_epoch(model)
             state = FitState(self._client, model, source, restored or initial_epoch)
             paused = self._internals.queue.barrier.paused
+            record = self._internals.monitor.training
+            reporter = FitReporter(record, source, x, epochs)
             with (
+                record.running(),
                 kept_with_backups(source, callbacks, paused, restored=restored is not None),
                 state.following_checkpoints(callbacks),
                 _stop_reading_after(source, validation),
@@ -195,7 +199,9 @@ class Trainer:
                 while state.epoch < epochs and not model.stop_training:
                     validation_now = validation if validates_after(state.epoch + 1) else None
                     try:
-                        logs = self._fit_epoch(state, source, validation_now, callbacks, epochs)
+                        logs = self._fit_epoch(
+                            state, source, validation_now, callbacks, epochs, reporter
+                        )
                     except tf.errors.OpError as error:
                         state.recover_from(error)
             if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
@@ -298,6 +304,7 @@ class Trainer:
         validation: BatchSource | None,
         callbacks: Callbacks,
         epochs: int,
+        reporter: FitReporter,
     ) -> Logs:
         """Trains on the rest of one epoch, validates if asked to, and returns the logs.
 
@@ -306,23 +313,28 @@ class Trainer:
         first = source.batches_done
         if not first:
             self._model.reset_metrics()
+        reporter.begin_epoch(fit_state.epoch, first)
         callbacks.on_epoch_begin(fit_state.epoch)
         if fit_state.logs is None:
-            fit_state.logs = self._final_logs(self._train(source, callbacks, first))
+            fit_state.logs = self._final_logs(self._train(source, callbacks, first, reporter))
         logs = dict(fit_state.logs)
         if validation:
+            reporter.begin_validation()
             logs.update({f"val_{k}": v for k, v in self._evaluate(validation, callbacks).items()})
         is_last = fit_state.epoch + 1 == epochs
         if is_last:  # before the callbacks, so that what they save shows a pass that has ended
             source.look_for_end()
-        self._internals.tables.status()  # which warns of a table that is too small
+        reporter.end_epoch(logs)
+        self._internals.monitor.tables.status()  # which warns of a table that is too small
         callbacks.on_epoch_end(fit_state.epoch, logs)
         if self._model.stop_training and not is_last:
             source.look_for_end()
         fit_state.next_epoch()
         return logs
 
-    def _train(self, source: BatchSource, callbacks: Callbacks, first: int) -> Logs | None:
+    def _train(
+        self, source: BatchSource, callbacks: Callbacks, first: int, reporter: FitReporter
+    ) -> Logs | None:
         """Trains on an epoch's batches from number `first` on, and returns the last logs.
 
         No step runs while a callback saves. If the source knows its order, the steps stop at the
@@ -333,7 +345,7 @@ class Trainer:
         savers = [] if source.knows_order else _private.batch_savers(callbacks)
         with _private.saving_within(savers, self._internals.queue.barrier.paused):
             values = source.run(step, wanted, hooks.saves())
-            return hooks.call(values, RemoteValue.fetch, wanted is not None)
+            return hooks.call(values, RemoteValue.fetch, wanted is not None, reporter.end_batch)
 
     def _evaluate(self, source: BatchSource, callbacks: Callbacks) -> Logs:
         """Runs one evaluation with its callbacks, and then puts `source` back where it was."""

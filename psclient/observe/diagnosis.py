@@ -14,8 +14,16 @@ from dataclasses import dataclass
 from psclient.clusters.spec import Task
 from psclient.core.journal import CallRecord, Journal
 from psclient.graphs import whole_tables
+from psclient.observe.ps_usage import PsUsageReader
+from psclient.observe.wording import counted, duration
+
+ASK_AGAIN = "Ask again after some more."
+"""The advice of a diagnosis that had too few calls to judge by."""
 
 _MIN_CALLS = 5
+_PAUSE_SECONDS = 5.0  # after so long with no call, a diagnosis says that it is about the past
+_BUSY_PS_SHARE = 0.8  # of its cores
+_FULL_MACHINE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,10 @@ class Diagnosis:
     """What slows a job down, as `Client.diagnose` returns it. It prints as a few sentences.
 
     Attributes:
-        bottleneck: `"retracing"`, `"whole table"`, `"empty queue"`, `"idle workers"`,
-            `"straggler"`, `"input"`, `"hot ps"` or `"round trips"`; or `None` if nothing is wrong.
+        bottleneck: What has stopped the job: `"lost ps"`, `"no workers"`, `"stalled"`, `"idle"` or
+            `"errors"`. Or what slows it: `"retracing"`, `"whole table"`, `"empty queue"`,
+            `"idle workers"`, `"straggler"`, `"input"`, `"hot ps"`, `"busy ps"`, `"round trips"`
+            or `"lost workers"`. It is `None` if nothing was found.
         evidence: The measurements behind that.
         advice: What to try next.
     """
@@ -38,25 +48,46 @@ class Diagnosis:
         return f"{verdict}\n{self.evidence}\n{self.advice}"
 
 
-def diagnose(journal: Journal, workers: Collection[int], ps: int, seconds: float) -> Diagnosis:
+def idleness(journal: Journal, queued: int, seconds: float) -> Diagnosis | None:
+    """Finds that no call has been running for `seconds`, with `queued` closures in the queue."""
+    last_ran = journal.last_ran()
+    pause = time.perf_counter() - (last_ran or journal.began)
+    if pause <= seconds or not (last_ran or queued):
+        return None
+    evidence = f"Nothing has run for {duration(pause)}"
+    if queued:
+        return Diagnosis(
+            "stalled",
+            f"{evidence}, although the queue holds {counted(queued, 'closure')}.",
+            "Look for a checkpoint that is being saved, workers that are still building their "
+            "datasets, or closures that need a lost worker.",
+        )
+    return Diagnosis(
+        "idle",
+        f"{evidence}, and nothing is queued.",
+        "The program is not scheduling anything. It may have finished, or be busy with work of its "
+        "own, such as tracing, saving or reading data.",
+    )
+
+
+def bottleneck(
+    journal: Journal, workers: Collection[int], ps: int, usage: PsUsageReader, seconds: float
+) -> Diagnosis:
     """Returns the first bottleneck found in the last `seconds` in which anything ran.
 
     The checks run in order of cause: an earlier bottleneck can produce the signs of a later one.
     `workers` has the indexes of the workers to look at, and `ps` is the number of ps tasks.
     """
-    ends = [call.ended for call in [*journal.calls.copy(), *journal.since(time.perf_counter())]]
-    latest = max(ends, default=0)
-    changes = [
-        event.ended
-        for event in journal.events.copy()
-        if event.kind == "change" and event.ended < latest
-    ]
-    start = max([latest - seconds, *changes])  # calls from before the cluster changed do not count
+    latest = journal.last_ran() or journal.began
+    changes = [e.ended for e in journal.events if e.kind == "change" and e.ended < latest]
+    # Calls from before the cluster changed do not count.
+    start = max([latest - seconds, journal.complete_since(), *changes])
     calls = [call for call in journal.since(start) if call.worker in workers]
-    if len(calls) < _MIN_CALLS:
-        return Diagnosis(None, f"Only {len(calls)} calls have run.", "Ask again after some more.")
-    summary = _CallSummary(journal, calls, start, len(workers), ps)
+    if sum(call.ending != "running" for call in calls) < _MIN_CALLS:
+        return _too_few_calls(journal, calls, start)
+    summary = _CallSummary(journal, calls, start, len(workers), ps, usage)
     checks = (
+        _errors,
         _retracing,
         _whole_table,
         _empty_queue,
@@ -64,14 +95,31 @@ def diagnose(journal: Journal, workers: Collection[int], ps: int, seconds: float
         _idle_workers,
         _input,
         _hot_ps,
+        _busy_ps,
         _round_trips,
+        _no_spare_closures,
     )
-    return next(filter(None, (check(summary) for check in checks)), None) or Diagnosis(
-        None,
-        f"In {summary.seconds:.1f} s the workers ran {summary.steps:,} steps, and were busy "
-        f"{summary.busy_share:.0%} of the time.",
-        "The time goes into the steps themselves. More workers should help.",
-    )
+    found = next(filter(None, (check(summary) for check in checks)), None) or _healthy(summary)
+    if (pause := time.perf_counter() - latest) > _PAUSE_SECONDS:
+        past = f"Nothing has run for {duration(pause)}, so this is about the time before."
+        return Diagnosis(found.bottleneck, f"{past} {found.evidence}", found.advice)
+    return found
+
+
+def _too_few_calls(journal: Journal, calls: list[CallRecord], start: float) -> Diagnosis:
+    """Says why nothing can be told yet, and names any call that has been running for long."""
+    running = [call for call in calls if call.ending == "running"]
+    ended = len(calls) - len(running)
+    evidence = f"Only {counted(ended, 'call has', 'calls have')} run"
+    if len(journal.calls) > ended:
+        evidence += f" on the live workers in the last {duration(time.perf_counter() - start)}"
+    longest = max(running, key=lambda call: call.seconds, default=None)
+    if longest and longest.seconds > _PAUSE_SECONDS:
+        evidence += (
+            f". Worker {longest.worker} has been running {longest.function} for "
+            f"{duration(longest.seconds)}"
+        )
+    return Diagnosis(None, f"{evidence}.", ASK_AGAIN)
 
 
 class _CallSummary:
@@ -80,6 +128,7 @@ class _CallSummary:
     Attributes:
         seconds: The length of the period that the calls cover.
         steps: How many steps they ran.
+        ps_usage: What each ps used in the period, if that is known.
         busy_share: The share of the workers' time that they spent in calls.
         tracings: The journal's events for the functions that were traced in the period.
         empty_queue_share: The share of calls that began with fewer closures queued than workers.
@@ -90,19 +139,24 @@ class _CallSummary:
     """
 
     def __init__(
-        self, journal: Journal, calls: list[CallRecord], start: float, workers: int, ps: int
+        self,
+        journal: Journal,
+        calls: list[CallRecord],
+        start: float,
+        workers: int,
+        ps: int,
+        usage: PsUsageReader,
     ) -> None:
         self.calls, self.workers, self.ps = calls, workers, ps
         start, end = max(start, min(c.began for c in calls)), max(c.ended for c in calls)
         self.seconds = max(end - start, 1e-9)
+        self.ps_usage = usage.between(start, end)
         self.steps = sum(call.steps for call in calls)
         self.busy_share = sum(c.ended - max(c.began, start) for c in calls) / (
             workers * self.seconds
         )
         self.tracings = [
-            event
-            for event in journal.events.copy()
-            if event.kind == "trace" and event.ended > start
+            event for event in journal.events if event.kind == "trace" and event.ended > start
         ]
         self.empty_queue_share = sum(call.queued < workers for call in calls) / len(calls)
         first = {(call.worker, call.function): call for call in reversed(calls)}
@@ -110,6 +164,39 @@ class _CallSummary:
         wall = sum(call.seconds for call in self.steady_calls)
         self.step_seconds = sum(call.work or 0 for call in self.steady_calls)
         self.overhead_share = 1 - self.step_seconds / wall if wall else 0.0
+
+
+def _healthy(summary: _CallSummary) -> Diagnosis:
+    """Says that nothing was found, and whether the ps tasks have room for more workers."""
+    evidence = (
+        f"In {summary.seconds:.1f} s the workers ran {summary.steps:,} steps, and were busy "
+        f"{summary.busy_share:.0%} of the time."
+    )
+    usage, advice = summary.ps_usage, "The time goes into the steps themselves."
+    full = [index for index, used in usage.items() if used.machine_share > _FULL_MACHINE_SHARE]
+    if full:
+        evidence += f" The machine of ps {full[0]} was {usage[full[0]].machine_share:.0%} busy."
+        advice += " That machine has no CPU to spare, so give the ps more before you grow the job."
+    elif len(usage) < summary.ps:
+        advice += " The CPU load of the ps tasks is not known. Check it before you grow the job."
+    else:
+        share = max(used.cpu_share for used in usage.values())
+        evidence += f" The busiest ps used {share:.0%} of its CPU."
+        advice += " The ps tasks have room. More workers should help."
+    return Diagnosis(None, evidence, advice)
+
+
+def _errors(summary: _CallSummary) -> Diagnosis | None:
+    """Finds that most calls end with an error, as they can under `on_error="continue"`."""
+    failed = [call for call in summary.calls if call.ending == "failed"]
+    if len(failed) > len(summary.calls) / 2 and len(failed) > summary.steps:
+        return Diagnosis(
+            "errors",
+            f"In {summary.seconds:.1f} s, {len(failed):,} of {len(summary.calls):,} calls failed. "
+            f"The latest was of {failed[-1].function}.",
+            "Read the errors, which are in the log and on the live page.",
+        )
+    return None
 
 
 def _retracing(summary: _CallSummary) -> Diagnosis | None:
@@ -144,15 +231,25 @@ def _empty_queue(summary: _CallSummary) -> Diagnosis | None:
     if summary.empty_queue_share > 0.7 and (
         summary.busy_share < 0.7 or summary.overhead_share > 0.5
     ):
-        return Diagnosis(
-            "empty queue",
-            f"The queue was all but empty at the start of {summary.empty_queue_share:.0%} of "
-            f"the calls, and the workers were busy {summary.busy_share:.0%} of the time.",
-            "The loop does not keep the queue full. Schedule many closures before each join or "
-            "fetch, and move slow work, such as reading data, from the loop to the workers. "
-            "An epoch needs several shards for each worker.",
-        )
+        return _of_empty_queue(summary)
     return None
+
+
+def _no_spare_closures(summary: _CallSummary) -> Diagnosis | None:
+    """Finds that the workers are busy, but that the queue would hold nothing for another one."""
+    lean = sum(call.queued + call.closures - 1 < summary.workers for call in summary.calls)
+    return _of_empty_queue(summary) if lean > 0.7 * len(summary.calls) else None
+
+
+def _of_empty_queue(summary: _CallSummary) -> Diagnosis:
+    return Diagnosis(
+        "empty queue",
+        f"The queue was all but empty at the start of {summary.empty_queue_share:.0%} of "
+        f"the calls, and the workers were busy {summary.busy_share:.0%} of the time.",
+        "The loop does not keep the queue full. Schedule many closures before each join or "
+        "fetch, and move slow work, such as reading data, from the loop to the workers. "
+        "An epoch needs several shards for each worker.",
+    )
 
 
 def _straggler(summary: _CallSummary) -> Diagnosis | None:
@@ -226,6 +323,21 @@ def _hot_ps(summary: _CallSummary) -> Diagnosis | None:
                 "tables with tf.gather rather than whole.",
             )
     return None
+
+
+def _busy_ps(summary: _CallSummary) -> Diagnosis | None:
+    """Finds a ps that uses nearly all of its cores."""
+    usage = summary.ps_usage
+    index = max(usage, key=lambda index: usage[index].cpu_share, default=None)
+    if index is None or usage[index].cpu_share < _BUSY_PS_SHARE:
+        return None
+    return Diagnosis(
+        "busy ps",
+        f"{Task('ps', index)} used {usage[index].cpu_share:.0%} of its "
+        f"{counted(usage[index].totals.cores, 'core')}.",
+        "Further workers would only wait for it. Give it more cores, spread the variables over "
+        'more ps tasks with variable_partitioner="auto", or use larger batches.',
+    )
 
 
 def _round_trips(summary: _CallSummary) -> Diagnosis | None:

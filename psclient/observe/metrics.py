@@ -1,4 +1,4 @@
-"""Presents a client's `Status` as Prometheus metrics."""
+"""Presents a client's `Status`, and what its ps tasks use, as Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -11,20 +11,25 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from psclient.observe.status import STATES, Status
+from psclient.observe.monitor import Monitor
+from psclient.observe.status import STATES
 
 
 class StatusCollector(Collector):
     """A Prometheus collector that takes a new `Status` at each scrape, so the two always agree."""
 
-    def __init__(self, status: Callable[[], Status]) -> None:
-        self._status = status
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
 
     def collect(self) -> Iterator[Metric]:
-        status = self._status()
+        status = self._monitor.status()
         counts = {state: getattr(status, state) for state in STATES}
         unsettled = {state: counts.pop(state) for state in STATES[:3]}
-        yield _family(Gauge, "closures", "Closures that have not ended.", "state", unsettled)
+        text = "Closures that have not ended. Those that are waiting also count as queued."
+        yield _family(Gauge, "closures", text, "state", unsettled)
+        separate = {"ready": unsettled.pop("queued") - status.waiting, **unsettled}
+        text = "Closures that have not ended. Each is in exactly one state."
+        yield _family(Gauge, "unsettled_closures", text, "state", separate)
         yield _family(Total, "closures_ended", "Closures that have ended.", "state", counts)
         timers = dataclasses.asdict(status.timers)
         yield _family(Total, "seconds", "Time spent, summed over threads.", "activity", timers)
@@ -35,6 +40,12 @@ class StatusCollector(Collector):
             tasks: Mapping[int, Any] = status.workers if job == "worker" else status.ps
             values = {index: read(task) for index, task in tasks.items()}
             yield _family(kind, f"{job}_{name}", text, job, values)
+        usage = self._monitor.recent_ps_usage()
+        for kind, name, text, field in _USAGE_METRICS if usage else ():
+            values = {index: getattr(used.totals, field) for index, used in usage.items()}
+            yield _family(kind, f"ps_{name}", text, "ps", values)
+        if (age := self._monitor.checkpoint_age()) is not None:
+            yield Gauge("psclient_checkpoint_age_seconds", "The newest checkpoint's age.", age)
 
 
 _TABLE_METRICS = [
@@ -42,6 +53,13 @@ _TABLE_METRICS = [
     (Gauge, "capacity", "The most ids that it holds."),
     (Total, "admissions", "Ids that have been given a row."),
     (Total, "evictions", "Rows that have made way for other ids."),
+]
+_USAGE_METRICS = [
+    (Gauge, "memory_bytes", "The RAM that the ps's process uses.", "memory"),
+    (Gauge, "cores", "The cores that it has.", "cores"),
+    (Total, "cpu_seconds", "The CPU time that it has used.", "cpu_seconds"),
+    (Total, "received_bytes", "What its connections have received.", "received"),
+    (Total, "sent_bytes", "What its connections have sent.", "sent"),
 ]
 # Each row has a metric's type, job, name and help text, and reads it from one task's status.
 _TASK_METRICS: list[tuple[type, str, str, str, Callable[[Any], float]]] = [

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import html
-import time
-from collections import Counter
 from dataclasses import dataclass
 
 import rich.box
@@ -14,13 +12,14 @@ import rich.filesize
 import rich.table
 import rich.text
 
-from psclient.core.journal import Journal, WorkerTotals
+from psclient.core.journal import WorkerTotals
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.membership.membership import Membership
+from psclient.observe.faults import worker_state
+from psclient.observe.history import History
 from psclient.observe.tables import TableCounter, TableStatus
 from psclient.variables.registry import VariableRegistry
 
-_RATE_SECONDS = 10.0
 _LONGEST_CELL = 60
 
 
@@ -30,8 +29,8 @@ class WorkerStatus:
 
     Attributes:
         address: Its "host:port".
-        state: `"live"`, `"draining"` (finishing its last call), or `"lost"` (not reachable now,
-            or not yet; it is admitted when it answers).
+        state: `"live"`; `"draining"` (finishing its last call); `"lost"` (not reachable now, or not
+            yet); or `"waiting"` (it answers, and waits to be admitted, or for `Client.recover`).
         resources: Its GPUs, and what it was declared with.
         memory_used: The bytes of the values that it holds, and of its running call's quota.
         steps: How many steps it has finished. A closure is one step, and so is a batch of an epoch.
@@ -143,21 +142,22 @@ def take_status(
     membership: Membership,
     registry: VariableRegistry,
     counter: TableCounter,
+    history: History,
 ) -> Status:
     """Returns a `Status` from the queue's counts and journal, the members and the variables."""
     journal, worker_totals = queue.journal, queue.journal.worker_totals.copy()
-    rates, workers, ps = _rates(journal), {}, {}
+    rates, workers, ps = history.rates(), {}, {}
     for member in membership.of_job("worker"):
         index = member.task.index
         totals = worker_totals.get(index, WorkerTotals())
         running = totals.running
         workers[index] = WorkerStatus(
             member.address,
-            member.state,
+            worker_state(member, membership),
             member.resources,
             queue.workers.memory_used(index),
             totals.steps,
-            rates[index],
+            rates.get(index, 0.0),
             running.function if running else None,
             totals.last_error,
         )
@@ -206,16 +206,6 @@ def tables(status: Status) -> list[list[list[str]]]:
             else []
         ),
     ]
-
-
-def _rates(journal: Journal) -> Counter[int]:
-    """Returns each worker's steps a second, over the last `_RATE_SECONDS`."""
-    now = time.perf_counter()
-    seconds = min(_RATE_SECONDS, now - journal.began)
-    rates: Counter[int] = Counter()
-    for call in journal.since(now - seconds):
-        rates[call.worker] += call.steps / seconds  # type: ignore[assignment]
-    return rates
 
 
 def _on_one_line(text: str) -> str:

@@ -48,7 +48,7 @@ class TableCounter:
         self._counts: weakref.WeakKeyDictionary[DynamicTable, Counts] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self._reading: threading.Thread | None = None
-        self._next_read = self._next_check = 0.0  # by `time.monotonic()`
+        self._next_read = self._next_check = self._wait_until = 0.0  # by `time.monotonic()`
 
     def status(self) -> dict[str, TableStatus]:
         """Returns each table's status by name, and warns of any table that is too small."""
@@ -79,8 +79,9 @@ class TableCounter:
                     return
                 self._reading = background.thread("table-counts", self._read, tables)
                 self._reading.start()
+                self._wait_until = time.monotonic() + _WAIT_SECONDS
             reading = self._reading
-        reading.join(_WAIT_SECONDS)
+        reading.join(max(0.0, self._wait_until - time.monotonic()))
 
     def _read(self, tables: list[DynamicTable]) -> None:
         began, is_first = time.monotonic(), not self._counts

@@ -54,7 +54,7 @@ def timeline_json(journal: Journal) -> str:
         events.append(event("queued", "queue", None, began, ph="C", args={"closures": call.queued}))
         if call.ending in ("cancelled", "lost"):
             events.append(event(f"call {call.ending}", "call", worker, ended, ph="i", s="t"))
-    for kind, text, event_worker, began, ended in journal.events.copy():
+    for kind, text, event_worker, began, ended in journal.events:
         if kind == "trace":
             events.append(span(f"tracing {text}", kind, None, began, ended))
         else:

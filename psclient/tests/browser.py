@@ -1,7 +1,9 @@
 """Headless Chromium that can reach loopback only."""
 
+import base64
 import os
 import shutil
+from pathlib import Path
 
 from selenium import webdriver
 
@@ -12,6 +14,7 @@ def browser():
     for flag in (
         "--headless",
         "--disable-gpu",
+        "--hide-scrollbars",
         "--disable-quic",
         "--no-first-run",
         "--no-proxy-server",
@@ -25,3 +28,18 @@ def browser():
     options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
     # With the driver's path given, Selenium looks for no download and sends no statistics.
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+
+
+def set_width(page, width, height=800):
+    """Sets the size of what the page is drawn in, which can be narrower than any window."""
+    size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+
+def screenshot(page, path):
+    """Saves a picture of all of the page, however long it is."""
+    width, height = page.execute_script("return [innerWidth, document.body.offsetHeight]")
+    clip = {"x": 0, "y": 0, "width": width, "height": height, "scale": 1}
+    options = {"clip": clip, "captureBeyondViewport": True}
+    picture = page.execute_cdp_cmd("Page.captureScreenshot", options)["data"]
+    Path(path).write_bytes(base64.b64decode(picture))

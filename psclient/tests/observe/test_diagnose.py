@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.support import queued_together, worker_index
+from psclient.observe import diagnosis as checks
+from psclient.tests.support import queued_together, until, worker_index
 
 
 def busy_for(seconds):
@@ -31,7 +32,7 @@ def assert_diagnosis(client, bottleneck, evidence):
     assert evidence in diagnosis.evidence and diagnosis.advice in str(diagnosis)
 
 
-def test_a_healthy_job_raises_no_alarm(client):
+def test_a_healthy_job_is_told_to_grow_only_if_the_ps_tasks_have_room(client, monkeypatch):
     assert_diagnosis(client, None, "Only 0 calls")
     with client.strategy.scope():
         weights = [tf.Variable(tf.zeros([64, 64])) for _ in range(2)]
@@ -44,9 +45,34 @@ def test_a_healthy_job_raises_no_alarm(client):
         for each in weights:
             each.assign_add(each * 0)
 
+    def advice(ps_limit, machine_limit):
+        """The limits are moved, since a test cannot decide how busy this machine is."""
+        monkeypatch.setattr(checks, "_BUSY_PS_SHARE", ps_limit)
+        monkeypatch.setattr(checks, "_FULL_MACHINE_SHARE", machine_limit)
+        return client.diagnose().advice
+
     for _ in range(2):
         run(client, step, 80, batches)
     assert_diagnosis(client, None, "160 steps")
+    until(lambda: run(client, step, 80, batches) or "not known" not in advice(9, 9))
+    assert "More workers should help" in advice(9, 9)
+    assert "More workers" not in advice(9, 0) and "no CPU to spare" in advice(9, 0)
+    assert "More workers" not in advice(0, 9)
+    assert_diagnosis(client, "busy ps", "% of its")
+
+
+def test_a_plain_ps_is_not_said_to_have_room(connect, servers):
+    client = connect(servers.cluster(workers=1))
+    run(client, tf.function(lambda: busy_for(0.03)), 80)
+    assert_diagnosis(client, None, "80 steps")
+    assert "not known" in client.diagnose().advice and "More" not in client.diagnose().advice
+
+
+def test_closures_that_are_queued_but_do_not_run(client):
+    with queued_together(client):
+        client.schedule(tf.function(lambda: tf.constant(1)))
+        stalled = client.diagnose(seconds=1e-6)
+    assert stalled.bottleneck == "stalled" and "holds 1 closure." in stalled.evidence
 
 
 def test_a_loop_that_waits_for_each_step(client):

@@ -3,7 +3,10 @@
 import gc
 import json
 import logging
+import os
 import re
+import signal
+import time
 import urllib.error
 import urllib.request
 
@@ -75,12 +78,19 @@ def test_the_metrics_agree_with_the_status(busy):
     status = client.status()
     for state in "queued", "waiting", "inflight":
         assert metrics["psclient_closures", state] == getattr(status, state)
+    separate = {
+        s: metrics["psclient_unsettled_closures", s] for s in ("ready", "waiting", "inflight")
+    }
+    assert separate == {"ready": 1, "waiting": 1, "inflight": 2}
     for state in "finished", "failed", "cancelled":
         assert metrics["psclient_closures_ended_total", state] == getattr(status, state)
     for name, seconds in vars(status.timers).items():
         assert metrics["psclient_seconds_total", name] == pytest.approx(seconds)
     assert metrics["psclient_worker_steps_total", "0"] == 5 == 5 * metrics["psclient_ps_up", "1"]
     assert metrics["psclient_ps_bytes", "0"] == status.ps[0].bytes
+
+    released = {"seconds", "tables", "diagnosis", "lanes", "rate", "depth", "problems"}
+    assert released <= json.loads(get(url + "now.json")).keys()
 
     with pytest.raises(urllib.error.HTTPError, match="403"):
         get(url, Host="elsewhere.example")
@@ -89,6 +99,28 @@ def test_the_metrics_agree_with_the_status(busy):
     client.close()
     with pytest.raises(urllib.error.URLError, match="refused"):
         get(url)
+
+
+def test_rates_count_the_calls_that_the_journal_has_dropped(solo, monkeypatch):
+    monkeypatch.setattr("psclient.core.journal._CALLS_KEPT", 20)  # as at 2,000 calls a second
+    monkeypatch.setattr("psclient.observe.history._RATE_SECONDS", 1000)
+    client = solo(fuse=False)
+    client.fetch([client.schedule(one) for _ in range(200)])
+    before = time.perf_counter() - client._journal.began
+    rate = client.status().workers[0].rate
+    after = time.perf_counter() - client._journal.began
+    assert len(client._journal.calls) == 20 and rate * before <= 200 <= rate * after
+
+
+def test_the_status_does_not_wait_for_a_frozen_ps(client, cluster):
+    url = client.dashboard()
+    until(lambda: 'psclient_ps_cpu_seconds_total{ps="0"}' in get(url + "metrics"))
+    os.kill(pid := cluster.pid("ps", 0), signal.SIGSTOP)
+    try:
+        client.diagnose(), get(url + "metrics"), get(url + "now.json")
+        assert client.status().ps[0].state == "live"  # so nothing waited for it to be given up
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def test_progress_in_plain_lines_and_on_a_terminal(busy, capsys, monkeypatch):

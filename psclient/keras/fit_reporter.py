@@ -1,0 +1,60 @@
+"""Tells the live page how far `fit` has got, and what its loss and metrics are."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from psclient.data.sharded import ShardedDataset, dataset_internals
+from psclient.keras.batch_hooks import Logs
+from psclient.keras.source_protocol import BatchSource
+from psclient.observe.training import EpochReport, TrainingRecord
+
+_REPORT_SECONDS = 0.25
+# A metric's sum and count are read while other workers add to them, so at first it can be far out.
+_BATCHES_NOT_PLOTTED = 10
+
+
+class FitReporter:
+    """Writes the progress of one `fit` to a `TrainingRecord`, a few times a second at most.
+
+    Args:
+        x: The data that `source` reads. Its shards measure an epoch whose length is not known.
+        epochs: The argument of `fit`.
+    """
+
+    def __init__(self, record: TrainingRecord, source: BatchSource, x: Any, epochs: int) -> None:
+        self._record = record
+        self._source = source
+        self._dataset = dataset_internals(x) if isinstance(x, ShardedDataset) else None
+        self._epochs = epochs
+        self._epoch = self._batches = 0
+        self._next_report = 0.0
+
+    def begin_epoch(self, epoch: int, batches_done: int) -> None:
+        self._epoch, self._batches = epoch, batches_done
+        self._report("training")
+
+    def end_batch(self, batches_done: int, logs: Logs | None) -> None:
+        self._batches = batches_done
+        if (now := time.monotonic()) >= self._next_report:
+            self._next_report = now + _REPORT_SECONDS
+            self._report("training")
+            if logs and batches_done > _BATCHES_NOT_PLOTTED:
+                self._record.note_logs(logs)
+
+    def begin_validation(self) -> None:
+        self._report("validating")
+
+    def end_epoch(self, logs: Logs) -> None:
+        self._report("finished")
+        self._record.note_logs(logs)
+
+    def _report(self, stage: str) -> None:
+        done, total, unit = self._batches, self._source.length, "batches"
+        if total is None and self._dataset:
+            positions = self._dataset.epoch_state.positions
+            done, total, unit = positions.finished_count, positions.count, "shards"
+        self._record.note_epoch(
+            EpochReport(self._epoch, self._epochs, self._batches, done, total, unit, stage)
+        )
