@@ -61,8 +61,12 @@ def at_the_end(monitor: Monitor, status: Status) -> Banner:
     if monitor.got_sigterm:
         why = "The client's process got SIGTERM, as it does when a scheduler preempts it."
         return Banner("warning", "The job has been stopped", why, counts)
-    if why := monitor.ending_error or monitor.membership.ps_failure or monitor.membership.shortage:
-        return Banner("alarm", "The job has failed", shorten(why, _LONGEST_REASON), counts)
+    if (
+        failure := monitor.ending_error
+        or monitor.membership.ps_failure
+        or monitor.membership.shortage
+    ):
+        return Banner("alarm", "The job has failed", shorten(failure, _LONGEST_REASON), counts)
     if status.failed:
         latest = "".join(group.text for group in monitor.journal.errors.latest(1))
         title = "The job has ended, with errors"
@@ -100,8 +104,7 @@ def _of_diagnosis(diagnosis: Diagnosis) -> Banner:
     if name := diagnosis.bottleneck:
         level, title = _VERDICTS.get(name, ("warning", f"Bottleneck: {name}"))
     elif diagnosis.advice == ASK_AGAIN:
-        level, title = "note", "Too early to tell"
-        return Banner(level, title, diagnosis.evidence, "")
+        return Banner("note", "Too few calls to judge", diagnosis.evidence, "")
     else:
         level, title = "good", "No bottleneck found"
     return Banner(level, title, diagnosis.evidence, diagnosis.advice)
