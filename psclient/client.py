@@ -77,7 +77,7 @@ class Client(CoordinatorHooks):
     Args:
         target: The cluster: a psclient cluster, a `ParameterServerStrategy`, a `ClusterResolver`,
             a `ClusterSpec` or a dict. With `None` it is the one in `TF_CONFIG` or, if that is
-            unset, a `LocalCluster` that closes with the client.
+            unset, a `LocalCluster` that closes with the client. That is refused under `srun`.
         strategy: Another name for `target`, as the stock coordinator has it.
         variable_partitioner: Splits large variables over the ps tasks. With `"auto"`, psclient
             splits what is large and evens out the tasks' bytes. It may also be one of

@@ -28,6 +28,8 @@ chmod a+r "$hosts"
 mount --bind "$hosts" /etc/hosts
 rm "$hosts"
 
+export PSCLIENT_ISOLATED=1
+
 # No exec: this shell is process 1, which must reap orphans and gets no default signal handling.
 "$@" || exit
 BASH

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from psclient import units
@@ -18,6 +19,9 @@ SIZE_FLAGS = (
     *(f"--{job}-{size}" for job in _JOBS for size in ("memory", "vcores")),
 )
 """The flags that say how large a task is."""
+
+SHIPPING_FLAGS = "--file", "--module", "--environment"
+"""The flags of `psclient run` that say what to send to the tasks."""
 
 
 class _DefaultText(str):
@@ -60,6 +64,24 @@ def is_given(options: argparse.Namespace, flag: str) -> bool:
     return value not in (None, []) and not isinstance(value, _DefaultText | _DefaultNumber)
 
 
+def refuse(options: argparse.Namespace, where: str, advice: Mapping[tuple[str, ...], str]) -> None:
+    """Raises if one of some flags was given. `advice` says for each group what to do instead."""
+    for group, instead in advice.items():
+        if given := [flag for flag in group if is_given(options, flag)]:
+            raise ValueError(f"{' and '.join(given)} cannot be used {where}. {instead}")
+
+
+def chief_arguments(options: argparse.Namespace) -> list[str]:
+    """Returns the arguments of a `psclient` command that has only the flags which a chief needs."""
+    function_arguments(options)  # so that a mistake is found here, and not in the chief
+    arguments = ["run", options.function]
+    for pair in options.arg:
+        arguments += ["--arg", pair]
+    if options.variable_partitioner:
+        arguments += ["--variable-partitioner", options.variable_partitioner]
+    return arguments
+
+
 def task_specs(options: argparse.Namespace) -> dict[str, TaskSpec]:
     """Checks the flags for numbers and sizes, and returns the chief, worker and ps tasks."""
     counts = {
@@ -89,6 +111,13 @@ def retries(options: argparse.Namespace) -> int:
 def environment_variables(options: argparse.Namespace) -> dict[str, str]:
     """Checks each `--env`, and returns the variables. Of two with one name, the later counts."""
     return dict(_split("--env", pair) for pair in options.env)
+
+
+def scheduled_environment(options: argparse.Namespace) -> dict[str, str]:
+    """Returns the variables of `--env`, in a task that a scheduler has started."""
+    if "TF_CONFIG" in (env := environment_variables(options)):
+        raise ValueError("--env cannot set TF_CONFIG, which tells each process its task.")
+    return env
 
 
 def function_arguments(options: argparse.Namespace) -> dict[str, Any]:

@@ -6,13 +6,13 @@ import argparse
 import json
 
 import psclient
-from psclient.cli import flags, tf_config_task
+from psclient.cli import flags, slurm_rank, tf_config_task
 from psclient.cli.function import FunctionName, print_result
 from psclient.clusters.spec import read_tf_config
 
-_DESCRIPTION = """Runs FUNCTION(client) as a job. If TF_CONFIG is set and --on is not, this process
-is one task of a job that something else has started: a worker or ps serves until the job has
-succeeded, and the chief runs FUNCTION."""
+_DESCRIPTION = """Runs FUNCTION(client) as a job. If TF_CONFIG is set or srun has started this
+process, and --on is left out, it is one task of the job: a worker or ps serves until the job is
+over, and the chief runs FUNCTION."""
 
 
 def add_command(commands: argparse._SubParsersAction) -> None:
@@ -31,6 +31,8 @@ def add_command(commands: argparse._SubParsersAction) -> None:
 def _run(options: argparse.Namespace) -> int:
     if not options.on and (configured := read_tf_config()):
         return tf_config_task.run(options, *configured)
+    if not options.on and slurm_rank.applies():
+        return slurm_rank.run(options)
     _start_job(options)
     return 0
 

@@ -14,9 +14,24 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import termination
-from psclient.clusters import file_bytes, network, python_readers, stop_notice, tuning, usage_file
+from psclient.clusters import (
+    file_bytes,
+    network,
+    python_readers,
+    resolvers,
+    stop_notice,
+    tuning,
+    usage_file,
+)
 from psclient.clusters.process.task_pipe import TaskPipe
-from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
+from psclient.clusters.spec import (
+    Spec,
+    Task,
+    join_address,
+    parse_spec,
+    read_tf_config,
+    split_address,
+)
 from psclient.tfcompat import patches
 
 JOB_DONE_QUEUE = "psclient-farewell"
@@ -44,6 +59,7 @@ def serve(
 
     Args:
         spec: The cluster, as a dict or a `tf.train.ClusterSpec`. Only this task's entry is used.
+            It may also be a `ClusterResolver`, which then gives `job` and `index` too.
         job: `"worker"` or `"ps"`.
         index: The task's index within that job.
         exit_when_done: Whether to return when a client of this server has succeeded.
@@ -145,7 +161,11 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
 
 def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
     """Works out which task this process is, from the arguments of `serve` and from `TF_CONFIG`."""
-    configured, own = (read_tf_config() if None in (spec, job, index) else None) or (None, None)
+    configured: Spec | None
+    if isinstance(spec, tf.distribute.cluster_resolver.ClusterResolver):
+        (configured, own), spec = resolvers.read(spec), None
+    else:
+        configured, own = (read_tf_config() if None in (spec, job, index) else None) or (None, None)
     if spec is None and configured is None:
         raise ValueError("serve needs the cluster's spec, as an argument or in TF_CONFIG.")
     spec = spec.as_dict() if isinstance(spec, tf.train.ClusterSpec) else spec

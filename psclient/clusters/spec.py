@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 Spec = dict[str, dict[int, str]]
 """Addresses by job and task index. Indexes may have gaps."""
 
+_CHIEF_JOBS = "chief", "master"
 _ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>\d{1,5})")
 
 
@@ -87,18 +88,53 @@ def _parse_job(job: str, tasks: object) -> dict[int, str]:
     return dict(sorted(parsed.items()))
 
 
+def acts_as_chief(spec: Spec, task: Task) -> bool:
+    """Returns whether `task` has the client. In a cluster with no chief, worker 0 has it."""
+    if task.job == "worker":
+        return task.index == 0 and not any(spec.get(job) for job in _CHIEF_JOBS)
+    return task.job in _CHIEF_JOBS
+
+
 def read_tf_config() -> tuple[Spec, Task | None] | None:
-    """Returns the cluster in `TF_CONFIG` and this process's task, or `None` if it is not set."""
+    """Returns the cluster in `TF_CONFIG` and this process's task, or `None` if it is not set.
+
+    Only a chief must be told of a complete cluster. Another task may know no address but its own.
+    """
     text = os.environ.get("TF_CONFIG", "").strip()
     if not text:
         return None
     try:
         config = json.loads(text)
-        if not isinstance(config, dict) or "cluster" not in config:
+        if not isinstance(config, dict) or not config.keys() & {"cluster", "sparseCluster"}:
             raise ValueError('It must be a JSON object with a "cluster" key.')
-        return parse_spec(config["cluster"]), _parse_task(config.get("task"))
+        task = _parse_task(config.get("task"))
+        whole = not task or task.job in _CHIEF_JOBS
+        if "cluster" in config:
+            return parse_spec(config["cluster"], whole=whole), task
+        spec = _parse_sparse_cluster(config["sparseCluster"], task)
+        if not whole or any(spec.values()):
+            return parse_spec(spec, whole=whole), task
     except ValueError as error:
         raise ValueError(f"TF_CONFIG is malformed: {error} It reads: {text}") from None
+    raise ValueError(
+        "TF_CONFIG has no address, because Kubeflow tells a Chief or Master none when a job has "
+        "enableDynamicWorker. Remove that replica, and worker 0 acts as the chief."
+    )
+
+
+def tf_config_is_sparse() -> bool:
+    """Returns whether a valid `TF_CONFIG` has Kubeflow's `sparseCluster`, and so omits workers."""
+    return "cluster" not in json.loads(os.environ["TF_CONFIG"])
+
+
+def _parse_sparse_cluster(jobs: object, task: Task | None) -> Spec:
+    """Reads a `sparseCluster`, in which a job may be null, and a ps is listed alone."""
+    if isinstance(jobs, Mapping):
+        jobs = {job: tasks for job, tasks in jobs.items() if tasks is not None}
+    spec = parse_spec(jobs, whole=False)
+    if task and task.job == "ps" and list(spec.get("ps", ())) == [0]:
+        spec["ps"] = {task.index: spec["ps"][0]}
+    return spec
 
 
 def _parse_task(task: Any) -> Task | None:

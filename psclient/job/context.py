@@ -1,4 +1,4 @@
-"""`current_task`, by which code in a task of `run` finds out which task it is."""
+"""`current_task`, by which code in a task of a job finds out which task it is."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ class TaskContext:
 def current_task() -> TaskContext:
     """Returns a `TaskContext` that describes the task in which it is called.
 
-    Call it in the `train_fn`, `evaluate_fn` or `task_module` of `run`.
+    Call it in the `train_fn`, `evaluate_fn` or `task_module` of `run`, or in the function of
+    `psclient run`.
 
     Raises:
         RuntimeError: This process is not a task of `run`.
@@ -47,7 +48,7 @@ def current_task() -> TaskContext:
         assert psclient.run(train, {"worker": 1, "ps": 1}) == ("chief", 0)
         ```
     """
-    if _VARIABLE not in os.environ:
+    if not is_task():
         raise RuntimeError("This process is not a task of psclient.run.")
     job, index, attempt, addresses, rank = json.loads(os.environ[_VARIABLE])
     spec = {name: {int(i): at for i, at in tasks.items()} for name, tasks in addresses.items()}
@@ -56,4 +57,14 @@ def current_task() -> TaskContext:
 
 def set_current_task(task: TaskContext) -> None:
     """Sets what `current_task` returns, in this process and in those that it starts."""
-    os.environ[_VARIABLE] = json.dumps(astuple(task))
+    os.environ.update(task_variable(task))
+
+
+def task_variable(task: TaskContext) -> dict[str, str]:
+    """Returns the environment variable that makes `current_task` return `task` in a process."""
+    return {_VARIABLE: json.dumps(astuple(task))}
+
+
+def is_task() -> bool:
+    """Returns whether this process has been told which task it is."""
+    return _VARIABLE in os.environ

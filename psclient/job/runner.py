@@ -11,6 +11,7 @@ from typing import Any
 from absl import logging
 
 from psclient import units
+from psclient.clusters import slurm
 from psclient.clusters.engines.base import START_TIMEOUT, ClusterSetup
 from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.supervisor import TaskSupervisor
@@ -19,11 +20,18 @@ from psclient.job.attempt import Attempt, JobEvent
 from psclient.job.plan import make_plan
 
 
+class _DefaultEngine(str):
+    """The value of `on` when it is left out. Its type tells it from one that was given."""
+
+
+_LOCAL = _DefaultEngine("local")
+
+
 def run(
     train_fn: Callable[..., Any] | None = None,
     tasks: Mapping[str, TaskSpec | int] | None = None,
     *,
-    on: str = "local",
+    on: str = _LOCAL,
     retries: int = 0,
     client_options: Mapping[str, Any] | None = None,
     env: Mapping[str, str] | None = None,
@@ -47,7 +55,8 @@ def run(
         train_fn: A function that takes a connected `Client`. It and its result are pickled.
         tasks: A `TaskSpec` or a count for each of `"chief"`, `"worker"`, `"ps"`, `"evaluator"` and
             `"tensorboard"`. The default is two workers and one ps. The chief may be left out.
-        on: The engine: `"local"`, `"ray"` or `"yarn"`.
+        on: The engine: `"local"`, `"ray"` or `"yarn"`. It must be given in a process that is one of
+            several of an `srun`, since each would run a job of its own.
         retries: How many times to try again after a failure, each time with fresh tasks.
         client_options: Keyword arguments for the chief's `Client`.
         env: Environment variables for every task.
@@ -86,6 +95,13 @@ def run(
         assert psclient.run(train, {"worker": 2, "ps": 1}, on="local", retries=1) == 10
         ```
     """
+    if isinstance(on, _DefaultEngine):
+        slurm.refuse_private_cluster("psclient.run", 'pass on="local"')
+        if os.environ.get("TF_CONFIG", "").strip():
+            logging.warning(
+                "psclient.run starts tasks of its own on this machine. To use those of TF_CONFIG, "
+                "give each the command `psclient run FILE:FUNCTION`."
+            )
     retries = units.check_count("retries", retries, least=0)
     if monitor is not None and not callable(monitor):
         raise ValueError(f"monitor must be a function of one event, not {monitor!r}.")

@@ -11,10 +11,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.clusters import resolvers, slurm
 from psclient.clusters.base import Cluster, subscribe_to_spec
 from psclient.clusters.local import LocalCluster
-from psclient.clusters.spec import Spec, parse_spec, read_tf_config
-from psclient.membership import connection
+from psclient.clusters.process.child_command import start_own_worker
+from psclient.clusters.spec import (
+    Spec,
+    Task,
+    acts_as_chief,
+    parse_spec,
+    read_tf_config,
+    tf_config_is_sparse,
+)
+from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.coordinator import resolver_of
@@ -29,12 +38,14 @@ class Target:
         lookup: Returns its current tasks. It is set if they can move.
         cluster: Set if psclient started the servers.
         strategy: Set if the user has connected already.
+        sparse: Whether there may be more workers than `spec` has, which must be searched for.
     """
 
     spec: Spec
     lookup: Callable[[], Spec] | None = None
     cluster: Cluster | None = None
     strategy: tf.distribute.Strategy | None = None
+    sparse: bool = False
 
     def connect(
         self, partitioner: Any, min_workers: int, timeout: float, ps_timeout: float
@@ -43,6 +54,9 @@ class Target:
         if self.strategy and partitioner is not None:
             raise ValueError("Give variable_partitioner to the strategy's own constructor.")
         patches.check_pause_is_tolerated(ps_timeout)
+        for index in range(min_workers) if self.sparse else ():
+            if address := dynamic_workers.address_of(index, self.spec["worker"][0]):
+                self.spec["worker"].setdefault(index, address)
         strategy = self.strategy or connection.connect(
             self.spec, partitioner, min_workers, timeout, ps_timeout
         )
@@ -62,12 +76,14 @@ class Target:
     def follow(
         self, changed: Callable[[Spec], None], ending: Callable[[], None]
     ) -> Callable[[], None]:
-        """Subscribes to a psclient cluster, and returns a function that unsubscribes.
+        """Subscribes to changes of the cluster, and returns a function that unsubscribes.
 
         Args:
             changed: Called with the new spec when the cluster's tasks change.
             ending: Called when the cluster is about to close.
         """
+        if self.sparse:
+            return dynamic_workers.search(self.spec, changed)
         if not self.cluster:
             return lambda: None
         return subscribe_to_spec(self.cluster, lambda spec: changed(spec) if spec else ending())
@@ -77,17 +93,19 @@ def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
     """Returns the `Target` for the user's argument. `cleanup` closes a cluster that it starts."""
     if target is None and (configured := read_tf_config()):
         spec, task = configured
-        _check_role(task.job if task else None)
-        return Target(spec)
+        _take_role(spec, task)
+        return Target(spec, sparse=tf_config_is_sparse() and 0 in spec["worker"])
     if target is None:
+        slurm.refuse_private_cluster("psclient.Client()", "pass it a psclient.LocalCluster()")
         target = cleanup.enter_context(LocalCluster())
     if isinstance(target, Cluster):
         return Target(target.spec, lambda: target.spec, cluster=target)
     if isinstance(target, tf.distribute.ParameterServerStrategy):
         return _target_from_strategy(target)
     if isinstance(target, tf.distribute.cluster_resolver.ClusterResolver):
-        _check_role(target.task_type)
-        return Target(_spec_from(target), functools.partial(_spec_from, target))
+        spec, task = resolvers.read(target)
+        _take_role(spec, task)
+        return Target(parse_spec(spec), functools.partial(_spec_from, target))
     if isinstance(target, tf.train.ClusterSpec):
         target = target.as_dict()
     if not isinstance(target, Mapping):
@@ -113,12 +131,17 @@ def _spec_from(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Spec
     return parse_spec(resolver.cluster_spec().as_dict())
 
 
-def _check_role(job: str | None) -> None:
-    if job in ("worker", "ps"):
+def _take_role(spec: Spec, task: Task | None) -> None:
+    """Checks that `task` may have a client. If it is also a worker, starts that server."""
+    is_server = task and task.job in ("worker", "ps")
+    if task and is_server and not acts_as_chief(spec, task):
         raise ValueError(
-            f'This process is configured as a "{job}" task, which should run a server. Make the '
-            'client in the "chief" task.'
+            f'This process is configured as a "{task.job}" task, which should run a server. Make '
+            'the client in the "chief" task or, if there is none, in worker 0.'
         )
+    parse_spec(spec)
+    if task and is_server:
+        start_own_worker(spec)
 
 
 def _disconnect_at_end(cluster: Cluster, spec: Spec) -> None:

@@ -16,7 +16,7 @@ from psclient import background
 from psclient.clusters.process.messages import ProcessEvent
 
 _CLOSING_SECONDS = 2.0
-_DEFAULTS = {
+TASK_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",  # the client shows a closure's error, so the task need not
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # tasks on one machine may share its GPUs
@@ -49,7 +49,7 @@ class ForkServerClient:
         self._send_lock = threading.Lock()
         self._connection, far_end = Pipe()
         inherited = {name: text for name, text in os.environ.items() if name != "TF_CONFIG"}
-        env = {**_DEFAULTS, **inherited, **env}
+        env = {**TASK_ENVIRONMENT, **inherited, **env}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, env.get("PYTHONPATH")]))
         arguments = far_end.fileno(), os.getpid(), host, *preload
         with far_end:

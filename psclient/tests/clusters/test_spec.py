@@ -5,7 +5,15 @@ import re
 
 import pytest
 
-from psclient.clusters.spec import Task, join_address, parse_spec, read_tf_config, split_address
+from psclient.clusters.spec import (
+    Task,
+    acts_as_chief,
+    join_address,
+    parse_spec,
+    read_tf_config,
+    split_address,
+    tf_config_is_sparse,
+)
 
 CLUSTER = {"worker": ["a:1", "b:1"], "ps": ["c:1"]}
 PARSED = {"worker": {0: "a:1", 1: "b:1"}, "ps": {0: "c:1"}}
@@ -93,11 +101,56 @@ def test_tf_config_gives_the_cluster_and_the_task(monkeypatch, extra, task):
 
 
 @pytest.mark.parametrize(
+    ("key", "jobs", "task", "spec"),
+    [
+        ("cluster", {"ps": ["c:1"]}, Task("ps", 0), {"ps": {0: "c:1"}}),
+        ("cluster", {"worker": {"3": "a:1"}}, Task("worker", 3), {"worker": {3: "a:1"}}),
+        # Those that follow are what Kubeflow's operator writes with enableDynamicWorker.
+        (
+            "sparseCluster",
+            {"worker": {"2": "a:1"}, "ps": ["c:1", "d:1"]},
+            Task("worker", 2),
+            {"worker": {2: "a:1"}, "ps": {0: "c:1", 1: "d:1"}},
+        ),
+        (
+            "sparseCluster",
+            {"worker": {"1": "a:1"}, "ps": None},
+            Task("worker", 1),
+            {"worker": {1: "a:1"}},
+        ),
+        (
+            "sparseCluster",
+            {"worker": {}, "ps": ["d:1"]},
+            Task("ps", 1),
+            {"worker": {}, "ps": {1: "d:1"}},
+        ),
+        ("sparseCluster", {"worker": {}, "ps": []}, Task("evaluator", 0), {"worker": {}, "ps": {}}),
+    ],
+)
+def test_only_a_chief_needs_a_whole_cluster(monkeypatch, key, jobs, task, spec):
+    config = {key: jobs, "task": {"type": task.job, "index": task.index}, "environment": "cloud"}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    assert read_tf_config() == (spec, task) and tf_config_is_sparse() == (key == "sparseCluster")
+
+
+@pytest.mark.parametrize(
+    ("leader", "chief"),
+    [({}, ("worker", 0)), ({"chief": ["d:1"]}, ("chief", 0)), ({"master": ["d:1"]}, ("master", 0))],
+)
+def test_one_task_acts_as_the_chief(leader, chief):
+    spec = parse_spec({**CLUSTER, "evaluator": ["e:1"], **leader})
+    tasks = [Task(job, index) for job in spec for index in spec[job]]
+    assert [task for task in tasks if acts_as_chief(spec, task)] == [chief]
+
+
+@pytest.mark.parametrize(
     ("config", "cause"),
     [
         ("{'cluster': {}}", "double quotes"),
         ([], 'JSON object with a "cluster" key'),
         (CLUSTER, 'JSON object with a "cluster" key'),
+        ({"sparseCluster": []}, "maps job names to addresses"),
+        ({"cluster": {"chief": ["a:1"]}, "task": {"type": "chief"}}, 'at least one "worker"'),
         ({"cluster": None}, "maps job names to addresses"),
         ({"cluster": {"worker": ["a:1"]}}, 'at least one "ps"'),
         ({"cluster": CLUSTER, "task": "worker"}, '"task" must look like'),

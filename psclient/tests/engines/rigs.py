@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import uuid
 
 import psutil
@@ -107,4 +108,14 @@ class Yarn(Local):
         return str(max(ended, key=lambda report: report.id).final_status)
 
 
-RIGS = {rig.name: rig for rig in (Local, Ray, Yarn)}
+class Slurm(Local):
+    """Slurm starts the tasks itself, so it has tests of its own, in `test_slurm.py`."""
+
+    name = "slurm"
+
+    def leftovers(self):
+        jobs = subprocess.check_output(["squeue", "--noheader"], text=True)
+        return [*self.processes(), *jobs.splitlines()]
+
+
+RIGS = {rig.name: rig for rig in (Local, Ray, Yarn, Slurm)}

@@ -7,8 +7,9 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.membership import dynamic_workers
 from psclient.tests.servers import free_address
-from psclient.tests.support import counter, is_running
+from psclient.tests.support import counter, is_running, until_live
 
 Resolver = tf.distribute.cluster_resolver.SimpleClusterResolver
 
@@ -95,3 +96,45 @@ def test_bad_targets_and_options(connect, cluster, monkeypatch):
     with pytest.raises(ValueError, match="TF_CONFIG is malformed"):
         psclient.Client()
     assert works(connect(cluster))
+
+
+def test_a_slurm_resolver_in_the_wrong_rank_or_with_no_gpus(monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    jobs, nodes = {"chief": 1, "ps": 1, "worker": 1}, {"localhost": 3}
+    for gpus, message in (3, '"ps" task, which should run a server'), (0, "gpus_per_task=1"):
+        resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
+            jobs, gpus_per_node=gpus, tasks_per_node=nodes, auto_set_gpu=False
+        )
+        with pytest.raises(ValueError, match=message):
+            psclient.Client(resolver)
+
+
+def test_a_rank_of_srun_gets_no_private_cluster_by_default(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with pytest.raises(ValueError, match=r"one of 4 .*srun psclient run.*LocalCluster"):
+        psclient.Client()
+    with pytest.raises(ValueError, match=r'one of 4 .*srun psclient run.*on="local"'):
+        psclient.run(print)
+    with pytest.raises(ValueError, match="train_fn must be"):  # so it got past that check
+        psclient.run(7, on="local")
+
+
+def test_the_address_of_a_dynamic_worker_follows_from_that_of_worker_0():
+    first = "a-worker-0-worker-0.b-worker-0.svc:2222"
+    assert dynamic_workers.address_of(12, first) == "a-worker-0-worker-12.b-worker-0.svc:2222"
+    assert dynamic_workers.address_of(1, "127.0.0.1:2220") is None
+
+
+def test_the_workers_that_a_sparse_cluster_omits_are_found(connect, servers, monkeypatch):
+    spec = servers.cluster(workers=5, down=(2, 3, 4))
+    # Servers on one machine cannot share a port, as those of Kubeflow do.
+    monkeypatch.setattr(dynamic_workers, "address_of", lambda i, _: spec["worker"].get(i))
+    monkeypatch.setattr(dynamic_workers, "_SEARCH_SECONDS", 0.1)
+    sparse = {"worker": {0: spec["worker"][0]}, "ps": [spec["ps"][0]]}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"sparseCluster": sparse}))
+    client = connect(min_workers=2)
+    until_live(client, 0, 1)
+    servers.start("worker", 4)
+    until_live(client, 0, 1, 4)
+    assert client.schedule(tf.function(lambda: tf.constant(3)), worker=4).fetch() == 3
