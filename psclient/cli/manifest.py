@@ -37,7 +37,7 @@ def _print_manifest(options: argparse.Namespace) -> None:
     manifest = Manifest(
         name=_default_name(module) if options.name is None else options.name,
         image=options.image,
-        command=_pod_command(options),
+        command=["psclient", *flags.chief_arguments(options)],
         tasks=flags.task_specs(options),
         retries=flags.retries(options),
         env=flags.environment_variables(options),
@@ -48,17 +48,6 @@ def _print_manifest(options: argparse.Namespace) -> None:
 
 def _default_name(module: str) -> str:
     return re.sub(r"[._ ]+", "-", module.lower()).strip("-")
-
-
-def _pod_command(options: argparse.Namespace) -> list[str]:
-    """Returns `psclient run` with the flags that the chief acts on. Kubernetes acts on the rest."""
-    flags.function_arguments(options)  # so that a mistake is found here, and not in the cluster
-    command = ["psclient", "run", options.function]
-    for pair in options.arg:
-        command += ["--arg", pair]
-    if options.variable_partitioner:
-        command += ["--variable-partitioner", options.variable_partitioner]
-    return command
 
 
 def _volumes(pairs: list[str]) -> dict[str, str]:
