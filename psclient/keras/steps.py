@@ -77,7 +77,7 @@ class ModelSteps:
         self._writers = writers
         self.train, self.metric_increments, self.test, self.predict = (
             tf.function(step, autograph=False)
-            for step in (self._train, self._metric_increments, self._test, self._predict)
+            for step in (self._train, self._evaluate, self._test, self._predict)
         )
 
     def _train(self, batch: Any, *wanted: tf.Tensor) -> Any:
@@ -88,7 +88,7 @@ class ModelSteps:
                 stack.enter_context(by_rows_and_parts(optimizer, lazy=True))
             return self._run(lambda b: _flatten_logs(self._model.train_step(b)), batch, *wanted)
 
-    def _metric_increments(self, batch: Any, *wanted: tf.Tensor) -> Any:
+    def _evaluate(self, batch: Any, *wanted: tf.Tensor) -> Any:
         def metric_increments(batch: Any) -> list[tf.Tensor]:
             with MetricIncrementScope(self._model.metrics_variables) as scope:
                 logs = _flatten_logs(self._model.test_step(batch))
