@@ -18,6 +18,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from psclient import background, termination
@@ -153,14 +154,15 @@ def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> 
     found = None if "." in module else importlib.util.find_spec(module)
     is_file = found and found.has_location and not found.submodule_search_locations
     arguments = [str(found.origin)] if found and is_file else ["-m", module]
-    process = subprocess.Popen([sys.executable, *arguments])
+    started: Future[subprocess.Popen[bytes]] = Future()
 
     def pass_sigterm_on() -> None:
-        process.terminate()
-        process.wait()
+        started.result().terminate()
+        started.result().wait()
 
     with termination.SigtermHandler(pass_sigterm_on):
-        status = process.wait()
+        started.set_result(subprocess.Popen([sys.executable, *arguments]))
+        status = started.result().wait()
     os._exit(status if status >= 0 else 128 - status)
 
 

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import psclient
 from psclient import termination
 from psclient.tests.support import LIMIT, python, run_python, until
 
@@ -117,3 +118,20 @@ def test_a_bad_time_limit_is_refused(monkeypatch, text):
     with pytest.raises(ValueError, match="PSCLIENT_SIGTERM_SECONDS must be a number"):
         termination.SigtermHandler(print)
     assert signal.getsignal(signal.SIGTERM) == before
+
+
+MODULE = """
+import os, pathlib, signal, sys, time
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path(os.environ["NOTE"]).touch()))
+os.kill(os.getppid(), signal.SIGTERM)
+time.sleep(60)
+"""
+
+
+def test_a_task_passes_it_on_to_its_module(tmp_path):
+    (module := tmp_path / "stopping.py").write_text(MODULE)
+    env = {"NOTE": str(tmp_path / "note")}
+    with pytest.raises(RuntimeError, match="exited with status 143"):
+        psclient.run(tasks={"worker": 1}, task_module=module, env=env)
+    assert (tmp_path / "note").exists()
