@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
 # Installs psclient as a user would, from a wheel and then from a git URL (so from the last commit),
-# and runs the README's first example against each, away from the checkout.
+# and runs the README's first example against each, away from the checkout. It does so on the newest
+# Python that TensorFlow supports.
 #
-# Usage: tools/check_install.sh [PYTHON]    PYTHON needs the `build` package.
+# Usage: tools/check_install.sh [PYTHON]    PYTHON builds the wheel, and needs the `build` package.
 set -euo pipefail
 
 python=$("${1:-python3}" -c 'import sys; print(sys.executable)')
 checkout=$(cd "$(dirname "$0")/.." && pwd)
+newest_python=$("$checkout/tools/find_python.sh" 3.14)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 unset PYTHONPATH TF_CONFIG
@@ -24,7 +26,7 @@ fi
 
 # It starts empty, so the example sees the declared requirements and nothing else. Both installs
 # share it, because TensorFlow is slow to unpack.
-"$python" -m venv venv
+"$newest_python" -m venv venv
 
 check() {
     echo "Installing $1"

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow import trainer
 from keras.src.trainers import data_adapters
@@ -50,13 +51,17 @@ class DataAdapter:
         """Ends any earlier pass, and returns the batches of a new one.
 
         Keras's adapter for arrays derives its shuffle from `_epoch`. Setting that to `seed` gives
-        each pass its own order, and the same order if the pass is repeated after a fault. See
-        `test_arrays_are_shuffled_afresh_each_epoch`.
+        each pass its own order, and the same order if the pass is repeated after a fault. Before
+        Keras 3.16 its shuffle takes no seed, so it gets shuffled arrays. See
+        `test_the_order_of_a_pass_over_arrays_depends_only_on_its_seed`.
         """
         self.end_pass()
         adapter, self._in_pass = self._adapter, True
         if isinstance(adapter, array_data_adapter.ArrayDataAdapter):
-            adapter._epoch = seed
+            if hasattr(adapter, "_epoch"):
+                adapter._epoch = seed
+            elif adapter._shuffle and adapter._shuffle != "batch":
+                adapter = _with_shuffled_arrays(adapter, seed)
         adapter.on_epoch_begin()
         dataset, count = adapter.get_tf_dataset(), adapter.num_batches
         return dataset.apply(tf.data.experimental.assert_cardinality(count)) if count else dataset
@@ -70,6 +75,16 @@ class DataAdapter:
         if self._in_pass:
             self._in_pass = False
             self._adapter.on_epoch_end()
+
+
+def _with_shuffled_arrays(adapter: Any, seed: int) -> Any:
+    """Returns a copy of an adapter for arrays, which reads shuffled copies of them in order."""
+    order = np.random.default_rng(seed).permutation(adapter._num_samples)
+    arrays = array_slicing.convert_to_sliceable(adapter._inputs)
+    shuffled = copy.copy(adapter)
+    shuffled._inputs = keras.tree.map_structure(lambda x: x[order], arrays, none_is_leaf=False)
+    shuffled._shuffle = False
+    return shuffled
 
 
 def join_predictions(batches: Sequence[Any]) -> Any:
@@ -187,6 +202,21 @@ def groups_seen(board: keras.callbacks.TensorBoard, mode: str) -> int:
     The callback logs a batch if this count, with that batch, is a multiple of `update_freq`.
     """
     return board._global_train_batch if mode == "train" else board._global_test_batch
+
+
+@contextlib.contextmanager
+def numbering_summaries(boards: Sequence[keras.callbacks.TensorBoard], mode: str) -> Iterator[None]:
+    """Makes each callback log a batch that has begun under its number, if `update_freq` picks it.
+
+    Keras does so itself from 3.16. Before, it logs every batch, and a layer's summaries as step 0.
+    """
+    with contextlib.ExitStack() as stack:
+        for board in boards:
+            if mode != "predict" and not hasattr(board, "_log_batch_metrics"):
+                writer = board._train_writer if mode == "train" else board._val_writer
+                board._push_writer(writer, groups_seen(board, mode))
+                stack.callback(board._pop_writer)
+        yield
 
 
 def set_batch_seconds(board: keras.callbacks.TensorBoard, seconds: float) -> None:

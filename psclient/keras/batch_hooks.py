@@ -124,14 +124,15 @@ class BatchHooks:
                 for value in group:
                     logs = read(value[0] if with_summaries else value)
                 begin(done)
-                for value in group if with_summaries else ():
-                    summaries.write_rows(value[1].fetch())
-                if self._timed_boards:
-                    self._report_speed()
-                done += len(group)
-                if report:
-                    report(done, logs)
-                end(done - 1, logs)
+                with _private.numbering_summaries(self._boards, self._mode):
+                    for value in group if with_summaries else ():
+                        summaries.write_rows(value[1].fetch())
+                    if self._timed_boards:
+                        self._report_speed()
+                    done += len(group)
+                    if report:
+                        report(done, logs)
+                    end(done - 1, logs)
         if not done and not getattr(self._model, stop_flag):
             raise ValueError("The data has no batches.")
         return logs

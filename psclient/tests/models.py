@@ -1,10 +1,16 @@
 """A small model with an embedding and Adam, in each of the three optimizer families."""
 
+import importlib.metadata
 import tempfile
 
 import tensorflow as tf
+from packaging.version import Version
 
 partitioner = tf.distribute.experimental.partitioners.FixedShardsPartitioner
+
+
+def keras_is_before(release):
+    return Version(importlib.metadata.version("keras")) < Version(release)
 
 
 class Embedder:

@@ -22,6 +22,8 @@ PROGRAMS = [page for page in PAGES if page.name != "api.md" and BLOCK.search(pag
 
 @pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_as_one_program(page, tmp_path):
+    if "MultiOptimizer" in "".join(BLOCK.findall(page.read_text())):
+        pytest.importorskip("keras", "3.15")
     script = tmp_path / "page.py"  # a file, because AutoGraph reads the source
     script.write_text("\n".join([*BLOCK.findall(page.read_text()), "print('the end')"]))
     out = run_python(

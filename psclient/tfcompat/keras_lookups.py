@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.tensorflow.ops import numpy as backend
+from keras.src.backend import tensorflow as tensorflow_backend
 
 from psclient.tfcompat.partitioning import PartitionedHooks
 
@@ -20,6 +20,7 @@ from psclient.tfcompat.partitioning import PartitionedHooks
 @functools.cache
 def take_rows_of_parts() -> None:
     """Changes `keras.ops.take` for the whole process. Other tables are looked up as before."""
+    backend = getattr(tensorflow_backend, "ops", tensorflow_backend).numpy  # `ops` is from 3.16
     original = backend.take
 
     def take(x: Any, indices: Any, axis: int | None = None) -> Any:

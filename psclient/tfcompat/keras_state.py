@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+
 TRAINED_LIST, STATE_LIST = "_trainable_variables", "_variables"
 """The attributes in which an optimizer lists what it trains, and all its own variables."""
 
@@ -41,6 +43,7 @@ class PendingVariable(NamedTuple):
 
     path: str
     initializer: Any
+    shape: tf.TensorShape
 
 
 def pending_keras_variable(initial_value: Any) -> PendingVariable | None:
@@ -56,7 +59,7 @@ def pending_keras_variable(initial_value: Any) -> PendingVariable | None:
     names = inspect.getclosurevars(initial_value).nonlocals
     if not is_keras(names.get("self"), "Variable") or "initializer" not in names:
         return None
-    return PendingVariable(names["self"].path, names["initializer"])
+    return PendingVariable(names["self"].path, names["initializer"], names["self"].shape)
 
 
 def keras_fans(initializer: Any, shape: tuple[int, ...]) -> tuple[int, int]:

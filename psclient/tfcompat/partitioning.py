@@ -15,6 +15,7 @@ from tensorflow.python.framework import composite_tensor_gradient, ops
 from tensorflow.python.trackable.base import ShardInfo
 
 from psclient.tfcompat.export import SavedInSlices, patch_restoring_of_slices
+from psclient.tfcompat.keras_state import pending_keras_variable
 
 
 class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
@@ -107,6 +108,8 @@ def intercept_creation(strategy: Any, create: Callable[..., Any]) -> None:
     original = type(extended)
 
     def create_variable(next_creator: Any, **options: Any) -> Any:
+        if pending := pending_keras_variable(options.get("initial_value")):
+            options["shape"] = pending.shape  # Keras passes it only from 3.16
         return create(VariableMaker(extended, next_creator), **options)
 
     def update(variable: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*has no value for")
 
 
 def multi():
+    pytest.importorskip("keras", "3.15")  # the first with MultiOptimizer
     by_name = optimizers.OptimizerMap(optimizers.Adam(), {".*emb.*": optimizers.Adagrad()})
     return optimizers.MultiOptimizer(by_name)
 

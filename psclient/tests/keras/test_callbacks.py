@@ -20,7 +20,7 @@ from psclient.tests.keras.model_pairs import (
     model_pair,
     on_cluster,
 )
-from psclient.tests.models import partitioner
+from psclient.tests.models import keras_is_before, partitioner
 from psclient.tfcompat.summaries import default_writer
 
 made = keras.callbacks
@@ -165,7 +165,10 @@ def test_the_built_in_callbacks_leave_what_they_leave_locally(solo, tmp_path):
             assert_close(saved_arrays(ours / name), saved_arrays(theirs / name))
     assert_close(*(np.loadtxt(d / "log.csv", delimiter=";", skiprows=1) for d in (ours, theirs)))
     for name in ("train", "validation"):
-        for got, expected in zip(logged(ours / name), logged(theirs / name), strict=True):
+        local_rows = logged(theirs / name)
+        if keras_is_before("3.16"):  # it logs every batch, whatever update_freq is
+            local_rows = [r for r in local_rows if not r[0].startswith("batch_") or r[1] % 2 == 0]
+        for got, expected in zip(logged(ours / name), local_rows, strict=True):
             assert got[:2] == expected[:2]
             if got[2].dtype.kind == "f" and "per_second" not in got[0]:
                 assert_close(got[2], expected[2])

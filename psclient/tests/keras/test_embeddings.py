@@ -56,10 +56,11 @@ def test_the_rows_used_get_the_update_of_local_keras_and_no_other_is_touched(sol
     np.testing.assert_array_equal(model.get_weights()[0][USED], table[USED])
 
 
-@pytest.mark.parametrize("optimizer", ["rmsprop", "lamb"])
+@pytest.mark.parametrize("optimizer", ["RMSprop", "Lamb"])
 def test_other_optimizers_update_a_partitioned_table_as_keras_does(solo, optimizer):
     client = solo(variable_partitioner=partitioner(2))
-    _, _, trainer = assert_same_fit(client, lambda: recommender(optimizer), IDS, TARGETS, epochs=2)
+    kind = getattr(keras.optimizers, optimizer)
+    _, _, trainer = assert_same_fit(client, lambda: recommender(kind()), IDS, TARGETS, epochs=2)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[11 11\].*not in \[0, 11\)"):
         trainer.fit(IDS + 1, TARGETS, verbose=0)
 

@@ -20,6 +20,7 @@ from psclient.tests.keras.model_pairs import (
     model_pair,
     on_cluster,
 )
+from psclient.tests.models import keras_is_before
 
 layers, optimizers = keras.layers, keras.optimizers
 WRAPPERS = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
@@ -27,6 +28,7 @@ BUILT_IN = [
     kind
     for name, kind in vars(optimizers).items()
     if isinstance(kind, type) and issubclass(kind, keras.Optimizer) and name not in WRAPPERS
+    if not (name == "Muon" and keras_is_before("3.13"))  # which fails in local Keras too
 ]
 
 
@@ -58,7 +60,7 @@ class EveryOptimizer(keras.Model):
 
 
 def test_each_built_in_optimizer_gives_the_weights_of_local_keras(solo):
-    assert len(BUILT_IN) >= 13
+    assert len(BUILT_IN) >= 12
     assert_same_fit(solo(), EveryOptimizer, X[:96], Y[:96], epochs=2)
 
 
