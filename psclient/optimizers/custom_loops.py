@@ -21,6 +21,7 @@ _lazy_by_strategy: dict[Any, bool] = {}  # has the strategy of the live client
 def watch_optimizers() -> None:
     """Has each optimizer in the process update by rows and parts wherever that is called for."""
     keras_optimizers.apply_within(_update_context)
+    keras_optimizers.make_slots_outside_traces()
     keras_optimizers.fill_slots_in_place(_dynamic_table)
 
 

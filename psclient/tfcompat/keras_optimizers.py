@@ -72,6 +72,23 @@ def apply_within(context: Callable[..., contextlib.AbstractContextManager[Any]])
 
 
 @functools.cache
+def make_slots_outside_traces() -> None:
+    """Makes every optimizer create its variables eagerly, as Keras itself does from 3.16.
+
+    A slot that is made within a trace would be on the client, and not beside its variable.
+    See `test_a_model_and_its_slots_can_be_made_in_the_first_step`.
+    """
+    original = keras.Optimizer.add_variable
+
+    @functools.wraps(original)
+    def add_variable(*args: Any, **options: Any) -> Any:
+        with tf.init_scope():
+            return original(*args, **options)
+
+    keras.Optimizer.add_variable = add_variable
+
+
+@functools.cache
 def fill_slots_in_place(applies_to: Callable[[Any], object]) -> None:
     """Makes a local optimizer fill the constant slots of some variables with no temporary copy.
 

@@ -144,7 +144,7 @@ def test_the_built_in_callbacks_leave_what_they_leave_locally(solo, tmp_path):
             ),
             made.BackupAndRestore(directory / "backup", 11, True, delete_checkpoint=False),
             made.CSVLogger(directory / "log.csv", separator=";"),
-            made.TerminateOnNaN(raise_error=True),
+            made.TerminateOnNaN(**{} if keras_is_before("3.13") else {"raise_error": True}),
             made.TensorBoard(directory, 2, True, True, True, 2, 0, 2, {"table": "words.tsv"}),
         ]
         ids = np.arange(96) % 4
