@@ -70,6 +70,7 @@ class DynamicEmbedding(keras.layers.Layer):
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.supports_jit = False
         keras_layers.take_inputs_as_given(self)
+        keras_layers.find_in_exports(DynamicEmbedding)
         watch_optimizers()
         self.build(None)
 

@@ -6,7 +6,9 @@ Covered by `tests/keras/test_dynamic.py`.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -19,6 +21,25 @@ def take_inputs_as_given(layer: keras.Layer) -> None:
     """Keeps Keras from converting a layer's inputs, which it cannot do for strings."""
     layer._convert_input_args = False
     layer._allow_non_tensor_positional_args = True
+
+
+@functools.cache
+def find_in_exports(kind: type) -> None:
+    """Makes an export keep the resources of each layer of this kind, wherever a model holds it.
+
+    Before 3.14, Keras does not look in a model's lists and dicts.
+    """
+    archive = keras.export.ExportArchive
+    if not (original := getattr(archive, "_filter_and_track_resources", None)):
+        return
+
+    def track_resources(self: Any) -> None:
+        for root in list(getattr(self, "_tracked", ())):
+            if isinstance(root, keras.Layer):
+                self._tracked += [each for each in root._flatten_layers() if isinstance(each, kind)]
+        original(self)
+
+    archive._filter_and_track_resources = track_resources
 
 
 def is_guessing_input_types() -> bool:

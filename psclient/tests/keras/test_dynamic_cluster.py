@@ -11,6 +11,7 @@ import psclient
 from psclient.keras import DynamicEmbedding, Trainer
 from psclient.observe.metrics import StatusCollector
 from psclient.tests.keras.test_dynamic import counter, counting_step, values
+from psclient.tests.models import keras_is_before
 from psclient.tests.support import run_python, until
 from psclient.variables import entries
 
@@ -146,6 +147,9 @@ def click_model(capacity):
     tags = DynamicEmbedding(4, 50, combiner="mean", name="tag_rows")(inputs["tags"])
     model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Concatenate()([users, tags])))
     for_tables = keras.optimizers.Adagrad(0.5)
+    if keras_is_before("3.15"):  # which has no MultiOptimizer
+        model.compile(for_tables, "mse")
+        return model
     mapping = keras.optimizers.OptimizerMap(keras.optimizers.RMSprop(0.02), {".*rows": for_tables})
     model.compile(keras.optimizers.MultiOptimizer(mapping), "mse")
     return model
