@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -33,9 +33,9 @@ _installed: list[SigtermHandler] = []
 _forking = threading.local()
 
 
-def time_limit() -> float:
-    """Returns how many seconds this process may take to end after SIGTERM."""
-    text = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_SECONDS
+def time_limit(env: Mapping[str, str] = os.environ) -> float:
+    """Returns how many seconds a process with those variables may take to end after SIGTERM."""
+    text = env.get(_LIMIT_VARIABLE) or _DEFAULT_SECONDS
     with contextlib.suppress(ValueError):
         if 0 < float(text) <= _LONGEST_SECONDS:
             return float(text)
