@@ -8,8 +8,8 @@ address is known before any pod exists, and a replacement pod takes over its tas
 from __future__ import annotations
 
 import json
+import math
 import re
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +17,13 @@ from typing import Any
 
 import yaml
 
+from psclient import termination
 from psclient.clusters.task_spec import TaskSpec, memory_limit
 
 Object = dict[str, Any]
 
 _PORT = 2222
-_GRACE_SECONDS = 60
+_EXIT_SECONDS = 5  # between psclient's own limit after SIGTERM, and SIGKILL
 _SERVER_RETRIES = 10  # for each task; preemptions do not count
 _INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
 
@@ -63,6 +64,7 @@ class Manifest:
         if not self.image or self.image != self.image.strip():
             raise ValueError(f"{self.image!r} is not the name of an image.")
         self._check_names()
+        termination.time_limit(self.env)
         for name in self.env:
             _check_variable_name(name)
         for path, claim in self.volumes.items():
@@ -131,7 +133,7 @@ class Manifest:
     def _job(self, role: str) -> Object:
         preempted: list[Object] = [
             {"onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-            {"onExitCodes": {"operator": "In", "values": [128 + signal.SIGTERM]}},
+            {"onExitCodes": {"operator": "In", "values": [termination.EXIT_STATUS]}},
         ]
         spec = {
             "completionMode": "Indexed",
@@ -164,10 +166,11 @@ class Manifest:
             "env": self._variables(role),
             "resources": _resources(self.tasks[role]),
         }
+        sigterm_seconds = termination.time_limit(self.env)
         spec = {
             "subdomain": self._service_name,
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": _GRACE_SECONDS,
+            "terminationGracePeriodSeconds": math.ceil(sigterm_seconds) + _EXIT_SECONDS,
             # The command would otherwise be process 1, which ignores SIGTERM while it starts.
             "shareProcessNamespace": True,
             "containers": [container],

@@ -18,6 +18,7 @@ from psclient.tests.support import in_background, until
 
 ROOT = Path(__file__).parents[3]
 PODS = "api/v1/namespaces/default/pods"
+LIMIT = 240
 _BRIDGE = "10.77.0.1"
 _DOMAIN = "default.svc.cluster.local"
 _POLL_SECONDS = 0.25
@@ -32,13 +33,13 @@ def api(path, body=None, method=None):
         {"Content-Type": f"application/{kind}"},
         method=method,
     )
-    with urllib.request.urlopen(request, timeout=30) as answer:
+    with urllib.request.urlopen(request, timeout=LIMIT) as answer:
         return json.load(answer)
 
 
 def eventually(condition):
     """Like `until`, but polls slowly enough for the API server."""
-    return until(lambda: condition() or time.sleep(_POLL_SECONDS), 120)
+    return until(lambda: condition() or time.sleep(_POLL_SECONDS), LIMIT)
 
 
 def expand(text, variables):
@@ -133,7 +134,7 @@ class Pod:
 
     def exit_status(self):
         """Waits until the pod has ended."""
-        return self._ended.result(120)
+        return self._ended.result(LIMIT)
 
     def kill(self):
         self._process.kill()

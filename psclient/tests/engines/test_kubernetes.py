@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from psclient.tests.engines.kubernetes_node import (
+    LIMIT,
     PODS,
     ROOT,
     Node,
@@ -20,7 +21,7 @@ from psclient.tests.engines.kubernetes_node import (
 )
 
 pytestmark = [
-    pytest.mark.timeout(400),
+    pytest.mark.timeout(1200),
     pytest.mark.skipif(
         os.environ.get("PSCLIENT_TEST_ENGINE") != "kubernetes", reason="see make test-engines"
     ),
@@ -66,7 +67,7 @@ def train(client, directory, note):
 
 
 def output_of(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -111,7 +112,7 @@ def test_a_job_finishes_although_each_kind_of_pod_is_preempted(node, tmp_path):
     (node.directory / "shared").mkdir()
     flags = ["--workers", "3", "--volume", f"shared:{tmp_path}", "--arg", f"directory={tmp_path}"]
     flags += ["--arg", f"note={ODD_TEXT}", "--env", f"NOTE={ODD_TEXT}"]
-    create(manifest("train.py:train", *flags))
+    create(manifest("train.py:train", *flags, "--env", "PSCLIENT_SIGTERM_SECONDS=120"))
 
     chief, ps, first = map(node.run, ["train-chief-0", "train-ps-0", "train-worker-0"])
     progress(chief)
@@ -149,7 +150,7 @@ def test_a_chief_fails_for_good_after_its_retries_and_the_manual_removes_its_ser
                 chief = node.run("clicks-chief-0")
                 assert cleanup.poll() is None
                 assert chief.exit_status() == 2 and "no file absent.py" in chief.log()
-            assert cleanup.wait(60) == 0
+            assert cleanup.wait(LIMIT) == 0
         finally:
             cleanup.kill()
     eventually(lambda: "Failed" in conditions("clicks-chief"))

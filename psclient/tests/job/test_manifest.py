@@ -76,6 +76,12 @@ def test_each_role_has_its_own_size(objects):
     assert started(found["chief"])[1]["CUDA_VISIBLE_DEVICES"] == "-1"
 
 
+def test_kubernetes_waits_longer_after_sigterm_than_psclient_does(objects):
+    for flags, seconds in ([], 30), (["--env", "PSCLIENT_SIGTERM_SECONDS=99.5"], 105):
+        pod = objects(*flags)["ps"]["template"]["spec"]
+        assert pod["terminationGracePeriodSeconds"] == seconds
+
+
 def test_every_flag_changes_the_manifest(objects):
     values = {"--arg": "a=1", "--env": "A=1", "--variable-partitioner": "auto"}
     values |= {"--name": "other", "--volume": "data:/data"}
@@ -134,6 +140,7 @@ def test_the_manuals_limit_on_tasks_is_true(objects):
         (["--arg", "path=\udcff"], "only UTF-8"),
         (["--env", "TF_CONFIG={}"], "tells each pod its task"),
         (["--env", "A B=1"], "cannot set 'A B'"),
+        (["--env", "PSCLIENT_SIGTERM_SECONDS=long"], "must be a number above 0"),
         (["--volume", "data"], "takes CLAIM:PATH"),
         (["--volume", "/data:/data"], "not the name of a PersistentVolumeClaim"),
         (["--volume", "data:here"], "absolute path"),
