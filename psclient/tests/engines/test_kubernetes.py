@@ -52,6 +52,7 @@ def train(client, directory, note):
     while not os.path.exists(f"{directory}/finish"):
         try:
             values = [client.schedule(step) for _ in range(4)]
+            client.join()
             workers = [int(value.fetch()) for value in values]
             expected += 4
             assert steps.numpy() == expected
@@ -89,7 +90,7 @@ def progress(chief, condition=lambda report: True):
     """Waits until the chief's latest report meets the condition, and returns it."""
 
     def latest():
-        assert not chief.has_ended(), chief.log()
+        assert not chief.has_ended(), chief.log()[-5000:]
         lines = re.findall(r'(?m)^\{"first".*\}$', chief.log())
         return lines and condition(report := json.loads(lines[-1])) and report
 
@@ -114,18 +115,17 @@ def test_a_job_finishes_although_each_kind_of_pod_is_preempted(node, tmp_path):
     flags += ["--arg", f"note={ODD_TEXT}", "--env", f"NOTE={ODD_TEXT}"]
     create(manifest("train.py:train", *flags, "--env", "PSCLIENT_SIGTERM_SECONDS=120"))
 
-    chief, ps, first = map(node.run, ["train-chief-0", "train-ps-0", "train-worker-0"])
-    progress(chief)
-    second = node.run("train-worker-1")  # late, and worker 2 never finds a node
-    progress(chief, lambda report: 1 in report["workers"])
+    hosts = "chief-0", "ps-0", "worker-0", "worker-1"  # worker 2 never finds a node
+    chief, ps, first, second = (node.run(f"train-{host}") for host in hosts)
+    progress(chief, lambda report: {*report["workers"]} == {0, 1})
 
     preempt(first)
-    first = node.run("train-worker-0")
-    before = progress(chief, lambda report: 0 in report["workers"])
+    steps = progress(chief)["steps"]
+    before = progress(chief, lambda report: report["steps"] > steps + 4)  # no step ran twice
 
     preempt(ps)
-    ps = node.run("train-ps-0")
-    after = progress(chief, lambda report: report["recoveries"])
+    first, ps = node.run("train-worker-0"), node.run("train-ps-0")
+    after = progress(chief, lambda report: report["recoveries"] and 0 in report["workers"])
     assert after["first"] >= before["steps"]
 
     preempt(chief)
