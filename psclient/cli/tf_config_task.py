@@ -52,7 +52,9 @@ def _train(options: argparse.Namespace, spec: Spec, task: Task, function: Functi
     from psclient.membership import connection
 
     partitioner = options.variable_partitioner
-    with psclient.Client(variable_partitioner=partitioner, connect_timeout=timeout) as client:
+    with psclient.Client(
+        variable_partitioner=partitioner, connect_timeout=timeout, worker_timeout=timeout
+    ) as client:
         options.began = True
         result = train_fn(client)
         client.join()
