@@ -66,6 +66,16 @@ class ShippedFiles:
                         archive.write(source, name / source.relative_to(path))
 
 
+def link_missing(source: Path, directory: Path) -> None:
+    """Makes symbolic links in `directory` to all that `source` has and `directory` lacks."""
+    for item in source.iterdir():
+        target = directory / item.name
+        if not os.path.lexists(target):
+            target.symlink_to(item)
+        elif item.is_dir() and target.is_dir() and not target.is_symlink():
+            link_missing(item, target)
+
+
 def as_list(given: Any) -> list[Any]:
     """Returns `given` as a list. A single path or module becomes a list of one."""
     single = isinstance(given, str | os.PathLike | types.ModuleType)

@@ -7,15 +7,18 @@ import io
 import pickle
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from psclient import background
 from psclient.clusters.engines.base import ClusterSetup, Engine, import_optional
 from psclient.clusters.managed import ManagedCluster
 from psclient.clusters.process.messages import EntryPoint, ProcessEvent
+from psclient.clusters.shipped_files import as_list
 from psclient.clusters.task_spec import MIB, TaskSpec
 
 _CLOSING_SECONDS = 10.0
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class RayCluster(ManagedCluster):
@@ -60,6 +63,7 @@ class RayEngine(Engine):
             raise ValueError(f"On Ray, environment is a runtime_env, not {setup.environment!r}.")
         self._ray = import_optional("ray", "ray")
         self._address = address
+        self._uploads, self._runtime_env = _split_uploads(setup.environment or {})
         self._actor_options = {job: _actor_options(spec) for job, spec in setup.tasks.items()}
         self._actors: dict[int, tuple[Any, str]] = {}
         self._placed: set[int] = set()  # the launches whose actors Ray has started
@@ -71,7 +75,12 @@ class RayEngine(Engine):
         ray = self._ray
         if not ray.is_initialized():
             self._called_ray_init = True
-            ray.init(self._address)
+            ray.init(self._address, runtime_env=dict(self._uploads) or None)
+        elif self._uploads:
+            raise ValueError(
+                f"Ray uploads local files only in ray.init, which has been called already. Move "
+                f"{self._uploads} from environment to ray.init(runtime_env=...), or use files=."
+            )
         self.setup.shipped.zip_into(archive := io.BytesIO())
         self._shipped_archive = ray.put(archive.getvalue())
         self._task_actor_class, sentinel, cleaner = map(ray.remote, _actor_classes())
@@ -81,13 +90,13 @@ class RayEngine(Engine):
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
         actor = self._task_actor_class.options(
             **self._actor_options[entry_point.task.job],
-            runtime_env=dict(self.setup.environment or {}),
+            runtime_env=self._runtime_env,
             scheduling_strategy="SPREAD",
             max_concurrency=2,
         ).remote(
             self._shipped_archive,
             self.setup.preload,
-            dict(self.setup.env),
+            self._env_of(entry_point.task.job),
             _command("launch", entry_point),
         )
         self._actors[launch_id] = actor, entry_point.task.job
@@ -106,13 +115,13 @@ class RayEngine(Engine):
     def explain(self, launch_id: int) -> str:
         if launch_id in self._placed:
             return "Ray has started its actor, and its process is still starting up."
-        wanted = (
-            _bundle(self.setup.tasks[self._actors[launch_id][1]])
-            if launch_id in self._actors
-            else {}
-        )
-        free = {name: self._ray.available_resources().get(name, 0) for name in wanted}
-        return f"It asks Ray for {wanted}, and the cluster has {free} free."
+        if not (entry := self._actors.get(launch_id)):
+            return ""
+        spec = self.setup.tasks[entry[1]]
+        wanted, available = _bundle(spec), self._ray.available_resources()
+        free = {name: available.get(name, 0) for name in wanted}
+        where = f" on a node with the label {spec.label}" if spec.label else ""
+        return f"It asks Ray for {wanted}{where}, and the cluster has {free} free."
 
     def close(self, error: BaseException | None) -> None:
         ray = self._ray
@@ -130,11 +139,20 @@ class RayEngine(Engine):
             if self._called_ray_init:
                 ray.shutdown()
 
+    def _env_of(self, job: str) -> dict[str, str]:
+        """Returns a task's variables. Ray hides other actors' GPUs only from one that has some."""
+        if self.setup.tasks[job].gpus or _VISIBLE_GPUS in self._runtime_env.get("env_vars", {}):
+            return dict(self.setup.env)
+        return {_VISIBLE_GPUS: "-1", **self.setup.env}
+
     def _update_autoscaler_request(self) -> None:
         """Asks the autoscaler for room for all tasks, so that it adds their nodes together."""
-        bundles = [_bundle(self.setup.tasks[job]) for _, job in self._actors.copy().values()]
+        specs = [self.setup.tasks[job] for _, job in self._actors.copy().values()]
         with contextlib.suppress(Exception):  # if Ray has gone, each actor reports an "exit"
-            import_optional("ray.autoscaler.sdk", "ray").request_resources(bundles=bundles)
+            import_optional("ray.autoscaler.sdk", "ray").request_resources(
+                bundles=[_bundle(spec) for spec in specs],
+                bundle_label_selectors=[_label_selector(spec) for spec in specs],
+            )
 
     def _forward_events(self, launch_id: int, actor: Any) -> None:
         """Passes an actor's events to `on_event` until the actor dies."""
@@ -170,17 +188,35 @@ def _bundle(spec: TaskSpec) -> dict[str, float]:
     return {"CPU": spec.vcores, "memory": spec.memory * MIB, **gpus, **(spec.resources or {})}
 
 
-def _actor_options(spec: TaskSpec) -> dict[str, Any]:
+def _label_selector(spec: TaskSpec) -> dict[str, str]:
     key, equals, value = (spec.label or "").partition("=")
-    if spec.label and not equals:
+    if spec.label and not (key and equals):
         raise ValueError(f'On Ray, a label has the form "key=value", not {spec.label!r}.')
+    return {key: value} if key else {}
+
+
+def _actor_options(spec: TaskSpec) -> dict[str, Any]:
     return {
         "num_cpus": spec.vcores,
         "num_gpus": spec.gpus,
         "memory": spec.memory * MIB,
         "resources": dict(spec.resources or {}),
-        "label_selector": {key: value} if key else None,
+        "label_selector": _label_selector(spec) or None,
     }
+
+
+def _split_uploads(runtime_env: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits a `runtime_env` into the part that names local files, and the rest.
+
+    Only `ray.init` takes local files. Actors then inherit them.
+    """
+    paths = {key: as_list(runtime_env.get(key)) for key in ("working_dir", "py_modules")}
+    local = [key for key in paths if any("://" not in str(path) for path in paths[key])]
+    keys = [*local, "excludes"] if local else []
+    return (
+        {key: value for key, value in runtime_env.items() if key in keys},
+        {key: value for key, value in runtime_env.items() if key not in keys},
+    )
 
 
 def _command(name: str, argument: Any) -> bytes:
@@ -210,7 +246,10 @@ def _actor_classes() -> tuple[type, ...]:
             zipfile.ZipFile(io.BytesIO(shipped)).extractall(here)
             sys.path.insert(0, here)
             from psclient.clusters.process.fork_client import ForkServerClient
+            from psclient.clusters.shipped_files import link_missing
 
+            if ray.get_runtime_context().runtime_env.get("working_dir"):
+                link_missing(Path.cwd(), Path(here))  # Ray has started this process in it
             self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
             host = ray.util.get_node_ip_address()
             self._fork_client = ForkServerClient(

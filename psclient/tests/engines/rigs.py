@@ -1,7 +1,6 @@
 """What differs between engines: how to get one, and how to look for what a job has left."""
 
 import contextlib
-import json
 import os
 import subprocess
 import uuid
@@ -48,6 +47,7 @@ class Ray(Local):
 
     @contextlib.contextmanager
     def started(self):
+        os.environ["RAY_enable_autoscaler_v2"] = "1"  # the first version drops labels
         import ray
         from ray.cluster_utils import Cluster
 
@@ -57,9 +57,10 @@ class Ray(Local):
             "object_store_memory": 150 << 20,
             "node_ip_address": "127.0.0.1",
         }
-        nodes = Cluster(initialize_head=True, head_node_args={"include_dashboard": False, **node})
+        head = {"include_dashboard": False, "no_monitor": True, **node}
+        nodes = Cluster(initialize_head=True, head_node_args=head)
         try:
-            nodes.add_node(**node, resources={"ssd": 8}, labels={"rack": "b"})
+            nodes.add_node(**node, num_gpus=2, resources={"ssd": 8}, labels={"rack": "b"})
             nodes.wait_for_nodes()
             os.environ["RAY_ADDRESS"] = nodes.address
             ray.init(log_to_driver=False)
@@ -72,9 +73,21 @@ class Ray(Local):
         return psclient.RayCluster(env=self.options["env"], **options)
 
     def requested(self):
-        from ray.experimental.internal_kv import _internal_kv_get
+        """The labels of each bundle that the autoscaler has been asked for."""
+        from ray.autoscaler.v2.sdk import get_cluster_resource_state
+        from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-        return json.loads(_internal_kv_get(b"autoscaler_resource_request") or "[]")
+        state = get_cluster_resource_state(internal_kv_get_gcs_client())
+        return [
+            {
+                label.label_key: [*label.label_values]
+                for selector in group.request.label_selectors
+                for label in selector.label_constraints
+            }
+            for constraint in state.cluster_resource_constraints
+            for group in constraint.resource_requests
+            for _ in range(group.count)
+        ]
 
     def leftovers(self):
         import ray
