@@ -140,7 +140,7 @@ class TaskSupervisor:
 
         It raises as soon as one of them dies at its start, or when `start_timeout` has passed.
         """
-        deadline = time.monotonic() + self.start_timeout
+        began = time.monotonic()
         supervised_tasks = [self.supervised_tasks[task] for task in tasks]
         while True:
             on_poll()
@@ -154,7 +154,7 @@ class TaskSupervisor:
                 ]
                 if not missing:
                     return
-                if not failed and time.monotonic() < deadline:
+                if not failed and time.monotonic() < began + self.start_timeout:
                     self._changed.wait(0.1)
                     continue
             if failed:

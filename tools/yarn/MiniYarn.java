@@ -78,16 +78,17 @@ public final class MiniYarn {
     // The capacity is on paper only, so nothing is checked against the real machine.
     conf.setInt("yarn.minicluster.yarn.nodemanager.resource.memory-mb", NODE_MIB);
     conf.setInt("yarn.nodemanager.resource.cpu-vcores", NODE_VCORES);
-    conf.setBoolean("yarn.nodemanager.pmem-check-enabled", false);
-    conf.setBoolean("yarn.nodemanager.vmem-check-enabled", false);
-    conf.setBoolean("yarn.nodemanager.container-monitor.enabled", false);
+    // Keeps Hadoop's own checks of each container's physical and virtual memory, which a
+    // MiniYARNCluster would turn off. They run more often here, because tests are short.
+    conf.setBoolean(YarnConfiguration.YARN_MINICLUSTER_CONTROL_RESOURCE_MONITORING, true);
+    conf.setInt("yarn.nodemanager.container-monitor.interval-ms", 1000);
+    // Otherwise this Hadoop leaves the killing to cgroups, even if it has none. Older ones do not.
+    conf.setBoolean("yarn.nodemanager.resource.memory.enforced", false);
     conf.setBoolean("yarn.nodemanager.disk-health-checker.enable", false);
     conf.setFloat(YarnConfiguration.NM_MAX_PER_DISK_UTILIZATION_PERCENTAGE, 100);
     conf.setInt("yarn.resourcemanager.nodemanagers.heartbeat-interval-ms", 100);
     // PATH is exported but has bash's default value, unless a service sets it.
-    conf.set(
-        "yarn.nodemanager.env-whitelist",
-        "JAVA_HOME,JAVA_TOOL_OPTIONS,HADOOP_CONF_DIR,LANG,PATH,PYTHONPATH,TZ");
+    conf.set("yarn.nodemanager.env-whitelist", "JAVA_HOME,HADOOP_CONF_DIR,LANG,PATH,PYTHONPATH,TZ");
   }
 
   private static void configureScheduler(Configuration conf) {

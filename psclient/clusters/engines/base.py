@@ -26,7 +26,7 @@ class ClusterSetup(NamedTuple):
         environment: The Python environment, in the engine's own terms.
         queue: The YARN queue.
         start_timeout: How many seconds the tasks may take to start.
-        preload: Modules that a fork server imports before it forks a task.
+        preload: Modules that are imported before a task begins, usually by its fork server.
     """
 
     tasks: Mapping[str, TaskSpec]

@@ -2,7 +2,7 @@
 
 It submits through skein. All messages pass through the application's key-value store, so the
 containers need not be able to reach the caller. `yarn_node.py` is what runs in the containers, and
-`yarn_containers.py` asks for them.
+`yarn_containers.py` asks for them. `yarn_memory.py` keeps them within YARN's limits.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from typing import Any
 from absl import logging
 
 from psclient import background, units
+from psclient.clusters.engines import yarn_memory
 from psclient.clusters.engines.base import ClusterSetup, Engine, import_optional
 from psclient.clusters.engines.yarn_containers import Containers
 from psclient.clusters.engines.yarn_node import HEARTBEAT, SHIPPED_DIRECTORY, Mailboxes
@@ -133,11 +134,11 @@ class YarnEngine(Engine):
         background.thread("heartbeat", self._send_heartbeats).start()
 
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
+        job = entry_point.task.job
+        limited = yarn_memory.limited(entry_point, self.cores_for(job), self.setup.preload)
         try:
-            self._containers.request(launch_id, entry_point.task.job)
-            self._containers.send(
-                launch_id, (self.setup.preload, dict(self.setup.env), entry_point)
-            )
+            self._containers.request(launch_id, job)
+            self._containers.send(launch_id, (dict(self.setup.env), limited))
         except self._skein.ConnectionError as error:
             raise RuntimeError(self._why_application_ended(error) or error) from None
 
@@ -184,7 +185,8 @@ class YarnEngine(Engine):
             python = "psclient-environment/bin/python"
         # Nothing goes in YARN's own `env`, which mangles quotes and dollar signs.
         script = (
-            f'{self._prologue}\nexport PYTHONPATH="$PWD/{SHIPPED_DIRECTORY}:$PYTHONPATH"\n'
+            f"{self._prologue}\n{yarn_memory.CONTAINER_SCRIPT}\n"
+            f'export PYTHONPATH="$PWD/{SHIPPED_DIRECTORY}:$PYTHONPATH"\n'
             f"exec {shlex.quote(python)} -m psclient.clusters.engines.yarn_node"
         )
         services = {
@@ -201,7 +203,8 @@ class YarnEngine(Engine):
         master = skein.Master(
             script=f"{script} {self._orphan_timeout}",
             files=files,
-            resources=skein.Resources(1024, 1),
+            resources=skein.Resources(yarn_memory.MASTER_MIB, 1),
+            env=yarn_memory.MASTER_ENV,
         )
         queue = self.setup.queue or "default"
         return skein.ApplicationSpec(services, master, queue=queue, **self._spec_options)
@@ -237,9 +240,15 @@ class YarnEngine(Engine):
             if self._containers.container_of(launch_id):  # else psclient itself has ended it
                 for line in _log_tail(container):
                     self.on_event(ProcessEvent(launch_id, "boot", line))
-                why = f"lost its container ({container.exit_message or container.state})"
-                self.on_event(ProcessEvent(launch_id, "exit", why))
+                self.on_event(ProcessEvent(launch_id, "exit", self._why_container_ended(container)))
         self._containers.renew_lost_requests()
+
+    def _why_container_ended(self, container: Any) -> str:
+        job, message = container.service_name, container.exit_message
+        if why := yarn_memory.explain_kill(message, job, self.setup.tasks[job].memory):
+            # The task may be replaced without an error, and its replacement killed in turn.
+            logging.warning("The container %s %s.", container.id, why)
+        return why or f"lost its container ({message or container.state})"
 
     def _why_application_ended(self, error: Exception) -> str | None:
         """Says how the application ended, or returns `None` if it is still running."""

@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from psclient import termination
+from psclient.clusters.engines.yarn_memory import use_small_stacks
 from psclient.clusters.engines.yarn_proxy import connect_directly
 from psclient.clusters.process.fork_client import ForkServerClient
 from psclient.clusters.process.messages import ProcessEvent
+from psclient.clusters.shipped_files import link_missing
 
 HEARTBEAT = "heartbeat"
 SHIPPED_DIRECTORY = "psclient-shipped"
@@ -87,12 +89,10 @@ def run_container(app: Any) -> None:
     """
     container_id, mailboxes = os.environ["SKEIN_CONTAINER_ID"], Mailboxes(app.kv)
     # That directory is read-only, so the task works in this one, with links to the files.
-    for item in Path(SHIPPED_DIRECTORY).iterdir():
-        if not os.path.lexists(item.name):
-            os.symlink(item, item.name)
+    link_missing(Path(SHIPPED_DIRECTORY).absolute(), Path.cwd())
     inbox, events = mailboxes.receive(f"down/{container_id}"), queue.SimpleQueue[ProcessEvent]()
-    preload, env, entry_point = next(inbox)
-    fork_client = ForkServerClient(events.put, os.environ["NM_HOST"], preload, env, [os.getcwd()])
+    env, entry_point = next(inbox)
+    fork_client = ForkServerClient(events.put, os.environ["NM_HOST"], (), env, [os.getcwd()])
     fork_client.send_command("launch", 0, entry_point)
 
     def send_events() -> None:
@@ -123,6 +123,7 @@ def watch_heartbeat(app: Any, timeout: float) -> None:
 
 
 if __name__ == "__main__":
+    use_small_stacks()
     import skein
 
     connect_directly(skein)

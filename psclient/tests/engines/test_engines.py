@@ -18,10 +18,12 @@ from psclient.clusters.engines.base import ClusterSetup, Engine, make_engine
 from psclient.clusters.process.messages import EntryPoint
 from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Task
+from psclient.clusters.supervisor import TaskSupervisor
 from psclient.tests.support import (
     LIMIT,
     in_background,
     python,
+    run_python,
     states,
     until,
     until_live,
@@ -51,7 +53,7 @@ def test_movielens(engine):
     assert re.search(r"(?s)\[chief:0] One bad step: .*is not in.*Training carries on.*Epoch 3", out)
 
 
-def test_a_job_gets_its_luggage_survives_a_kill_and_is_evaluated(
+def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
     engine, tmp_path, monkeypatch, capsys
 ):
     (tmp_path / "my data.txt").write_text("shipped")
@@ -129,9 +131,8 @@ def kill_server_at(address, engine):
     raise AssertionError(f"None of this job's processes listens at {address}.")
 
 
-@pytest.mark.parametrize(
-    ("failures", "retries"), [pytest.param(1, 2, marks=only_on("local")), (2, 1)]
-)
+@only_on("local")  # `test_modules_learn_their_ranks...` has a second attempt on each engine
+@pytest.mark.parametrize(("failures", "retries"), [(1, 2), (2, 1)])
 def test_retries_resume_from_the_checkpoint(engine, tmp_path, failures, retries):
     events = []
 
@@ -155,41 +156,29 @@ def test_retries_resume_from_the_checkpoint(engine, tmp_path, failures, retries)
         with pytest.raises(KeyError, match=f"after {retries + 1} attempts") as caught:
             psclient.run(train, SMALL, **options)
         assert re.search(r"(?s)/job:chief.*in train\n.*KeyError", str(caught.value.__cause__))
-        assert engine.ending() in (None, "FAILED")
     assert sum(event.kind == "ready" for event in events) == min(failures, retries) + 1
 
 
-def test_a_task_that_never_arrives_is_named_with_its_log(engine, tmp_path):
-    (tmp_path / "tensorflow.py").write_text("import time\nprint('so slow')\ntime.sleep(600)")
-    timeout = {"local": 3, "ray": 15, "yarn": 35}[engine.name]  # time for the engine to start
-    with pytest.raises(TimeoutError, match=r"(?s)/job:chief/task:0 did not.*/job:ps.*so slow"):
-        psclient.run(
-            print,
-            SMALL,
-            files=[tmp_path / "tensorflow.py"],
-            start_timeout=timeout,
-            **engine.options,
-        )
-    assert engine.ending() in (None, "FAILED")
-
-
-def test_a_start_that_waits_says_for_which_task_and_why(engine, tmp_path, monkeypatch, caplog):
+def test_a_start_that_waits_says_why_and_times_out_with_the_log(
+    engine, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(Engine, "reminder_seconds", 0.2)
-    (tmp_path / "tensorflow.py").write_text(
-        "import os, time\nprint('so slow')\n"
-        f"while not os.path.exists({str(tmp_path / 'enough')!r}): time.sleep(0.01)\n"
-        "raise ImportError('enough')"
-    )
+    (tmp_path / "tensorflow.py").write_text("import time\nprint('so slow')\ntime.sleep(600)")
     why = "Its container is RUNNING" if engine.name == "yarn" else "process is still starting up"
-    reminder = rf"(?s)Still waiting for .*/job:ps/task:0 after \d+ s.*/job:ps.*{why}.*so slow"
+    reminder = r"(?s)Still waiting for .*/job:ps/task:0 after \d+ s"
+    reminder += rf".*/job:chief/task:0: .*{why}.*so slow.*/job:ps.*{why}.*so slow"
+    supervisors, open_engine = [], TaskSupervisor.open
+    monkeypatch.setattr(TaskSupervisor, "open", lambda s: (supervisors.append(s), open_engine(s)))
     job = in_background(
         lambda: psclient.run(print, SMALL, files=[tmp_path / "tensorflow.py"], **engine.options)
     )
     try:
-        until(lambda: sum(bool(re.match(reminder, text)) for text in caplog.messages) >= 2)
+        until(lambda: sum(bool(re.match(reminder, text)) for text in caplog.messages) >= 2, 200)
     finally:
-        (tmp_path / "enough").touch()
-        assert "enough" in str(job.exception(LIMIT))
+        supervisors[0].start_timeout = 1  # a short one from the start would race with the engine
+        error = job.exception(LIMIT)
+    assert isinstance(error, TimeoutError) and engine.ending() in (None, "FAILED")
+    assert re.search(r"(?s)/job:chief/task:0 did not.*/job:ps.*so slow", str(error))
     if engine.name == "yarn":
         assert re.search(r"waiting for the YARN application \S+ after .* ACCEPTED", caplog.text)
 
@@ -250,13 +239,94 @@ def test_a_cluster_for_a_client_replaces_workers_and_scales(engine):
 
 
 @only_on("ray")
-def test_ray_places_by_label_and_says_what_it_lacks(engine, tmp_path):
-    (tmp_path / "empty.py").write_text("import os\nassert os.environ['FROM_RAY'] == 'yes'")
-    options = {"task_module": tmp_path / "empty.py", **engine.options}
+def test_ray_places_by_label_and_shows_a_task_only_its_own_gpus(engine, tmp_path, capsys):
+    (tmp_path / "gpus.py").write_text(
+        "import os\nprint(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['FROM_RAY'])"
+    )
+    options = {"task_module": tmp_path / "gpus.py", **engine.options}
+    tasks, requests = {"chief": 1, "worker": TaskSpec(gpus=1, label="rack=b")}, []
+
+    def monitor(event):
+        if event.kind == "requested":  # no task can end before this has returned
+            requests.append(engine.requested())
+
     environment = {"env_vars": {"FROM_RAY": "yes"}}
-    psclient.run(tasks={"worker": TaskSpec(label="rack=b")}, environment=environment, **options)
-    with pytest.raises(TimeoutError, match=r"asks Ray for .*'GPU': 1"):
-        psclient.run(tasks={"worker": TaskSpec(gpus=1)}, start_timeout=2, **options)
+    psclient.run(tasks=tasks, environment=environment, monitor=monitor, **options)
+    assert {"[chief:0] -1 yes", "[worker:0] 0 yes"} <= {*capsys.readouterr().out.splitlines()}
+    assert sorted(requests[0], key=len) == [{}, {"rack": ["b"]}]
+    with pytest.raises(TimeoutError, match=r"asks Ray for .*'GPU': 1.* label rack=c"):
+        psclient.run(tasks={"worker": TaskSpec(gpus=1, label="rack=c")}, start_timeout=1, **options)
+
+
+@only_on("ray")
+def test_ray_gives_a_task_its_working_dir_beside_the_shipped_files(engine, tmp_path):
+    (project := tmp_path / "project").joinpath("data").mkdir(parents=True)
+    for name in ("top", "data/own", "data/both"):
+        (project / name).write_text("uploaded")
+    (project / "reads.py").write_text(
+        "print(*(open(name).read() for name in ('top', 'data/own', 'data/both')))"
+    )
+    (tmp_path / "both").write_text("shipped")
+    options = {
+        "tasks": {"worker": 1},
+        "task_module": "reads",
+        "files": {"data/both": str(tmp_path / "both")},
+        "environment": {"working_dir": str(project)},
+        **engine.options,
+    }
+    out = run_python(f"import psclient; psclient.run(**{options!r})")
+    assert "[worker:0] uploaded uploaded shipped\n" in out
+    with pytest.raises(ValueError, match=r"Move .*working_dir.* to ray\.init"):
+        psclient.run(**options)  # this process has called ray.init
+
+
+@only_on("yarn")
+def test_yarn_lets_default_tasks_use_their_memory_on_a_machine_with_many_cores(engine, tmp_path):
+    library, source = tmp_path / "many_cores.so", Path(__file__).with_name("many_cores.c")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    events = []
+
+    def train(client):
+        import keras
+        import numpy as np
+        import psutil
+        import pyarrow.parquet
+
+        rows = pyarrow.table({"id": np.arange(640), "click": np.ones(640, "float32")})
+        pyarrow.parquet.write_table(rows, tmp_path / "rows.parquet")
+        data = psclient.ShardedDataset.from_parquet(tmp_path / "rows.parquet", 64, label="click")
+        with client.strategy.scope():
+            table = keras.layers.Embedding(1 << 20, 32)  # 128 MiB, and as much for its slot
+            model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
+            model.compile("adagrad", "mse")
+        psclient.keras.Trainer(model, client).fit(data.map(lambda x, y: (x["id"], y)), verbose=0)
+        client.checkpoint(tmp_path / "saved", model=model).save()
+        unused = {}
+        for process in psutil.process_iter(["environ", "memory_info"]):
+            if container := (process.info["environ"] or {}).get("SKEIN_CONTAINER_ID"):
+                memory = process.info["memory_info"]
+                unused[container] = unused.get(container, 0) + (memory.vms - memory.rss >> 20)
+        return len(os.sched_getaffinity(0)), unused
+
+    cores, unused = psclient.run(
+        train,
+        SMALL,
+        prologue=f"export LD_PRELOAD={library}",
+        monitor=events.append,
+        **engine.options,
+    )
+    assert cores == 128 and not [event for event in events if event.kind == "lost"]
+    # So a task that fills its 2,048 MiB still maps less than 2.1 times that.
+    assert len(unused) == 3 and max(unused.values()) < 1.1 * 2048, unused
+
+
+@only_on("yarn")
+def test_yarn_kills_a_task_that_maps_too_much_and_the_error_says_what_to_do(engine, tmp_path):
+    (tmp_path / "maps.py").write_text(
+        "import mmap, time\nunused = mmap.mmap(-1, 4400 << 20)\ntime.sleep(600)"
+    )
+    with pytest.raises(RuntimeError, match="killed by YARN .* 4.2 GB virtual .* their 2048 MiB"):
+        psclient.run(tasks={"worker": 1}, task_module=tmp_path / "maps.py", **engine.options)
 
 
 @only_on("yarn")
