@@ -82,7 +82,7 @@ public final class MiniYarn {
     // MiniYARNCluster would turn off. They run more often here, because tests are short.
     conf.setBoolean(YarnConfiguration.YARN_MINICLUSTER_CONTROL_RESOURCE_MONITORING, true);
     conf.setInt("yarn.nodemanager.container-monitor.interval-ms", 1000);
-    // Otherwise this Hadoop leaves the killing to cgroups, even if it has none. Older ones do not.
+    // Otherwise this Hadoop leaves the killing to cgroups, even if it has none.
     conf.setBoolean("yarn.nodemanager.resource.memory.enforced", false);
     conf.setBoolean("yarn.nodemanager.disk-health-checker.enable", false);
     conf.setFloat(YarnConfiguration.NM_MAX_PER_DISK_UTILIZATION_PERCENTAGE, 100);

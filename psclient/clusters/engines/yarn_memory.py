@@ -1,6 +1,6 @@
 """Keeping a container within YARN's limits on memory, and explaining it when YARN kills one.
 
-By default YARN kills a container whose processes together use more than its memory, or *map* more
+YARN's checks kill a container whose processes together use more than its memory, or *map* more
 than 2.1 times that. Most of what a process maps is never used: libraries, a stack for each thread,
 and malloc's arenas. Libraries start threads for each core of the machine, however small the task.
 """

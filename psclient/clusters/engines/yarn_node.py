@@ -92,7 +92,18 @@ def run_container(app: Any) -> None:
     link_missing(Path(SHIPPED_DIRECTORY).absolute(), Path.cwd())
     inbox, events = mailboxes.receive(f"down/{container_id}"), queue.SimpleQueue[ProcessEvent]()
     env, entry_point = next(inbox)
-    fork_client = ForkServerClient(events.put, os.environ["NM_HOST"], (), env, [os.getcwd()])
+    terminating = threading.Event()
+
+    def on_event(event: ProcessEvent) -> None:
+        # After SIGTERM the container itself ends, and YARN's report of that has the real cause.
+        if not (terminating.is_set() and event.kind == "exit" and event.detail):
+            events.put(event)
+
+    def terminate() -> None:
+        terminating.set()
+        fork_client.terminate()
+
+    fork_client = ForkServerClient(on_event, os.environ["NM_HOST"], (), env, [os.getcwd()])
     fork_client.send_command("launch", 0, entry_point)
 
     def send_events() -> None:
@@ -107,7 +118,7 @@ def run_container(app: Any) -> None:
             os._exit(1)
 
     threading.Thread(target=send_events, daemon=True).start()
-    with termination.SigtermHandler(fork_client.terminate):
+    with termination.SigtermHandler(terminate):
         for message in inbox:
             fork_client.send_command("send_message", 0, message)
 

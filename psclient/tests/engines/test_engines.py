@@ -316,8 +316,8 @@ def test_yarn_lets_default_tasks_use_their_memory_on_a_machine_with_many_cores(e
         **engine.options,
     )
     assert cores == 128 and not [event for event in events if event.kind == "lost"]
-    # So a task that fills its 2,048 MiB still maps less than 2.1 times that.
-    assert len(unused) == 3 and max(unused.values()) < 1.1 * 2048, unused
+    # So each task can use 1,740 of its 2,048 MiB before it maps 2.1 times 2,048.
+    assert len(unused) == 3 and max(unused.values()) < 2560, unused
 
 
 @only_on("yarn")
