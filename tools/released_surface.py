@@ -187,7 +187,7 @@ def _dashboard(client: psclient.Client) -> Entries:
         with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as connection:
             connection.request("GET", route)
             response = connection.getresponse()
-            body = response.read()
+            body = response.read() if route == "/metrics" else b""  # a stream would never end
         if response.status == 200:
             yield f"route {route}", {"is": response.headers.get_content_type()}
         if route == "/metrics":
