@@ -25,11 +25,14 @@ from psclient.observe.timeline import timeline_json
 
 _UPDATE_SECONDS = 1.0
 _LAST_UPDATE_SECONDS = 2.0  # how long closing waits for the open pages to take it
-_SCRIPTS = "page", "elements", "formats", "charts", "sections"
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
+    "/page.js": ("page.js", "text/javascript"),
+    "/elements.js": ("elements.js", "text/javascript"),
+    "/formats.js": ("formats.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+    "/sections.js": ("sections.js", "text/javascript"),
 }
 
 
