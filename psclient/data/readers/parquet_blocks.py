@@ -177,9 +177,10 @@ def _decoded(array: pa.Array) -> pa.Array:
 
 def _check_nulls(array: pa.Array, column: Column) -> None:
     if column.default is None and array.null_count:
-        example = "" if column.dtype == tf.string else column.dtype.as_numpy_dtype(0)
+        kind = column.dtype.as_numpy_dtype.__name__  # NumPy 1 does not print a number's type
+        example = "''" if column.dtype == tf.string else f"np.{kind}(0)"
         raise _BadValue(
-            f"has a null. Give it a default, as in columns={{{column.name!r}: {example!r}}}."
+            f"has a null. Give it a default, as in columns={{{column.name!r}: {example}}}."
         )
 
 

@@ -134,6 +134,7 @@ def test_progress_in_plain_lines_and_on_a_terminal(busy, capsys, monkeypatch):
     )
 
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # for rich 13
     client.join(progress=True)
     assert "\x1b[" in capsys.readouterr().err
 
