@@ -1,7 +1,8 @@
 # Each target installs what it needs into .venv.
 #
-#   make test                   run every test that needs no Ray, Java or PyTorch
-#   make test-engines           run the engine tests on a real Ray and a real YARN, and PyTorch
+#   make test                   run every test that needs no other system
+#   make test-engines           run the tests on a real Ray, YARN, Slurm, Kubernetes and others
+#   make test-versions          run tests on older releases; VERSIONS=--quick runs only a few
 #   make lint                   ruff, mypy and import-linter
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
 #   make bench [ONLY=names]     compare with the stock coordinator
@@ -26,20 +27,48 @@ BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 override RATINGS := $(value RATINGS)
 export RATINGS
 
-.PHONY: test test-engines lint docs pictures demo bench chaos soak test-bazel test-install clean
+.PHONY: test test-versions lint docs pictures demo bench chaos soak test-bazel test-install clean
+.PHONY: test-engines test-ray test-yarn test-slurm test-kubernetes test-others
 # Targets share one environment, and the tests are sensitive to load.
 .NOTPARALLEL:
 
 test: .venv/.dev-installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-ENGINE_TESTS = $(BIN)/python -m pytest psclient/tests/engines
+ENGINE_TESTS := psclient/tests/engines
+PYTEST := $(BIN)/python -m pytest
 
-test-engines: .venv/.engines-installed $(TORCH_PREFIX)/.installed
+test-engines: test-ray test-yarn test-slurm test-kubernetes test-others
+
+test-ray: .venv/.engines-installed
+	PSCLIENT_TEST_ENGINE=ray tools/isolated.sh tools/with_ray.sh \
+		$(PYTEST) $(ENGINE_TESTS)/test_engines.py
+
+test-yarn: .venv/.engines-installed
 	tools/yarn/install.sh
-	PSCLIENT_TEST_TORCH=$(TORCH_PREFIX)/bin/python tools/isolated.sh $(ENGINE_TESTS) -k pytorch
-	PSCLIENT_TEST_ENGINE=ray tools/isolated.sh tools/with_ray.sh $(ENGINE_TESTS)
-	PSCLIENT_TEST_ENGINE=yarn tools/isolated.sh tools/yarn/with_yarn.sh $(ENGINE_TESTS)
+	PSCLIENT_TEST_ENGINE=yarn tools/isolated.sh tools/yarn/with_yarn.sh \
+		$(PYTEST) $(ENGINE_TESTS)/test_engines.py $(ENGINE_TESTS)/test_yarn_proxy.py
+
+test-slurm: .venv/.dev-installed
+	tools/slurm/install.sh
+	PSCLIENT_TEST_ENGINE=slurm tools/isolated.sh tools/slurm/with_slurm.sh \
+		$(PYTEST) $(ENGINE_TESTS)/test_slurm.py
+
+test-kubernetes: .venv/.dev-installed
+	tools/kubernetes/install.sh
+	PSCLIENT_TEST_ENGINE=kubernetes tools/isolated.sh tools/kubernetes/with_kubernetes.sh \
+		$(PYTEST) $(ENGINE_TESTS)/test_kubernetes.py
+
+# PyTorch, Prometheus, Perfetto and IPython. Keras would import IPython in every test's processes,
+# so it stays out of .venv.
+test-others: $(TORCH_PREFIX)/.installed .tools/viewers/.installed .tools/ipython/.installed
+	PSCLIENT_TEST_TORCH=$(TORCH_PREFIX)/bin/python tools/isolated.sh \
+		$(PYTEST) $(ENGINE_TESTS)/test_engines.py -k pytorch
+	PSCLIENT_TEST_VIEWERS=.tools/viewers tools/isolated.sh $(PYTEST) $(ENGINE_TESTS)/test_viewers.py
+	PYTHONPATH="$$PWD/.tools/ipython" $(PYTEST) psclient/tests/job/test_source.py -k notebook
+
+test-versions:
+	tools/test_versions.sh $(VERSIONS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -99,6 +128,14 @@ $(BIN)/pip:
 
 .venv/.engines-installed: .venv/.dev-installed
 	$(BIN)/python -m pip install --quiet --editable '.[ray,yarn]'
+	@touch $@
+
+.tools/viewers/.installed: tools/install_viewers.sh | .venv/.dev-installed
+	tools/install_viewers.sh $(BIN)/python .tools/viewers
+	@touch $@
+
+.tools/ipython/.installed: | .venv/.dev-installed
+	$(BIN)/python -m pip install --quiet --upgrade --target .tools/ipython ipython
 	@touch $@
 
 # conda-forge's build for CPUs is far smaller than the one on PyPI, which brings CUDA.

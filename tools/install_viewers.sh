@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Unpacks the programs that read psclient's metrics and traces, for their tests. It needs Debian's
-# package lists but not root, and starts no service.
+# Unpacks the programs that read psclient's metrics and traces, for their tests. It needs no root,
+# and starts no service.
 #
 # Usage: tools/install_viewers.sh PYTHON DIRECTORY
 set -euo pipefail
@@ -12,11 +12,13 @@ fi
 
 downloads=$(mktemp -d)
 trap 'rm -rf "$downloads"' EXIT
-chmod a+rwx "$downloads" # apt downloads as a user of its own
-mkdir -p "$2"
+mkdir -p "$2" "$downloads/lists/partial"
+apt=(-qq -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
+    -o "Dir::State::lists=$downloads/lists" -o "Dir::Cache=$downloads")
+apt-get "${apt[@]}" update
 
 # From Debian 13 on, promtool has a package of its own.
-(cd "$downloads" && apt-get -qq download prometheus $(apt-cache pkgnames promtool))
+(cd "$downloads" && apt-get "${apt[@]}" download prometheus $(apt-cache "${apt[@]}" pkgnames promtool))
 for package in "$downloads"/*.deb; do
     dpkg-deb --extract "$package" "$2/prometheus"
 done
