@@ -13,6 +13,17 @@ def demo(*args, script="movielens.py"):
     return subprocess.run(command, capture_output=True, text=True, timeout=115)
 
 
+def test_the_demo_trains_with_none_of_tensorflows_log_lines(tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    rows = [f"{n % 20},{n % 23},{1 + n % 20 // 4}\n" for n in range(460)]
+    (tmp_path / "ratings.csv").write_text("user,movie,rating\n" + "".join(rows))
+    run = demo("--ratings", tmp_path / "ratings.csv")
+    assert run.returncode == 0, run.stderr
+    rmse, baseline = re.search(r"RMSE: ([\d.]+) .* gives ([\d.]+)", run.stdout).groups()
+    assert float(rmse) < float(baseline)
+    assert not re.search(r"WARNING|INFO|\.cc:\d+", run.stdout + run.stderr)
+
+
 def test_the_keras_version_reaches_its_target_and_saves_its_model(tmp_path):
     run = demo("--save", tmp_path / "model.keras", script="movielens_keras.py")
     assert run.returncode == 0, run.stderr
