@@ -8,9 +8,11 @@ validation:
   unrecognized_links: warn
   anchors: warn
 nav:
-  - index.md
-  - tutorial.md
-  - migrating.md
-  - Training: [guide.md, epochs.md, files.md, parquet.md, keras.md, embeddings.md, tables.md, scheduling.md, checkpoints.md, serving.md, failures.md, monitoring.md]
-  - Clusters: [jobs.md, ray.md, yarn.md, kubernetes.md, servers.md]
-  - Reference: [guarantees.md, api.md, performance.md, architecture.md]
+  - Start: [index.md, install.md, tutorial.md, glossary.md, migrating.md]
+  - Train a recommender: [recommender.md, files.md, parquet.md, epochs.md, embeddings.md, tables.md, keras.md, serving.md]
+  - Write your own loop: [guide.md, scheduling.md]
+  - Run on a cluster: [jobs.md, kubernetes.md, slurm.md, ray.md, yarn.md, servers.md]
+  - Cope with failures: [failures.md, checkpoints.md, guarantees.md]
+  - Make it faster: [tuning.md, monitoring.md, performance.md]
+  - Reference: [api.md]
+  - Work on psclient: [architecture.md, development.md]

@@ -53,6 +53,14 @@ def test_movielens(engine):
     assert re.search(r"(?s)\[chief:0] One bad step: .*is not in.*Training carries on.*Epoch 3", out)
 
 
+@only_on("ray", "yarn")
+def test_the_examples_of_the_engines_page(engine):
+    page = (EXAMPLES.parent / f"docs/{engine.name}.md").read_text()
+    program = "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page))
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=280)
+    assert run.returncode == 0 and b"[chief:0]" in run.stdout, run.stderr.decode()
+
+
 def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
     engine, tmp_path, monkeypatch, capsys
 ):
