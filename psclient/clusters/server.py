@@ -69,7 +69,7 @@ def serve(
 
     Example (needs an engine):
         ```python
-        psclient.serve({"ps": ["ps-0.example:2222"]}, "ps", 0, exit_when_done=True)
+        psclient.serve({"ps": ["localhost:2222"]}, "ps", 0, exit_when_done=True)
         ```
     """
     task, address = _own_task_and_address(spec, job, index)

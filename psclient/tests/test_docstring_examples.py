@@ -11,10 +11,13 @@ from unittest import mock
 
 import keras
 import numpy as np
+import portpicker
 import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.membership.connection import identify
+from psclient.tests.support import LIMIT, python
 
 API_PAGE = runpy.run_path(str(Path(__file__).parents[2] / "tools/api_page.py"))
 MAKES_ITS_OWN_CLIENT = re.compile(r"\bpsclient\.(\w*Client|\w+Cluster|run)\(")
@@ -43,7 +46,7 @@ def test_the_example_runs(example, cluster, connect, tmp_path, monkeypatch):
     script = tmp_path / "example.py"  # a file, because AutoGraph reads the source
     script.write_text(example.code)
     compile(example.code, script, "exec")
-    if example.needs_engine:
+    if example.needs_engine:  # the next test and those of the engines run these
         return
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
@@ -53,6 +56,16 @@ def test_the_example_runs(example, cluster, connect, tmp_path, monkeypatch):
             given["client"] = stack.enter_context(connect(cluster))  # its exit joins
         runpy.run_path(str(script), given, run_name="__main__")
     assert psclient.Client._live is None, "The example left its client open."
+
+
+def test_the_example_of_serve_answers():
+    ((code, _),) = API_PAGE["examples"](psclient.serve)
+    port = portpicker.pick_unused_port()
+    with python("import psclient\n" + code.replace("2222", str(port))) as server:
+        try:
+            assert identify(f"localhost:{port}", LIMIT) == ("ps", 0)
+        finally:
+            server.kill()
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,9 @@ class RayCluster(ManagedCluster):
 
     Example (needs an engine):
         ```python
-        workers = psclient.TaskSpec(4, memory="8 GiB")
-        with psclient.RayCluster(workers, address="auto") as cluster:
+        with psclient.RayCluster(workers=1, ps=1, address="auto") as cluster:
             with psclient.Client(cluster) as client:
-                cluster.scale(8)
+                cluster.scale(2)
         ```
     """
 

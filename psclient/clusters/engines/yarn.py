@@ -52,9 +52,9 @@ class YarnCluster(ManagedCluster):
 
     Example (needs an engine):
         ```python
-        with psclient.YarnCluster(workers=4, ps=2, queue="training") as cluster:
+        with psclient.YarnCluster(workers=1, ps=1, queue="training") as cluster:
             with psclient.Client(cluster) as client:
-                cluster.scale(8)
+                cluster.scale(2)
         ```
     """
 

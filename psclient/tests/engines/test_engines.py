@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -57,6 +58,8 @@ def test_movielens(engine):
 def test_the_examples_of_the_engines_page(engine):
     page = (EXAMPLES.parent / f"docs/{engine.name}.md").read_text()
     program = "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page))
+    docstring = getattr(psclient, f"{engine.name.title()}Cluster").__doc__
+    assert textwrap.dedent(docstring.split("```")[1].removeprefix("python")) in program
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=280)
     assert run.returncode == 0 and b"[chief:0]" in run.stdout, run.stderr.decode()
 
