@@ -170,7 +170,6 @@ class Client(CoordinatorHooks):
         with Client._lifecycle, contextlib.ExitStack() as cleanup:
             if Client._live:
                 raise RuntimeError("Another client is live in this process. Close that one first.")
-            JobOutcome.forget_undecided()
             where = targets.resolve(strategy if target is None else target, cleanup)
             self._strategy = where.connect(
                 variable_partitioner, min_workers, connect_timeout, ps_timeout
@@ -208,6 +207,7 @@ class Client(CoordinatorHooks):
             cleanup.enter_context(function_removal_deferred())
             cleanup.callback(self._membership.close)
             if not where.cluster:
+                JobOutcome.forget_undecided()
                 outcome = JobOutcome(self._membership)
                 cleanup.callback(lambda: outcome.report(self._ending))
             cleanup.callback(self._checkpoints.close)

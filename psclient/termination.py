@@ -49,6 +49,11 @@ def is_repeat(first_at: float) -> bool:
     return time.monotonic() > first_at + _ECHO_SECONDS
 
 
+def has_come() -> bool:
+    """Returns whether this process has got SIGTERM, and is preparing to end."""
+    return any(handler.received for handler in _installed.copy())
+
+
 class SigtermHandler:
     """From its creation until `close`, has SIGTERM call `prepare` and then end the process.
 
@@ -60,16 +65,19 @@ class SigtermHandler:
 
     Args:
         linger: Whether a program whose own handler returns has the rest of the time to end itself.
+        seconds: The time limit, if it is not that of this process's environment.
 
     Attributes:
         received: Whether SIGTERM has come.
     """
 
-    def __init__(self, prepare: Callable[[], object], *, linger: bool = False) -> None:
+    def __init__(
+        self, prepare: Callable[[], object], *, linger: bool = False, seconds: float | None = None
+    ) -> None:
         self.received = False
         self._prepare = prepare
         self._linger = linger
-        self._seconds = time_limit()
+        self._seconds = seconds or time_limit()
         self._closed = self._call_previous = self._has_wakeup = False
         self._passed_on_at = math.inf
         self._may_go_on = threading.Event()
@@ -142,6 +150,8 @@ class SigtermHandler:
         while (left := began + self._seconds - time.monotonic()) > 0:
             source = self._read(left)
             if source is None or source == _CLOSE or self._passed_on_at < math.inf:
+                continue
+            if source == _FROM_HANDLER and signal.SIGTERM in first_at:
                 continue
             if is_repeat(first_at.setdefault(source, time.monotonic())):
                 _exit("A second SIGTERM has come, so this process ends now.")

@@ -11,7 +11,7 @@ from absl import logging
 import psclient
 from psclient.cli import flags
 from psclient.cli.function import FunctionName, print_result
-from psclient.clusters.process.child_command import start_own_worker
+from psclient.clusters.process.own_worker import start_own_worker
 from psclient.clusters.spec import Spec, Task, acts_as_chief, parse_spec, tf_config_is_sparse
 from psclient.job import context
 

@@ -63,6 +63,9 @@ class Attempt:
     Args:
         number: How many attempts have failed before this one.
         evaluated: The paths of the checkpoints that have been evaluated. The attempt adds to it.
+
+    Attributes:
+        preempted: Whether this process has got SIGTERM during the attempt.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class Attempt:
         monitor: Callable[[JobEvent], object],
         evaluated: set[str],
     ) -> None:
+        self.preempted = False
         self._number = number
         self._plan = plan
         self._monitor = monitor
@@ -90,12 +94,16 @@ class Attempt:
         self._evaluator_crashes = 0  # since it last got through a checkpoint
         self._ended = threading.Event()
 
-    def run(self) -> Any:
+    def run(self, sigterm_seconds: float) -> Any:
         """Runs the job, ends every task, and returns what `train_fn` returned."""
         with contextlib.ExitStack() as stack:
             try:
                 self._supervisor.open()  # first, since Ray installs a handler of its own
-                stack.enter_context(termination.SigtermHandler(self._terminate))
+                stack.enter_context(
+                    termination.SigtermHandler(
+                        self._terminate, linger=True, seconds=sigterm_seconds
+                    )
+                )
                 stack.callback(self._ended.set)
                 self._run()
             except BaseException as error:
@@ -106,6 +114,7 @@ class Attempt:
 
     def _terminate(self) -> None:
         """Has the chief save its checkpoints and exit, and waits until every task has ended."""
+        self.preempted = True
         self._events.put((CHIEF, "terminate", None))
         self._ended.wait()
 

@@ -57,10 +57,10 @@ class _ChiefCluster(Cluster):
 
     def _follow_spec(self) -> None:
         while True:
-            if (message := self._pipe.receive()) == TERMINATE:
-                os.kill(os.getpid(), signal.SIGTERM)
-            else:
+            if (message := self._pipe.receive()) != TERMINATE:
                 self._spec = message
+            elif not termination.has_come():  # a second one would cut the save short
+                os.kill(os.getpid(), signal.SIGTERM)
 
     def _replace(self, task: Task) -> None:
         self._pipe.send("replace", task)

@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import logging
 
-from psclient import units
+from psclient import termination, units
 from psclient.clusters import slurm
 from psclient.clusters.engines.base import START_TIMEOUT, ClusterSetup
 from psclient.clusters.shipped_files import ShippedFiles
@@ -115,6 +115,8 @@ def run(
     )
     make_supervisor = functools.partial(TaskSupervisor, on, setup, engine_options)
     evaluated: set[str] = set()
+    # The tasks end with this process, so it needs as long as they do.
+    sigterm_seconds = termination.time_limit({**os.environ, **setup.env})
 
     def notify(event: JobEvent) -> None:
         nonlocal retries
@@ -126,9 +128,9 @@ def run(
     for number in itertools.count():
         attempt = Attempt(number, plan, make_supervisor, notify, evaluated)
         try:
-            return attempt.run()
+            return attempt.run(sigterm_seconds)
         except Exception as error:
             notify(JobEvent("failed", number, detail=error))
-            if number >= retries:
+            if number >= retries or attempt.preempted:
                 raise
             logging.warning("Attempt %d of %d failed.", number + 1, retries + 1, exc_info=True)

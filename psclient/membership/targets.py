@@ -14,7 +14,7 @@ import tensorflow as tf
 from psclient.clusters import resolvers, slurm
 from psclient.clusters.base import Cluster, subscribe_to_spec
 from psclient.clusters.local import LocalCluster
-from psclient.clusters.process.child_command import start_own_worker
+from psclient.clusters.process.own_worker import start_own_worker
 from psclient.clusters.spec import (
     Spec,
     Task,

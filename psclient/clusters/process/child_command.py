@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import json
 import os
@@ -18,12 +17,11 @@ from absl import logging
 
 from psclient import background
 from psclient.clusters.process.fork_client import TASK_ENVIRONMENT, describe_exit
-from psclient.clusters.spec import Spec, Task
+from psclient.clusters.spec import Task
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_PAUSE_SECONDS = 30.0
 _STEADY_SECONDS = 60.0  # a process that has lasted this long is replaced with no pause
-_own_workers: set[str] = set()
 
 
 class ChildCommand:
@@ -95,19 +93,6 @@ def start_server(task: Task, address: str, env: Mapping[str, str]) -> ChildComma
     cluster = json.dumps({task.job: {task.index: address}})
     arguments = "serve", "--cluster", cluster, "--job", task.job, "--index", str(task.index)
     return ChildCommand(task, arguments, env, restart=True)
-
-
-def start_own_worker(spec: Spec) -> None:
-    """Starts the server of worker 0 beside its client, unless that has been done already.
-
-    It lasts as long as this process, so that later clients find it too.
-    """
-    if not (address := spec["worker"].get(0)):
-        raise ValueError(f"The cluster has no /job:worker/task:0. It has {spec}.")
-    if address not in _own_workers:
-        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # the two share the GPUs
-        _own_workers.add(address)
-        atexit.register(start_server(Task("worker", 0), address, {}).kill)
 
 
 if __name__ == "__main__":

@@ -141,6 +141,26 @@ def test_a_job_saves_before_it_ends(tmp_path, whom):
     assert saved_steps(tmp_path) == 7 and not any(map(is_running, family))
 
 
+def test_a_caller_with_its_own_handler_is_not_retried_and_ends_by_itself(tmp_path):
+    run = """
+import signal
+signal.signal(signal.SIGTERM, lambda *_: None)
+try:
+    limit = {'PSCLIENT_SIGTERM_SECONDS': '3600'}
+    psclient.run(train, {'worker': 1, 'ps': 1}, retries=1, env=limit)
+except RuntimeError:
+    print('cleaned up')
+"""
+    with python(TRAIN + run, tmp_path, env={"PSCLIENT_SIGTERM_SECONDS": "0.001"}) as caller:
+        try:
+            assert "trained" in caller.stdout.readline()
+            caller.terminate()
+            assert (caller.wait(2 * LIMIT), caller.stdout.read()) == (0, "cleaned up\n")
+        finally:
+            caller.kill()
+    assert saved_steps(tmp_path) == 7
+
+
 def test_fit_repeats_nothing_after_the_sigterm_of_a_ps(own_cluster, connect, tmp_path):
     client = connect(own_cluster)
     with client.strategy.scope():
