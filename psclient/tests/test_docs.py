@@ -14,7 +14,7 @@ from psclient.tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?ms)(?<!<!-- needs an engine -->\n)^```python\n(.*?)^```")
-COMMAND = re.compile(r"psclient (run|serve)\b")
+COMMAND = re.compile(r"psclient (run|serve|manifest)\b")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The examples of the API page each run alone, in test_docstring_examples.py.
 PROGRAMS = [page for page in PAGES if page.name != "api.md" and BLOCK.search(page.read_text())]
@@ -46,6 +46,8 @@ def test_the_manual_builds_with_no_warning(tmp_path):
 
 
 def test_every_psclient_command_is_one_that_it_takes():
-    lines = [line for page in PAGES for line in page.read_text().splitlines()]
-    commands = [shlex.split(line, comments=True) for line in lines if COMMAND.match(line)]
+    lines = [line for page in PAGES for line in page.read_text().replace("\\\n", "").splitlines()]
+    commands = [
+        shlex.split(line.split(" > ")[0], comments=True) for line in lines if COMMAND.match(line)
+    ]
     assert commands and all(cli._parser().parse_args(command[1:]) for command in commands)

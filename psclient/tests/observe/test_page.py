@@ -214,8 +214,9 @@ def test_errors_are_grouped_and_whole_and_can_be_selected(page, connect, cluster
         client.schedule(one).fetch()
         page.shows("#closures", f"{client.status().finished} finished")
 
-    script = "arguments[0].scrollIntoView(); return arguments[0].getBoundingClientRect()"
-    box = page.script(script, page.find("#errors pre"))
+    # A drag near the window's edge would scroll the page.
+    page.script("arguments[0].scrollIntoView({block: 'center'})", page.find("#errors pre"))
+    box = page.script("return arguments[0].getBoundingClientRect()", page.find("#errors pre"))
     y = box["top"] + 9
     page.mouse("mousePressed", box["left"] + 1, y)
     page.mouse("mouseMoved", box["left"] + 50, y)
