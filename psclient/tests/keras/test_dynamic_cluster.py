@@ -1,6 +1,7 @@
 """`DynamicEmbedding` on real servers: races, faults, checkpoints and exports."""
 
 import json
+import urllib.request
 
 import keras
 import numpy as np
@@ -9,7 +10,6 @@ import tensorflow as tf
 
 import psclient
 from psclient.keras import DynamicEmbedding, Trainer
-from psclient.observe.metrics import StatusCollector
 from psclient.tests.keras.test_dynamic import counter, counting_step, values
 from psclient.tests.models import keras_is_before
 from psclient.tests.support import run_python, until
@@ -95,8 +95,8 @@ def test_a_full_table_moves_in_ranges_and_drops_its_oldest_rows(
         client.checkpoint(tmp_path, layer=layer, optimizer=optimizer).restore()
     found = values(layer, range(2048))
     assert found[256:] == [1.5] * 1792 and 1792 < found.count(1.5) == layer.size() < 2048
-    (rows,) = [m for m in StatusCollector(client.status).collect() if m.name.endswith("_rows")]
-    assert {each.labels["table"]: each.value for each in rows.samples}["ads"] == layer.size()
+    metrics = urllib.request.urlopen(client.dashboard() + "metrics").read().decode()
+    assert f'psclient_table_rows{{table="ads"}} {layer.size()}.0' in metrics
 
 
 def test_recover_refills_a_ps_that_restarted(connect, servers, tmp_path):
