@@ -1,8 +1,8 @@
 # Each target installs what it needs into .venv.
 #
 #   make test                   run every test that needs no other system
-#   make test-engines           run the tests on a real Ray, YARN, Slurm, Kubernetes and others
-#   make test-versions          run tests on older releases; VERSIONS=--quick runs only a few
+#   make test-engines [QUICK=1] run the tests on a real Ray, YARN, Slurm, Kubernetes and others
+#   make test-versions [QUICK=1] run tests on older releases of Python, TensorFlow and Keras
 #   make lint                   ruff, mypy and import-linter
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
 #   make bench [ONLY=names]     compare with the stock coordinator
@@ -33,10 +33,10 @@ export RATINGS
 .NOTPARALLEL:
 
 test: .venv/.dev-installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 ENGINE_TESTS := psclient/tests/engines
-PYTEST := $(BIN)/python -m pytest
+PYTEST := $(BIN)/python -m pytest $(if $(QUICK),-m "not slow")
 
 test-engines: test-ray test-yarn test-slurm test-kubernetes test-others
 
@@ -68,7 +68,7 @@ test-others: $(TORCH_PREFIX)/.installed .tools/viewers/.installed .tools/ipython
 	PYTHONPATH="$$PWD/.tools/ipython" $(PYTEST) psclient/tests/job/test_source.py -k notebook
 
 test-versions:
-	tools/test_versions.sh $(VERSIONS)
+	tools/test_versions.sh $(if $(QUICK),--quick)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ install_later() {
 }
 
 run_tests() {
-    "$python" -m pytest --quiet --numprocesses 2 --dist loadfile "$@"
+    "$python" -m pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"
 }
 
 if [[ $* != "" && $* != --quick ]]; then

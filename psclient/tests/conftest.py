@@ -1,7 +1,9 @@
 """Clusters and clients that tests share. TensorFlow loads only for the tests that ask for one."""
 
+import collections
 import os
 import signal
+import statistics
 
 import pytest
 
@@ -10,6 +12,18 @@ import psclient
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # A shell's background jobs ignore SIGINT, and every process that a test starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """Runs first the files in which most tests kill and restart servers.
+
+    TensorFlow sends every function that the process has to each server that joins. So such a test
+    takes several times as long after the others have run.
+    """
+    by_file = collections.defaultdict(list)
+    for item in items:
+        by_file[item.path].append(bool({"servers", "own_cluster"} & {*item.fixturenames}))
+    items.sort(key=lambda item: -statistics.fmean(by_file[item.path]))
 
 
 @pytest.fixture(scope="session")

@@ -48,6 +48,7 @@ def example(name, *args):
     return run.stdout
 
 
+@pytest.mark.slow
 def test_movielens(engine):
     out = example("movielens.py", "--on", engine.name)
     assert float(re.search(r"Held-out RMSE: ([\d.]+)", out)[1]) <= 0.90
@@ -55,6 +56,7 @@ def test_movielens(engine):
 
 
 @only_on("ray", "yarn")
+@pytest.mark.slow
 def test_the_examples_of_the_engines_page(engine):
     page = (EXAMPLES.parent / f"docs/{engine.name}.md").read_text()
     program = "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page))
@@ -170,6 +172,7 @@ def test_retries_resume_from_the_checkpoint(engine, tmp_path, failures, retries)
     assert sum(event.kind == "ready" for event in events) == min(failures, retries) + 1
 
 
+@pytest.mark.slow
 def test_a_start_that_waits_says_why_and_times_out_with_the_log(
     engine, tmp_path, monkeypatch, caplog
 ):
@@ -194,6 +197,7 @@ def test_a_start_that_waits_says_why_and_times_out_with_the_log(
         assert re.search(r"waiting for the YARN application \S+ after .* ACCEPTED", caplog.text)
 
 
+@pytest.mark.slow
 def test_a_task_that_dies_at_its_start_fails_the_job_at_once(engine, tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise ImportError('a broken installation')")
     with pytest.raises(RuntimeError, match=r"(?s)/job:.*a broken installation"):
@@ -201,6 +205,7 @@ def test_a_task_that_dies_at_its_start_fails_the_job_at_once(engine, tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.slow
 def test_nothing_outlives_the_caller(engine, tmp_path, how):
     module = tmp_path / "lingers.py"
     module.write_text("import subprocess\nprint('up')\nsubprocess.run(['sleep', '600'])")
@@ -220,6 +225,7 @@ def test_nothing_outlives_the_caller(engine, tmp_path, how):
     assert engine.ending() in (None, "KILLED" if how == signal.SIGINT else "FAILED")
 
 
+@pytest.mark.slow
 def test_modules_learn_their_ranks_and_one_failure_ends_all(engine, tmp_path, capsys):
     (tmp_path / "ranks.py").write_text(
         "import os, time, psclient\n"
@@ -235,6 +241,7 @@ def test_modules_learn_their_ranks_and_one_failure_ends_all(engine, tmp_path, ca
 
 
 @only_on("ray", "yarn")
+@pytest.mark.slow
 def test_a_cluster_for_a_client_replaces_workers_and_scales(engine):
     import tensorflow as tf
 
@@ -270,6 +277,7 @@ def test_ray_places_by_label_and_shows_a_task_only_its_own_gpus(engine, tmp_path
 
 
 @only_on("ray")
+@pytest.mark.slow
 def test_ray_gives_a_task_its_working_dir_beside_the_shipped_files(engine, tmp_path):
     (project := tmp_path / "project").joinpath("data").mkdir(parents=True)
     for name in ("top", "data/own", "data/both"):
@@ -292,6 +300,7 @@ def test_ray_gives_a_task_its_working_dir_beside_the_shipped_files(engine, tmp_p
 
 
 @only_on("yarn")
+@pytest.mark.slow
 def test_yarn_lets_default_tasks_use_their_memory_on_a_machine_with_many_cores(engine, tmp_path):
     library, source = tmp_path / "many_cores.so", Path(__file__).with_name("many_cores.c")
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
@@ -341,6 +350,7 @@ def test_yarn_kills_a_task_that_maps_too_much_and_the_error_says_what_to_do(engi
 
 
 @only_on("yarn")
+@pytest.mark.slow
 def test_yarn_unpacks_an_environment_and_says_why_it_refuses(engine, tmp_path):
     with zipfile.ZipFile(archive := tmp_path / "environment.zip", "w") as packed:
         entry = zipfile.ZipInfo("bin/python")
@@ -357,6 +367,7 @@ def test_yarn_unpacks_an_environment_and_says_why_it_refuses(engine, tmp_path):
 
 
 @only_on("yarn")
+@pytest.mark.slow
 def test_yarn_grants_a_small_container_right_after_a_large_one(engine):
     """Tasks 0 are in the application's spec. Tasks 1 are asked for later, as replacements are."""
     tasks, events = {"ps": TaskSpec(memory=2048), "worker": TaskSpec(memory=1024)}, queue.Queue()

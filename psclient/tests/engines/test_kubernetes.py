@@ -141,6 +141,7 @@ def test_a_job_finishes_although_each_kind_of_pod_is_preempted(node, tmp_path):
     assert not pending_pods() and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_chief_fails_for_good_after_its_retries_and_the_manual_removes_its_servers(node):
     create(manifest("absent.py:train", "--name", "clicks", "--retries", "1"))
     (script,) = re.findall(r"(?ms)^```sh\n(until .*?)^```", PAGE)

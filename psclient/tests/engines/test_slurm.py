@@ -158,6 +158,7 @@ def train(client, word):
 """
 
 
+@pytest.mark.slow
 def test_a_retry_goes_on_without_a_lost_rank_in_a_heterogeneous_step(slurm, tmp_path):
     (tmp_path / "train.py").write_text(RETRIED)
     run = "psclient run train.py:train --retries 3 --arg word=$HOME --env N=7"
@@ -168,6 +169,7 @@ def test_a_retry_goes_on_without_a_lost_rank_in_a_heterogeneous_step(slurm, tmp_
 
 # The controller of Slurm 22.05 crashes after an allocation with "-m arbitrary", so none is made.
 @pytest.mark.parametrize("nodes", ["-N2 -w n0,n2 -m cyclic", "-N1"])
+@pytest.mark.slow
 def test_a_chief_that_fails_ends_every_rank_with_its_status(slurm, nodes):
     status, out = slurm(f"srun -n3 {nodes} psclient run missing.py:train --retries 1")
     assert status == 2 and out.count("There is no file missing.py") == 2, out
@@ -183,6 +185,7 @@ def test_there_is_no_private_cluster(slurm):
         assert status == 2 and message in out, out
 
 
+@pytest.mark.slow
 def test_the_manuals_program_with_tensorflows_resolver(slurm, tmp_path):
     train = (
         "import tensorflow as tf\n"

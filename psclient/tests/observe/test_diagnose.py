@@ -41,7 +41,7 @@ def test_a_healthy_job_is_told_to_grow_only_if_the_ps_tasks_have_room(client, mo
     @tf.function
     def step(batches):
         next(batches)
-        busy_for(0.02)
+        busy_for(0.2)  # so long that round trips matter little, even on a busy machine
         for each in weights:
             each.assign_add(each * 0)
 
@@ -52,9 +52,9 @@ def test_a_healthy_job_is_told_to_grow_only_if_the_ps_tasks_have_room(client, mo
         return client.diagnose().advice
 
     for _ in range(2):
-        run(client, step, 80, batches)
-    assert_diagnosis(client, None, "160 steps")
-    until(lambda: run(client, step, 80, batches) or "not known" not in advice(9, 9))
+        run(client, step, 20, batches)
+    assert_diagnosis(client, None, "40 steps")
+    until(lambda: run(client, step, 20, batches) or "not known" not in advice(9, 9))
     assert "More workers should help" in advice(9, 9)
     assert "More workers" not in advice(9, 0) and "no CPU to spare" in advice(9, 0)
     assert "More workers" not in advice(0, 9)
@@ -63,8 +63,8 @@ def test_a_healthy_job_is_told_to_grow_only_if_the_ps_tasks_have_room(client, mo
 
 def test_a_plain_ps_is_not_said_to_have_room(connect, servers):
     client = connect(servers.cluster(workers=1))
-    run(client, tf.function(lambda: busy_for(0.03)), 80)
-    assert_diagnosis(client, None, "80 steps")
+    run(client, tf.function(lambda: busy_for(0.2)), 20)
+    assert_diagnosis(client, None, "20 steps")
     assert "not known" in client.diagnose().advice and "More" not in client.diagnose().advice
 
 
