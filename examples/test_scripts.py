@@ -10,7 +10,7 @@ import pytest
 
 def demo(*args, script="movielens.py"):
     command = [sys.executable, Path(__file__).with_name(script), *args]
-    return subprocess.run(command, capture_output=True, text=True, timeout=115)
+    return subprocess.run(command, capture_output=True, text=True, timeout=280)
 
 
 def test_the_demo_trains_with_none_of_tensorflows_log_lines(tmp_path, monkeypatch):

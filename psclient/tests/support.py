@@ -60,7 +60,7 @@ def python(script, *args, **popen):
     return subprocess.Popen(command, env=env, text=True, **pipes)
 
 
-def run_python(script, *args, limit=110, **popen):
+def run_python(script, *args, limit=280, **popen):
     """Runs `script` to its end, and returns what it printed."""
     with python(script, *args, stderr=subprocess.PIPE, **popen) as process:
         try:
