@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
-import functools
 import os
 import sys
 import threading
@@ -13,52 +12,34 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
-from psclient import background, paths, termination, units
+from psclient import paths, units
 from psclient.checkpoints import recovery
 from psclient.checkpoints.checkpointer import Checkpointer
-from psclient.checkpoints.checkpointer_set import CheckpointerSet
-from psclient.checkpoints.preemption import PreemptionSaver
 from psclient.checkpoints.warm_start import WarmStartReport
-from psclient.clusters.base import ps_memory
-from psclient.core.cancellation import CancellationManager
+from psclient.client_options import ClientOptions
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
-from psclient.core.journal import Journal
-from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_progress import EpochProgress
-from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.data.epochs.totals import EpochResult
 from psclient.data.per_worker_dataset import PerWorkerDataset
 from psclient.data.sharded import ShardedDataset
-from psclient.errors import FunctionRetryableError, ParameterServerFailureError
+from psclient.errors import ParameterServerFailureError
 from psclient.internals import ClientInternals
 from psclient.membership import targets
-from psclient.membership.job_outcome import Ending, JobOutcome
-from psclient.membership.membership import Membership
-from psclient.membership.reconciler import ClusterReconciler
+from psclient.membership.job_outcome import Ending
 from psclient.observe import timeline
 from psclient.observe.diagnosis import Diagnosis
-from psclient.observe.monitor import Monitor
 from psclient.observe.progress import epoch_progress, join_progress
 from psclient.observe.status import Status
 from psclient.program_end import is_clean_exit
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.submit import closures
 from psclient.submit.arguments import copy_arrays
-from psclient.submit.cached_tensors import CachedTensors
-from psclient.submit.tracing import Tracer
 from psclient.tfcompat.coordinator import CoordinatorHooks, attach_coordinator
-from psclient.tfcompat.keras_seeds import add_offsets_to_seeds
-from psclient.tfcompat.patches import function_removal_deferred
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue
-from psclient.variables.creation import AUTO
-from psclient.variables.registry import REGISTRY
-
-_CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
 
 
 class Client(CoordinatorHooks):
@@ -151,98 +132,31 @@ class Client(CoordinatorHooks):
             return
         if target is not None and strategy is not None:
             raise ValueError("Pass target or strategy, not both.")
-        if not callable(variable_partitioner) and variable_partitioner not in (None, AUTO):
-            raise ValueError(
-                f'variable_partitioner must be "auto" or a callable, not {variable_partitioner!r}.'
-            )
-        if lazy_updates and not rewrite:
-            raise ValueError("lazy_updates=True needs rewrite=True.")
-        if on_error not in [*_ERROR_POLICIES]:
-            raise ValueError(f'on_error must be "cancel" or "continue", not {on_error!r}.')
-        max_queued = units.check_count("max_queued", max_queued)
-        max_attempts = units.check_count("max_attempts", max_attempts)
-        min_workers = units.check_count("min_workers", min_workers)
-        connect_timeout = units.check_seconds("connect_timeout", connect_timeout)
-        worker_timeout = units.check_seconds("worker_timeout", worker_timeout)
-        kill_timeout = units.check_seconds("kill_timeout", kill_timeout)
-        ps_timeout = units.check_seconds("ps_timeout", ps_timeout)
-
+        self._options = ClientOptions(
+            variable_partitioner=variable_partitioner,
+            fuse=fuse,
+            rewrite=rewrite,
+            lazy_updates=lazy_updates,
+            on_error=on_error,
+            max_queued=max_queued,
+            max_attempts=max_attempts,
+            min_workers=min_workers,
+            connect_timeout=connect_timeout,
+            worker_timeout=worker_timeout,
+            kill_timeout=kill_timeout,
+            ps_timeout=ps_timeout,
+        )
         with Client._lifecycle, contextlib.ExitStack() as cleanup:
             if Client._live:
                 raise RuntimeError("Another client is live in this process. Close that one first.")
             where = targets.resolve(strategy if target is None else target, cleanup)
-            self._strategy = where.connect(
-                variable_partitioner, min_workers, connect_timeout, ps_timeout
-            )
-            self._connect_timeout = connect_timeout
-            self._closed, self._ending = False, Ending.FAILED
-            manager, self._journal = CancellationManager(), Journal()
-            self._queue = queue = CoordinatedClosureQueue(
-                manager,
-                max_queued,
-                FunctionRetryableError,
-                max_attempts,
-                _ERROR_POLICIES[on_error],
-                functools.partial(tf.errors.DeadlineExceededError, None, None),
-                journal=self._journal,
-            )
-            self._membership = Membership(
-                self._strategy, queue, manager, kill_timeout, ps_timeout, where.cluster
-            )
-            self._cached_tensors = CachedTensors(queue)
-            self._checkpoints = CheckpointerSet(queue, self._membership)
-            saver = PreemptionSaver(queue, self._membership, self._checkpoints)
-            self._tracer = Tracer(
-                self._strategy,
-                self._journal,
-                functools.partial(_notice_new_variables, self._checkpoints),
-                rewrite=rewrite,
-            )
-            self._closures = closures.ClosureMaker(self._tracer, self._cached_tensors, fuse=fuse)
-            self._epochs = EpochRunner(queue, self._tracer, self._membership)
-            if keras := _keras_on_tensorflow():
-                add_offsets_to_seeds(keras.random.SeedGenerator)
-            if rewrite:
-                cleanup.enter_context(_keras_by_rows(self._strategy, lazy=lazy_updates))
-            cleanup.enter_context(function_removal_deferred())
-            cleanup.callback(self._membership.close)
-            if not where.cluster:
-                JobOutcome.forget_undecided()
-                outcome = JobOutcome(self._membership)
-                cleanup.callback(lambda: outcome.report(self._ending))
-            cleanup.callback(self._checkpoints.close)
-            cleanup.callback(queue.close, _CLOSING_PATIENCE)
-            cleanup.enter_context(background.errors_sent_to(queue.abort))
-            self._membership.start(where.spec, saver.ps_is_stopping)
-            self._reconciler = ClusterReconciler(
-                self._membership,
-                queue,
-                where.spec,
-                where.lookup,
-                min_workers=min_workers,
-                connect_timeout=connect_timeout,
-                worker_timeout=worker_timeout,
-            )
-            attach_coordinator(self._strategy, self)
-            REGISTRY.attach(self._strategy, ps_memory(where.cluster) if where.cluster else None)
-            if where.strategy:  # it may have made variables already
-                REGISTRY.discover()
-            self._monitor = Monitor(queue, self._membership, self._checkpoints)
-            cleanup.callback(self._monitor.close)
-            self._internals = ClientInternals(
-                queue,
-                self._membership,
-                REGISTRY,
-                self._tracer,
-                self._epochs,
-                self._checkpoints,
-                self._monitor,
-            )
+            self._internals = internals = ClientInternals(where, self._options, cleanup)
+            self._queue, self._membership = internals.queue, internals.membership
+            self._monitor = internals.monitor
+            self._closed = False
             self._dashboards: dict[tuple[str, int], str] = {}
-            before_exit = functools.partial(self._monitor.end_after_sigterm, saver.before_exit)
-            self._sigterm = termination.SigtermHandler(before_exit, linger=True)
-            cleanup.callback(self._sigterm.close)
-            cleanup.callback(where.follow(self._reconciler.follow, self.close))
+            attach_coordinator(internals.strategy, self)
+            cleanup.callback(where.follow(internals.reconciler.follow, self.close))
             cleanup.callback(setattr, Client, "_live", None)
             Client._live = self
             atexit.register(self._close_at_exit)
@@ -259,7 +173,7 @@ class Client(CoordinatorHooks):
             assert "/job:ps" in weights.device
             ```
         """
-        return self._strategy
+        return self._internals.strategy
 
     def schedule(
         self,
@@ -309,7 +223,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_usable()
-        closure, outputs = self._closures.make(fn, args, kwargs)
+        closure, outputs = self._internals.closures.make(fn, args, kwargs)
         closures.apply_options(closure, priority, worker, prefer, resources, timeout)
         self._queue.put(closure)
         return RemoteValue(closure, outputs, self._queue)
@@ -336,7 +250,7 @@ class Client(CoordinatorHooks):
         self._check_open()
         if worker is not None:
             worker = units.check_count("worker", worker, least=0)
-        return self._cached_tensors.put(value, worker)
+        return self._internals.cached_tensors.put(value, worker)
 
     def join(self, timeout: float | None = None, *, progress: bool = False) -> None:
         """Waits for every closure that was scheduled before this call.
@@ -426,7 +340,9 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return PerWorkerDataset(dataset_fn, self._strategy, self._membership.per_worker_registry)
+        return PerWorkerDataset(
+            dataset_fn, self._internals.strategy, self._membership.per_worker_registry
+        )
 
     def create_per_worker_resource(
         self,
@@ -493,7 +409,7 @@ class Client(CoordinatorHooks):
         self._check_usable()
         training = self._monitor.training
         with epoch_progress(progress) as shown, training.following_epoch(shown) as report:
-            result = self._epochs.run(step_fn, sharded_dataset, report)
+            result = self._internals.epochs.run(step_fn, sharded_dataset, report)
         self._catch_up(Deadline(None))
         self._monitor.tables.warn_now_and_then()
         return result
@@ -519,7 +435,7 @@ class Client(CoordinatorHooks):
         """
         self._check_open()
         declared = None if resources is None else units.parse_resources(resources)
-        return self._reconciler.add_worker(address, declared)
+        return self._internals.reconciler.add_worker(address, declared)
 
     def remove_worker(self, index: int, *, drain: bool = True) -> None:
         """Takes a worker out of the cluster, and returns when its server can be stopped.
@@ -538,7 +454,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        self._reconciler.remove_worker(index, drain=drain)
+        self._internals.reconciler.remove_worker(index, drain=drain)
 
     def checkpoint(
         self,
@@ -570,7 +486,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return self._checkpoints.add(directory, every, keep, options, trackables)
+        return self._internals.checkpoints.add(directory, every, keep, options, trackables)
 
     def warm_start(self, path: str | os.PathLike[str], **trackables: Any) -> WarmStartReport:
         """Loads what matches by name from the checkpoint of an earlier model, and writes nothing.
@@ -602,7 +518,7 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return self._checkpoints.warm_start(path, trackables)
+        return self._internals.checkpoints.warm_start(path, trackables)
 
     def recover(self, timeout: float | None = None) -> None:
         """Waits for a failed ps to be back, and restores the newest checkpoint in place.
@@ -634,10 +550,13 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        seconds = self._connect_timeout if timeout is None else timeout
+        seconds = self._options.connect_timeout if timeout is None else timeout
         try:
             recovery.recover(
-                self._membership, self._queue.barrier, self._checkpoints, Deadline(seconds)
+                self._membership,
+                self._queue.barrier,
+                self._internals.checkpoints,
+                Deadline(seconds),
             )
         except recovery.PsNotBackError as reason:
             kind = ParameterServerFailureError if timeout is None else TimeoutError
@@ -712,7 +631,7 @@ class Client(CoordinatorHooks):
             client.export_trace("timeline.json")
             ```
         """
-        paths.write_text(path, timeline.timeline_json(self._journal))
+        paths.write_text(path, timeline.timeline_json(self._internals.journal))
 
     def close(self) -> None:
         """Cancels every closure, and frees what the client has put on the workers.
@@ -747,9 +666,10 @@ class Client(CoordinatorHooks):
             self._close(ending)
 
     def _close(self, ending: Ending) -> None:
-        self._sigterm.close()  # first, because a save that SIGTERM has begun needs all the rest
+        sigterm = self._internals.sigterm
+        sigterm.close()  # first, because a save that SIGTERM has begun needs all the rest
         with Client._lifecycle:
-            self._ending = Ending.FAILED if self._sigterm.received else ending
+            self._internals.ending = Ending.FAILED if sigterm.received else ending
             if ending is not Ending.SUCCEEDED:
                 uncaught = getattr(sys, "last_value", None)
                 self._monitor.note_ending_error(sys.exc_info()[1] or uncaught)
@@ -762,7 +682,7 @@ class Client(CoordinatorHooks):
 
     def _catch_up(self, deadline: Deadline) -> None:
         """Waits for the checkpoints that are due."""
-        if self._checkpoints.catch_up(deadline):
+        if self._internals.checkpoints.catch_up(deadline):
             self._queue.done()  # raises the error of a save that failed
 
     def _check_usable(self) -> None:
@@ -780,40 +700,3 @@ ParameterServerClient = Client
 def internals_of(client: Client) -> ClientInternals:
     """Returns the components of `client`. As a function, it stays out of the client's API."""
     return client._internals
-
-
-def _carry_on(error: BaseException) -> bool:
-    """The policy of `on_error="continue"`: logs the error, and says if the others may go on."""
-    if isinstance(error, ParameterServerFailureError):
-        return False
-    text = "A closure failed, and the others carry on. %s: %s"
-    remote_value.CALLBACK_RUNNER.submit(
-        functools.partial(logging.error, text, type(error).__name__, error)
-    )
-    return True
-
-
-_ERROR_POLICIES = {"cancel": lambda error: False, "continue": _carry_on}
-
-
-def _notice_new_variables(checkpoints: CheckpointerSet) -> None:
-    """Runs before each new trace is used. By then the model that it trains is complete."""
-    checkpoints.notice_new_variables()
-    REGISTRY.warn_if_uneven()
-
-
-def _keras_on_tensorflow() -> Any:
-    """Returns Keras 3 if it has been imported and runs on TensorFlow, and otherwise `None`."""
-    keras = sys.modules.get("keras")  # TensorFlow imports it, unless it is told to use tf-keras
-    return keras if keras and keras.config.backend() == "tensorflow" else None
-
-
-def _keras_by_rows(strategy: Any, *, lazy: bool) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which Keras 3 reads and updates only the rows that a batch uses."""
-    if not _keras_on_tensorflow():
-        return contextlib.nullcontext()
-    from psclient.optimizers.custom_loops import updating_by_rows
-    from psclient.tfcompat.keras_lookups import take_rows_of_parts
-
-    take_rows_of_parts()
-    return updating_by_rows(strategy, lazy=lazy)

@@ -1,30 +1,114 @@
-"""The components of a client that other psclient code, such as the Keras trainer, works with."""
+"""The components of a client: what they are, how they are joined, and the order of their ends."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+import functools
+import sys
+from typing import Any
 
+import tensorflow as tf
+from absl import logging
+
+from psclient import background, termination
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
+from psclient.checkpoints.preemption import PreemptionSaver
+from psclient.client_options import ClientOptions
+from psclient.clusters.base import ps_memory
+from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
+from psclient.core.journal import Journal
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
+from psclient.errors import FunctionRetryableError, ParameterServerFailureError
+from psclient.membership.job_outcome import Ending, JobOutcome
 from psclient.membership.membership import Membership
+from psclient.membership.reconciler import ClusterReconciler
+from psclient.membership.targets import Target
 from psclient.observe.monitor import Monitor
+from psclient.submit.cached_tensors import CachedTensors
+from psclient.submit.closures import ClosureMaker
 from psclient.submit.tracing import Tracer
-from psclient.variables.registry import VariableRegistry
+from psclient.tfcompat.keras_seeds import add_offsets_to_seeds
+from psclient.tfcompat.patches import function_removal_deferred
+from psclient.values.remote_value import CALLBACK_RUNNER
+from psclient.variables.registry import REGISTRY
+
+_CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
 
 
-@dataclass(frozen=True)
 class ClientInternals:
-    """The components of one `Client`. `psclient.client.internals_of` gives them; users never do."""
+    """The components of one `Client`. `psclient.client.internals_of` gives them; users never do.
 
-    queue: CoordinatedClosureQueue
-    membership: Membership
-    variables: VariableRegistry
-    tracer: Tracer
-    epochs: EpochRunner
-    checkpoints: CheckpointerSet
-    monitor: Monitor
+    The constructor connects to `target` and starts the components. It gives their ends to
+    `cleanup`, which runs them in the opposite order.
+
+    Attributes:
+        ending: How the job has ended. The client sets it before it closes `cleanup`.
+    """
+
+    def __init__(
+        self, target: Target, options: ClientOptions, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.strategy = strategy = target.connect(
+            options.variable_partitioner,
+            options.min_workers,
+            options.connect_timeout,
+            options.ps_timeout,
+        )
+        self.ending = Ending.FAILED
+        self.variables = REGISTRY
+        self.journal = Journal()
+        manager = CancellationManager()
+        self.queue = queue = CoordinatedClosureQueue(
+            manager,
+            options.max_queued,
+            FunctionRetryableError,
+            options.max_attempts,
+            _carry_on if options.on_error == "continue" else lambda error: False,
+            functools.partial(tf.errors.DeadlineExceededError, None, None),
+            journal=self.journal,
+        )
+        self.membership = membership = Membership(
+            strategy, queue, manager, options.kill_timeout, options.ps_timeout, target.cluster
+        )
+        self.cached_tensors = CachedTensors(queue)
+        self.checkpoints = CheckpointerSet(queue, membership)
+        saver = PreemptionSaver(queue, membership, self.checkpoints)
+        after_tracing = functools.partial(_notice_new_variables, self.checkpoints)
+        self.tracer = Tracer(strategy, self.journal, after_tracing, rewrite=options.rewrite)
+        self.closures = ClosureMaker(self.tracer, self.cached_tensors, fuse=options.fuse)
+        self.epochs = EpochRunner(queue, self.tracer, membership)
+
+        _adapt_keras(strategy, options, cleanup)
+        cleanup.enter_context(function_removal_deferred())
+        cleanup.callback(membership.close)
+        if not target.cluster:
+            JobOutcome.forget_undecided()
+            outcome = JobOutcome(membership)
+            cleanup.callback(lambda: outcome.report(self.ending))
+        cleanup.callback(self.checkpoints.close)
+        cleanup.callback(queue.close, _CLOSING_PATIENCE)
+        cleanup.enter_context(background.errors_sent_to(queue.abort))
+
+        membership.start(target.spec, saver.ps_is_stopping)
+        self.reconciler = ClusterReconciler(
+            membership,
+            queue,
+            target.spec,
+            target.lookup,
+            min_workers=options.min_workers,
+            connect_timeout=options.connect_timeout,
+            worker_timeout=options.worker_timeout,
+        )
+        REGISTRY.attach(strategy, ps_memory(target.cluster) if target.cluster else None)
+        if target.strategy:  # it may have made variables already
+            REGISTRY.discover()
+        self.monitor = Monitor(queue, membership, self.checkpoints)
+        cleanup.callback(self.monitor.close)
+        before_exit = functools.partial(self.monitor.end_after_sigterm, saver.before_exit)
+        self.sigterm = termination.SigtermHandler(before_exit, linger=True)
+        cleanup.callback(self.sigterm.close)
 
     def check_usable(self) -> None:
         """Raises if the client is closed, a ps has failed, or too few workers are live."""
@@ -33,3 +117,32 @@ class ClientInternals:
         if self.membership.ps_failure or self.membership.shortage:
             self.queue.done()  # if the same error is pending, this is its one raising
             self.membership.raise_if_unusable()
+
+
+def _carry_on(error: BaseException) -> bool:
+    """The policy of `on_error="continue"`: logs the error, and says if the others may go on."""
+    if isinstance(error, ParameterServerFailureError):
+        return False
+    text = "A closure failed, and the others carry on. %s: %s"
+    CALLBACK_RUNNER.submit(functools.partial(logging.error, text, type(error).__name__, error))
+    return True
+
+
+def _notice_new_variables(checkpoints: CheckpointerSet) -> None:
+    """Runs before each new trace is used. By then the model that it trains is complete."""
+    checkpoints.notice_new_variables()
+    REGISTRY.warn_if_uneven()
+
+
+def _adapt_keras(strategy: Any, options: ClientOptions, cleanup: contextlib.ExitStack) -> None:
+    """Has Keras 3 draw other numbers on each worker, and use only the rows that a batch needs."""
+    keras = sys.modules.get("keras")  # TensorFlow imports it, unless it is told to use tf-keras
+    if not keras or keras.config.backend() != "tensorflow":
+        return
+    add_offsets_to_seeds(keras.random.SeedGenerator)
+    if options.rewrite:
+        from psclient.optimizers.custom_loops import updating_by_rows
+        from psclient.tfcompat.keras_lookups import take_rows_of_parts
+
+        take_rows_of_parts()
+        cleanup.enter_context(updating_by_rows(strategy, lazy=options.lazy_updates))

@@ -182,7 +182,7 @@ def test_a_fetch_after_each_schedule_and_then_nothing(page, solo, monkeypatch):
 def test_errors_are_grouped_and_whole_and_can_be_selected(page, connect, cluster, monkeypatch):
     monkeypatch.setattr("psclient.core.journal._EVENTS_KEPT", 5)
     client = connect(cluster, on_error="continue")
-    client._journal.note_event("fault", "An earlier fault.")
+    client._queue.journal.note_event("fault", "An earlier fault.")
 
     def step(n):
         tf.debugging.Assert(n < 0, [MARKUP, n])

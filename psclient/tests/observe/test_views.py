@@ -106,10 +106,10 @@ def test_rates_count_the_calls_that_the_journal_has_dropped(solo, monkeypatch):
     monkeypatch.setattr("psclient.observe.history._RATE_SECONDS", 1000)
     client = solo(fuse=False)
     client.fetch([client.schedule(one) for _ in range(200)])
-    before = time.perf_counter() - client._journal.began
+    before = time.perf_counter() - client._queue.journal.began
     rate = client.status().workers[0].rate
-    after = time.perf_counter() - client._journal.began
-    assert len(client._journal.calls) == 20 and rate * before <= 200 <= rate * after
+    after = time.perf_counter() - client._queue.journal.began
+    assert len(client._queue.journal.calls) == 20 and rate * before <= 200 <= rate * after
 
 
 def test_the_status_does_not_wait_for_a_frozen_ps(client, cluster):
