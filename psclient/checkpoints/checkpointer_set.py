@@ -66,7 +66,7 @@ class CheckpointerSet:
         with self._lock:
             objects = CheckpointedObjects(path, keep, options, trackables, self._membership)
             save = functools.partial(self.save, objects)
-            objects.saved_steps = self._queue.barrier.finished_steps
+            self._mark_unchanged(objects)
             if replaced := self.by_directory.get(path):  # it may have values yet to give
                 objects.restoration = replaced.restoration
                 objects.saved_steps = replaced.saved_steps
@@ -92,7 +92,7 @@ class CheckpointerSet:
             # Recovery orders directories by this time, so it must rise even if the clock does not.
             self._latest_time = max(time.time(), self._latest_time + 1e-3)
             path = objects.save(self._latest_time)
-            objects.saved_steps = self._queue.barrier.finished_steps
+            self._mark_unchanged(objects)
             for observer in self._observers.copy():
                 observer(path)
             objects.backup.copy_values()
@@ -130,8 +130,7 @@ class CheckpointerSet:
         with recreate_handles(emptied, [objects.backup for objects in everything]):
             for restoration, objects in prepared:  # the newest last, so that it wins
                 objects.restore(restoration)
-        for objects in everything:
-            objects.saved_steps = self._queue.barrier.finished_steps
+        self._mark_unchanged(*everything)
         self._rolled_back_to = [restoration for restoration, _ in prepared]
 
     def recovered_from(self, variables: Iterable[Any]) -> str | None:
@@ -176,7 +175,12 @@ class CheckpointerSet:
         with self._at_rest():
             if restoration := objects.prepare_restore():
                 objects.restore(restoration)
-                objects.saved_steps = self._queue.barrier.finished_steps
+                self._mark_unchanged(objects)
                 self._latest_time = max(self._latest_time, restoration.saved.saved_at)
             objects.backup.copy_values()
             return restoration is not None
+
+    def _mark_unchanged(self, *everything: CheckpointedObjects) -> None:
+        """Has `save_changed` pass over these objects until another step has finished."""
+        for objects in everything:
+            objects.saved_steps = self._queue.barrier.finished_steps

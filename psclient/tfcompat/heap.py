@@ -1,6 +1,6 @@
 """The one place that searches Python's heap, for objects that TensorFlow keeps no list of.
 
-A search takes a good part of a second, so it is made only where nothing else can find an object:
+A search takes about a tenth of a second, so it is made only where nothing else can find an object:
 
 - Lookup tables, and variables made outside `strategy.scope()` or before the client, pass through
   no hook when they are made. The variable registry looks for them.
@@ -18,13 +18,20 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 
 def instances_of(kinds: type | tuple[type, ...]) -> list[Any]:
-    """Returns every live object of these classes."""
-    # Not `isinstance`, which would wake every lazy module and trip over every dead proxy.
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+    """Returns every live object of these classes, and of the classes that inherit from them."""
+    wanted, unvisited = set(), list(kinds) if isinstance(kinds, tuple) else [kinds]
+    while unvisited:
+        wanted.add(id(kind := unvisited.pop()))
+        unvisited += type.__subclasses__(kind)
+    # Not `isinstance`, which would wake every lazy module and trip over every dead proxy. It is
+    # also slow for abstract classes, and there are about a million objects.
+    everything = gc.get_objects()
+    return list(compress(everything, map(wanted.__contains__, map(id, map(type, everything)))))
 
 
 def replace_references(old: Sequence[Any], new: Sequence[Any]) -> None:

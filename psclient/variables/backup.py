@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 import weakref
 from typing import Any
@@ -26,18 +25,24 @@ class UnsavedValueBackup:
     def __init__(self, root: tf.train.Checkpoint) -> None:
         self.copied_at = 0.0  # the `time.monotonic()` of the latest copies
         self._root = root
-        self._unsaved: list[weakref.ref[Any]] | None = None  # None when they must be found again
+        self._must_search = True
         self._values: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by the id of each
 
     def expect_new_variables(self) -> None:
         """Has the next `copy_values` look for what to copy, which is too slow to do every time."""
-        self._unsaved = None
+        self._must_search = True
 
     def copy_values(self) -> None:
         """Replaces the copies by the values of now."""
-        unsaved = self._unsaved = self._find_unsaved() if self._unsaved is None else self._unsaved
-        live = [(ref, thing) for ref in unsaved if (thing := ref()) is not None]
-        self._values = {id(thing): (ref, thing.numpy()) for ref, thing in live}
+        if self._must_search:
+            copies = [(thing, self._copy_if_readable(thing)) for thing in self._find_unsaved()]
+            self._must_search = False
+        else:
+            things = [ref() for ref, _ in self._values.values()]
+            copies = [(thing, thing.numpy()) for thing in things if thing is not None]
+        self._values = {
+            id(thing): (weakref.ref(thing), value) for thing, value in copies if value is not None
+        }
         self.copied_at = time.monotonic()
 
     def value_of(self, thing: tf.Variable | tf.Tensor) -> Any:
@@ -45,7 +50,7 @@ class UnsavedValueBackup:
         ref, value = self._values.get(id(thing), (None, None))
         return value if ref and ref() is thing else None
 
-    def _find_unsaved(self) -> list[weakref.ref[Any]]:
+    def _find_unsaved(self) -> list[Any]:
         everything = tf.train.TrackableView(self._root).descendants()
         saved = [part for thing in everything for part in parts_of(thing) or [thing]]
         seen = {id(part.handle) for part in saved if hasattr(type(part), "handle")}
@@ -55,10 +60,15 @@ class UnsavedValueBackup:
             if (owner := part.owner) is not None and id(handle_of(owner)) not in seen:
                 seen.add(id(handle_of(owner)))
                 candidates += part.constants if isinstance(part, TablePart) else [owner]
-        found = []
-        for thing in candidates:
-            with contextlib.suppress(tf.errors.OpError):  # it is left over from another cluster
-                if thing.shape.is_fully_defined() and thing.shape.num_elements() <= _SMALL_ELEMENTS:
-                    thing.numpy()
-                    found.append(weakref.ref(thing))
-        return found
+        return [
+            thing
+            for thing in candidates
+            if thing.shape.is_fully_defined() and thing.shape.num_elements() <= _SMALL_ELEMENTS
+        ]
+
+    def _copy_if_readable(self, thing: tf.Variable | tf.Tensor) -> Any:
+        """Returns the value of now, or else the last copy, or else `None`."""
+        try:
+            return thing.numpy()
+        except tf.errors.OpError:  # it is left over from another cluster, or its ps has just failed
+            return self.value_of(thing)

@@ -15,6 +15,24 @@ def test_instances_are_found_beside_a_dead_proxy():
     assert instances_of(Thing) == [thing] and type(dead) is weakref.ProxyType
 
 
+def test_instances_of_subclasses_are_found_once():
+    class Base:
+        pass
+
+    class Left(Base):
+        pass
+
+    class Right(Base):
+        pass
+
+    class Both(Left, Right):
+        pass
+
+    things = {Base(), Left(), Both()}
+    found = instances_of((Base, Right))
+    assert set(found) == things and len(found) == 3
+
+
 def test_a_trace_keeps_its_handles_where_they_can_be_replaced():
     old, new = tf.Variable(1), tf.Variable(2)
     read = tf.function(lambda: old + 0).get_concrete_function()
