@@ -1,6 +1,7 @@
 # Each target installs what it needs into .venv.
 #
-#   make test                   run every test that needs no other system
+#   make test                   run the tests that need no other system, but for the slow ones
+#   make test-slow              run those slow ones
 #   make test-engines [QUICK=1] run the tests on a real Ray, YARN, Slurm, Kubernetes and others
 #   make test-versions [QUICK=1] run tests on older releases of Python, TensorFlow and Keras
 #   make lint                   ruff, mypy and import-linter
@@ -27,13 +28,19 @@ BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 override RATINGS := $(value RATINGS)
 export RATINGS
 
-.PHONY: test test-versions lint docs pictures demo bench chaos soak test-bazel test-install clean
+.PHONY: lint docs pictures demo bench chaos soak clean
+.PHONY: test test-slow test-versions test-bazel test-install
 .PHONY: test-engines test-ray test-yarn test-slurm test-kubernetes test-others
 # Targets share one environment, and the tests are sensitive to load.
 .NOTPARALLEL:
 
+PARALLEL_PYTEST := $(BIN)/python -m pytest --numprocesses 2 --no-loadscope-reorder
+
 test: .venv/.dev-installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PARALLEL_PYTEST) --dist loadfile -m "not slow"
+
+test-slow: .venv/.dev-installed
+	$(PARALLEL_PYTEST) --dist worksteal -m slow
 
 ENGINE_TESTS := psclient/tests/engines
 PYTEST := $(BIN)/python -m pytest $(if $(QUICK),-m "not slow")

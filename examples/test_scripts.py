@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def demo(*args, script="movielens.py"):
     command = [sys.executable, Path(__file__).with_name(script), *args]

@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = [page for page in PAGES if page.name != "api.md" and BLOCK.search(page.read_text())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_as_one_program(page, tmp_path):
     if "MultiOptimizer" in "".join(BLOCK.findall(page.read_text())):

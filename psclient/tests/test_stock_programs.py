@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from psclient.tests.support import run_python
 
 PROGRAM = """
@@ -73,6 +75,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.slow
 def test_a_custom_loop_and_tf_keras_fit(cluster):
     results = json.loads(run_python(PROGRAM, json.dumps(cluster.spec)).splitlines()[-1])
     assert results == {

@@ -141,6 +141,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_a_client_killed_during_a_save_leaves_the_previous_checkpoint(client, cluster, tmp_path):
     def saving_again():
         names = os.listdir(tmp_path)

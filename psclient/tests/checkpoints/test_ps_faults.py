@@ -32,6 +32,7 @@ def test_a_killed_ps_is_named_and_cannot_be_recovered_without_a_checkpoint(
         client.recover()
 
 
+@pytest.mark.slow
 def test_a_frozen_ps_is_reported_and_keeps_its_values_when_it_thaws(connect, servers):
     client = connect(servers.cluster(workers=1))
     gate, count = Gate(client), counter(client)

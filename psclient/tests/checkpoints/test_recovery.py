@@ -13,6 +13,7 @@ from psclient.tests.keras.model_pairs import X, Y, assert_close, dense
 from psclient.tests.support import LIMIT, counter, in_background
 
 
+@pytest.mark.slow
 def test_each_variable_gets_its_newest_whole_saved_value(connect, servers, tmp_path):
     client = connect(servers.cluster(workers=1))
     both, only_best = counter(client), counter(client)

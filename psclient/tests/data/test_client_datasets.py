@@ -92,5 +92,6 @@ with psclient.Client(on_error="continue") as client:
 """
 
 
+@pytest.mark.slow
 def test_what_was_made_before_the_client_works_or_says_what_to_do():
     run_python(OLDER_THAN_THE_CLIENT)

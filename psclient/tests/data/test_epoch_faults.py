@@ -72,6 +72,7 @@ with client._queue.barrier.limit(700):
 """
 
 
+@pytest.mark.slow
 def test_a_killed_job_restarts_from_its_checkpoint(client, cluster, tmp_path):
     with python(JOB, json.dumps(cluster.spec), tmp_path) as job:
         try:

@@ -36,6 +36,7 @@ def stored(folder):
     return psclient.ShardedDataset.from_parquet(folder / "n.parquet", BATCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_data", [generated, stored])
 def test_workers_are_killed_and_frozen_in_mid_epoch(connect, tmp_path, make_data):
     with psclient.LocalCluster(workers=3, restart=False) as cluster, connect(cluster) as client:

@@ -144,6 +144,7 @@ def kill_server_at(address, engine):
     raise AssertionError(f"None of this job's processes listens at {address}.")
 
 
+@pytest.mark.slow
 @only_on("local")  # `test_modules_learn_their_ranks...` has a second attempt on each engine
 @pytest.mark.parametrize(("failures", "retries"), [(1, 2), (2, 1)])
 def test_retries_resume_from_the_checkpoint(engine, tmp_path, failures, retries):

@@ -90,6 +90,7 @@ def test_run_starts_a_job(job):
         assert process.communicate(timeout=LIMIT)[0] == "35\n" and process.returncode == 0
 
 
+@pytest.mark.slow
 def test_one_command_for_every_task_of_a_tf_config(job):
     cluster = {name: [free_address()] for name in ("chief", "worker", "ps", "evaluator")}
     with contextlib.ExitStack() as stack:

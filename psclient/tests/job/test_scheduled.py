@@ -91,6 +91,7 @@ def train(client, stop):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_with_a_sparse_cluster_and_no_chief_worker_0_trains_and_serves(tmp_path):
     (tmp_path / "sparse_job.py").write_text(JOB)

@@ -87,6 +87,7 @@ def check_output(out, file_pattern):
     assert re.search(rf'File "{file_pattern}", line \d+, in numbers\n.* yield 1 // stop', out)
 
 
+@pytest.mark.slow
 def test_a_script_that_is_edited_while_it_runs(tmp_path):
     edit = "text = open(__file__).read()\nopen(__file__, 'w').write(text.replace('2', '5'))\n"
     (script := tmp_path / "main.py").write_text(START + edit + FORMS + JOB)

@@ -155,6 +155,7 @@ def click_model(capacity):
     return model
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_exported_saved_and_warm_started(client, tmp_path):
     numbers = np.arange(1280) % 40
     x = {"user": np.char.mod("u%d", numbers), "tags": np.stack([numbers % 3, -numbers % 5], 1)}

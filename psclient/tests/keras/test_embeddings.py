@@ -120,6 +120,7 @@ def test_plain_schedule_loses_no_update_of_a_partitioned_variable(connect, clust
     assert list(auc.true_positives.numpy() + auc.false_negatives.numpy()) == [100] * 4
 
 
+@pytest.mark.slow
 def test_a_partitioned_model_is_saved_whole(connect, cluster, tmp_path):
     client = connect(cluster, variable_partitioner=partitioner(2))
     model, trainer = on_cluster(client, lambda: recommender("adam"))

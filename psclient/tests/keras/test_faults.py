@@ -21,6 +21,7 @@ from psclient.tests.support import until_live
 MANY = np.tile(X, (16, 1)) + np.linspace(0, 1, 1600, dtype="float32")[:, None], np.tile(Y, (16, 1))
 
 
+@pytest.mark.slow
 def test_through_a_killed_worker(servers, connect):
     client = connect(servers.cluster(workers=2))
     local, model, trainer = model_pair(client, lambda: dense("adam", metrics=["auc"]))

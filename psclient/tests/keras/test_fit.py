@@ -59,11 +59,13 @@ class EveryOptimizer(keras.Model):
         return {"last loss": loss}
 
 
+@pytest.mark.slow
 def test_each_built_in_optimizer_gives_the_weights_of_local_keras(solo):
     assert len(BUILT_IN) >= 12
     assert_same_fit(solo(), EveryOptimizer, X[:96], Y[:96], epochs=2)
 
 
+@pytest.mark.slow
 def test_batch_norm_dropout_constraints_clipping_schedules_and_validation(solo):
     def make():
         rate = optimizers.schedules.ExponentialDecay(0.1, 3, 0.5)
@@ -97,6 +99,7 @@ def test_steps_per_epoch_goes_on_through_a_dataset_as_keras_does(solo):
         assert_same_fit(solo(), dense, data, epochs=4, steps_per_epoch=4)
 
 
+@pytest.mark.slow
 def test_no_update_is_lost_with_any_kind_of_input(client):
     metrics = keras.metrics.AUC, keras.metrics.Precision, keras.metrics.Recall
     model, trainer = on_cluster(client, lambda: dense("adam", metrics=[m() for m in metrics]))

@@ -244,6 +244,7 @@ def test_evaluate_and_predict_use_the_first_batches(client):
         assert_close(trainer.evaluate(sharded, steps=11, verbose=0), expected)
 
 
+@pytest.mark.slow
 def test_epochs_stay_exact_as_workers_are_killed_and_frozen(servers, connect):
     client = connect(servers.cluster(workers=3))
     model, trainer = on_cluster(client, lambda: Counting(4500))
@@ -258,6 +259,7 @@ def test_epochs_stay_exact_as_workers_are_killed_and_frozen(servers, connect):
     assert hooks.workers[-1] == {2} and model.seen.numpy().min() == 1
 
 
+@pytest.mark.slow
 def test_a_long_pass_goes_on_after_a_ps_restart(servers, connect, tmp_path):
     client = connect(servers.cluster(workers=1))
     local, model, trainer = model_pair(client, lambda: dense("adam"))

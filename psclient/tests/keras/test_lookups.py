@@ -106,6 +106,7 @@ def local_weights():
     return before, model.get_weights()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*reads or writes all of")
 @pytest.mark.parametrize("ps", [1, 2, 3])
 def test_each_lookup_moves_only_its_rows_and_trains_as_in_keras(

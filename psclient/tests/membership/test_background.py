@@ -77,6 +77,7 @@ def test_a_function_dropped_while_a_worker_is_frozen_blocks_nobody(connect, serv
     servers.thaw("worker", 0)
 
 
+@pytest.mark.slow
 def test_dropped_functions_are_removed_with_the_functions_inside_them(client):
     def registered():
         gc.collect()

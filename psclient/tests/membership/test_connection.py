@@ -114,6 +114,7 @@ with psclient.Client(connect_timeout=60) as client:
 """
 
 
+@pytest.mark.slow
 def test_cluster_traffic_stays_off_the_proxy(monkeypatch):
     requests = []
 

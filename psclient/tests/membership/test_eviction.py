@@ -136,6 +136,7 @@ def assert_freed(fences):
                 channel.run("DestroyResourceOp", [handle], LIMIT, ignore_lookup_error=False)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120 + 10 * THAWS)
 @pytest.mark.parametrize("kind", ["plain", "ours"])
 def test_thaws_change_nothing_after_a_restore(connect, request, tmp_path, kind):

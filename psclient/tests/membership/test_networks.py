@@ -174,6 +174,7 @@ def on(namespace):
     return ["ip", "netns", "exec", namespace]
 
 
+@pytest.mark.slow
 def test_a_cut_link_and_a_directory_that_the_ps_cannot_see(hosts, tmp_path):
     with contextlib.ExitStack() as servers:
         for job, addresses in SPEC.items():
@@ -188,11 +189,13 @@ def test_a_cut_link_and_a_directory_that_the_ps_cannot_see(hosts, tmp_path):
     assert out.strip() == "done" and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_local_cluster_and_its_client_cannot_be_reached_from_another_host(hosts):
     out = run_python(CONFINED, hosts["ps0"], prefix=on(hosts["client"]))
     assert out.strip() == str([False] * 4 + [True])
 
 
+@pytest.mark.slow
 def test_names_that_come_late_and_move(hosts, tmp_path):
     (names := tmp_path / "hosts").touch()
     (resolver := tmp_path / "resolv.conf").write_text("nameserver 127.0.0.1\n")

@@ -124,6 +124,7 @@ def saved_steps(directory):
     return tf.train.load_variable(str(directory), "steps/.ATTRIBUTES/VARIABLE_VALUE")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whom", ["chief", "caller", "everyone"])
 def test_a_job_saves_before_it_ends(tmp_path, whom):
     run = "print(psclient.run(train, {'worker': 1, 'ps': 1}, retries=1))"

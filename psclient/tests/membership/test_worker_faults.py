@@ -247,6 +247,7 @@ print(client.schedule(tf.function(lambda: tf.constant(7))).fetch())
 """
 
 
+@pytest.mark.slow
 def test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze(servers):
     spec = servers.cluster()
     pids = [servers.pid("worker", index) for index in (0, 1)]

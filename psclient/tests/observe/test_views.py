@@ -167,6 +167,7 @@ def test_the_trace_and_the_log_mark_faults_and_cancellations(servers, connect, t
     assert events == {"change", "fault", "call lost", "cancellation", "call cancelled"}
 
 
+@pytest.mark.slow
 def test_start_up_is_quiet():
     script = """if True:
         import os, psclient, tensorflow as tf

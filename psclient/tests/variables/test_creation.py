@@ -142,6 +142,7 @@ def test_tf_keras_deferred_restores_and_saved_models(connect, cluster, tmp_path,
         np.testing.assert_equal(table.numpy(), local.embeddings.numpy())
 
 
+@pytest.mark.slow
 def test_a_ps_needs_little_more_than_its_share(connect):
     def peak_mib(pid):
         with open(f"/proc/{pid}/status") as status:
