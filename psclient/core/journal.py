@@ -171,6 +171,10 @@ class Journal:
         self.tracing += time.perf_counter() - began
         self.note_event("trace", function, began=began)
 
+    def steps_by_worker(self) -> dict[int, int]:
+        """Returns how many steps each worker has finished."""
+        return {worker: totals.steps for worker, totals in self.worker_totals.copy().items()}
+
     def complete_since(self) -> float:
         """Returns the moment from which no call has been dropped. It is `-inf` if none has."""
         return self.calls[0].ended if len(self.calls) == _CALLS_KEPT else -math.inf

@@ -51,7 +51,7 @@ def while_running(
 
 def at_the_end(monitor: Monitor, status: Status) -> Banner:
     """Returns how the job has ended. `status` is from just before the client closes."""
-    steps = sum(totals.steps for totals in monitor.journal.worker_totals.copy().values())
+    steps = sum(monitor.journal.steps_by_worker().values())
     unfinished = status.queued + status.inflight
     counts = (
         f"It ran {counted(steps, 'step')} in {duration(time.perf_counter() - monitor.began)}. "
@@ -67,6 +67,9 @@ def at_the_end(monitor: Monitor, status: Status) -> Banner:
         or monitor.membership.shortage
     ):
         return Banner("alarm", "The job has failed", shorten(failure, _LONGEST_REASON), counts)
+    if bad_loss := _of_bad_loss(monitor):
+        title = "The job has ended, and its loss is not a finite number"
+        return Banner("alarm", title, bad_loss.evidence, counts)
     if status.failed:
         latest = "".join(group.text for group in monitor.journal.errors.latest(1))
         title = "The job has ended, with errors"

@@ -22,6 +22,7 @@ ASK_AGAIN = "Ask again after some more."
 
 _MIN_CALLS = 5
 _PAUSE_SECONDS = 5.0  # after so long with no call, a diagnosis says that it is about the past
+_IDLE_WORKERS_SHARE = 0.6  # workers that are busy for less of the time count as idle
 _BUSY_PS_SHARE = 0.8  # of its cores
 _FULL_MACHINE_SHARE = 0.9
 
@@ -76,12 +77,16 @@ def bottleneck(
     """Returns the first bottleneck found in the last `seconds` in which anything ran.
 
     The checks run in order of cause: an earlier bottleneck can produce the signs of a later one.
+    With slow steps it looks further back, until it has enough calls.
     `workers` has the indexes of the workers to look at, and `ps` is the number of ps tasks.
     """
     latest = journal.last_ran() or journal.began
     changes = [e.ended for e in journal.events if e.kind == "change" and e.ended < latest]
+    start, last_calls = latest - seconds, [*journal.calls.copy()][-_MIN_CALLS:]
+    if last_calls and last_calls[-1].ended >= start:  # or else a call may be stuck
+        start = min(start, *(call.began for call in last_calls))
     # Calls from before the cluster changed do not count.
-    start = max([latest - seconds, journal.complete_since(), *changes])
+    start = max([start, journal.complete_since(), *changes])
     calls = [call for call in journal.since(start) if call.worker in workers]
     if sum(call.ending != "running" for call in calls) < _MIN_CALLS:
         return _too_few_calls(journal, calls, start)
@@ -236,9 +241,11 @@ def _empty_queue(summary: _CallSummary) -> Diagnosis | None:
 
 
 def _no_spare_closures(summary: _CallSummary) -> Diagnosis | None:
-    """Finds that the workers are busy, but that the queue would hold nothing for another one."""
+    """Finds that the queue would hold nothing for another worker, or that it often runs dry."""
     lean = sum(call.queued + call.closures - 1 < summary.workers for call in summary.calls)
-    return _of_empty_queue(summary) if lean > 0.7 * len(summary.calls) else None
+    if lean > 0.7 * len(summary.calls) or summary.busy_share < _IDLE_WORKERS_SHARE:
+        return _of_empty_queue(summary)
+    return None
 
 
 def _of_empty_queue(summary: _CallSummary) -> Diagnosis:
@@ -279,7 +286,7 @@ def _straggler(summary: _CallSummary) -> Diagnosis | None:
 
 def _idle_workers(summary: _CallSummary) -> Diagnosis | None:
     """Finds that workers are idle although closures are queued."""
-    if summary.busy_share < 0.6 and summary.empty_queue_share < 0.3:
+    if summary.busy_share < _IDLE_WORKERS_SHARE and summary.empty_queue_share < 0.3:
         return Diagnosis(
             "idle workers",
             "Closures were queued, yet the workers were busy only "

@@ -41,12 +41,12 @@ class History:
     def rates(self) -> dict[int, float]:
         """Returns each worker's steps a second, over about the last 10 s."""
         then, before = self._steps_by_worker[0]
-        steps, seconds = self._steps_now(), time.perf_counter() - then
+        steps, seconds = self._queue.journal.steps_by_worker(), time.perf_counter() - then
         return {worker: (n - before.get(worker, 0)) / seconds for worker, n in steps.items()}
 
     def each_second(self, seconds: int) -> tuple[list[float], list[int]]:
         """Returns the steps a second, and the queued closures, in each of the last `seconds`."""
-        samples = [*self._samples.copy(), self._sample(self._steps_now())]
+        samples = [*self._samples.copy(), self._sample(self._queue.journal.steps_by_worker())]
         times = [sample.at for sample in samples]
 
         def latest_by(moment: float) -> _Sample:
@@ -62,13 +62,9 @@ class History:
 
     def _loop(self, stopped: threading.Event) -> None:
         while not stopped.wait(1):
-            sample = self._sample(steps := self._steps_now())
+            sample = self._sample(steps := self._queue.journal.steps_by_worker())
             self._samples.append(sample)
             self._steps_by_worker.append((sample.at, steps))
-
-    def _steps_now(self) -> dict[int, int]:
-        totals = self._queue.journal.worker_totals.copy()
-        return {worker: each.steps for worker, each in totals.items()}
 
     def _sample(self, steps: dict[int, int]) -> _Sample:
         return _Sample(time.perf_counter(), sum(steps.values()), self._queue.dispatcher.queued)

@@ -66,7 +66,7 @@ _TASK_METRICS: list[tuple[type, str, str, str, Callable[[Any], float]]] = [
     (Gauge, "worker", "up", "Whether the worker is reachable.", lambda w: w.state != "lost"),
     (Total, "worker", "steps", "Steps that the worker has finished.", lambda w: w.steps),
     (Gauge, "worker", "memory_bytes", "Held values and quota.", lambda w: w.memory_used),
-    (Gauge, "ps", "up", "Whether the ps is reachable.", lambda ps: ps.state != "lost"),
+    (Gauge, "ps", "up", "Whether the ps is in use.", lambda ps: ps.state != "lost"),
     (Gauge, "ps", "variables", "Variables on the ps.", lambda ps: ps.variables),
     (Gauge, "ps", "bytes", "The size of those variables.", lambda ps: ps.bytes),
 ]

@@ -77,7 +77,11 @@ class PageData:
             messages = banners.while_running(monitor, status, faults, diagnosis)
         workers = _workers(status)
         events = monitor.journal.events
-        problems = [event for event in events[::-1] if event.kind in ("error", "fault")]
+        problems = [
+            event
+            for kind in ("error", "fault")  # apart, so that many errors do not hide a fault
+            for event in [each for each in events if each.kind == kind][-_LINES_SHOWN:]
+        ]
 
         def ago(moment: float) -> float:
             return round(now - moment, 3)
@@ -88,7 +92,7 @@ class PageData:
             "banners": [banner._asdict() for banner in messages],
             "diagnosis": dataclasses.asdict(faults[0] if faults else diagnosis),
             "closures": counts,
-            "steps": sum(each.steps for each in monitor.journal.worker_totals.copy().values()),
+            "steps": sum(monitor.journal.steps_by_worker().values()),
             "checkpoint": {
                 "age": monitor.checkpoint_age(),
                 "set_up": bool(monitor.checkpoints.by_directory),
@@ -110,7 +114,7 @@ class PageData:
             "dynamic": {name: dataclasses.asdict(each) for name, each in status.tables.items()},
             "errors": self._errors(ago),
             "events": self._cluster_events(events, ago),
-            "problems": [[ago(e.ended), e.worker, e.text] for e in problems[:_LINES_SHOWN]],
+            "problems": [[ago(e.ended), e.worker, e.text] for e in problems],
             "tables": tables(status),
         }
 

@@ -116,7 +116,9 @@ class Dispatcher:
                 scheduler.finish(closure, result, steps=int(report.steps is None))
             rest = list(call[len(report.results) :])
             if report.lost:
-                scheduler.put_back_lost(rest, report.lost, shared.max_attempts)
+                worker = call[0].worker
+                if error := scheduler.put_back_lost(rest, report.lost, shared.max_attempts):
+                    self.journal.note_error(call[0].stats.name, error, worker)
                 rest = []
             elif rest and report.error is not None:
                 scheduler.fail(rest.pop(0), report.error)

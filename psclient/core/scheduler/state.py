@@ -168,12 +168,15 @@ class SchedulerState:
         else:
             self._enqueue(closure)
 
-    def put_back_lost(self, call: Sequence[Closure], how: str, max_attempts: int) -> None:
+    def put_back_lost(
+        self, call: Sequence[Closure], how: str, max_attempts: int
+    ) -> WorkerLostError | None:
         """Queues again the closures of a call whose worker was lost.
 
         A closure fails instead once it has lost `max_attempts` workers, but only if it ran alone.
-        In a fused call nobody knows which closure was the cause.
+        In a fused call nobody knows which closure was the cause. Returns the error if one failed.
         """
+        error = None
         for closure in call:
             closure.workers_lost += 1
             if (
@@ -182,9 +185,10 @@ class SchedulerState:
                 and not closure.pending_failure
             ):
                 message = f"This closure lost {closure.workers_lost} workers. The last time, {how}."
-                self.fail(closure, WorkerLostError(message))
+                self.fail(closure, error := WorkerLostError(message))
             else:
                 self.put_back(closure, started=True)
+        return error
 
     def abort(self, failure: Failure) -> None:
         """Makes `failure` the pending error and cancels every closure, unless one is pending."""

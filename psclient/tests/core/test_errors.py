@@ -116,3 +116,5 @@ def test_a_closure_that_kills_workers_does_not_take_its_neighbours_with_it():
     queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(lost="it died"))
     assert innocent.get(0) == "fine"
     assert isinstance(killer.failure.error, WorkerLostError)
+    (group,) = queue.journal.errors.latest(9)
+    assert "WorkerLostError" in group.text and (group.errors, group.workers) == (1, {0})

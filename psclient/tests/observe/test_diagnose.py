@@ -1,5 +1,7 @@
 """Each bottleneck, built on a real cluster."""
 
+import time
+
 import pytest
 import tensorflow as tf
 
@@ -80,6 +82,21 @@ def test_a_loop_that_waits_for_each_step(client):
     for _ in range(30):
         client.schedule(step).fetch()
     assert_diagnosis(client, "empty queue", "100% of the calls")
+
+
+def test_a_loop_that_does_long_work_of_its_own_after_each_join(connect, cluster):
+    client, step = connect(cluster, fuse=False), tf.function(lambda: busy_for(0.05))
+    for _ in range(4):
+        began = time.monotonic()
+        run(client, step, 4)
+        busy_for(3 * (time.monotonic() - began))
+    assert_diagnosis(client, "empty queue", "50% of the calls")
+
+
+def test_it_looks_further_back_if_the_steps_are_slow(solo):
+    run(client := solo(fuse=False), tf.function(lambda: busy_for(0.2)), 8)
+    found = checks.bottleneck(client._queue.journal, [0], 2, client._monitor.ps_usage, 0.3)
+    assert found.advice != checks.ASK_AGAIN
 
 
 def test_retracing(client):
