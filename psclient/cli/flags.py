@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from psclient import units
 from psclient.clusters.task_spec import TaskSpec
 
 _JOBS = "chief", "worker", "ps"
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 SIZE_FLAGS = (
     "--memory",
@@ -48,7 +50,8 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--variable-partitioner", choices=["auto"], help="spread large variables over the ps tasks")
 
     add = parser.add_argument_group("the number and size of the tasks").add_argument
-    add("--workers", type=int, default=_DefaultNumber(2), help="how many workers")
+    # "--worker" is spelt out, because several flags start with it.
+    add("--workers", "--worker", type=int, default=_DefaultNumber(2), help="how many workers")
     add("--ps", type=int, default=_DefaultNumber(1), help="how many ps tasks")
     add("--memory", default=_DefaultText("2 GiB"), help="for each task, in MiB or with a unit")
     add("--vcores", type=int, default=_DefaultNumber(1), help="CPU cores for each task")
@@ -129,9 +132,10 @@ def function_arguments(options: argparse.Namespace) -> dict[str, Any]:
         if name in arguments:
             raise ValueError(f"--arg gives {name} twice.")
         try:
-            arguments[name] = json.loads(text, parse_constant=_refuse_constant)
+            value = json.loads(text, parse_float=_finite, parse_constant=_finite)
         except ValueError:
-            arguments[name] = text
+            value = _PYTHON_WORDS.get(text, text)
+        arguments[name] = value
     return arguments
 
 
@@ -160,5 +164,8 @@ def _split(flag: str, pair: str) -> tuple[str, str]:
     return name, value
 
 
-def _refuse_constant(word: str) -> NoReturn:
-    raise ValueError(f"{word} is not JSON, though Python's parser takes it for a number.")
+def _finite(text: str) -> float:
+    """Refuses what only looks like a number, such as "NaN" or the commit "56e7719"."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number.")
+    return number

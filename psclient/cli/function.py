@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -27,6 +26,8 @@ class FunctionName(NamedTuple):
         if not module or not name:
             raise ValueError(f"Name the function as file.py:name or module:name, not {text!r}.")
         if module.endswith(".py"):
+            if "." in Path(module).stem:
+                raise ValueError(f"Python cannot import {module}, since its name has a second dot.")
             return cls(Path(module).stem, name, Path(module).parent.absolute(), Path(module))
         return cls(module, name, Path.cwd(), None)
 
@@ -39,11 +40,12 @@ class FunctionName(NamedTuple):
         if self.file and not self.file.is_file():
             raise FileNotFoundError(f"There is no file {self.file}.")
         self.make_importable()
-        if not importlib.util.find_spec(self.module):
-            raise ValueError(f"There is no module {self.module!r}.")
         try:
             module = importlib.import_module(self.module)
         except Exception as error:
+            missing = error.name if isinstance(error, ModuleNotFoundError) else None
+            if missing and f"{self.module}.".startswith(f"{missing}."):
+                raise ValueError(f"There is no module {self.module!r}.") from None
             raise ImportError(f"{self.module} raised an error while it was imported.") from error
         function = getattr(module, self.name, None)
         if not callable(function):

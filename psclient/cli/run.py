@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+from typing import Any
+
+from absl import logging
 
 import psclient
 from psclient.cli import flags, slurm_rank, tf_config_task
@@ -40,7 +43,8 @@ def _run(options: argparse.Namespace) -> int:
 def _start_job(options: argparse.Namespace) -> None:
     function, tasks = FunctionName.parse(options.function), flags.task_specs(options)
     retries, env = flags.retries(options), flags.environment_variables(options)
-    as_json = options.on == "ray" and options.environment
+    if options.queue and options.on != "yarn":
+        logging.warning("--queue does nothing without --on yarn.")
     result = psclient.run(
         function.load(flags.function_arguments(options)),
         tasks,
@@ -50,7 +54,16 @@ def _start_job(options: argparse.Namespace) -> None:
         env=env,
         files=options.file,
         modules=[function.module, *options.module],
-        environment=json.loads(options.environment) if as_json else options.environment,
+        environment=_environment(options),
         queue=options.queue,
     )
     print_result(result)
+
+
+def _environment(options: argparse.Namespace) -> Any:
+    if options.on != "ray" or not options.environment:
+        return options.environment
+    try:
+        return json.loads(options.environment)
+    except ValueError as error:
+        raise ValueError(f"On Ray, --environment takes a runtime_env in JSON: {error}.") from None

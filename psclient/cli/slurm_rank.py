@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from psclient.cli import flags
 from psclient.cli.function import FunctionName
-from psclient.clusters import slurm
+from psclient.clusters import network, slurm
 from psclient.job.slurm import Rank, SlurmJob
 
 _LOCAL = "To run the whole job on this machine alone, add --on local."
@@ -40,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
         flags.retries(options),
         flags.scheduled_environment(options),
     )
+    if len(step.nodes) == 1:  # every server would be on loopback, and would fail again and again
+        network.check_can_confine({**os.environ, **job.env})
     FunctionName.parse(options.function).make_importable()
     return Rank(step, job).run()
 

@@ -7,7 +7,7 @@ import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -26,12 +26,12 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
-def check_can_confine() -> None:
+def check_can_confine(env: Mapping[str, str] = os.environ) -> None:
     """Raises unless a listener can be kept on loopback, or the user allows an open one.
 
     Call it before a server is made, because TensorFlow opens the port at once.
     """
-    if (problem := _why_unconfined()) and os.environ.get(_OPEN_VARIABLE) != "1":
+    if (problem := _why_unconfined()) and env.get(_OPEN_VARIABLE) != "1":
         raise PermissionError(
             f"psclient cannot keep a server on this machine's loopback address, because {problem}. "
             "A TensorFlow server listens on every interface, and runs anyone's code. "

@@ -54,7 +54,7 @@ def current_step() -> Step | None:
 
 def allocated_tasks() -> int:
     """Returns how many ranks `srun` would start here, which is 1 outside Slurm."""
-    return _number("SLURM_NTASKS", 1)
+    return _number("SLURM_NTASKS", _number("SLURM_JOB_NUM_NODES", 1))
 
 
 def refuse_private_cluster(caller: str, remedy: str) -> None:

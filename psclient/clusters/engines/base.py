@@ -106,4 +106,5 @@ def import_optional(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
-        raise ImportError(f"This needs {package}: install psclient with [{extra}].") from error
+        cause = None if error.name == package else error  # such as a module that it needs
+        raise ImportError(f"This needs {package}: install psclient with [{extra}].") from cause

@@ -17,6 +17,7 @@ from absl import logging
 
 from psclient import background
 from psclient.clusters.process.fork_client import TASK_ENVIRONMENT, describe_exit
+from psclient.clusters.process.python_path import hide_own_python_from_children
 from psclient.clusters.spec import Task
 
 _PR_SET_PDEATHSIG = 1
@@ -100,4 +101,5 @@ if __name__ == "__main__":
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != int(sys.argv.pop(1)):
         sys.exit("The parent of this task has ended.")
+    hide_own_python_from_children()
     runpy.run_module("psclient", run_name="__main__")

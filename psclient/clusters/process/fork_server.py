@@ -27,6 +27,7 @@ from typing import Any, NoReturn
 from psclient import termination
 from psclient.clusters.process.fork_client import describe_exit
 from psclient.clusters.process.messages import EntryPoint, ProcessEvent
+from psclient.clusters.process.python_path import hide_own_python_from_children
 from psclient.clusters.process.task_pipe import TaskPipe
 
 _POLL_SECONDS = 0.1
@@ -218,6 +219,7 @@ if __name__ == "__main__":
     descriptor, owner_pid, host, *preload = sys.argv[1:]
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # the working directory, which would come before the shipped modules
+    hide_own_python_from_children()
     signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(owner_pid) or os._exit(1))
     signal.setitimer(signal.ITIMER_REAL, 1, 1)  # an import may hang, and must not outlast the owner
     for module in preload:

@@ -45,6 +45,10 @@ def job(tmp_path):
         (["serve", "--cluster", '{"ps": ["a:1"]}', "--job", "ps", "--index", "3"], 2, "has no"),
         (["run", "train.py"], 2, "as file.py:name"),
         (["run", "absent.py:train"], 2, "no file absent.py"),
+        (["run", "absent.jobs:train"], 2, "no module 'absent.jobs'"),
+        (["run", "json.absent:train"], 2, "no module 'json.absent'"),
+        (["run", "v1.2.py:train"], 2, "its name has a second dot"),
+        (["run", "json:loads", "--on", "ray", "--environment", "a.json"], 2, "runtime_env in JSON"),
         (["run", "json:train"], 2, "json has no function 'train'"),
         (["run", "json:loads", "--memory", "much"], 2, "memory must be"),
         (["run", "json:loads", "--variable-partitioner", "even"], 2, "invalid choice"),
@@ -63,12 +67,22 @@ def test_messages(capsys, args, status, message):
     assert caught.value.code == status and message in "".join(capsys.readouterr())
 
 
+def test_an_error_in_the_users_package_keeps_its_traceback(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/__init__.py").write_text("int('a')")
+    with pytest.raises(ImportError) as caught:
+        cli.main(["run", "broken.jobs:train"])
+    assert "invalid literal" in str(caught.value.__cause__)
+
+
 def parse(*args):
     return cli._parser().parse_args(["run", "train.py:train", *args])
 
 
 def test_a_size_for_one_job_replaces_that_for_all():
-    sizes = "--memory 512 --ps-memory 8GiB --vcores 2 --worker-vcores 4 --gpus 1 --workers 3"
+    sizes = "--memory 512 --ps-memory 8GiB --vcores 2 --worker-vcores 4 --gpus 1 --worker 3"
     assert flags.task_specs(parse(*sizes.split())) == {
         "chief": psclient.TaskSpec(1, 512, 2),
         "worker": psclient.TaskSpec(3, 512, 4, gpus=1),
@@ -79,7 +93,9 @@ def test_a_size_for_one_job_replaces_that_for_all():
 
 def test_an_argument_is_json_or_else_text():
     values = {"3": 3, "1e-3": 0.001, "true": True, '[1, "a"]': [1, "a"], '"3"': "3"}
-    values.update({text: text for text in ("", "007", "NaN", "a=b", "/data/*.csv", "{a}")})
+    values.update({"False": False, "None": None, '"None"': "None"})
+    texts = "", "007", "NaN", "56e7719", "a=b", "/data/*.csv", "{a}"
+    values.update({text: text for text in texts})
     for text, value in values.items():
         assert flags.function_arguments(parse("--arg", f"x={text}")) == {"x": value}
 

@@ -1,6 +1,7 @@
 """Mistakes in a job, and the corners of running one locally."""
 
 import os
+import site
 import subprocess
 import sys
 import threading
@@ -78,6 +79,17 @@ def test_what_a_job_writes_beside_its_files_is_kept(tmp_path, capsys, monkeypatc
     psclient.run(tasks={"worker": 1}, task_module=module, files=[__file__])
     (kept,) = tmp_path.glob("*/model.txt")
     assert f"left files in {kept.parent}" in capsys.readouterr().err
+
+
+def test_a_task_gives_its_children_the_callers_modules_but_not_its_python(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = tmp_path / "seen"
+    text = f"import os, pathlib; pathlib.Path({str(seen)!r}).write_text(os.environ['PYTHONPATH'])"
+    (module := tmp_path / "task.py").write_text(text)
+    psclient.run(tasks={"worker": 1}, task_module=module)
+    entries = seen.read_text().split(os.pathsep)
+    assert str(tmp_path) in entries
+    assert not {os.path.dirname(os.__file__), *site.getsitepackages()} & {*entries}
 
 
 def test_a_module_ends_as_a_script_does_and_no_namesake_is_run(tmp_path, monkeypatch):

@@ -61,6 +61,7 @@ def test_each_flag_is_refused_unless_it_is_known_to_be_honoured(refusal, env):
         ({**SRUN, "SLURM_STEP_NUM_TASKS": "1"}, "", "it has started 1. To run the whole job on"),
         ({**SRUN, "SLURM_PROCID": "x"}, "", "SLURM_PROCID must be a whole number"),
         ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, "", "only srun starts them"),
+        ({"SLURM_JOB_NUM_NODES": "11"}, "", "granted 11 tasks, but only srun starts them"),
         ({**SRUN, "SLURM_STEP_NUM_TASKS": "1", "SLURM_PTY_PORT": "1"}, "", "There is no file"),
         ({**SRUN, "SLURM_STEP_ID": "4294967290"}, "", "There is no file"),
         (tf_config("worker"), "--retries 1", "--retries cannot be used with TF_CONFIG"),
@@ -75,6 +76,11 @@ def test_each_flag_is_refused_unless_it_is_known_to_be_honoured(refusal, env):
 )
 def test_refusals(refusal, env, flags, message):
     assert message in refusal(env, *flags.split())
+
+
+def test_one_node_that_cannot_keep_servers_on_loopback_is_refused_at_once(refusal, monkeypatch):
+    monkeypatch.setattr("psclient.clusters.network._why_unconfined", lambda: "it is old")
+    assert "because it is old" in refusal(SRUN)
 
 
 JOB = """
