@@ -649,7 +649,10 @@ class Client(CoordinatorHooks):
             assert value.fetch() == 1
             ```
         """
-        self._close(Ending.UNDECIDED if sys.exc_info()[1] else Ending.SUCCEEDED)
+        if not threading.main_thread().is_alive():  # as in a function of `atexit`
+            self._close_at_exit()
+        else:
+            self._close(Ending.UNDECIDED if sys.exc_info()[1] else Ending.SUCCEEDED)
 
     def __enter__(self) -> Client:
         self._check_open()

@@ -102,13 +102,15 @@ class CheckpointerSet:
         """Saves each directory for which a step has finished since its last save or restore.
 
         The others may hold initial values that the program is about to replace with saved ones.
+        It first waits for any save that another thread has begun.
         """
-        steps = self._queue.barrier.finished_steps
-        for objects in [each for each in self.by_directory.values() if each.saved_steps != steps]:
-            try:
-                logging.warning("Saved %s.", self.save(objects))
-            except (tf.errors.OpError, OSError, ValueError) as error:  # the others may still work
-                logging.error("No last checkpoint could be saved: %s", error)
+        with self._at_rest():
+            for objects in self.by_directory.values():
+                try:
+                    if objects.saved_steps != self._queue.barrier.finished_steps:
+                        logging.warning("Saved %s.", self.save(objects))
+                except (tf.errors.OpError, OSError, ValueError) as error:  # others may still work
+                    logging.error("No last checkpoint could be saved: %s", error)
 
     def warm_start(
         self, path: str | os.PathLike[str], trackables: dict[str, Any]

@@ -74,4 +74,7 @@ class PreemptionSaver:
         try:
             self._queue.barrier.wait_for(limit, self._calls_seconds)
         except TimeoutError:
+            for member in self._membership.of_job("worker"):
+                if session := member.session:  # an eviction alone lets a plain callable run on
+                    session.worker.stop(interrupt=True)
             self._membership.evict_all_workers("is interrupted for a last checkpoint")

@@ -44,8 +44,17 @@ class EpochState:
         """Goes to the start of the next epoch."""
         with self.lock:
             self.positions.next_epoch()
-            self.layout, self.positions.count = self._usual_layout, len(self._usual_layout.shards)
-            self.sums = None
+            self._forget_epoch()
+
+    def rewind(self) -> None:
+        """Goes back to the start of the current epoch."""
+        with self.lock:
+            self.positions.rewind()
+            self._forget_epoch()
+
+    def _forget_epoch(self) -> None:
+        self.layout, self.positions.count = self._usual_layout, len(self._usual_layout.shards)
+        self.sums = None
 
 
 class DatasetInternals:

@@ -21,9 +21,9 @@ class ShardPositions:
         self.count = count
         self.seed = seed
         self.epoch = 0
-        self._reset()
+        self.rewind()
 
-    def _reset(self) -> None:
+    def rewind(self) -> None:
         """Puts every shard at its start."""
         self.batches = 0  # acknowledged in this epoch, over all shards
         self._finished: set[int] = set()
@@ -64,7 +64,7 @@ class ShardPositions:
     def next_epoch(self) -> None:
         """Goes to the start of the next epoch."""
         self.epoch += 1
-        self._reset()
+        self.rewind()
 
     def to_json(self) -> dict[str, Any]:
         """Returns the positions as JSON values. Checkpoints hold these keys, so they must stay."""

@@ -1,7 +1,8 @@
-"""Keeps the position of a long pass beside the files of a `BackupAndRestore` callback.
+"""Keeps a dataset's position in step with the weights of a `BackupAndRestore` callback.
 
-That callback stores the weights and the epoch's number. With only those, a restarted job would read
-the first records of the pass again, and never get to the last ones.
+That callback stores the weights and the epoch's number, so a whole epoch must start again when they
+are restored. A long pass keeps its position beside those files. Without that, a restarted job would
+read the first records of the pass again, and never get to the last ones.
 """
 
 from __future__ import annotations
@@ -45,6 +46,8 @@ def kept_with_backups(
                         _restore(source, path)
                     saving = functools.partial(_saving_after, source, path, paused)
                     stack.enter_context(_private.saving_within([callback], saving))
+        elif isinstance(source, ShardedSource) and restored:
+            source.rewind()  # the restored weights have not seen what was read since
         yield
 
 

@@ -107,6 +107,10 @@ class ShardedSource(BatchSource):
         if self._budget:
             self._budget = BatchBudget(self._budget.size)
 
+    def rewind(self) -> None:
+        """Goes back to the start of the pass."""
+        self._dataset.epoch_state.rewind()
+
     def position(self) -> tuple[str, int] | None:
         return (self._dataset.serialize(), self.batches_done) if self._training else None
 

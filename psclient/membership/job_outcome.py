@@ -18,6 +18,8 @@ from psclient.rpc.health import PROBE_SECONDS
 from psclient.rpc.tensors import encode_int
 from psclient.tfcompat.context import context_id
 
+_SECONDS = 2 * PROBE_SECONDS  # for each request to a server
+
 
 class Ending(enum.Enum):
     """What is known about the job when its client closes."""
@@ -29,7 +31,7 @@ class Ending(enum.Enum):
     """`close` was called while an exception was being handled. The exit status will decide."""
 
     AT_EXIT = enum.auto()
-    """The interpreter is exiting, and the client was never closed. The exit status decides."""
+    """The client closes after the main thread has ended. The exit status decides."""
 
 
 class JobOutcome:
@@ -43,6 +45,7 @@ class JobOutcome:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._servers: dict[Task, str] = {}
+        self._dropped_servers: dict[Task, str] = {}  # they answer, but are not connected
         self._program = ProgramEnd()
 
     @classmethod
@@ -57,6 +60,7 @@ class JobOutcome:
         """Acts on the client's closing. Call it before the membership closes."""
         members = self._membership.members.copy().values()
         self._servers = {member.task: member.address for member in members if member.channel}
+        self._dropped_servers = {each.task: each.address for each in members if each.answering}
         if ending is Ending.UNDECIDED:
             JobOutcome._undecided = self
             self._program.follow_closely()
@@ -75,13 +79,27 @@ class JobOutcome:
             logging.info("The servers stay up, since this program is not known to have succeeded.")
 
     def _notify_servers(self) -> None:
-        seconds = 2 * PROBE_SECONDS
-        for task, address in self._servers.items():
-            with (
-                contextlib.suppress(tf.errors.OpError),
-                EagerChannel(task, address, context_id()) as channel,
-            ):
-                options = {"component_types": [tf.int64], "shared_name": JOB_DONE_QUEUE}
-                (queue,) = channel.run("FIFOQueueV2", (), seconds, **options)
-                operands = queue, encode_int(0)
-                channel.run("QueueEnqueueV2", operands, seconds, Tcomponents=[tf.int64])
+        for notify, servers in (_notify, self._servers), (_notify_dropped, self._dropped_servers):
+            for task, address in servers.items():
+                with contextlib.suppress(tf.errors.OpError):
+                    notify(task, address)
+
+
+def _notify(task: Task, address: str) -> None:
+    with EagerChannel(task, address, context_id()) as channel:
+        options = {"component_types": [tf.int64], "shared_name": JOB_DONE_QUEUE}
+        (queue,) = channel.run("FIFOQueueV2", (), _SECONDS, **options)
+        channel.run("QueueEnqueueV2", (queue, encode_int(0)), _SECONDS, Tcomponents=[tf.int64])
+
+
+def _notify_dropped(task: Task, address: str) -> None:
+    """Tells a server that has no eager context of this client. A session is slower."""
+    config = tf.compat.v1.ConfigProto(
+        device_filters=[str(task)], operation_timeout_in_ms=int(1000 * _SECONDS)
+    )
+    with (
+        tf.Graph().as_default(),
+        tf.compat.v1.Session(f"grpc://{address}", config=config) as session,
+        tf.device(f"{task}/device:CPU:0"),
+    ):
+        session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).enqueue(0))

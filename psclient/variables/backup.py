@@ -35,8 +35,12 @@ class UnsavedValueBackup:
     def copy_values(self) -> None:
         """Replaces the copies by the values of now."""
         if self._must_search:
-            copies = [(thing, self._copy_if_readable(thing)) for thing in self._find_unsaved()]
-            self._must_search = False
+            self._must_search = False  # first, since another thread may set it meanwhile
+            try:
+                copies = [(thing, self._copy_if_readable(thing)) for thing in self._find_unsaved()]
+            except BaseException:
+                self._must_search = True
+                raise
         else:
             things = [ref() for ref, _ in self._values.values()]
             copies = [(thing, thing.numpy()) for thing in things if thing is not None]

@@ -197,6 +197,17 @@ def test_a_backup_has_the_position_that_belongs_to_its_weights(solo, tmp_path, s
     assert not (tmp_path / "backup").exists()
 
 
+def test_a_restored_backup_starts_a_whole_epoch_again(solo, tmp_path):
+    model, trainer = on_cluster(solo(), lambda: Counting(400))
+    model.build((1,))
+    data, backup = numbers([20] * 20), keras.callbacks.BackupAndRestore(tmp_path)
+    stop = Hooks(lambda batch: 1 / (batch - 3 if model.history.epoch else 1))
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(data, epochs=2, callbacks=[backup, stop], verbose=0)
+    trainer.fit(data, epochs=2, callbacks=[backup], verbose=0)
+    assert model.seen.numpy().tolist() == [2] * 400
+
+
 def test_a_position_saved_after_the_last_epoch_of_a_pass_fits_new_data(solo):
     _, trainer = on_cluster(solo(), lambda: Counting(9))
     data, saved = numbers([2, 4]), []

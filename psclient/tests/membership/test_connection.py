@@ -8,12 +8,13 @@ import socket
 import threading
 
 import pytest
+import tensorflow as tf
 
 import psclient
 from psclient.clusters import network
 from psclient.clusters.server import JOB_DONE_QUEUE
 from psclient.tests.servers import free_address
-from psclient.tests.support import LIMIT, python, run_python
+from psclient.tests.support import LIMIT, python, run_python, until
 
 FORKING = """
 import json, os, sys, psclient.client, tensorflow as tf
@@ -62,6 +63,8 @@ CLOSE_IN_EXCEPT = "c = psclient.Client(spec)\ntry: 1 / 0\nexcept Exception: c.cl
     [
         ("psclient.Client(spec)", 0),
         ("psclient.Client(spec); sys.exit(3)", 3),
+        ("import atexit; atexit.register(psclient.Client(spec).close)", 0),
+        ("import atexit; atexit.register(psclient.Client(spec).close); sys.exit(1)", 1),
         (CLOSE_IN_EXCEPT, 0),
         (CLOSE_IN_EXCEPT + "sys.exit(1)", 1),
         ("c = psclient.Client(spec)\ntry: 1 / 0\nfinally: c.close()", 1),
@@ -72,6 +75,17 @@ CLOSE_IN_EXCEPT = "c = psclient.Client(spec)\ntry: 1 / 0\nexcept Exception: c.cl
 def test_the_servers_are_released_only_by_a_success(chief, script, status):
     chief(TAKE_JOB_DONE)
     assert (chief(script), chief(TAKE_JOB_DONE)) == (status, status == 0)
+
+
+def test_a_success_also_releases_workers_that_wait_for_a_recovery(servers, connect):
+    spec = servers.cluster(workers=1)
+    client = connect(spec)
+    (worker,) = client._membership.of_job("worker")
+    servers.kill("ps", 0)
+    until(lambda: worker.answering)
+    client.close()
+    with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{worker.address}") as session:
+        assert session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).size()) == 1
 
 
 def test_a_server_that_dies_while_the_client_connects(chief):

@@ -72,18 +72,41 @@ def test_no_step_is_lost_or_repeated_when_each_ps_stops(own_cluster, connect, tm
     assert [count.numpy() for count in counts] == [finished] * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*is not a tf.function")
+@pytest.mark.parametrize("kind", ["traced", "plain"])
 def test_a_call_that_does_not_end_is_interrupted_for_the_save(
-    own_cluster, connect, tmp_path, monkeypatch
+    own_cluster, connect, tmp_path, monkeypatch, kind
 ):
     monkeypatch.setenv("PSCLIENT_SIGTERM_SECONDS", "0.5")
-    client = connect(own_cluster)
+    client = connect(own_cluster, kill_timeout=3600)
     count, gate = counter(client), Gate(client)
     client.checkpoint(tmp_path, count=count)
     client.schedule(tf.function(lambda: count.assign_add(7))).fetch(LIMIT)
-    gate.occupy()
+    if kind == "traced":
+        gate.occupy()
+    else:
+        client.schedule(lambda: until(lambda: False, 3600))
+        until(lambda: client.status().inflight)
     terminate(own_cluster, "ps", 0)
     with pytest.raises(psclient.ParameterServerFailureError):
         client.join(LIMIT)
+    client.recover()
+    assert count.numpy() == 7
+
+
+def test_a_ps_waits_for_a_save_that_has_begun(own_cluster, connect, tmp_path):
+    client = connect(own_cluster)
+    count = counter(client)
+    count.assign(7)
+
+    def preempt():
+        pid = terminate(own_cluster, "ps", 0)
+        until(lambda: len(client._queue.barrier.limits) == 3 or not is_running(pid))
+        assert is_running(pid) and count.numpy() == 7
+
+    options = tf.train.CheckpointOptions(experimental_write_callbacks=[preempt])
+    client.checkpoint(tmp_path, options=options, count=count).save()
+    until(lambda: client.status().ps[0].state == "lost")
     client.recover()
     assert count.numpy() == 7
 
