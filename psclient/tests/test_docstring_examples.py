@@ -41,6 +41,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_the_example_runs(example, cluster, connect, tmp_path, monkeypatch):
     script = tmp_path / "example.py"  # a file, because AutoGraph reads the source

@@ -104,6 +104,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(client, tmp_path):
     assert a.numpy() == [5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tf-keras", "legacy", "keras"])
 def test_slots_restore_before_the_optimizer_is_built_and_on_other_ps_tasks(
     connect, cluster, tmp_path, kind

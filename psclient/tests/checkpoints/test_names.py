@@ -134,6 +134,7 @@ def test_a_table_never_gets_the_values_of_the_one_that_it_replaces(client, tmp_p
     np.testing.assert_equal(state_of(second), before)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_built_is_restored_as_it_is_built_or_refused(client, tmp_path):
     class Pair(keras.Model):
         def __init__(self, *names):
@@ -154,6 +155,7 @@ def test_a_model_that_is_not_built_is_restored_as_it_is_built_or_refused(client,
         np.testing.assert_equal(same(np.arange(8)).numpy(), expected)
 
 
+@pytest.mark.slow
 def test_tables_in_a_list_are_restored_by_name_before_the_first_step(client, tmp_path):
     with client.strategy.scope():
         first, swapped = Listed(AD_USER), Listed(USER_AD)
@@ -167,6 +169,7 @@ def test_tables_in_a_list_are_restored_by_name_before_the_first_step(client, tmp
         np.testing.assert_allclose(table(swapped, feature), table(first, feature), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["keras", "tf_keras"])
 def test_names_that_keras_makes_and_those_made_from_them_do_not_break_a_resume(
     client, tmp_path, library

@@ -103,6 +103,7 @@ def test_a_table_that_was_stored_by_columns_is_restored(solo, tmp_path):
     np.testing.assert_equal(table.numpy(), wide)
 
 
+@pytest.mark.slow
 def test_every_type_and_shape_comes_back_after_a_restart(connect, servers, tmp_path):
     client = connect(servers.cluster(workers=1))
     kinds = "float16 bfloat16 float32 float64 int8 uint8 int16 int32 int64 uint32 bool complex64"

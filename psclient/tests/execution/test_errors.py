@@ -92,6 +92,7 @@ def test_a_users_own_unavailable_error_is_not_taken_for_a_lost_worker(client):
     assert value.attempts == 1
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(60 + 3 * RACES)
 @pytest.mark.parametrize("kind", ["endless", "slow ps kernel", "two ps tasks"])
 def test_races_of_error_against_dispatch(client, kind):

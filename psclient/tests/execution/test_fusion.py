@@ -153,6 +153,7 @@ def run(client, case):
     return plain([client.fetch(values), [read() for read in final]]), max(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -86,6 +86,7 @@ def traced(program, variables):
     return fn.get_concrete_function(*[tf.TensorSpec([4], tf.int64)] * 3)
 
 
+@pytest.mark.slow
 def test_rewritten_and_original_functions_agree(solo):
     client, start = solo(), np.int64([[1, 2, 3, 5], [7, 4, 6, 9]])
     registers = [tf.constant(row, tf.int64) for row in ([2, 0, 3, 1], [5, 6, 8, 7], [1, 1, 0, 2])]

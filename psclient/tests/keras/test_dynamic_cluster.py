@@ -99,6 +99,7 @@ def test_a_full_table_moves_in_ranges_and_drops_its_oldest_rows(
     assert f'psclient_table_rows{{table="ads"}} {layer.size()}.0' in metrics
 
 
+@pytest.mark.slow
 def test_recover_refills_a_ps_that_restarted(connect, servers, tmp_path):
     client = connect(servers.cluster(workers=1, ps=2))
     layer, optimizer, count = counting_job(client, 5000, adagrad)

@@ -58,6 +58,7 @@ def test_evaluate(client, make):
     )
 
 
+@pytest.mark.slow
 def test_predict_keeps_the_order(client):
     local, _, trainer = model_pair(
         client, lambda: keras.Sequential([keras.layers.Dense(2, kernel_initializer="ones")])

@@ -18,6 +18,7 @@ from psclient.tfcompat import function_library, patches
 from psclient.tfcompat.context import connected_spec, update_cluster
 
 
+@pytest.mark.slow
 def test_keepalive_ends_a_call_to_a_frozen_task(connect, servers):
     connect(servers.cluster(workers=1)).close()
     assert patches.has_keepalive() and "TF_GRPC_DEFAULT_OPTIONS" not in os.environ
