@@ -25,6 +25,7 @@ from psclient.tfcompat.context import (
     connected_spec,
     failed_connection_forgotten,
     has_functions,
+    make_first_constant,
     update_cluster,
 )
 
@@ -88,6 +89,7 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
             # See test_what_was_made_before_the_client_works_or_says_what_to_do.
             update_cluster({CLIENT.job: jobs[CLIENT.job]})
             update_cluster(jobs)
+        make_first_constant()  # now, when every task has just answered
     return strategy
 
 

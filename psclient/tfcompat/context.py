@@ -29,6 +29,15 @@ def has_functions() -> bool:
     return context.context()._initialized and bool(context.context().list_function_names())
 
 
+def make_first_constant() -> None:
+    """Makes a constant in the client, so that no later one has to wait for any other task.
+
+    For the first one TensorFlow registers a function on every task, and holds the interpreter lock
+    meanwhile. See `test_a_constant_in_the_client_needs_no_other_task`.
+    """
+    tf.constant([0])  # not a scalar, which may come from a cache
+
+
 @contextlib.contextmanager
 def failed_connection_forgotten() -> Iterator[None]:
     """Lets TensorFlow's first connection be tried again, if it fails within this block.

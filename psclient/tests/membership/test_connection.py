@@ -88,6 +88,17 @@ def test_a_success_also_releases_workers_that_wait_for_a_recovery(servers, conne
         assert session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).size()) == 1
 
 
+def test_a_constant_in_the_client_needs_no_other_task(chief):
+    script = """
+from tensorflow.python.eager import context
+with psclient.Client(spec):
+    before = context.context().list_function_names()
+    tf.constant(True), tf.constant(["text"])
+    os._exit(len(context.context().list_function_names()) - len(before))
+"""
+    assert chief(script) == 0
+
+
 def test_a_server_that_dies_while_the_client_connects(chief):
     script = f"""
 tf.constant(1) + 1
