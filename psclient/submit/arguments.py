@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.rpc import large_tensors, tensors
-from psclient.tfcompat.eager import EagerTensor, tensor_type
+from psclient.tfcompat.eager import EagerTensor, array_view, tensor_type
 from psclient.tfcompat.functions import (
     cast_to_tensors,
     default_arguments,
@@ -102,6 +102,15 @@ def copy_arrays(structure: Any) -> Any:
     return tf.nest.map_structure(
         lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, structure
     )
+
+
+def tensor_from_array(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
+    """Returns a tensor that shares no memory with `array`, so that the caller may fill it again."""
+    if _is_large_array(array):  # TensorFlow usually copies it, and another copy would be costly
+        tensor = tf.convert_to_tensor(array, dtype)
+        if not np.may_share_memory(array_view(tensor), array):
+            return tensor
+    return tf.convert_to_tensor(array.copy(), dtype)
 
 
 class ArgumentBinder:
@@ -197,8 +206,9 @@ class ArgumentBinder:
             if isinstance(value, np.ndarray):
                 if (size := value.size * spec.dtype.size) > large_tensors.LIMIT_BYTES:
                     raise _TooLargeError(size)
-                value = value.copy()  # so that the caller may fill it again while this is queued
-            value = tf.convert_to_tensor(value, spec.dtype)
+                value = tensor_from_array(value, spec.dtype)
+            else:
+                value = tf.convert_to_tensor(value, spec.dtype)
         key = id(spec), tensor_type(value)
         if key not in self._tensor_counts:
             if not spec.is_compatible_with(value):

@@ -17,7 +17,7 @@ from psclient.core.cached_values import CachedValue
 from psclient.core.closure import Closure, Phase
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.rpc import large_tensors, tensors
-from psclient.submit.arguments import DeferredTensor
+from psclient.submit.arguments import DeferredTensor, tensor_from_array
 from psclient.values import per_worker, remote_value
 from psclient.values.outputs import PutOutputDecoder
 from psclient.values.remote_value import RemoteValue
@@ -110,7 +110,7 @@ def _snapshot(leaf: Any) -> Any:
         return tensors.to_client(leaf)
     try:
         with tf.device(tensors.device_of(tensors.CLIENT)):
-            tensor = tf.identity(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
+            tensor = tensor_from_array(leaf) if isinstance(leaf, np.ndarray) else tf.identity(leaf)
     except (TypeError, ValueError):
         tensor = None
     if not isinstance(tensor, tf.Tensor) or tensor.dtype in tensors.OPAQUE:

@@ -38,6 +38,17 @@ def test_values_arrive_whole_by_way_of_chunks(client, small_chunks, array):
     np.testing.assert_array_equal(first.get()[1].numpy(), array)
 
 
+def test_a_large_array_may_be_filled_again_wherever_it_starts(client, small_chunks):
+    add_up, values = tf.function(lambda x: tf.reduce_sum(x), autograph=False), []
+    buffer = np.ones(1016, np.float32)
+    with queued_together(client):
+        for start in range(16):  # TensorFlow may share memory that is aligned to 64 bytes
+            array = buffer[start : start + 1000]
+            values += [client.schedule(add_up, (each,)) for each in (array, client.put(array))]
+        buffer[:] = 0
+    assert client.fetch(values) == [1000] * 32
+
+
 def test_large_results_in_a_fused_call(solo, small_chunks):
     client, numbers = solo(), tf.function(lambda n: tf.range(n), autograph=False)
     warm_up(client, numbers, (tf.constant(1),))
