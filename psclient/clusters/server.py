@@ -140,7 +140,7 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
     if network.is_loopback(address):
         network.check_can_confine()
     patches.connect_directly()
-    tuning.tune_allocator()
+    tuning.tune_allocator(task.job)
     config = tuning.tune_threads(cores)
     if task.job == "ps":
         # A TensorFlow server takes memory on every GPU that it sees, and workers need that memory.

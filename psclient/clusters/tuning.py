@@ -11,13 +11,10 @@ import os
 import tensorflow as tf
 
 # By default glibc gives a step's memory back at once, so the next step faults all those pages in
-# again. With these, blocks under 32 MiB are reused, and larger ones are still given back. Each is
-# the number of a `mallopt` parameter and its value, by the name of its environment variable.
-_ALLOCATOR = {
-    "MALLOC_TRIM_THRESHOLD_": (-1, 32 << 20),
-    "MALLOC_TOP_PAD_": (-2, 4 << 20),
-    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
-}
+# again. Blocks under these sizes are reused instead, and larger ones are still given back. A ps has
+# a lower size, because each of its threads would keep the blocks in which a table is made or saved.
+_REUSED_BYTES = 32 << 20
+_PS_REUSED_BYTES = 8_000_000
 # A request blocks one of these threads until it ends, and needs others to get there. With only one,
 # it never does. See test_a_server_on_one_core_works.
 _LEAST_REQUEST_THREADS = 4
@@ -25,10 +22,15 @@ _LEAST_REQUEST_THREADS = 4
 _LEAST_OP_THREADS = 2
 
 
-def tune_allocator() -> None:
+def tune_allocator(job: str) -> None:
     """Has glibc, if that is the C library, keep the memory of a step for the next one."""
+    settings = {  # the number of a `mallopt` parameter and its value, by its environment variable
+        "MALLOC_TRIM_THRESHOLD_": (-1, _REUSED_BYTES),
+        "MALLOC_TOP_PAD_": (-2, 4 << 20),
+        "MALLOC_MMAP_THRESHOLD_": (-3, _PS_REUSED_BYTES if job == "ps" else _REUSED_BYTES),
+    }
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for variable, (parameter, value) in _ALLOCATOR.items():
+        for variable, (parameter, value) in settings.items():
             if variable not in os.environ:
                 mallopt(parameter, value)
 

@@ -64,6 +64,26 @@ def test_a_server_on_one_core_works(connect):
         assert client.schedule(tf.function(lambda: count.assign_add(1))).fetch(LIMIT) == 1
 
 
+def test_a_ps_reuses_small_blocks_and_gives_back_those_in_which_tables_are_made():
+    script = """
+import ctypes
+from psclient.clusters import tuning
+from psclient.variables.initializers import row_blocks
+
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.POINTER(ctypes.c_size_t)
+
+def given_back(size):  # glibc flags such a block in the word before it
+    return any(libc.malloc(size)[-1] & 2 for _ in range(20))
+
+start, stop = next(row_blocks(0, 10**9, row_bytes=256))
+for job in ("ps", "worker"):
+    tuning.tune_allocator(job)
+    print(job, given_back(4 << 20), given_back(256 * (stop - start)))
+"""
+    assert run_python(script).splitlines() == ["ps False True", "worker False False"]
+
+
 def test_thread_pools_follow_the_tasks_cores_unless_the_user_has_sized_them(monkeypatch):
     from psclient.clusters import tuning
 
