@@ -63,6 +63,12 @@ class Node:
         return _functions_in(self.attrs)
 
     @property
+    def starts_early(self) -> bool:
+        """Whether its body may have an effect before all of its inputs exist."""
+        kinds = op_conventions.STATEFUL_CONTROL_FLOW_OPS | op_conventions.CALL_OPS
+        return self.kind in kinds and not self.runs_on_one_task
+
+    @property
     def runs_on_one_task(self) -> bool:
         """Whether all of it runs on one task, where it waits for nothing of any other."""
         return all(map(is_one_task_function, self.functions))
@@ -178,11 +184,11 @@ class Dataflow:
                 continue
             inputs = [outputs[t.op][t.value_index] for t in op.inputs]
             controls = _union(ends[control] for control in op.control_inputs)
-            if op.type == "Const" and not controls:
-                ready_ops.add(op)
-            elif ready_ops.issuperset(needs[op]):
-                controls += prerequisites
             node = _copy(op, inputs, controls, device)
+            if node.exists_at_start:
+                ready_ops.add(op)
+            elif node.starts_early or ready_ops.issuperset(needs[op]):
+                node.controls = _union([controls, prerequisites])
             callee = self.library[node.functions[0]] if op.type in op_conventions.CALL_OPS else None
             if callee and _can_inline(callee.graph, callee.cached_definition):
                 waits = _union([controls, prerequisites])

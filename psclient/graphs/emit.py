@@ -84,7 +84,7 @@ class Emitter:
             for control in node.controls
             if not control.exists_at_start
         ]
-        if all(needed.exists_at_start for needed in node.predecessors):
+        if node.starts_early or all(needed.exists_at_start for needed in node.predecessors):
             controls.append(self._start(location))
         functions = [self._library[name] for name in node.functions]
         name = node.user_op.name if node.user_op else node.kind
@@ -121,6 +121,8 @@ class Emitter:
         contents = [self._tensor(value, origin) for value in others]
         signals = [self._ops[node] for node in parcel.signals if not node.exists_at_start]
         with placed_on(origin), tf.control_dependencies([self._start(origin), *signals]):
+            ready = tf.no_op()  # since `pack` would lose a signal that is also among the contents
+        with placed_on(origin), tf.control_dependencies([ready]):
             for group in groups:
                 contents += join_rows([self._tensor(value, origin) for value in group])
             packed = pack(contents)

@@ -72,12 +72,20 @@ def add_op(
     device: str,
     functions: Sequence[Any],
 ) -> tf.Operation:
-    """Adds an op of any kind to the current graph, along with the `functions` that it refers to."""
+    """Adds an op of any kind to the current graph, along with the `functions` that it refers to.
+
+    TensorFlow leaves out a control that is also an input. But a loop or a branch starts before it
+    has all its inputs, and may give an output before it ends, so every control is kept here.
+    See `test_a_body_waits_for_earlier_writes_though_it_needs_none_of_their_results`.
+    """
     graph = tf.compat.v1.get_default_graph()
     for function in functions:
         graph._add_function_recursive(function)
     with graph.control_dependencies(controls), graph.device(device or None):
-        return graph._create_op_internal(kind, list(inputs), dtypes, name=name, attrs=attrs)
+        op = graph._create_op_internal(kind, list(inputs), dtypes, name=name, attrs=attrs)
+    for control in dict.fromkeys(tensor.op for tensor in inputs if tensor.op in controls):
+        op._add_control_input(control)
+    return op
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:

@@ -111,6 +111,7 @@ def test_rewritten_and_original_functions_agree(solo):
     @example([("read", 1, 1), ("call", [("assign difference", 1, 2, 1)])])
     @example([("add loosely", 0, 0), ("lock", [("add loosely", 1, 1), ("read", 0, 0)])])
     @example([("lock", [("read", 0, 0)]), ("gather", 0, 2), ("loop", [("lock", [("bump", 0, 0)])])])
+    @example([("look up", 0, 2), ("assign difference", 0, 1, 1), ("branch", [("bump", 0, 2)])])
     def agree(program):
         for variable, row in zip([*local, *remote], [*start, *start], strict=True):
             variable.assign(row)
@@ -122,6 +123,38 @@ def test_rewritten_and_original_functions_agree(solo):
 
     agree()
     assert sum(changed) > len(changed) / 3
+
+
+@pytest.mark.parametrize("holder", NESTED)
+@pytest.mark.parametrize("in_a_call", [False, True])
+def test_a_body_waits_for_earlier_writes_though_it_needs_none_of_their_results(
+    solo, holder, in_a_call
+):
+    client, start = solo(), np.int64([1, 2, 3, 5])
+    with client.strategy.scope():
+        variable = tf.Variable(start)
+
+    def later(taken, rows):
+        def bump():
+            variable.assign_add([1] * 4)
+            return rows
+
+        if holder == "branch":
+            return tf.cond(taken, bump, lambda: rows)
+        return nested(holder, [("bump", 0, 0)], [variable] * 2, [rows] * 3)[0]
+
+    inner = tf.function(lambda taken, ids: later(taken, ids + 1), autograph=False)
+
+    @tf.function(autograph=False)
+    def step(taken, ids):
+        rows = tf.gather(variable.read_value(), ids)
+        variable.assign(ids - ids)
+        return inner(taken, ids) if in_a_call else later(taken, rows)
+
+    for _ in range(20):
+        variable.assign(start)
+        client.schedule(step, (tf.constant(True), tf.constant([0, 1, 2, 3], tf.int64))).fetch()
+        assert variable.numpy().tolist() == [2 if holder == "loop" else 1] * 4
 
 
 @pytest.mark.parametrize("use", [("gather", 0, 2), ("assign sum", 0, 0, 1)])
