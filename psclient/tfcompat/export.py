@@ -75,6 +75,7 @@ def intercept_export(write: VariablesWriter) -> None:
     build, wait = save._build_meta_graph, context.async_wait
     canonicalize = signature_serialization.canonicalize_signatures
     set_signature = save._AugmentedGraphView.set_signature
+    map_resources = save._SaveableView.map_resources
 
     def build_meta_graph(*args: Any, **kwargs: Any) -> Any:
         _this_thread.wrote = False
@@ -97,6 +98,11 @@ def intercept_export(write: VariablesWriter) -> None:
         set_signature(view, *args)
         _link_each_variable_once(view)
 
+    def map_resources_without_copies(view: Any) -> Any:
+        mapped = map_resources(view)
+        _restore_what_is_read(mapped[0])
+        return mapped
+
     def canonicalize_signatures(signatures: Any) -> Any:
         if isinstance(signatures, Mapping):
             return canonicalize({key: _on_wholes(each) for key, each in signatures.items()})
@@ -104,6 +110,7 @@ def intercept_export(write: VariablesWriter) -> None:
 
     save._build_meta_graph, context.async_wait = build_meta_graph, async_wait
     save._AugmentedGraphView.set_signature = set_signature_and_relink
+    save._SaveableView.map_resources = map_resources_without_copies
     signature_serialization.canonicalize_signatures = canonicalize_signatures
 
 
@@ -148,6 +155,19 @@ def _link_each_variable_once(view: Any) -> None:
                 outermost[id(part)] = outermost.get(id(whole), whole)
     for children in view._children_cache.values():
         children.update({name: outermost.get(id(to), to) for name, to in children.items()})
+
+
+def _restore_what_is_read(in_graph: Any) -> None:
+    """Makes a Keras 3 variable on a ps and its inside the same variable of the exported graph.
+
+    Keras makes a copy. A session, such as TensorFlow Serving's, would restore only that copy, and
+    the model does not read it. See `test_every_way_of_exporting_writes_a_table_once`.
+    """
+    for thing in list(in_graph):
+        if (stored := storage_of(thing)) is thing:
+            continue
+        if isinstance(stored, SavedInSlices) or strategy_of(unwrap_variable(stored)):
+            in_graph[thing] = in_graph[stored]
 
 
 def _wholes_by_part() -> dict[int, SavedInSlices]:

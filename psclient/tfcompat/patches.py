@@ -20,7 +20,7 @@ Beside the code that they belong to:
 - `input_contexts` wraps `make_function_context` too, and the function that calls the dataset
   function of a distributed dataset.
 - `partitioning` replaces two methods of that strategy.
-- `export` wraps `TrackableSaveable.restore`, `async_wait` and three steps of
+- `export` wraps `TrackableSaveable.restore`, `async_wait` and four steps of
   `tf.saved_model.save` for the whole process.
 """
 

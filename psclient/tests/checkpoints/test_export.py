@@ -44,6 +44,12 @@ def assert_serves(folder, expected):
     loaded = tf.saved_model.load(folder)
     (found,) = loaded.signatures["serving_default"](tf.constant(IDS)).values()
     np.testing.assert_allclose(found, expected, atol=1e-6)
+    with tf.Graph().as_default(), tf.compat.v1.Session("") as session:  # as TensorFlow Serving does
+        graph = tf.compat.v1.saved_model.load(session, ["serve"], str(folder))
+        signature = graph.signature_def["serving_default"]
+        (ids,), (scores,) = signature.inputs.values(), signature.outputs.values()
+        found = session.run(scores.name, {ids.name: IDS})
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def by_export(model, folder):
