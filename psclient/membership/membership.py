@@ -257,12 +257,16 @@ class Membership:
 
     def check_ps(self) -> ParameterServerFailureError | None:
         """Probes each ps now, and returns the error to raise if one has failed."""
-        for member in self.of_job("ps"):
+        self.evict_silent_tasks("ps")
+        failure = self.ps_failure
+        return ParameterServerFailureError(failure) if failure else None
+
+    def evict_silent_tasks(self, job: str) -> None:
+        """Probes each task of `job` now, and evicts those that fail. It stops at a ps failure."""
+        for member in self.of_job(job):
             channel = member.channel
             if channel and not self.ps_failure and (problem := channel.problem()):
                 self.evict(channel, problem)
-        failure = self.ps_failure
-        return ParameterServerFailureError(failure) if failure else None
 
     def evict(self, channel: ProbedChannel, problem: str) -> None:
         """Gives up on the task at the other end of `channel`, unless that has been done already."""

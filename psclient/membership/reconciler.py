@@ -214,7 +214,11 @@ class ClusterReconciler:
         to it. See test_frozen_while_the_main_thread_traces_and_then_thawed.
         """
         membership = self._membership
-        if self._last_update_failed or membership.wanted_spec() != connected_spec():
+        if self._is_out_of_date() or membership.next_to_admit(connected_spec().get("worker", {})):
+            # In an update TensorFlow sends each function again to a worker that does not answer,
+            # and some releases wait for each. See test_workers_killed_frozen_added_and_drained.
+            membership.evict_silent_tasks("worker")
+        if self._is_out_of_date():
             if self._update_tensorflow(membership.wanted_spec()):
                 return
         connected = connected_spec().get("worker", {})
@@ -230,6 +234,9 @@ class ClusterReconciler:
                 membership.refuse(member, problem)
             else:
                 membership.admit(member)
+
+    def _is_out_of_date(self) -> bool:
+        return self._last_update_failed or self._membership.wanted_spec() != connected_spec()
 
     def _update_tensorflow(self, spec: Spec) -> str | None:
         """Connects TensorFlow to the tasks of `spec`. Returns what went wrong, if anything did."""
