@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -12,6 +13,14 @@ import time
 import psutil
 
 LIMIT = 60
+
+
+def tensorflow_is_before(*release):
+    """Whether TensorFlow is older than a release such as `2, 20`. It does not import TensorFlow."""
+    for name in "tensorflow", "tensorflow-cpu":
+        for found in importlib.metadata.distributions(name=name):
+            return tuple(map(int, found.version.split(".")[:2])) < release
+    return False
 
 
 def until(condition, limit=LIMIT):

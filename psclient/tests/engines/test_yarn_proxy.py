@@ -1,8 +1,8 @@
 """skein's connections go straight to their target, though a proxy is set."""
 
 import importlib.util
-import select
 import socket
+from multiprocessing.connection import wait
 
 import pytest
 
@@ -26,6 +26,6 @@ def test_skein_stays_off_the_proxy():
     ):
         env = {"grpc_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}", "no_grpc_proxy": ""}
         with python(SCRIPT, f"127.0.0.1:{master.getsockname()[1]}", env=env) as process:
-            reached, _, _ = select.select([proxy, master], [], [], LIMIT)
+            reached = wait([proxy, master], LIMIT)
             process.kill()
     assert reached == [master]

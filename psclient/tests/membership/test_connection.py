@@ -14,7 +14,7 @@ import psclient
 from psclient.clusters import network
 from psclient.clusters.server import JOB_DONE_QUEUE
 from psclient.tests.servers import free_address
-from psclient.tests.support import LIMIT, python, run_python, until
+from psclient.tests.support import LIMIT, python, run_python, tensorflow_is_before, until
 
 FORKING = """
 import json, os, sys, psclient.client, tensorflow as tf
@@ -99,6 +99,12 @@ with psclient.Client(spec):
     assert chief(script) == 0
 
 
+FAILS_A_FIRST_CONNECTION = pytest.mark.skipif(
+    tensorflow_is_before(2, 20), reason="TensorFlow 2.19 aborts when its first connection fails"
+)
+
+
+@FAILS_A_FIRST_CONNECTION
 def test_a_server_that_dies_while_the_client_connects(chief):
     script = f"""
 tf.constant(1) + 1
@@ -110,7 +116,13 @@ with psclient.Client(spec) as client:
     assert chief(script) == 7
 
 
-@pytest.mark.parametrize("probe", ["connection._await_servers", "lambda *_: spec['worker']"])
+@pytest.mark.parametrize(
+    "probe",
+    [
+        "connection._await_servers",
+        pytest.param("lambda *_: spec['worker']", marks=FAILS_A_FIRST_CONNECTION),
+    ],
+)
 def test_ctrl_c_while_connecting(chief, probe):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         script = f"""

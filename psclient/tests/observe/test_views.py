@@ -15,7 +15,14 @@ import tensorflow as tf
 from prometheus_client.parser import text_string_to_metric_families
 
 from psclient.tests.models import partitioner
-from psclient.tests.support import Gate, in_background, run_python, until, until_live
+from psclient.tests.support import (
+    Gate,
+    in_background,
+    run_python,
+    tensorflow_is_before,
+    until,
+    until_live,
+)
 
 MARKUP = "<img src=x onerror=alert(1)>[bold]\x1b[2J"
 one = tf.function(lambda *ignored: tf.constant(1))
@@ -168,6 +175,7 @@ def test_the_trace_and_the_log_mark_faults_and_cancellations(servers, connect, t
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(tensorflow_is_before(2, 21), reason="it ignores TF_CPP_MIN_LOG_LEVEL in part")
 def test_start_up_is_quiet():
     script = """if True:
         import os, psclient, tensorflow as tf
