@@ -1,5 +1,7 @@
 """Rewriting makes Keras 3 right under concurrency, and changes nothing that runs alone."""
 
+import uuid
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -73,7 +75,7 @@ def nested(kind, program, variables, registers):
         return tf.function(body, autograph=False)(*registers)
     if kind == "lock":
         with tf.init_scope(), tf.device(variables[0].device):
-            section = tf.CriticalSection()
+            section = tf.CriticalSection(shared_name=uuid.uuid4().hex)  # or all would be one lock
         return section.execute(lambda: body(*registers), exclusive_resource_access=False)
     if kind == "branch":
         return tf.cond(registers[0][0] % 2 == 0, lambda: body(*registers), lambda: list(registers))
