@@ -6,12 +6,11 @@ import os
 import signal
 
 import portpicker
-import psutil
 
 import psclient
 from psclient.clusters import network
 from psclient.clusters.spec import split_address
-from psclient.tests.support import until
+from psclient.tests.support import freeze_process
 
 
 def _serve(job, index, address, ready):
@@ -69,16 +68,7 @@ class Farm:
         return self.start(job, index, address)
 
     def freeze(self, job, index):
-        """Returns once every thread has stopped. Until then the server may still answer."""
-        process = psutil.Process(self.pid(job, index))
-
-        def stopped():
-            with contextlib.suppress(psutil.NoSuchProcess):  # a thread that has just ended
-                states = {psutil.Process(thread.id).status() for thread in process.threads()}
-                return states == {psutil.STATUS_STOPPED}
-
-        process.send_signal(signal.SIGSTOP)
-        until(stopped)
+        freeze_process(self.pid(job, index))
 
     def thaw(self, job, index):
         os.kill(self.pid(job, index), signal.SIGCONT)

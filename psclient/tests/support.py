@@ -5,6 +5,7 @@ import contextlib
 import importlib.metadata
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -78,6 +79,19 @@ def run_python(script, *args, limit=280, **popen):
             process.kill()
     assert process.returncode == 0, out + err
     return out
+
+
+def freeze_process(pid):
+    """Stops a process and waits for all its threads, since until then a server may still answer."""
+    process = psutil.Process(pid)
+
+    def stopped():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a thread that has just ended
+            states = {psutil.Process(thread.id).status() for thread in process.threads()}
+            return states == {psutil.STATUS_STOPPED}
+
+    process.send_signal(signal.SIGSTOP)
+    until(stopped)
 
 
 def is_running(pid):

@@ -10,7 +10,7 @@ import pytest
 
 import psclient
 from psclient.clusters.spec import split_address
-from psclient.tests.support import is_running, python, until
+from psclient.tests.support import freeze_process, is_running, python, until
 
 
 def pids(cluster):
@@ -36,7 +36,7 @@ def test_without_restart_a_dead_task_stays_dead_and_close_ends_even_a_frozen_one
     with psclient.LocalCluster(workers=2, restart=False) as cluster:
         dead, frozen, _ = everyone = pids(cluster)
         os.kill(dead, signal.SIGKILL)
-        os.kill(frozen, signal.SIGSTOP)
+        freeze_process(frozen)
         until(lambda: not psutil.pid_exists(dead))
         with pytest.raises(RuntimeError, match="has died"):
             cluster.pid("worker", 0)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.tests.records import BATCH, Census
-from psclient.tests.support import LIMIT, in_background, until, until_live
+from psclient.tests.support import LIMIT, freeze_process, in_background, until, until_live
 
 ROWS, SHARDS = 600, 3
 
@@ -51,7 +51,7 @@ def test_workers_are_killed_and_frozen_in_mid_epoch(connect, tmp_path, make_data
             epoch = in_background(client.run_epoch, step, make_data(tmp_path))
             until(lambda: barrier.finished_steps >= 120 or epoch.done())
             os.kill(killed, signal.SIGKILL)
-            os.kill(frozen, signal.SIGSTOP)
+            freeze_process(frozen)
         try:
             census.check(epoch.result(LIMIT), [ROWS] * SHARDS)
         finally:

@@ -23,6 +23,7 @@ from psclient.tests.support import (
     LIMIT,
     Gate,
     counter,
+    freeze_process,
     in_background,
     queued_together,
     states,
@@ -94,7 +95,7 @@ class Writers:
 def frozen(machines, job, *indexes):
     pids = [machines.pid(job, index) for index in indexes]
     for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
+        freeze_process(pid)
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from psclient.tests.models import partitioner
 from psclient.tests.support import (
     Gate,
+    freeze_process,
     in_background,
     run_python,
     tensorflow_is_before,
@@ -122,7 +123,7 @@ def test_rates_count_the_calls_that_the_journal_has_dropped(solo, monkeypatch):
 def test_the_status_does_not_wait_for_a_frozen_ps(client, cluster):
     url = client.dashboard()
     until(lambda: 'psclient_ps_cpu_seconds_total{ps="0"}' in get(url + "metrics"))
-    os.kill(pid := cluster.pid("ps", 0), signal.SIGSTOP)
+    freeze_process(pid := cluster.pid("ps", 0))
     try:
         client.diagnose(), get(url + "metrics"), get(url + "now.json")
         assert client.status().ps[0].state == "live"  # so nothing waited for it to be given up
