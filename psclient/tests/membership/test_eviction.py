@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient import internals
 from psclient.clusters.spec import Task
 from psclient.execution.fences import RETIRED_FENCES, pass_fences
 from psclient.membership import watcher
@@ -256,7 +257,7 @@ def test_a_frozen_worker_lets_go_of_a_critical_section(client, cluster):
 def test_every_way_of_evicting_ends_the_call(connect, cluster, monkeypatch, how):
     if how != "remove_worker":  # which relies on the probes
         monkeypatch.setattr(watcher, "_CHECK_SECONDS", LIMIT)
-    monkeypatch.setattr(psclient.internals, "_CLOSING_PATIENCE", 0.1)
+    monkeypatch.setattr(internals, "_CLOSING_PATIENCE", 0.1)
     client = connect(cluster.spec, kill_timeout=0.1)  # with a spec, it cannot restart the worker
     writers = Writers(client)
     client.schedule(writers.add_without_the_worker, worker=0)
