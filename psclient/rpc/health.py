@@ -53,6 +53,7 @@ class ProbedChannel(EagerChannel):
         usual = _WORKER_TIMEOUT_SECONDS if task.job == "worker" else DEFAULT_PS_TIMEOUT_SECONDS
         self._timeout = timeout or usual
         self.notice = StopNotice(self)
+        self._marker_released = False
         try:
             self._marker: Operand = predecessor._marker if predecessor else self._store_marker()
         except BaseException:
@@ -62,6 +63,11 @@ class ProbedChannel(EagerChannel):
     def _store_marker(self) -> Operand:
         timeout = max(self._timeout, DEFAULT_PS_TIMEOUT_SECONDS)
         return self.run_and_keep("Identity", [tensors.encode_int(0)], tf.int64, timeout, T=tf.int64)
+
+    def release_all(self) -> None:
+        """Frees the marker with the other tensors, so later probes cannot notice a restart."""
+        self._marker_released = True
+        super().release_all()
 
     def problem(self) -> str | None:
         """Probes the task, and returns what is wrong with it, or `None` if nothing is.
@@ -78,6 +84,8 @@ class ProbedChannel(EagerChannel):
             except tf.errors.DeadlineExceededError:
                 return self._problem_unless_busy(deadline, first_wait)
             except tf.errors.OpError:
+                if self._marker_released:
+                    return None
                 return STOPPED if self.notice.seen else RESTARTED
         return STOPPED if self.notice.seen else _UNREACHABLE
 

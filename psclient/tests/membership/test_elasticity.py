@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.rpc.health import ProbedChannel
 from psclient.tests.servers import free_address
 from psclient.tests.support import (
     LIMIT,
@@ -74,6 +75,20 @@ def test_removing_without_draining_moves_the_call(client):
     gate.open()
     assert value.fetch(LIMIT) == 1 - index
     client.join()
+
+
+def test_a_task_that_the_client_is_leaving_is_not_taken_for_restarted(client, monkeypatch):
+    found, release_all = {}, ProbedChannel.release_all
+
+    def release_and_probe(channel):  # as the task's watcher may at any moment
+        release_all(channel)
+        found[channel.task.job, channel.task.index] = channel.problem()
+
+    monkeypatch.setattr(ProbedChannel, "release_all", release_and_probe)
+    client.remove_worker(0)
+    assert found == {("worker", 0): None}
+    client.close()
+    assert found == {(job, index): None for job in ("worker", "ps") for index in (0, 1)}
 
 
 def test_scaling_repeats_nothing(client, cluster):
