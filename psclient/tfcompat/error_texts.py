@@ -13,7 +13,7 @@ _NODE_TRAIL = re.compile(r"\[\[(?:\{\{node )?([^\]}\s]+)")
 _FUNCTION_TAG = re.compile(r"\{\{function_node \S+\}\} ?")
 _LIST_HEADING = re.compile(r"\d+ root error\(s\) found\.")
 _LIST_ITEM = re.compile(
-    r"(?ms)^  \(\d+\) ([A-Z_]+): (.*?)\n(?=  \(\d+\) [A-Z_]+: |\d+ successful op)"
+    r"(?ms)^  \(\d+\) ([A-Z_]+): (.*?)(?=\n  \(\d+\) [A-Z_]+: |\n\d+ successful op|\Z)"
 )
 _MISSING_STATE = (
     "Unable to find a context_id",  # test_an_unknown_context_is_missing_state
@@ -87,7 +87,8 @@ def root_cause(message: str) -> str:
     """Returns the first real error from a list of errors, or `message` if it is not a list.
 
     When a call fails on several devices, TensorFlow lists all their errors, including the
-    cancellations that the first one caused. See `test_errors_on_several_tasks_come_as_a_list`.
+    cancellations that the first one caused. A server cuts a long message short, so the list may end
+    within an error. See `test_errors_on_several_tasks_come_as_a_list`.
     """
     items = _LIST_ITEM.findall(message) if _LIST_HEADING.match(message) else []
     causes = (text for code, text in items if code != "CANCELLED" and not _LIST_HEADING.match(text))

@@ -54,13 +54,14 @@ def test_an_ops_error_is_tagged_with_its_node_and_function(channel):
     assert not error_texts.says_state_is_missing(message)
 
 
-def test_errors_on_several_tasks_come_as_a_list(channel):
+@pytest.mark.parametrize("name", ["lookup", "long" * 1000], ids=["whole", "cut_short"])
+def test_errors_on_several_tasks_come_as_a_list(channel, name):
     @tf.function
     def look_up(row):
         with tf.device("/job:ps/task:0"):
-            first = tf.gather([1, 2], row)
+            first = tf.gather([1, 2], row, name=name)
         with tf.device("/job:ps/task:1"):
-            return first, tf.gather([3, 4], row)
+            return first, tf.gather([3, 4], row, name=name)
 
     concrete = look_up.get_concrete_function(tf.TensorSpec([], tf.int64))
 
