@@ -224,9 +224,9 @@ def test_close_does_not_wait_for_a_frozen_worker(connect, servers):
 
 
 CONNECTED_FIRST = """
-import json, os, signal, sys, warnings
+import json, sys, warnings
 import tensorflow as tf, psclient
-from psclient.tests.support import Gate, until
+from psclient.tests.support import Gate, freeze_process, until
 
 spec, pids = map(json.loads, sys.argv[1:])
 cluster = tf.train.ClusterSpec({job: list(tasks.values()) for job, tasks in spec.items()})
@@ -238,7 +238,7 @@ assert any("keepalive" in str(warning.message) for warning in caught)
 gate = Gate(client)
 (value,) = gate.occupy()
 victim = value.worker
-os.kill(pids[victim], signal.SIGSTOP)
+freeze_process(pids[victim])
 until(lambda: gate.arrivals.numpy() == 2)
 gate.open()
 assert value.fetch() == 1 - victim
