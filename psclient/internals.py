@@ -29,7 +29,7 @@ from psclient.observe.monitor import Monitor
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.closures import ClosureMaker
 from psclient.submit.tracing import Tracer
-from psclient.tfcompat.keras_seeds import add_offsets_to_seeds
+from psclient.tfcompat.keras.seeds import add_offsets_to_seeds
 from psclient.tfcompat.patches import function_removal_deferred
 from psclient.values.remote_value import CALLBACK_RUNNER
 from psclient.variables.registry import REGISTRY
@@ -142,7 +142,7 @@ def _adapt_keras(strategy: Any, options: ClientOptions, cleanup: contextlib.Exit
     add_offsets_to_seeds(keras.random.SeedGenerator)
     if options.rewrite:
         from psclient.optimizers.custom_loops import updating_by_rows
-        from psclient.tfcompat.keras_lookups import take_rows_of_parts
+        from psclient.tfcompat.keras.lookups import take_rows_of_parts
 
         take_rows_of_parts()
         cleanup.enter_context(updating_by_rows(strategy, lazy=options.lazy_updates))

@@ -19,7 +19,7 @@ from psclient.checkpoints.manifest import SavedItem, TableKeys
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import CLIENT_DEVICE, Job, rows_spec, run_by_device
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras.state import storage_of
 from psclient.variables.dynamic import layout, loading, part_ops
 from psclient.variables.dynamic.table import DynamicTable, TablePart, table_of
 from psclient.variables.entries import VariablePart

@@ -23,7 +23,7 @@ from psclient.checkpoints.transfers import CLIENT_DEVICE
 from psclient.membership.membership import Membership
 from psclient.tfcompat.checkpoints import GRAPH_KEY
 from psclient.tfcompat.export import intercept_export
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.patches import own_executor
 from psclient.tfcompat.variables import is_plain_variable
 from psclient.variables.entries import VariablePart

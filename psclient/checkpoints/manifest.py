@@ -25,7 +25,7 @@ from psclient.tfcompat.checkpoints import (
     children_of,
     has_state,
 )
-from psclient.tfcompat.keras_state import STATE_LIST, TRAINED_LIST
+from psclient.tfcompat.keras.state import STATE_LIST, TRAINED_LIST
 
 FORMAT_VERSION = 2
 MANIFEST_KEY = "_PSCLIENT_MANIFEST"

@@ -14,7 +14,7 @@ from psclient.checkpoints.names import LiveItem, SlotKind, is_automatic, unique_
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tfcompat.checkpoints import children_of, is_mutable_table
-from psclient.tfcompat.keras_state import TRAINED_LIST, is_keras, is_layer, storage_of
+from psclient.tfcompat.keras.state import TRAINED_LIST, is_keras, is_layer, storage_of
 from psclient.tfcompat.variables import is_plain_variable
 
 _Item = TypeVar("_Item", LiveItem, SavedItem)

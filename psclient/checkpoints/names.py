@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from psclient.tfcompat.keras_state import (
+from psclient.tfcompat.keras.state import (
     is_keras,
     storage_of,
 )

@@ -30,7 +30,6 @@ from psclient.checkpoints.names import (
     owner_by_name,
     unique_by,
 )
-from psclient.tfcompat import keras_state
 from psclient.tfcompat.checkpoints import (
     HIDDEN_LINK,
     ObjectGraph,
@@ -39,7 +38,8 @@ from psclient.tfcompat.checkpoints import (
     is_mutable_table,
     object_graph,
 )
-from psclient.tfcompat.keras_state import (
+from psclient.tfcompat.keras import state as keras_state
+from psclient.tfcompat.keras.state import (
     Attribute,
     is_keras,
     is_layer,

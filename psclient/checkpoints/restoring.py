@@ -15,7 +15,7 @@ from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import Job, reading_jobs, run_by_device
 from psclient.tfcompat.checkpoints import HIDDEN_LINK, restore_objects, restore_when_made
-from psclient.tfcompat.keras_state import (
+from psclient.tfcompat.keras.state import (
     is_keras,
     is_layer,
     is_unbuilt,

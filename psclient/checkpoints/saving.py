@@ -21,7 +21,7 @@ from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.transfers import CLIENT_DEVICE, write_variables
 from psclient.tfcompat.checkpoints import GRAPH_KEY, ObjectGraph, has_state, save_all_but
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import is_plain_variable
 from psclient.variables.registry import REGISTRY
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from psclient.tfcompat import py_funcs
+from psclient.tfcompat.data import py_funcs
 
 TOKEN = "psclient-file-bytes-1"  # the number changes whenever the arguments do
 

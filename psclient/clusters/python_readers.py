@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from psclient.tfcompat import py_funcs
+from psclient.tfcompat.data import py_funcs
 
 TOKEN = "psclient-python-reader-1"  # the number changes whenever the commands do
 OPEN, TAKE, CLOSE = range(3)

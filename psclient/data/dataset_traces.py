@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient.data.shuffle_seeds import is_fixed_by_seeds
-from psclient.tfcompat import datasets
-from psclient.tfcompat.functions import ConcreteFunction
-from psclient.tfcompat.input_contexts import current_input_context, input_contexts_from
-from psclient.tfcompat.op_conventions import PYTHON_OPS
+from psclient.tfcompat.data import datasets
+from psclient.tfcompat.data.input_contexts import current_input_context, input_contexts_from
+from psclient.tfcompat.tracing.functions import ConcreteFunction
+from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
 from psclient.values.per_worker import PerWorkerRegistry
 
 DATASET_TYPES = (tf.data.Dataset, tf.distribute.DistributedDataset)

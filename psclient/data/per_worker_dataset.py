@@ -9,7 +9,7 @@ import tensorflow as tf
 from psclient.data.dataset_traces import DATASET_TYPES, DatasetTrace, DatasetTraces
 from psclient.data.python_ops import warn_of_python_ops
 from psclient.tfcompat.coordinator import dispatch_target
-from psclient.tfcompat.datasets import graph_of_source, iterator_spec
+from psclient.tfcompat.data.datasets import graph_of_source, iterator_spec
 from psclient.values.per_worker import PerWorkerRegistry, PerWorkerValues
 
 

@@ -7,7 +7,7 @@ import warnings
 import tensorflow as tf
 
 from psclient.clusters import file_bytes, python_readers
-from psclient.tfcompat.op_conventions import PYTHON_OPS
+from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
 
 _WORKER_TOKENS = (file_bytes.TOKEN.encode(), python_readers.TOKEN.encode())
 

@@ -15,7 +15,7 @@ from psclient.data.batch_size import traced_batch_size
 from psclient.data.python_ops import warn_of_python_ops
 from psclient.data.readers.arrays import map_tuple
 from psclient.data.readers.python_source import PickledShard
-from psclient.tfcompat.datasets import iterator_handle, iterator_of
+from psclient.tfcompat.data.datasets import iterator_handle, iterator_of
 
 _POSITION = tf.TensorSpec([], tf.int64)
 

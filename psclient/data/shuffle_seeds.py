@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.tfcompat.function_definitions import draws_from_a_seed
-from psclient.tfcompat.op_conventions import SEED_ARITHMETIC_OPS, order_seed_inputs
+from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed
+from psclient.tfcompat.tracing.op_conventions import SEED_ARITHMETIC_OPS, order_seed_inputs
 
 
 def is_fixed_by_seeds(bodies: Sequence[Sequence[Any]]) -> bool:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.tfcompat import op_conventions
-from psclient.tfcompat.functions import outputs_of
-from psclient.tfcompat.graphs import functions_of, graph_of, graph_that_calls
-from psclient.tfcompat.one_task import is_one_task_function
+from psclient.tfcompat.tracing import op_conventions
+from psclient.tfcompat.tracing.functions import outputs_of
+from psclient.tfcompat.tracing.graphs import functions_of, graph_of, graph_that_calls
+from psclient.tfcompat.tracing.one_task import is_one_task_function
 from psclient.variables.captures import EntryPart, captured_parts
 
 

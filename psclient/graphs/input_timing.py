@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from psclient.graphs.dataflow import Dataflow, Node, NodeOutput
-from psclient.tfcompat.op_conventions import reads_an_iterator
+from psclient.tfcompat.tracing.op_conventions import reads_an_iterator
 
 _SECONDS = tf.TensorSpec([], tf.float64)
 

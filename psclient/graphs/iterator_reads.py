@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from psclient.graphs.dataflow import Dataflow, Node
-from psclient.tfcompat.op_conventions import reads_an_iterator, reads_an_optional
+from psclient.tfcompat.tracing.op_conventions import reads_an_iterator, reads_an_optional
 
 
 class IteratorReads:

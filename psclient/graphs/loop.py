@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from psclient.graphs.emit import placed_on
 from psclient.graphs.routing import Location
-from psclient.tfcompat.graphs import replace_input
+from psclient.tfcompat.tracing.graphs import replace_input
 
 _ops = tf.raw_ops
 _FRAME = {"frame_name": "psclient_closures", "parallel_iterations": 1}

@@ -19,9 +19,9 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.graphs.dataflow import Dataflow
-from psclient.tfcompat.function_definitions import draws_from_a_seed, register_copy
-from psclient.tfcompat.graphs import functions_of
-from psclient.tfcompat.keras_seeds import SEED_OFFSET_NODE
+from psclient.tfcompat.keras.seeds import SEED_OFFSET_NODE
+from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed, register_copy
+from psclient.tfcompat.tracing.graphs import functions_of
 
 _STREAM, _OFFSET = "psclient_random_stream", "psclient_seed_offset"
 _OFFSET_STEP = 1_000_003  # so that layers with neighbouring seeds do not take each other's numbers

@@ -18,8 +18,8 @@ from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity, produ
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
 from psclient.graphs.unique_ids import send_rows_once
-from psclient.tfcompat.graphs import make_function
-from psclient.tfcompat.op_conventions import (
+from psclient.tfcompat.tracing.graphs import make_function
+from psclient.tfcompat.tracing.op_conventions import (
     POOLING_OPS,
     STATEFUL_CONTROL_FLOW_OPS,
     coordinates_with_others,

@@ -19,7 +19,7 @@ import tensorflow as tf
 from psclient.clusters.spec import Task
 from psclient.graphs.dataflow import Dataflow, Node, NodeOutput
 from psclient.rpc import tensors
-from psclient.tfcompat.op_conventions import waits_for_other_ops
+from psclient.tfcompat.tracing.op_conventions import waits_for_other_ops
 
 Location = Task | None
 """A ps task or the client, or `None` for whichever worker runs the graph."""

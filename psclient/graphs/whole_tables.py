@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from psclient.graphs.dataflow import Dataflow, Node, producer
-from psclient.tfcompat.op_conventions import POOLING_OPS, STATEFUL_CONTROL_FLOW_OPS
+from psclient.tfcompat.tracing.op_conventions import POOLING_OPS, STATEFUL_CONTROL_FLOW_OPS
 from psclient.variables.captures import EntryPart
 
 LEAST_BYTES = 1 << 20

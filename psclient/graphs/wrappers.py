@@ -25,7 +25,7 @@ from psclient.graphs.random_seeds import may_be_seeded, seeded_by_stream, stream
 from psclient.graphs.routing import Location, Routes
 from psclient.rpc import tensors
 from psclient.tfcompat import error_texts
-from psclient.tfcompat.graphs import make_function
+from psclient.tfcompat.tracing.graphs import make_function
 
 LOG_CALL_KEY = -1
 """Under this key the log holds the number of the call that wrote it."""

@@ -21,7 +21,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, 
 from keras.src.utils import python_utils
 
 from psclient.keras import targets
-from psclient.tfcompat.keras_optimizers import overridden
+from psclient.tfcompat.keras.optimizers import overridden
 
 # Tells whether `fit` would take the data as arrays, and not as a dataset or a generator.
 are_arrays = array_data_adapter.can_convert_arrays

@@ -17,7 +17,7 @@ import keras
 
 from psclient.keras import _private
 from psclient.keras.source_protocol import FinishedValues
-from psclient.tfcompat import summaries
+from psclient.tfcompat.tracing import summaries
 from psclient.values.remote_value import RemoteValue
 
 Logs = dict[str, Any]

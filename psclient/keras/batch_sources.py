@@ -19,7 +19,7 @@ from psclient.keras.ordered_values import OrderedValues
 from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags, with_flags
 from psclient.rpc import tensors
-from psclient.tfcompat.datasets import functions_of_dataset, undistributed
+from psclient.tfcompat.data.datasets import functions_of_dataset, undistributed
 
 
 def make_source(

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from psclient.keras import pooling
 from psclient.optimizers.custom_loops import watch_optimizers
-from psclient.tfcompat import keras_layers
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras import layers as keras_layers
+from psclient.tfcompat.keras.state import storage_of
 from psclient.units import check_count
 from psclient.variables.creation import spread_over_ps
 from psclient.variables.dynamic import admission, layout, loading

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from psclient.data.epochs import totals
 from psclient.keras import _private
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras.state import storage_of
 
 
 class MetricIncrementScope(keras.StatelessScope):

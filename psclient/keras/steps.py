@@ -13,9 +13,9 @@ from psclient.keras import _private
 from psclient.keras.metric_sums import MetricIncrementScope
 from psclient.optimizers.updates import by_rows_and_parts
 from psclient.rpc import tensors
-from psclient.tfcompat import summaries
-from psclient.tfcompat.keras_state import optimizers_in, storage_of
+from psclient.tfcompat.keras.state import optimizers_in, storage_of
 from psclient.tfcompat.partitioning import adopt_partitioned
+from psclient.tfcompat.tracing import summaries
 from psclient.variables.partitioned import PartitionedVariable
 
 

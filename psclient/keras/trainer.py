@@ -21,7 +21,7 @@ from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
 from psclient.keras.source_protocol import BatchSource, Flags, with_flags
-from psclient.tfcompat.summaries import has_summaries
+from psclient.tfcompat.tracing.summaries import has_summaries
 from psclient.values.remote_value import RemoteValue
 
 # How often the logs of `evaluate` are refreshed. It takes milliseconds, too long for every batch.

@@ -34,7 +34,7 @@ from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.rpc.tensors import CLIENT, device_of
 from psclient.tfcompat.context import connected_spec, context_id
-from psclient.tfcompat.graphs import make_function
+from psclient.tfcompat.tracing.graphs import make_function
 from psclient.values.per_worker import PerWorkerRegistry
 
 _CLOSING_SECONDS = 10.0

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from psclient.optimizers.dynamic_rows import check_optimizer
 from psclient.optimizers.updates import by_rows_and_parts
-from psclient.tfcompat import keras_optimizers
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras import optimizers as keras_optimizers
+from psclient.tfcompat.keras.state import storage_of
 from psclient.variables.dynamic.table import DynamicTable, table_of
 
 _lazy_by_strategy: dict[Any, bool] = {}  # has the strategy of the live client

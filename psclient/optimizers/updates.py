@@ -19,8 +19,8 @@ from psclient.optimizers.dense_kernels import dense_kernel, fits_a_kernel
 from psclient.optimizers.dynamic_rows import update_table
 from psclient.optimizers.row_rules import ROW_RULES
 from psclient.optimizers.used_rows import PartUpdate, UsedRows
-from psclient.tfcompat import keras_optimizers
-from psclient.tfcompat.keras_state import slots_of, storage_of
+from psclient.tfcompat.keras import optimizers as keras_optimizers
+from psclient.tfcompat.keras.state import slots_of, storage_of
 from psclient.variables.dynamic.table import table_of
 from psclient.variables.partitioned import PartitionedVariable, SlicesOfParts
 from psclient.variables.registry import REGISTRY

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from psclient.rpc import large_tensors, tensors
 from psclient.tfcompat.eager import EagerTensor, array_view, tensor_type
-from psclient.tfcompat.functions import (
+from psclient.tfcompat.tracing.functions import (
     cast_to_tensors,
     default_arguments,
     keyword_name,

@@ -20,7 +20,7 @@ from psclient.submit.arguments import DeferredTensor, copy_arrays
 from psclient.submit.cached_tensors import CachedTensors, size_of_result
 from psclient.submit.tracing import TracedFunction, Tracer
 from psclient.tfcompat.eager import tensor_type
-from psclient.tfcompat.functions import ConcreteFunction, Function
+from psclient.tfcompat.tracing.functions import ConcreteFunction, Function
 from psclient.values.outputs import OutputDecoder
 from psclient.values.per_worker import PerWorkerValues
 from psclient.values.remote_value import RemoteValue, check_priority, closure_of

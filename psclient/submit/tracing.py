@@ -24,7 +24,7 @@ from psclient.graphs.wrappers import Wrapper, WrapperLayout
 from psclient.rpc import large_tensors, tensors
 from psclient.submit import arguments
 from psclient.tfcompat.coordinator import tracing_scope
-from psclient.tfcompat.functions import ConcreteFunction, has_one_trace, outputs_of
+from psclient.tfcompat.tracing.functions import ConcreteFunction, has_one_trace, outputs_of
 from psclient.values.outputs import TracedOutputDecoder
 from psclient.variables.captures import captured_parts
 

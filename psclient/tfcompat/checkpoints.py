@@ -22,7 +22,7 @@ from tensorflow.python.checkpoint import (
 )
 from tensorflow.python.trackable import base, data_structures, resource
 
-from psclient.tfcompat.keras_state import when_it_has_a_value
+from psclient.tfcompat.keras.state import when_it_has_a_value
 
 GRAPH_KEY = base.OBJECT_GRAPH_PROTO_KEY
 """The key under which a checkpoint holds its graph of objects."""

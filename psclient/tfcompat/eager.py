@@ -16,7 +16,7 @@ import tensorflow as tf
 from tensorflow.python.eager import cancellation, context, record
 from tensorflow.python.framework import ops
 
-from psclient.tfcompat.functions import ConcreteFunction
+from psclient.tfcompat.tracing.functions import ConcreteFunction
 
 EagerTensor = ops.EagerTensor
 CancellationManager = cancellation.CancellationManager

@@ -21,7 +21,7 @@ from tensorflow.python.saved_model import save, signature_serialization
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
 from psclient.tfcompat.heap import instances_of
-from psclient.tfcompat.keras_state import storage_of
+from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import handle_of, strategy_of, unwrap_variable
 
 VariablesWriter = Callable[[Any, Sequence[Any], str, tf.train.CheckpointOptions], bool]

@@ -15,7 +15,7 @@ from tensorflow.python.framework import composite_tensor_gradient, ops
 from tensorflow.python.trackable.base import ShardInfo
 
 from psclient.tfcompat.export import SavedInSlices, patch_restoring_of_slices
-from psclient.tfcompat.keras_state import pending_keras_variable
+from psclient.tfcompat.keras.state import pending_keras_variable
 
 
 class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):

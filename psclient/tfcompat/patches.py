@@ -14,13 +14,14 @@ Beside the code that they belong to:
 
 - `coordinator.attach_coordinator` makes the client the coordinator of its strategy.
 - `eager.function_calls_sent_to` wraps `ConcreteFunction._call_flat` for the whole process.
-- `keras_lookups` wraps `keras.ops.take`, and `keras_optimizers` one method of `keras.Optimizer`.
-- `keras_seeds` wraps `keras.random.SeedGenerator.next`.
-- `summaries` wraps the two ops that write summaries, and `make_function_context`, likewise.
-- `input_contexts` wraps `make_function_context` too, and the function that calls the dataset
-  function of a distributed dataset.
-- `partitioning` replaces two methods of that strategy.
-- `export` wraps `TrackableSaveable.restore`, `async_wait` and four steps of
+- `keras/lookups.py` wraps `keras.ops.take`, and `keras/optimizers.py` one method of
+  `keras.Optimizer`.
+- `keras/seeds.py` wraps `keras.random.SeedGenerator.next`.
+- `tracing/summaries.py` wraps the two ops that write summaries, and `make_function_context`.
+- `data/input_contexts.py` wraps `make_function_context` too, and the function that calls the
+  dataset function of a distributed dataset.
+- `partitioning.py` replaces two methods of that strategy.
+- `export.py` wraps `TrackableSaveable.restore`, `async_wait` and four steps of
   `tf.saved_model.save` for the whole process.
 """
 
@@ -38,7 +39,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, executor
 
-from psclient.tfcompat import function_library
+from psclient.tfcompat.tracing import function_library
 
 _KEEPALIVE = (
     "grpc.keepalive_time_ms=1000,grpc.keepalive_timeout_ms={0},grpc.http2.ping_timeout_ms={0},"

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.rpc import tensors
-from psclient.tfcompat.functions import outputs_of, specs_of
+from psclient.tfcompat.tracing.functions import outputs_of, specs_of
 
 _serials = itertools.count()
 

@@ -24,8 +24,8 @@ from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure, Outcome
 from psclient.rpc import tensors
 from psclient.tfcompat.coordinator import PerWorkerHooks, ReplicaHooks, dispatch_target
-from psclient.tfcompat.datasets import end_iterator
-from psclient.tfcompat.functions import cast_to_tensors
+from psclient.tfcompat.data.datasets import end_iterator
+from psclient.tfcompat.tracing.functions import cast_to_tensors
 
 _serials = itertools.count()
 

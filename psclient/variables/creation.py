@@ -22,7 +22,7 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.rpc.tensors import CLIENT, device_of, task_of
-from psclient.tfcompat.keras_state import pending_keras_variable
+from psclient.tfcompat.keras.state import pending_keras_variable
 from psclient.tfcompat.partitioning import VariableMaker, adopt_partitioned, initial_part
 from psclient.variables import initializers, placement
 from psclient.variables.capacity import PsCapacity, describe_bytes

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psclient.tfcompat.keras_state import keras_fans
-from psclient.tfcompat.random_streams import RandomStream
+from psclient.tfcompat.keras.state import keras_fans
+from psclient.tfcompat.tracing.random_streams import RandomStream
 
 Rows = Callable[[int, int], tf.Tensor]
 """Returns a variable's initial rows from one number up to another, on the current device."""

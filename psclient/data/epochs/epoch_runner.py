@@ -27,7 +27,7 @@ from psclient.errors import ParameterServerFailureError
 from psclient.membership.membership import Membership
 from psclient.submit.closures import TracedWork
 from psclient.submit.tracing import Tracer
-from psclient.tfcompat.functions import Function
+from psclient.tfcompat.tracing.functions import Function
 from psclient.values.remote_value import RemoteValue
 
 _PROGRESS_SECONDS = 0.1

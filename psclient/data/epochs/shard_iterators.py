@@ -14,7 +14,7 @@ from psclient.data.shard_reader import ShardOpener, describe_shard
 from psclient.execution.runner import RemoteRunner
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel
-from psclient.tfcompat.datasets import element_layout
+from psclient.tfcompat.data.datasets import element_layout
 
 
 class ShardIterator:

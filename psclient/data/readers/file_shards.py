@@ -18,7 +18,7 @@ from psclient.data.data_record import DataSource
 from psclient.data.readers import files
 from psclient.data.readers.storage import HEAD_BYTES, Storage, read_head
 from psclient.data.shard_layout import ShardLayout
-from psclient.tfcompat import dataset_steps
+from psclient.tfcompat.data import dataset_steps
 
 WHOLE_FILE = -1
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from psclient.clusters import file_bytes
 from psclient.data.readers.file_shards import WHOLE_FILE, FileShard
 from psclient.data.readers.storage import Storage, compression_type
-from psclient.tfcompat import dataset_steps
+from psclient.tfcompat.data import dataset_steps
 
 _CHUNK_LINES = 1024
 _BLOCK_BYTES = 1 << 20

@@ -17,7 +17,7 @@ import tensorflow as tf
 from psclient.data.data_record import DataSource
 from psclient.data.readers.labels import Label, label_splitter
 from psclient.data.readers.python_source import PickledShard, python_read_fn
-from psclient.tfcompat import dataset_steps
+from psclient.tfcompat.data import dataset_steps
 from psclient.units import check_size
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ import tensorflow as tf
 from psclient.clusters import python_readers
 from psclient.clusters.python_readers import CLOSE, OPEN, TAKE
 from psclient.pickling import pickler
-from psclient.tfcompat.py_funcs import stateful_dataset
+from psclient.tfcompat.data.py_funcs import stateful_dataset
 
 _LONGEST_PATH = 500
 _SHORT = reprlib.Repr()

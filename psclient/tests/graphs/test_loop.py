@@ -5,7 +5,7 @@ import tensorflow as tf
 from psclient.graphs.loop import Loop
 from psclient.rpc import tensors
 from psclient.tests.tfcompat.conftest import channel  # noqa: F401
-from psclient.tfcompat.graphs import make_function
+from psclient.tfcompat.tracing.graphs import make_function
 
 
 def test_a_loop_ends_although_an_unused_input_arrives_late(channel):  # noqa: F811

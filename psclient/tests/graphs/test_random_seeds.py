@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from psclient.tests.support import LIMIT
-from psclient.tfcompat.function_definitions import draws_from_a_seed
+from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ from psclient.tests.keras.model_pairs import (
     on_cluster,
 )
 from psclient.tests.models import keras_is_before, partitioner
-from psclient.tfcompat.summaries import default_writer
+from psclient.tfcompat.tracing.summaries import default_writer
 
 made = keras.callbacks
 X, Y = X[:96], Y[:96]

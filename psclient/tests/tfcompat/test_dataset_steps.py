@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from psclient.tfcompat import dataset_steps
+from psclient.tfcompat.data import dataset_steps
 
 
 def test_a_dataset_step_is_not_prepared_for_several_devices():

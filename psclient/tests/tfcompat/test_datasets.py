@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from psclient.tfcompat import datasets
+from psclient.tfcompat.data import datasets
 
 
 def test_an_iterators_handle_gives_the_tensors_of_the_element_layout():

@@ -5,7 +5,7 @@ import collections
 import pytest
 import tensorflow as tf
 
-from psclient.tfcompat import functions
+from psclient.tfcompat.tracing import functions
 
 SCALAR = tf.TensorSpec([], tf.float32)
 Pair = collections.namedtuple("Pair", "x y")

@@ -3,7 +3,7 @@
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from psclient.tfcompat import graphs
+from psclient.tfcompat.tracing import graphs
 
 SCALAR = tf.TensorSpec([], tf.int32)
 

@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from psclient.tfcompat import keras_state
+from psclient.tfcompat.keras import state as keras_state
 
 
 @pytest.mark.parametrize(("name", "count"), [("adam", 2), ("adagrad", 1), ("ftrl", 2), ("sgd", 0)])

@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from psclient.tfcompat import op_conventions
+from psclient.tfcompat.tracing import op_conventions
 
 
 def traced(fn, *args):

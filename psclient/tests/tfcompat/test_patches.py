@@ -14,8 +14,9 @@ from tensorflow.python.eager import context
 from psclient.clusters.spec import Task
 from psclient.rpc.transport import tensorflow_reaches
 from psclient.tests.support import LIMIT, in_background, run_python
-from psclient.tfcompat import function_library, patches
+from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec, update_cluster
+from psclient.tfcompat.tracing import function_library
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from psclient.tfcompat import error_texts, py_funcs
+from psclient.tfcompat import error_texts
+from psclient.tfcompat.data import py_funcs
 
 
 def test_a_python_op_finds_its_function_by_a_token():

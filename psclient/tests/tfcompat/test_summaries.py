@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from psclient.tfcompat import summaries
+from psclient.tfcompat.tracing import summaries
 
 
 def test_a_summary_is_seen_though_there_is_no_writer():

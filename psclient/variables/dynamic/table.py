@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from psclient.tfcompat import gradients
+from psclient.tfcompat.tracing import gradients
 from psclient.tfcompat.variables import parts_of, unwrap_variable
 from psclient.variables.dynamic import admission, layout, part_ops, working
 from psclient.variables.partitioned import PartitionedVariable

@@ -23,7 +23,7 @@ from psclient.data.readers.storage import (
     storage_of,
 )
 from psclient.data.readers.text import line_bytes
-from psclient.tfcompat import dataset_steps
+from psclient.tfcompat.data import dataset_steps
 
 _PROOF_BYTES = 1 << 15  # of good rows, which show that a line does not lie within a quoted field
 _CR_LINE_ENDS = re.compile(rb"[^\r\n]*\r+[^\r\n]")

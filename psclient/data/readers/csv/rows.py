@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from psclient.data.readers.csv.dialect import MORE_TEXT
 from psclient.data.readers.csv.headers import Header
-from psclient.tfcompat import dataset_steps
+from psclient.tfcompat.data import dataset_steps
 
 Report = Callable[[tf.Tensor, tf.Tensor, Callable[[tf.Tensor], tf.Tensor]], None]
 """Fails if any row is bad. It takes a flag and a line number for each row, and a function that

@@ -1,0 +1,1 @@
+"""The insides of Keras 3's layers, optimizers, seeds and variables."""

@@ -1,0 +1,1 @@
+"""The insides of `tf.function`, and of the graphs and ops that it makes."""
