@@ -17,6 +17,8 @@ from psclient.clusters.process.messages import ProcessEvent
 
 _CLOSING_SECONDS = 2.0
 TASK_ENVIRONMENT = {
+    # pyarrow reads this once, and Keras imports pyarrow. Its own allocator keeps what it has freed.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
     "PYTHONUNBUFFERED": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",  # the client shows a closure's error, so the task need not
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # tasks on one machine may share its GPUs

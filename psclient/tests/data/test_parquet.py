@@ -305,3 +305,11 @@ def test_one_large_row_group_is_never_in_memory_whole(tmp_path):
     for _ in dataset_internals(from_parquet(tmp_path / "a", 1 << 14)).reader.read_in_client(0):
         most = max(most, pa.total_allocated_bytes() - before)
     assert 0 < most < values.nbytes / 4
+
+
+def test_workers_use_the_allocator_that_gives_memory_back(client):
+    def backend(_):
+        yield int(pa.default_memory_pool().backend_name == "system")
+
+    data = psclient.ShardedDataset.from_generator([0], backend, tf.TensorSpec([], tf.int32))
+    assert client.run_epoch(lambda is_system: is_system, data).total == 1

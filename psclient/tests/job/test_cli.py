@@ -12,7 +12,7 @@ from psclient import cli
 from psclient.cli import flags
 from psclient.clusters.task_spec import memory_limit
 from psclient.tests.servers import free_address
-from psclient.tests.support import LIMIT, python
+from psclient.tests.support import LIMIT, python, run_python
 
 JOB = """
 import os
@@ -34,6 +34,21 @@ def command(*args, **popen):
 def job(tmp_path):
     (tmp_path / "my_job.py").write_text(JOB)
     return f"{tmp_path / 'my_job.py'}:train"
+
+
+@pytest.mark.parametrize(("chosen", "used"), [("", "system"), ("mimalloc", "mimalloc")])
+def test_the_command_chooses_pyarrows_allocator_unless_the_user_has(chosen, used):
+    script = """if True:
+        import psclient.cli.serve
+        def report(options):
+            import pyarrow
+            print(pyarrow.default_memory_pool().backend_name)
+        psclient.cli.serve._serve = report
+        psclient.cli.main(["serve"])
+    """
+    setting = [f"ARROW_DEFAULT_MEMORY_POOL={chosen}"] if chosen else []
+    prefix = ["env", "-u", "ARROW_DEFAULT_MEMORY_POOL", *setting]
+    assert run_python(script, prefix=prefix).strip() == used
 
 
 @pytest.mark.parametrize(
