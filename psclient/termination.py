@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -31,6 +31,7 @@ _FROM_HANDLER, _CLOSE = 0, 255
 _LOGGER = logging.getLogger(__name__)
 _installed: list[SigtermHandler] = []
 _forking = threading.local()
+_write_lock = threading.RLock()
 
 
 def time_limit(env: Mapping[str, str] = os.environ) -> float:
@@ -52,6 +53,28 @@ def is_repeat(first_at: float) -> bool:
 def has_come() -> bool:
     """Returns whether this process has got SIGTERM, and is preparing to end."""
     return any(handler.received for handler in _installed.copy())
+
+
+@contextlib.contextmanager
+def unbroken_write() -> Iterator[None]:
+    """Marks a block that overwrites a file in place, so that `await_writes` waits for it.
+
+    After SIGTERM the block does not begin, unless the program has a handler of its own and goes on.
+    """
+    with _write_lock:
+        if not has_come():
+            yield
+            return
+    for handler in _installed.copy():
+        if handler.received:
+            handler._may_go_on.wait()
+    yield
+
+
+def await_writes() -> None:
+    """Returns when no other thread is within an `unbroken_write` that began before SIGTERM."""
+    with _write_lock:
+        pass
 
 
 class SigtermHandler:

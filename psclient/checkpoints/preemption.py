@@ -57,7 +57,10 @@ class PreemptionSaver:
 
     @contextlib.contextmanager
     def _saved(self) -> Iterator[None]:
-        """Saves if that is possible, and starts no closure until the end of the block."""
+        """Saves if that is possible, and starts no closure until the end of the block.
+
+        It also waits for a file that a Keras callback is writing, which needs the ps tasks.
+        """
         with self._queue.barrier.limit(0) as limit:
             try:
                 with self._lock, own_executor():
@@ -67,6 +70,7 @@ class PreemptionSaver:
             except Exception as error:
                 if not self._queue.closed:
                     logging.error("No last checkpoint could be saved: %s", error)
+            termination.await_writes()
             yield
 
     def _end_calls(self, limit: DispatchLimit) -> None:

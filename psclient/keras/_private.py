@@ -249,7 +249,10 @@ def save_forecast(saver: Any) -> Callable[[int], bool]:
 def saving_within(
     savers: Sequence[Any], context: Callable[[], contextlib.AbstractContextManager[Any]]
 ) -> Iterator[None]:
-    """Makes each of `savers` enter `context()` while it saves, within the block."""
+    """Makes each of `savers` enter `context()` while it saves, within the block.
+
+    A callback that does not save is left alone. An inner block's context is entered first.
+    """
 
     def wrapped(save: Callable[..., Any]) -> Callable[..., Any]:
         def save_within(*args: Any, **options: Any) -> Any:
@@ -261,7 +264,7 @@ def saving_within(
     with contextlib.ExitStack() as stack:
         for saver in savers:
             for name in ("_save_model", "_save_checkpoint"):
-                if hasattr(saver, name) and name not in vars(saver):
+                if hasattr(saver, name):
                     stack.enter_context(overridden(saver, **{name: wrapped(getattr(saver, name))}))
         yield
 

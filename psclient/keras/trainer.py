@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
+from psclient import termination
 from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
 from psclient.keras import _private, arguments, steps, targets
@@ -193,6 +194,7 @@ class Trainer:
             with (
                 record.running(),
                 kept_with_backups(source, callbacks, paused, restored=restored is not None),
+                _private.saving_within(callbacks.callbacks, termination.unbroken_write),
                 state.following_checkpoints(callbacks),
                 _stop_reading_after(source, validation),
             ):

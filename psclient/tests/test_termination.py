@@ -12,7 +12,7 @@ from psclient.tests.support import LIMIT, python, run_python, until
 
 HEADER = """
 import hashlib, os, signal, sys, threading
-from psclient.termination import SigtermHandler
+from psclient.termination import SigtermHandler, await_writes, has_come, unbroken_write
 
 def say(word):
     print(word, flush=True)
@@ -84,6 +84,29 @@ with SigtermHandler(lambda: say("prepared"), linger={linger}):
 say("finished")
 """
     with terminated(script, seconds) as process:
+        assert ending(process) == expected
+
+
+@pytest.mark.parametrize(
+    ("own_handler", "expected"),
+    [
+        ("signal.SIG_DFL", (143, ["first", "prepared"])),
+        ("lambda *_: None", (0, ["first", "prepared", "second"])),
+    ],
+)
+def test_a_write_is_finished_and_the_next_begins_only_if_the_program_goes_on(own_handler, expected):
+    script = f"""
+signal.signal(signal.SIGTERM, {own_handler})
+SigtermHandler(lambda: (await_writes(), say("prepared")), linger=True)
+with unbroken_write():
+    say("ready")
+    while not has_come():
+        pass
+    say("first")
+with unbroken_write():
+    say("second")
+"""
+    with terminated(script) as process:
         assert ending(process) == expected
 
 

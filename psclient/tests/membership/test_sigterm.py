@@ -1,6 +1,7 @@
 """SIGTERM for a worker, a ps, the chief, and all of them together."""
 
 import contextlib
+import json
 import os
 import signal
 
@@ -234,3 +235,45 @@ def test_every_task_of_a_tf_config_exits_with_143_after_the_save(tmp_path):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(scheduler.pid, signal.SIGKILL)
     assert saved_steps(tmp_path) == 7
+
+
+SAVING = """
+import os, signal, sys, keras, numpy as np, psclient
+from psclient.tests.support import until
+
+def preemption_is_waiting():
+    return "await_writes" in {frame.f_code.co_name for frame in sys._current_frames().values()}
+
+with psclient.LocalCluster(workers=1, ps=1) as cluster, psclient.Client(cluster) as client:
+    with client.strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    save_weights = model.save_weights
+
+    def save_slowly(filepath, **options):
+        open(filepath, "w").close()  # as h5py does first
+        for pid in os.getpid(), cluster.pid("ps", 0):
+            os.kill(pid, signal.SIGTERM)
+        until(preemption_is_waiting)
+        save_weights(filepath, **options)
+
+    model.save_weights = save_slowly
+    data = psclient.ShardedDataset.from_arrays((np.ones((8, 1)), np.ones(8)), batch_size=2)
+    backup = keras.callbacks.BackupAndRestore(sys.argv[1])
+    trainer = psclient.keras.Trainer(model, client)
+    trainer.fit(data, epochs=3, steps_per_epoch=1, callbacks=[backup], verbose=0)
+"""
+
+
+@pytest.mark.slow
+def test_a_backup_that_keras_is_writing_is_finished(tmp_path):
+    with python(SAVING, tmp_path, env={"PSCLIENT_SIGTERM_SECONDS": "3600"}) as chief:
+        try:
+            assert chief.wait(2 * LIMIT) == 143
+        finally:
+            chief.kill()
+    keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).load_weights(
+        tmp_path / "latest.weights.h5"
+    )
+    assert json.loads((tmp_path / "training_metadata.json").read_text())["epoch"] == 1
+    assert (tmp_path / "dataset_position.json").exists()

@@ -135,9 +135,11 @@ def replace_clip_and_update(
 @contextlib.contextmanager
 def overridden(holder: Any, **overrides: Any) -> Iterator[None]:
     """Hides some methods of one object behind instance attributes, within the block."""
+    hidden = {name: vars(holder)[name] for name in overrides if name in vars(holder)}
     vars(holder).update(overrides)
     try:
         yield
     finally:
         for name in overrides:
             del vars(holder)[name]
+        vars(holder).update(hidden)
