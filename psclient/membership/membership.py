@@ -289,6 +289,8 @@ class Membership:
         """Ends every session, as when its calls and replicas depend on a ps that has failed."""
         for member in self.of_job("worker"):
             if channel := member.channel:
+                if channel.notice.seen:  # it has got SIGTERM, and is waiting for its call to end
+                    channel.notice.report(Use.NONE)
                 self.evict(channel, problem)
 
     def finish_evictions(self, channels: Mapping[Task, ProbedChannel] | None = None) -> None:

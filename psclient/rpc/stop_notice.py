@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 
 import tensorflow as tf
 
@@ -27,6 +28,8 @@ class StopNotice:
         self.seen = False
         self._channel = channel
         self._handles: dict[str, bytes] = {}
+        self._let_go = False
+        self._report_lock = threading.Lock()  # so that reports arrive in the order they are made
 
     def is_given(self) -> bool:
         """Returns whether the server has been told to stop."""
@@ -37,8 +40,14 @@ class StopNotice:
         return self.seen
 
     def report(self, use: Use) -> None:
-        """Tells the server what the client needs of it. After a notice, `NONE` lets it exit."""
-        with contextlib.suppress(tf.errors.OpError):
+        """Tells the server what the client needs of it. After a notice, `NONE` lets it exit.
+
+        `NONE` is final. A client that is exiting would never take back a later report.
+        """
+        with self._report_lock, contextlib.suppress(tf.errors.OpError):
+            if self._let_go and use != Use.NONE:
+                return
+            self._let_go = use == Use.NONE
             operands = self._handle(USE_VARIABLE), tensors.encode_int(use)
             self._channel.run("AssignVariableOp", operands, _REQUEST_SECONDS, dtype=tf.int64)
 

@@ -12,6 +12,9 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.clusters.spec import Task
+from psclient.clusters.stop_notice import USE_VARIABLE, Use
+from psclient.rpc import tensors
 from psclient.tests.support import (
     LIMIT,
     Gate,
@@ -93,6 +96,30 @@ def test_a_call_that_does_not_end_is_interrupted_for_the_save(
         client.join(LIMIT)
     client.recover()
     assert count.numpy() == 7
+
+
+def test_a_draining_worker_exits_when_its_call_is_interrupted_for_the_save(
+    own_cluster, connect, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PSCLIENT_SIGTERM_SECONDS", "0.5")
+    client = connect(own_cluster, kill_timeout=3600)
+    client.checkpoint(tmp_path, count=counter(client))
+    (value,) = Gate(client).occupy()
+    pid = terminate(own_cluster, "worker", victim := value.worker)
+    until(lambda: states(client)[victim] == "draining")
+    terminate(own_cluster, "ps", 0)
+    with pytest.raises(psclient.ParameterServerFailureError):
+        client.join(LIMIT)
+    until(lambda: not is_running(pid))
+
+
+def test_a_server_that_has_been_let_go_is_not_asked_to_wait_again(client):
+    channel = client._membership.channels[Task("ps", 0)]
+    client._membership.release_servers()
+    channel.notice.report(Use.FINISHING)  # as its watcher does if the notice comes just then
+    handle = channel.notice._handle(USE_VARIABLE)
+    (use,) = channel.run("ReadVariableOp", [handle], LIMIT, dtype=tf.int64)
+    assert tensors.decode_array(use) == Use.NONE
 
 
 def test_a_ps_waits_for_a_save_that_has_begun(own_cluster, connect, tmp_path):
