@@ -32,6 +32,7 @@ _LOGGER = logging.getLogger(__name__)
 _installed: list[SigtermHandler] = []
 _forking = threading.local()
 _write_lock = threading.RLock()
+_open_writes = 0  # those of the thread that holds the lock, since one may be within another
 
 
 def time_limit(env: Mapping[str, str] = os.environ) -> float:
@@ -61,9 +62,14 @@ def unbroken_write() -> Iterator[None]:
 
     After SIGTERM the block does not begin, unless the program has a handler of its own and goes on.
     """
+    global _open_writes
     with _write_lock:
-        if not has_come():
-            yield
+        if _open_writes or not has_come():
+            _open_writes += 1
+            try:
+                yield
+            finally:
+                _open_writes -= 1
             return
     for handler in _installed.copy():
         if handler.received:

@@ -279,6 +279,7 @@ class Membership:
             todo = self._state.evict(member.record, channel.address, problem, time.monotonic())
             member.channel = None
             self._apply(todo)
+        channel.notice.let_go_if_waiting()
         channel.close()
         # Without keepalive, TensorFlow's own requests to a frozen task never end. See
         # test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.
@@ -289,8 +290,6 @@ class Membership:
         """Ends every session, as when its calls and replicas depend on a ps that has failed."""
         for member in self.of_job("worker"):
             if channel := member.channel:
-                if channel.notice.seen:  # it has got SIGTERM, and is waiting for its call to end
-                    channel.notice.report(Use.NONE)
                 self.evict(channel, problem)
 
     def finish_evictions(self, channels: Mapping[Task, ProbedChannel] | None = None) -> None:

@@ -69,7 +69,8 @@ class TaskWatcher:
     def _check(self, channel: ProbedChannel, count: int) -> None:
         self._lost_at = None
         if problem := channel.problem():
-            self._evict(channel, problem)
+            if not self._member.gone.is_set():  # otherwise the client has closed the channel
+                self._evict(channel, problem)
         elif channel.notice.seen:
             self._let_worker_go(channel)
         elif channel.notice.is_given():
@@ -83,7 +84,6 @@ class TaskWatcher:
     def _let_worker_go(self, channel: ProbedChannel) -> None:
         """Lets a worker that has got SIGTERM exit, if its last call has ended."""
         if (session := self._member.session) and session.worker.join(0):
-            channel.notice.report(Use.NONE)
             self._evict(channel, STOPPED)
 
     def _probe_is_due(self) -> bool:

@@ -51,6 +51,16 @@ class StopNotice:
             operands = self._handle(USE_VARIABLE), tensors.encode_int(use)
             self._channel.run("AssignVariableOp", operands, _REQUEST_SECONDS, dtype=tf.int64)
 
+    def let_go_if_waiting(self) -> None:
+        """Lets the server exit if it was asked to wait, and sees to it that it is not asked later.
+
+        Any other server is sent nothing, since it may be frozen.
+        """
+        with self._report_lock:
+            self._let_go = True
+        if self.seen:
+            self.report(Use.NONE)
+
     def _handle(self, name: str) -> bytes:
         if name not in self._handles:
             attrs = {"dtype": tf.int64, "shape": tf.TensorShape([]), "shared_name": name}

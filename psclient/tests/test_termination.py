@@ -102,7 +102,8 @@ with unbroken_write():
     say("ready")
     while not has_come():
         pass
-    say("first")
+    with unbroken_write():
+        say("first")
 with unbroken_write():
     say("second")
 """

@@ -1,10 +1,13 @@
 """Adding, moving and removing workers while closures run."""
 
+import threading
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.clusters import network
 from psclient.rpc.health import ProbedChannel
 from psclient.tests.servers import free_address
 from psclient.tests.support import (
@@ -89,6 +92,24 @@ def test_a_task_that_the_client_is_leaving_is_not_taken_for_restarted(client, mo
     assert found == {("worker", 0): None}
     client.close()
     assert found == {(job, index): None for job in ("worker", "ps") for index in (0, 1)}
+
+
+def test_closing_during_a_probe_cuts_no_connection(client, monkeypatch):
+    watchers, cut, closed, problem = [], [], threading.Event(), ProbedChannel.problem
+
+    def probe_after_closing(channel):
+        if (thread := threading.current_thread()).name == "psclient-watch-ps-0":
+            watchers.append(thread)
+            closed.wait(LIMIT)
+        return problem(channel)
+
+    monkeypatch.setattr(ProbedChannel, "problem", probe_after_closing)
+    monkeypatch.setattr(network, "shut_connections_to", cut.append)
+    until(lambda: watchers)
+    client.close()
+    closed.set()
+    until(lambda: not watchers[0].is_alive())
+    assert not cut
 
 
 def test_scaling_repeats_nothing(client, cluster):
