@@ -113,8 +113,9 @@ def test_slow_input(client, way):
     if way == "schedule":
         numbers = iter(client.create_per_worker_dataset(lambda: slow_numbers().repeat()))
         run(client, tf.function(lambda numbers: next(numbers)), 160, numbers)
-    else:
-        client.run_epoch(lambda n: n, psclient.ShardedDataset(range(8), lambda _: slow_numbers()))
+    else:  # with shards so long that the gaps between them matter little, even on a busy machine
+        data = psclient.ShardedDataset(range(4), lambda _: slow_numbers().repeat(5))
+        client.run_epoch(lambda n: n, data)
     assert_diagnosis(client, "input", "waiting for the next batch")
 
 
