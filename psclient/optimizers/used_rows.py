@@ -110,10 +110,17 @@ class UsedRows:
         self._write(_ops.ResourceScatterNdUpdate, state, value)
 
     def _write(self, op: Any, state: str | None, rows: tf.Tensor) -> None:
-        # Unlike `scatter_add`, these ops lock the variable. See test_no_sum_of_a_row_is_lost.
-        pieces = zip(self._handles(state), self._id_columns, self._split(rows), strict=True)
-        for handle, ids, own in pieces:
-            op(ref=handle, indices=ids, updates=own)
+        """Writes to each variable, just after a gather that brings its rows into the CPU's cache.
+
+        Unlike `scatter_add`, `op` locks the variable. See test_no_sum_of_a_row_is_lost. It waits
+        for each row that is not in the cache, while a gather fetches several at once.
+        """
+        pieces = self._handles(state), self._ids, self._id_columns, self._split(rows)
+        for handle, ids, id_column, own in zip(*pieces, strict=True):
+            with tf.control_dependencies([own]):
+                cached = _ops.ResourceGather(resource=handle, indices=ids, dtype=self.dtype)
+            with tf.control_dependencies([cached]):
+                op(ref=handle, indices=id_column, updates=own)
 
     def _handles(self, state: str | None) -> list[tf.Tensor]:
         return [(each.slots[state] if state else each.part).handle for each in self._updates]
