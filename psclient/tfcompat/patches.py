@@ -1,6 +1,4 @@
-"""What psclient changes in the client's process.
-
-For the whole process, in this module:
+"""The changes that psclient makes to gRPC's settings and to TensorFlow's eager context.
 
 - `keepalive` sets `TF_GRPC_DEFAULT_OPTIONS` while TensorFlow first connects, and
   `connect_directly` does in a server's process.
@@ -10,19 +8,7 @@ For the whole process, in this module:
   TensorFlow's eager context adds and removes functions.
 - `own_executor` replaces the calling thread's executor for the length of a block.
 
-Beside the code that they belong to:
-
-- `coordinator.attach_coordinator` makes the client the coordinator of its strategy.
-- `eager.function_calls_sent_to` wraps `ConcreteFunction._call_flat` for the whole process.
-- `keras/lookups.py` wraps `keras.ops.take`, and `keras/optimizers.py` one method of
-  `keras.Optimizer`.
-- `keras/seeds.py` wraps `keras.random.SeedGenerator.next`.
-- `tracing/summaries.py` wraps the two ops that write summaries, and `make_function_context`.
-- `data/input_contexts.py` wraps `make_function_context` too, and the function that calls the
-  dataset function of a distributed dataset.
-- `partitioning.py` replaces two methods of that strategy.
-- `export.py` wraps `TrackableSaveable.restore`, `async_wait` and four steps of
-  `tf.saved_model.save` for the whole process.
+The other patches are beside the code that they belong to. `docs/architecture.md` lists them all.
 """
 
 from __future__ import annotations
