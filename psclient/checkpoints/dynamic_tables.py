@@ -21,7 +21,7 @@ from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import CLIENT_DEVICE, Job, rows_spec, run_by_device
 from psclient.tfcompat.keras.state import storage_of
 from psclient.variables.dynamic import layout, loading, part_ops
-from psclient.variables.dynamic.table import DynamicTable, TablePart, table_of
+from psclient.variables.dynamic.table import DynamicPart, DynamicTable, table_of
 from psclient.variables.entries import VariablePart
 from psclient.variables.registry import REGISTRY
 
@@ -81,7 +81,7 @@ def _writing_jobs(
         for key, (first, *_) in parts_by_key.items():
             small[key] = np.zeros([0, first.shape[1]], first.dtype.as_numpy_dtype)
 
-    def write_run(part: TablePart, rows: range, span: range, prefix: str) -> None:
+    def write_run(part: DynamicPart, rows: range, span: range, prefix: str) -> None:
         pieces: list[VariablePart] = [each[part.settings.number] for each in parts_by_key.values()]
         with tf.device(part.device):
             places = _places_in_use(part, rows, least)
@@ -97,12 +97,12 @@ def _writing_jobs(
         yield io_device or part.device, job
 
 
-def _count_in_use(part: TablePart, rows: range, least_mark: int) -> int:
+def _count_in_use(part: DynamicPart, rows: range, least_mark: int) -> int:
     with tf.device(part.device):
         return int(tf.raw_ops.Size(input=_places_in_use(part, rows, least_mark)))
 
 
-def _places_in_use(part: TablePart, rows: range, least_mark: int) -> tf.Tensor:
+def _places_in_use(part: DynamicPart, rows: range, least_mark: int) -> tf.Tensor:
     places = tf.range(rows.start, rows.stop, dtype=tf.int64)
     marks = part_ops.entries_at(part.handles, places)[1]
     return tf.reshape(tf.where(marks >= least_mark), [-1]) + rows.start

@@ -21,7 +21,9 @@ _Item = TypeVar("_Item", LiveItem, SavedItem)
 
 
 class Matching:
-    """Pairs of live and saved items. It starts with those that match by name.
+    """Matches the objects of the running program to the items of a saved checkpoint.
+
+    It starts with those that match by name.
 
     Attributes:
         live: Every object under the root.

@@ -43,7 +43,10 @@ class Name(NamedTuple):
 
 
 class SlotKind(NamedTuple):
-    """Which of a variable's slots one is. `optimizer` is a class's name, or empty if unknown."""
+    """The kind of an optimizer's slot: the optimizer's class name and the slot's name.
+
+    `optimizer` is a class's name, or empty if unknown.
+    """
 
     optimizer: str
     name: str

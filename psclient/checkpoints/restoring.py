@@ -30,7 +30,7 @@ _ADVICE = "Nothing has been restored. To load what does fit, use client.warm_sta
 
 
 class CheckedState(tf.train.experimental.PythonState):
-    """Python state that may refuse what was saved, and that a restore can safely try it on."""
+    """A `PythonState` that a restore loads once as a test, before it changes any variable."""
 
 
 class Restoration:

@@ -19,7 +19,7 @@ _SCONTROL_SECONDS = 60
 
 
 class Step(NamedTuple):
-    """The step that this process belongs to.
+    """The Slurm job step, which is one `srun`, that this process belongs to.
 
     Attributes:
         name: Tells it from every other step.

@@ -22,7 +22,7 @@ _ANSWER_SECONDS = 10.0  # a client looks for the notice every second, unless it 
 
 
 class Use(enum.IntEnum):
-    """What a client needs of a server."""
+    """Whether a client still needs a server: not at all, for training, or only to finish."""
 
     NONE = 0
     ACTIVE = 1

@@ -1,4 +1,4 @@
-"""Records which data a position is in, and finds what has changed when the position is restored.
+"""Describes the data that a saved epoch position refers to, and checks it at a restore.
 
 A position gives shards by their index, and counts batches. So it is right for other data if each
 shard that was begun, which means finished or partly read, is the same and has the same index, and

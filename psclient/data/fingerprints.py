@@ -28,7 +28,7 @@ _ARRAY_SAMPLE_STEP = 2_654_435_761  # a large prime, so that the sample covers r
 
 
 class Fingerprint(NamedTuple):
-    """What is known about one shard.
+    """The names, size and checksum of one shard, which tell whether its data has changed.
 
     Attributes:
         names: The last part of each path in the shard.

@@ -21,7 +21,10 @@ END_ERRORS = tf.errors.OutOfRangeError, tf.errors.CancelledError, StopIteration
 
 
 class IteratorDoubts:
-    """Which of one worker's iterators have been through a failure. Only its thread uses it."""
+    """Tracks which of a worker's iterators a failure may have broken, and restarts them.
+
+    Only its thread uses it.
+    """
 
     def __init__(self, store: ReplicaStore) -> None:
         self._store = store

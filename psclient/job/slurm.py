@@ -27,7 +27,7 @@ _START_SECONDS = 60.0  # for a rank to end its server of the attempt before
 
 @dataclasses.dataclass(frozen=True)
 class SlurmJob:
-    """What every rank is told on its command line.
+    """The settings of a Slurm job, which every rank reads from its command line.
 
     Attributes:
         chief_arguments: The arguments of the `psclient` command that is the chief.

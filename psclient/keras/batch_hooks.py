@@ -1,4 +1,4 @@
-"""Calls the callbacks' batch hooks, and makes up for the workers running ahead of them.
+"""Calls the callbacks' batch hooks, and predicts after which batches they will log or save.
 
 A *group* is the batches that share one call of each hook. It has `steps_per_execution` of them.
 """

@@ -1,4 +1,4 @@
-"""Gives rows to dense, ragged or sparse ids, and pools them along the last axis."""
+"""Looks up the rows of dense, ragged or sparse ids, and pools them along the last axis."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from psclient.variables.partitioned import PartitionedVariable
 
 
 class SummaryWriters:
-    """Tells a summary writer that a callback has made the default from one that the user set.
+    """Records whether the default summary writer was set by a callback or by the user.
 
     The user's is traced into the steps, as in local Keras. A callback's writer and step number
     change from batch to batch, so the steps return their summaries, and the client writes them.

@@ -22,7 +22,7 @@ _SECONDS = 2 * PROBE_SECONDS  # for each request to a server
 
 
 class Ending(enum.Enum):
-    """What is known about the job when its client closes."""
+    """Whether the job has succeeded, has failed or is undecided when its client closes."""
 
     SUCCEEDED = enum.auto()
     FAILED = enum.auto()

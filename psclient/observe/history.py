@@ -21,6 +21,8 @@ _SMOOTHING_SECONDS = 3  # steps are counted in bursts, as calls end
 
 
 class _Sample(NamedTuple):
+    """The counts of finished steps and queued closures at one moment."""
+
     at: float  # by `time.perf_counter`
     steps: int
     queued: int

@@ -28,7 +28,7 @@ _LONGEST_REST_SECONDS = 5.0
 
 
 class _Rested(Generic[_T]):
-    """A costly value that is made again only after a rest, so that watching costs little."""
+    """A cached value that is computed again only after a delay in proportion to its cost."""
 
     def __init__(self, make: Callable[[], _T]) -> None:
         self._make = make

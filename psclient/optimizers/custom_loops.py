@@ -1,4 +1,4 @@
-"""Gives the updates by rows and parts to a step that calls an optimizer itself."""
+"""Patches Keras's optimizers, so that a custom training step updates by rows and by parts."""
 
 from __future__ import annotations
 

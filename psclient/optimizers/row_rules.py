@@ -15,7 +15,7 @@ import tensorflow as tf
 
 
 class Rows(Protocol):
-    """The rows that a batch used, of some tables and of their slots. Its ops run on their ps.
+    """How a `RowRule` reads and writes the used rows of tables and slots. Its ops run on their ps.
 
     A *state* is named by the optimizer's list of such slots, or by `None` for the tables.
     """

@@ -30,6 +30,8 @@ def dumps(value: Any) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """A pickler that adds the source of each function, and drops the traces of a `tf.function`."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return _load_code, (marshal.dumps(value), sources.source_of(value))

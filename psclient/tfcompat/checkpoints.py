@@ -53,7 +53,7 @@ class _Placeholder(base.Trackable):
 
 
 class _Substitutes:
-    """What TensorFlow takes for a map from each object to the one to save in its place.
+    """The map for TensorFlow's saver from each object to the one to save in its place.
 
     It is asked once for each node, in order, so it also learns which object each node is.
     """

@@ -56,6 +56,8 @@ def after_each_op(check: Callable[[], object] | None) -> Iterator[None]:
 
 
 class _FunctionCalls(threading.local):
+    """This thread's handler of eager calls to a `tf.function`, and the device that it is for."""
+
     handler: Callable[[Any, list[tf.Tensor]], Any] | None = None
     device = ""
 

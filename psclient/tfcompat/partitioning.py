@@ -41,7 +41,7 @@ class PartitionedHooks(SavedInSlices):
 
 
 class VariableMaker:
-    """The strategy's ways of making one variable.
+    """Makes variables through the strategy, either as TensorFlow would or on a chosen ps.
 
     Attributes:
         partitioner: The strategy's `variable_partitioner`.

@@ -31,7 +31,7 @@ _serials = itertools.count()
 
 
 class Versions(Protocol):
-    """Says when a worker must build a value again, because it depends on which workers there are.
+    """Tells which version of a value each worker must build, as workers come and go.
 
     Call its methods on that worker's thread.
     """

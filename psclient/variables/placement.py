@@ -20,7 +20,7 @@ _PART_LIMITS = 256 * _MIB, 1024 * _MIB
 
 
 class Load(NamedTuple):
-    """What one ps task holds."""
+    """The bytes and the number of variable parts on one ps task."""
 
     bytes: int = 0
     parts: int = 0

@@ -139,7 +139,7 @@ def _range_bytes(file_format: FileFormat, sizes: Mapping[str, int | None], batch
 
 
 class _Ranges:
-    """The shards of some files, for one size of range.
+    """Divides files into shards by byte ranges of one size, and finds each shard's offsets.
 
     Attributes:
         files: The whole file of each shard.

@@ -13,7 +13,10 @@ HEAD_BYTES = 1 << 16
 
 
 class Storage(enum.IntEnum):
-    """The forms in which the readers take a file. A shard carries one as a number."""
+    """How a file is stored: plain, with gzip or zlib, or as text whose lines end in CR.
+
+    A shard carries one as a number.
+    """
 
     PLAIN = 0
     GZIP = 1

@@ -1,4 +1,4 @@
-"""`map`, `flat_map` and `scan` for large functions, which keep an iterator quick to open.
+"""Versions of `map`, `flat_map` and `scan` that skip graph optimization, to open faster.
 
 Whenever an iterator is opened, TensorFlow runs its graph optimizer on each of the dataset's
 functions, for about 0.2 ms an op. It leaves alone a function with the attribute below, which can

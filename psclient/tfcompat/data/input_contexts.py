@@ -21,6 +21,8 @@ ContextMaker = Callable[[int], tf.distribute.InputContext]
 
 
 class _ThreadState(threading.local):
+    """This thread's maker of `InputContext`s, and the key that forces a new trace."""
+
     make_context: ContextMaker | None = None
     trace_key: object = None
 

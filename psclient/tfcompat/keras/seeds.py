@@ -1,4 +1,6 @@
-"""Adds a named zero to each seed that a Keras 3 `SeedGenerator` gives within a trace.
+"""Patches Keras 3's `SeedGenerator`, so that each worker can get different random numbers.
+
+It adds a named zero to each seed that the generator gives within a trace.
 
 A generator reads its state and then advances it, so two workers can read the same state, and drop
 the same units. `psclient.graphs.random_seeds` turns the zero into another number for each worker.

@@ -26,7 +26,7 @@ _PLAIN = str | bytes | int | float  # a vocabulary may be a list of millions of 
 
 
 class Attribute(NamedTuple):
-    """Something that a layer keeps.
+    """A value among a layer's attributes, with the path to it from that layer.
 
     Attributes:
         path: The attribute's name, and the keys of any dicts on the way, such as "tables/ad".

@@ -25,7 +25,7 @@ _ops = tf.raw_ops
 
 
 class Supplies(NamedTuple):
-    """What a part needs in order to admit ids.
+    """The spare rows, initial values and error text that a part needs in order to admit ids.
 
     Attributes:
         spare: The handle of the list of spare rows, which has a place and a mark in each row.
@@ -80,7 +80,7 @@ def look_up_and_admit(dtype: tf.DType) -> Any:
 
 
 class _Found(NamedTuple):
-    """What a part has for some ids. `lows` are each mark's low bits, or 0 if it has expired."""
+    """The result of a lookup in one part. `lows` are each mark's low bits, or 0 once expired."""
 
     places: Any
     has_row: Any

@@ -37,7 +37,7 @@ class Handles(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The numbers of one part, which travel as one vector.
+    """The size, place and admission settings of one part, sent to its ps as one vector.
 
     Attributes:
         capacity: Its number of rows.

@@ -27,7 +27,7 @@ class Counts(NamedTuple):
     evictions: int
 
 
-class TablePart(NamedTuple):
+class DynamicPart(NamedTuple):
     """One part of a `DynamicTable`: its piece of each variable, and its index."""
 
     rows: tf.Variable
@@ -91,7 +91,7 @@ class DynamicTable:
         _TABLES.update({id(unwrap_variable(variable)): self for variable in variables})
 
     @property
-    def parts(self) -> list[TablePart]:
+    def parts(self) -> list[DynamicPart]:
         """Its parts. While a SavedModel is traced there is one, which has no device."""
         pieces = [parts_of(each) or [each] for each in (self.rows, self.entries, self.state)]
         indexes, devices = self._indexes, self._devices
@@ -100,7 +100,7 @@ class DynamicTable:
         parts = []
         for number, (rows, *others) in enumerate(zip(*pieces, indexes, devices, strict=True)):
             settings = rows.shape[0], number, len(indexes), self._admit_after, self.expire_after
-            parts.append(TablePart(rows, *others, part_ops.Settings(*settings)))  # type: ignore[call-arg]
+            parts.append(DynamicPart(rows, *others, part_ops.Settings(*settings)))  # type: ignore[call-arg]
         return parts
 
     def look_up(self, ids: tf.Tensor, *, training: bool) -> tf.Tensor:
@@ -147,7 +147,7 @@ class DynamicTable:
             )
 
     def _look_up_in(
-        self, part: TablePart, share: Sequence[tf.Tensor], training: bool, new_steps: int
+        self, part: DynamicPart, share: Sequence[tf.Tensor], training: bool, new_steps: int
     ) -> tf.Tensor:
         ids, _, *sightings = share
         with tf.device(part.device):
@@ -162,7 +162,7 @@ class DynamicTable:
         rows.set_shape([None, self.rows.shape[1]])
         return rows
 
-    def _supplies(self, part: TablePart) -> admission.Supplies:
+    def _supplies(self, part: DynamicPart) -> admission.Supplies:
         size, number, count = part.settings[:3]
         share = f", of which this ps has {size:,}" if count > 1 else ""
         message = (

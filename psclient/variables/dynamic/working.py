@@ -24,7 +24,7 @@ _dropped_indexes: list[tuple[str, str]] = []  # the device and the name of each
 
 
 class WorkingResource(tf.saved_model.experimental.TrackableResource):
-    """A resource that recovery and SavedModels make again by calling two functions."""
+    """A hash table, lock or variable that recovery and SavedModels make again, and do not load."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class WorkingResource(tf.saved_model.experimental.TrackableResource):
 
 
 class Index(tf.Module):
-    """What finds the row of an id in one part.
+    """One part's hash table from id to row, with its lock and its stamp.
 
     Attributes:
         table: The row of each id.
