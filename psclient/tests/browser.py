@@ -9,6 +9,9 @@ from selenium import webdriver
 
 
 def browser():
+    # Without the driver's path, Selenium would try to download one, and would send statistics.
+    if not (driver := shutil.which("chromedriver")):
+        raise FileNotFoundError("chromedriver is not on PATH. On Debian, install chromium-driver.")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or ""
     for flag in (
@@ -26,8 +29,7 @@ def browser():
     ):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
-    # With the driver's path given, Selenium looks for no download and sends no statistics.
-    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+    return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
 
 def set_width(page, width, height=800):
