@@ -50,7 +50,11 @@ def test_a_client_and_a_server_are_refused_before_they_start():
     assert run_python(script).count("but this is TensorFlow 2.16.2.") == 2
 
 
-@pytest.mark.parametrize("tested", [releases.TENSORFLOW, releases.KERAS], ids=lambda t: t.library)
+@pytest.mark.parametrize(
+    "tested",
+    [releases.TENSORFLOW, releases.KERAS, releases.TestedReleases("NumPy", "1.26", "2.5")],
+    ids=lambda tested: tested.library,
+)
 def test_pip_and_the_manual_have_the_same_range(tested):
     major, minor = tested.newest.split(".")
     requirement = f"{tested.library.lower()}>={tested.oldest},<{major}.{int(minor) + 1}"
