@@ -79,6 +79,7 @@ def by_tensorflow_with_a_trace(model, folder):
     tf.saved_model.save(model, folder, {"serving_default": serve.get_concrete_function(SPEC)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "write",
     [

@@ -11,6 +11,7 @@ from psclient.tests.records import BATCH, Census, spans
 from psclient.tests.support import LIMIT, in_background, python, until, until_live
 
 
+@pytest.mark.slow
 def test_workers_killed_frozen_added_and_drained(connect, servers):
     client = connect(servers.cluster(workers=3))
     sizes = [3000, 0, 2500, 10, 3000, 1500]

@@ -115,6 +115,7 @@ def test_an_argument_is_json_or_else_text():
         assert flags.function_arguments(parse("--arg", f"x={text}")) == {"x": value}
 
 
+@pytest.mark.slow
 def test_run_starts_a_job(job):
     split = "--ps", 2, "--variable-partitioner", "auto", "--env", "PARTS=2", "--arg", "times=5"
     with command("run", job, "--workers", 1, "--env", "N=7", *split) as process:

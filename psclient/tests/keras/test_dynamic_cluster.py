@@ -28,6 +28,7 @@ def adagrad():
     return keras.optimizers.Adagrad(1.0, initial_accumulator_value=3)
 
 
+@pytest.mark.slow
 def test_three_workers_race_on_new_ids_and_survive_faults(connect, servers):
     client = connect(servers.cluster(workers=3, ps=2), worker_timeout=2)
     layer, _, count = counting_job(client, 3000)

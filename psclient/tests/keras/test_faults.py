@@ -48,6 +48,7 @@ def test_through_a_killed_worker(servers, connect):
     assert_close(trainer.predict(x, 1, verbose=0, callbacks=killing()), local(x).numpy())
 
 
+@pytest.mark.slow
 def test_through_a_ps_restart(servers, connect, tmp_path):
     client = connect(servers.cluster(workers=1, ps=2), variable_partitioner=partitioner(2))
     local, model, trainer = model_pair(client, lambda: dense("adam", metrics=["accuracy"]))

@@ -58,6 +58,7 @@ with tf.Graph().as_default(), tf.compat.v1.Session("grpc://" + spec["ps"][0]) as
 CLOSE_IN_EXCEPT = "c = psclient.Client(spec)\ntry: 1 / 0\nexcept Exception: c.close()\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "status"),
     [

@@ -55,6 +55,7 @@ def test_a_worker_finishes_its_call_and_its_replacement_joins(own_cluster, conne
     until_live(client, 0, 1)
 
 
+@pytest.mark.slow
 def test_no_step_is_lost_or_repeated_when_each_ps_stops(own_cluster, connect, tmp_path):
     client = connect(own_cluster)
     counts = [counter(client), counter(client)]
@@ -252,6 +253,7 @@ print(*(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids))
 """
 
 
+@pytest.mark.slow
 def test_every_task_of_a_tf_config_exits_with_143_after_the_save(tmp_path):
     options = {"env": {"PSCLIENT_SIGTERM_SECONDS": "3600"}, "start_new_session": True}
     with python(TRAIN + SERVED, tmp_path, **options) as scheduler:

@@ -85,6 +85,7 @@ def page(driver, monkeypatch):
     assert [e for e in driver.get_log("browser") if "/updates" not in e["message"]] == []
 
 
+@pytest.mark.slow
 def test_frozen_workers_and_then_a_dead_ps(page, servers, connect):
     client = connect(servers.cluster(workers=2))
     client.fetch([client.schedule(one) for _ in range(60)])
