@@ -277,7 +277,7 @@ class Client(CoordinatorHooks):
         """
         deadline = Deadline(timeout)
         self._queue.wait(timeout, join_progress if progress else contextlib.nullcontext)
-        self._catch_up(deadline)
+        self._internals.checkpoints.catch_up(deadline)
         remote_value.CALLBACK_RUNNER.flush(deadline.remaining())
         self._monitor.tables.warn_now_and_then()
 
@@ -410,7 +410,7 @@ class Client(CoordinatorHooks):
         training = self._monitor.training
         with epoch_progress(progress) as shown, training.following_epoch(shown) as report:
             result = self._internals.epochs.run(step_fn, sharded_dataset, report)
-        self._catch_up(Deadline(None))
+        self._internals.checkpoints.catch_up(Deadline(None))
         self._monitor.tables.warn_now_and_then()
         return result
 
@@ -468,12 +468,14 @@ class Client(CoordinatorHooks):
         """Sets up checkpoints of `trackables`, which `recover` restores after a ps has failed.
 
         This call neither saves nor restores: the `Checkpointer` that it returns does. A second call
-        for the same directory replaces the first.
+        for the same directory replaces the first. A run that has not restored the checkpoints that
+        it finds there never deletes them.
 
         Args:
             directory: Where to keep them. If a ps cannot see it, data passes through the client.
-            every: Saves automatically after this many closures, or after this much time.
-            keep: How many of the newest to keep. `None` keeps all.
+            every: Saves automatically after this many closures, or after this much time. The last
+                state is then saved too, when the client or the checkpointer is closed.
+            keep: How many of the run's newest to keep. `None` keeps all.
             options: TensorFlow's options for each save and restore. A save is never asynchronous.
             **trackables: Variables, models and optimizers, as for `tf.train.Checkpoint`.
 
@@ -486,17 +488,24 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return self._internals.checkpoints.add(directory, every, keep, options, trackables)
+        checkpoints = self._internals.checkpoints
+        objects = checkpoints.add(directory, every, keep, options, trackables)
+        return checkpoints.checkpointer_of(objects)
 
-    def warm_start(self, path: str | os.PathLike[str], **trackables: Any) -> WarmStartReport:
+    def warm_start(
+        self, path: str | os.PathLike[str], *, continue_schedules: bool = False, **trackables: Any
+    ) -> WarmStartReport:
         """Loads what matches by name from the checkpoint of an earlier model, and writes nothing.
 
-        A table may have more rows than it had, and may be split differently. What is new stays as
-        it was initialised. The optimizer's slots and step count are loaded too, but not its
-        learning rate, nor the position of a `ShardedDataset`.
+        A table may have other rows than it had, and may be split differently. Each token of a
+        vocabulary keeps its row, and each concatenated feature its weights. What is new stays as it
+        was initialised. The optimizer's slots and step count are loaded too, but not its learning
+        rate, nor the position of a `ShardedDataset`. What is skipped is logged.
 
         Args:
             path: A checkpoint, or a directory, of which the newest whole checkpoint is read.
+            continue_schedules: Whether a learning-rate schedule goes on from the saved step. By
+                default it starts again.
             **trackables: Models that have been built, and variables, under the keywords that they
                 were saved under.
 
@@ -504,7 +513,8 @@ class Client(CoordinatorHooks):
             A report of what was loaded, skipped and not found, which prints as a list.
 
         Raises:
-            ValueError: Nothing matches.
+            ValueError: Nothing matches, or ids have changed in a way that their rows cannot follow,
+                as with another number of hash bins. Nothing is loaded then.
             FileNotFoundError: There is no checkpoint at `path`.
             tf.errors.DataLossError: No checkpoint there is whole.
 
@@ -518,22 +528,25 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return self._internals.checkpoints.warm_start(path, trackables)
+        checkpoints = self._internals.checkpoints
+        return checkpoints.warm_start(path, trackables, continue_schedules=continue_schedules)
 
     def recover(self, timeout: float | None = None) -> None:
         """Waits for a failed ps to be back, and restores the newest checkpoint in place.
 
-        Variables, traced functions, datasets and tables go on working. Per-worker values are built
-        again, so iterators start from their beginning. A variable that is in several directories
-        gets its newest value. After a recovery, further calls do nothing until a ps fails again, so
-        every thread that sees the failure may call this.
+        State that is in no checkpoint, and the position of each `ShardedDataset`, go back to the
+        same moment. Variables, traced functions, datasets and tables go on working. Per-worker
+        values are built again, so iterators start from their beginning. A variable that is in
+        several directories gets its newest value. After a recovery, further calls do nothing until
+        a ps fails again, so every thread that sees the failure may call this.
 
         Args:
             timeout: The most seconds to wait for the ps. With `None` it is `connect_timeout`.
 
         Raises:
-            ParameterServerFailureError: A ps lost its variables and there is no checkpoint; or,
-                with no `timeout`, it was not back within `connect_timeout`.
+            ParameterServerFailureError: A ps lost state that neither a checkpoint nor the client
+                has, and the message names it; or, with no `timeout`, the ps was not back within
+                `connect_timeout`.
             TimeoutError: It was not back within `timeout` seconds.
             tf.errors.DataLossError: A directory has checkpoints, but none of them is whole.
 
@@ -636,7 +649,8 @@ class Client(CoordinatorHooks):
     def close(self) -> None:
         """Cancels every closure, and frees what the client has put on the workers.
 
-        It may be called again. Values that have settled can still be fetched.
+        It first saves the last state of each checkpointer that has `every`, unless an exception is
+        being handled. It may be called again. Values that have settled can still be fetched.
 
         Servers that were started with `exit_when_done` then exit. If an exception is being handled,
         they exit only when this program has ended with status 0.
@@ -669,6 +683,17 @@ class Client(CoordinatorHooks):
             self._close(ending)
 
     def _close(self, ending: Ending) -> None:
+        try:
+            failed_uncaught = ending is Ending.AT_EXIT and hasattr(sys, "last_value")
+            if ending in (Ending.SUCCEEDED, Ending.AT_EXIT) and not failed_uncaught:
+                self._internals.checkpoints.save_at_end()
+        except BaseException:
+            ending = Ending.FAILED
+            raise
+        finally:
+            self._shut_down(ending)
+
+    def _shut_down(self, ending: Ending) -> None:
         sigterm = self._internals.sigterm
         sigterm.close()  # first, because a save that SIGTERM has begun needs all the rest
         with Client._lifecycle:
@@ -682,11 +707,6 @@ class Client(CoordinatorHooks):
 
     def _close_at_exit(self) -> None:
         self._close(Ending.AT_EXIT)
-
-    def _catch_up(self, deadline: Deadline) -> None:
-        """Waits for the checkpoints that are due."""
-        if self._internals.checkpoints.catch_up(deadline):
-            self._queue.done()  # raises the error of a save that failed
 
     def _check_usable(self) -> None:
         self._check_open()

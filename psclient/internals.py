@@ -29,8 +29,10 @@ from psclient.observe.monitor import Monitor
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.closures import ClosureMaker
 from psclient.submit.tracing import Tracer
+from psclient.tfcompat.keras.names import record_automatic_names
 from psclient.tfcompat.keras.seeds import add_offsets_to_seeds
 from psclient.tfcompat.patches import function_removal_deferred
+from psclient.tfcompat.tracing.traced_functions import drop_traces_that_capture
 from psclient.values.remote_value import CALLBACK_RUNNER
 from psclient.variables.registry import REGISTRY
 
@@ -73,12 +75,12 @@ class ClientInternals:
             strategy, queue, manager, options.kill_timeout, options.ps_timeout, target.cluster
         )
         self.cached_tensors = CachedTensors(queue)
-        self.checkpoints = CheckpointerSet(queue, membership)
+        self.checkpoints = CheckpointerSet(queue, membership, self._drop_traces)
         saver = PreemptionSaver(queue, membership, self.checkpoints)
         after_tracing = functools.partial(_notice_new_variables, self.checkpoints)
         self.tracer = Tracer(strategy, self.journal, after_tracing, rewrite=options.rewrite)
         self.closures = ClosureMaker(self.tracer, self.cached_tensors, fuse=options.fuse)
-        self.epochs = EpochRunner(queue, self.tracer, membership)
+        self.epochs = EpochRunner(queue, self.tracer, membership, self.checkpoints)
 
         _adapt_keras(strategy, options, cleanup)
         cleanup.enter_context(function_removal_deferred())
@@ -118,6 +120,12 @@ class ClientInternals:
             self.queue.done()  # if the same error is pending, this is its one raising
             self.membership.raise_if_unusable()
 
+    def _drop_traces(self, captured: list[Any]) -> None:
+        """Has each function that captured any of these tensors traced again before its next use."""
+        drop_traces_that_capture(captured)
+        self.tracer.forget_answers()
+        self.epochs.forget_traces()
+
 
 def _carry_on(error: BaseException) -> bool:
     """The policy of `on_error="continue"`: logs the error, and says if the others may go on."""
@@ -139,6 +147,7 @@ def _adapt_keras(strategy: Any, options: ClientOptions, cleanup: contextlib.Exit
     keras = sys.modules.get("keras")  # TensorFlow imports it, unless it is told to use tf-keras
     if not keras or keras.config.backend() != "tensorflow":
         return
+    record_automatic_names()
     add_offsets_to_seeds(keras.random.SeedGenerator)
     if options.rewrite:
         from psclient.optimizers.custom_loops import updating_by_rows

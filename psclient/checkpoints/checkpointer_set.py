@@ -14,39 +14,93 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient import paths, units
+from psclient import units
 from psclient.checkpoints.autosave import Autosaver, check_every
-from psclient.checkpoints.checkpointer import CheckpointedObjects, Checkpointer, at_rest
+from psclient.checkpoints.checkpointer import Checkpointer
+from psclient.checkpoints.directory import CheckpointDirectory
 from psclient.checkpoints.export import take_over_exports
+from psclient.checkpoints.manifest import Manifest
+from psclient.checkpoints.moments import Moments
+from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.restoring import Restoration
+from psclient.checkpoints.rollback import Sources, roll_back
+from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.checkpoints.saving import NotFiniteError
+from psclient.checkpoints.storage import JobStorage
 from psclient.checkpoints.warm_start import WarmStartReport, warm_start
 from psclient.clusters.spec import Task
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
+from psclient.core.thread_roles import refuse_on_worker_thread
 from psclient.membership.membership import Membership
-from psclient.variables.recreation import recreate_handles
+from psclient.tfcompat.keras.state import storage_of
+from psclient.variables.entries import Part
+from psclient.variables.registry import REGISTRY
+from psclient.variables.unsaved import Snapshot, parts_in
+
+_SAVE_ERRORS = tf.errors.OpError, OSError, RuntimeError, ValueError
+_LAST_CALLS_SECONDS = 5.0  # for running calls to end by themselves, when the client closes
 
 
 class CheckpointerSet:
     """One client's checkpointed objects, by directory, and the autosavers of some.
 
+    Args:
+        drop_traces: Has the functions that captured some tensors traced again.
+
     Attributes:
         by_directory: It is replaced and never changed, so it can be read without a lock.
         recoveries: How many failures of a ps the client has recovered from.
+        moments: What goes back with the checkpoints.
+        storage: The rules of the job that the client is in.
+        latest_time: That of the newest checkpoint that has been saved or restored, or 0.
+        not_finite: The error of a save that has found such a weight, until a later save or load.
     """
 
-    def __init__(self, queue: CoordinatedClosureQueue, membership: Membership) -> None:
+    def __init__(
+        self,
+        queue: CoordinatedClosureQueue,
+        membership: Membership,
+        drop_traces: Callable[[list[Any]], object],
+    ) -> None:
         self.by_directory: dict[str, CheckpointedObjects] = {}
         self.recoveries = 0
+        self.moments = Moments(self._check_ps)
+        self.storage = JobStorage()
+        self.latest_time = 0.0
+        self.not_finite: str | None = None
         self._queue = queue
         self._membership = membership
-        self._at_rest = functools.partial(at_rest, queue.barrier, membership)
+        self._drop_traces = drop_traces
         self._lock = threading.RLock()
         self._autosavers: dict[str, Autosaver] = {}  # replaced and never changed, too
+        self._unfinished: list[Restoration] = []  # of closed checkpointers; replaced, too
+        self._progress: dict[str, Callable[[], Any]] = {}
         self._observers: list[Callable[[str], object]] = []
-        self._rolled_back_to: list[Restoration] = []  # by the latest `roll_back`, the newest last
-        self._latest_time = 0.0  # of any checkpoint that has been saved or restored
-        take_over_exports(membership)
+        self._sources = Sources()  # of the latest `roll_back`
+        self._changes = 0
+        self._clock = 0.0
+        REGISTRY.on_creation = self.moments.unsaved.note_creation
+        take_over_exports(self)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._queue.closed
+
+    @contextlib.contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Within this, no closure runs, no task joins or leaves, and no other thread is at rest.
+
+        The failure of a ps, before or during the block, comes out as `ParameterServerFailureError`.
+        """
+        refuse_on_worker_thread("save, restore or export")
+        with self._queue.barrier.paused(), self._membership.reconnect_lock:
+            try:
+                self._check_ps()
+                self._membership.finish_evictions()
+                yield
+            except tf.errors.OpError as error:
+                raise self._membership.check_ps() or error from None
 
     def add(
         self,
@@ -55,134 +109,277 @@ class CheckpointerSet:
         keep: int | None,
         options: tf.train.CheckpointOptions | None,
         trackables: dict[str, Any],
-    ) -> Checkpointer:
+    ) -> CheckpointedObjects:
         """Checks the arguments of `Client.checkpoint`, and replaces any for that directory."""
         every = check_every(every)
         if keep is not None:
             keep = units.check_count("keep", keep)
         if not trackables:
             raise ValueError("Name what to save, as in client.checkpoint(path, model=model).")
-        path = paths.for_tensorflow(directory)
+        path = self.storage.locate(directory, to_save=True)
         with self._lock:
-            objects = CheckpointedObjects(path, keep, options, trackables, self._membership)
-            save = functools.partial(self.save, objects)
-            self._mark_unchanged(objects)
-            if replaced := self.by_directory.get(path):  # it may have values yet to give
-                objects.restoration = replaced.restoration
-                objects.saved_steps = replaced.saved_steps
-            self.remove(path)
+            replaced = self.by_directory.get(path)
+            place = replaced.directory if replaced else CheckpointDirectory(path)
+            objects = CheckpointedObjects(
+                place, keep, options, trackables, self._membership, self._drop_traces
+            )
+            objects.saved_version = self.version
+            if replaced:
+                self._stop_autosaver(path)
+                objects.succeed(replaced)
+                self._keep_unfinished(replaced, objects.restoration)
             self.by_directory = {**self.by_directory, path: objects}
             if every:
-                self._autosavers = {**self._autosavers, path: Autosaver(save, every, self._queue)}
-        return Checkpointer(save, functools.partial(self._restore, objects))
+                autosaver = Autosaver(functools.partial(self.save, objects), every, self._queue)
+                self._autosavers = {**self._autosavers, path: autosaver}
+        return objects
 
-    def remove(self, directory: str | os.PathLike[str]) -> None:
-        """Stops saving to `directory`, and recovering from it."""
-        path = paths.absolute(directory)
+    def checkpointer_of(self, objects: CheckpointedObjects) -> Checkpointer:
+        """Returns the user's handle on some objects, which holds them only until it is closed."""
+        held, path = [objects], objects.directory.path
+
+        def opened() -> CheckpointedObjects:
+            if not (found := held.copy()):
+                raise RuntimeError(f"The checkpointer for {path} is closed.")
+            return found[0]
+
+        def close() -> None:
+            for each in held.copy():
+                self._save_last([each])
+                held.clear()
+                self.remove(each)
+
+        return Checkpointer(lambda: self.save(opened()), lambda: self.restore(opened()), close)
+
+    def remove(self, objects: CheckpointedObjects) -> None:
+        """Stops saving some objects and recovering them, unless others have replaced them."""
+        path = objects.directory.path
         with self._lock:
-            autosaver = self._autosavers.get(path)
-            self.by_directory = {at: kept for at, kept in self.by_directory.items() if at != path}
-            self._autosavers = {at: kept for at, kept in self._autosavers.items() if at != path}
-            if autosaver:
-                autosaver.stop()
+            if self.by_directory.get(path) is objects:
+                self._stop_autosaver(path)
+                self.by_directory = {at: o for at, o in self.by_directory.items() if at != path}
+                self._keep_unfinished(objects, None)
+            if path not in self.by_directory:
+                objects.directory.release()
+            if not self.by_directory:
+                self.moments.unsaved.clear()
+                self._sources = Sources()
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """A value that is different after each step, and after each `note_change`."""
+        return self._queue.barrier.finished_steps, self._changes
+
+    def note_change(self) -> None:
+        """Records that state has changed without a step, as at the end of an epoch or a `fit`."""
+        self._changes += 1
 
     def save(self, objects: CheckpointedObjects) -> str:
         """Saves one directory's objects, and returns the path of the checkpoint."""
-        with self._at_rest():
-            # Recovery orders directories by this time, so it must rise even if the clock does not.
-            self._latest_time = max(time.time(), self._latest_time + 1e-3)
-            path = objects.save(self._latest_time)
-            self._mark_unchanged(objects)
-            for observer in self._observers.copy():
-                observer(path)
-            objects.backup.copy_values()
-            return path
+        try:
+            objects.directory.claim(to_save=True)
+            with self.at_rest():
+                path = self._save_at_rest(objects)
+        except BaseException as error:
+            objects.save_failed = True
+            if isinstance(error, NotFiniteError):
+                self.not_finite = str(error)
+            raise
+        objects.save_failed, self.not_finite = False, None
+        return path
+
+    def save_all(self) -> None:
+        """Saves every directory, at one moment."""
+        everything = list(self.by_directory.values())
+        for objects in everything:
+            objects.directory.claim(to_save=True)
+        with self.at_rest() if everything else contextlib.nullcontext():
+            for objects in everything:
+                self.save(objects)
 
     def save_changed(self) -> None:
-        """Saves each directory for which a step has finished since its last save or restore.
+        """Saves each directory whose state may have changed since its last save or restore.
 
         The others may hold initial values that the program is about to replace with saved ones.
         It first waits for any save that another thread has begun.
         """
-        with self._at_rest():
+        with self.at_rest():
             for objects in self.by_directory.values():
                 try:
-                    if objects.saved_steps != self._queue.barrier.finished_steps:
+                    if objects.saved_version != self.version:
                         logging.warning("Saved %s.", self.save(objects))
-                except (tf.errors.OpError, OSError, ValueError) as error:  # others may still work
+                except _SAVE_ERRORS as error:  # others may still work
                     logging.error("No last checkpoint could be saved: %s", error)
 
+    def save_at_end(self) -> None:
+        """Saves the last state of each directory with automatic saves, as the client closes.
+
+        Calls that do not end soon are cancelled, and no others start.
+        """
+        if not self._autosavers or not self.is_open or self._membership.ps_failure:
+            return
+        with self._queue.barrier.limit(0) as limit:
+            with contextlib.suppress(TimeoutError):
+                self._queue.barrier.wait_for(limit, _LAST_CALLS_SECONDS)
+            self._queue.cancel_all()
+            self._save_last(self.by_directory.values())
+
+    def restore(self, objects: CheckpointedObjects) -> bool:
+        """Restores one directory's newest whole checkpoint, and returns whether it has any."""
+        objects.directory.claim(to_save=False)
+        with self.at_rest():
+            if not (restoration := objects.prepare_restore(is_recovery=False)):
+                return False
+            self.moments.unsaved.reinitialize(map(storage_of, restoration.unsaved_slots))
+            REGISTRY.discover()
+            snapshot = self._take_snapshot(objects, parts_in(map(storage_of, restoration.restored)))
+            objects.directory.adopt(path := restoration.saved.path)
+            try:
+                objects.restore(restoration)
+            finally:  # a ps that fails meanwhile takes the client back to this checkpoint
+                self.moments.keep(path, snapshot)
+            objects.saved_version, self.not_finite = self.version, None
+            self.note_time(restoration.saved.saved_at)
+            self.latest_time = max(self.latest_time, restoration.saved.saved_at)
+            return True
+
+    def note_time(self, saved_at: float) -> None:
+        """Makes every later checkpoint newer than `saved_at`, which another clock may have set."""
+        self._clock = max(self._clock, saved_at)
+
     def warm_start(
-        self, path: str | os.PathLike[str], trackables: dict[str, Any]
+        self, path: str | os.PathLike[str], trackables: dict[str, Any], *, continue_schedules: bool
     ) -> WarmStartReport:
+        if not isinstance(continue_schedules, bool):
+            raise ValueError(f"continue_schedules must be a bool, not {continue_schedules!r}.")
         if not trackables:
             raise ValueError("Name what to load, as in client.warm_start(path, model=model).")
-        path = paths.for_tensorflow(path)
-        with self._at_rest():
-            return warm_start(path, trackables, self._membership)
+        found = self.storage.locate(path, to_save=False)
+        with self.at_rest():
+            needs = self._membership, self._drop_traces
+            report = warm_start(found, trackables, *needs, continue_schedules=continue_schedules)
+            self.not_finite = None
+            return report
 
     def roll_back(self, emptied: Collection[Task]) -> None:
-        """Makes the variables of `emptied` ps tasks again, and gives each its newest saved value.
-
-        Every directory is checked before anything changes. No closure may be running.
-        """
+        """Takes all state back to the newest checkpoints. No closure may be running."""
         everything = list(self.by_directory.values())
-        prepared = [(found, each) for each in everything if (found := each.prepare_restore())]
-        prepared.sort(key=lambda pair: pair[0].saved.saved_at)
-        with recreate_handles(emptied, [objects.backup for objects in everything]):
-            for restoration, objects in prepared:  # the newest last, so that it wins
-                objects.restore(restoration)
-        self._mark_unchanged(*everything)
-        self._rolled_back_to = [restoration for restoration, _ in prepared]
+        self._sources = roll_back(everything, self.moments, emptied)
+        for objects in everything:
+            if objects.directory.has_own:
+                objects.saved_version, self.not_finite = self.version, None
 
-    def recovered_from(self, variables: Iterable[Any]) -> str | None:
+    def recovered_from(self, variables: Iterable[Any]) -> SavedCheckpoint | None:
         """Returns the newest checkpoint from which the latest `roll_back` took any of `variables`.
 
         If it took none of them, that is the newest from which it took anything.
         """
-        wanted = set(map(id, variables))
-        holders = [each for each in self._rolled_back_to if each.restored & wanted]
-        return next((each.saved.path for each in (holders or self._rolled_back_to)[::-1]), None)
+        return self._sources.newest_of(parts_in(map(storage_of, variables)))
 
     @contextlib.contextmanager
-    def observed_by(self, observer: Callable[[str], object]) -> Iterator[None]:
-        """Calls `observer` with the path of each new checkpoint, while all is still at rest."""
-        self._observers.append(observer)
+    def saving_progress(
+        self, key: str, progress: Callable[[], Any], on_save: Callable[[str], object]
+    ) -> Iterator[None]:
+        """Within the block, each checkpoint holds `progress()` under `key`.
+
+        `on_save` is then called with its path, while all is still at rest.
+        """
+        self._progress[key] = progress
+        self._observers.append(on_save)
         try:
             yield
         finally:
-            self._observers.remove(observer)
+            self._observers.remove(on_save)
+            self._progress.pop(key, None)
 
-    def catch_up(self, deadline: Deadline) -> bool:
-        """Waits for the saves that are due. Returns whether there may have been any."""
+    def catch_up(self, deadline: Deadline) -> None:
+        """Waits for the saves that are due, and raises the error of one that has failed."""
         autosavers = self._autosavers.values()
         for autosaver in autosavers:
             autosaver.catch_up(deadline)
-        return bool(autosavers)
+        if autosavers:
+            self._queue.done()
 
     def notice_new_variables(self) -> None:
-        """Tells each directory that tracing may have made variables, the newest restored last."""
+        """Deals with any variables that tracing has made. The newest restore has the last word."""
+        restorations = [each.restoration for each in self.by_directory.values() if each.restoration]
+        for restoration in sorted([*self._unfinished, *restorations], key=_saved_at):
+            restoration.finish()
+        if any(not restoration.leftovers for restoration in self._unfinished):
+            self._unfinished = [each for each in self._unfinished if each.leftovers]
+        self.moments.unsaved.note_trace()
 
-        def restored_time(objects: CheckpointedObjects) -> float:
-            return restoration.saved.saved_at if (restoration := objects.restoration) else 0
-
-        for objects in sorted(self.by_directory.values(), key=restored_time):
-            objects.notice_new_variables()
+    def announce_leaving(self) -> None:
+        """Has a job that wants one of the directories wait for this process to end."""
+        for objects in self.by_directory.values():
+            objects.directory.announce_leaving()
 
     def close(self) -> None:
-        for directory in self.by_directory:
-            self.remove(directory)
+        for objects in self.by_directory.values():
+            self.remove(objects)
+        self._unfinished, REGISTRY.on_creation = [], None
 
-    def _restore(self, objects: CheckpointedObjects) -> bool:
-        with self._at_rest():
-            if restoration := objects.prepare_restore():
-                objects.restore(restoration)
-                self._mark_unchanged(objects)
-                self._latest_time = max(self._latest_time, restoration.saved.saved_at)
-            objects.backup.copy_values()
-            return restoration is not None
+    def _save_at_rest(self, objects: CheckpointedObjects) -> str:
+        # Recovery orders directories by this time, so it must rise even if the clock does not.
+        self._clock = max(time.time(), self._clock + 1e-3)
+        version = self.version
+        progress = {key: get() for key, get in self._progress.copy().items()}
+        fields = Manifest(self._clock, [], [], progress)
+        path, snapshot = objects.save(fields, functools.partial(self._take_snapshot, objects))
+        self.moments.keep(path, snapshot)
+        objects.saved_version, self.latest_time = version, fields.saved_at
+        for observer in self._observers.copy():
+            observer(path)
+        objects.after_save(path, self.storage.deletable)
+        return path
 
-    def _mark_unchanged(self, *everything: CheckpointedObjects) -> None:
-        """Has `save_changed` pass over these objects until another step has finished."""
-        for objects in everything:
-            objects.saved_steps = self._queue.barrier.finished_steps
+    def _take_snapshot(self, objects: CheckpointedObjects, parts: set[Part]) -> Snapshot:
+        """Copies what is neither among the `parts` of `objects` nor saved in another directory."""
+        others = [each.saved_parts for each in self.by_directory.values() if each is not objects]
+        return self.moments.unsaved.take(parts.union(*others))
+
+    def _due_at_end(self, everything: Iterable[CheckpointedObjects]) -> list[CheckpointedObjects]:
+        """Returns those with automatic saves whose state may have changed, and can be saved."""
+        if not self.is_open or self._membership.ps_failure:
+            return []
+        current = [
+            each for each in everything if self.by_directory.get(each.directory.path) is each
+        ]
+        automatic = [each for each in current if each.directory.path in self._autosavers]
+        return [each for each in automatic if each.saved_version != self.version]
+
+    def _save_last(self, everything: Collection[CheckpointedObjects]) -> None:
+        """Saves what is due at the end. It raises an error unless the user has had one already."""
+        errors = []
+        with self._lock:
+            for objects in self._due_at_end(everything):
+                has_failed = objects.save_failed
+                try:
+                    with self.at_rest():  # which waits for an automatic save that has begun
+                        if objects.saved_version != self.version:
+                            self.save(objects)
+                except _SAVE_ERRORS as error:
+                    logging.error("No last checkpoint could be saved: %s", error)
+                    errors += [] if has_failed else [error]
+        if errors:
+            raise errors[0]
+
+    def _stop_autosaver(self, path: str) -> None:
+        autosaver = self._autosavers.get(path)
+        self._autosavers = {at: kept for at, kept in self._autosavers.items() if at != path}
+        if autosaver:
+            autosaver.stop()
+
+    def _keep_unfinished(self, objects: CheckpointedObjects, heir: Restoration | None) -> None:
+        """Goes on with a restore whose checkpointer has ended, while it has values to give."""
+        restoration = objects.restoration
+        if restoration and restoration is not heir and restoration.leftovers:
+            self._unfinished = [*self._unfinished, restoration]
+
+    def _check_ps(self) -> None:
+        if failure := self._membership.check_ps():
+            raise failure
+
+
+def _saved_at(restoration: Restoration) -> float:
+    return restoration.saved.saved_at

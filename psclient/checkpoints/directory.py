@@ -1,35 +1,38 @@
-"""A directory of numbered checkpoints: which there are, which is newest, and which to delete.
-
-It is laid out as `tf.train.CheckpointManager` would, with a list in the file "checkpoint". That
-class is not used, because it takes a path for a pattern and a damaged list for an empty one.
-"""
+"""One run's use of a checkpoint directory: which checkpoints it may load, and which delete."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import time
+import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
+from absl import logging
 
+from psclient import paths
+from psclient.checkpoints.directory_lock import DirectoryLock
+from psclient.checkpoints.listing import LIST_FILE, UNFINISHED, Listing
 from psclient.checkpoints.saved import DamagedCheckpoint, SavedCheckpoint
-
-_LIST_FILE = "checkpoint"
-_UNFINISHED = "_temp"  # a folder with this ending exists while a checkpoint is being written
-_OWN_FILE = re.compile(rf"(ckpt-(\d+))(\.index|\.data-\d+-of-\d+|{_UNFINISHED})/?")
-_DATA_ENDING = r"\.data-\d+-of-\d+"
 
 
 class CheckpointDirectory:
-    """The checkpoints in one directory. Only `probe` and `adding` write there."""
+    """The checkpoints in one directory, as one run sees them.
+
+    The run's *own* checkpoints are those that it saved, and those of the run that it restored. It
+    deletes no others, and a recovery loads no others. `claim` must precede a save or a restore.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._own: set[str] = set()
+        self._seen: set[str] | None = None  # any other checkpoint is from another live job
         self._damaged: set[str] = set()
+        self._lock: DirectoryLock | None = None
+        self._claiming = threading.Lock()
 
     @contextlib.contextmanager
     def probe(self) -> Iterator[str]:
@@ -46,128 +49,139 @@ class CheckpointDirectory:
         finally:
             tf.io.gfile.remove(probe)
 
-    def ever_saved(self) -> bool:
-        """Returns whether a save has been finished here, whatever has become of its files."""
-        return bool(self._newest_first()) or _LIST_FILE in self._files()
+    def claim(self, *, to_save: bool) -> None:
+        """Keeps other jobs out until `release`, or raises if one is here already.
 
-    def open_newest(self, devices: Callable[[str], Sequence[str]]) -> SavedCheckpoint | None:
+        A URL has no locks. There, a job finds out when it meets a checkpoint of the other.
+        """
+        with self._claiming:
+            if to_save:
+                tf.io.gfile.makedirs(self.path)
+            if not self._lock and not paths.is_url(self.path):
+                self._lock = DirectoryLock(self.path)
+            if self._seen is None or not (to_save or self._own):
+                self._seen = set(Listing(self.path).finished)
+
+    def announce_leaving(self) -> None:
+        """Has a job that wants this directory wait for this process to end."""
+        if lock := self._lock:
+            with contextlib.suppress(OSError, ValueError):  # it may be released meanwhile
+                lock.announce_leaving()
+
+    def release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.release()
+
+    @property
+    def has_own(self) -> bool:
+        """Whether this run has saved or restored a checkpoint here."""
+        return bool(self._own)
+
+    def adopt(self, path: str) -> None:
+        """Makes this run the heir of the one that saved `path`."""
+        self._own |= {path, *Listing(self.path).unpreserved()}
+
+    def disown(self) -> None:
+        """Begins a new run, to which the checkpoints so far are those of an earlier one."""
+        self._own = set()
+
+    def open_newest(
+        self, devices: Callable[[str], Sequence[str]] | None, *, own: bool = False
+    ) -> SavedCheckpoint | None:
         """Returns the newest whole checkpoint, or `None` if nothing was ever saved.
 
-        It reads each candidate through on its `devices`, and warns of each that it passes over.
+        Args:
+            devices: Where to read each candidate through. With `None` only the lengths of its
+                files are checked, and there is no warning of those that are passed over.
+            own: Whether to consider only this run's own.
 
         Raises:
             tf.errors.DataLossError: No checkpoint is whole.
         """
+        if own and not self._own:
+            return None
+        listing = self._listing()
         problems: list[str] = []
-        for path in self._newest_first():
+        for path in listing.newest_first():
+            if own and path not in self._own:
+                continue
             try:
                 saved = SavedCheckpoint(path)
-                saved.verify(devices(path))
+                if devices:
+                    saved.verify(devices(path))
             except DamagedCheckpoint as damage:
                 problems.append(str(damage))
                 self._damaged.add(path)
                 continue
-            if problems:
+            if problems and devices:
                 text = f"Using the older checkpoint {path}, because {'; '.join(problems)}."
                 warnings.warn(text, stacklevel=2)
             return saved
-        if not self.ever_saved():
+        if not (problems or own or listing.has_list):
             return None
-        why = "; ".join(problems) or f"{os.path.join(self.path, _LIST_FILE)} cannot be read"
+        why = "; ".join(problems) or f"{os.path.join(self.path, LIST_FILE)} cannot be read"
         raise tf.errors.DataLossError(
             None, None, f"No checkpoint in {self.path} is whole, so nothing has changed: {why}."
         )
 
     @contextlib.contextmanager
-    def adding(
-        self, keep: int | None, may_delete: Callable[[str], bool]
-    ) -> Iterator[tuple[str, str]]:
-        """Gives the path of the next checkpoint, and a folder for its unfinished files.
+    def adding(self) -> Iterator[tuple[str, str]]:
+        """Gives the path of the next checkpoint and a folder for its unfinished files.
 
-        After the block it lists that checkpoint, and deletes all but the `keep` newest. The number
-        is always a new one, since a crash while overwriting a checkpoint would lose it.
+        After the block it lists that checkpoint. If the block fails, it removes what that wrote.
         """
-        listed = self._listed() or dict.fromkeys(self._unlisted()[::-1], time.time())
-        for stale in self._unfinished():
-            self._clear_unfinished(stale, listed)
-        numbers = [re.search(r"\d*$", path) for path in [*listed, *self._unlisted()]]
-        number = max((int(found[0] or 0) for found in numbers if found), default=0) + 1
-        path = os.path.join(self.path, f"ckpt-{number}")
-        self._delete(path)  # data files that have lost their index
-        tf.io.gfile.makedirs(path + _UNFINISHED)
-        yield path, path + _UNFINISHED
-
-        oldest_first = [*sorted(listed, key=lambda old: old not in self._damaged), path]
-        listed[path] = time.time()
-        self._write_list(listed)
-        self._clear_unfinished(path, listed)
-        if surplus := list(filter(may_delete, oldest_first[:-keep] if keep else [])):
-            for old in surplus:  # while they are listed, so that a crash leaves none for good
-                self._delete(old)
-                del listed[old]
-            self._write_list(listed)
-
-    def _newest_first(self) -> list[str]:
-        listed = list(self._listed())[::-1]
-        return [*listed, *(path for path in self._unlisted() if path not in listed)]
-
-    def _listed(self) -> dict[str, float]:
-        """Returns each checkpoint in the list with its time, the one that it calls newest last."""
+        listing = self._listing()
+        for path in () if listing.times else listing.finished:  # the list was lost
+            listing.add(path)
+        for stale in listing.unfinished:
+            listing.clear_unfinished(stale)
+        path = listing.next_path()
+        self._preserve_others(listing)
+        listing.delete_files(path)  # data files that have lost their index
         try:
-            state = tf.train.get_checkpoint_state(self.path)
-        except ValueError:  # the list is empty, or is not text
-            state = None
-        if not state:
-            return {}
-        times = dict(
-            zip(
-                state.all_model_checkpoint_paths,
-                state.all_model_checkpoint_timestamps,
-                strict=False,
+            tf.io.gfile.makedirs(path + UNFINISHED)
+            yield path, path + UNFINISHED
+            self._listing()  # another job may have saved meanwhile
+            listing.add(path)
+            listing.write_list()
+        except BaseException:
+            with contextlib.suppress(tf.errors.OpError):  # the next save then clears it
+                Listing(self.path).clear_unfinished(path)
+            raise
+        finally:
+            if path in listing.times:  # the list may have been written, even if that raised
+                self._own.add(path)
+                self._seen = {*(self._seen or ()), path}
+        listing.clear_unfinished(path)
+
+    def prune(self, keep: int, deletable: Callable[[list[str]], list[str]]) -> None:
+        """Deletes what is `deletable` of the run's own checkpoints, but for the `keep` newest."""
+        listing = Listing(self.path)
+        own = [path for path in listing.unpreserved() if path in self._own]
+        own.sort(key=lambda path: path not in self._damaged)
+        listing.discard(gone := deletable(own[:-keep]))
+        self._own -= set(gone)
+
+    def _preserve_others(self, listing: Listing) -> None:
+        """Marks the checkpoints of a run that this one has not restored, so that none goes."""
+        if others := [path for path in listing.unpreserved() if path not in self._own]:
+            listing.preserved_until = max(map(listing.times.__getitem__, others))
+            logging.warning(
+                "This run has not restored %s, so that is kept for good, with those before it. A "
+                "later restore() gives this run's checkpoints.",
+                others[-1],
             )
-        )
-        newest = state.model_checkpoint_path
-        paths = [*(path for path in state.all_model_checkpoint_paths if path != newest), newest]
-        return {path: times.get(path, time.time()) for path in paths}
 
-    def _unlisted(self) -> list[str]:
-        """Returns the finished checkpoints that have an index here, listed or not, newest first."""
-        found = [
-            own for own in map(_OWN_FILE.fullmatch, self._files()) if own and own[3] == ".index"
-        ]
-        paths = [os.path.join(self.path, own[1]) for own in sorted(found, key=lambda o: -int(o[2]))]
-        unfinished = self._unfinished()
-        return [path for path in paths if path not in unfinished]
-
-    def _unfinished(self) -> list[str]:
-        found = filter(None, map(_OWN_FILE.fullmatch, self._files()))
-        return [os.path.join(self.path, own[1]) for own in found if own[3] == _UNFINISHED]
-
-    def _clear_unfinished(self, path: str, listed: dict[str, float]) -> None:
-        if path not in listed:
-            self._delete(path)
-        with contextlib.suppress(tf.errors.OpError):  # a ps that was given up may be writing there
-            tf.io.gfile.rmtree(path + _UNFINISHED)
-
-    def _write_list(self, times: dict[str, float]) -> None:
-        names = [path.removeprefix(os.path.join(self.path, "")) for path in times]
-        state = tf.compat.v1.train.generate_checkpoint_state_proto(
-            "/", names[-1], names, list(times.values()), min(times.values()) - 1
-        )
-        file = os.path.join(self.path, _LIST_FILE)
-        tf.io.write_file(f"{file}.new", str(state))
-        tf.io.gfile.rename(f"{file}.new", file, overwrite=True)
-
-    def _delete(self, path: str) -> None:
-        """Deletes a checkpoint's files, the index first, unless it is in another directory."""
-        name = path.removeprefix(os.path.join(self.path, ""))
-        own = re.compile(rf"{re.escape(name)}(\.index|{_DATA_ENDING})")
-        for file in sorted(filter(own.fullmatch, self._files()), reverse=True):
-            with contextlib.suppress(tf.errors.NotFoundError):
-                tf.io.gfile.remove(os.path.join(self.path, file))
-
-    def _files(self) -> list[str]:
-        return tf.io.gfile.listdir(self.path) if tf.io.gfile.isdir(self.path) else []
+    def _listing(self) -> Listing:
+        """Returns what is here now, or raises if another job has saved here since `claim`."""
+        listing = Listing(self.path)
+        if self._seen is not None and (new := set(listing.finished) - self._seen):
+            raise RuntimeError(
+                f"Another job has saved {max(new)} while this one was using {self.path}, so this "
+                "one saves and loads nothing more there. Give each job a directory of its own."
+            )
+        return listing
 
 
 def check_readable_name(path: str) -> None:

@@ -18,7 +18,14 @@ import tensorflow as tf
 from psclient.checkpoints.manifest import SavedItem, TableKeys
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import CLIENT_DEVICE, Job, rows_spec, run_by_device
+from psclient.checkpoints.transfers import (
+    CLIENT_DEVICE,
+    Check,
+    Job,
+    rows_spec,
+    run_by_device,
+    save_tensors,
+)
 from psclient.tfcompat.keras.state import storage_of
 from psclient.variables.dynamic import layout, loading, part_ops
 from psclient.variables.dynamic.table import DynamicPart, DynamicTable, table_of
@@ -47,14 +54,16 @@ def keys_of_tables(keys: Mapping[LiveItem, str | None]) -> dict[LiveItem, TableK
 
 
 def write_tables(
-    keys: Mapping[LiveItem, str], new_prefix: Callable[[], str], io_device: str | None
+    keys: Mapping[LiveItem, str], new_prefix: Callable[[], str], io_device: str | None, check: Check
 ) -> None:
     """Writes each item under its key. The arguments are like those of `write_variables`."""
     by_table: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
     for live, key in keys.items():
         by_table[table_with(live)][key] = storage_of(live.thing)
     run_by_device(
-        [job for pair in by_table.items() for job in _writing_jobs(*pair, new_prefix, io_device)]
+        job
+        for table, variables in by_table.items()
+        for job in _writing_jobs(table, variables, new_prefix, io_device, check)
     )
 
 
@@ -63,6 +72,7 @@ def _writing_jobs(
     variables: dict[str, Any],
     new_prefix: Callable[[], str],
     io_device: str | None,
+    check: Check,
 ) -> Iterator[Job]:
     state = np.asarray(table.state)
     merged = state.sum(0, keepdims=True)
@@ -87,10 +97,12 @@ def _writing_jobs(
             places = _places_in_use(part, rows, least)
             values = [part_ops.gather(each.owner.handle, places, each.dtype) for each in pieces]
         specs = [rows_spec([total, each.shape[1]], span) for each in pieces]
-        _save(io_device or part.device, prefix, [*parts_by_key], specs, values)
+        check([*parts_by_key], values)
+        save_tensors(io_device or part.device, prefix, [*parts_by_key], specs, values)
 
     device, specs = io_device or CLIENT_DEVICE, [""] * len(small)
-    yield device, functools.partial(_save, device, new_prefix(), [*small], specs, [*small.values()])
+    write_small = functools.partial(save_tensors, device, new_prefix(), [*small], specs)
+    yield device, functools.partial(write_small, [*small.values()])
     starts = itertools.accumulate((size for *_, size in runs), initial=0)
     for (part, rows, size), start in zip(runs, starts, strict=False):
         job = functools.partial(write_run, part, rows, range(start, start + size), new_prefix())
@@ -108,36 +120,47 @@ def _places_in_use(part: DynamicPart, rows: range, least_mark: int) -> tf.Tensor
     return tf.reshape(tf.where(marks >= least_mark), [-1]) + rows.start
 
 
-def _save(device: str, prefix: str, keys: list[str], specs: list[str], values: list[Any]) -> None:
-    with tf.device(device):
-        tf.raw_ops.SaveV2(prefix=prefix, tensor_names=keys, shape_and_slices=specs, tensors=values)
-
-
 def table_misfit(live: LiveItem, keys: TableKeys, saved: SavedCheckpoint) -> str | None:
     """Returns why saved rows in use do not fit an item, in words that follow their name."""
     if not (table := table_with(live)):
         return "as part of a DynamicEmbedding"
-    (count, width), dtype = saved.shape_of(keys.rows), saved.dtype_of(keys.rows)
+    width, dtype = saved.shape_of(keys.rows)[1], saved.dtype_of(keys.rows)
     if (width, dtype) != (table.rows.shape[1], table.rows.dtype):
         now = f"{table.rows.shape[1]} {table.rows.dtype.name}"
         return f"with rows of {width} {dtype.name} values, but the table has rows of {now}"
-    if count > table.capacity:
-        return f"with {count:,} ids, but the table has a capacity of {table.capacity:,}"
     return None
 
 
+def overflow(
+    live: LiveItem, item: SavedItem, saved: SavedCheckpoint, io_device: str | None
+) -> str | None:
+    """Returns why not all saved ids find room, if `live` is the rows of a dynamic table."""
+    table, keys = table_with(live), item.table
+    if not table or not keys or item.key != keys.rows:
+        return None
+    if (count := saved.shape_of(keys.rows)[0]) > table.capacity:
+        return f"with {count:,} ids, but the table has a capacity of {table.capacity:,}"
+    if count <= min(part.settings.capacity for part in table.parts):
+        return None
+    pieces = _pieces(table, saved, io_device, None, keys.entries)
+    return loading.lack_of_room(table, (entries for (entries,) in pieces))
+
+
 def read_tables(
-    pairs: Mapping[LiveItem, SavedItem], saved: SavedCheckpoint, io_device: str | None
+    pairs: Mapping[LiveItem, SavedItem],
+    saved: SavedCheckpoint,
+    io_device: str | None,
+    new_ids: Mapping[DynamicTable, np.ndarray],
 ) -> None:
-    """Reads saved rows in use into the variables and slots of dynamic tables."""
+    """Reads saved rows in use into the variables and slots of dynamic tables.
+
+    Args:
+        new_ids: For a table whose ids come from a vocabulary that has changed, what each saved id
+            is now, or -1 if it is gone.
+    """
 
     def pieces(table: DynamicTable, *keys: str) -> Iterator[list[tf.Tensor]]:
-        stored = zip(*map(saved.slices_of, keys), strict=True)
-        for part, slices in zip(itertools.cycle(table.parts), stored):
-            if slices[0].rows:
-                with tf.device(io_device or part.device):
-                    values = saved.read(list(slices))
-                yield values
+        return _pieces(table, saved, io_device, new_ids.get(table), *keys)
 
     def with_ids(table: DynamicTable, entries_key: str, key: str) -> Iterator[Any]:
         for entries, values in pieces(table, entries_key, key):
@@ -156,3 +179,25 @@ def read_tables(
     for table, variable, item in todo:
         if table and item.table and item.key and item.key not in item.table[1:]:
             loading.load_rows(table, variable, with_ids(table, item.table.entries, item.key))
+
+
+def _pieces(
+    table: DynamicTable,
+    saved: SavedCheckpoint,
+    io_device: str | None,
+    new_ids: np.ndarray | None,
+    *keys: str,
+) -> Iterator[list[tf.Tensor]]:
+    """Yields the same rows of each saved tensor in `keys`, of which the entries come first."""
+    stored = zip(*map(saved.slices_of, keys), strict=True)
+    for part, slices in zip(itertools.cycle(table.parts), stored):
+        if slices[0].rows:
+            with tf.device(io_device or part.device):
+                values = saved.read(list(slices))
+                if new_ids is not None:
+                    entries = values[0].numpy()
+                    known = (entries[:, 0] >= 0) & (entries[:, 0] < len(new_ids))
+                    entries[:, 0] = np.where(known, new_ids[entries[:, 0] * known], -1)
+                    kept = np.flatnonzero(entries[:, 0] >= 0)
+                    values = [tf.gather(each, kept) for each in (entries, *values[1:])]
+            yield values

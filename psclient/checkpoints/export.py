@@ -1,6 +1,7 @@
 """Writing the variables of a SavedModel as those of a checkpoint are written, a little at a time.
 
-This serves `tf.saved_model.save`, and so Keras's `export`, also after the client has closed.
+Training pauses meanwhile, so all the values are from one moment. This serves
+`tf.saved_model.save`, and so Keras's `export`, also after the client has closed.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ import copy
 import os
 import uuid
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Protocol
 
 import tensorflow as tf
 from absl import logging
@@ -20,8 +21,7 @@ from psclient import paths
 from psclient.checkpoints import manifest
 from psclient.checkpoints.saving import CheckpointFiles
 from psclient.checkpoints.transfers import CLIENT_DEVICE
-from psclient.membership.membership import Membership
-from psclient.tfcompat.checkpoints import GRAPH_KEY
+from psclient.tfcompat.checkpoints import GRAPH_KEY, is_mutable_table
 from psclient.tfcompat.export import intercept_export
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.patches import own_executor
@@ -29,24 +29,46 @@ from psclient.tfcompat.variables import is_plain_variable
 from psclient.variables.entries import VariablePart
 from psclient.variables.registry import REGISTRY
 
-_memberships: weakref.WeakSet[Membership] = weakref.WeakSet()
+_exporters: weakref.WeakSet[Exporter] = weakref.WeakSet()
 
 
-def take_over_exports(membership: Membership) -> None:
+class Exporter(Protocol):
+    """What an export needs of a client."""
+
+    @property
+    def is_open(self) -> bool: ...
+
+    def at_rest(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+def take_over_exports(exporter: Exporter) -> None:
     """Has psclient write each SavedModel that has a variable on a ps, from now on."""
-    _memberships.add(membership)
+    _exporters.add(exporter)
     intercept_export(_write)
 
 
+def one_moment() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the live client, if there is one, is at rest."""
+    live = next((each for each in _exporters if each.is_open), None)
+    return live.at_rest() if live else contextlib.nullcontext()
+
+
 def _write(
-    view: Any, objects: Sequence[Any], path: str, options: tf.train.CheckpointOptions
+    view: Any,
+    objects: Sequence[Any],
+    path: str,
+    options: tf.train.CheckpointOptions,
+    by_tensorflow: Callable[[], object],
 ) -> bool:
-    """Writes the state of a SavedModel's objects to `path`, unless TensorFlow should do that."""
+    """Writes the state of a SavedModel's objects to `path`. See `VariablesWriter`."""
     on_ps = {id(thing): parts for thing in objects if (parts := _parts_on_ps(thing))}
     if not on_ps or options.experimental_sharding_callback:  # which needs every tensor at once
+        changes = on_ps or any(map(is_mutable_table, objects))
+        with one_moment() if changes else contextlib.nullcontext():
+            by_tensorflow()
         return False
     path = path if paths.is_url(path) else os.path.abspath(path)
-    with _steady_cluster(), own_executor(), _scratch_folder(path) as scratch:
+    with one_moment(), own_executor(), _scratch_folder(path) as scratch:
         # TensorFlow passes over a variable with no value, such as the stand-in for a whole table.
         ours = {key for key, parts in on_ps.items() if all(part.has_value() for part in parts)}
         options = copy.copy(options)
@@ -60,7 +82,7 @@ def _write(
             if id(thing) in ours and (key := manifest.variable_key(node)):
                 variables[key] = thing
                 node.attributes[0].full_name = REGISTRY.entry_of(storage_of(thing)).name
-        files.add_variables(variables)
+        files.add_variables(variables, read_whole=True)
         _delete_former_export(path)
         files.finish(path, {GRAPH_KEY: graph.proto.SerializeToString()})
     return True
@@ -72,22 +94,6 @@ def _parts_on_ps(thing: Any) -> list[VariablePart]:
         return []
     parts = REGISTRY.entry_of(stored).parts
     return parts if all(part.task.job == "ps" for part in parts) else []
-
-
-@contextlib.contextmanager
-def _steady_cluster() -> Iterator[None]:
-    """Within this no task joins or leaves, and a failed ps gives `ParameterServerFailureError`."""
-    membership = next((each for each in _memberships if not each.closed), None)
-    if not membership:
-        yield
-        return
-    with membership.reconnect_lock:
-        try:
-            if failure := membership.check_ps():
-                raise failure
-            yield
-        except tf.errors.OpError as error:
-            raise membership.check_ps() or error from None
 
 
 @contextlib.contextmanager

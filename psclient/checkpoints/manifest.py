@@ -9,6 +9,13 @@ Format 1 has none. Format 2 is JSON under `MANIFEST_KEY`, with these fields:
   whether it is `incidental`; and for a slot, `slot_of`: the key of its variable, its optimizer's
   class and its own kind. The variables and slots of a dynamic table hold only its rows in use, and
   have `table`: the keys of its rows, its entries and its state.
+
+These fields may be missing. A checkpoint with no `notes` says nothing about its layers.
+
+- In an item: `loose`, of its name; `of_layer`; and `layout`, as `layouts.Layout` lists it.
+- `notes`: For each object with state that is in no variable, its name and `node` as for an item,
+  and what `SavedNote` lists.
+- `progress`: How far each running `fit` had got. `keras/fit_state.py` has the fields.
 """
 
 from __future__ import annotations
@@ -18,6 +25,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from psclient.checkpoints.layouts import Feature, Layout
 from psclient.checkpoints.names import Name, SlotKind, owner_by_name, unique_by
 from psclient.tfcompat.checkpoints import (
     UNNAMED_PARTITIONED,
@@ -50,7 +58,10 @@ class SavedItem:
         slot_of: For an optimizer's slot, the key of its variable, and its kind.
         incidental: Whether it is a seed or a metric.
         table: Set if it holds only the rows in use of a dynamic table.
-        own_name: In format 1, what TensorFlow called the variable, unless it was partitioned.
+        own_name: What Keras or TensorFlow called the variable, if the checkpoint has no notes. In
+            format 1 a partitioned variable has no such name.
+        of_layer: Whether it is state that a layer's results may depend on.
+        layout: What its rows and columns stand for, if a functional model showed that.
     """
 
     name: Name
@@ -60,36 +71,109 @@ class SavedItem:
     incidental: bool = False
     table: TableKeys | None = None
     own_name: str = ""
+    of_layer: bool = False
+    layout: Layout | None = None
 
 
-def encode(saved_at: float, items: Sequence[SavedItem]) -> str:
-    """Returns the manifest of a checkpoint that holds `items`."""
-    listed = [
+class SavedEncoding(NamedTuple):
+    """An `Encoding`, with the key of each of its arrays in place of that array."""
+
+    kind: str
+    settings: dict[str, Any]
+    values: str | None
+    weights: str | None
+
+
+@dataclass(eq=False)
+class SavedNote:
+    """What a checkpoint knows of a layer, a module or an optimizer, besides its variables.
+
+    Attributes:
+        encoding: That of a preprocessing layer.
+        schedule_start: The step count at which an optimizer's learning-rate schedule began.
+        is_empty: Whether it had yet to make any variable.
+    """
+
+    name: Name
+    node: int | None
+    encoding: SavedEncoding | None = None
+    schedule_start: int = 0
+    is_empty: bool = False
+
+
+class Manifest(NamedTuple):
+    """The fields of a manifest, which this module's docstring explains."""
+
+    saved_at: float
+    items: list[SavedItem]
+    notes: list[SavedNote] | None
+    progress: dict[str, Any]
+
+
+def encode(manifest: Manifest) -> str:
+    items = [
         {
-            **item.name._replace(given=sorted(item.name.given))._asdict(),  # type: ignore[arg-type]
-            "node": item.node,
+            **_encode_place(item),
             "key": item.key,
             "incidental": item.incidental,
             "slot_of": item.slot_of and [item.slot_of[0], *item.slot_of[1]],
-            **({"table": item.table} if item.table else {}),
+            **_those_set(item, "table", "of_layer", "layout"),
         }
-        for item in items
+        for item in manifest.items
     ]
-    return json.dumps({"version": FORMAT_VERSION, "saved_at": saved_at, "items": listed})
+    notes = [
+        {**_encode_place(note), **_those_set(note, "encoding", "schedule_start", "is_empty")}
+        for note in manifest.notes or ()
+    ]
+    fields = manifest._replace(items=items, notes=notes)._asdict()  # type: ignore[arg-type]
+    return json.dumps({"version": FORMAT_VERSION, **fields})
 
 
-def decode(text: bytes, path: str) -> tuple[float, list[SavedItem]]:
-    """Returns when the checkpoint `path` was saved, and its items, from its manifest."""
-    manifest = json.loads(text)
-    if manifest["version"] > FORMAT_VERSION:
-        raise ValueError(f"{path} has format {manifest['version']}, which needs a newer psclient.")
-    items = []
-    for each in manifest["items"]:
-        name, slot = Name(each["path"], each["stem"], frozenset(each["given"])), each["slot_of"]
-        slot_of = slot and (slot[0], SlotKind(*slot[1:]))
-        table = TableKeys(*each["table"]) if "table" in each else None
-        items.append(SavedItem(name, each["node"], each["key"], slot_of, each["incidental"], table))
-    return manifest["saved_at"], items
+def decode(text: bytes, path: str) -> Manifest:
+    """Returns the manifest of the checkpoint `path`."""
+    fields = json.loads(text)
+    if fields["version"] > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {fields['version']}, which needs a newer psclient.")
+    notes = [*map(_decode_note, fields["notes"])] if "notes" in fields else None
+    items = [*map(_decode_item, fields["items"])]
+    return Manifest(fields["saved_at"], items, notes, fields.get("progress", {}))
+
+
+def _encode_place(saved: SavedItem | SavedNote) -> dict[str, Any]:
+    name = saved.name
+    fields = {"path": name.path, "stem": name.stem, "given": sorted(name.given)}
+    return {**fields, **_those_set(name, "loose"), "node": saved.node}
+
+
+def _those_set(holder: object, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(holder, name))}
+
+
+def _decode_name(fields: dict[str, Any]) -> Name:
+    return Name(fields["path"], fields["stem"], frozenset(fields["given"]), fields.get("loose", ""))
+
+
+def _decode_item(fields: dict[str, Any]) -> SavedItem:
+    item = SavedItem(_decode_name(fields), fields["node"], fields["key"])
+    item.incidental, item.of_layer = fields["incidental"], fields.get("of_layer", False)
+    if slot := fields["slot_of"]:
+        item.slot_of = slot[0], SlotKind(*slot[1:])
+    if "table" in fields:
+        item.table = TableKeys(*fields["table"])
+    if "layout" in fields:
+        *axes, encoders, by_id = fields["layout"]
+        rows, columns, reads = (
+            tuple(Feature(op, tuple(of), tuple(inputs), *rest) for op, of, inputs, *rest in axis)
+            for axis in axes
+        )
+        item.layout = Layout(rows, columns, reads, tuple(encoders), by_id)
+    return item
+
+
+def _decode_note(fields: dict[str, Any]) -> SavedNote:
+    encoding = SavedEncoding(*fields["encoding"]) if "encoding" in fields else None
+    others = fields.get("schedule_start", 0), fields.get("is_empty", False)
+    return SavedNote(_decode_name(fields), fields["node"], encoding, *others)
 
 
 def variable_key(node: Any) -> str | None:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from psclient.checkpoints.manifest import SavedItem
-from psclient.checkpoints.names import LiveItem, SlotKind, is_automatic, unique_by
+from psclient.checkpoints.manifest import SavedItem, SavedNote
+from psclient.checkpoints.names import LiveItem, SlotKind, is_automatic, loose_path, unique_by
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tfcompat.checkpoints import children_of, is_mutable_table
@@ -28,6 +28,7 @@ class Matching:
     Attributes:
         live: Every object under the root.
         pairs: The saved item of each live one that has been matched. None is used twice.
+        notes: The saved note of each object that has one.
         at_place: For each node of the saved graph, the object that is in the same place now.
         same_layers: Whether each list of layers is as long as it was.
     """
@@ -36,6 +37,7 @@ class Matching:
         self._saved = saved
         graph, _, self.live = name_objects(root)
         self.pairs: dict[LiveItem, SavedItem] = {}
+        self._has_lookalikes = False  # whether it has chosen names, and no notes to say so
         by_node = {item.node: item for item in self.live}
         places = _same_places(saved.graph.nodes, graph.proto.nodes)
         self.at_place = {
@@ -51,8 +53,13 @@ class Matching:
         )
         if saved.has_names:
             self._pair_by(lambda live: live.name.path, lambda item: item.name.path)
+            count = len(self.pairs)
+            self._pair_by(_lookalike_ending, lambda item: _ending(item.own_name))
+            self._has_lookalikes = len(self.pairs) > count
+            self._pair_by(lambda live: loose_path(live.name), lambda item: loose_path(item.name))
         else:
             self._pair_by(_chosen_ending, lambda item: _ending(item.own_name))
+        self.notes = self._pair_notes()
 
     def unmatched_saved(self) -> list[SavedItem]:
         taken = set(self.pairs.values())
@@ -78,7 +85,7 @@ class Matching:
                 owner = self.pairs.get(live.slot_of[0])
                 if not owner or owner.key != item.slot_of[0]:
                     continue
-            if not live.name.contradicts(item.name) and not _has_other_name(live, item):
+            if not self._are_distinct(live, item):
                 self.pairs[live] = item
 
     def pair_slots(self) -> None:
@@ -97,7 +104,7 @@ class Matching:
         """Pairs variables of layers with no name, whose number has changed, if shapes settle it.
 
         Within such a group, each variable on the smaller side must have exactly one of its shape on
-        the other, and no table that is left over may be a saved one with more rows. Otherwise none
+        the other, and no table that is left over may be a saved one with other rows. Otherwise none
         is paired, because a guess could load the wrong table.
         """
         saved = self._saved
@@ -118,10 +125,13 @@ class Matching:
                 here[shape][0]: there[shape][0]
                 for shape in here.keys() & there.keys()
                 if len(here[shape]) == len(there[shape]) == 1
+                if not self._are_distinct(here[shape][0], there[shape][0])
             }
             spare = [live for live in ours[stem] if live not in found]
-            grown = any(has_grown(live, item, saved) for live in spare for item in found.values())
-            if not grown and len(found) == min(len(ours[stem]), len(theirs[stem])):
+            resized = any(
+                is_resized(live, item, saved) for live in spare for item in found.values()
+            )
+            if not resized and len(found) == min(len(ours[stem]), len(theirs[stem])):
                 self.pairs.update(found)
 
     def _place_weights_by_optimizer(self) -> None:
@@ -144,20 +154,49 @@ class Matching:
                         self.at_place.setdefault(node, items[id(weight)])
 
     def _pair_by(self, ours: Callable[[LiveItem], str], theirs: Callable[[SavedItem], str]) -> None:
-        """Pairs the items, other than slots, whose keys are equal and are unique on both sides."""
-        here = unique_by(_without_slots(self.live), ours)
-        there = unique_by(_without_slots(self._saved.items), theirs)
-        self.pairs.update({live: there[key] for key, live in here.items() if key in there})
+        """Pairs what is left, but for slots, where keys are equal and are unique on both sides."""
+        here = unique_by(_without_slots(x for x in self.live if x not in self.pairs), ours)
+        there = unique_by(_without_slots(self.unmatched_saved()), theirs)
+        for key, live in here.items():
+            item = there.get(key)
+            if item and (item.name.path == live.name.path or not self._are_distinct(live, item)):
+                self.pairs[live] = item
+
+    def _pair_notes(self) -> dict[LiveItem, SavedNote]:
+        found: dict[LiveItem, SavedNote] = {}
+        by_path = {live.name.path: live for live in self.live}
+        left = []
+        for note in self._saved.notes:
+            if live := by_path.get(note.name.path):
+                found[live] = note
+            else:
+                left.append(note)
+        by_loose = {loose_path(live.name): live for live in self.live}
+        for note in left:
+            live = by_loose.get(loose_path(note.name))
+            if not live and self.same_layers and note.node is not None:
+                live = self.at_place.get(note.node)
+            if live and not live.name.contradicts(note.name):
+                found.setdefault(live, note)
+        return found
+
+    def _are_distinct(self, live: LiveItem, item: SavedItem) -> bool:
+        """Returns whether names that the user chose show that these two are not one."""
+        if live.name.contradicts(item.name):
+            return True
+        if self._has_lookalikes and item.own_name and _lookalike_ending(live):
+            return _lookalike_ending(live) != _ending(item.own_name)
+        return not self._saved.has_names and _has_other_name(live, item)
 
 
-def has_grown(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:
-    """Returns whether `live` is a table that differs from `item` only by having more rows."""
+def is_resized(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:
+    """Returns whether `live` is a table that differs from `item` only in its number of rows."""
     stored = storage_of(live.thing)
     if item.table or not (live.may_grow and item.key and is_plain_variable(stored)):
         return False
     old, new = saved.shape_of(item.key), stored.shape
     alike = old and new.is_fully_defined() and new.rank == len(old) and new[1:] == old[1:]
-    return bool(alike and old[0] < new[0] and stored.dtype == saved.dtype_of(item.key))
+    return bool(alike and old[0] != new[0] and stored.dtype == saved.dtype_of(item.key))
 
 
 def _without_slots(items: Iterable[_Item]) -> list[_Item]:
@@ -185,7 +224,8 @@ def _same_places(saved: Any, live: Any) -> dict[int, int]:
     return places
 
 
-# Format 1 has only what TensorFlow called each variable, such as "functional_2/emb_ad/embeddings".
+# What a variable was called in its own run, which is all that format 1 has, is such as
+# "functional_2/emb_ad/embeddings".
 
 
 def _ending(own_name: str) -> str:
@@ -201,6 +241,12 @@ def _chosen_ending(live: LiveItem) -> str:
     """Returns the `_ending` of a variable, or nothing unless the user chose its first name."""
     ending = _ending(live.own_name) if live.is_variable else ""
     return ending if ending.partition("/")[0] in live.name.given else ""
+
+
+def _lookalike_ending(live: LiveItem) -> str:
+    """Returns the `_chosen_ending` of a variable whose layer has a name that looks automatic."""
+    ending = _chosen_ending(live) if live.name.loose else ""
+    return ending if is_automatic(ending.partition("/")[0], live.layer) else ""
 
 
 def _has_other_name(live: LiveItem, item: SavedItem) -> bool:

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from psclient.tfcompat.keras.state import (
-    is_keras,
-    storage_of,
-)
+from psclient.tfcompat.checkpoints import is_mutable_table
+from psclient.tfcompat.keras.state import is_keras, storage_of
 from psclient.tfcompat.variables import is_plain_variable, parts_of
 from psclient.variables.registry import REGISTRY
 
@@ -27,11 +25,21 @@ class Name(NamedTuple):
         path: Its labels from the root on, such as "model/dense[2 of 3]/kernel".
         stem: The same without the places among equals, such as "model/dense/kernel".
         given: The names on that path that the user chose.
+        loose: Its path if no name that looks automatic counts, as for the stem. A model that is
+            loaded from a file has such names as chosen ones. It is empty if it equals `path`.
     """
 
     path: str = ""
     stem: str = ""
     given: frozenset[str] = frozenset()
+    loose: str = ""
+
+    def is_inside(self, outer: Name) -> bool:
+        """Returns whether it names something that the object `outer` holds."""
+        return any(
+            ours.startswith(f"{theirs}/")
+            for ours, theirs in ((self.path, outer.path), (loose_path(self), loose_path(outer)))
+        )
 
     def child(self, label: str, place: str = "", given: frozenset[str] = frozenset()) -> Name:
         above = [f"{text}/" if text else "" for text in (self.path, self.stem)]
@@ -40,6 +48,10 @@ class Name(NamedTuple):
     def contradicts(self, other: Name) -> bool:
         """Returns whether each has a chosen name that the other lacks, so they are not one."""
         return not (self.given <= other.given or other.given <= self.given)
+
+
+def loose_path(name: Name) -> str:
+    return name.loose or name.path
 
 
 class SlotKind(NamedTuple):
@@ -61,7 +73,8 @@ class LiveItem:
         slot_of: For an optimizer's slot, the variable that it belongs to, and its kind.
         layer: The layer that it is directly inside, if any.
         in_optimizer: Whether it is an optimizer's own state.
-        incidental: Whether it is a seed or a metric, which a checkpoint need not have.
+        incidental: Whether it is a seed, a metric or what `adapt` counts with, which a checkpoint
+            need not have.
         may_grow: Whether its first dimension may count ids, so that new rows go at the end.
     """
 
@@ -82,6 +95,12 @@ class LiveItem:
     def is_weight(self) -> bool:
         """Whether it is a variable that is trained."""
         return self.is_variable and (parts_of(self.thing) or [self.thing])[0].trainable
+
+    @property
+    def is_model_state(self) -> bool:
+        """Whether it is a variable or a mutable table that results may depend on."""
+        has_state = self.is_variable or is_mutable_table(self.thing)
+        return has_state and not (self.incidental or self.in_optimizer)
 
     @property
     def own_name(self) -> str:

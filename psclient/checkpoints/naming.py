@@ -39,6 +39,8 @@ from psclient.tfcompat.checkpoints import (
     object_graph,
 )
 from psclient.tfcompat.keras import state as keras_state
+from psclient.tfcompat.keras.names import was_chosen, was_made_up
+from psclient.tfcompat.keras.preprocessing import VOCABULARY, kind_of
 from psclient.tfcompat.keras.state import (
     Attribute,
     is_keras,
@@ -68,25 +70,45 @@ class NamedObjects(NamedTuple):
 def name_objects(root: tf.train.Checkpoint) -> NamedObjects:
     """Finds and names every object under `root`."""
     graph = object_graph(root)
-    items = _Namer(graph).name_all()
+    items = _name_all(graph)
     outside = [item.thing for item in items if item.node is None and not item.is_variable]
     if hidden := [thing for thing in outside if not _is_of_keras(thing)]:
         graph = object_graph(root, hidden)
-        items = _Namer(graph).name_all()
+        items = _name_all(graph)
     return NamedObjects(graph, hidden, items)
 
 
-class _Namer:
-    """Walks from the root, and names each object by the first way that reaches it."""
+def _name_all(graph: ObjectGraph) -> list[LiveItem]:
+    namer = _Namer(graph, by_looks=False)
+    items = namer.name_all()
+    if namer.met_lookalike:
+        loose = {id(item.thing): item.name for item in _Namer(graph, by_looks=True).name_all()}
+        for item in items:
+            if (other := loose[id(item.thing)]).path != item.name.path:
+                item.name = item.name._replace(stem=other.stem, loose=other.path)
+    return items
 
-    def __init__(self, graph: ObjectGraph) -> None:
+
+class _Namer:
+    """Walks from the root, and names each object by the first way that reaches it.
+
+    Args:
+        by_looks: Whether every name that looks automatic counts as automatic.
+
+    Attributes:
+        met_lookalike: Whether it has met a chosen name that looks automatic.
+    """
+
+    def __init__(self, graph: ObjectGraph, *, by_looks: bool) -> None:
+        self.met_lookalike = False
+        self._by_looks = by_looks
         self._graph = graph
         self._nodes = {id(thing): number for number, thing in enumerate(graph.objects)}
         self._items = {id(graph.objects[0]): LiveItem(graph.objects[0], Name(), 0)}
         self._slots: dict[int, tuple[Any, Any, SlotKind]] = {}  # a slot, its variable and its kind
         self._incidental: set[int] = set()
         layers = [layer for top in filter(is_layer, graph.objects) for layer in layers_in(top)]
-        automatic = {layer.name for layer in layers if is_automatic(layer.name, layer)}
+        automatic = {layer.name for layer in layers if self._is_unnamed(layer)}
         numbered = "|".join(map(re.escape, filter(_NUMBER.search, automatic)))
         self._automatic_name = re.compile(rf"(?<![^_/])(?:{numbered or '(?!)'})(?![^_/])")
 
@@ -169,7 +191,7 @@ class _Namer:
                 given.add(f"attribute {link.path}")
             child = self._add(link.thing, parent.name.child(label, place, frozenset(given)))
             child.layer = parent.thing if is_layer(parent.thing) else None
-            child.incidental = id(link.thing) in self._incidental
+            child.incidental = id(link.thing) in self._incidental or _holds_incidentals(parent)
             child.in_optimizer = parent.in_optimizer or is_optimizer(parent.thing)
             child.may_grow = child.layer is None or keras_state.holds_tables(child.layer)
             children.append(child)
@@ -190,7 +212,7 @@ class _Namer:
         given = (
             {f"input {source.name}"} if source and not is_automatic(source.name, source) else set()
         )
-        if not is_automatic(thing.name, thing):
+        if not self._is_unnamed(thing):
             return self._steady(thing.name), {self._steady(thing.name), *given}
         if attribute:
             return attribute, given
@@ -208,11 +230,23 @@ class _Namer:
             name = "/".join(own_name_of(variable).split("/")[-2:])
         scope, _, name = self._steady(name).rpartition("/")
         if _NUMBER.sub("", name).lower() == "variable":
-            return attribute or f"{link.path}/variable".lstrip("/"), set()
+            chosen = was_chosen(variable) if of_keras else name.startswith("variable_")
+            if not self._honours(chosen and name != "variable"):
+                return attribute or f"{link.path}/variable".lstrip("/"), set()
         if scope:  # which may be the automatic name of a layer that is not under the root
             is_slot = of_keras and not variable.trainable
+            if of_keras and self._honours(bool(_NUMBER.search(scope)) and not was_made_up(scope)):
+                return f"{scope}/{name}", {scope}
             return f"{_NUMBER.sub('', scope)}/{_NUMBER.sub('', name) if is_slot else name}", set()
         return name, set() if is_optimizer(parent.thing) else {name}
+
+    def _is_unnamed(self, thing: Any) -> bool:
+        return is_automatic(thing.name, thing) and not self._honours(was_chosen(thing))
+
+    def _honours(self, lookalike: bool) -> bool:
+        """Returns whether to use a name that looks automatic, given whether the user chose it."""
+        self.met_lookalike |= lookalike
+        return lookalike and not self._by_looks
 
     def _steady(self, name: str) -> str:
         """Returns a name without the numbers of any automatic names that it was made from."""
@@ -225,3 +259,14 @@ class _Namer:
 
 def _is_of_keras(thing: Any) -> bool:
     return is_keras(thing, "Layer") or is_keras(thing, "Optimizer")
+
+
+def _holds_incidentals(item: LiveItem) -> bool:
+    """Returns whether an object is a metric, a random generator or a lookup, or is within one.
+
+    What matters of a lookup is saved as its encoding.
+    """
+    kind = type(item.thing)
+    is_metric = hasattr(kind, "update_state") and hasattr(kind, "result")
+    is_random = isinstance(item.thing, tf.random.Generator)
+    return item.incidental or is_metric or is_random or kind_of(item.thing) == VOCABULARY

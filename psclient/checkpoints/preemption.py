@@ -38,6 +38,7 @@ class PreemptionSaver:
     def before_exit(self) -> None:
         """Saves, and then lets the servers exit, as they may have got SIGTERM too."""
         logging.warning("The client has got SIGTERM.")
+        self._checkpoints.announce_leaving()
         with self._saved():
             self._membership.release_servers()
 

@@ -117,9 +117,9 @@ def _emptied(servers: list[Member], checkpoints: CheckpointerSet) -> list[Member
         elif problem:
             raise PsNotBackError(f"{member} {problem}")
     directories = checkpoints.by_directory
-    if emptied and not any(objects.directory.ever_saved() for objects in directories.values()):
+    if emptied and not any(objects.directory.has_own for objects in directories.values()):
         why = (
-            f"there is no checkpoint in {', '.join(directories)} yet"
+            f"this run has saved or restored no checkpoint in {', '.join(directories)} yet"
             if directories
             else "there is no checkpoint, because client.checkpoint() was never called"
         )

@@ -14,8 +14,19 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from psclient.checkpoints import manifest
 from psclient.checkpoints.index_file import parse_index
+from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.transfers import StoredTensor, in_batches, run_by_device
 from psclient.tfcompat.checkpoints import GRAPH_KEY, bad_data_file
+from psclient.tfcompat.keras.preprocessing import Encoding
+
+_STORAGE_ERRORS = (
+    tf.errors.DeadlineExceededError,
+    tf.errors.PermissionDeniedError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnavailableError,
+    tf.errors.UnknownError,
+)
 
 
 class DamagedCheckpoint(Exception):
@@ -30,6 +41,9 @@ class SavedCheckpoint:
         graph: TensorFlow's graph of the objects that were saved.
         has_names: Whether it has a manifest. Format 1 has none.
         items: The objects whose state it holds.
+        describes_layers: Whether it has notes, which the earlier checkpoints of format 2 lack too.
+        notes: What it knows of layers, modules and optimizers besides their variables.
+        progress: How far each running `fit` had got.
         saved_at: When it was saved, in seconds since 1970.
     """
 
@@ -44,7 +58,9 @@ class SavedCheckpoint:
             self._index = parse_index(path, data)
             if reader.get_variable_to_shape_map().keys() != self._index.entries.keys():
                 raise DamagedCheckpoint(f"{index_file} is corrupt")
-        except (tf.errors.OpError, RuntimeError, DecodeError, LookupError, ValueError):
+        except (tf.errors.OpError, RuntimeError, DecodeError, LookupError, ValueError) as error:
+            if isinstance(error, _STORAGE_ERRORS):
+                raise
             raise DamagedCheckpoint(f"{index_file} is short or corrupt") from None
         for file, size in self._index.file_sizes.items():
             self._check_file(file, size)
@@ -53,11 +69,25 @@ class SavedCheckpoint:
         self.graph = TrackableObjectGraph.FromString(self.read_text(GRAPH_KEY))
         self.has_names = manifest.MANIFEST_KEY in self._index.entries
         if self.has_names:
-            text = self.read_text(manifest.MANIFEST_KEY)
-            self.saved_at, self.items = manifest.decode(text, path)
+            found = manifest.decode(self.read_text(manifest.MANIFEST_KEY), path)
         else:
-            self.saved_at = tf.io.gfile.stat(index_file).mtime_nsec / 1e9
-            self.items = manifest.items_of_format_1(self.graph.nodes)
+            saved_at = tf.io.gfile.stat(index_file).mtime_nsec / 1e9
+            found = Manifest(saved_at, manifest.items_of_format_1(self.graph.nodes), None, {})
+        self.saved_at, self.items, self.progress = found.saved_at, found.items, found.progress
+        self.describes_layers, self.notes = found.notes is not None, found.notes or []
+        for item in self.items if self.has_names and not self.describes_layers else ():
+            if item.key and item.node is not None:
+                item.own_name = self.graph.nodes[item.node].attributes[0].full_name
+        self._encodings: dict[str, Encoding] = {}
+
+    def encoding_of(self, name: str) -> Encoding:
+        """Returns the encoding of the preprocessing layer that was saved under this name."""
+        if name not in self._encodings:
+            (found,) = (n.encoding for n in self.notes if n.name.path == name and n.encoding)
+            with tf.device("CPU:0"):
+                arrays = [self.read(self.slices_of(k))[0].numpy() if k else None for k in found[2:]]
+            self._encodings[name] = Encoding(found.kind, found.settings, *arrays)
+        return self._encodings[name]
 
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(dim.size for dim in self._index.entries[key].shape.dim)

@@ -7,22 +7,27 @@ servers never free all that a function took.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from psclient.checkpoints import manifest
-from psclient.checkpoints.dynamic_tables import keys_of_tables, write_tables
-from psclient.checkpoints.manifest import SavedItem, TableKeys
+from psclient.checkpoints.dynamic_tables import keys_of_tables, table_with, write_tables
+from psclient.checkpoints.layouts import Layout, layouts_of
+from psclient.checkpoints.manifest import Manifest, SavedItem, SavedNote, TableKeys
 from psclient.checkpoints.names import LiveItem
-from psclient.checkpoints.naming import name_objects
-from psclient.checkpoints.transfers import CLIENT_DEVICE, write_variables
+from psclient.checkpoints.naming import NamedObjects
+from psclient.checkpoints.notes import take_notes
+from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.checkpoints.transfers import CLIENT_DEVICE, Check, save_tensors, write_variables
 from psclient.tfcompat.checkpoints import GRAPH_KEY, ObjectGraph, has_state, save_all_but
 from psclient.tfcompat.keras.state import storage_of
-from psclient.tfcompat.variables import is_plain_variable
+from psclient.tfcompat.variables import is_plain_variable, parts_of
 from psclient.variables.registry import REGISTRY
 
 
@@ -30,6 +35,7 @@ class CheckpointFiles:
     """The files of one checkpoint while it is written in the folder `scratch`."""
 
     def __init__(self, scratch: str, io_device: str | None) -> None:
+        self.check: Check = lambda keys, values: None  # sees each variable before it is written
         self._scratch = scratch
         self._io_device = io_device
         self._prefixes: list[str] = []
@@ -47,24 +53,32 @@ class CheckpointFiles:
             self._prefixes.pop()
         return graph
 
-    def add_variables(self, variables: Mapping[str, Any]) -> None:
-        """Writes each variable under its key."""
+    def add_variables(self, variables: Mapping[str, Any], *, read_whole: bool = False) -> None:
+        """Writes each variable under its key. `write_variables` explains the option."""
         entries = {key: REGISTRY.entry_of(storage_of(each)) for key, each in variables.items()}
-        write_variables(entries, self._new_prefix, self._io_device)
+        write_variables(
+            entries, self._new_prefix, self._io_device, self.check, read_whole=read_whole
+        )
 
     def add_tables(self, keys: Mapping[LiveItem, str]) -> None:
         """Writes the rows in use of each variable or slot of a dynamic table, under its key."""
-        write_tables(keys, self._new_prefix, self._io_device)
+        write_tables(keys, self._new_prefix, self._io_device, self.check)
 
-    def finish(self, path: str, texts: Mapping[str, str | bytes]) -> None:
-        """Writes each text under its key, and makes all the files into the checkpoint `path`."""
-        with tf.device(self._io_device or CLIENT_DEVICE):
-            tf.raw_ops.SaveV2(
-                prefix=self._new_prefix(),
-                tensor_names=list(texts),
-                shape_and_slices=[""] * len(texts),
-                tensors=[tf.constant(text) for text in texts.values()],
-            )
+    def add_copies(self, saved: SavedCheckpoint, new_keys: Mapping[str, str]) -> None:
+        """Writes some tensors of another checkpoint under new keys, a slice at a time."""
+        device = self._io_device or CLIENT_DEVICE
+        for key, new_key in new_keys.items():
+            for stored in saved.slices_of(key):
+                with tf.device(device):
+                    values = saved.read([stored])
+                save_tensors(device, self._new_prefix(), [new_key], [stored.slice_spec], values)
+
+    def finish(self, path: str, constants: Mapping[str, Any]) -> None:
+        """Writes each text or array under its key, and makes all the files into `path`."""
+        device = self._io_device or CLIENT_DEVICE
+        with tf.device(device):
+            values = [tf.constant(each) for each in constants.values()]
+            save_tensors(device, self._new_prefix(), [*constants], [""] * len(values), values)
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=self._prefixes, destination_prefix=path, delete_old_dirs=False
             )
@@ -74,32 +88,119 @@ class CheckpointFiles:
         return self._prefixes[-1]
 
 
+class NotFiniteError(ValueError):
+    """A trainable variable holds a NaN or an infinity, so it is not saved."""
+
+
+class Leftovers(NamedTuple):
+    """What a restored checkpoint still holds for layers and optimizers that are not built.
+
+    Attributes:
+        owners: The variable that each key of `saved` was restored to.
+    """
+
+    saved: SavedCheckpoint
+    items: list[SavedItem]
+    notes: list[SavedNote]
+    owners: dict[str, Any]
+
+
 def write_checkpoint(
     root: tf.train.Checkpoint,
+    named: NamedObjects,
     path: str,
     scratch: str,
-    saved_at: float,
     options: tf.train.CheckpointOptions,
+    manifest_so_far: Manifest,
+    leftovers: Leftovers | None,
 ) -> None:
-    """Writes all that is under `root` to `path`, by way of the folder `scratch`."""
+    """Writes all that is under `root` to `path` by way of the folder `scratch`."""
 
     def is_ours(thing: Any) -> bool:  # a user's own way of sharding needs every tensor at once
         return is_plain_variable(storage_of(thing)) and not options.experimental_sharding_callback
 
     files = CheckpointFiles(scratch, options.experimental_io_device)
-    _, hidden, items = name_objects(root)
+    _, hidden, items = named
     graph = files.add_all_but(root, hidden, is_ours, options).proto
     keys = _assign_keys(graph, items)
+    weights = {key: item for item, key in keys.items() if key and item.is_weight}
+    files.check = functools.partial(_check_finite, weights)
     ours = {
         item: key
         for item, key in keys.items()
         if key and (item.node is None or is_ours(item.thing))
     }
+    for key, item in weights.items():
+        if item not in ours and not table_with(item):  # TensorFlow has written it
+            for part in parts_of(stored := storage_of(item.thing)) or [stored]:
+                with tf.device(part.device):
+                    files.check([key], [tf.convert_to_tensor(part)])
     tables = keys_of_tables(ours)
     files.add_variables({key: item.thing for item, key in ours.items() if item not in tables})
     files.add_tables({item: ours[item] for item in tables})
-    described = manifest.encode(saved_at, _describe(keys, tables))
-    files.finish(path, {GRAPH_KEY: graph.SerializeToString(), manifest.MANIFEST_KEY: described})
+    described, (noted, arrays) = _describe(keys, tables, layouts_of(items).of), take_notes(items)
+    if leftovers:
+        kept, kept_notes = _carry_over(leftovers, files, keys)
+        described += kept
+        for note in noted:
+            note.is_empty &= not any(item.name.is_inside(note.name) for item in kept)
+        noted += kept_notes
+    text = manifest.encode(manifest_so_far._replace(items=described, notes=noted))
+    files.finish(
+        path, {GRAPH_KEY: graph.SerializeToString(), manifest.MANIFEST_KEY: text, **arrays}
+    )
+
+
+def _check_finite(
+    weights: Mapping[str, LiveItem], keys: Sequence[str], values: Sequence[tf.Tensor]
+) -> None:
+    """Raises if any of `values` that belongs to `weights` is not finite. Each stays on its task."""
+    for key, value in zip(keys, values, strict=True):
+        if key in weights and value.dtype.is_floating:
+            with tf.device(value.device):
+                try:
+                    tf.raw_ops.CheckNumerics(tensor=value, message=weights[key].name.path)
+                except tf.errors.InvalidArgumentError:
+                    raise NotFiniteError(
+                        f"{weights[key].name.path} is not finite, so no checkpoint was saved, and "
+                        "the earlier ones are kept. Look for a NaN in the data, or lower the "
+                        "learning rate. If the variable is not a weight, make it with "
+                        "trainable=False."
+                    ) from None
+
+
+def _carry_over(
+    leftovers: Leftovers, files: CheckpointFiles, keys: Mapping[LiveItem, str | None]
+) -> tuple[list[SavedItem], list[SavedNote]]:
+    """Copies the leftovers into a new checkpoint, and returns how that describes them."""
+    saved, items, notes, owners = leftovers
+    if stuck := [item.name.path for item in items if not (item.key and saved.has_names)]:
+        raise ValueError(
+            f"{saved.path} has {stuck[0]} for a layer or an optimizer that has not been built, and "
+            "a new checkpoint would lack it. Build that before you save."
+        )
+    wanted = [key for item in items for key in (item.key, *(item.table or ()))]
+    wanted += [key for note in notes if note.encoding for key in note.encoding[2:]]
+    copies = {key: f"_PSCLIENT_KEPT/{n}" for n, key in enumerate({*filter(None, wanted)})}
+    files.add_copies(saved, copies)
+    by_variable = {id(item.thing): key for item, key in keys.items()}
+    new_keys = {**copies, **{key: by_variable.get(id(each)) for key, each in owners.items()}}
+    kept = [
+        dataclasses.replace(
+            item,
+            node=None,
+            key=copies[item.key or ""],
+            slot_of=item.slot_of and (new_keys.get(item.slot_of[0]) or "", item.slot_of[1]),
+            table=item.table and TableKeys(*map(copies.__getitem__, item.table)),
+        )
+        for item in items
+    ]
+    kept_notes = [dataclasses.replace(note, node=None) for note in notes]
+    for note in kept_notes:
+        if found := note.encoding:
+            values, weights = (key and copies[key] for key in found[2:])
+            note.encoding = found._replace(values=values, weights=weights)
+    return kept, kept_notes
 
 
 def _assign_keys(graph: Any, items: list[LiveItem]) -> dict[LiveItem, str | None]:
@@ -121,13 +222,16 @@ def _assign_keys(graph: Any, items: list[LiveItem]) -> dict[LiveItem, str | None
 
 
 def _describe(
-    keys: dict[LiveItem, str | None], tables: dict[LiveItem, TableKeys]
+    keys: Mapping[LiveItem, str | None],
+    tables: Mapping[LiveItem, TableKeys],
+    layouts: Mapping[LiveItem, Layout],
 ) -> list[SavedItem]:
     saved = []
-    for item, key in keys.items():
-        owner_key = keys.get(item.slot_of[0]) if item.slot_of else None
-        slot_of = (owner_key, item.slot_of[1]) if item.slot_of and owner_key else None
-        saved.append(
-            SavedItem(item.name, item.node, key, slot_of, item.incidental, tables.get(item))
-        )
+    for live, key in keys.items():
+        item = SavedItem(live.name, live.node, key, incidental=live.incidental)
+        if live.slot_of and (owner_key := keys.get(live.slot_of[0])):
+            item.slot_of = owner_key, live.slot_of[1]
+        item.table, item.layout = tables.get(live), layouts.get(live)
+        item.of_layer = live.is_model_state and live.layer is not None
+        saved.append(item)
     return saved

@@ -12,7 +12,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 from absl import logging
@@ -20,7 +20,7 @@ from absl import logging
 from psclient.membership.membership import Membership
 from psclient.rpc import tensors
 from psclient.tfcompat.patches import own_executor
-from psclient.variables.entries import Entry, VariablePart
+from psclient.variables.entries import RANGE_BYTES, Entry, VariablePart
 
 CLIENT_DEVICE = tensors.device_of(tensors.CLIENT)
 # One op reads or writes this much at most, unless a single slice is larger.
@@ -28,6 +28,12 @@ _BATCH_BYTES = 32 << 20
 _Piece = TypeVar("_Piece")
 Job = tuple[str, Callable[[], object]]
 """A device, and something to do there."""
+
+Check = Callable[[Sequence[str], Sequence[tf.Tensor]], object]
+"""Is shown some keys with what is about to be written under each, and raises to stop the save."""
+
+# TensorFlow reads a slice of these as it lies, but cannot join slices into a whole.
+_UNJOINABLE = {tf.float16, tf.string, tf.uint16, tf.uint32, tf.uint64}
 
 
 class StoredTensor(NamedTuple):
@@ -61,16 +67,25 @@ class _Slice(NamedTuple):
 
 
 def write_variables(
-    entries: Mapping[str, Entry], new_prefix: Callable[[], str], io_device: str | None
+    entries: Mapping[str, Entry],
+    new_prefix: Callable[[], str],
+    io_device: str | None,
+    check: Check,
+    *,
+    read_whole: bool,
 ) -> None:
     """Writes each variable under its key, into files that are to be merged in the order of naming.
 
     Args:
         new_prefix: Names one more file.
         io_device: Where to write. By default each part is written by its own task.
+        read_whole: Whether TensorFlow must be able to read each variable in one piece.
     """
     by_device: dict[str, list[_Slice]] = {}
     for key, entry in entries.items():
+        if read_whole and entry.dtype in _UNJOINABLE and len(entry.parts) > 1:
+            _write_joined(key, entry, new_prefix(), io_device or entry.parts[0].device)
+            continue
         for piece in _slices(key, entry):
             by_device.setdefault(tensors.device_of(piece.part.task), []).append(piece)
     batches = [
@@ -81,7 +96,7 @@ def write_variables(
     # At every read, TensorFlow compares each slice that is out of order with all the others.
     batches.sort(key=lambda pair: max(pair[1], key=lambda piece: piece.bytes).first_row)
     run_by_device(
-        (device, functools.partial(_write, batch, new_prefix(), device))
+        (device, functools.partial(_write, batch, new_prefix(), device, check))
         for device, batch in batches
     )
 
@@ -99,9 +114,31 @@ def _slices(key: str, entry: Entry) -> Iterator[_Slice]:
             yield _Slice(part, None, key, "", 0)
 
 
-def _write(batch: list[_Slice], prefix: str, device: str) -> None:
+def _write(batch: list[_Slice], prefix: str, device: str, check: Check) -> None:
     values = [each.part.read_rows(each.rows) if each.rows else each.part.read() for each in batch]
     keys, specs = [each.key for each in batch], [each.spec for each in batch]
+    check(keys, values)
+    save_tensors(device, prefix, keys, specs, values)
+
+
+def _write_joined(key: str, entry: Entry, prefix: str, device: str) -> None:
+    """Writes a partitioned variable as one tensor, which `device` holds for a moment."""
+    pieces = []
+    for part in entry.parts:
+        for rows in part.ranges(part.rows) if part.bytes > RANGE_BYTES else [None]:
+            piece = part.read_rows(rows) if rows else part.read()  # no message may exceed 2 GiB
+            with tf.device(device):
+                pieces.append(tf.identity(piece))
+    with tf.device(device):
+        whole = tf.concat(pieces, 0)
+    pieces.clear()
+    save_tensors(device, prefix, [key], [""], [whole])
+
+
+def save_tensors(
+    device: str, prefix: str, keys: Sequence[str], specs: Sequence[str], values: Sequence[Any]
+) -> None:
+    """Has `device` write one file, with each of `values` under its key and slice."""
     with tf.device(device):
         tf.raw_ops.SaveV2(prefix=prefix, tensor_names=keys, shape_and_slices=specs, tensors=values)
 
@@ -115,7 +152,8 @@ def reading_jobs(
 ) -> Iterator[Job]:
     """Yields the jobs that fill a variable from the `slices` of a saved tensor of `shape`.
 
-    Each device reads each slice at most once. Rows beyond the saved ones keep their values.
+    Each device reads each slice at most once. Rows beyond the saved ones keep their values, and
+    saved rows beyond the variable's are left out.
     """
     if not any(part.rows for part in entry.parts):
         for part in entry.parts if entry.shape.is_compatible_with(shape) else ():
@@ -128,7 +166,7 @@ def reading_jobs(
         spans = [range(a, min(b, shape[0])) for a, b in itertools.pairwise([*firsts, shape[0]])]
         slices = [slices[0]._replace(slice_spec=rows_spec(shape, r), rows=r) for r in spans if r]
     for stored in slices:
-        if not stored.rows:
+        if not stored.rows or stored.rows.start >= entry.shape[0]:
             continue
         takers: dict[str, list[tuple[VariablePart, int]]] = {}
         low = bisect.bisect_right(firsts, stored.rows.start) - 1

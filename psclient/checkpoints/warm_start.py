@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
-from psclient import paths
 from psclient.checkpoints.directory import CheckpointDirectory, check_readable_name
+from psclient.checkpoints.dynamic_tables import overflow
+from psclient.checkpoints.listing import is_there
+from psclient.checkpoints.loading import build_optimizers, load, misfit
 from psclient.checkpoints.manifest import SavedItem
-from psclient.checkpoints.matching import Matching, has_grown
+from psclient.checkpoints.matching import Matching, is_resized
 from psclient.checkpoints.names import LiveItem
-from psclient.checkpoints.restoring import build_optimizers, load, misfit
+from psclient.checkpoints.notes import load_notes
+from psclient.checkpoints.rearranging import Rearrangement
 from psclient.checkpoints.saved import DamagedCheckpoint, SavedCheckpoint
 from psclient.checkpoints.transfers import choose_io_device, reading_devices
 from psclient.membership.membership import Membership
+from psclient.tfcompat.keras import preprocessing
+from psclient.tfcompat.keras.preprocessing import BINS, Encoding
+from psclient.tfcompat.keras.schedules import schedule_start, step_count
+
+_KEEPS_RATE = "the optimizer keeps the rate that it was given"
+_KEEPS_POSITION = "a position in the data is not carried over"
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,8 @@ class WarmStartReport:
 
     Attributes:
         path: The checkpoint that was read.
-        loaded: The name of each variable that got a saved value, and a remark if it has grown.
+        loaded: The name of each variable that got a saved value, and a remark if that was not
+            loaded just as it was saved.
         skipped: The name of each saved thing that was not loaded, and why.
         not_found: The variables that the checkpoint has nothing for. They are as initialised.
     """
@@ -46,37 +57,116 @@ class WarmStartReport:
 
 
 def warm_start(
-    path: str | os.PathLike[str], trackables: dict[str, Any], membership: Membership
+    path: str,
+    trackables: dict[str, Any],
+    membership: Membership,
+    drop_traces: Callable[[list[Any]], object],
+    *,
+    continue_schedules: bool,
 ) -> WarmStartReport:
     """Loads what matches from a checkpoint, or a directory's newest. No closure may be running."""
-    root = tf.train.Checkpoint(**trackables)
-    saved, io_device = _open(paths.absolute(path), membership)
+    root, strategy = tf.train.Checkpoint(**trackables), membership.strategy
+    saved, io_device = _open(path, membership)
     matching = _match(root, saved)
-    if build_optimizers(matching, saved, membership.strategy, any):
+    if build_optimizers(matching, saved, strategy, any):
         matching = _match(root, saved)
+    taken = _encodings_to_take(matching, saved)
+    encodings = {
+        live.name.path: found
+        for live in matching.live
+        if (found := taken.get(live) or preprocessing.encoding_of(live.thing))
+    }
+    rearranged = Rearrangement(matching, saved, encodings)
 
-    report, chosen = WarmStartReport(saved.path), {}
+    report = WarmStartReport(saved.path)
+    chosen = _choose(matching, saved, rearranged, io_device, report)
+    report.loaded.update({live.name.path: "" for live in taken})
+    _report_unmatched(matching, saved, report)
+    _check_any_weight_matches([*chosen, *taken], report)
+    options = tf.train.CheckpointOptions(experimental_io_device=io_device)
+    load(root, saved, chosen, rearranged.moves, options)
+    starts = _schedule_starts(matching, chosen, continue_schedules)
+    if stale := load_notes(matching.live, chosen, taken, starts, strategy):
+        drop_traces(stale)
+    _log(report)
+    return report
+
+
+def _encodings_to_take(matching: Matching, saved: SavedCheckpoint) -> dict[LiveItem, Encoding]:
+    """Returns the saved encodings that replace today's.
+
+    Those are for a layer that has not been adapted, and for adapted bins of the same number, whose
+    rows are right only for the boundaries that they were trained with.
+    """
+    taken = {}
+    for live, note in matching.notes.items():
+        if note.encoding and (now := preprocessing.encoding_of(live.thing)):
+            before = saved.encoding_of(note.name.path)
+            same_bins = now.kind == BINS and now.size == before.size
+            if before.values is not None and not now.changed_settings(before):
+                if now.values is None or (same_bins and preprocessing.is_adapted(live.thing)):
+                    taken[live] = before
+    return taken
+
+
+def _choose(
+    matching: Matching,
+    saved: SavedCheckpoint,
+    rearranged: Rearrangement,
+    io_device: str | None,
+    report: WarmStartReport,
+) -> dict[LiveItem, SavedItem]:
+    """Returns the pairs to load, and reports each pair as loaded or skipped."""
+    chosen = {}
     for live, item in sorted(matching.pairs.items(), key=lambda pair: pair[0].name.path):
         if live.incidental:
             continue
+        move, skipped, remark = rearranged.moves.get(live), None, ""
         if live.in_optimizer and live.name.path.endswith("learning_rate"):
-            report.skipped[live.name.path] = "the optimizer keeps the rate that it was given"
+            skipped = _KEEPS_RATE
         elif isinstance(live.thing, tf.train.experimental.PythonState):
-            report.skipped[live.name.path] = "a position in the data is not carried over"
-        elif item.key and has_grown(live, item, saved):
-            rows = f"{saved.shape_of(item.key)[0]:,} rows of {live.thing.shape[0]:,}"
-            chosen[live], report.loaded[live.name.path] = (
-                item,
-                f"{rows}; the others are as initialised",
-            )
-        elif problem := misfit(live, item, saved):
-            report.skipped[live.name.path] = f"it was saved {problem}"
+            skipped = _KEEPS_POSITION
+        elif live in rearranged.unfit:
+            skipped = rearranged.unfit[live]
+        elif not move and item.key and is_resized(live, item, saved):
+            before, now = saved.shape_of(item.key)[0], live.thing.shape[0]
+            grown = f"{before:,} rows of {now:,}; the others are as initialised"
+            remark = grown if now > before else f"the first {now:,} of {before:,} saved rows"
+        elif problem := misfit(live, item, saved, move):
+            skipped = f"it was saved {problem}"
+        elif problem := overflow(live, item, saved, io_device):
+            remark = f"the ids that were used last, since it was saved {problem}"
+        elif live in rearranged.unsure:
+            remark = "by number, since an earlier release saved it without its vocabulary"
+        if skipped:
+            report.skipped[live.name.path] = skipped
         else:
-            chosen[live], report.loaded[live.name.path] = item, ""
-    _report_unmatched(matching, saved, report)
-    _check_any_weight_matches(chosen, report)
-    load(root, saved, chosen, tf.train.CheckpointOptions(experimental_io_device=io_device))
-    return report
+            chosen[live], report.loaded[live.name.path] = item, move.remark if move else remark
+    return chosen
+
+
+def _schedule_starts(
+    matching: Matching, chosen: dict[LiveItem, SavedItem], continue_schedules: bool
+) -> dict[LiveItem, int]:
+    """Returns where the schedule begins for each optimizer that has taken a saved step count."""
+    starts = {}
+    for live in matching.live:
+        if schedule_start(live.thing) is not None:
+            if any(each.name.is_inside(live.name) for each in chosen):
+                before = note.schedule_start if (note := matching.notes.get(live)) else 0
+                starts[live] = before if continue_schedules else step_count(live.thing)
+    return starts
+
+
+def _log(report: WarmStartReport) -> None:
+    """Logs each thing that was not loaded just as it was saved, unless none of its kind ever is."""
+    lines = [f"{name} was loaded: {remark}" for name, remark in report.loaded.items() if remark]
+    lines += [f"{name} is new" for name in report.not_found]
+    for name, why in report.skipped.items():
+        if why not in (_KEEPS_RATE, _KEEPS_POSITION):
+            lines.append(f"{name} was skipped: {why}")
+    if lines:
+        logging.warning("In the warm start from %s:\n  %s", report.path, "\n  ".join(lines))
 
 
 def _open(path: str, membership: Membership) -> tuple[SavedCheckpoint, str | None]:
@@ -89,12 +179,12 @@ def _open(path: str, membership: Membership) -> tuple[SavedCheckpoint, str | Non
         io_device = choose_io_device(membership, f"{checkpoint}.index")
         return reading_devices(membership, io_device)
 
-    if tf.io.gfile.isdir(path):
+    if is_there(path) and tf.io.gfile.stat(path).is_directory:
         if saved := CheckpointDirectory(path).open_newest(devices):
             return saved, io_device
         raise FileNotFoundError(f"There is no checkpoint in {path}.")
     path = path.removesuffix(".index")
-    if not tf.io.gfile.exists(f"{path}.index"):
+    if not is_there(f"{path}.index"):
         raise FileNotFoundError(f"{path} is neither a directory nor a checkpoint, such as ckpt-3.")
     try:
         saved = SavedCheckpoint(path)
@@ -124,14 +214,14 @@ def _has_same_layout(matching: Matching) -> bool:
 def _report_unmatched(matching: Matching, saved: SavedCheckpoint, report: WarmStartReport) -> None:
     missing = [live for live in matching.unmatched_live() if not live.incidental]
     report.not_found.extend(sorted(live.name.path for live in missing))
-    stems, unsure = {live.name.stem for live in missing if live.is_weight}, None
+    weights, unsure = [live.name for live in missing if live.is_weight], None
     for item in matching.unmatched_saved():
         if item.incidental or item.name.path == "save_counter":
             continue
         why = "nothing here matches it"
-        if item.name.stem in stems:
+        if any(n.stem == item.name.stem and not n.contradicts(item.name) for n in weights):
             why = unsure = "its layer cannot be told from others of its kind, so give each a name"
-        elif stems and item.key and not (saved.has_names or item.own_name or item.slot_of):
+        elif weights and item.key and not (saved.has_names or item.own_name or item.slot_of):
             why = unsure = (
                 "format 1 has no name for a partitioned variable, so restore it into the model "
                 "that saved it, and save it again"
@@ -141,7 +231,7 @@ def _report_unmatched(matching: Matching, saved: SavedCheckpoint, report: WarmSt
         warnings.warn(f"A variable in {saved.path} was not loaded: {unsure}.", stacklevel=2)
 
 
-def _check_any_weight_matches(chosen: dict[LiveItem, SavedItem], report: WarmStartReport) -> None:
+def _check_any_weight_matches(chosen: list[LiveItem], report: WarmStartReport) -> None:
     """Raises if only an optimizer's step count matches, as it does between any two models."""
     if all(live.in_optimizer and not live.slot_of for live in chosen):
         report.loaded.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import threading
 from collections.abc import Iterator, Sequence
@@ -52,6 +53,14 @@ class EpochState:
             self.positions.rewind()
             self._forget_epoch()
 
+    def copy(self) -> EpochState:
+        with self.lock:
+            twin = EpochState(
+                ShardPositions.from_json(self.positions.to_json()), self._usual_layout
+            )
+            twin.layout, twin.sums = self.layout, copy.deepcopy(self.sums)
+        return twin
+
     def _forget_epoch(self) -> None:
         self.layout, self.positions.count = self._usual_layout, len(self._usual_layout.shards)
         self.sums = None
@@ -96,6 +105,18 @@ class DatasetInternals:
             yield self.epoch_state
         finally:
             self._in_use.release()
+
+    def bookmark(self) -> EpochState:
+        """Returns the position of now, for `go_back` in this process. It reads no data."""
+        return self.epoch_state.copy()
+
+    def go_back(self, bookmark: EpochState) -> None:
+        self.epoch_state = bookmark.copy()
+
+    def rewind(self) -> None:
+        """Goes to the start of the current epoch, in a way that a running epoch notices."""
+        (rewound := self.bookmark()).rewind()
+        self.epoch_state = rewound
 
     def unshuffled_copy(self) -> DatasetInternals:
         """Returns the same shards and reader, in order, with a new position at the start."""

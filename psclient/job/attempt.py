@@ -23,7 +23,7 @@ from psclient.clusters.supervisor import (
 )
 from psclient.clusters.task_spec import declared_resources, memory_limit
 from psclient.job.plan import JobPlan
-from psclient.job.roles import TERMINATE
+from psclient.job.roles import TERMINATE, Evaluated, Finish
 
 CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)
 _MAX_EVALUATOR_CRASHES = 3
@@ -91,6 +91,7 @@ class Attempt:
         )
         self._phase = "starting"
         self._results: list[Any] = []
+        self._held: list[str] = []  # the checkpoints that the chief keeps only for the evaluator
         self._evaluator_crashes = 0  # since it last got through a checkpoint
         self._ended = threading.Event()
 
@@ -143,7 +144,7 @@ class Attempt:
         self._phase, self._must_finish = "evaluating", {EVALUATOR}
         for task in self._cluster_tasks:  # the evaluator may be waiting for their room
             self._supervisor.stop(task)
-        self._supervisor.send_message(EVALUATOR, "finish")
+        self._supervisor.send_message(EVALUATOR, Finish(self._held))
         while self._must_finish:
             try:
                 self._handle_event(*self._events.get(timeout=self._supervisor.start_timeout))
@@ -168,6 +169,8 @@ class Attempt:
                 plan.pickled_train_fn,
                 declared_resources(plan.tasks["worker"]),
                 memory_limit(plan.tasks["ps"], self._supervisor.engine_name),
+                plan.home if self._supervisor.engine_name == "local" else None,
+                plan.checkpoint_dir if plan.pickled_evaluate_fn else None,
             )
         elif task == EVALUATOR:
             seen = self._evaluated.copy()
@@ -199,12 +202,18 @@ class Attempt:
                 raise RuntimeError("The caller of run has got SIGTERM.")
             case "training":
                 self._end_phase("ready")
+                for path in self._evaluated:
+                    self._supervisor.send_message(CHIEF, Evaluated(path))
+            case "held":
+                self._held = detail
             case "replace":
                 self._supervisor.replace(detail)
             case "evaluated":
                 path, result, seconds = detail
                 self._evaluated.add(path)
                 self._evaluator_crashes = 0
+                if self._phase == "training" and self._plan.pickled_train_fn:
+                    self._supervisor.send_message(CHIEF, Evaluated(path))
                 self._notify(kind, task, seconds, (path, pickle.loads(result)))
             case "result":
                 self._results.append(pickle.loads(detail))  # wait for "exit": more output may come
@@ -216,7 +225,7 @@ class Attempt:
     def _on_task_started(self, task: Task) -> None:
         """Tells a task that started late what it has missed, and tells the chief its address."""
         if task == EVALUATOR and self._phase == "evaluating":
-            self._supervisor.send_message(task, "finish")
+            self._supervisor.send_message(task, Finish(self._held))
         elif task in self._cluster_tasks and self._phase == "training":
             self._send_spec(task)
             self._send_spec(CHIEF)

@@ -27,6 +27,7 @@ class JobPlan:
         module: The name of the `task_module`, if there is one.
         pickled_evaluate_fn: A tuple of `evaluate_fn` alone, if there is one.
         checkpoint_dir: The absolute path that the evaluator and TensorBoard watch.
+        home: The caller's working directory.
     """
 
     tasks: dict[str, TaskSpec]
@@ -34,6 +35,7 @@ class JobPlan:
     module: str | None
     pickled_evaluate_fn: bytes | None
     checkpoint_dir: str | None
+    home: str
 
     def tasks_of(self, *jobs: str) -> list[Task]:
         """Returns all the tasks of the given jobs, in that order."""
@@ -67,6 +69,7 @@ def make_plan(
         task_module and _ship_module(task_module, shipped),
         evaluate_fn and _pickle("evaluate_fn", evaluate_fn),
         checkpoint_dir and paths.for_tensorflow(checkpoint_dir),
+        os.getcwd(),
     )
 
 

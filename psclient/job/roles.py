@@ -19,7 +19,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from psclient import background, termination
 from psclient.clusters.base import Cluster
@@ -33,15 +33,38 @@ TERMINATE = "terminate"
 _CHECKPOINT_POLL_SECONDS = 0.2
 
 
+class Evaluated(NamedTuple):
+    """A message that tells the chief of a checkpoint that the evaluator has done."""
+
+    path: str
+
+
+class Finish(NamedTuple):
+    """A message that tells the evaluator that training is over.
+
+    Attributes:
+        held: The checkpoints that the chief has kept only for the evaluator, which deletes them.
+    """
+
+    held: list[str]
+
+
 class _ChiefCluster(Cluster):
     """The `Cluster` of the client in the chief, which is the task that runs `train_fn`.
 
     The caller of `run` owns the real tasks. It sends this object each new spec, and receives its
-    requests to replace a task.
+    requests to replace a task. It also adds to `evaluated` what the evaluator has done.
     """
 
-    def __init__(self, pipe: TaskPipe, resources: dict[str, float], ps_memory: int | None) -> None:
+    def __init__(
+        self,
+        pipe: TaskPipe,
+        resources: dict[str, float],
+        ps_memory: int | None,
+        evaluated: set[str],
+    ) -> None:
         super().__init__()
+        self._evaluated = evaluated
         self._pipe = pipe
         self._resources = resources
         self._ps_memory_limit = ps_memory
@@ -57,7 +80,9 @@ class _ChiefCluster(Cluster):
 
     def _follow_spec(self) -> None:
         while True:
-            if (message := self._pipe.receive()) != TERMINATE:
+            if isinstance(message := self._pipe.receive(), Evaluated):
+                self._evaluated.add(message.path)
+            elif message != TERMINATE:
                 self._spec = message
             elif not termination.has_come():  # a second one would cut the save short
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -78,15 +103,24 @@ def run_chief(
     pickled_train_fn: bytes,
     resources: dict[str, float],
     ps_memory: int | None,
+    home: str | None,
+    watched: str | None,
 ) -> None:
-    """Connects a client, calls `train_fn` with it, and sends the result to the caller."""
-    from psclient.client import Client
+    """Connects a client, calls `train_fn` with it, and sends the result to the caller.
+
+    The last two arguments are those of `ChiefStorage`.
+    """
+    from psclient.client import Client, internals_of
+    from psclient.job.chief_storage import ChiefStorage
 
     pipe.announce_started()
-    cluster = _ChiefCluster(pipe, resources, ps_memory)
+    evaluated: set[str] = set()
+    cluster = _ChiefCluster(pipe, resources, ps_memory, evaluated)
+    storage = ChiefStorage(home, watched, evaluated, lambda held: pipe.send("held", held))
     with _running_user_code(pipe, attempt, cluster.spec):
         train_fn, options = pickle.loads(pickled_train_fn)
         with Client(cluster, **options) as client:
+            internals_of(client).checkpoints.storage = storage
             pipe.send("training")
             result = _pickle("train_fn", train_fn(client))
         pipe.send("result", result)
@@ -98,25 +132,28 @@ def run_evaluator(
     """Evaluates each checkpoint that is not in `seen`, until it is told that training is over."""
     import tensorflow as tf
 
+    from psclient.checkpoints.listing import Listing, is_there
+
     pipe.announce_started()
     with _running_user_code(pipe, attempt, {}):
-        (evaluate_fn,), last_round = pickle.loads(pickled_evaluate_fn), False
+        (evaluate_fn,), finish = pickle.loads(pickled_evaluate_fn), None
         while True:
-            state = tf.train.get_checkpoint_state(directory)
-            for path in state.all_model_checkpoint_paths if state else ():
+            for path in Listing(directory).times if is_there(directory) else ():
                 began = time.monotonic()
                 try:
-                    if path not in seen and tf.io.gfile.exists(f"{path}.index"):
+                    if path not in seen and is_there(f"{path}.index"):
                         seen.add(path)
                         result = _pickle("evaluate_fn", evaluate_fn(path))
                         pipe.send("evaluated", (path, result, time.monotonic() - began))
                 except (tf.errors.NotFoundError, OSError, ValueError):
-                    if tf.io.gfile.exists(f"{path}.index"):
+                    if is_there(f"{path}.index"):  # psclient keeps it, but other writers may not
                         raise
                     print(f"{path} was deleted while it was being evaluated.", file=sys.stderr)
-            if last_round:
-                return
-            last_round = pipe.receive(_CHECKPOINT_POLL_SECONDS) is not None
+            if finish:
+                break
+            finish = pipe.receive(_CHECKPOINT_POLL_SECONDS)
+        if finish.held and is_there(directory):
+            Listing(directory).discard(finish.held)
 
 
 def run_tensorboard(pipe: TaskPipe, directory: str) -> None:

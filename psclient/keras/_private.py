@@ -156,9 +156,9 @@ def layers_of(model: keras.Model) -> list[keras.Layer]:
 
 
 def take_restored_epoch(model: keras.Model) -> int | None:
-    """Returns the epoch that `BackupAndRestore` has restored, or `None`, and clears it.
+    """Returns the epoch that a callback has restored, or `None`, and clears it.
 
-    That callback leaves the number in `model._initial_epoch` during `on_train_begin`.
+    `BackupAndRestore` leaves the number in `model._initial_epoch` during `on_train_begin`.
     """
     epoch, model._initial_epoch = model._initial_epoch, None
     return epoch
@@ -267,6 +267,21 @@ def saving_within(
                 if hasattr(saver, name):
                     stack.enter_context(overridden(saver, **{name: wrapped(getattr(saver, name))}))
         yield
+
+
+def backing_up_by(
+    callback: keras.callbacks.BackupAndRestore,
+    load: Callable[[Callable[[], object]], object],
+    save: Callable[[], object],
+) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the callback calls `load` and `save`, and deletes nothing.
+
+    `load` is given the callback's own way to load. The tests are in test_backups.py.
+    """
+    own_load = callback._load_model
+    return overridden(
+        callback, _load_model=lambda: load(own_load), _save_model=save, delete_checkpoint=False
+    )
 
 
 def is_swapped(swap: keras.callbacks.SwapEMAWeights) -> bool:

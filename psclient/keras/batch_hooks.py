@@ -29,6 +29,9 @@ _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "
 
 def check_fit_callbacks(callbacks: Any) -> None:
     """Raises a `ValueError` that names any argument of a callback that `fit` cannot honour."""
+    kinds = [type(callback) for callback in _private.callbacks_in(callbacks)]
+    if sum(issubclass(kind, keras.callbacks.BackupAndRestore) for kind in kinds) > 1:
+        raise ValueError("fit takes one BackupAndRestore callback, since it can go on from one.")
     for callback in _private.callbacks_in(callbacks):
         if isinstance(callback, keras.callbacks.TensorBoard) and _private.profiles(callback):
             raise ValueError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import random
 import warnings
@@ -10,16 +9,25 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from absl import logging
 
 from psclient.client import Client, internals_of
 from psclient.data.dataset_traces import call_dataset_fn
 from psclient.data.sharded import ShardedDataset
 from psclient.keras import _private, arguments
 from psclient.keras.ordered_values import OrderedValues
+from psclient.keras.pass_reader import PassReader
 from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags, with_flags
 from psclient.rpc import tensors
 from psclient.tfcompat.data.datasets import functions_of_dataset, undistributed
+from psclient.variables.capacity import describe_bytes
+
+MOST_KEPT_BYTES = 256 << 20
+"""How much `fit` keeps of the batches that it has read since the newest checkpoint."""
+
+# A second reading gives the same batches, may give them in another order, or gives others.
+_ARRAYS, _DATASET, _GENERATOR = "arrays", "dataset", "generator"
 
 
 def make_source(
@@ -51,7 +59,12 @@ def make_source(
             x, batch_size=batch_size, steps_per_epoch=limit, shuffle=shuffle, **options
         )
         return _ClientReadSource(
-            client, batches.begin_pass, steps, batches.end_pass if shuffle else None
+            client,
+            batches.begin_pass,
+            steps,
+            batches.end_pass if shuffle else None,
+            _ARRAYS,
+            training,
         )
 
     for option, given in (("y", y), ("sample_weight", sample_weight)):
@@ -70,11 +83,13 @@ def make_source(
     if callable(x) or isinstance(x, tf.data.Dataset):
         dataset = _weighted(_call_dataset_fn(x) if callable(x) else x, class_weight)
         dataset = _on_the_cluster(dataset)
-        return _ClientReadSource(client, lambda seed: dataset, steps)
+        return _ClientReadSource(client, lambda seed: dataset, steps, None, _DATASET, training)
     shuffle = shuffle and hasattr(x, "__getitem__")  # Keras warns if asked to shuffle others
     batches = _private.DataAdapter(x, class_weight=class_weight, shuffle=shuffle)
+    if isinstance(x, Iterator):
+        return _ClientReadSource(client, batches.begin_pass, steps, None, _GENERATOR, training)
     return _ClientReadSource(
-        client, batches.begin_pass, steps, None if inspect.isgenerator(x) else batches.end_pass
+        client, batches.begin_pass, steps, batches.end_pass, _DATASET, training
     )
 
 
@@ -162,6 +177,8 @@ class _ClientReadSource(_ClosurePerBatchSource):
         begin_pass: Takes a seed, and returns the dataset for one pass.
         steps: The name and the value of the argument that limits an epoch.
         end_pass: Ends a pass. It is given if each pass needs a dataset of its own.
+        kind: What a second reading gives: `_ARRAYS`, `_DATASET` or `_GENERATOR`.
+        training: Whether `fit` trains on it, so that it may have to go back.
     """
 
     def __init__(
@@ -169,14 +186,18 @@ class _ClientReadSource(_ClosurePerBatchSource):
         client: Client,
         begin_pass: Callable[[int], tf.data.Dataset],
         steps: tuple[str, int | None],
-        end_pass: Callable[[], None] | None = None,
+        end_pass: Callable[[], None] | None,
+        kind: str,
+        training: bool,
     ) -> None:
         super().__init__(client)
+        self._kind, self._training = kind, training
+        self._digests: dict[int, list[int]] = {}  # of each pass that has been begun
         self._limit_name, self._limit = steps
         self._seed = random.getrandbits(30)  # keras.utils.set_random_seed fixes this
         self._begin_pass, self._end_pass = begin_pass, end_pass
         self._dataset: tf.data.Dataset | None = begin_pass(self._seed)
-        self._iterator: Iterator[Any] | None = None
+        self._reader: PassReader | None = None
         self.element_spec = self._dataset.element_spec
         self._cardinality = int(self._dataset.cardinality())
         self.length = self._limit or (self._cardinality if self._cardinality >= 0 else None)
@@ -188,9 +209,9 @@ class _ClientReadSource(_ClosurePerBatchSource):
 
     def read_in_client(self) -> Iterator[Any]:
         position = self._start_and_values[0]
-        self._iterator = self._iterator or self._open_iterator(position)
+        self._reader = reader = self._reader or self._open(position.passes)
         count = position.batches_done
-        for batch in itertools.islice(self._iterator, self._limit and self._limit - count):
+        for batch in itertools.islice(reader, self._limit and self._limit - count):
             count += 1
             yield batch
         if count == self._limit:
@@ -200,7 +221,6 @@ class _ClientReadSource(_ClosurePerBatchSource):
             self._start_and_values = _Position(position.passes + 1), self._start_and_values[1]
             yield from self.read_in_client()
             return
-        self._iterator = None
         if self._limit:
             warnings.warn(
                 f"The data ran out after {count} batches, but {self._limit_name} is {self._limit}. "
@@ -213,28 +233,89 @@ class _ClientReadSource(_ClosurePerBatchSource):
     def next_epoch(self) -> None:
         """Goes on in the same pass if that has batches left, and otherwise starts a new pass."""
         position = self.position()
-        if self._iterator and position.offset != self._cardinality:
+        if self._reader and position.offset not in (self._cardinality, self._reader.length):
             self._start_from(position._replace(batches_done=0))
         else:
-            self.seek(_Position(position.passes + 1))
+            self.stop_reading()
+            self._start_from(_Position(position.passes + 1))
 
-    def seek(self, position: _Position) -> None:
+    def rewind(self) -> None:
         self.stop_reading()
+        self._start_from(_Position())
+
+    def bookmark(self) -> dict[str, Any]:
+        reader, (passes, offset, batches) = self._reader, self.position()
+        ended = offset == self._cardinality or bool(reader and offset == reader.length)
+        place = {"passes": passes, "offset": offset, "batches": batches, "ended": ended}
+        return {**place, "seed": self._seed, "digests": [*self._digests.get(passes, ())]}
+
+    def note_save(self) -> None:
+        if reader := self._reader:
+            reader.needed_from = self.position().offset
+
+    def go_back(self, bookmark: dict[str, Any]) -> None:
+        """Gives the kept batches again, or reads up to the bookmark, or starts that pass again."""
+        if "offset" not in bookmark:
+            return
+        batches = min(bookmark["batches"], self._limit or bookmark["batches"])
+        position = _Position(bookmark["passes"], bookmark["offset"], batches)
+        reader, has_read = self._reader, position.passes in self._digests
         self._start_from(position)
+        if reader and reader.passes == position.passes and reader.step_back(position.offset):
+            return
+        self.stop_reading()
+        self._seed = bookmark["seed"]
+        if bookmark["ended"]:
+            self._reader = PassReader.ended(position.passes, position.offset)
+            return
+        if has_read and self._kind == _GENERATOR:
+            raise _cannot_go_back("a generator")
+        digests = self._digests.get(position.passes) or bookmark["digests"]
+        self._reader = reader = self._open(position.passes)
+        if reader.follow(digests, position.offset):
+            return
+        if has_read and not self._end_pass and _reads_a_generator(self._dataset):
+            raise _cannot_go_back("a dataset whose generator gives other batches when read again")
+        if reader.offset:
+            self.stop_reading()
+        if position.offset:
+            logging.warning("The data comes in another order now, so its pass starts again.")
+        self._start_from(_Position(position.passes, 0, batches if self._limit else 0))
 
     def stop_reading(self) -> None:
-        self._iterator = None
+        self._reader = None
         if self._end_pass:
             self._dataset = None
             self._end_pass()
 
-    def _open_iterator(self, position: _Position) -> Iterator[Any]:
-        """Returns an iterator at `position`. An endless dataset starts again, and skips nothing."""
+    def _open(self, passes: int) -> PassReader:
+        """Returns a reader at the start of a pass. A generator goes on where it was."""
+        if self._kind == _GENERATOR and self._digests and not (self._training or self._limit):
+            raise ValueError(
+                "The validation data is a generator, which cannot be read a second time. Pass a "
+                "dataset, or give validation_steps."
+            )
         if self._dataset is None:
-            self._dataset = self._begin_pass(self._seed + position.passes)
-        endless = self._cardinality == tf.data.INFINITE_CARDINALITY
-        dataset = self._dataset
-        return iter(dataset.skip(position.offset) if position.offset and not endless else dataset)
+            self._dataset = self._begin_pass(self._seed + passes)
+        may_go_back = self._training and internals_of(self._client).checkpoints.by_directory
+        room = 0 if self._kind == _ARRAYS else MOST_KEPT_BYTES
+        reader = PassReader(iter(self._dataset), passes, room if may_go_back else None)
+        self._digests[passes] = reader.digests
+        return reader
+
+
+def _reads_a_generator(dataset: tf.data.Dataset) -> bool:
+    graphs = [function.graph.as_graph_def() for function in functions_of_dataset(dataset)]
+    bodies = [body for g in graphs for body in (g.node, *(f.node_def for f in g.library.function))]
+    return any(node.op == "GeneratorDataset" for body in bodies for node in body)
+
+
+def _cannot_go_back(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"A ps has failed, and the weights have gone back to a checkpoint. But x is {what}, so the "
+        f"batches since then cannot be read again. fit keeps {describe_bytes(MOST_KEPT_BYTES)} of "
+        "them. Save more often, or use psclient.ShardedDataset.from_generator."
+    )
 
 
 class _PerWorkerSource(_ClosurePerBatchSource):
@@ -262,5 +343,9 @@ class _PerWorkerSource(_ClosurePerBatchSource):
     def next_epoch(self) -> None:
         self._start_from(_Position())
 
-    def seek(self, position: _Position) -> None:
-        self._start_from(position)
+    def bookmark(self) -> dict[str, Any]:
+        return {"batches": self.batches_done}
+
+    def go_back(self, bookmark: dict[str, Any]) -> None:
+        """Counts from the bookmark. A recovery starts each worker's dataset from its beginning."""
+        self._start_from(_Position(batches_done=min(self._steps, bookmark["batches"])))

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from psclient.checkpoints.export import one_moment
 from psclient.keras import pooling
 from psclient.optimizers.custom_loops import watch_optimizers
 from psclient.tfcompat.keras import layers as keras_layers
@@ -123,6 +124,11 @@ class DynamicEmbedding(keras.layers.Layer):
         shape = (*(shape[:-1] if pools else shape), self.output_dim)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
 
+    def save_own_variables(self, store: Any) -> None:
+        """Writes the table to a `.keras` or weights file. No step gives a row away meanwhile."""
+        with one_moment():
+            super().save_own_variables(store)
+
     def load_own_variables(self, store: Any) -> None:
         """Loads a `.keras` or weights file, which may have been saved with other ps tasks."""
         rows, entries, state = (np.asarray(store[str(number)]) for number in range(3))
@@ -140,6 +146,11 @@ class DynamicEmbedding(keras.layers.Layer):
         # Keras loads an optimizer's slots row by row, so they will not be those of the moved rows.
         entries = entries[used]
         entries[:, 1] |= np.where(entries[:, 1] & layout.ADMITTED, layout.FRESH, 0)
+        if problem := loading.lack_of_room(table, [tf.constant(entries)]):
+            raise ValueError(
+                f"The file has {self.name} {problem}. Make the model with that capacity, and call "
+                "load_weights with this file."
+            )
         loading.load_entries(table, [tf.constant(entries)], state)
         loading.load_rows(
             table, table.rows, [(tf.constant(entries[:, 0]), tf.constant(rows[used]))]

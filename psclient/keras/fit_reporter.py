@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from typing import Any
 
+import numpy as np
+
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.keras.batch_hooks import Logs
 from psclient.keras.source_protocol import BatchSource
@@ -37,6 +39,9 @@ class FitReporter:
 
     def end_batch(self, batches_done: int, logs: Logs | None) -> None:
         self._batches = batches_done
+        loss = logs.get("loss") if logs else None
+        if loss is not None and (self._record.not_finite or not np.isfinite(loss).all()):
+            self._record.note_loss(loss, self._epoch, batches_done)
         if (now := time.monotonic()) >= self._next_report:
             self._next_report = now + _REPORT_SECONDS
             self._report("training")
@@ -48,6 +53,7 @@ class FitReporter:
 
     def end_epoch(self, logs: Logs) -> None:
         self._report("finished")
+        self._record.note_loss(logs.get("loss"), self._epoch, self._batches)
         self._record.note_logs(logs)
 
     def _report(self, stage: str) -> None:

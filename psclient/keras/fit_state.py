@@ -1,43 +1,48 @@
-"""Tracks how far `fit` has got, and takes it back to the newest checkpoint if a ps restarts."""
+"""Tracks how far `fit` has got, keeps that in each checkpoint, and goes back to it.
+
+The checkpoint is the only record of a fit's progress. Under the fit's key it holds:
+
+- `epoch` and `logs`: As the attributes of `FitState`.
+- `position`: What the source's `bookmark` gave.
+- `swapped`: Whether each `SwapEMAWeights` had put the averages in the model.
+- `backup`: The directory of the `BackupAndRestore` callback, or `null`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
+import uuid
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from psclient.client import Client, internals_of
-from psclient.keras import _private, steps
+from psclient.keras import _private
+from psclient.keras.backup import Backup, Interrupted
 from psclient.keras.source_protocol import BatchSource
-
-_MOST_SNAPSHOTS = 100  # recovery goes further back than the newest only past damaged checkpoints
-
-
-class _Snapshot(NamedTuple):
-    """How far `fit` had got when one checkpoint was saved."""
-
-    epoch: int
-    logs: dict[str, Any] | None
-    position: Any
-    swapped: list[bool]  # whether each `SwapEMAWeights` had put the averages in the model
-    metrics: list[tuple[keras.Variable, Any]]
 
 
 class FitState:
-    """How far a `fit` has got, and how far it had got at each checkpoint.
+    """How far a `fit` has got.
 
     Attributes:
         epoch: The current epoch, counting from 0.
         logs: This epoch's training logs. It is `None` until all the epoch's batches have run.
     """
 
-    def __init__(self, client: Client, model: keras.Model, source: BatchSource, epoch: int) -> None:
+    def __init__(
+        self,
+        client: Client,
+        model: keras.Model,
+        source: BatchSource,
+        callbacks: keras.callbacks.CallbackList,
+        epoch: int,
+    ) -> None:
         self.epoch = epoch
         self.logs: dict[str, Any] | None = None
         self._client = client
@@ -45,34 +50,37 @@ class FitState:
         self._checkpoints = self._internals.checkpoints
         self._model = model
         self._source = source
+        self._key = uuid.uuid4().hex
         self._lock = threading.Lock()
-        self._saves_each_epoch = False  # as `BackupAndRestore` asks
-        self._snapshots: dict[str, _Snapshot] = {}  # by the checkpoint's path
+        self._backup: Backup | None = None
         self._failures_since_save = 0
         self._recoveries = self._checkpoints.recoveries  # those that this `fit` has allowed for
-        self._histories: list[keras.callbacks.History] = []
-        self._swaps: list[keras.callbacks.SwapEMAWeights] = []
         self._history_sizes: dict[int, list[tuple[int, dict[str, int]]]] = {}  # before each epoch
+        self._histories, self._swaps, self._backup_callbacks = (
+            [
+                each
+                for each in callbacks.callbacks
+                if isinstance(each, getattr(keras.callbacks, kind))
+            ]
+            for kind in ("History", "SwapEMAWeights", "BackupAndRestore")
+        )
+
+    def backing_up(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which `on_train_begin` goes on from the backup, if there is one."""
+        if not self._backup_callbacks:
+            return contextlib.nullcontext()
+        self._backup = Backup(self._backup_callbacks[0], self._model, self._checkpoints)
+        return self._backup.in_use(self._resume)
 
     @contextlib.contextmanager
-    def following_checkpoints(self, callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
-        """Remembers the state of `fit` at every checkpoint that the client saves within the block.
+    def following_checkpoints(self) -> Iterator[None]:
+        """Puts the progress of `fit` in every checkpoint that the client saves within the block.
 
         It saves one at once, so that recovery need not go back to before this `fit`.
         """
-        self._histories = [c for c in callbacks.callbacks if isinstance(c, keras.callbacks.History)]
-        self._swaps = [
-            c for c in callbacks.callbacks if isinstance(c, keras.callbacks.SwapEMAWeights)
-        ]
         self._note_history_sizes(self.epoch)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._checkpoints.observed_by(self._take_snapshot))
-            self._save_everywhere()
-            for callback in callbacks.callbacks:
-                if isinstance(callback, keras.callbacks.BackupAndRestore):
-                    if not self._checkpoints.by_directory:
-                        self._add_own_backup(callback, stack)
-                    self._saves_each_epoch = True
+        with self._checkpoints.saving_progress(self._key, self._progress, self._note_save):
+            self._checkpoints.save_all()
             yield
 
     def next_epoch(self) -> None:
@@ -81,8 +89,9 @@ class FitState:
         with self._lock:
             self._source.next_epoch()
             self.epoch, self.logs = self.epoch + 1, None
-        if self._saves_each_epoch:
-            self._save_everywhere()
+        self._checkpoints.note_change()
+        if self._backup:
+            self._checkpoints.save_all()
 
     def recover_from(self, error: tf.errors.OpError) -> None:
         """Recovers from a ps failure, and puts `fit` back to where it was at that checkpoint.
@@ -102,37 +111,68 @@ class FitState:
             self._client.recover()
             self._recoveries = self._checkpoints.recoveries
             try:
-                return self._go_back(self._checkpoints.recovered_from(self._model.weights))
+                return self._follow_recovery()
             except tf.errors.OpError as again:
                 error = again
 
-    def _go_back(self, path: str | None) -> None:
-        if path not in self._snapshots:
+    def _follow_recovery(self) -> None:
+        saved = self._checkpoints.recovered_from(self._model.trainable_weights)
+        if not saved or self._key not in saved.progress:
             raise RuntimeError(
-                f"A ps failed, and the variables have gone back to {path}, which this fit did not "
-                "save, so it cannot tell where to go on. Call fit again."
+                f"A ps failed, and the variables have gone back to {saved and saved.path}, which "
+                "this fit did not save, so it cannot tell where to go on. Call fit again."
             )
-        snapshot = self._snapshots[path]
-        with self._lock:
-            self.epoch, self.logs = snapshot.epoch, snapshot.logs
-            self._source.seek(snapshot.position)
-        sizes = self._history_sizes[self.epoch]
+        self._go_to(saved.progress[self._key])
+        first = min(self._history_sizes)
+        sizes = self._history_sizes.setdefault(self.epoch, self._history_sizes[first])
         for history, (epochs, columns) in zip(self._histories, sizes, strict=True):
             del history.epoch[epochs:]
             for name in list(history.history):
                 del history.history[name][columns.get(name, 0) :]
                 if name not in columns:
                     del history.history[name]
-        for swap, swapped in zip(self._swaps, snapshot.swapped, strict=True):
+
+    def _resume(self, interrupted: Interrupted) -> None:
+        assert self._backup
+        self._key, progress = interrupted.key or self._key, interrupted.progress
+        if "position" not in progress:  # the model is newer than all that this fit saved
+            progress = {"epoch": max(self.epoch, progress["epoch"])}
+        try:
+            self._go_to(progress)
+        except ValueError as error:
+            raise ValueError(
+                f"The backup in {self._backup.directory} cannot be used with this data. Delete it "
+                f"to start afresh. {error}"
+            ) from None
+
+    def _go_to(self, progress: dict[str, Any]) -> None:
+        with self._lock:
+            if "position" in progress:
+                self._source.go_back(progress["position"])
+            self.epoch, self.logs = progress["epoch"], progress.get("logs")
+        for swap, swapped in zip(self._swaps, progress.get("swapped", ()), strict=False):
             _private.set_swapped(swap, swapped)
-        for variable, value in snapshot.metrics:
-            variable.assign(value)
         text = "fit goes on from epoch %d, batch %d."
         logging.warning(text, self.epoch + 1, self._source.batches_done)
 
-    def _save_everywhere(self) -> None:
-        for objects in self._checkpoints.by_directory.values():
-            self._checkpoints.save(objects)
+    def _progress(self) -> dict[str, Any]:
+        with self._lock:
+            epoch, logs, position = self.epoch, self.logs, self._source.bookmark()
+        arrays = {name: np.asarray(value) for name, value in (logs or {}).items()}
+        numbers = {
+            name: each.tolist() for name, each in arrays.items() if each.dtype.kind in "biuf"
+        }
+        return {
+            "epoch": epoch,
+            "logs": None if logs is None else numbers,
+            "position": position,
+            "swapped": [*map(_private.is_swapped, self._swaps)],
+            "backup": self._backup and self._backup.directory,
+        }
+
+    def _note_save(self, path: str) -> None:
+        self._failures_since_save = 0
+        self._source.note_save()
 
     def _note_history_sizes(self, epoch: int) -> None:
         """Notes how long each column is, since not every epoch adds to every column."""
@@ -140,35 +180,3 @@ class FitState:
             (len(history.epoch), {name: len(column) for name, column in history.history.items()})
             for history in self._histories
         ]
-
-    def _take_snapshot(self, path: str) -> None:
-        """Keeps the epoch, logs, data position and metrics that belong to a new checkpoint."""
-        swapped = [*map(_private.is_swapped, self._swaps)]
-        with self._lock:
-            snapshot = _Snapshot(self.epoch, self.logs, self._source.position(), swapped, [])
-        # It is kept before the metrics are read, as the checkpoint counts even if that fails.
-        self._snapshots[path], self._failures_since_save = snapshot, 0
-        if len(self._snapshots) > _MOST_SNAPSHOTS:
-            del self._snapshots[next(iter(self._snapshots))]
-        snapshot.metrics.extend((v, v.numpy()) for v in self._model.metrics_variables)
-
-    def _add_own_backup(self, callback: Any, stack: contextlib.ExitStack) -> None:
-        """Keeps a checkpoint in the directory of a `BackupAndRestore`, until `stack` closes.
-
-        Keras overwrites its one backup file in place, so a ps that fails during that write would
-        leave nothing to restore. See `test_through_a_ps_restart`.
-        """
-        directory = os.path.join(callback.backup_dir, "psclient")
-        optimizer_variables = [
-            v for each in steps.optimizers_of(self._model) for v in each.variables
-        ]
-        by_batches = callback.save_freq != "epoch" and callback.save_freq > 0  # it may be False
-        backup = self._client.checkpoint(
-            directory,
-            every=int(callback.save_freq) if by_batches else None,
-            keep=1,
-            variables=[*self._model.variables, *optimizer_variables],
-        )
-        stack.callback(tf.io.gfile.rmtree, directory)
-        stack.callback(self._checkpoints.remove, directory)
-        backup.save()

@@ -65,11 +65,6 @@ class ShardedSource(BatchSource):
         self.length: int | None = self._limit
 
     @property
-    def is_long_pass(self) -> bool:
-        """Whether each epoch of training goes on in the pass where the last one stopped."""
-        return self._budget is not None
-
-    @property
     def batches_done(self) -> int:
         if self._budget:
             return self._budget.used
@@ -107,19 +102,18 @@ class ShardedSource(BatchSource):
         if self._budget:
             self._budget = BatchBudget(self._budget.size)
 
-    def rewind(self) -> None:
-        """Goes back to the start of the pass."""
-        self._dataset.epoch_state.rewind()
+    def bookmark(self) -> dict[str, Any]:
+        return {"dataset": self._dataset.serialize(), "batches": self.batches_done}
 
-    def position(self) -> tuple[str, int] | None:
-        return (self._dataset.serialize(), self.batches_done) if self._training else None
-
-    def seek(self, position: tuple[str, int] | None) -> None:
-        if position:
-            self.stop_reading()
-            self._dataset.deserialize(position[0])
-            if self._budget:
-                self._budget = BatchBudget(self._budget.size, used=position[1])
+    def go_back(self, bookmark: dict[str, Any]) -> None:
+        self.stop_reading()
+        if bookmark.get("dataset"):
+            self._dataset.deserialize(bookmark["dataset"])
+        elif not self._budget:
+            self._dataset.rewind()  # the weights have not seen what was read since
+        if self._budget:
+            size = self._budget.size
+            self._budget = BatchBudget(size, used=min(size, bookmark.get("batches", 0)))
 
     def stop_reading(self) -> None:
         self._open_shards.close()

@@ -55,11 +55,25 @@ class BatchSource(Protocol):
     def next_epoch(self) -> None:
         """Goes to the start of the next epoch."""
 
-    def position(self) -> Any:
-        """Returns how far the source has got, for `seek`. Any thread may call it."""
+    def rewind(self) -> None:
+        """Goes to the start of the data, after an evaluation."""
+        return
 
-    def seek(self, position: Any) -> None:
-        """Goes back to what `position` returned."""
+    def bookmark(self) -> dict[str, Any]:
+        """Returns how far training has got, as JSON values. Any thread may call it.
+
+        Checkpoints hold these, so their keys must stay.
+        """
+
+    def go_back(self, bookmark: dict[str, Any]) -> None:
+        """Goes to a bookmark, or to an earlier place, so that no batch after it is left out.
+
+        The bookmark may be from another process. One of another kind of source is ignored.
+        """
+
+    def note_save(self) -> None:
+        """Is told, by any thread, that a checkpoint has just been saved."""
+        return
 
     def stop_reading(self) -> None:
         """Frees the iterator and any threads that read ahead. The position is kept."""

@@ -14,7 +14,6 @@ from psclient import termination
 from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
 from psclient.keras import _private, arguments, steps, targets
-from psclient.keras.backup_positions import kept_with_backups
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
 from psclient.keras.batch_sources import make_source
 from psclient.keras.fit_reporter import FitReporter
@@ -99,6 +98,7 @@ class Trainer:
 
         If a ps restarts, it goes on from the newest checkpoint that `client.checkpoint` or a
         `BackupAndRestore` callback made. With neither, it raises `ParameterServerFailureError`.
+        It stops with the error of any automatic save, as of weights that are not finite.
 
         Args:
             x: The data. The client reads arrays, a `tf.data.Dataset`, a `PyDataset` or a generator.
@@ -185,30 +185,29 @@ class Trainer:
             self._last_fit_had_steps = steps_per_epoch is not None
             callbacks = self._callback_list(callbacks, verbose, source, epochs, add_history=True)
             model.stop_training, logs = False, None
-            callbacks.on_train_begin()
-            restored = _private.take_restored_epoch(model)
-            state = FitState(self._client, model, source, restored or initial_epoch)
-            paused = self._internals.queue.barrier.paused
+            state = FitState(self._client, model, source, callbacks, initial_epoch)
             record = self._internals.monitor.training
             reporter = FitReporter(record, source, x, epochs)
-            with (
-                record.running(),
-                kept_with_backups(source, callbacks, paused, restored=restored is not None),
-                _private.saving_within(callbacks.callbacks, termination.unbroken_write),
-                state.following_checkpoints(callbacks),
-                _stop_reading_after(source, validation),
-            ):
-                while state.epoch < epochs and not model.stop_training:
-                    validation_now = validation if validates_after(state.epoch + 1) else None
-                    try:
-                        logs = self._fit_epoch(
-                            state, source, validation_now, callbacks, epochs, reporter
-                        )
-                    except tf.errors.OpError as error:
-                        state.recover_from(error)
-            if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
-                model.optimizer.finalize_variable_values(model.trainable_weights)
-            callbacks.on_train_end(logs)
+            with state.backing_up(), _stop_reading_after(source, validation):
+                callbacks.on_train_begin()
+                state.epoch = _private.take_restored_epoch(model) or state.epoch
+                with (
+                    record.running(),
+                    _private.saving_within(callbacks.callbacks, termination.unbroken_write),
+                    state.following_checkpoints(),
+                ):
+                    while state.epoch < epochs and not model.stop_training:
+                        validation_now = validation if validates_after(state.epoch + 1) else None
+                        try:
+                            logs = self._fit_epoch(
+                                state, source, validation_now, callbacks, epochs, reporter
+                            )
+                        except tf.errors.OpError as error:
+                            state.recover_from(error)
+                    if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
+                        model.optimizer.finalize_variable_values(model.trainable_weights)
+                    callbacks.on_train_end(logs)
+                self._internals.checkpoints.note_change()  # as `EarlyStopping` may have made
         return model.history
 
     def evaluate(
@@ -318,7 +317,9 @@ class Trainer:
         reporter.begin_epoch(fit_state.epoch, first)
         callbacks.on_epoch_begin(fit_state.epoch)
         if fit_state.logs is None:
-            fit_state.logs = self._final_logs(self._train(source, callbacks, first, reporter))
+            last = self._train(source, callbacks, first, reporter)
+            self._internals.checkpoints.catch_up(Deadline(None))
+            fit_state.logs = self._final_logs(last)
         logs = dict(fit_state.logs)
         if validation:
             reporter.begin_validation()
@@ -350,13 +351,12 @@ class Trainer:
             return hooks.call(values, RemoteValue.fetch, wanted is not None, reporter.end_batch)
 
     def _evaluate(self, source: BatchSource, callbacks: Callbacks) -> Logs:
-        """Runs one evaluation with its callbacks, and then puts `source` back where it was."""
+        """Runs one evaluation with its callbacks, and then puts `source` back at its start."""
         model, compiled = self._model, self._build_model(source)
         self._trace(compiled.metric_increments, source)
         model.stop_evaluating = False
         callbacks.on_test_begin()
         model.reset_metrics()
-        start = source.position()
         try:
             evaluate = (
                 self._evaluate_by_sums if compiled.metrics_are_sums else self._evaluate_in_sequence
@@ -365,7 +365,7 @@ class Trainer:
             wanted = self._summaries_wanted(compiled.metric_increments, source, hooks)
             logs = self._final_logs(evaluate(source, hooks, wanted))
         finally:
-            source.seek(start)
+            source.rewind()
         callbacks.on_test_end(logs)
         return logs
 

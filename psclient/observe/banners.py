@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from typing import NamedTuple
 
@@ -29,6 +28,7 @@ class Banner(NamedTuple):
 
 
 _VERDICTS = {
+    "loss not finite": ("alarm", "The loss is not a finite number"),
     "idle": ("note", "Nothing is running"),
     "stalled": ("warning", "Closures are queued, but none is running"),
     "errors": ("alarm", "Most calls fail"),
@@ -43,7 +43,6 @@ def while_running(
     banners = [_of_fault(fault, status) for fault in faults]
     if all(fault.bottleneck == "lost workers" for fault in faults):
         # A green verdict under a fault would be taken for the end of that fault.
-        banners += filter(None, [_of_bad_loss(monitor)])
         if diagnosis.bottleneck or not banners:
             banners.append(_of_diagnosis(diagnosis))
     return banners
@@ -67,9 +66,9 @@ def at_the_end(monitor: Monitor, status: Status) -> Banner:
         or monitor.membership.shortage
     ):
         return Banner("alarm", "The job has failed", shorten(failure, _LONGEST_REASON), counts)
-    if bad_loss := _of_bad_loss(monitor):
+    if bad_loss := monitor.training.not_finite:
         title = "The job has ended, and its loss is not a finite number"
-        return Banner("alarm", title, bad_loss.evidence, counts)
+        return Banner("alarm", title, bad_loss, counts)
     if status.failed:
         latest = "".join(group.text for group in monitor.journal.errors.latest(1))
         title = "The job has ended, with errors"
@@ -91,16 +90,6 @@ def _of_fault(fault: Diagnosis, status: Status) -> Banner:
         title = f"{count:,} workers are lost" if count > 1 else "A worker is lost"
         return Banner("warning", title, fault.evidence, fault.advice)
     return _of_diagnosis(fault)
-
-
-def _of_bad_loss(monitor: Monitor) -> Banner | None:
-    loss = monitor.training.curves.get("loss")
-    if not (loss and loss.points) or math.isfinite(value := loss.points[-1][1]):
-        return None
-    advice = (
-        "Look for bad values in the data, or lower the learning rate. Then go back to a checkpoint."
-    )
-    return Banner("alarm", "The loss is not a finite number", f"It is {value}.", advice)
 
 
 def _of_diagnosis(diagnosis: Diagnosis) -> Banner:

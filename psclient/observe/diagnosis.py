@@ -32,10 +32,10 @@ class Diagnosis:
     """What slows a job down, as `Client.diagnose` returns it. It prints as a few sentences.
 
     Attributes:
-        bottleneck: What has stopped the job: `"lost ps"`, `"no workers"`, `"stalled"`, `"idle"` or
-            `"errors"`. Or what slows it: `"retracing"`, `"whole table"`, `"empty queue"`,
-            `"idle workers"`, `"straggler"`, `"input"`, `"hot ps"`, `"busy ps"`, `"round trips"`
-            or `"lost workers"`. It is `None` if nothing was found.
+        bottleneck: What has stopped the job: `"lost ps"`, `"loss not finite"`, `"no workers"`,
+            `"stalled"`, `"idle"` or `"errors"`. Or what slows it: `"retracing"`, `"whole table"`,
+            `"empty queue"`, `"idle workers"`, `"straggler"`, `"input"`, `"hot ps"`, `"busy ps"`,
+            `"round trips"` or `"lost workers"`. It is `None` if nothing was found.
         evidence: The measurements behind that.
         advice: What to try next.
     """

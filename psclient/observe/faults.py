@@ -1,4 +1,4 @@
-"""Finds the tasks that are lost, and says what to do about them."""
+"""Finds the tasks that are lost and a loss that is not finite, and says what to do about them."""
 
 from __future__ import annotations
 
@@ -25,6 +25,19 @@ def worker_state(member: Member, membership: Membership) -> str:
     if membership.ps_failure and lost_at and lost_at >= membership.ps_failed_at:
         return "waiting" if time.monotonic() < lost_at + _FIRST_PROBE_SECONDS else "lost"
     return "lost"
+
+
+def not_finite(loss: str | None, failed_save: str | None) -> Diagnosis | None:
+    """Finds a loss or a weight that is not finite, given a sentence about each that is not."""
+    if not loss and not failed_save:
+        return None
+    weights = failed_save and f"{failed_save.partition(', so')[0]}, so it could not be saved."
+    return Diagnosis(
+        "loss not finite",
+        " ".join(filter(None, [loss, weights])),
+        "The steps since then have spoilt the weights, so restore a checkpoint. Look for a NaN or "
+        "an infinity in the data, lower the learning rate, or clip the gradients.",
+    )
 
 
 def lost_ps(membership: Membership, checkpoint_age: float | None) -> Diagnosis | None:

@@ -49,9 +49,7 @@ class Monitor:
         self.tables = TableCounter(membership)
         self.training = TrainingRecord()
         self._queue = queue
-        self._saved_at = 0.0  # by `time.time`
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(checkpoints.observed_by(self._note_checkpoint))
         self._cleanup.callback((stopped := threading.Event()).set)
         self.history = History(queue, stopped)
         self.ps_usage = PsUsageReader(membership, stopped)
@@ -68,9 +66,10 @@ class Monitor:
         return found[0] if found and not slowed.bottleneck else slowed
 
     def faults(self) -> list[Diagnosis]:
-        """Returns a diagnosis of any lost ps, and then one of any lost workers."""
+        """Returns a diagnosis of any lost ps, of a loss that is not finite, and of lost workers."""
         found = [
             faults.lost_ps(self.membership, self.checkpoint_age()),
+            faults.not_finite(self.training.not_finite, self.checkpoints.not_finite),
             faults.lost_workers(self.membership, self._queue.dispatcher.queued),
         ]
         return [each for each in found if each]
@@ -93,8 +92,7 @@ class Monitor:
 
     def checkpoint_age(self) -> float | None:
         """Returns the age in seconds of the newest checkpoint that the client saved or restored."""
-        restorations = [each.restoration for each in self.checkpoints.by_directory.values()]
-        latest = max([self._saved_at, *(each.saved.saved_at for each in restorations if each)])
+        latest = self.checkpoints.latest_time
         return max(0.0, time.time() - latest) if latest else None
 
     def note_ending_error(self, error: BaseException | None) -> None:
@@ -111,6 +109,3 @@ class Monitor:
 
     def close(self) -> None:
         self._cleanup.close()
-
-    def _note_checkpoint(self, path: str) -> None:
-        self._saved_at = time.time()

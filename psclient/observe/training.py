@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from psclient.data.epochs.epoch_progress import EpochProgress, ProgressFn
 
@@ -64,11 +65,13 @@ class TrainingRecord:
     Attributes:
         epoch: The latest report, or `None` before the first.
         curves: Each of the trainer's logs that is one number, by name.
+        not_finite: A sentence about the latest loss, if that is not finite.
     """
 
     def __init__(self) -> None:
         self.epoch: EpochReport | None = None
         self.curves: dict[str, Curve] = {}
+        self.not_finite: str | None = None
         self._pace_from = (0.0, 0)  # the time and the `done` of this epoch's first report
 
     def note_epoch(self, report: EpochReport) -> None:
@@ -90,6 +93,16 @@ class TrainingRecord:
                 with contextlib.suppress(TypeError, ValueError):
                     number = float(value)
                     self.curves.setdefault(str(name), Curve()).add(now, number)
+
+    def note_loss(self, loss: Any, epoch: int, batches: int) -> None:
+        """Records whether a loss is finite after so many batches. It may be any structure."""
+        numbers = [np.asarray(each) for each in tf.nest.flatten(loss)]
+        bad = [each[~np.isfinite(each)] for each in numbers if each.dtype.kind == "f"]
+        if not (bad := [each for each in bad if each.size]):
+            self.not_finite = None
+        elif not self.not_finite:
+            where = f"batch {batches:,} of epoch {epoch + 1}"
+            self.not_finite = f"The loss is not finite: it has been {bad[0][0]} since {where}."
 
     def seconds_left(self) -> float | None:
         """Returns how long the epoch will take at its pace so far, if that can be told."""
@@ -117,6 +130,8 @@ class TrainingRecord:
         def report(now: EpochProgress) -> None:
             shards = now.finished_shards, now.shards, "shards"
             self.note_epoch(EpochReport(now.epoch, None, now.batches, *shards))
+            loss = now.total.get("loss") if isinstance(now.total, Mapping) else now.total
+            self.note_loss(loss, now.epoch, now.batches)
             if progress:
                 progress(now)
 

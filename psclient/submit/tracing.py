@@ -146,6 +146,10 @@ class Tracer:
             by_key, key, self._ask_tensorflow(fn, args, kwargs)
         )
 
+    def forget_answers(self) -> None:
+        """Has `find` ask TensorFlow again, which has dropped some traces."""
+        self._by_arguments = weakref.WeakKeyDictionary()
+
     def describe(self, concrete: Any) -> TracedFunction:
         """Returns what is known about a function that a plain callable calls. It never waits."""
         known = self._by_concrete.get(concrete) or self._called_plainly.get(concrete)

@@ -22,11 +22,14 @@ from tensorflow.python.training.saving import saveable_object, saveable_object_u
 
 from psclient.tfcompat.heap import instances_of
 from psclient.tfcompat.keras.state import storage_of
+from psclient.tfcompat.tracing.traced_functions import traces_of
 from psclient.tfcompat.variables import handle_of, strategy_of, unwrap_variable
 
-VariablesWriter = Callable[[Any, Sequence[Any], str, tf.train.CheckpointOptions], bool]
-"""Is given a SavedModel's view of its objects, those objects, and where and how to write their
-state. It returns `False` if it leaves that to TensorFlow."""
+VariablesWriter = Callable[
+    [Any, Sequence[Any], str, tf.train.CheckpointOptions, Callable[[], object]], bool
+]
+"""Is given a SavedModel's view of its objects, those objects, where and how to write their state,
+and a function that has TensorFlow write it. It returns `False` if it has called that."""
 
 _this_thread = threading.local()  # `wrote` is set from our writing until the end of that export
 
@@ -84,9 +87,8 @@ def intercept_export(write: VariablesWriter) -> None:
         view, own_save = saver._graph_view, saver.save
 
         def save_variables(path: str, options: tf.train.CheckpointOptions) -> None:
-            _this_thread.wrote = write(view, objects, path, options)
-            if not _this_thread.wrote:
-                own_save(path, options=options)
+            by_tensorflow = functools.partial(own_save, path, options=options)
+            _this_thread.wrote = write(view, objects, path, options, by_tensorflow)
 
         return (*built[:2], types.SimpleNamespace(save=save_variables), *built[3:])
 
@@ -124,7 +126,9 @@ def _on_wholes(signature: Any) -> Any:
     captured = _captured_by([signature])
     if captured and captured & _wholes_by_part().keys():
         for function in instances_of(def_function.Function):
-            if any(trace is signature for trace in _traces_of(function)):
+            if any(trace is signature for trace in traces_of(function)):
+                if function.input_signature is not None:  # a trace has named its unnamed specs
+                    return function.get_concrete_function()
                 args, kwargs = signature.structured_input_signature
                 return function.get_concrete_function(*args, **kwargs)
     return signature
@@ -183,8 +187,3 @@ def _captured_by(objects: Sequence[Any]) -> set[int]:
     """Returns the id of each tensor that the traces among `objects` have captured."""
     traces = [each for each in objects if isinstance(each, tf.types.experimental.ConcreteFunction)]
     return {id(tensor) for trace in traces for tensor in trace.graph.external_captures}
-
-
-def _traces_of(function: Any) -> list[Any]:
-    cache = vars(function).get("_function_cache")
-    return list(cache.values()) if cache is not None else []

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from psclient.tfcompat.tracing.traced_functions import written_inputs
 from psclient.tfcompat.variables import handle_of
-from psclient.variables.entries import Entry, VariablePart
+from psclient.variables.entries import Entry, Part, VariablePart
 from psclient.variables.registry import REGISTRY
 
 
@@ -28,3 +29,10 @@ def captured_parts(concrete: Any) -> dict[int, EntryPart]:
             if owner is not None and (index := by_handle.get(id(handle_of(owner)))) is not None:
                 found[index] = EntryPart(entry, part)
     return found
+
+
+def written_parts(concrete: Any) -> set[Part] | None:
+    """Returns the parts that a concrete function may write to, or `None` if it only reads."""
+    written = written_inputs(concrete)
+    parts: set[Part] = {use.part for i, use in captured_parts(concrete).items() if i in written}
+    return parts if written else None

@@ -95,12 +95,6 @@ def create_variable(make: VariableMaker, capacity: PsCapacity, options: dict[str
     return new.create(places, rows, split=split)
 
 
-def name_in(options: dict[str, Any]) -> str | None:
-    """Returns the path of the Keras 3 variable that these options are for, if they reveal it."""
-    pending = pending_keras_variable(options.get("initial_value"))
-    return pending.path if pending else None
-
-
 class _NewVariable:
     """A variable of a known size that is about to be made.
 
@@ -115,7 +109,9 @@ class _NewVariable:
         shape: tuple[int, ...],
         dtype: tf.DType,
     ) -> None:
-        self.name = name_in(options) or options.get("name") or "Variable"
+        self._keras = pending_keras_variable(initial)
+        named = pending_keras_variable(options.get("initial_value"))
+        self.name = named.path if named else options.get("name") or "Variable"
         self.shape = shape
         self.dtype = dtype
         self.rows = shape[0] if shape else 1
@@ -124,7 +120,6 @@ class _NewVariable:
         self._make = make
         self._options = options
         self._initial = initial
-        self._keras = pending_keras_variable(initial)
         self._whole: tf.Tensor | None = None  # set once the whole value has had to be built
 
     def create(self, places: Sequence[Any], rows: Sequence[int], *, split: bool) -> Any:

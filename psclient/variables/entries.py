@@ -112,11 +112,7 @@ class VariablePart(Part):
         """Returns some rows, on its task. Unlike `read`, this never copies the others."""
         with tf.device(self.device):
             bounds = [tf.constant(n, tf.int64) for n in (rows.start, rows.stop, 1)]
-            numbers = tf.raw_ops.Range(start=bounds[0], limit=bounds[1], delta=bounds[2])
-            handle = self.owner.handle
-            value = tf.raw_ops.ResourceGather(resource=handle, indices=numbers, dtype=self.dtype)
-            self._end_access_by_rows()
-        return value
+            return self.read_at(tf.raw_ops.Range(start=bounds[0], limit=bounds[1], delta=bounds[2]))
 
     def write_rows(self, rows: range, value: tf.Tensor) -> None:
         """Replaces some rows in place. If it had no value, the other rows are then undefined."""
@@ -127,6 +123,21 @@ class VariablePart(Part):
             tf.raw_ops.ResourceStridedSliceAssign(
                 ref=self.owner.handle, begin=begin, end=end, strides=strides, value=value
             )
+            self._end_access_by_rows()
+
+    def read_at(self, numbers: Any) -> tf.Tensor:
+        """Returns the rows with these numbers, on its task."""
+        with tf.device(self.device):
+            handle = self.owner.handle
+            value = tf.raw_ops.ResourceGather(resource=handle, indices=numbers, dtype=self.dtype)
+            self._end_access_by_rows()
+        return value
+
+    def write_at(self, numbers: Any, value: tf.Tensor) -> None:
+        """Replaces the rows with these numbers, in place."""
+        with tf.device(self.device):
+            handle = self.owner.handle
+            tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=numbers, updates=value)
             self._end_access_by_rows()
 
     def _unwritten_value(self) -> tf.Tensor:
@@ -167,6 +178,7 @@ class Entry:
     Attributes:
         name: Its Keras path, if Keras 3 made it from an initializer, or else `tensorflow_name`.
         tensorflow_name: What TensorFlow calls it, which is what checkpoints record.
+        initializer: The one of Keras 3's own that gave it its first value, if any did.
         parts: In the order of their rows. Each knows its own task.
         slots: The variables that were made to live beside this one and have its shape. They are
             split in the same way, so a row of one is on the same task as that row here.
@@ -178,6 +190,7 @@ class Entry:
         self.shape: tf.TensorShape = variable.shape
         self.dtype: tf.DType = variable.dtype
         self.parts = list(parts)
+        self.initializer: Any = None
         self.slots: weakref.WeakSet[Entry] = weakref.WeakSet()
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 import warnings
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +13,7 @@ import tensorflow as tf
 from psclient.clusters.spec import Spec, Task
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat.context import connected_spec
+from psclient.tfcompat.keras.state import pending_keras_variable
 from psclient.tfcompat.partitioning import (
     VariableMaker,
     intercept_creation,
@@ -21,7 +22,7 @@ from psclient.tfcompat.partitioning import (
 )
 from psclient.tfcompat.variables import find_handle_owners, parts_of, unwrap_variable
 from psclient.variables.capacity import PsCapacity
-from psclient.variables.creation import create_variable, name_in
+from psclient.variables.creation import create_variable
 from psclient.variables.entries import Entry, Part, TablePart, VariablePart
 from psclient.variables.partitioned import PartitionedVariable
 from psclient.variables.placement import Load
@@ -35,9 +36,13 @@ class VariableRegistry:
     It learns of a variable when the strategy makes it, and forgets it when the program does.
     Status, checkpoints, recovery and the optimizer updates all ask it. It takes no lock, because a
     finalizer may change it under any other, and each change is one operation on a dict.
+
+    Attributes:
+        on_creation: Called with the entry of each variable that the strategy has just made.
     """
 
     def __init__(self) -> None:
+        self.on_creation: Callable[[Entry], object] | None = None
         self._parts: dict[int, Part] = {}  # by the id of the part's owner
         self._entries: dict[int, Entry] = {}  # by the id of the unwrapped variable
         self._strategy: tf.distribute.Strategy | None = None
@@ -112,11 +117,17 @@ class VariableRegistry:
         neighbour = options.get("colocate_with")
         variable = create_variable(make, self._capacity, options)
         entry = self.entry_of(variable)
-        entry.name = name_in(options) or entry.name
+        if pending := pending_keras_variable(options.get("initial_value")):
+            entry.name = pending.path
+            # A user's own initializer may lead back to the variable, which would never be freed.
+            if type(pending.initializer).__module__.startswith("keras."):
+                entry.initializer = pending.initializer
         if entry.bytes >= _HUGE_BYTES:
             self._capacity.warn_if_uneven()
         if isinstance(neighbour, tf.Variable | PartitionedVariable):
             self.add_slot(neighbour, variable)
+        if notify := self.on_creation:
+            notify(entry)
         return variable
 
     def _part_of(self, owner: Any) -> Any:

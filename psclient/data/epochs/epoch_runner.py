@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.checkpoints.checkpointer_set import CheckpointerSet
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
 from psclient.core.placement import Placement
@@ -29,6 +30,7 @@ from psclient.submit.closures import TracedWork
 from psclient.submit.tracing import Tracer
 from psclient.tfcompat.tracing.functions import Function
 from psclient.values.remote_value import RemoteValue
+from psclient.variables.captures import written_parts
 
 _PROGRESS_SECONDS = 0.1
 # Each worker has one shard to run and one queued, so that it never waits for the caller's thread.
@@ -39,8 +41,13 @@ class EpochRunner:
     """Runs one client's epochs, each in its caller's thread."""
 
     def __init__(
-        self, queue: CoordinatedClosureQueue, tracer: Tracer, membership: Membership
+        self,
+        queue: CoordinatedClosureQueue,
+        tracer: Tracer,
+        membership: Membership,
+        checkpoints: CheckpointerSet,
     ) -> None:
+        self._checkpoints = checkpoints
         self._queue = queue
         self._tracer = tracer
         self._membership = membership
@@ -58,7 +65,7 @@ class EpochRunner:
             )
         internals = dataset_internals(dataset)
         with internals.reserved() as epoch_state:
-            step = self._traced_step(step_fn, internals.reader.opener(0).element_spec)
+            step = self._follow(step_fn, internals)
             summer, next_progress = OutputSummer(epoch_state, step.traced.decoder.spec), Deadline(0)
             running = self._run_shards(
                 step_fn, internals, epoch_state, summer.acknowledge, BatchLimit()
@@ -72,6 +79,7 @@ class EpochRunner:
                 on_progress(summer.progress())
             result = EpochResult(epoch_state.positions.batches, summer.progress().total)
             epoch_state.next_epoch()
+            self._checkpoints.note_change()
             return result
 
     def values(
@@ -92,6 +100,7 @@ class EpochRunner:
             kept: The shards that the last run left open. It gets those that this run leaves open.
         """
         with dataset.reserved() as epoch_state:
+            self._follow(step_fn, dataset)
             results = BatchResults(epoch_state, ordered=False)
             running = self._run_shards(
                 step_fn, dataset, epoch_state, results.acknowledge, budget or BatchLimit(), kept
@@ -143,6 +152,18 @@ class EpochRunner:
                 raise
             except tf.errors.OpError:
                 return
+
+    def forget_traces(self) -> None:
+        """Has each step traced again when it is next used."""
+        for traces in self._traces_by_owner.copy().values():
+            for key in [key for key in traces.copy() if key != "owner"]:
+                traces.pop(key, None)
+
+    def _follow(self, step_fn: Any, dataset: DatasetInternals) -> TracedWork:
+        """Traces a step, and has the dataset go back in a recovery with what that step trains."""
+        step = self._traced_step(step_fn, dataset.reader.opener(0).element_spec)
+        self._checkpoints.moments.follow(dataset, written_parts(step.concrete))
+        return step
 
     def _run_shards(
         self,
@@ -204,15 +225,15 @@ class EpochRunner:
         owner, method = getattr(step_fn, "__self__", step_fn), getattr(step_fn, "__func__", None)
         spec = tf.OptionalSpec(element_spec)
         traces = self._traces_of(owner)
-        if (method, spec) not in traces:
+        if not (found := traces.get((method, spec))):
 
             def step(optional: tf.experimental.Optional) -> Any:
                 return _call_step(step_fn, optional.get_value())
 
             # AutoGraph would look for a lambda in this file if it were called "<lambda>".
             step.__name__ = getattr(step_fn, "__name__", "step").replace("<lambda>", "lambda")
-            traces[method, spec] = self._tracer.find(tf.function(step), (spec,), {})
-        concrete, traced = traces[method, spec]
+            found = traces[method, spec] = self._tracer.find(tf.function(step), (spec,), {})
+        concrete, traced = found
         return TracedWork(concrete, traced, [None], (0,))
 
     def _traces_of(self, owner: Any) -> dict[Any, Any]:

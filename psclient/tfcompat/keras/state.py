@@ -38,6 +38,15 @@ class Attribute(NamedTuple):
     in_list: bool = False
 
 
+class Call(NamedTuple):
+    """One use of a layer or an operation in a functional model, with its symbolic tensors."""
+
+    operation: Any
+    inputs: list[Any]
+    outputs: list[Any]
+    other_arguments: list[Any]
+
+
 class PendingVariable(NamedTuple):
     """A Keras 3 variable whose `tf.Variable` is being made."""
 
@@ -182,7 +191,8 @@ def is_unbuilt(thing: Any) -> bool:
     """Returns whether `thing` is a layer or an optimizer that has yet to make its variables."""
     if is_layer(thing) or is_keras(thing, "Optimizer"):
         return not thing.built
-    return is_optimizer(thing) and not getattr(thing, "_built", True)
+    # The optimizers that came before Keras 2.11 have only their slots to show.
+    return is_optimizer(thing) and not getattr(thing, "_built", getattr(thing, "_slots", True))
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -205,7 +215,35 @@ def sole_input_of(layer: Any) -> Any:
     return inputs[0] if len(inputs) == 1 else None
 
 
+def built_in_kinds(thing: Any) -> list[str]:
+    """Returns the names of the classes of Keras's own layers that `thing` is an instance of."""
+    return [kind.__name__ for kind in type(thing).__mro__ if ".src.layers." in kind.__module__]
+
+
 def holds_tables(layer: Any) -> bool:
     """Returns whether a layer is an `Embedding` or a user's own, whose weights may be tables."""
-    built_in = [kind.__name__ for kind in type(layer).__mro__ if ".src.layers." in kind.__module__]
+    built_in = built_in_kinds(layer)
     return "Embedding" in built_in or not set(built_in) - {"Layer"}
+
+
+def calls_in(model: Any) -> tuple[list[Any], list[Any], list[Call]] | None:
+    """Returns the inputs, the outputs and the calls of a functional or sequential model.
+
+    Each call comes after those that feed it. Any other layer gives `None`.
+    """
+    graph = vars(model).get("_functional") or model
+    if not vars(graph).get("_nodes_by_depth"):
+        return None
+    calls = []
+    for _, nodes in sorted(graph._nodes_by_depth.items(), reverse=True):
+        for node in nodes:
+            if not node.is_input:
+                operation = getattr(node, "operation", None) or node.layer  # Keras 3, or tf-keras
+                tensors = node.keras_inputs if hasattr(node, "layer") else node.input_tensors
+                flat = getattr(node, "arguments", node)
+                arguments = vars(flat).get(
+                    "_flat_arguments", vars(flat).get("_flattened_arguments")
+                )
+                others = [each for each in arguments if not any(each is t for t in tensors)]
+                calls.append(Call(operation, tensors, tf.nest.flatten(node.outputs), others))
+    return list(graph.inputs), list(graph.outputs), calls

@@ -7,7 +7,6 @@ it is sent on to the parts, so no process holds the whole table.
 from __future__ import annotations
 
 import secrets
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,13 +19,32 @@ from psclient.variables.entries import VariablePart
 from psclient.variables.registry import REGISTRY
 
 
+def lack_of_room(table: DynamicTable, pieces: Iterable[tf.Tensor]) -> str | None:
+    """Says why saved entries do not all fit, in words that follow the table's name.
+
+    Ids do not spread over parts quite evenly. So a table that was nearly full may not fit in as
+    many rows on another number of ps tasks.
+    """
+    count = len(table.parts)
+    shares = np.zeros(count, np.int64)
+    for entries in pieces:
+        with tf.device(entries.device):
+            homes = layout.part_numbers(entries[:, 0], count)
+            shares += tf.math.bincount(homes, minlength=count, dtype=tf.int64).numpy()
+    if all(shares <= [part.settings.capacity for part in table.parts]):
+        return None
+    return (
+        f"with {shares.sum():,} ids, which need a capacity of {shares.max() * count:,} on these ps "
+        f"tasks, but the table has {table.capacity:,}"
+    )
+
+
 def load_entries(table: DynamicTable, pieces: Iterable[tf.Tensor], state: np.ndarray) -> None:
     """Makes the saved entries the table's only ones. `load_rows` must then give them their rows.
 
-    Ids do not spread over parts quite evenly. So a part that was full may now be a little too
-    small, and its oldest rows are then evicted.
+    A part that is too small keeps the ids that were used last. `lack_of_room` tells beforehand.
     """
-    parts, lost = table.parts, 0
+    parts = table.parts
     shares: list[list[tf.Tensor]] = [[] for _ in parts]
     for entries in pieces:
         with tf.device(entries.device):
@@ -40,20 +58,13 @@ def load_entries(table: DynamicTable, pieces: Iterable[tf.Tensor], state: np.nda
             share.clear()
             if (room := part.settings.capacity - int(tf.shape(entries)[0])) < 0:
                 newest = tf.math.top_k(entries[:, 1], part.settings.capacity).indices
-                entries, lost = tf.gather(entries, newest), lost - room
+                entries = tf.gather(entries, newest)
             entries = tf.pad(entries, [[0, max(room, 0)], [0, 0]])
             tf.raw_ops.AssignVariableOp(resource=part.entries.handle, value=entries)
             counters = np.zeros(part.state.shape, np.int64)
             counters[0] = state.sum(0) * (part.settings.number == 0)
             counters[0, [layout.STAMP, layout.STEP]] = secrets.randbits(63), state[0, layout.STEP]
             tf.raw_ops.AssignVariableOp(resource=part.state.handle, value=counters)
-    if lost:
-        warnings.warn(
-            f"{table.name} was nearly full, and its ids spread differently over these ps tasks. So "
-            f"the {lost:,} rows that were unused for longest have been dropped. A slightly larger "
-            "capacity would keep them.",
-            stacklevel=2,
-        )
 
 
 def load_rows(

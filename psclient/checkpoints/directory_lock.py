@@ -1,0 +1,71 @@
+"""The lock by which a live job keeps other jobs out of its checkpoint directory."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import socket
+import time
+
+from psclient import termination
+from psclient.core.deadline import Deadline
+
+FILE_NAME = "checkpoint.lock"
+
+_LEAVING = " (leaving)"
+_TEARDOWN_SECONDS = 3.0  # a process that has been killed keeps its locks until its memory is freed
+_POLL_SECONDS = 0.05
+_TAKEN = errno.EACCES, errno.EAGAIN
+_NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
+
+
+class DirectoryLock:
+    """A POSIX lock on a file that names its holder. The system frees it when the process ends.
+
+    Making it takes the lock. It waits for a holder that has got SIGTERM, whose replacement a
+    scheduler may start at once. On a file system that has no locks it does nothing.
+
+    Raises:
+        RuntimeError: Another process holds it.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self._holder = f"process {os.getpid()} on {socket.gethostname()}"
+        self._file = open(os.path.join(directory, FILE_NAME), "a+b", buffering=0)
+        try:
+            self._acquire(directory)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def announce_leaving(self) -> None:
+        """Has other jobs wait for this one to end, and not fail at once."""
+        self._file.write(_LEAVING.encode())
+
+    def release(self) -> None:
+        self._file.close()
+
+    def _acquire(self, directory: str) -> None:
+        soon = Deadline(_TEARDOWN_SECONDS)
+        after_sigterm = Deadline(_TEARDOWN_SECONDS + termination.time_limit())
+        while not self._try():
+            holder = os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
+            if (after_sigterm if holder.endswith(_LEAVING) else soon).passed():
+                raise RuntimeError(
+                    f"Another job is using the checkpoints in {directory}: {holder}. Give each job "
+                    "a directory of its own. To read those of a live job, use client.warm_start."
+                )
+            time.sleep(_POLL_SECONDS)
+        self._file.truncate(0)
+        self._file.write(self._holder.encode())
+
+    def _try(self) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in _TAKEN:
+                return False
+            if error.errno not in _NO_LOCKS:
+                raise
+        return True

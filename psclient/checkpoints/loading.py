@@ -1,0 +1,159 @@
+"""Reading saved values into the objects that they have been matched to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from psclient.checkpoints.dynamic_tables import read_tables, table_misfit, table_with
+from psclient.checkpoints.manifest import SavedItem
+from psclient.checkpoints.matching import Matching
+from psclient.checkpoints.names import LiveItem
+from psclient.checkpoints.rearranging import Move
+from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.checkpoints.transfers import Job, reading_jobs, run_by_device
+from psclient.tfcompat.checkpoints import restore_objects
+from psclient.tfcompat.keras.state import is_keras, storage_of, wraps_optimizers
+from psclient.tfcompat.variables import is_plain_variable
+from psclient.variables.entries import Entry, VariablePart
+from psclient.variables.registry import REGISTRY
+
+Pairs = Mapping[LiveItem, SavedItem]
+
+
+def misfit(
+    live: LiveItem, item: SavedItem, saved: SavedCheckpoint, move: Move | None = None
+) -> str | None:
+    """Returns how a saved value differs from its variable, in words that follow its name."""
+    if not live.is_variable:
+        return None
+    if item.table:
+        return table_misfit(live, item.table, saved)
+    if not item.key:
+        return "as something other than a variable"
+    shape, dtype = tf.TensorShape(live.thing.shape), storage_of(live.thing).dtype
+    moved = list(saved.shape_of(item.key))
+    if move and moved:
+        moved[0] = len(move.rows)
+        moved[-1] = moved[-1] if move.columns is None else len(move.columns)
+    if not shape.is_compatible_with(moved):
+        return f"with shape {saved.shape_of(item.key)}, but the variable has shape {shape}"
+    if dtype != saved.dtype_of(item.key):
+        return f"as {saved.dtype_of(item.key).name}, but the variable is {dtype.name}"
+    return None
+
+
+def build_optimizers(
+    matching: Matching,
+    saved: SavedCheckpoint,
+    strategy: tf.distribute.Strategy,
+    enough: Callable[[Iterator[bool]], bool],
+) -> bool:
+    """Builds the optimizers of compiled Keras 3 models, so that their slots can be loaded now.
+
+    Args:
+        enough: `all` or `any`: how many of a model's trainable variables must have saved slots.
+
+    Returns:
+        Whether it built any.
+    """
+    slots = [item.slot_of for item in saved.items if item.slot_of]
+    keys = {id(live.thing): item.key for live, item in matching.pairs.items()}
+    built = False
+    for model in [live.thing for live in matching.live if is_keras(live.thing, "Model")]:
+        optimizer: Any = getattr(model, "optimizer", None)
+        trained = model.trainable_variables
+        if is_keras(optimizer, "Optimizer") and not optimizer.built and model.built and trained:
+            kinds = "", type(optimizer).__name__
+            with_slots = {
+                key for key, kind in slots if kind.optimizer in kinds or wraps_optimizers(optimizer)
+            }
+            if enough(keys.get(id(variable)) in with_slots for variable in trained):
+                with strategy.scope():
+                    optimizer.build(trained)
+                built = True
+    return built
+
+
+def load(
+    root: tf.train.Checkpoint,
+    saved: SavedCheckpoint,
+    pairs: Pairs,
+    moves: Mapping[LiveItem, Move],
+    options: tf.train.CheckpointOptions,
+) -> None:
+    """Reads saved items into live objects. Each part of a variable is read where it lives."""
+    io_device, others, new_ids = options.experimental_io_device, {}, {}
+    jobs: list[Job] = []
+    for live, item in pairs.items():
+        move = moves.get(live)
+        if item.table:
+            if move and (table := table_with(live)):
+                new_ids[table] = _inverse(move.rows)
+        elif item.key and is_plain_variable(stored := storage_of(live.thing)):
+            entry = REGISTRY.entry_of(stored)
+            if move:
+                read = functools.partial(_read_moved, entry, saved, item.key, move, io_device)
+                jobs.append((io_device or entry.parts[0].device, read))
+            else:
+                shape, slices = saved.shape_of(item.key), saved.slices_of(item.key)
+                jobs += reading_jobs(entry, saved.path, shape, slices, io_device)
+        elif item.node is not None:
+            others[item.node] = live.thing
+    if others:  # first, since a user's own code may refuse its state
+        restore_objects(root, saved.path, saved.graph, others, options)
+    run_by_device(jobs)
+    tables = {live: item for live, item in pairs.items() if item.table}
+    read_tables(tables, saved, io_device, new_ids)
+
+
+def _inverse(saved_ids: np.ndarray) -> np.ndarray:
+    """Returns the present id of each saved one, or -1."""
+    ids = np.full(max(saved_ids.max(initial=0), 0) + 1, -1)
+    ids[saved_ids[saved_ids >= 0]] = np.flatnonzero(saved_ids >= 0)
+    return ids
+
+
+def _read_moved(
+    entry: Entry, saved: SavedCheckpoint, key: str, move: Move, io_device: str | None
+) -> None:
+    """Reads each saved slice once, and sends each of its rows to the part that has it now."""
+    slices, device = saved.slices_of(key), io_device or entry.parts[0].device
+    if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
+        slices = [slices[0]._replace(slice_spec="", rows=range(saved.shape_of(key)[0]))]
+    targets = []  # each part, its saved rows in order, and its own rows in the same order
+    for part, first in zip(entry.parts, entry.first_rows, strict=True):
+        sources = move.rows[first : first + len(part.rows)]
+        order = np.argsort(sources, kind="stable")
+        targets.append((part, sources[order], order))
+        if not part.has_value():  # as on a ps that has restarted
+            with tf.device(part.device):
+                part.write(tf.zeros(part.shape, part.dtype))
+        if move.zeros and len(new := np.flatnonzero(sources < 0)):
+            with tf.device(part.device):
+                part.write_at(new, tf.zeros([], part.dtype))
+    for stored in slices:
+        if not stored.rows:
+            continue
+        with tf.device(device):
+            (value,) = saved.read([stored])
+        for part, sources, order in targets:
+            low, high = np.searchsorted(sources, [stored.rows.start, stored.rows.stop])
+            for run in part.ranges(range(low, high)) if high > low else ():
+                at = slice(run.start, run.stop)
+                with tf.device(device):
+                    rows = tf.gather(value, sources[at] - stored.rows.start)
+                part.write_at(order[at], _with_moved_columns(rows, part, order[at], move))
+
+
+def _with_moved_columns(rows: tf.Tensor, part: VariablePart, at: np.ndarray, move: Move) -> Any:
+    if move.columns is None:
+        return rows
+    with tf.device(part.device):
+        known = tf.gather(rows, np.maximum(move.columns, 0), axis=-1)
+        others = tf.zeros([], part.dtype) if move.zeros else part.read_at(at)
+        return tf.where(move.columns >= 0, known, others)

@@ -1,0 +1,94 @@
+"""What goes back with a checkpoint although it is not in it: unsaved state, and positions."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from psclient.variables.entries import Part
+from psclient.variables.unsaved import Snapshot, UnsavedState
+
+_MOST_MOMENTS = 100  # data goes further back than the oldest to where the client first read it
+
+
+class Rewindable(Protocol):
+    """Data with a position, which can go back to one that it has had."""
+
+    def bookmark(self) -> Any:
+        """Returns the position of now."""
+
+    def go_back(self, bookmark: Any) -> None: ...
+
+    def rewind(self) -> None:
+        """Goes to the start of the current epoch."""
+
+
+class _Use(NamedTuple):
+    """How some data has been used.
+
+    Attributes:
+        first: Its bookmark before its first step.
+        trained: The parts that its steps write to. It is `None` if they only read.
+    """
+
+    first: Any
+    trained: weakref.WeakSet[Part] | None
+
+
+class Moments:
+    """The moments of one client's latest checkpoints, and the data that its epochs have read."""
+
+    def __init__(self, check_ps: Callable[[], object]) -> None:
+        self.unsaved = UnsavedState(check_ps)
+        self._lock = threading.Lock()
+        self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
+        self._bookmarks: dict[str, weakref.WeakKeyDictionary[Rewindable, Any]] = {}
+        self._uses: weakref.WeakKeyDictionary[Rewindable, _Use] = weakref.WeakKeyDictionary()
+
+    def follow(self, data: Rewindable, trained: Iterable[Part] | None) -> None:
+        """Has `data` go back in a recovery, with the parts that a step on it is about to train."""
+        with self._lock:
+            use = self._uses.get(data) or _Use(data.bookmark(), None)
+            if trained is not None:
+                use = use._replace(trained=weakref.WeakSet([*(use.trained or ()), *trained]))
+            self._uses[data] = use
+
+    def keep(self, path: str, snapshot: Snapshot) -> None:
+        """Makes `snapshot`, and the positions of now, the moment of the checkpoint `path`."""
+        self.unsaved.keep(snapshot)
+        with self._lock:
+            self._snapshots[path] = snapshot
+            self._bookmarks.pop(path, None)
+            bookmarks = {data: data.bookmark() for data in self._uses}
+            self._bookmarks[path] = weakref.WeakKeyDictionary(bookmarks)
+            if len(self._bookmarks) > _MOST_MOMENTS:
+                del self._bookmarks[next(iter(self._bookmarks))]
+
+    def snapshot_at(self, path: str) -> Snapshot | None:
+        return self._snapshots.get(path)
+
+    def with_data_taken_back(
+        self, source_of: Callable[[Collection[Part]], str], restore: Callable[[], object]
+    ) -> None:
+        """Calls `restore`, and puts each dataset where it was when what it trains was saved.
+
+        An epoch that only reads starts again, so that all its results are of the same weights. A
+        position in a checkpoint counts for such an epoch, and where no moment is known.
+
+        Args:
+            source_of: Returns the checkpoint that some parts go back to.
+        """
+        with self._lock:
+            uses = list(self._uses.items())
+            moments = [self._bookmarks.get(source_of(use.trained or ())) for _, use in uses]
+        for data, use in uses:
+            if use.trained is None:
+                data.rewind()
+            else:
+                data.go_back(use.first)
+        restore()
+        for (data, use), bookmarks in zip(uses, moments, strict=True):
+            if use.trained is not None and bookmarks is not None:
+                data.go_back(bookmarks.get(data, use.first))

@@ -1,0 +1,159 @@
+"""A `BackupAndRestore` callback, carried out with a checkpoint of the client's.
+
+Keras's own backup passes whole tables through the client, is overwritten in place, and is not made
+at SIGTERM. So the callback only says where and how often to save.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from psclient.checkpoints.checkpointer_set import CheckpointerSet
+from psclient.checkpoints.listing import is_there
+from psclient.checkpoints.objects import CheckpointedObjects
+from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.keras import _private
+from psclient.tfcompat.keras.state import storage_of
+from psclient.variables.entries import Part
+from psclient.variables.unsaved import parts_in
+
+_FOLDER = "fit"
+# What Keras keeps in the directory, and what earlier releases kept beside that.
+_KERAS_WEIGHTS, _KERAS_EPOCH = "latest.weights.h5", "training_metadata.json"
+_POSITION = "dataset_position.json"
+_KERAS_FILES = _KERAS_WEIGHTS, _KERAS_EPOCH, f"{_KERAS_WEIGHTS}.bkp", f"{_KERAS_EPOCH}.bkp"
+_OWN_NAMES = {_FOLDER, "psclient", _POSITION, *_KERAS_FILES}
+
+
+class Interrupted(NamedTuple):
+    """An interrupted `fit`, whose weights the model now has.
+
+    Attributes:
+        key: What its checkpoints keep its progress under. A backup of Keras's own has none.
+        progress: As `FitState` wrote it. It has only the "epoch" if no more is known.
+    """
+
+    key: str | None
+    progress: dict[str, Any]
+
+
+class Backup:
+    """The checkpoint that stands in for one callback's files, during one `fit`."""
+
+    def __init__(
+        self,
+        callback: keras.callbacks.BackupAndRestore,
+        model: keras.Model,
+        checkpoints: CheckpointerSet,
+    ) -> None:
+        self.directory = checkpoints.storage.locate(callback.backup_dir, to_save=True)
+        self._callback = callback
+        self._model = model
+        self._checkpoints = checkpoints
+        keep = 2 if callback.double_checkpoint else 1
+        self._objects = checkpoints.add(self._path(_FOLDER), None, keep, None, {"model": model})
+
+    @contextlib.contextmanager
+    def in_use(self, resume: Callable[[Interrupted], object]) -> Iterator[None]:
+        """Does the callback's work within the block, and deletes the backup if that ends well.
+
+        `resume` is called where the callback would load its backup, if there is one.
+        """
+
+        def load(by_keras: Callable[[], object]) -> None:
+            if found := self._restore() or self._restore_from_keras(by_keras):
+                resume(found)
+
+        def save() -> None:
+            if self._callback.save_freq != "epoch":  # `fit` saves after each epoch anyway
+                self._checkpoints.save(self._objects)
+
+        try:
+            with _private.backing_up_by(self._callback, load, save):
+                yield
+        finally:
+            self._checkpoints.remove(self._objects)
+        if self._callback.delete_checkpoint:
+            self._delete()
+
+    def _restore(self) -> Interrupted | None:
+        """Restores the newest checkpoints of the interrupted `fit`, unless the model's is newer."""
+        self._objects.directory.claim(to_save=False)
+        if not (backup := self._objects.directory.open_newest(None)):
+            return None
+        self._checkpoints.note_time(backup.saved_at)
+        key = max(backup.progress, key=lambda k: backup.progress[k]["backup"] == self.directory)
+        newest = {self._objects: backup}
+        for objects in self._checkpoints.by_directory.values():
+            if objects is not self._objects:
+                objects.directory.claim(to_save=False)
+                with contextlib.suppress(tf.errors.DataLossError):  # the backup is there for this
+                    if (saved := objects.directory.open_newest(None)) and key in saved.progress:
+                        newest[objects] = saved
+        order = sorted(newest, key=lambda objects: newest[objects].saved_at)
+        self._objects.directory.adopt(backup.path)
+        weights, progress = self._parts(), {"epoch": backup.progress[key]["epoch"]}
+        if self._time_of_model() > newest[order[-1]].saved_at:
+            return Interrupted(key, progress)
+        ready = [each for each in order if self._has_just_restored(each, newest[each])]
+        later = order[order.index(self._objects) :]
+        if any(each in ready and weights <= set(each.saved_parts) for each in later):
+            order.remove(self._objects)  # so that a large model is read only once
+        for objects in itertools.dropwhile(ready.__contains__, order):
+            self._checkpoints.restore(objects)
+        for objects in order:
+            if objects.restoration and not weights.isdisjoint(objects.saved_parts):
+                progress = objects.restoration.saved.progress.get(key, progress)
+        return Interrupted(key, progress)
+
+    def _has_just_restored(self, objects: CheckpointedObjects, saved: SavedCheckpoint) -> bool:
+        is_restored = objects.restoration and objects.restoration.saved.path == saved.path
+        return bool(is_restored) and objects.saved_version == self._checkpoints.version
+
+    def _restore_from_keras(self, by_keras: Callable[[], object]) -> Interrupted | None:
+        """Loads the files that Keras itself has left, as it did under earlier releases."""
+        if not is_there(weights := self._path(_KERAS_WEIGHTS)):
+            return None
+        if self._time_of_model() > tf.io.gfile.stat(weights).mtime_nsec / 1e9:
+            if not is_there(self._path(_KERAS_EPOCH)):
+                return None
+            return Interrupted(None, {"epoch": json.loads(self._read(_KERAS_EPOCH))["epoch"]})
+        by_keras()
+        epoch = _private.take_restored_epoch(self._model) or 0
+        position = self._read(_POSITION) if is_there(self._path(_POSITION)) else None
+        return Interrupted(None, {"epoch": epoch, "position": {"dataset": position, "batches": 0}})
+
+    def _time_of_model(self) -> float:
+        """Returns the time of the model's newest checkpoint that the client saved or restored."""
+        weights = self._parts()
+        holders = [o for o in self._checkpoints.by_directory.values() if weights & {*o.saved_parts}]
+        return max((objects.saved_at for objects in holders), default=0.0)
+
+    def _parts(self) -> set[Part]:
+        return parts_in(map(storage_of, self._model.weights))
+
+    def _delete(self) -> None:
+        """Deletes the backup, and its directory unless something else is in that."""
+        if not is_there(self.directory):
+            return
+        names = {name.rstrip("/") for name in tf.io.gfile.listdir(self.directory)}
+        for name in sorted(names & _OWN_NAMES, key=lambda name: name == _FOLDER):
+            is_folder = tf.io.gfile.isdir(path := self._path(name))
+            (tf.io.gfile.rmtree if is_folder else tf.io.gfile.remove)(path)
+        if names <= _OWN_NAMES and is_there(self.directory):
+            tf.io.gfile.rmtree(self.directory)
+
+    def _read(self, name: str) -> str:
+        with tf.io.gfile.GFile(self._path(name)) as file:
+            return file.read()
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.directory, name)
