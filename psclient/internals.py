@@ -136,9 +136,9 @@ def _carry_on(error: BaseException) -> bool:
     return True
 
 
-def _notice_new_variables(checkpoints: CheckpointerSet) -> None:
+def _notice_new_variables(checkpoints: CheckpointerSet, concrete: Any) -> None:
     """Runs before each new trace is used. By then the model that it trains is complete."""
-    checkpoints.notice_new_variables()
+    checkpoints.notice_new_variables(concrete)
     REGISTRY.warn_if_uneven()
 
 

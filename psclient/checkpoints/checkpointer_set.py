@@ -231,7 +231,6 @@ class CheckpointerSet:
             if not (restoration := objects.prepare_restore(is_recovery=False)):
                 return False
             self.moments.unsaved.reinitialize(map(storage_of, restoration.unsaved_slots))
-            REGISTRY.discover()
             snapshot = self._take_snapshot(objects, parts_in(map(storage_of, restoration.restored)))
             objects.directory.adopt(path := restoration.saved.path)
             try:
@@ -282,13 +281,20 @@ class CheckpointerSet:
     ) -> Iterator[None]:
         """Within the block, each checkpoint holds `progress()` under `key`.
 
-        `on_save` is then called with its path, while all is still at rest.
+        `on_save` is then called with its path, while all is still at rest. If the block raises,
+        later checkpoints hold the progress that it had made.
         """
         self._progress[key] = progress
         self._observers.append(on_save)
+        last = {}
         try:
             yield
+        except BaseException:
+            last = {key: progress()}
+            raise
         finally:
+            for objects in self.by_directory.values():
+                objects.progress = last
             self._observers.remove(on_save)
             self._progress.pop(key, None)
 
@@ -300,14 +306,14 @@ class CheckpointerSet:
         if autosavers:
             self._queue.done()
 
-    def notice_new_variables(self) -> None:
-        """Deals with any variables that tracing has made. The newest restore has the last word."""
+    def notice_new_variables(self, concrete: Any) -> None:
+        """Deals with the variables that are new at a trace. The newest restore wins."""
         restorations = [each.restoration for each in self.by_directory.values() if each.restoration]
         for restoration in sorted([*self._unfinished, *restorations], key=_saved_at):
             restoration.finish()
         if any(not restoration.leftovers for restoration in self._unfinished):
             self._unfinished = [each for each in self._unfinished if each.leftovers]
-        self.moments.unsaved.note_trace()
+        self.moments.unsaved.note_trace(concrete)
 
     def announce_leaving(self) -> None:
         """Has a job that wants one of the directories wait for this process to end."""
@@ -324,7 +330,7 @@ class CheckpointerSet:
         self._clock = max(time.time(), self._clock + 1e-3)
         version = self.version
         progress = {key: get() for key, get in self._progress.copy().items()}
-        fields = Manifest(self._clock, [], [], progress)
+        fields = Manifest(self._clock, [], [], progress or objects.progress)
         path, snapshot = objects.save(fields, functools.partial(self._take_snapshot, objects))
         self.moments.keep(path, snapshot)
         objects.saved_version, self.latest_time = version, fields.saved_at

@@ -19,7 +19,6 @@ from psclient.checkpoints.transfers import CLIENT_DEVICE, choose_io_device, read
 from psclient.membership.membership import Membership
 from psclient.tfcompat.keras.state import is_layer, storage_of
 from psclient.variables.entries import Part
-from psclient.variables.registry import REGISTRY
 from psclient.variables.unsaved import Snapshot, parts_in
 
 
@@ -32,6 +31,7 @@ class CheckpointedObjects:
         saved_at: The time of that checkpoint, or 0.
         saved_version: The client's `version` when these were last saved, restored or set up.
         save_failed: Whether the latest save has failed.
+        progress: That of the interrupted `fit` which left the objects as they are, if one did.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class CheckpointedObjects:
         self.saved_at = 0.0
         self.saved_version: object = None
         self.save_failed = False
+        self.progress: dict[str, Any] = {}
         self._keep = keep
         self._membership = membership
         root = tf.train.Checkpoint(**trackables)
@@ -67,6 +68,7 @@ class CheckpointedObjects:
         if self._models() & earlier._models():
             self.restoration, self.saved_parts = earlier.restoration, earlier.saved_parts
             self.saved_at, self.saved_version = earlier.saved_at, earlier.saved_version
+            self.progress = earlier.progress
         else:
             self.directory.disown()
 
@@ -78,7 +80,6 @@ class CheckpointedObjects:
         root = self._destination.root
         leftovers = restoration.leftovers if (restoration := self.restoration) else None
         named = name_objects(root)
-        REGISTRY.discover()
         parts = parts_in(storage_of(item.thing) for item in named.items)
         snapshot = take_snapshot(parts)
         root.save_counter.assign_add(1)
@@ -103,6 +104,7 @@ class CheckpointedObjects:
     def restore(self, restoration: Restoration) -> None:
         """Carries out what `prepare_restore` returned."""
         self.restoration, self.saved_at = restoration, restoration.saved.saved_at
+        self.progress = restoration.saved.progress
         restoration.apply()
         self.saved_parts = weakref.WeakSet(parts_in(map(storage_of, restoration.restored)))
 

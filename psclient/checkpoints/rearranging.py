@@ -68,7 +68,7 @@ class Rearrangement:
         self._saved_ids: dict[tuple[str, str], np.ndarray | None] = {}
         for live, layout in self._layouts.of.items():
             if (item := matching.pairs.get(live)) and item.key:
-                if encodings is not None:
+                if encodings is not None and layout.encoders:
                     self._follow_ids(live, item, layout)
                 self._follow_features(live, layout, item.layout or Layout())
         if encodings is not None:
@@ -79,7 +79,8 @@ class Rearrangement:
         """Moves the rows of a table whose ids the graph shows to come from encoders."""
         assert self._encodings is not None and item.key
         before = item.layout or Layout()
-        resized = not item.table and self._saved.shape_of(item.key)[0] != live.thing.shape[0]
+        rows = self._saved.shape_of(item.key)[0], live.thing.shape[0]
+        resized = live.may_grow and not item.table and rows[0] != rows[1]
         encoders = [name for name in layout.encoders if name != REMAINDER]
         if resized and REMAINDER in layout.encoders:
             raise self._refusal(live, "its ids are taken modulo a number of rows that has changed")

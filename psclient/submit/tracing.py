@@ -104,7 +104,7 @@ class Tracer:
     Args:
         strategy: Functions are traced in its scope.
         journal: Records each trace, and the time that it took.
-        on_trace: Called before a new trace is used, since tracing may have made variables.
+        on_trace: Called with a new trace before it is used, since tracing may have made variables.
         rewrite: The option of `Client` with this name.
     """
 
@@ -112,7 +112,7 @@ class Tracer:
         self,
         strategy: tf.distribute.Strategy,
         journal: Journal,
-        on_trace: Callable[[], object],
+        on_trace: Callable[[Any], object],
         *,
         rewrite: bool,
     ) -> None:
@@ -179,7 +179,7 @@ class Tracer:
         """Returns what is known about `concrete`. `began` is when its tracing started."""
         with self._lock:
             if concrete not in self._by_concrete:
-                self._on_trace()
+                self._on_trace(concrete)
                 self._by_concrete[concrete] = self._examine(concrete)
                 self._journal.note_trace(concrete.graph.name, began)
             return self._by_concrete[concrete]

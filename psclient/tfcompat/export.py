@@ -18,6 +18,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import context, def_function
 from tensorflow.python.saved_model import save, signature_serialization
+from tensorflow.python.trackable import data_structures, resource
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
 from psclient.tfcompat.heap import instances_of
@@ -98,7 +99,12 @@ def intercept_export(write: VariablesWriter) -> None:
 
     def set_signature_and_relink(view: Any, *args: Any) -> None:
         set_signature(view, *args)
-        _link_each_variable_once(view)
+        objects, _ = view.breadth_first_traversal()
+        if any(
+            strategy_of(unwrap_variable(each)) for each in objects if isinstance(each, tf.Variable)
+        ):
+            _link_each_variable_once(view, objects)
+            _link_functions_to_state(view)
 
     def map_resources_without_copies(view: Any) -> Any:
         mapped = map_resources(view)
@@ -134,17 +140,14 @@ def _on_wholes(signature: Any) -> Any:
     return signature
 
 
-def _link_each_variable_once(view: Any) -> None:
+def _link_each_variable_once(view: Any, objects: Sequence[Any]) -> None:
     """Points each link to the inside of a variable at that variable, so that it is written once.
 
     Keras lists both the model's variables and those that an earlier trace read. The latter are the
     parts of a partitioned variable, and what the strategy's wrappers hold. A part that an exported
     trace reads must stay. See `test_every_way_of_exporting_writes_a_table_once`.
     """
-    objects, _ = view.breadth_first_traversal()
     variables = [thing for thing in objects if isinstance(thing, tf.Variable)]
-    if not any(strategy_of(unwrap_variable(thing)) for thing in variables):
-        return
     wholes, captured = _wholes_by_part(), _captured_by(objects)
     outermost = {id(thing): thing for thing in objects}
     for thing in objects:
@@ -159,6 +162,23 @@ def _link_each_variable_once(view: Any) -> None:
                 outermost[id(part)] = outermost.get(id(whole), whole)
     for children in view._children_cache.values():
         children.update({name: outermost.get(id(to), to) for name, to in children.items()})
+
+
+def _link_functions_to_state(view: Any) -> None:
+    """Has the root's functions and signatures keep the variables and tables alive, once loaded.
+
+    Otherwise `tf.saved_model.load(path).serve(x)` frees them before the call. See
+    `test_a_split_table_of_any_type_is_exported`.
+    """
+    objects, _ = view.breadth_first_traversal()
+    kinds = tf.Variable, SavedInSlices, resource.CapturableResource
+    state = data_structures.ListWrapper([x for x in objects if isinstance(storage_of(x), kinds)])
+    holders = def_function.Function, signature_serialization._SignatureMap
+    for holder in [
+        child for _, child in view.list_children(view.root) if isinstance(child, holders)
+    ]:
+        for _, trace in view.list_children(holder):
+            view._children_cache[trace]["_psclient_state"] = state
 
 
 def _restore_what_is_read(in_graph: Any) -> None:

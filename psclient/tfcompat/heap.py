@@ -8,6 +8,8 @@ A search takes about a tenth of a second, so it is made only where nothing else 
   coordinator. `attach_coordinator` looks for those.
 - Each trace keeps its own reference to the handles that it captured. When a ps has restarted, those
   references must be replaced, and nothing leads from a variable to the traces that use it.
+- A restore that changes a vocabulary, or the like, must find the traces that hold the old one.
+- The layers that Keras named before the first client must be told from those that the user names.
 - An export must find the partitioned variable that a part belongs to, and the `tf.function` that a
   trace came from.
 
@@ -18,20 +20,20 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 
 def instances_of(kinds: type | tuple[type, ...]) -> list[Any]:
     """Returns every live object of these classes, and of the classes that inherit from them."""
-    wanted, unvisited = set(), list(kinds) if isinstance(kinds, tuple) else [kinds]
+    classes, unvisited = {}, list(kinds) if isinstance(kinds, tuple) else [kinds]
     while unvisited:
-        wanted.add(id(kind := unvisited.pop()))
+        kind = unvisited.pop()
+        classes[id(kind)] = kind
         unvisited += type.__subclasses__(kind)
-    # Not `isinstance`, which would wake every lazy module and trip over every dead proxy. It is
-    # also slow for abstract classes, and there are about a million objects.
-    everything = gc.get_objects()
-    return list(compress(everything, map(wanted.__contains__, map(id, map(type, everything)))))
+    # Not `gc.get_objects`, whose list would refer to a tuple that another thread is still filling,
+    # and so make that fail. See `test_a_search_does_not_disturb_another_thread`. And not
+    # `isinstance`, which would wake every lazy module and trip over every dead proxy.
+    return [each for each in gc.get_referrers(*classes.values()) if id(type(each)) in classes]
 
 
 def replace_references(old: Sequence[Any], new: Sequence[Any]) -> None:

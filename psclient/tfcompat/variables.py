@@ -46,6 +46,11 @@ def handle_of(owner: Any) -> Any:
     return vars(owner).get("_handle", vars(owner).get("_resource_handle_value"))
 
 
+def serial_number(tensor: Any = None) -> int:
+    """Returns a number that is higher for each later eager tensor, or else that of a new one."""
+    return (tf.constant(0) if tensor is None else tensor)._id
+
+
 def unwrap_variable(variable: Any) -> Any:
     """Returns the real variable inside the strategy's wrappers."""
     while isinstance(variable, ps_values.AggregatingVariable | ps_values.CachingVariable):

@@ -75,15 +75,20 @@ class VariableRegistry:
     def discover(self) -> None:
         """Adds the tables and variables that the strategy did not make. It searches the heap."""
         for owner in find_handle_owners(self._strategy):
-            self._part_of(owner)
+            self.part_of(owner)
 
     def entry_of(self, variable: Any) -> Entry:
         """Returns the entry of a TensorFlow variable, whole or partitioned, wherever it lives."""
         variable = unwrap_variable(variable)
         if entry := self._entries.get(id(variable)):
             return entry
-        parts = [self._part_of(unwrap_variable(part)) for part in parts_of(variable) or [variable]]
+        parts = [self.part_of(unwrap_variable(part)) for part in parts_of(variable) or [variable]]
         return _remember(self._entries, variable, Entry(variable, parts))
+
+    def part_of(self, owner: Any) -> Any:
+        """Returns the part of a table, or of a variable that is neither wrapped nor partitioned."""
+        kind = VariablePart if isinstance(owner, tf.Variable) else TablePart
+        return self._parts.get(id(owner)) or _remember(self._parts, owner, kind(owner))
 
     def add_slot(self, variable: Any, slot: Any) -> None:
         """Records `slot` as optimizer state for `variable`, if it has a value for each element."""
@@ -129,10 +134,6 @@ class VariableRegistry:
         if notify := self.on_creation:
             notify(entry)
         return variable
-
-    def _part_of(self, owner: Any) -> Any:
-        kind = VariablePart if isinstance(owner, tf.Variable) else TablePart
-        return self._parts.get(id(owner)) or _remember(self._parts, owner, kind(owner))
 
 
 def _warn_if_in_client(table: Any) -> None:

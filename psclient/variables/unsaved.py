@@ -16,7 +16,8 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
-from psclient.tfcompat.variables import handle_of, is_plain_variable
+from psclient.tfcompat.checkpoints import is_mutable_table
+from psclient.tfcompat.variables import handle_of, is_plain_variable, serial_number
 from psclient.variables import earlier_values
 from psclient.variables.dynamic.table import all_tables
 from psclient.variables.earlier_values import NOTHING, Copy, EarlierValue, Initial
@@ -30,14 +31,16 @@ _MOST_SNAPSHOTS = 3  # recovery goes further back than the newest only past dama
 
 
 class Snapshot:
-    """The unsaved state at one moment. A part that is not in it was made later.
+    """The unsaved state at one moment. A part that is not in it was made or found later.
 
     Attributes:
         values: The value of each part, or `None` if the client has no copy.
         constants: The plain tensors that each table keeps, which no checkpoint holds.
+        serial_number: Higher than that of each handle that existed then.
     """
 
     def __init__(self) -> None:
+        self.serial_number = serial_number()
         self.values: weakref.WeakKeyDictionary[Part, EarlierValue | None]
         self.values = weakref.WeakKeyDictionary()
         self.constants: weakref.WeakKeyDictionary[Part, list[np.ndarray]]
@@ -80,10 +83,9 @@ class UnsavedState:
         self._untraced: weakref.WeakKeyDictionary[Part, bytes | None] = weakref.WeakKeyDictionary()
 
     def take(self, saved: Collection[Part]) -> Snapshot:
-        """Copies what fits of all but the `saved` parts, the smallest first.
-
-        No step may be running, and the registry must have discovered every table.
-        """
+        """Copies what fits of all but the `saved` parts, the smallest first. No step may run."""
+        if not self._kept:  # later tables are found when a trace uses them
+            REGISTRY.discover()
         snapshot, groups = Snapshot(), _groups()
         for group in groups:
             snapshot.values.update(dict.fromkeys(group.names))
@@ -119,14 +121,19 @@ class UnsavedState:
             if tf.executing_eagerly():  # otherwise it gets its value after the trace
                 self._note_values(parts, traced=False)
 
-    def note_trace(self) -> None:
+    def note_trace(self, concrete: Any) -> None:
         """Keeps the values that new variables and tables have before a trace can change them.
 
         These may have been assigned since they were made, as pretrained weights are.
         """
         if not self._kept:
             return
-        REGISTRY.discover()
+        handles = {
+            id(handle_of(o)) for part in REGISTRY.parts_on() if (o := part.owner) is not None
+        }
+        captured = [each for each in concrete.graph.external_captures if each.dtype == tf.resource]
+        if any(id(each) not in handles and "/job:ps/" in each.device for each in captured):
+            REGISTRY.discover()
         with self._lock:
             known = self._kept[-1].values if self._kept else {}
             new = [part for group in _groups() for part in group.names if part not in known]
@@ -220,7 +227,10 @@ def _value_in(then: Snapshot, initial: Snapshot, part: Part) -> EarlierValue | N
         return then.values[part]
     if part in initial.values:
         return initial.values[part]
-    return NOTHING if isinstance(part, TablePart) else None  # a new table starts as it is made
+    if not isinstance(part, TablePart):
+        return None
+    is_new = serial_number(handle_of(part.owner)) > then.serial_number
+    return NOTHING if is_new or not is_mutable_table(part.owner) else None  # it starts as made
 
 
 def _serves(value: EarlierValue | None, rows_move: bool) -> bool:
@@ -261,7 +271,7 @@ def parts_in(things: Iterable[Any]) -> set[Part]:
     for thing in things:
         if is_plain_variable(thing):
             handles.update(id(handle_of(part.owner)) for part in REGISTRY.entry_of(thing).parts)
-        elif hasattr(thing, "__dict__") and (handle := handle_of(thing)) is not None:
-            handles.add(id(handle))
+        elif is_mutable_table(thing):
+            handles.add(id(handle_of(REGISTRY.part_of(thing).owner)))
     owners = ((part, part.owner) for part in REGISTRY.parts_on())
     return {part for part, owner in owners if owner is not None and id(handle_of(owner)) in handles}

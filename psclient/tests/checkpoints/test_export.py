@@ -11,7 +11,7 @@ import psclient
 from psclient.checkpoints import export, transfers
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tests.models import partitioner
-from psclient.tests.support import run_python
+from psclient.tests.support import LIMIT, Gate, in_background, run_python, until
 from psclient.variables import entries
 
 IDS = np.array([0, 333, 334, 999])
@@ -187,3 +187,52 @@ def test_plain_tensorflow_serves_dense_ragged_and_sparse_ids(solo, tmp_path):
     assert_written_once_in_ranges(tmp_path / "model")
     np.save(tmp_path / "table.npy", table.numpy())
     run_python(PLAIN, tmp_path / "model", tmp_path / "table.npy")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_split_table_of_any_type_is_exported(connect, cluster, tmp_path, dtype):
+    client = connect(cluster, variable_partitioner=partitioner(3))
+    with client.strategy.scope():
+        table = keras.layers.Embedding(1000, 8, dtype=dtype)
+        model = keras.Sequential([keras.Input((), dtype="int64"), table])
+    model.export(tmp_path, verbose=False)
+    expected = model(IDS).numpy()
+    np.testing.assert_array_equal(tf.saved_model.load(tmp_path).serve(IDS), expected)
+    (found,) = (
+        tf.saved_model.load(tmp_path).signatures["serving_default"](tf.constant(IDS)).values()
+    )
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_an_endpoint_with_an_unnamed_spec_reads_a_split_table(connect, cluster, tmp_path):
+    model = model_on(connect(cluster, variable_partitioner=partitioner(2)))
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", tf.function(lambda ids: model(ids), input_signature=[SPEC]))
+    archive.write_out(tmp_path, verbose=False)
+    assert_serves(tmp_path, model(IDS))
+
+
+@pytest.mark.parametrize("writer", ["psclient", "tensorflow", "keras"])
+def test_an_export_waits_for_the_running_steps_and_holds_back_others(client, tmp_path, writer):
+    gate, module = Gate(client), tf.Module()
+    with client.strategy.scope():
+        module.count = tf.Variable(0)
+        table = keras.Sequential(
+            [keras.Input((), dtype="int64"), psclient.keras.DynamicEmbedding(1, 9)]
+        )
+    policy = tf.train.experimental.ShardByTaskPolicy() if writer == "tensorflow" else None
+    options = tf.saved_model.SaveOptions(experimental_sharding_callback=policy)
+    step = tf.function(lambda: module.count.assign_add(1)).get_concrete_function()
+    gate.occupy()
+    if writer == "keras":
+        saving = in_background(table.save, tmp_path / "model.keras")
+    else:
+        saving = in_background(tf.saved_model.save, module, tmp_path, None, options)
+    until(lambda: client._queue.barrier.limits or saving.done())
+    late = client.schedule(step)
+    assert not saving.done() and module.count.numpy() == 0
+    gate.open()
+    saving.result(LIMIT)
+    assert late.fetch() == 1
+    assert writer == "keras" or tf.saved_model.load(tmp_path).count.numpy() == 0

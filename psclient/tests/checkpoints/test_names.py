@@ -19,7 +19,7 @@ from psclient.tests.models import partitioner
 
 layers, optimizers = keras.layers, keras.optimizers
 AD_USER, USER_AD = {"ad": 8, "user": 8}, {"user": 8, "ad": 8}
-pytestmark = pytest.mark.filterwarnings("error:.*has no value for")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:psclient.checkpoints")
 
 
 def multi():
@@ -162,8 +162,7 @@ def test_tables_in_a_list_are_restored_by_name_before_the_first_step(client, tmp
     train(client, first, *AD_USER)
     client.checkpoint(tmp_path, model=first).save()
     train(client, first, *AD_USER)
-    with pytest.warns(UserWarning, match="has not been built, so model/emb_ad/embeddings"):
-        assert client.checkpoint(tmp_path, model=swapped).restore()
+    assert client.checkpoint(tmp_path, model=swapped).restore()
     train(client, swapped, *AD_USER)
     for feature in AD_USER:
         np.testing.assert_allclose(table(swapped, feature), table(first, feature), 1e-5)
@@ -237,15 +236,19 @@ def test_attributes_and_keys_tell_tables_apart(client, tmp_path):
             client.checkpoint(tmp_path, keyed=by_key("2", "3")).restore()
 
 
-def test_a_frozen_table_that_is_new_is_named_and_left_alone(client, tmp_path):
+def test_a_frozen_table_that_is_new_or_a_table_that_is_gone_is_an_error(client, tmp_path):
     with client.strategy.scope():
         first, second = functional(AD_USER), functional({"ad": 8, "geo": 8})
     frozen = second.get_layer("emb_geo")
     frozen.trainable, before = False, frozen.get_weights()
     client.checkpoint(tmp_path, model=first).save()
-    with pytest.warns(UserWarning, match="no value for model/emb_geo/embeddings"):
+    with pytest.raises(ValueError, match="no value for model/emb_geo/embeddings"):
         client.checkpoint(tmp_path, model=second).restore()
     np.testing.assert_equal(frozen.get_weights(), before)
+    with client.strategy.scope():
+        smaller = functional({"ad": 8})
+    with pytest.raises(ValueError, match="has model/emb_user/embeddings, which this model lacks"):
+        client.checkpoint(tmp_path, model=smaller).restore()
 
 
 def test_tensorflows_own_state_inside_listed_layers_is_saved_by_name(client, tmp_path):
@@ -296,15 +299,103 @@ def test_tf_keras_tables_in_another_order_keep_their_values_and_slots(client, tm
     assert [variable.numpy()[0, 0] for variable in variables(second)] == [0, 1, 2, 3]
 
 
-@pytest.mark.filterwarnings("ignore:The model has not been built")
-def test_values_for_what_is_not_built_outlast_a_save_and_a_new_checkpointer(client, tmp_path):
+def test_values_for_what_is_not_built_are_in_each_new_checkpoint(client, tmp_path):
     with client.strategy.scope():
-        first, second = Listed(AD_USER), Listed(["ad", "geo"])
-    train(client, first, *AD_USER)
+        first, second, third = (Listed(AD_USER) for _ in range(3))
+        first(batch(*AD_USER))
+        scramble(first)
     client.checkpoint(tmp_path, model=first).save()
     client.checkpoint(tmp_path, model=second).restore()
-    with pytest.warns(UserWarning, match="new checkpoints lack those"):
-        client.checkpoint(tmp_path, keep=1, model=second).save()
-    with pytest.warns(UserWarning, match="no value for model/emb_geo/embeddings"):
-        psclient.keras.Trainer(second, client).evaluate(batch("ad", "geo"), np.ones(4), verbose=0)
-    np.testing.assert_equal(table(second, "ad"), table(first, "ad"))
+    checkpointer = client.checkpoint(tmp_path, keep=1, model=second)
+    checkpointer.save(), checkpointer.save()
+    with client.strategy.scope():  # in the client, and with no step on the cluster
+        np.testing.assert_equal(second(batch(*AD_USER)).numpy(), first(batch(*AD_USER)).numpy())
+    checkpointer = client.checkpoint(tmp_path, model=third)
+    assert checkpointer.restore()
+    checkpointer.close()
+    psclient.keras.Trainer(third, client).evaluate(batch(*AD_USER), np.ones(4), verbose=0)
+    for feature in AD_USER:
+        np.testing.assert_equal(table(third, feature), table(first, feature))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:keras")
+def test_a_layer_that_is_built_later_and_has_no_value_is_an_error_each_time(client, tmp_path):
+    with client.strategy.scope():
+        first, second = Listed(AD_USER), Listed(["ad", "user", "geo"])
+        first(batch(*AD_USER))
+    client.checkpoint(tmp_path, model=first).save()
+    client.checkpoint(tmp_path, model=second).restore()
+    for _ in range(2):
+        with pytest.raises(Exception, match="no value for model/emb_geo/embeddings"):
+            with client.strategy.scope():
+                second(batch("ad", "user", "geo"))
+
+
+class Lazy(tf.Module):
+    def __call__(self):
+        if not hasattr(self, "late"):
+            self.late = tf.Variable(1.0, trainable=False)
+        return self.late + 0
+
+
+def test_a_variable_that_a_trace_makes_needs_a_value_unless_it_had_none(client, tmp_path):
+    def run(module):
+        return client.schedule(tf.function(lambda: module())).fetch()
+
+    count, unbuilt = tf.Variable(0), Lazy()
+    client.checkpoint(tmp_path / "before", count=count, module=Lazy()).save()
+    assert client.checkpoint(tmp_path / "before", count=count, module=unbuilt).restore()
+    assert run(unbuilt) == 1
+    assert client.checkpoint(tmp_path / "before", count=count, module=unbuilt).restore()
+    client.checkpoint(tmp_path / "without", count=count).save()
+    assert client.checkpoint(tmp_path / "without", count=count, module=(new := Lazy())).restore()
+    with pytest.raises(ValueError, match="no value for module/late"):
+        run(new)
+
+
+def test_another_kind_of_optimizer_is_an_error(client, tmp_path):
+    with client.strategy.scope():
+        first, second = functional(AD_USER, "adagrad"), functional(AD_USER, "adam")
+        scramble(first), scramble(second)
+    client.checkpoint(tmp_path, model=first).save()
+    with pytest.raises(ValueError, match="Adam.momentums, since it was saved with Adagrad"):
+        client.checkpoint(tmp_path, model=second).restore()
+
+
+@pytest.mark.parametrize("library", ["keras", "tf_keras"])
+def test_a_chosen_name_is_honoured_although_it_looks_automatic(client, tmp_path, library):
+    k = pytest.importorskip(library)
+
+    def make(*names, value=0):
+        ids = k.Input((), dtype="int64")
+        tables = [k.layers.Embedding(2, 1, name=name) for name in names]
+        model = k.Model(ids, [each(ids) for each in tables])
+        for number, each in enumerate(tables):
+            each.set_weights([np.full((2, 1), value and value + number)])
+        return model
+
+    with client.strategy.scope():
+        for _ in range(3):
+            k.layers.Embedding(1, 1)  # so that Keras has made up such names too
+        first = make("embedding", "embedding_1", "embedding_2", value=10)
+        swapped = make("embedding_2", "embedding", "embedding_1")
+        other = make("embedding", "embedding_1", "embedding_9")
+    client.checkpoint(tmp_path, model=first).save()
+    assert client.checkpoint(tmp_path, model=swapped).restore()
+    assert [rows[0, 0] for rows in swapped.get_weights()] == [12, 10, 11]
+    with pytest.raises(ValueError, match="no value for model/embedding_9/embeddings"):
+        client.checkpoint(tmp_path, model=other).restore()
+    assert client.warm_start(tmp_path, model=other).not_found == ["model/embedding_9/embeddings"]
+    assert [rows[0, 0] for rows in other.get_weights()] == [10, 11, 0]
+
+
+def test_a_clone_or_a_loaded_file_matches_the_model_with_made_up_names(client, tmp_path):
+    with client.strategy.scope():
+        first, second = (functional(AD_USER, name=None, hidden=[2, 2]) for _ in range(2))
+        second.save(tmp_path / "model.keras")
+        others = keras.models.clone_model(second), keras.models.load_model(tmp_path / "model.keras")
+    client.checkpoint(tmp_path / "saved", model=first).save()
+    for other in others:
+        client.warm_start(tmp_path / "saved", model=other)
+        np.testing.assert_equal(other.get_weights(), first.get_weights())
+        assert client.checkpoint(tmp_path / "saved", model=other).restore()

@@ -81,19 +81,15 @@ def test_recover_restores_every_value_twice_running(connect, servers, tmp_path):
     assert client.schedule(tf.function(lambda: model.step())).fetch(LIMIT) > 0
 
 
-def test_recover_notices_a_restart_by_itself_and_names_what_was_not_saved(
-    connect, servers, tmp_path
-):
+def test_recover_notices_a_restart_by_itself(connect, servers, tmp_path):
     client = connect(servers.cluster(workers=1))
     with client.strategy.scope():
-        kept, small = tf.Variable(1.0), tf.Variable(2.0)
-        large = tf.Variable(tf.ones([100_000]), name="forgotten")
+        kept, small, large = tf.Variable(1.0), tf.Variable(2.0), tf.Variable(tf.ones([100_000]))
     checkpointer = client.checkpoint(tmp_path, kept=kept)
     checkpointer.save()
     servers.restart("ps", 0)
-    with pytest.warns(UserWarning, match="now zeros: forgotten:0. Pass"):
-        client.recover()
-    assert client.schedule(tf.function(lambda: kept + small + large[0])).fetch(LIMIT) == 3
+    client.recover()
+    assert client.schedule(tf.function(lambda: kept + small + large[0])).fetch(LIMIT) == 4
     client.join()
     servers.restart("ps", 0)
     with pytest.raises(Failure):

@@ -25,7 +25,7 @@ def files_in(directory):
 
 
 @pytest.mark.parametrize(("parts_before", "parts_after"), [(1, 3), (2, 1), (3, 2)])
-def test_tables_are_loaded_by_name_may_grow_and_may_be_split_differently(
+def test_tables_are_loaded_by_name_may_be_resized_and_may_be_split_differently(
     connect, cluster, tmp_path, parts_before, parts_after
 ):
     with connect(cluster, variable_partitioner=partitioner(parts_before)) as client:
@@ -33,26 +33,26 @@ def test_tables_are_loaded_by_name_may_grow_and_may_be_split_differently(
             old = functional({"ad": 8, "user": 5, "site": 8, "gone": 8})
             scramble(old)
         client.checkpoint(tmp_path, model=old).save()
-        saved = {feature: table(old, feature) for feature in ("ad", "user")}
+        saved = {feature: table(old, feature) for feature in ("ad", "user", "site")}
         dense, steps = old.layers[-1].get_weights(), old.optimizer.iterations.numpy()
     files = files_in(tmp_path)
 
     client = connect(cluster, variable_partitioner=partitioner(parts_after))
     with client.strategy.scope():
         new = functional({"geo": 8, "user": 12, "site": 4, "ad": 8}, keras.optimizers.Adagrad(0.5))
-    fresh = {f: new.get_layer(f"emb_{f}").embeddings.numpy() for f in ("geo", "user", "site")}
+    fresh = {f: new.get_layer(f"emb_{f}").embeddings.numpy() for f in ("geo", "user")}
     report = client.warm_start(tmp_path, model=new)
 
     np.testing.assert_equal(table(new, "ad"), saved["ad"])
     np.testing.assert_equal(table(new, "user")[:, :5], saved["user"])
     np.testing.assert_equal(table(new, "user")[0, 5:], fresh["user"][5:])
     np.testing.assert_equal(table(new, "user")[1, 5:], np.float32(0.1))
-    for feature in ("geo", "site"):
-        np.testing.assert_equal(table(new, feature)[0], fresh[feature])
+    np.testing.assert_equal(table(new, "site"), saved["site"][:, :4])
+    np.testing.assert_equal(table(new, "geo")[0], fresh["geo"])
     np.testing.assert_equal(new.layers[-1].get_weights(), dense)
     assert new.optimizer.iterations.numpy() == steps and new.optimizer.learning_rate.numpy() == 0.5
     assert "5 rows of 12" in report.loaded["model/emb_user/embeddings"]
-    assert "shape (8, 2)" in report.skipped["model/emb_site/embeddings"]
+    assert "first 4 of 8" in report.loaded["model/emb_site/embeddings"]
     assert "model/emb_gone/embeddings" in report.skipped
     assert "model/emb_geo/embeddings" in report.not_found
     assert "Not found: 2\n  model/emb_geo/embeddings\n" in str(report)

@@ -72,6 +72,7 @@ def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
     (tmp_path / "my data.txt").write_text("shipped")
     (tmp_path / "travels.py").write_text("def count(stop): yield from range(stop)\nANSWER = 42")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
     awkward, events, victim = json.dumps({"a": {"b": "$HOME `x` \\ é"}}), [], tmp_path / "victim"
     ballast = os.urandom(5 << 20)
 
@@ -83,6 +84,10 @@ def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
             steps = tf.Variable(0)
         step = tf.function(lambda: steps.assign_add(1))
         saver = client.checkpoint(tmp_path / "saved", steps=steps)
+        try:
+            client.checkpoint("relative", steps=steps).close()
+        except ValueError as error:
+            print("refused:", "lasts only as long as this attempt" in str(error))
         first = client.status().workers[1]
         values = [client.schedule(step, worker=1) for _ in range(2000)]
         values[0].fetch()
@@ -125,6 +130,7 @@ def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
     )
     assert given == ("shipped", 42, awkward, ballast) and steps > 2000
     assert "[chief:0] killing 1536 1\n" in (printed := capsys.readouterr()).out
+    assert "[chief:0] refused: True" in printed.out or (tmp_path / "relative").is_dir()
     assert "[tensorboard:0] TensorBoard is at http://" in printed.err
     assert [event.task for event in events if event.kind == "lost"] == ["worker:1"]
     scores = [event.detail[1] for event in events if event.kind == "evaluated"]

@@ -153,6 +153,7 @@ def test_the_built_in_callbacks_leave_what_they_leave_locally(solo, tmp_path):
 
     def files(directory):
         paths = [path for path in directory.rglob("*.*") if "events" not in path.name]
+        paths = [path for path in paths if not path.is_relative_to(directory / "backup")]
         return sorted(str(path.relative_to(directory)) for path in paths)
 
     local, model, trainer = model_pair(solo(variable_partitioner=partitioner(2)), make)
@@ -160,6 +161,7 @@ def test_the_built_in_callbacks_leave_what_they_leave_locally(solo, tmp_path):
     assert_close(fit(trainer, ours), fit(local, theirs))
     assert_close(model.get_weights(), local.get_weights())
     assert files(ours) == files(theirs) and "2-2.weights.h5" in files(ours)
+    assert len([*ours.glob("backup/fit/*.index")]) == 2
     for name in files(ours):
         if name.endswith(".h5"):
             assert_close(saved_arrays(ours / name), saved_arrays(theirs / name))

@@ -1,5 +1,6 @@
 """`DynamicEmbedding` on real servers: races, faults, checkpoints and exports."""
 
+import gc
 import json
 import urllib.request
 
@@ -79,7 +80,7 @@ def test_checkpoints_move_to_other_ps_tasks_and_a_larger_table(connect, cluster,
     assert values(layer, [0, 300, 301]) == pytest.approx(expected)
 
 
-def test_a_full_table_moves_in_ranges_and_drops_its_oldest_rows(
+def test_a_full_table_moves_in_ranges_and_only_a_warm_start_drops_its_oldest_rows(
     connect, cluster, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(entries, "RANGE_BYTES", 8000)
@@ -92,8 +93,14 @@ def test_a_full_table_moves_in_ranges_and_drops_its_oldest_rows(
 
     client = connect(cluster)
     layer, optimizer, _ = counting_job(client, 2048, adagrad)
-    with pytest.warns(UserWarning, match="unused for longest have been dropped"):
+    with pytest.raises(ValueError, match="2,048 ids, which need a capacity of 2,050 on these ps"):
         client.checkpoint(tmp_path, layer=layer, optimizer=optimizer).restore()
+    roomy, *_ = counting_job(client, 2050)
+    assert client.checkpoint(tmp_path, layer=roomy).restore() and roomy.size() == 2048
+    del roomy, _
+    client.checkpoint(tmp_path, layer=layer).close()
+    gc.collect()
+    assert "used last" in client.warm_start(tmp_path, layer=layer).loaded["layer/rows"]
     found = values(layer, range(2048))
     assert found[256:] == [1.5] * 1792 and 1792 < found.count(1.5) == layer.size() < 2048
     metrics = urllib.request.urlopen(client.dashboard() + "metrics").read().decode()

@@ -188,12 +188,12 @@ def test_a_backup_has_the_position_that_belongs_to_its_weights(solo, tmp_path, s
 
     with pytest.raises(ZeroDivisionError):
         job(numbers([7, 33]), Epochs(lambda epoch: 1 / (epoch - 1)))
-    with pytest.raises(ValueError, match=r"dataset_position\.json cannot be used.*skip or repeat"):
+    with pytest.raises(ValueError, match="backup in .* cannot be used.*skip or repeat"):
         job(numbers([20, 10, 10]), Epochs())
     seen = job(numbers([7, 33]), hooks := Epochs())
     count = hooks.numbers[-1][-1] + 1
     assert seen == [1] * count + [0] * (40 - count)
-    assert count == 20 if save_freq == "epoch" else 23 <= count <= 25
+    assert count == 20
     assert not (tmp_path / "backup").exists()
 
 

@@ -1,7 +1,6 @@
 """SIGTERM for a worker, a ps, the chief, and all of them together."""
 
 import contextlib
-import json
 import os
 import signal
 
@@ -288,21 +287,19 @@ with psclient.LocalCluster(workers=1, ps=1) as cluster, psclient.Client(cluster)
 
     model.save_weights = save_slowly
     data = psclient.ShardedDataset.from_arrays((np.ones((8, 1)), np.ones(8)), batch_size=2)
-    backup = keras.callbacks.BackupAndRestore(sys.argv[1])
+    saver = keras.callbacks.ModelCheckpoint(f"{sys.argv[1]}/a.weights.h5", save_weights_only=True)
     trainer = psclient.keras.Trainer(model, client)
-    trainer.fit(data, epochs=3, steps_per_epoch=1, callbacks=[backup], verbose=0)
+    trainer.fit(data, epochs=3, steps_per_epoch=1, callbacks=[saver], verbose=0)
 """
 
 
 @pytest.mark.slow
-def test_a_backup_that_keras_is_writing_is_finished(tmp_path):
+def test_a_file_that_keras_is_writing_is_finished(tmp_path):
     with python(SAVING, tmp_path, env={"PSCLIENT_SIGTERM_SECONDS": "3600"}) as chief:
         try:
             assert chief.wait(2 * LIMIT) == 143
         finally:
             chief.kill()
-    keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).load_weights(
-        tmp_path / "latest.weights.h5"
-    )
-    assert json.loads((tmp_path / "training_metadata.json").read_text())["epoch"] == 1
-    assert (tmp_path / "dataset_position.json").exists()
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, bias_initializer="ones")])
+    model.load_weights(tmp_path / "a.weights.h5")
+    assert model.layers[0].bias.numpy() != [1]

@@ -1,9 +1,11 @@
 """Finding objects on the heap, and the references that traces keep."""
 
+import threading
 import weakref
 
 import tensorflow as tf
 
+from psclient.tests.support import LIMIT, in_background
 from psclient.tfcompat.heap import instances_of, replace_references
 
 
@@ -38,3 +40,17 @@ def test_a_trace_keeps_its_handles_where_they_can_be_replaced():
     read = tf.function(lambda: old + 0).get_concrete_function()
     replace_references([old.handle], [new.handle])
     assert read().numpy() == old.numpy() == 2
+
+
+def test_a_search_does_not_disturb_another_thread():
+    done = threading.Event()
+
+    def fill_tuples():
+        while not done.is_set():
+            tuple(number for number in range(300_000))
+
+    filling = in_background(fill_tuples)
+    for _ in range(5):
+        instances_of(tf.Variable)
+    done.set()
+    filling.result(LIMIT)

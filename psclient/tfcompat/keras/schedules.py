@@ -56,12 +56,13 @@ def _schedule_of(optimizer: Any) -> Any:
 
 @functools.cache
 def _starting_later(kind: Any) -> type:
-    """Returns a subclass with the names of `kind`, so that a `.keras` file needs no psclient."""
+    """Returns a subclass that passes for `kind`, so that a `.keras` file needs no psclient."""
 
     def call(schedule: Any, step: Any) -> Any:
         step = tf.convert_to_tensor(step)
         since = tf.maximum(step - tf.cast(getattr(schedule, _START, 0), step.dtype), 0)
         return kind.__call__(schedule, since)
 
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind)(kind.__name__, (kind,), {"__call__": call, **names})
+    return type(kind)(
+        kind.__name__, (kind,), {"__call__": call, "__class__": property(lambda _: kind)}
+    )
