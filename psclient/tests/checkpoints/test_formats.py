@@ -1,9 +1,7 @@
 """Each released format of checkpoint opens whole, and plain TensorFlow reads the newest."""
 
 import json
-import runpy
 import shutil
-import types
 from pathlib import Path
 
 import keras
@@ -13,6 +11,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.checkpoints import manifest
+from psclient.tests.checkpoints import layered_sample as layered
 from psclient.tests.checkpoints.click_models import Listed, batch, functional, scramble, state_of
 from psclient.tests.models import partitioner
 from psclient.tests.support import run_python
@@ -96,40 +95,41 @@ def test_format_1_gives_back_tables_that_it_knew_only_through_the_optimizer(
 
 
 @pytest.fixture
-def layered(tmp_path):
-    """The names in the program that wrote the sample with preprocessing layers. It is copied."""
-    names = runpy.run_path(str(Path(__file__).parents[3] / "tools/make_preprocessing_sample.py"))
-    shutil.copytree(SAMPLES / "format-2-layers", tmp_path / "copy", copy_function=shutil.copyfile)
-    return types.SimpleNamespace(**names, expected=np.load(tmp_path / "copy/expected.npz"))
+def copy(tmp_path):
+    """A copy of the sample that has preprocessing layers."""
+    sample = SAMPLES / "format-2-layers"
+    return shutil.copytree(sample, tmp_path / "copy", copy_function=shutil.copyfile)
 
 
 @pytest.mark.parametrize("method", ["restore", "warm_start"])
-def test_format_2_with_no_notes_predicts_what_it_did(client, tmp_path, layered, method):
+def test_format_2_with_no_notes_predicts_what_it_did(client, copy, method):
     with client.strategy.scope():
         model = layered.build_model(tables=(12, 7))
     if method == "restore":
-        assert client.checkpoint(tmp_path / "copy/saved", model=model).restore()
+        assert client.checkpoint(copy / "saved", model=model).restore()
     else:
-        report = client.warm_start(tmp_path / "copy/saved", model=model)
+        report = client.warm_start(copy / "saved", model=model)
         assert "without its vocabulary" in report.loaded["model/word_table/embeddings"]
-    np.testing.assert_allclose(model(layered.INPUTS), layered.expected["predictions"], 1e-5)
-    assert model.optimizer.iterations.numpy() == layered.expected["steps"] == 4
+    np.testing.assert_allclose(
+        model(layered.INPUTS), np.load(copy / "expected.npz")["predictions"], 1e-5
+    )
+    assert model.optimizer.iterations.numpy() == np.load(copy / "expected.npz")["steps"] == 4
 
 
-def test_format_2_with_no_notes_refuses_ids_that_have_surely_changed(client, tmp_path, layered):
+def test_format_2_with_no_notes_refuses_ids_that_have_surely_changed(client, copy):
     with client.strategy.scope():
         models = {"hashed": layered.build_model(bins=9), "word_table": layered.build_model(words=6)}
     for name, model in models.items():
         with pytest.raises(ValueError, match=f"model/{name}/embeddings cannot be carried over"):
-            client.warm_start(tmp_path / "copy/saved", model=model)
+            client.warm_start(copy / "saved", model=model)
 
 
-def test_a_backup_in_the_files_of_keras_is_resumed_with_its_position(solo, tmp_path, layered):
+def test_a_backup_in_the_files_of_keras_is_resumed_with_its_position(solo, copy):
     client, data, first = solo(), layered.dataset(), []
     with client.strategy.scope():
         model = layered.build_model()
     callbacks = [
-        keras.callbacks.BackupAndRestore(tmp_path / "copy/backup"),
+        keras.callbacks.BackupAndRestore(copy / "backup"),
         keras.callbacks.LambdaCallback(
             on_epoch_begin=lambda *_: first.append(model(layered.INPUTS))
         ),
@@ -137,8 +137,8 @@ def test_a_backup_in_the_files_of_keras_is_resumed_with_its_position(solo, tmp_p
     trainer = psclient.keras.Trainer(model, client)
     with pytest.warns(UserWarning, match="ended after 2 batches"):
         history = trainer.fit(data, steps_per_epoch=4, epochs=2, callbacks=callbacks, verbose=0)
-    np.testing.assert_allclose(first[0], layered.expected["predictions"], 1e-5)
-    assert history.epoch == [1] and not (tmp_path / "copy/backup").exists()
+    np.testing.assert_allclose(first[0], np.load(copy / "expected.npz")["predictions"], 1e-5)
+    assert history.epoch == [1] and not (copy / "backup").exists()
 
 
 def test_plain_tensorflow_reads_the_newest_format():

@@ -1,6 +1,6 @@
 """Writes a tiny checkpoint with preprocessing layers, and the backup of an interrupted fit.
 
-Usage: python tools/make_preprocessing_sample.py psclient/tests/checkpoints/samples/format-2-layers
+Usage: python layered_sample.py samples/format-2-layers
 
 The sample in the repository was written by release d8a6526, which kept no vocabularies, and whose
 `BackupAndRestore` left Keras's own files. Never write it again. The folder gets "saved", "backup"
