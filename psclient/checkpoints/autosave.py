@@ -34,7 +34,7 @@ class Autosaver:
         self._while_running = contextlib.ExitStack()
         self._thread = background.thread("autosave", self._run)
         self._every = every
-        self._steps_when_saved = queue.barrier.finished_steps
+        self._steps_when_tried = queue.barrier.finished_steps
         if not isinstance(every, datetime.timedelta):
             self._limit = self._while_running.enter_context(
                 queue.barrier.limit(queue.barrier.finished_steps + every)
@@ -76,9 +76,10 @@ class Autosaver:
             barrier.move(self._limit, barrier.finished_steps + every)
 
     def _save_if_changed(self) -> None:
-        if self._queue.barrier.finished_steps == self._steps_when_saved or self._stopped.is_set():
+        finished = self._queue.barrier.finished_steps
+        if finished == self._steps_when_tried or self._stopped.is_set():
             return
-        self._steps_when_saved = self._queue.barrier.finished_steps
+        self._steps_when_tried = finished
         try:
             with own_executor():
                 self._save()

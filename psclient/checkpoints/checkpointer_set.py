@@ -8,6 +8,7 @@ import functools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -19,8 +20,10 @@ from psclient.checkpoints.autosave import Autosaver, check_every
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.directory import CheckpointDirectory
 from psclient.checkpoints.export import take_over_exports
+from psclient.checkpoints.last_saves import SAVE_ERRORS, ending_all_calls, save_last
 from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.moments import Moments
+from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.restoring import Restoration
 from psclient.checkpoints.rollback import Sources, roll_back
@@ -30,16 +33,14 @@ from psclient.checkpoints.storage import JobStorage
 from psclient.checkpoints.warm_start import WarmStartReport, warm_start
 from psclient.clusters.spec import Task
 from psclient.core.deadline import Deadline
+from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.thread_roles import refuse_on_worker_thread
+from psclient.errors import ParameterServerFailureError
 from psclient.membership.membership import Membership
-from psclient.tfcompat.keras.state import storage_of
 from psclient.variables.entries import Part
 from psclient.variables.registry import REGISTRY
 from psclient.variables.unsaved import Snapshot, parts_in
-
-_SAVE_ERRORS = tf.errors.OpError, OSError, RuntimeError, ValueError
-_LAST_CALLS_SECONDS = 5.0  # for running calls to end by themselves, when the client closes
 
 
 class CheckpointerSet:
@@ -74,11 +75,12 @@ class CheckpointerSet:
         self._drop_traces = drop_traces
         self._lock = threading.RLock()
         self._autosavers: dict[str, Autosaver] = {}  # replaced and never changed, too
-        self._unfinished: list[Restoration] = []  # of closed checkpointers; replaced, too
+        self._unfinished: list[weakref.ref[Restoration]] = []  # of closed checkpointers
         self._progress: dict[str, Callable[[], Any]] = {}
-        self._observers: list[Callable[[str], object]] = []
+        self._observers: list[Callable[[CheckpointedObjects], object]] = []
         self._sources = Sources()  # of the latest `roll_back`
         self._changes = 0
+        self._steps_at_restore: int | None = None  # until the next save
         self._clock = 0.0
         REGISTRY.on_creation = self.moments.unsaved.note_creation
         take_over_exports(self)
@@ -130,7 +132,8 @@ class CheckpointerSet:
                 self._keep_unfinished(replaced, objects.restoration)
             self.by_directory = {**self.by_directory, path: objects}
             if every:
-                autosaver = Autosaver(functools.partial(self.save, objects), every, self._queue)
+                save = functools.partial(self._save_if_changed, objects)
+                autosaver = Autosaver(save, every, self._queue)
                 self._autosavers = {**self._autosavers, path: autosaver}
         return objects
 
@@ -141,13 +144,15 @@ class CheckpointerSet:
         def opened() -> CheckpointedObjects:
             if not (found := held.copy()):
                 raise RuntimeError(f"The checkpointer for {path} is closed.")
+            if not self.is_open:
+                raise closed_error()
             return found[0]
 
         def close() -> None:
+            refuse_on_worker_thread("Checkpointer.close")
             for each in held.copy():
-                self._save_last([each])
                 held.clear()
-                self.remove(each)
+                self._close(each)
 
         return Checkpointer(lambda: self.save(opened()), lambda: self.restore(opened()), close)
 
@@ -176,17 +181,8 @@ class CheckpointerSet:
 
     def save(self, objects: CheckpointedObjects) -> str:
         """Saves one directory's objects, and returns the path of the checkpoint."""
-        try:
-            objects.directory.claim(to_save=True)
-            with self.at_rest():
-                path = self._save_at_rest(objects)
-        except BaseException as error:
-            objects.save_failed = True
-            if isinstance(error, NotFiniteError):
-                self.not_finite = str(error)
-            raise
-        objects.save_failed, self.not_finite = False, None
-        return path
+        with self._ready_to_save(objects):
+            return self._save_at_rest(objects)
 
     def save_all(self) -> None:
         """Saves every directory, at one moment."""
@@ -206,23 +202,17 @@ class CheckpointerSet:
         with self.at_rest():
             for objects in self.by_directory.values():
                 try:
-                    if objects.saved_version != self.version:
+                    is_idle_backup = objects.is_backup and not self._progress
+                    if objects.saved_version != self.version and not is_idle_backup:
                         logging.warning("Saved %s.", self.save(objects))
-                except _SAVE_ERRORS as error:  # others may still work
+                except SAVE_ERRORS as error:  # others may still work
                     logging.error("No last checkpoint could be saved: %s", error)
 
     def save_at_end(self) -> None:
-        """Saves the last state of each directory with automatic saves, as the client closes.
-
-        Calls that do not end soon are cancelled, and no others start.
-        """
-        if not self._autosavers or not self.is_open or self._membership.ps_failure:
-            return
-        with self._queue.barrier.limit(0) as limit:
-            with contextlib.suppress(TimeoutError):
-                self._queue.barrier.wait_for(limit, _LAST_CALLS_SECONDS)
-            self._queue.cancel_all()
-            self._save_last(self.by_directory.values())
+        """Saves the last state of each directory with automatic saves, as the client closes."""
+        if self._autosavers and self.is_open:
+            with ending_all_calls(self._queue):
+                self._save_last(self.by_directory.values())
 
     def restore(self, objects: CheckpointedObjects) -> bool:
         """Restores one directory's newest whole checkpoint, and returns whether it has any."""
@@ -230,13 +220,15 @@ class CheckpointerSet:
         with self.at_rest():
             if not (restoration := objects.prepare_restore(is_recovery=False)):
                 return False
-            self.moments.unsaved.reinitialize(map(storage_of, restoration.unsaved_slots))
-            snapshot = self._take_snapshot(objects, parts_in(map(storage_of, restoration.restored)))
+            self.moments.unsaved.reinitialize(restoration.unsaved_slots)
+            snapshot = self._take_snapshot(objects, parts_in(restoration.restored))
+            objects.has_restored = True
             objects.directory.adopt(path := restoration.saved.path)
             try:
                 objects.restore(restoration)
             finally:  # a ps that fails meanwhile takes the client back to this checkpoint
-                self.moments.keep(path, snapshot)
+                self._keep_moment(objects, path, snapshot)
+            self._steps_at_restore = self._queue.barrier.finished_steps
             objects.saved_version, self.not_finite = self.version, None
             self.note_time(restoration.saved.saved_at)
             self.latest_time = max(self.latest_time, restoration.saved.saved_at)
@@ -258,6 +250,9 @@ class CheckpointerSet:
             needs = self._membership, self._drop_traces
             report = warm_start(found, trackables, *needs, continue_schedules=continue_schedules)
             self.not_finite = None
+            if saved := self._saved_parts():  # so that no recovery unloads a frozen model
+                items = name_objects(tf.train.Checkpoint(**trackables)).items
+                self.moments.unsaved.renew(saved, parts_in(item.thing for item in items))
             return report
 
     def roll_back(self, emptied: Collection[Task]) -> None:
@@ -268,20 +263,30 @@ class CheckpointerSet:
             if objects.directory.has_own:
                 objects.saved_version, self.not_finite = self.version, None
 
+    def holders_of(self, variables: Iterable[Any]) -> list[CheckpointedObjects]:
+        """Returns those whose newest checkpoint of this run has any of `variables`."""
+        parts = parts_in(variables)
+        return [
+            each for each in self.by_directory.values() if not parts.isdisjoint(each.saved_parts)
+        ]
+
     def recovered_from(self, variables: Iterable[Any]) -> SavedCheckpoint | None:
         """Returns the newest checkpoint from which the latest `roll_back` took any of `variables`.
 
         If it took none of them, that is the newest from which it took anything.
         """
-        return self._sources.newest_of(parts_in(map(storage_of, variables)))
+        return self._sources.newest_of(parts_in(variables))
 
     @contextlib.contextmanager
     def saving_progress(
-        self, key: str, progress: Callable[[], Any], on_save: Callable[[str], object]
+        self,
+        key: str,
+        progress: Callable[[], Any],
+        on_save: Callable[[CheckpointedObjects], object],
     ) -> Iterator[None]:
         """Within the block, each checkpoint holds `progress()` under `key`.
 
-        `on_save` is then called with its path, while all is still at rest. If the block raises,
+        `on_save` is then called with what was saved, while all is still at rest. If the block raises,
         later checkpoints hold the progress that it had made.
         """
         self._progress[key] = progress
@@ -308,12 +313,15 @@ class CheckpointerSet:
 
     def notice_new_variables(self, concrete: Any) -> None:
         """Deals with the variables that are new at a trace. The newest restore wins."""
-        restorations = [each.restoration for each in self.by_directory.values() if each.restoration]
-        for restoration in sorted([*self._unfinished, *restorations], key=_saved_at):
+        found = [ref() for ref in self._unfinished]
+        found += [objects.restoration for objects in self.by_directory.values()]
+        for restoration in sorted(filter(None, found), key=_saved_at):
             restoration.finish()
-        if any(not restoration.leftovers for restoration in self._unfinished):
-            self._unfinished = [each for each in self._unfinished if each.leftovers]
         self.moments.unsaved.note_trace(concrete)
+        # What the program has loaded between a restore and its first step was there at the save.
+        if self._steps_at_restore == self._queue.barrier.finished_steps:
+            with contextlib.suppress(tf.errors.OpError):  # the first step reports a lost ps
+                self.moments.unsaved.renew(self._saved_parts())
 
     def announce_leaving(self) -> None:
         """Has a job that wants one of the directories wait for this process to end."""
@@ -325,6 +333,20 @@ class CheckpointerSet:
             self.remove(objects)
         self._unfinished, REGISTRY.on_creation = [], None
 
+    @contextlib.contextmanager
+    def _ready_to_save(self, objects: CheckpointedObjects) -> Iterator[None]:
+        """Claims the directory, comes to rest, and records how the block ends."""
+        try:
+            objects.directory.claim(to_save=True)
+            with self.at_rest():
+                yield
+        except Exception as error:
+            objects.save_failed = not isinstance(error, ParameterServerFailureError)
+            if isinstance(error, NotFiniteError):
+                self.not_finite = str(error)
+            raise
+        objects.save_failed, self.not_finite = False, None
+
     def _save_at_rest(self, objects: CheckpointedObjects) -> str:
         # Recovery orders directories by this time, so it must rise even if the clock does not.
         self._clock = max(time.time(), self._clock + 1e-3)
@@ -332,43 +354,49 @@ class CheckpointerSet:
         progress = {key: get() for key, get in self._progress.copy().items()}
         fields = Manifest(self._clock, [], [], progress or objects.progress)
         path, snapshot = objects.save(fields, functools.partial(self._take_snapshot, objects))
-        self.moments.keep(path, snapshot)
+        self._keep_moment(objects, path, snapshot)
+        self._steps_at_restore = None
         objects.saved_version, self.latest_time = version, fields.saved_at
         for observer in self._observers.copy():
-            observer(path)
+            observer(objects)
         objects.after_save(path, self.storage.deletable)
         return path
 
+    def _keep_moment(self, objects: CheckpointedObjects, path: str, snapshot: Snapshot) -> None:
+        objects.snapshot = snapshot
+        self.moments.keep(path, snapshot, [each.snapshot for each in self.by_directory.values()])
+
     def _take_snapshot(self, objects: CheckpointedObjects, parts: set[Part]) -> Snapshot:
         """Copies what is neither among the `parts` of `objects` nor saved in another directory."""
-        others = [each.saved_parts for each in self.by_directory.values() if each is not objects]
-        return self.moments.unsaved.take(parts.union(*others))
+        return self.moments.unsaved.take(parts | self._saved_parts(but=objects))
 
-    def _due_at_end(self, everything: Iterable[CheckpointedObjects]) -> list[CheckpointedObjects]:
-        """Returns those with automatic saves whose state may have changed, and can be saved."""
-        if not self.is_open or self._membership.ps_failure:
-            return []
-        current = [
-            each for each in everything if self.by_directory.get(each.directory.path) is each
-        ]
-        automatic = [each for each in current if each.directory.path in self._autosavers]
-        return [each for each in automatic if each.saved_version != self.version]
+    def _saved_parts(self, but: CheckpointedObjects | None = None) -> set[Part]:
+        others = [each for each in self.by_directory.values() if each is not but]
+        return {part for each in others for part in each.saved_parts}
+
+    def _save_if_changed(self, objects: CheckpointedObjects) -> None:
+        """Saves, unless no step has finished since a save, a restore or a recovery."""
+        if objects.saved_version != self.version:
+            with self._ready_to_save(objects):  # which waits for another thread's save or recovery
+                if objects.saved_version != self.version:
+                    self._save_at_rest(objects)
 
     def _save_last(self, everything: Collection[CheckpointedObjects]) -> None:
-        """Saves what is due at the end. It raises an error unless the user has had one already."""
-        errors = []
         with self._lock:
-            for objects in self._due_at_end(everything):
-                has_failed = objects.save_failed
-                try:
-                    with self.at_rest():  # which waits for an automatic save that has begun
-                        if objects.saved_version != self.version:
-                            self.save(objects)
-                except _SAVE_ERRORS as error:
-                    logging.error("No last checkpoint could be saved: %s", error)
-                    errors += [] if has_failed else [error]
-        if errors:
-            raise errors[0]
+            automatic = [self.by_directory[path] for path in self._autosavers]
+            due = [objects for objects in everything if objects in automatic and self.is_open]
+            has_lost_ps = bool(self._membership.ps_failure)
+            save_last(due, self._save_if_changed, self._queue, has_lost_ps=has_lost_ps)
+
+    def _close(self, objects: CheckpointedObjects) -> None:
+        """Ends one checkpointer. What it held then goes back in a recovery as unsaved state."""
+        try:
+            self._save_last([objects])
+        finally:
+            self.remove(objects)
+            if self.is_open and self.by_directory and not self._membership.ps_failure:
+                with contextlib.suppress(ParameterServerFailureError), self.at_rest():
+                    self.moments.unsaved.renew(self._saved_parts(), set(objects.saved_parts))
 
     def _stop_autosaver(self, path: str) -> None:
         autosaver = self._autosavers.get(path)
@@ -380,7 +408,8 @@ class CheckpointerSet:
         """Goes on with a restore whose checkpointer has ended, while it has values to give."""
         restoration = objects.restoration
         if restoration and restoration is not heir and restoration.leftovers:
-            self._unfinished = [*self._unfinished, restoration]
+            restoration.live_as_long_as_needed()
+            self._unfinished = [*self._unfinished, weakref.ref(restoration)]
 
     def _check_ps(self) -> None:
         if failure := self._membership.check_ps():

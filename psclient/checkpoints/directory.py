@@ -143,16 +143,16 @@ class CheckpointDirectory:
             tf.io.gfile.makedirs(path + UNFINISHED)
             yield path, path + UNFINISHED
             self._listing()  # another job may have saved meanwhile
+            self._seen = {*(self._seen or ()), path}
             listing.add(path)
             listing.write_list()
         except BaseException:
             with contextlib.suppress(tf.errors.OpError):  # the next save then clears it
-                Listing(self.path).clear_unfinished(path)
+                (listing := Listing(self.path)).clear_unfinished(path)
+                if path in listing.times and path in (self._seen or ()):  # it was listed after all
+                    self._own.add(path)
             raise
-        finally:
-            if path in listing.times:  # the list may have been written, even if that raised
-                self._own.add(path)
-                self._seen = {*(self._seen or ()), path}
+        self._own.add(path)
         listing.clear_unfinished(path)
 
     def prune(self, keep: int, deletable: Callable[[list[str]], list[str]]) -> None:

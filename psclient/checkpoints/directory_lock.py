@@ -7,6 +7,7 @@ import fcntl
 import os
 import socket
 import time
+import weakref
 
 from psclient import termination
 from psclient.core.deadline import Deadline
@@ -18,10 +19,11 @@ _TEARDOWN_SECONDS = 3.0  # a process that has been killed keeps its locks until 
 _POLL_SECONDS = 0.05
 _TAKEN = errno.EACCES, errno.EAGAIN
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
+_held: weakref.WeakSet[DirectoryLock] = weakref.WeakSet()
 
 
 class DirectoryLock:
-    """A POSIX lock on a file that names its holder. The system frees it when the process ends.
+    """A lock on a file that names its holder. The system frees it when the process ends.
 
     Making it takes the lock. It waits for a holder that has got SIGTERM, whose replacement a
     scheduler may start at once. On a file system that has no locks it does nothing.
@@ -33,6 +35,7 @@ class DirectoryLock:
     def __init__(self, directory: str) -> None:
         self._holder = f"process {os.getpid()} on {socket.gethostname()}"
         self._file = open(os.path.join(directory, FILE_NAME), "a+b", buffering=0)
+        _held.add(self)
         try:
             self._acquire(directory)
         except BaseException:
@@ -62,10 +65,19 @@ class DirectoryLock:
 
     def _try(self) -> bool:
         try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in _TAKEN:
                 return False
             if error.errno not in _NO_LOCKS:
                 raise
         return True
+
+
+def _leave_to_parent() -> None:
+    """Closes a fork's copies of the files, which would hold the locks after the job has ended."""
+    for lock in list(_held):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -91,6 +91,13 @@ class Listing:
                 del self.times[path]
             self.write_list()
 
+    def delete_all(self) -> None:
+        """Deletes every checkpoint. A crash leaves the newest whole, or no sign that one was."""
+        if self.has_list:
+            tf.io.gfile.remove(self._path(LIST_FILE))
+        for path in self.finished:
+            self.delete_files(path)
+
     def clear_unfinished(self, path: str) -> None:
         """Deletes a save's scratch folder and, unless its checkpoint is listed, all of that."""
         if path not in self.times:

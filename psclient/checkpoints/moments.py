@@ -55,9 +55,12 @@ class Moments:
                 use = use._replace(trained=weakref.WeakSet([*(use.trained or ()), *trained]))
             self._uses[data] = use
 
-    def keep(self, path: str, snapshot: Snapshot) -> None:
-        """Makes `snapshot`, and the positions of now, the moment of the checkpoint `path`."""
-        self.unsaved.keep(snapshot)
+    def keep(self, path: str, snapshot: Snapshot, needed: Collection[Snapshot | None]) -> None:
+        """Makes `snapshot`, and the positions of now, the moment of the checkpoint `path`.
+
+        Of the older snapshots, only the latest few and those that are `needed` stay.
+        """
+        self.unsaved.keep(snapshot, needed)
         with self._lock:
             self._snapshots[path] = snapshot
             self._bookmarks.pop(path, None)
@@ -65,6 +68,10 @@ class Moments:
             self._bookmarks[path] = weakref.WeakKeyDictionary(bookmarks)
             if len(self._bookmarks) > _MOST_MOMENTS:
                 del self._bookmarks[next(iter(self._bookmarks))]
+
+    def is_known(self, path: str) -> bool:
+        """Returns whether this client has lately saved or restored the checkpoint `path`."""
+        return path in self._bookmarks
 
     def snapshot_at(self, path: str) -> Snapshot | None:
         return self._snapshots.get(path)

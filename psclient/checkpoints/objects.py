@@ -17,7 +17,7 @@ from psclient.checkpoints.restoring import Destination, Restoration
 from psclient.checkpoints.saving import write_checkpoint
 from psclient.checkpoints.transfers import CLIENT_DEVICE, choose_io_device, reading_devices
 from psclient.membership.membership import Membership
-from psclient.tfcompat.keras.state import is_layer, storage_of
+from psclient.tfcompat.keras.state import is_layer
 from psclient.variables.entries import Part
 from psclient.variables.unsaved import Snapshot, parts_in
 
@@ -30,7 +30,10 @@ class CheckpointedObjects:
         saved_parts: What the run's newest checkpoint here has a value for.
         saved_at: The time of that checkpoint, or 0.
         saved_version: The client's `version` when these were last saved, restored or set up.
-        save_failed: Whether the latest save has failed.
+        snapshot: What that checkpoint leaves out.
+        has_restored: Whether this run has gone on from a checkpoint of an earlier one.
+        is_backup: Whether only a running `fit` has use for saving them.
+        save_failed: Whether the latest save has failed, and not through the loss of a ps.
         progress: That of the interrupted `fit` which left the objects as they are, if one did.
     """
 
@@ -48,7 +51,8 @@ class CheckpointedObjects:
         self.saved_parts: weakref.WeakSet[Part] = weakref.WeakSet()
         self.saved_at = 0.0
         self.saved_version: object = None
-        self.save_failed = False
+        self.snapshot: Snapshot | None = None
+        self.has_restored = self.is_backup = self.save_failed = False
         self.progress: dict[str, Any] = {}
         self._keep = keep
         self._membership = membership
@@ -68,7 +72,8 @@ class CheckpointedObjects:
         if self._models() & earlier._models():
             self.restoration, self.saved_parts = earlier.restoration, earlier.saved_parts
             self.saved_at, self.saved_version = earlier.saved_at, earlier.saved_version
-            self.progress = earlier.progress
+            self.progress, self.snapshot = earlier.progress, earlier.snapshot
+            self.has_restored = earlier.has_restored
         else:
             self.directory.disown()
 
@@ -80,7 +85,7 @@ class CheckpointedObjects:
         root = self._destination.root
         leftovers = restoration.leftovers if (restoration := self.restoration) else None
         named = name_objects(root)
-        parts = parts_in(storage_of(item.thing) for item in named.items)
+        parts = parts_in(item.thing for item in named.items)
         snapshot = take_snapshot(parts)
         root.save_counter.assign_add(1)
         with self.directory.adding() as (path, scratch):
@@ -106,7 +111,7 @@ class CheckpointedObjects:
         self.restoration, self.saved_at = restoration, restoration.saved.saved_at
         self.progress = restoration.saved.progress
         restoration.apply()
-        self.saved_parts = weakref.WeakSet(parts_in(map(storage_of, restoration.restored)))
+        self.saved_parts = weakref.WeakSet(parts_in(restoration.restored))
 
     def finish_restoring(self) -> None:
         """Gives their saved values to the variables that have been made since the last restore."""

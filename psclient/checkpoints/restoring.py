@@ -23,6 +23,7 @@ from psclient.tfcompat.keras.state import is_keras, is_layer, is_optimizer, is_u
 from psclient.tfcompat.variables import parts_of
 
 _ADVICE = "To load what does fit, use client.warm_start."
+_KEEPER = "_psclient_restoration"
 
 
 class CheckedState(tf.train.experimental.PythonState):
@@ -68,6 +69,7 @@ class Restoration:
         self._awaited: set[SavedItem] = set()  # what no object existed for
         self._noted: set[SavedNote] = set()  # the notes that have been loaded
         self._left_to_tensorflow: set[SavedItem] = set()  # what it restores as that is made
+        self._waiting: list[Any] = []  # the layers and optimizers that the leftovers are for
         self._unbuilt: set[Name] = set()  # what has been seen unbuilt, while anything still is
         matching = self._match()
         self._moves = self._check(matching, matching.pairs, first=True).moves
@@ -118,6 +120,12 @@ class Restoration:
                 self._awaited, self._unbuilt = set(), set()
             return not self.leftovers
 
+    def live_as_long_as_needed(self) -> None:
+        """Has what awaits the leftovers keep this alive, so that nothing else need hold a model."""
+        with self._lock:
+            for thing in self._waiting:
+                vars(thing)[_KEEPER] = self
+
     def _settle(self, matching: Matching, loaded: Pairs) -> None:
         """Loads the notes that go with some variables, and prepares for what is not built."""
         notes = {live: note for live, note in matching.notes.items() if note not in self._noted}
@@ -133,19 +141,23 @@ class Restoration:
             self._to.drop_traces(stale)
         unbuilt = _unbuilt_in(matching)
         self._unbuilt = {*self._unbuilt, *(live.name for live in unbuilt)} if unbuilt else set()
-        self.leftovers = self._leftovers(matching, [live.name for live in unbuilt])
+        optimizers = [live for live in matching.live if is_optimizer(live.thing)]
+        optimizers = [live for live in optimizers if is_unbuilt(live.thing)]
+        names = [live.name for live in unbuilt], [live.name for live in optimizers]
+        self.leftovers = self._leftovers(matching, *names)
+        was_kept = [vars(thing).pop(_KEEPER, None) for thing in self._waiting]
+        self._waiting = [live.thing for live in (*unbuilt, *optimizers)] if self.leftovers else []
+        if self in was_kept:
+            self.live_as_long_as_needed()
         for live in unbuilt:
             if is_keras(live.thing, "Layer"):
                 from psclient.tfcompat.keras.layers import after_building  # which imports Keras
 
                 after_building(live.thing, self.finish)
 
-    def _leftovers(self, matching: Matching, unbuilt: list[Name]) -> Leftovers | None:
-        optimizers = [
-            live.name
-            for live in matching.live
-            if is_optimizer(live.thing) and is_unbuilt(live.thing)
-        ]
+    def _leftovers(
+        self, matching: Matching, unbuilt: list[Name], optimizers: list[Name]
+    ) -> Leftovers | None:
         owners = {item.key: live.thing for live, item in matching.pairs.items() if item.key}
 
         def is_left(item: SavedItem) -> bool:

@@ -10,7 +10,6 @@ from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.clusters.spec import Task
 from psclient.errors import ParameterServerFailureError
-from psclient.tfcompat.keras.state import storage_of
 from psclient.variables.capacity import describe_bytes
 from psclient.variables.entries import Part
 from psclient.variables.recreation import recreate_handles
@@ -47,7 +46,7 @@ def roll_back(
     if emptied:
         gc.collect()  # so that garbage is neither made again nor missed
     REGISTRY.discover()
-    sources = Sources([(r.saved, parts_in(map(storage_of, r.restored))) for r, _ in prepared])
+    sources = Sources([(r.saved, parts_in(r.restored)) for r, _ in prepared])
 
     def source_of(parts: Collection[Part]) -> str:
         return saved.path if (saved := sources.newest_of(parts)) else ""

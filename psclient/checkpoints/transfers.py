@@ -263,6 +263,9 @@ def run_by_device(jobs: Iterable[Job]) -> None:
         except BaseException as error:
             errors.append(error)
 
+    if (main := threading.main_thread()) is threading.current_thread() and not main.is_alive():
+        run([job for own in waiting.values() for job in own])  # in `atexit`, 3.12 starts no thread
+        waiting.clear()
     # Not a `ThreadPoolExecutor`, which refuses work once the main thread has ended.
     name = "psclient-checkpoint"
     threads = [threading.Thread(target=run, args=(own,), name=name) for own in waiting.values()]

@@ -17,12 +17,10 @@ import keras
 import tensorflow as tf
 
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
-from psclient.checkpoints.listing import is_there
+from psclient.checkpoints.listing import Listing, is_there
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.keras import _private
-from psclient.tfcompat.keras.state import storage_of
-from psclient.variables.entries import Part
 from psclient.variables.unsaved import parts_in
 
 _FOLDER = "fit"
@@ -60,6 +58,7 @@ class Backup:
         self._checkpoints = checkpoints
         keep = 2 if callback.double_checkpoint else 1
         self._objects = checkpoints.add(self._path(_FOLDER), None, keep, None, {"model": model})
+        self._objects.is_backup = True
 
     @contextlib.contextmanager
     def in_use(self, resume: Callable[[Interrupted], object]) -> Iterator[None]:
@@ -87,7 +86,7 @@ class Backup:
     def _restore(self) -> Interrupted | None:
         """Restores the newest checkpoints of the interrupted `fit`, unless the model's is newer."""
         self._objects.directory.claim(to_save=False)
-        if not (backup := self._objects.directory.open_newest(None)):
+        if not (backup := self._objects.directory.open_newest(None)) or not backup.progress:
             return None
         self._checkpoints.note_time(backup.saved_at)
         key = max(backup.progress, key=lambda k: backup.progress[k]["backup"] == self.directory)
@@ -98,10 +97,13 @@ class Backup:
                 with contextlib.suppress(tf.errors.DataLossError):  # the backup is there for this
                     if (saved := objects.directory.open_newest(None)) and key in saved.progress:
                         newest[objects] = saved
-        order = sorted(newest, key=lambda objects: newest[objects].saved_at)
+        ranks = {each: (at.progress[key]["number"], at.saved_at) for each, at in newest.items()}
+        order = sorted(newest, key=ranks.__getitem__)
         self._objects.directory.adopt(backup.path)
-        weights, progress = self._parts(), {"epoch": backup.progress[key]["epoch"]}
-        if self._time_of_model() > newest[order[-1]].saved_at:
+        weights = parts_in(self._model.weights)
+        progress = {name: backup.progress[key][name] for name in ("epoch", "number")}
+        is_ours = self._checkpoints.moments.is_known(backup.path)
+        if self._time_of_model(or_saved=is_ours) > max(each.saved_at for each in newest.values()):
             return Interrupted(key, progress)
         ready = [each for each in order if self._has_just_restored(each, newest[each])]
         later = order[order.index(self._objects) :]
@@ -122,7 +124,7 @@ class Backup:
         """Loads the files that Keras itself has left, as it did under earlier releases."""
         if not is_there(weights := self._path(_KERAS_WEIGHTS)):
             return None
-        if self._time_of_model() > tf.io.gfile.stat(weights).mtime_nsec / 1e9:
+        if self._time_of_model(or_saved=False) > tf.io.gfile.stat(weights).mtime_nsec / 1e9:
             if not is_there(self._path(_KERAS_EPOCH)):
                 return None
             return Interrupted(None, {"epoch": json.loads(self._read(_KERAS_EPOCH))["epoch"]})
@@ -131,14 +133,13 @@ class Backup:
         position = self._read(_POSITION) if is_there(self._path(_POSITION)) else None
         return Interrupted(None, {"epoch": epoch, "position": {"dataset": position, "batches": 0}})
 
-    def _time_of_model(self) -> float:
-        """Returns the time of the model's newest checkpoint that the client saved or restored."""
-        weights = self._parts()
-        holders = [o for o in self._checkpoints.by_directory.values() if weights & {*o.saved_parts}]
-        return max((objects.saved_at for objects in holders), default=0.0)
+    def _time_of_model(self, *, or_saved: bool) -> float:
+        """Returns the time of the model's newest checkpoint, if the client has restored one.
 
-    def _parts(self) -> set[Part]:
-        return parts_in(map(storage_of, self._model.weights))
+        One that it has only saved may have untrained weights, so that counts only with `or_saved`.
+        """
+        holders = self._checkpoints.holders_of(self._model.weights)
+        return max((each.saved_at for each in holders if each.has_restored or or_saved), default=0)
 
     def _delete(self) -> None:
         """Deletes the backup, and its directory unless something else is in that."""
@@ -146,6 +147,8 @@ class Backup:
             return
         names = {name.rstrip("/") for name in tf.io.gfile.listdir(self.directory)}
         for name in sorted(names & _OWN_NAMES, key=lambda name: name == _FOLDER):
+            if name == _FOLDER:
+                Listing(self._path(name)).delete_all()
             is_folder = tf.io.gfile.isdir(path := self._path(name))
             (tf.io.gfile.rmtree if is_folder else tf.io.gfile.remove)(path)
         if names <= _OWN_NAMES and is_there(self.directory):

@@ -3,6 +3,7 @@
 The checkpoint is the only record of a fit's progress. Under the fit's key it holds:
 
 - `epoch` and `logs`: As the attributes of `FitState`.
+- `number`: Counts these records, since a later checkpoint may repeat an earlier one.
 - `position`: What the source's `bookmark` gave.
 - `swapped`: Whether each `SwapEMAWeights` had put the averages in the model.
 - `backup`: The directory of the `BackupAndRestore` callback, or `null`.
@@ -21,6 +22,7 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.client import Client, internals_of
 from psclient.keras import _private
 from psclient.keras.backup import Backup, Interrupted
@@ -51,6 +53,7 @@ class FitState:
         self._model = model
         self._source = source
         self._key = uuid.uuid4().hex
+        self._number = 0
         self._lock = threading.Lock()
         self._backup: Backup | None = None
         self._failures_since_save = 0
@@ -135,6 +138,7 @@ class FitState:
     def _resume(self, interrupted: Interrupted) -> None:
         assert self._backup
         self._key, progress = interrupted.key or self._key, interrupted.progress
+        self._number = progress.get("number", 0)
         if "position" not in progress:  # the model is newer than all that this fit saved
             progress = {"epoch": max(self.epoch, progress["epoch"])}
         try:
@@ -158,11 +162,13 @@ class FitState:
     def _progress(self) -> dict[str, Any]:
         with self._lock:
             epoch, logs, position = self.epoch, self.logs, self._source.bookmark()
+            self._number = number = self._number + 1
         arrays = {name: np.asarray(value) for name, value in (logs or {}).items()}
         numbers = {
             name: each.tolist() for name, each in arrays.items() if each.dtype.kind in "biuf"
         }
         return {
+            "number": number,
             "epoch": epoch,
             "logs": None if logs is None else numbers,
             "position": position,
@@ -170,9 +176,12 @@ class FitState:
             "backup": self._backup and self._backup.directory,
         }
 
-    def _note_save(self, path: str) -> None:
-        self._failures_since_save = 0
-        self._source.note_save()
+    def _note_save(self, objects: CheckpointedObjects) -> None:
+        """Forgets what is before a save, unless the model's weights would go back to another."""
+        holders = self._checkpoints.holders_of(self._model.trainable_weights)
+        if objects in holders or not holders:
+            self._failures_since_save = 0
+            self._source.note_save()
 
     def _note_history_sizes(self, epoch: int) -> None:
         """Notes how long each column is, since not every epoch adds to every column."""

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 _TENSOR_BYTES = 512
+_BATCHES_PER_SIZE = 16  # measuring a batch of strings takes milliseconds
 _DIGESTS = 16  # of a pass's first batches, which show whether it comes in the same order again
 
 
@@ -35,7 +36,7 @@ class PassReader:
         self._batches: Iterator[Any] | None = batches  # until it fails
         self._room = room
         self._kept: dict[int, tuple[Any, int]] = {}  # each batch and its bytes, the oldest first
-        self._kept_bytes = 0
+        self._kept_bytes = self._batch_bytes = 0
         self._count = 0  # of the batches that have been read
 
     @classmethod
@@ -92,7 +93,9 @@ class PassReader:
         return batch
 
     def _keep(self, batch: Any, room: int) -> None:
-        size = sum(map(_bytes_of, _tensors_of(batch)))
+        if self._count % _BATCHES_PER_SIZE == 0:
+            self._batch_bytes = sum(map(_bytes_of, _tensors_of(batch)))
+        size = self._batch_bytes
         self._kept[self._count], self._kept_bytes = (batch, size), self._kept_bytes + size
         oldest = self._count + 1 - len(self._kept)
         while self._kept and (oldest < self.needed_from or self._kept_bytes > room):

@@ -107,16 +107,20 @@ def size_of(part: Part) -> int:
     return int(table.size()) * (_KEY_BYTES + row)
 
 
+def has_value(part: Part) -> bool:
+    """Returns whether a part holds anything that it could not make again. It asks its task."""
+    if isinstance(part, VariablePart):
+        return part.has_value()
+    return is_mutable_table(part.owner) and size_of(part) >= 0
+
+
 def value_now(part: Part, *, fits: bool) -> EarlierValue | None:
     """Returns a copy of a part, if it `fits` in the client or is one number all through."""
     if isinstance(part, VariablePart):
-        if not part.has_value():
-            return NOTHING
         return Copy([np.asarray(part.read().numpy())]) if fits else _sole_number(part)
-    if not is_mutable_table(table := part.owner):
-        return NOTHING
-    fits = fits and hasattr(table, "export")
-    return Copy([np.asarray(tensor) for tensor in table.export()]) if fits else None
+    if fits and hasattr(table := part.owner, "export"):
+        return Copy([np.asarray(tensor) for tensor in table.export()])
+    return None
 
 
 def initial_values(entry: Entry) -> dict[Part, EarlierValue]:

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from psclient.clusters.spec import Task
 from psclient.tfcompat.checkpoints import is_mutable_table
+from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import handle_of, is_plain_variable, serial_number
 from psclient.variables import earlier_values
 from psclient.variables.dynamic.table import all_tables
@@ -98,13 +99,29 @@ class UnsavedState:
                     snapshot.values[part] = old  # so that a frozen model is in memory once
         return snapshot
 
-    def keep(self, snapshot: Snapshot) -> None:
-        """Makes a snapshot the newest that a recovery may use, and forgets the oldest."""
+    def keep(self, snapshot: Snapshot, needed: Collection[Snapshot | None]) -> None:
+        """Makes a snapshot the newest, and forgets the old ones that are not `needed`."""
         with self._lock:
-            self._kept = [*self._kept, snapshot][-_MOST_SNAPSHOTS:]
+            kept = [*self._kept, snapshot]
+            self._kept = [
+                each for each in kept if each in kept[-_MOST_SNAPSHOTS:] or each in needed
+            ]
             for part in [each for each in self._initial.values if each in self._kept[0].values]:
                 del self._initial.values[part]
                 self._untraced.pop(part, None)
+
+    def renew(self, saved: Collection[Part], only: Collection[Part] | None = None) -> None:
+        """Puts the present values of all unsaved parts, or of `only` some, in each snapshot."""
+        if not self._kept:
+            return
+        now = Snapshot()
+        groups = [[part for part in group.names if part not in saved] for group in _groups()]
+        self._copy(
+            now, [g for g in groups if only is None or any(p in only for p in g)], MOST_BYTES
+        )
+        with self._lock:
+            for snapshot in self._kept:
+                snapshot.values.update(now.values)
 
     def clear(self) -> None:
         with self._lock:
@@ -142,7 +159,7 @@ class UnsavedState:
 
     def reinitialize(self, variables: Iterable[Any]) -> None:
         """Gives variables their initial values, where those are known."""
-        for entry in [REGISTRY.entry_of(each) for each in variables if is_plain_variable(each)]:
+        for entry in map(REGISTRY.entry_of, filter(is_plain_variable, map(storage_of, variables))):
             initial = earlier_values.initial_values(entry)
             for part in entry.parts:
                 if value := initial.get(part) or self._initial.values.get(part):
@@ -205,7 +222,9 @@ class UnsavedState:
         for size, group in sorted(zip(sizes, groups, strict=True), key=lambda pair: pair[0]):
             copy = functools.partial(earlier_values.value_now, fits=size <= room)
             room -= size if size <= room else 0
-            into.values.update({part: self._read(copy, part, NOTHING) for part in group})
+            for part in group:
+                has_value = self._read(earlier_values.has_value, part, False)
+                into.values[part] = self._read(copy, part, None) if has_value else NOTHING
 
     def _copy_constants(self, into: Snapshot, parts: Iterable[Part]) -> None:
         for part in [each for each in parts if isinstance(each, TablePart)]:
@@ -268,7 +287,7 @@ def _names(entries: Iterable[Entry]) -> dict[Part, str]:
 def parts_in(things: Iterable[Any]) -> set[Part]:
     """Returns the parts of some variables and tables, and every part that shares a handle."""
     handles: set[int] = set()
-    for thing in things:
+    for thing in map(storage_of, things):
         if is_plain_variable(thing):
             handles.update(id(handle_of(part.owner)) for part in REGISTRY.entry_of(thing).parts)
         elif is_mutable_table(thing):

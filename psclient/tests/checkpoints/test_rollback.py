@@ -129,6 +129,32 @@ def test_a_restore_resets_the_slots_that_were_made_after_the_save(solo, tmp_path
     assert checkpointer.restore() and model.optimizer._accumulators[0].numpy() == [[3]]
 
 
+def test_what_is_loaded_after_a_restore_or_by_a_warm_start_is_not_unloaded(client, tmp_path):
+    student, assigned, started = (counter(client) for _ in range(3))
+    pretrained = client.checkpoint(tmp_path / "pretrained", teacher=tf.Variable(np.int64(9)))
+    pretrained.save(), pretrained.close()
+    checkpointer = client.checkpoint(tmp_path / "run", student=student)
+    checkpointer.save(), checkpointer.restore()
+    assigned.assign(7)
+    client.schedule(tf.function(lambda: student.assign_add(assigned))).fetch(LIMIT)
+    client.warm_start(tmp_path / "pretrained", teacher=started)
+    client.recover()
+    assert [each.numpy() for each in (student, assigned, started)] == [0, 7, 9]
+
+
+def test_a_closed_checkpointer_takes_nothing_from_the_moment_of_another(client, tmp_path):
+    saved, unsaved_twin, trial = (counter(client) for _ in range(3))
+    client.checkpoint(tmp_path / "open", saved=saved).save()
+    closed = client.checkpoint(tmp_path / "closed", trial=trial)
+    for _ in range(5):
+        for each in saved, unsaved_twin, trial:
+            each.assign_add(1)
+        closed.save()
+    closed.close()
+    client.recover()
+    assert [each.numpy() for each in (saved, unsaved_twin, trial)] == [0, 0, 5]
+
+
 class Job:
     """Counts how often it has trained on each of 40 numbers, and can stop after some of them."""
 

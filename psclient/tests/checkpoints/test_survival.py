@@ -16,7 +16,7 @@ from psclient.checkpoints import directory_lock
 from psclient.tests.checkpoints.test_checkpoints import saved
 from psclient.tests.keras.model_pairs import X, Y, dense, on_cluster
 from psclient.tests.models import partitioner
-from psclient.tests.support import LIMIT, Gate, counter, in_background, python, run_python
+from psclient.tests.support import LIMIT, Gate, counter, in_background, python, run_python, until
 from psclient.variables import entries
 
 
@@ -58,7 +58,7 @@ def test_the_last_state_is_not_saved_twice_nor_after_an_error(connect, cluster, 
 
 
 def test_closing_with_a_call_that_never_ends_still_saves(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("psclient.checkpoints.checkpointer_set._LAST_CALLS_SECONDS", 0.05)
+    monkeypatch.setattr("psclient.checkpoints.last_saves._LAST_CALLS_SECONDS", 0.05)
     gate, count = Gate(client), counter(client)
     client.checkpoint(tmp_path, every=10, count=count)
     count_to(client, count, 3)
@@ -105,6 +105,55 @@ def test_a_last_save_that_fails_is_raised_and_the_client_closes(client, tmp_path
     with pytest.raises(tf.errors.OpError, match="gone"):
         client.close()
     assert psclient.Client._live is None
+
+
+def test_closing_raises_the_failure_of_an_automatic_save_that_nobody_has_seen(client, tmp_path):
+    with client.strategy.scope():
+        weight = tf.Variable(0.0)
+    client.checkpoint(tmp_path, every=1, weight=weight)
+    client.schedule(tf.function(lambda: weight.assign(np.nan))).fetch()
+    until(lambda: client.diagnose().bottleneck == "loss not finite")
+    with pytest.raises(ValueError, match="weight is not finite"):
+        client.close()
+
+
+def test_closing_raises_if_a_lost_ps_has_taken_the_last_state(connect, servers, tmp_path):
+    client = connect(servers.cluster(workers=1))
+    client.checkpoint(tmp_path, every=1000, count=(count := counter(client)))
+    count_to(client, count, 3)
+    servers.kill("ps", 0)
+    until(lambda: client.status().ps[0].state == "lost")
+    with pytest.raises(psclient.ParameterServerFailureError):
+        client.close()
+
+
+def test_a_trial_that_has_diverged_is_closed_all_the_same(client, tmp_path):
+    with client.strategy.scope():
+        weight = tf.Variable(0.0)
+    checkpointer = client.checkpoint(tmp_path, every=1000, weight=weight)
+    client.schedule(tf.function(lambda: weight.assign(np.nan))).fetch()
+    with pytest.raises(ValueError, match="weight is not finite"):
+        checkpointer.close()
+    on_cluster(client, dense)[1].fit(X, Y, verbose=0)  # which saves each open checkpointer
+    assert not list(tmp_path.glob("ckpt*"))
+
+
+def test_a_closed_checkpointer_keeps_no_model_alive_for_an_unbuilt_optimizer(client, tmp_path):
+    def make():
+        with client.strategy.scope():
+            return {"model": dense(), "optimizer": keras.optimizers.Adam()}
+
+    first, second = make(), make()
+    with client.strategy.scope():
+        first["optimizer"].build(first["model"].trainable_variables)
+    client.checkpoint(tmp_path, **first).save()
+    checkpointer = client.checkpoint(tmp_path, **second)
+    checkpointer.restore(), checkpointer.close()
+    model = weakref.ref(second.pop("model"))
+    gc.collect()
+    assert model() is not None  # the optimizer may yet be built, and then gets its slots
+    second.clear(), gc.collect()
+    assert model() is None
 
 
 def test_what_a_run_has_not_restored_is_kept_by_it_and_by_later_runs(connect, cluster, tmp_path):

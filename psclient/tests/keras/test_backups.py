@@ -97,6 +97,20 @@ def test_weights_that_were_saved_after_the_fit_are_not_taken_back(solo, tmp_path
     assert_close(model.layers[-1].bias.numpy(), np.array([7.0]))
 
 
+def test_a_checkpoint_of_the_untrained_model_does_not_win_over_the_backup(solo, tmp_path):
+    with solo() as client:
+        first, trainer = on_cluster(client, dense)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit(
+                X, Y, epochs=2, verbose=0, callbacks=[Backup(tmp_path / "b"), Interrupt(1, 0)]
+            )
+    client = solo()
+    model, trainer = on_cluster(client, dense)
+    client.checkpoint(tmp_path / "saved", model=model).save()
+    trainer.fit(X, Y, epochs=2, verbose=0, callbacks=[Backup(tmp_path / "b")])
+    assert model.optimizer.iterations.numpy() == 8
+
+
 def test_a_finished_fit_deletes_its_backup_and_nothing_else(solo, tmp_path):
     client = solo()
     model, trainer = on_cluster(client, dense)
