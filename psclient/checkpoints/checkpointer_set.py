@@ -286,8 +286,8 @@ class CheckpointerSet:
     ) -> Iterator[None]:
         """Within the block, each checkpoint holds `progress()` under `key`.
 
-        `on_save` is then called with what was saved, while all is still at rest. If the block raises,
-        later checkpoints hold the progress that it had made.
+        `on_save` is then called with what was saved, while all is still at rest. If the block
+        raises, later checkpoints hold the progress that it had made.
         """
         self._progress[key] = progress
         self._observers.append(on_save)

@@ -17,7 +17,7 @@ from psclient.checkpoints.rearranging import Move
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import Job, reading_jobs, run_by_device
 from psclient.tfcompat.checkpoints import restore_objects
-from psclient.tfcompat.keras.state import is_keras, storage_of, wraps_optimizers
+from psclient.tfcompat.keras.state import build_optimizer, is_keras, storage_of, wraps_optimizers
 from psclient.tfcompat.variables import is_plain_variable
 from psclient.variables.entries import Entry, VariablePart
 from psclient.variables.registry import REGISTRY
@@ -48,10 +48,7 @@ def misfit(
 
 
 def build_optimizers(
-    matching: Matching,
-    saved: SavedCheckpoint,
-    strategy: tf.distribute.Strategy,
-    enough: Callable[[Iterator[bool]], bool],
+    matching: Matching, saved: SavedCheckpoint, enough: Callable[[Iterator[bool]], bool]
 ) -> bool:
     """Builds the optimizers of compiled Keras 3 models, so that their slots can be loaded now.
 
@@ -73,8 +70,7 @@ def build_optimizers(
                 key for key, kind in slots if kind.optimizer in kinds or wraps_optimizers(optimizer)
             }
             if enough(keys.get(id(variable)) in with_slots for variable in trained):
-                with strategy.scope():
-                    optimizer.build(trained)
+                build_optimizer(optimizer, trained)
                 built = True
     return built
 

@@ -25,7 +25,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from psclient.checkpoints.layouts import Feature, Layout
+from psclient.checkpoints.features import Feature
+from psclient.checkpoints.layouts import Layout
 from psclient.checkpoints.names import Name, SlotKind, owner_by_name, unique_by
 from psclient.tfcompat.checkpoints import (
     UNNAMED_PARTITIONED,
@@ -161,13 +162,14 @@ def _decode_item(fields: dict[str, Any]) -> SavedItem:
     if "table" in fields:
         item.table = TableKeys(*fields["table"])
     if "layout" in fields:
-        *axes, encoders, by_id = fields["layout"]
-        rows, columns, reads = (
-            tuple(Feature(op, tuple(of), tuple(inputs), *rest) for op, of, inputs, *rest in axis)
-            for axis in axes
-        )
-        item.layout = Layout(rows, columns, reads, tuple(encoders), by_id)
+        *axes, sources, encoders, by_id = fields["layout"]
+        rows, columns, reads = (tuple(map(_decode_feature, axis)) for axis in axes)
+        item.layout = Layout(rows, columns, reads, tuple(sources), tuple(encoders), by_id)
     return item
+
+
+def _decode_feature(fields: list[Any]) -> Feature:
+    return Feature._make(tuple(each) if isinstance(each, list) else each for each in fields)
 
 
 def _decode_note(fields: dict[str, Any]) -> SavedNote:

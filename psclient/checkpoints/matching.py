@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from psclient.checkpoints.layouts import layouts_of
 from psclient.checkpoints.manifest import SavedItem, SavedNote
-from psclient.checkpoints.names import LiveItem, SlotKind, is_automatic, loose_path, unique_by
+from psclient.checkpoints.names import LiveItem, Name, SlotKind, is_automatic, loose_path, unique_by
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.checkpoints.sources import pair_by_sources, read_other_inputs
 from psclient.tfcompat.checkpoints import children_of, is_mutable_table
 from psclient.tfcompat.keras.state import TRAINED_LIST, is_keras, is_layer, storage_of
 from psclient.tfcompat.variables import is_plain_variable
@@ -27,6 +29,7 @@ class Matching:
 
     Attributes:
         live: Every object under the root.
+        layouts: What the graphs of their models show.
         pairs: The saved item of each live one that has been matched. None is used twice.
         notes: The saved note of each object that has one.
         at_place: For each node of the saved graph, the object that is in the same place now.
@@ -36,6 +39,7 @@ class Matching:
     def __init__(self, root: tf.train.Checkpoint, saved: SavedCheckpoint) -> None:
         self._saved = saved
         graph, _, self.live = name_objects(root)
+        self.layouts = layouts_of(self.live)
         self.pairs: dict[LiveItem, SavedItem] = {}
         self._has_lookalikes = False  # whether it has chosen names, and no notes to say so
         by_node = {item.node: item for item in self.live}
@@ -52,6 +56,10 @@ class Matching:
             and ours != 0
         )
         if saved.has_names:
+            self._pair_by(lambda live: _sure_path(live.name), lambda item: item.name.path)
+            left = [item for item in self.unmatched_saved() if item.layout]
+            shapes = {item: saved.shape_of(item.key) for item in left if item.key}
+            pair_by_sources(self.layouts.of, shapes, self.pairs)
             self._pair_by(lambda live: live.name.path, lambda item: item.name.path)
             count = len(self.pairs)
             self._pair_by(_lookalike_ending, lambda item: _ending(item.own_name))
@@ -85,7 +93,7 @@ class Matching:
                 owner = self.pairs.get(live.slot_of[0])
                 if not owner or owner.key != item.slot_of[0]:
                     continue
-            if not self._are_distinct(live, item):
+            if not self.are_distinct(live, item):
                 self.pairs[live] = item
 
     def pair_slots(self) -> None:
@@ -125,7 +133,7 @@ class Matching:
                 here[shape][0]: there[shape][0]
                 for shape in here.keys() & there.keys()
                 if len(here[shape]) == len(there[shape]) == 1
-                if not self._are_distinct(here[shape][0], there[shape][0])
+                if not self.are_distinct(here[shape][0], there[shape][0])
             }
             spare = [live for live in ours[stem] if live not in found]
             resized = any(
@@ -159,8 +167,14 @@ class Matching:
         there = unique_by(_without_slots(self.unmatched_saved()), theirs)
         for key, live in here.items():
             item = there.get(key)
-            if item and (item.name.path == live.name.path or not self._are_distinct(live, item)):
-                self.pairs[live] = item
+            if item and not self._reads_other_inputs(live, item):
+                if item.name.path == live.name.path or not self.are_distinct(live, item):
+                    self.pairs[live] = item
+
+    def _reads_other_inputs(self, live: LiveItem, item: SavedItem) -> bool:
+        """Returns whether a layer that has only its place to go by is of another feature."""
+        by_place = not (_sure_path(live.name) and _sure_path(item.name))
+        return by_place and read_other_inputs(self.layouts.of.get(live), item.layout)
 
     def _pair_notes(self) -> dict[LiveItem, SavedNote]:
         found: dict[LiveItem, SavedNote] = {}
@@ -180,9 +194,9 @@ class Matching:
                 found.setdefault(live, note)
         return found
 
-    def _are_distinct(self, live: LiveItem, item: SavedItem) -> bool:
+    def are_distinct(self, live: LiveItem, item: SavedItem) -> bool:
         """Returns whether names that the user chose show that these two are not one."""
-        if live.name.contradicts(item.name):
+        if live.name.contradicts(item.name) or self._reads_other_inputs(live, item):
             return True
         if self._has_lookalikes and item.own_name and _lookalike_ending(live):
             return _lookalike_ending(live) != _ending(item.own_name)
@@ -197,6 +211,11 @@ def is_resized(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:
     old, new = saved.shape_of(item.key), stored.shape
     alike = old and new.is_fully_defined() and new.rank == len(old) and new[1:] == old[1:]
     return bool(alike and old[0] != new[0] and stored.dtype == saved.dtype_of(item.key))
+
+
+def _sure_path(name: Name) -> str:
+    """Returns a name's path, unless that depends on a place among equals."""
+    return name.path if name.path == name.stem else ""
 
 
 def _without_slots(items: Iterable[_Item]) -> list[_Item]:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from psclient.checkpoints.dynamic_tables import table_with
-from psclient.checkpoints.layouts import REMAINDER, Feature, Features, Layout, layouts_of
+from psclient.checkpoints.features import Features, pair_features
+from psclient.checkpoints.layouts import REMAINDER, Layout
 from psclient.checkpoints.manifest import SavedItem
 from psclient.checkpoints.matching import Matching
-from psclient.checkpoints.names import LiveItem, Name
+from psclient.checkpoints.names import LiveItem
+from psclient.checkpoints.readers import Readers, Sizes
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tfcompat.keras import preprocessing
 from psclient.tfcompat.keras.preprocessing import BINS, HASHING, VOCABULARY, Encoding
+from psclient.tfcompat.keras.state import built_in_kinds, is_average
 
-_MOST_SPARE_ROWS = 2  # that a table which is sized by its vocabulary has beyond it
+_HOW_TO_TELL = (
+    "its ids have changed, and neither a graph nor the sizes and names tell which weights read "
+    "them. Put it in one keras.Sequential with its table, or give the two a word in common, as "
+    '"user_lookup" and "user_table" have. If you do not adapt it, it gets the saved vocabulary'
+)
 
 
 class Move(NamedTuple):
@@ -36,6 +40,10 @@ class Move(NamedTuple):
     columns: np.ndarray | None = None
     zeros: bool = False
     remark: str = ""
+
+
+class _Reordered(Exception):
+    """Features have changed places within an operation that cannot be followed."""
 
 
 class Rearrangement:
@@ -61,7 +69,7 @@ class Rearrangement:
         self.unfit: dict[LiveItem, str] = {}
         self.unsure: list[LiveItem] = []
         self._matching, self._saved, self._encodings = matching, saved, encodings
-        self._layouts = layouts_of(matching.live)
+        self._layouts = matching.layouts
         self._saved_names = {
             live.name.path: item.name.path for live, item in matching.pairs.items()
         }
@@ -120,39 +128,99 @@ class Rearrangement:
                 self.unsure.append(live)
 
     def _follow_ids_outside_graphs(self, encodings: Mapping[str, Encoding]) -> None:
-        """Moves the tables of encoders that a subclass or a dataset calls. Sizes and names tell."""
-        loose = {
-            live: note.name.path
-            for live, note in self._matching.notes.items()
-            if note.encoding and preprocessing.encoder_in(live.thing)
-            if live.name.path not in self._layouts.followed
-        }
-        sizes = {
-            live: (self._saved.encoding_of(before).size, encodings[live.name.path].size)
-            for live, before in loose.items()
-        }
+        """Moves the weights that stand for an encoder's ids although no graph shows it."""
         tables = {
-            live: (self._saved.shape_of(item.key)[0], live.thing.shape[0])
+            live: Sizes(self._saved.shape_of(item.key)[0], live.thing.shape[0])
             for live, item in self._matching.pairs.items()
-            if item.key and live.is_model_state and live.may_grow and len(live.thing.shape) == 2
+            if item.key and _is_table(live) and self._saved.shape_of(item.key)
             if not (item.table and item.key != item.table.rows)
             if not self._layouts.of.get(live, Layout()).encoders
         }
-        for encoder, before in loose.items():
-            ids = self._ids_before(encoder.name.path, before, encoder)
-            gives_ids = encoder.thing.output_mode == "int"
-            if ids is None or (gives_ids and not tables):
-                continue
-            found = _tables_fed_by(encoder, sizes, tables) if gives_ids else []
-            if not found and not (gives_ids and _only_appends(ids, sizes[encoder][0])):
-                raise self._refusal(
-                    encoder,
-                    "its ids have changed, and neither a graph nor the sizes and names tell which "
-                    "weights read them. Put it in one keras.Sequential with its table, or give the "
-                    'two a word in common, as "user_lookup" and "user_table" have',
-                )
-            for table in found:
-                self._move_table(table, ids)
+        earlier = self._earlier_encoders(encodings, tables)
+        sizes = {
+            live: Sizes(self._saved.encoding_of(before).size, encodings[live.name.path].size)
+            for live, before in earlier.items()
+        }
+        unseen = {live: rows for live, rows in tables.items() if live not in self._layouts.of}
+        followed = [live for live in earlier if live.name.path in self._layouts.followed]
+        loose = {live: ids for live, ids in sizes.items() if live not in followed}
+        readers = Readers(loose, tables)
+        for encoder in loose:
+            self._follow_loose(encoder, earlier[encoder], sizes[encoder], readers)
+        readers = Readers(sizes, unseen)  # a subclass may also call an encoder that is in a graph
+        for encoder in followed:
+            for table in set(readers.of(encoder)).intersection(readers.sized_by(encoder)):
+                ids = self._ids_before(encoder.name.path, earlier[encoder], table)
+                if ids is not None:
+                    self._move_table(table, ids)
+            self._follow_labels(encoder, earlier[encoder], sizes[encoder])
+
+    def _earlier_encoders(
+        self, encodings: Mapping[str, Encoding], tables: Mapping[LiveItem, Sizes]
+    ) -> dict[LiveItem, str]:
+        """Returns each encoder's saved name. One that has been renamed is known by its table."""
+        notes = self._matching.notes
+        encoders = [live for live in self._matching.live if preprocessing.encoder_in(live.thing)]
+        encoders = [live for live in encoders if live.name.path in encodings]
+        found = {e: notes[e].name.path for e in encoders if e in notes and notes[e].encoding}
+        gone = [n.name.path for n in set(self._saved.notes) - {*notes.values()} if n.encoding]
+        for live in set(encoders).difference(found):
+            now = encodings[live.name.path]
+            sizes = {name: Sizes(self._saved.encoding_of(name).size, now.size) for name in gone}
+            fitting = [n for n in gone if any(t.are_sized_by(sizes[n]) for t in tables.values())]
+            if len(fitting) == 1 and live.name.path not in self._layouts.followed:
+                found[live] = fitting[0]
+        return found
+
+    def _follow_loose(self, encoder: LiveItem, before: str, sizes: Sizes, readers: Readers) -> None:
+        """Moves what reads an encoder that a subclass or a dataset calls, or else raises."""
+        gives_ids, found = encoder.thing.output_mode == "int", readers.of(encoder)
+        in_doubt = readers.in_doubt(encoder)
+        fresh = [live for live in self._matching.unmatched_live() if _is_table(live)]
+        is_renamed = any(Sizes(sizes.before, t.thing.shape[0]).are_sized_by(sizes) for t in fresh)
+        has_weights = any(live.is_weight for live in self._matching.pairs)
+        is_left = not set(readers.sized_by(encoder)).isdisjoint([*found, *in_doubt])
+        if not has_weights or (gives_ids and is_renamed and not is_left):
+            return
+        if (ids := self._ids_before(encoder.name.path, before, encoder)) is None:
+            return
+        is_label = self._follow_labels(encoder, before, sizes)
+        is_one_hot = any(
+            "CategoryEncoding" in built_in_kinds(live.thing) and live.thing.num_tokens == sizes.now
+            for live in self._matching.live
+        )
+        is_known = _only_appends(ids, sizes.before) or ((found or is_label) and not in_doubt)
+        if is_one_hot or not (gives_ids and is_known):
+            raise self._refusal(encoder, _HOW_TO_TELL)
+        for table in found:
+            self._move_table(table, ids)
+
+    def _follow_labels(self, encoder: LiveItem, before: str, sizes: Sizes) -> bool:
+        """Moves the outputs of `Dense` layers that have one for each token. Returns if it has."""
+        if preprocessing.kind_of(encoder.thing) != VOCABULARY:
+            return False
+        found = [
+            live
+            for live, item in self._matching.pairs.items()
+            if item.key and live.is_model_state and "Dense" in built_in_kinds(live.layer)
+            if (self._saved.shape_of(item.key)[-1:], live.layer.units)
+            == ((sizes.before,), sizes.now)
+            if id(live.layer) in self._layouts.heads
+            or (sizes.before != sizes.now and live not in self._layouts.of)
+        ]
+        if not found or (ids := self._ids_before(encoder.name.path, before, encoder)) is None:
+            return False
+        if sizes.before == sizes.now:
+            raise self._refusal(
+                found[0],
+                f"it has as many outputs as {encoder.name.path} has ids, and those have changed. "
+                "If you do not adapt that layer, it gets the saved vocabulary",
+            )
+        for live in found:
+            move = self.moves.get(live) or Move(np.arange(live.thing.shape[0]))
+            move = Move(ids) if len(live.thing.shape) == 1 else move._replace(columns=ids)
+            self.moves[live] = move._replace(remark=f"an output for each id of {encoder.name.path}")
+        return True
 
     def _ids_before(self, encoder: str, earlier: str, user: LiveItem) -> np.ndarray | None:
         """Returns the saved id of each of an encoder's ids, or `None` if none has changed."""
@@ -178,9 +246,13 @@ class Rearrangement:
         self.moves[table] = Move(rows, remark=remark)
 
     def _follow_features(self, live: LiveItem, now: Layout, before: Layout) -> None:
-        rows, new = self._positions(live, now.rows, before.rows)
-        columns, _ = self._positions(live, now.columns, before.columns)
-        if self._positions(live, now.reads, before.reads)[0] is not None:
+        try:
+            rows, new = self._positions(live, now.rows, before.rows)
+            columns, _ = self._positions(live, now.columns, before.columns)
+            is_unfit = self._positions(live, now.reads, before.reads)[0] is not None
+        except _Reordered:
+            is_unfit = True
+        if is_unfit:
             self.unfit[live] = "the features that its layer reads have changed"
         elif rows is not None or columns is not None:
             zeros = len(live.thing.shape) == 2
@@ -192,13 +264,10 @@ class Rearrangement:
         self, live: LiveItem, now: Features, before: Features
     ) -> tuple[np.ndarray | None, list[str]]:
         """Returns where each of some columns was, unless none has moved, and the new features."""
-        renamed = [
-            each._replace(
-                weights=(*sorted(self._saved_names.get(w, f"+{w}") for w in each.weights),)
-            )
-            for each in now
-        ]
-        pairs = _pair_features(renamed, before)
+        renamed = [each.renamed(self._saved_names) for each in now]
+        pairs = pair_features(renamed, before)
+        if any(renamed[ours].order != before[theirs].order for ours, theirs in pairs.items()):
+            raise _Reordered
         if not pairs or (self._encodings is None and not len(pairs) == len(now) == len(before)):
             return None, []
         starts = [*itertools.accumulate((feature.width for feature in before), initial=0)]
@@ -228,7 +297,8 @@ class Rearrangement:
             if owner in self.unfit:
                 self.unfit[live] = self.unfit[owner]
             elif owner in self.moves and live.thing.shape == owner.thing.shape:
-                self.moves[live] = self.moves[owner]._replace(zeros=False, remark="")
+                zeros = self.moves[owner].zeros and is_average(live.slot_of[1].name)
+                self.moves[live] = self.moves[owner]._replace(zeros=zeros, remark="")
             elif owner in self.moves:
                 self.unfit[live] = "its variable has been rearranged, and has another shape"
 
@@ -273,81 +343,12 @@ def _fitted(positions: np.ndarray, size: int, saved_size: int) -> np.ndarray:
     return fitted
 
 
+def _is_table(live: LiveItem) -> bool:
+    """Returns whether a variable may have a row, or a number, for each id."""
+    is_candidate = live.is_variable and live.is_model_state and live.may_grow
+    return is_candidate and len(live.thing.shape) in (1, 2)
+
+
 def _only_appends(ids: np.ndarray, saved_size: int) -> bool:
     """Returns whether each earlier id is the same, so that a table needs only its first rows."""
     return np.array_equal(ids[:saved_size], np.arange(min(len(ids), saved_size)))
-
-
-def _pair_features(now: list[Feature], before: Features) -> dict[int, int]:
-    """Returns the number in `before` of each feature in `now` that was there, by its own number."""
-
-    def key(feature: Feature) -> Feature:  # a vocabulary may have another size and another name
-        return feature._replace(width=0, encoder="*") if feature.encoder else feature
-
-    ours: dict[Feature, list[int]] = collections.defaultdict(list)
-    theirs: dict[Feature, list[int]] = collections.defaultdict(list)
-    for groups, features in (ours, now), (theirs, before):
-        for number, feature in enumerate(features):
-            groups[key(feature)].append(number)
-    same = [each for each in ours if len(ours[each]) == len(theirs.get(each, ()))]
-    pairs = {a: b for each in same for a, b in zip(ours.pop(each), theirs.pop(each), strict=True)}
-    uses = collections.Counter(feature.weights for feature in (*ours, *theirs, *same))
-
-    def is_related(a: Feature, b: Feature) -> bool:
-        """Whether one is the other with more sources, as the sum of all tables is."""
-        if (a.operation, a.width, a.encoder) != (b.operation, b.width, b.encoder):
-            return False
-        if not (a.weights or b.weights):
-            return a.inputs != b.inputs and _nested(a.inputs, b.inputs)
-        is_sole_use = a.weights == b.weights and uses[a.weights] == 2
-        return _nested(a.weights, b.weights) and (is_sole_use or _overlap(a.inputs, b.inputs))
-
-    related = [(a, b) for a in ours for b in theirs if is_related(a, b)]
-    counts = [collections.Counter(side) for side in zip(*related, strict=True)]
-    for a, b in related:
-        if counts[0][a] == counts[1][b] == 1 and len(ours[a]) == len(theirs[b]):
-            pairs.update(zip(ours[a], theirs[b], strict=True))
-    return pairs
-
-
-def _nested(a: tuple[str, ...], b: tuple[str, ...]) -> bool:
-    return bool(a and b) and (set(a) <= set(b) or set(b) <= set(a))
-
-
-def _overlap(a: tuple[str, ...], b: tuple[str, ...]) -> bool:
-    return not set(a).isdisjoint(b)
-
-
-def _tables_fed_by(
-    encoder: LiveItem,
-    sizes: Mapping[LiveItem, tuple[int, int]],
-    tables: Mapping[LiveItem, tuple[int, int]],
-) -> list[LiveItem]:
-    """Returns the tables that read an encoder's ids, or none if that is in doubt.
-
-    Args:
-        sizes: The saved and the present number of ids of each encoder that no graph accounts for.
-        tables: The same for the rows of each table that may read such an encoder.
-    """
-    before, now = sizes[encoder]
-    spare = {live: (rows[0] - before, rows[1] - now) for live, rows in tables.items()}
-    sized = [live for live, (a, b) in spare.items() if a == b and 0 <= a <= _MOST_SPARE_ROWS]
-    rivals = [each for each in sizes if each is not encoder]
-    if sized:
-        rivals = [each for each in rivals if sizes[each] == sizes[encoder]]
-        if not rivals and (before != now or len(sized) == 1):
-            return sized
-    roomy = sized or [live for live in tables if table_with(live) or min(spare[live]) >= 0]
-    scores = {live: _kinship(encoder.name, live.name) for live in roomy}
-    depth, words = best = max(scores.values(), default=(0, 0))
-    found = [live for live in roomy if scores[live] == best]
-    contested = any(_kinship(each.name, live.name) >= best for each in rivals for live in found)
-    return found if not contested and (words or (depth > 1 and len(found) == 1)) else []
-
-
-def _kinship(first: Name, second: Name) -> tuple[int, int]:
-    """Returns how many steps from the root two names share, and how many words beyond those."""
-    steps = [name.path.split("/") for name in (first, second)]
-    depth = sum(1 for _ in itertools.takewhile(lambda p: p[0] == p[1], zip(*steps, strict=False)))
-    words = [set(re.findall(r"\[.*?\]|[^\W_]+", "/".join(each[depth:]).lower())) for each in steps]
-    return depth, len(words[0] & words[1])

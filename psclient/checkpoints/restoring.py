@@ -83,7 +83,7 @@ class Restoration:
         with self._lock:
             matching, self._matching = self._matching, None
             assert matching
-            if build_optimizers(matching, self.saved, self._to.strategy, all):
+            if build_optimizers(matching, self.saved, all):
                 matching = self._match()
                 self._moves = self._check(matching, matching.pairs, first=True).moves
             load(self._to.root, self.saved, matching.pairs, self._moves, self._to.options)

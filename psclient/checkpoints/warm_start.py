@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +24,8 @@ from psclient.membership.membership import Membership
 from psclient.tfcompat.keras import preprocessing
 from psclient.tfcompat.keras.preprocessing import BINS, Encoding
 from psclient.tfcompat.keras.schedules import schedule_start, step_count
+from psclient.tfcompat.keras.state import is_average, storage_of
+from psclient.variables.registry import REGISTRY
 
 _KEEPS_RATE = "the optimizer keeps the rate that it was given"
 _KEEPS_POSITION = "a position in the data is not carried over"
@@ -68,7 +69,7 @@ def warm_start(
     root, strategy = tf.train.Checkpoint(**trackables), membership.strategy
     saved, io_device = _open(path, membership)
     matching = _match(root, saved)
-    if build_optimizers(matching, saved, strategy, any):
+    if build_optimizers(matching, saved, any):
         matching = _match(root, saved)
     taken = _encodings_to_take(matching, saved)
     encodings = {
@@ -84,7 +85,12 @@ def warm_start(
     _report_unmatched(matching, saved, report)
     _check_any_weight_matches([*chosen, *taken], report)
     options = tf.train.CheckpointOptions(experimental_io_device=io_device)
+    averages = [live for live in matching.live if live.slot_of and is_average(live.slot_of[1].name)]
+    _start_averages(
+        live for live in averages if report.loaded.get(live.name.path) or live in rearranged.moves
+    )
     load(root, saved, chosen, rearranged.moves, options)
+    _start_averages(live for live in averages if live not in chosen)
     starts = _schedule_starts(matching, chosen, continue_schedules)
     if stale := load_notes(matching.live, chosen, taken, starts, strategy):
         drop_traces(stale)
@@ -158,6 +164,15 @@ def _schedule_starts(
     return starts
 
 
+def _start_averages(averages: Iterable[LiveItem]) -> None:
+    """Sets moving averages to their variables. Keras 3 does so only at the very first step."""
+    for live in averages:
+        assert live.slot_of
+        entries = [REGISTRY.entry_of(storage_of(each.thing)) for each in (live, live.slot_of[0])]
+        for average, part in zip(*(entry.parts for entry in entries), strict=True):
+            average.write(part.read())
+
+
 def _log(report: WarmStartReport) -> None:
     """Logs each thing that was not loaded just as it was saved, unless none of its kind ever is."""
     lines = [f"{name} was loaded: {remark}" for name, remark in report.loaded.items() if remark]
@@ -214,21 +229,30 @@ def _has_same_layout(matching: Matching) -> bool:
 def _report_unmatched(matching: Matching, saved: SavedCheckpoint, report: WarmStartReport) -> None:
     missing = [live for live in matching.unmatched_live() if not live.incidental]
     report.not_found.extend(sorted(live.name.path for live in missing))
-    weights, unsure = [live.name for live in missing if live.is_weight], None
+    weights = [live for live in missing if live.is_weight]
     for item in matching.unmatched_saved():
-        if item.incidental or item.name.path == "save_counter":
-            continue
-        why = "nothing here matches it"
-        if any(n.stem == item.name.stem and not n.contradicts(item.name) for n in weights):
-            why = unsure = "its layer cannot be told from others of its kind, so give each a name"
-        elif weights and item.key and not (saved.has_names or item.own_name or item.slot_of):
-            why = unsure = (
-                "format 1 has no name for a partitioned variable, so restore it into the model "
-                "that saved it, and save it again"
-            )
-        report.skipped[item.name.path] = why
-    if unsure:
-        warnings.warn(f"A variable in {saved.path} was not loaded: {unsure}.", stacklevel=2)
+        if not item.incidental and item.name.path != "save_counter":
+            report.skipped[item.name.path] = "nothing here matches it"
+            if item.key and not item.slot_of:
+                _check_not_in_doubt(item, weights, matching, saved)
+
+
+def _check_not_in_doubt(
+    item: SavedItem, weights: list[LiveItem], matching: Matching, saved: SavedCheckpoint
+) -> None:
+    """Raises if a saved weight that has no match may well be one of `weights`."""
+    is_nameless = not (saved.has_names or item.own_name)
+    for live in weights:
+        if is_nameless or (
+            live.name.stem == item.name.stem and not matching.are_distinct(live, item)
+        ):
+            if not misfit(live, item, saved) or is_resized(live, item, saved):
+                raise ValueError(
+                    f"Nothing was loaded from {saved.path}, since no name tells whether its "
+                    f"{item.name.path} is {live.name.path}. Give each such layer a name. To keep "
+                    "its weights, first restore the checkpoint into the model that saved it, with "
+                    "those names, and save it again."
+                )
 
 
 def _check_any_weight_matches(chosen: list[LiveItem], report: WarmStartReport) -> None:

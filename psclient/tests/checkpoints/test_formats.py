@@ -54,14 +54,13 @@ def test_a_sample_gives_a_warm_start_to_tables_that_have_grown(client, sample):
         np.testing.assert_equal(ours[: len(saved)] if saved.ndim else ours, saved)
 
 
-def test_format_1_loads_what_it_has_a_name_for_and_guesses_nothing_else(client):
-    ad, user, kernel, *_ = expected_in("format-1-keras")
+def test_format_1_guesses_no_table_that_it_has_no_name_for(client):
     with client.strategy.scope():
         wider = functional({"geo": 12, "ad": 12, "user": 4}, "adam")
     before = wider.get_weights()
-    with pytest.warns(UserWarning, match="format 1 has no name for a partitioned variable"):
+    with pytest.raises(ValueError, match="no name tells .* save it again"):
         client.warm_start(SAMPLES / "format-1-keras", model=wider)
-    np.testing.assert_equal(wider.get_weights()[:4], [*before[:2], user, kernel])
+    np.testing.assert_equal(wider.get_weights(), before)
 
 
 def test_format_1_never_swaps_tables_that_it_has_names_for(client, tmp_path):

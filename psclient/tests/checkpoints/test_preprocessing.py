@@ -227,6 +227,116 @@ def test_a_lookup_that_the_data_applies_may_be_saved_beside_the_model(client, tm
     )
 
 
+class Scorer(keras.Model):
+    """Gives the ids of one encoder to some layers, which it holds under the names given."""
+
+    def __init__(self, encoder, key="user_lookup", **readers):
+        super().__init__()
+        self.keys = key, *readers
+        for name, layer in {key: encoder, **readers}.items():
+            setattr(self, name, layer)
+        self(WORDS)
+
+    def call(self, words):
+        encoder, *readers = (getattr(self, key) for key in self.keys)
+        return keras.ops.concatenate([reader(encoder(words)) for reader in readers], -1)
+
+
+def warm_started(client, directory, make, words):
+    with client.strategy.scope():
+        monday, tuesday = make("abc"), make(words)
+    client.checkpoint(directory, model=monday).save()
+    client.warm_start(directory, model=tuesday)
+    return monday, tuesday
+
+
+@pytest.mark.parametrize(
+    ("words", "other", "follows"),
+    [("dcba", "bias", True), ("cba", "user_bias", True), ("cba", "bias", False)],
+)
+def test_a_second_table_of_a_lookup_in_a_subclass_is_never_loaded_by_number(
+    client, tmp_path, words, other, follows
+):
+    def make(words):
+        lookup = lookup_of(words)
+        return Scorer(lookup, user_table=table_for(lookup), **{other: table_for(lookup)})
+
+    if follows:
+        monday, tuesday = warm_started(client, tmp_path, make, words)
+        np.testing.assert_equal(tuesday(WORDS).numpy(), monday(WORDS).numpy())
+    else:
+        with pytest.raises(ValueError, match="which weights read them"):
+            warm_started(client, tmp_path, make, words)
+
+
+def test_a_lookup_that_has_been_renamed_is_known_by_its_table(client, tmp_path):
+    def make(words):
+        return Scorer(lookup := lookup_of(words), f"from_{words}", table=table_for(lookup))
+
+    monday, tuesday = warm_started(client, tmp_path, make, "dcba")
+    np.testing.assert_equal(tuesday(WORDS).numpy(), monday(WORDS).numpy())
+
+
+def test_one_hot_ids_in_a_subclass_are_refused(client, tmp_path):
+    def make(words):
+        wide = keras.Sequential([layers.CategoryEncoding(4, "one_hot"), layers.Dense(1)])
+        return Scorer(lookup_of(words), wide=wide)
+
+    with pytest.raises(ValueError, match="model/user_lookup .* which weights read them"):
+        warm_started(client, tmp_path, make, "cba")
+
+
+def test_in_a_subclass_other_hashing_is_refused_until_the_table_is_renamed(client, tmp_path):
+    def make(bins, name):
+        tables = {name: layers.Embedding(bins, 2), "kept": layers.Embedding(99, 2)}
+        return Scorer(layers.Hashing(bins), **tables)
+
+    with client.strategy.scope():
+        monday, tuesday, renamed = make(5, "users"), make(9, "users"), make(9, "people")
+    client.checkpoint(tmp_path, model=monday).save()
+    with pytest.raises(ValueError, match="num_bins was 5, and is now 9"):
+        client.warm_start(tmp_path, model=tuesday)
+    assert client.warm_start(tmp_path, model=renamed).not_found == ["model/people/embeddings"]
+
+
+def test_a_feature_space_in_a_functional_model_follows_its_tokens(client, tmp_path):
+    def make(words):
+        space = keras.utils.FeatureSpace({"price": "float", "word": "string_categorical"})
+        tokens = [word for n, word in enumerate(words) for _ in range(len(words) - n)]
+        space.adapt(tf.data.Dataset.from_tensors({"word": tokens, "price": [1.0] * len(tokens)}))
+        return keras.Model(space.get_inputs(), layers.Dense(2)(space.get_encoded_features()))
+
+    monday, tuesday = warm_started(client, tmp_path, make, "dcba")
+    given = {"word": WORDS[:, None], "price": PRICES}
+    np.testing.assert_allclose(tuesday(given), monday(given), 1e-6)
+
+
+def test_ids_may_also_serve_to_mask_their_own_rows(client, tmp_path):
+    def make(words):
+        word, lookup = keras.Input((1,), dtype="string"), lookup_of(words, mask_token="")
+        weights = keras.ops.cast(keras.ops.sign(ids := lookup(word)), "float32")
+        rows = table_for(lookup)(ids) * keras.ops.expand_dims(weights, -1)
+        return keras.Model(word, layers.Dense(2)(keras.ops.sum(rows, 1)))
+
+    monday, tuesday = warm_started(client, tmp_path, make, "dcba")
+    np.testing.assert_allclose(tuesday(WORDS[:, None]), monday(WORDS[:, None]), 1e-6)
+
+
+def test_an_output_for_each_token_follows_it_or_is_refused(client, tmp_path):
+    def make(words):
+        stack = [lookup := lookup_of(words), table_for(lookup)]
+        head = layers.Dense(lookup.vocabulary_size(), bias_initializer="normal", name="next")
+        return keras.Sequential([keras.Input((), dtype="string"), *stack, head])
+
+    scores = [
+        tf.gather(model(WORDS), model.layers[0](WORDS), axis=1)
+        for model in warm_started(client, tmp_path / "more", make, "dcba")
+    ]
+    np.testing.assert_allclose(*scores, 1e-6)
+    with pytest.raises(ValueError, match="model/next/.* as many outputs as"):
+        warm_started(client, tmp_path / "as many", make, "cba")
+
+
 ENCODERS = {
     "hashing": (lambda x, n: layers.Hashing(n)(x), "num_bins was 5, and is now 6"),
     "crossing": (lambda x, n: layers.HashedCrossing(n)((x, x)), "num_bins was 5"),

@@ -1,5 +1,7 @@
 """A warm start begins a learning-rate schedule again, and goes on with the step count."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -37,6 +39,18 @@ def test_the_second_day_trains_as_local_keras_does_with_a_schedule_that_repeats(
     second.fit(X, Y, 25, **IN_ORDER)
     assert tuesday.optimizer.iterations.numpy() == 8
     assert_close(tuesday.get_weights(), local.get_weights())
+
+
+def test_a_model_that_was_made_outside_the_scope_gets_its_slots_and_can_be_pickled(
+    client, tmp_path
+):
+    monday, tuesday = adam(), adam()
+    monday.fit(X, Y, 25, **IN_ORDER)
+    client.checkpoint(tmp_path, model=monday).save()
+    client.warm_start(tmp_path, model=tuesday)
+    assert_close(tuesday.optimizer.variables, monday.optimizer.variables)
+    schedule = pickle.loads(pickle.dumps(tuesday.optimizer._learning_rate))
+    assert float(schedule(5)) == pytest.approx(0.3)
 
 
 def test_the_start_of_a_schedule_is_saved_and_can_be_continued(client, tmp_path):

@@ -100,10 +100,9 @@ def test_tables_with_no_name_go_by_their_inputs_and_new_layers_by_their_shapes(c
         scramble(old)
     client.checkpoint(tmp_path, model=old).save()
     before, saved = new.get_weights(), old.get_weights()
-    with pytest.warns(UserWarning, match="give each a name"):  # two biases have one shape
-        client.warm_start(tmp_path, model=new)
-    geo, ad, user, first, _, added, _, last, _ = new.get_weights()
-    np.testing.assert_equal([ad, user, first, last], [saved[n] for n in (0, 1, 2, 4)])
+    client.warm_start(tmp_path, model=new)
+    geo, ad, user, *first, added, _, last, bias = new.get_weights()
+    np.testing.assert_equal([ad, user, *first, last, bias], saved)
     np.testing.assert_equal([geo, added], [before[0], before[5]])
 
 
@@ -113,10 +112,9 @@ def test_tables_that_cannot_be_told_apart_are_not_guessed(client, tmp_path):
         old(batch("ad", "user")), new(batch("geo", "ad", "user"))
     client.checkpoint(tmp_path, model=old).save()
     before = state_of(new)
-    with pytest.warns(UserWarning, match="give each a name"):
-        report = client.warm_start(tmp_path, model=new)
-    np.testing.assert_equal(state_of(new)[:3], before[:3])
-    assert len(report.not_found) == 3 and "model/out/kernel" in report.loaded
+    with pytest.raises(ValueError, match="Give each such layer a name"):
+        client.warm_start(tmp_path, model=new)
+    np.testing.assert_equal(state_of(new), before)
 
 
 def test_a_dense_layer_with_more_inputs_is_not_taken_for_a_table_that_has_grown(client, tmp_path):

@@ -63,6 +63,14 @@ def _starting_later(kind: Any) -> type:
         since = tf.maximum(step - tf.cast(getattr(schedule, _START, 0), step.dtype), 0)
         return kind.__call__(schedule, since)
 
-    return type(kind)(
-        kind.__name__, (kind,), {"__call__": call, "__class__": property(lambda _: kind)}
-    )
+    members = {
+        "__call__": call,
+        "__class__": property(lambda _: kind),
+        "__reduce_ex__": lambda schedule, _: (_blank, (kind,), vars(schedule)),
+    }
+    return type(kind)(kind.__name__, (kind,), members)
+
+
+def _blank(kind: Any) -> Any:
+    """Returns an object for `pickle` or `copy` to fill, which could not find its class by name."""
+    return object.__new__(_starting_later(kind))

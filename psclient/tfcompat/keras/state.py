@@ -38,15 +38,6 @@ class Attribute(NamedTuple):
     in_list: bool = False
 
 
-class Call(NamedTuple):
-    """One use of a layer or an operation in a functional model, with its symbolic tensors."""
-
-    operation: Any
-    inputs: list[Any]
-    outputs: list[Any]
-    other_arguments: list[Any]
-
-
 class PendingVariable(NamedTuple):
     """A Keras 3 variable whose `tf.Variable` is being made."""
 
@@ -97,6 +88,11 @@ def slots_of(optimizer: Any) -> list[tuple[Any, str, Any]]:
         for variable, slot in zip(trained, slots, strict=True)
         if is_keras(slot, "Variable")
     ]
+
+
+def is_average(slot_kind: str) -> bool:
+    """Returns whether a kind of slot, as `slots_of` names it, is what `use_ema` keeps."""
+    return slot_kind == "_model_variables_moving_average"
 
 
 def storage_of(variable: Any) -> Any:
@@ -164,6 +160,12 @@ def is_optimizer(thing: Any) -> bool:
     return hasattr(type(thing), "apply_gradients")
 
 
+def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    """Builds a Keras 3 optimizer in the scope that it was made in, as its slots require."""
+    with optimizer._distribution_strategy.scope():
+        optimizer.build(variables)
+
+
 def wraps_optimizers(optimizer: Any) -> bool:
     """Returns whether a Keras 3 optimizer leaves the slots to optimizers inside it."""
     return hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
@@ -224,26 +226,3 @@ def holds_tables(layer: Any) -> bool:
     """Returns whether a layer is an `Embedding` or a user's own, whose weights may be tables."""
     built_in = built_in_kinds(layer)
     return "Embedding" in built_in or not set(built_in) - {"Layer"}
-
-
-def calls_in(model: Any) -> tuple[list[Any], list[Any], list[Call]] | None:
-    """Returns the inputs, the outputs and the calls of a functional or sequential model.
-
-    Each call comes after those that feed it. Any other layer gives `None`.
-    """
-    graph = vars(model).get("_functional") or model
-    if not vars(graph).get("_nodes_by_depth"):
-        return None
-    calls = []
-    for _, nodes in sorted(graph._nodes_by_depth.items(), reverse=True):
-        for node in nodes:
-            if not node.is_input:
-                operation = getattr(node, "operation", None) or node.layer  # Keras 3, or tf-keras
-                tensors = node.keras_inputs if hasattr(node, "layer") else node.input_tensors
-                flat = getattr(node, "arguments", node)
-                arguments = vars(flat).get(
-                    "_flat_arguments", vars(flat).get("_flattened_arguments")
-                )
-                others = [each for each in arguments if not any(each is t for t in tensors)]
-                calls.append(Call(operation, tensors, tf.nest.flatten(node.outputs), others))
-    return list(graph.inputs), list(graph.outputs), calls
