@@ -7,6 +7,7 @@ servers never free all that a function took.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -29,6 +30,8 @@ from psclient.tfcompat.checkpoints import GRAPH_KEY, ObjectGraph, has_state, sav
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import is_plain_variable, parts_of
 from psclient.variables.registry import REGISTRY
+
+_CHECKED_BY_SUM = 1 << 18  # elements, above which a sum saves more than its further ops cost
 
 
 class CheckpointFiles:
@@ -156,17 +159,23 @@ def _check_finite(
 ) -> None:
     """Raises if any of `values` that belongs to `weights` is not finite. Each stays on its task."""
     for key, value in zip(keys, values, strict=True):
-        if key in weights and value.dtype.is_floating:
-            with tf.device(value.device):
-                try:
-                    tf.raw_ops.CheckNumerics(tensor=value, message=weights[key].name.path)
-                except tf.errors.InvalidArgumentError:
-                    raise NotFiniteError(
-                        f"{weights[key].name.path} is not finite, so no checkpoint was saved, and "
-                        "the earlier ones are kept. Look for a NaN in the data, or lower the "
-                        "learning rate. If the variable is not a weight, make it with "
-                        "trainable=False."
-                    ) from None
+        if key in weights and value.dtype.is_floating and not _is_finite(value):
+            raise NotFiniteError(
+                f"{weights[key].name.path} is not finite, so no checkpoint was saved, and the "
+                "earlier ones are kept. Look for a NaN in the data, or lower the learning rate. "
+                "If the variable is not a weight, make it with trainable=False."
+            )
+
+
+def _is_finite(value: tf.Tensor) -> bool:
+    """Checks a large tensor's sum first. That is ten times as fast, but the sum may overflow."""
+    with tf.device(value.device):
+        is_large = value.shape.num_elements() > _CHECKED_BY_SUM
+        for each in (tf.reduce_sum(value), value) if is_large else (value,):
+            with contextlib.suppress(tf.errors.InvalidArgumentError):
+                tf.raw_ops.CheckNumerics(tensor=each, message="A weight")
+                return True
+    return False
 
 
 def _carry_over(

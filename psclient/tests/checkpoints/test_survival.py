@@ -255,6 +255,16 @@ def test_weights_that_are_not_finite_are_named_and_replace_nothing(
     assert client.diagnose().bottleneck != "loss not finite"
 
 
+def test_a_large_weight_may_have_a_sum_that_overflows_but_no_nan(client, tmp_path):
+    with client.strategy.scope():
+        table = tf.Variable(tf.fill([1024, 512], 1e38))
+    checkpointer = client.checkpoint(tmp_path, table=table)
+    checkpointer.save()
+    table.assign(tf.tensor_scatter_nd_update(tf.ones([1024, 512]), [[1000, 7]], [np.nan]))
+    with pytest.raises(ValueError, match="table is not finite"):
+        checkpointer.save()
+
+
 def test_fit_stops_at_the_save_that_finds_a_nan_even_after_its_last_batch(solo, tmp_path):
     client, x = solo(), X.copy()
     x[80] = np.nan
