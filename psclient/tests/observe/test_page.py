@@ -310,8 +310,7 @@ def test_what_a_person_who_trains_a_model_asks(page, connect, cluster, tmp_path)
         r"Memory.+ of .+CPU\d+% of \d+ cores?Traffic.+ in, .+ out", page.texts("dl")[0]
     )
 
-    model.layers[-1].bias.assign([np.nan])
-    trainer.fit(x[:4], y[:4], 4, verbose=0)
+    trainer.fit(x[:4], y[:4] * np.nan, 4, verbose=0)
     page.shows(".banner.alarm", "The loss is not a finite number")
     client.close()
     page.shows(".banner.alarm", "The job has ended, and its loss is not a finite number")
