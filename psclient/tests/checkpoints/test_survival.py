@@ -1,5 +1,6 @@
 """No default setting loses a good checkpoint, or the last state of a job."""
 
+import concurrent.futures
 import gc
 import json
 import os
@@ -209,7 +210,7 @@ def test_a_second_live_job_is_refused_and_one_that_is_leaving_is_waited_for(
             print(file=other.stdin, flush=True)
             assert other.stdout.readline() == "leaving\n"
             restoring = in_background(checkpointer.restore)
-            with pytest.raises(TimeoutError):
+            with pytest.raises(concurrent.futures.TimeoutError):
                 restoring.exception(0.3)
         finally:
             other.send_signal(signal.SIGKILL)
