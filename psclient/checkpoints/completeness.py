@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from psclient.checkpoints.matching import Matching
-from psclient.checkpoints.names import LiveItem, Name
+from psclient.checkpoints.names import LiveItem, Name, listed
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tfcompat.keras.preprocessing import encoding_of
 from psclient.tfcompat.keras.state import is_layer
@@ -120,5 +120,4 @@ def _keyword(name: Name) -> str:
 
 
 def _names(items: list[Any]) -> str:
-    paths = [item.name.path for item in items]
-    return ", ".join(paths[:10]) + (f" and {len(paths) - 10} more" if paths[10:] else "")
+    return listed([item.name.path for item in items])

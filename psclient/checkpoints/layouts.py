@@ -18,7 +18,7 @@ from psclient.tfcompat.keras.graphs import (
     dtype_name,
     graph_of,
     is_numbered_input,
-    kind_of,
+    operation_kind,
     shape_of,
 )
 from psclient.tfcompat.keras.preprocessing import encoder_in
@@ -146,7 +146,9 @@ class _Tracer:
         own = [item for item in weights if item and not item.incidental]
         if not own or encoder_in(layer):
             first = self._after_operation(call, given)
-            rest = [_Origin((_made_by(kind_of(layer), given, out),)) for out in call.outputs[1:]]
+            rest = [
+                _Origin((_made_by(operation_kind(layer), given, out),)) for out in call.outputs[1:]
+            ]
             return [_Origin(first.features) if _is_mask(call.outputs[0]) else first, *rest]
         kinds, encoders = built_in_kinds(layer), _encoders_in(given)
         features = _spanning(given[0], _width(call.inputs[0]))
@@ -189,7 +191,7 @@ class _Tracer:
 
     def _after_operation(self, call: Call, given: list[_Origin]) -> _Origin:
         """Returns the origin of the first output of an operation that has no weights."""
-        kind, output, first = kind_of(call.operation), call.outputs[0], given[0]
+        kind, output, first = operation_kind(call.operation), call.outputs[0], given[0]
         encoders, made = _encoders_in(given), _made_by(kind, given, output)
         if item := self._items.get(id(encoder_in(call.operation))):
             self._met.add(name := item.name.path)
@@ -296,7 +298,7 @@ def _joined(call: Call, given: Sequence[_Origin]) -> Features:
     """Returns the features of tensors that are joined end to end, or none if they are not."""
     shape = shape_of(call.outputs[0])
     numbers = [each for each in call.other_arguments if isinstance(each, int)]
-    default = 1 if kind_of(call.operation) == "hstack" else 0
+    default = 1 if operation_kind(call.operation) == "hstack" else 0
     axis = getattr(call.operation, "axis", numbers[0] if numbers else default)
     if not (axis and shape) or None in shape[(axis := axis % len(shape)) :]:
         return ()

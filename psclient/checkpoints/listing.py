@@ -15,7 +15,8 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 from google.protobuf import text_format
-from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
+
+from psclient.tfcompat.checkpoints import CheckpointState
 
 LIST_FILE = "checkpoint"
 UNFINISHED = "_temp"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -135,6 +135,11 @@ def is_automatic(name: str, layer: Any) -> bool:
     bare = re.sub(r"^(forward|backward)_|(_\d+)+$", "", name).replace("_", "")
     kinds = {kind.__name__.replace("_", "").lower() for kind in type(layer).__mro__}
     return bare in kinds or bare == "kerastensor"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Returns the first ten names for an error, and how many more there are."""
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")
 
 
 def unique_by(items: Iterable[_Item], key: Callable[[_Item], str]) -> dict[str, _Item]:

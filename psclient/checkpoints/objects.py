@@ -81,9 +81,10 @@ class CheckpointedObjects:
         self, fields: Manifest, take_snapshot: Callable[[set[Part]], Snapshot]
     ) -> tuple[str, Snapshot]:
         """Writes the next checkpoint. Returns its path, and a snapshot of what it leaves out."""
-        self.finish_restoring()
-        root = self._destination.root
-        leftovers = restoration.leftovers if (restoration := self.restoration) else None
+        root, leftovers = self._destination.root, None
+        if restoration := self.restoration:
+            restoration.finish()
+            leftovers = restoration.leftovers
         named = name_objects(root)
         parts = parts_in(item.thing for item in named.items)
         snapshot = take_snapshot(parts)
@@ -112,11 +113,6 @@ class CheckpointedObjects:
         self.progress = restoration.saved.progress
         restoration.apply()
         self.saved_parts = weakref.WeakSet(parts_in(restoration.restored))
-
-    def finish_restoring(self) -> None:
-        """Gives their saved values to the variables that have been made since the last restore."""
-        if restoration := self.restoration:
-            restoration.finish()
 
     def _models(self) -> set[int]:
         items = name_objects(self._destination.root).items

@@ -73,6 +73,7 @@ class Rearrangement:
         self._saved_names = {
             live.name.path: item.name.path for live, item in matching.pairs.items()
         }
+        self._noted_as = {live.name.path: note.name.path for live, note in matching.notes.items()}
         self._saved_ids: dict[tuple[str, str], np.ndarray | None] = {}
         for live, layout in self._layouts.of.items():
             if (item := matching.pairs.get(live)) and item.key:
@@ -95,8 +96,7 @@ class Rearrangement:
         if not self._saved.describes_layers:
             return self._check_without_encodings(live, encoders, resized)
         earlier = [name for name in before.encoders if name != REMAINDER]
-        by_name = {live.name.path: note.name.path for live, note in self._matching.notes.items()}
-        pairs = [(name, by_name[name]) for name in encoders if by_name.get(name) in earlier]
+        pairs = [(name, was) for name in encoders if (was := self._noted_as.get(name)) in earlier]
         if len(encoders) == len(earlier) == 1:
             pairs = [(encoders[0], earlier[0])]
         found = [self._ids_before(name, saved_name, live) for name, saved_name in pairs]

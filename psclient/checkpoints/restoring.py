@@ -15,7 +15,7 @@ from psclient.checkpoints.manifest import SavedItem, SavedNote
 from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem, Name
 from psclient.checkpoints.notes import empty_holders, load_notes
-from psclient.checkpoints.rearranging import Rearrangement
+from psclient.checkpoints.rearranging import Move, Rearrangement
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.saving import Leftovers
 from psclient.tfcompat.checkpoints import HIDDEN_LINK, restore_when_made
@@ -72,7 +72,7 @@ class Restoration:
         self._waiting: list[Any] = []  # the layers and optimizers that the leftovers are for
         self._unbuilt: set[Name] = set()  # what has been seen unbuilt, while anything still is
         matching = self._match()
-        self._moves = self._check(matching, matching.pairs, first=True).moves
+        self._moves = self._check(matching, matching.pairs, first=True)
         self._check_positions(matching.pairs)
         self._matching: Matching | None = matching  # until `apply`
         self.restored = [live.thing for live in matching.pairs]
@@ -85,7 +85,7 @@ class Restoration:
             assert matching
             if build_optimizers(matching, self.saved, all):
                 matching = self._match()
-                self._moves = self._check(matching, matching.pairs, first=True).moves
+                self._moves = self._check(matching, matching.pairs, first=True)
             load(self._to.root, self.saved, matching.pairs, self._moves, self._to.options)
             self._awaited = set(matching.unmatched_saved())
             self.restored = [live.thing for live in matching.pairs]
@@ -99,7 +99,7 @@ class Restoration:
                 return
             matching = self._match()
             arrived = {live: item for live, item in matching.pairs.items() if item in self._awaited}
-            moves = self._check(matching, arrived, first=False).moves
+            moves = self._check(matching, arrived, first=False)
 
             def is_restored(live: LiveItem) -> bool:  # TensorFlow skips a partitioned one
                 item = arrived[live]
@@ -207,7 +207,7 @@ class Restoration:
                 del matching.pairs[live]
         return matching
 
-    def _check(self, matching: Matching, pairs: Pairs, *, first: bool) -> Rearrangement:
+    def _check(self, matching: Matching, pairs: Pairs, *, first: bool) -> dict[LiveItem, Move]:
         """Raises unless `pairs` fit and leave nothing out. Returns where their values go."""
         rearranged = Rearrangement(matching, self.saved, None)
         problem, io_device = None, self._to.options.experimental_io_device
@@ -229,7 +229,7 @@ class Restoration:
         if problem:
             unchanged = " Nothing has been restored." if first else ""
             raise ValueError(f"{self.saved.path} does not fit: it {problem}{unchanged} {_ADVICE}")
-        return rearranged
+        return rearranged.moves
 
     def _check_positions(self, pairs: Pairs) -> None:
         """Raises if a dataset refuses what was saved for it."""

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Collection, Sequence
 
 from psclient.checkpoints.moments import Moments
+from psclient.checkpoints.names import listed
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.clusters.spec import Task
@@ -53,7 +54,7 @@ def roll_back(
 
     unsaved = moments.unsaved.plan(moments.snapshot_at(source_of(())), emptied, sources.of_part)
     if lost := sorted(set(unsaved.lost)):
-        names = ", ".join(lost[:10]) + (f" and {len(lost) - 10} more" if lost[10:] else "")
+        names = listed(lost)
         raise ParameterServerFailureError(
             f"Cannot recover, because no checkpoint has {names}. The client keeps copies of only "
             f"{describe_bytes(MOST_BYTES)} of such state, and none for the slots of a saved "

@@ -19,6 +19,7 @@ from psclient.data.shuffle_seeds import is_fixed_by_seeds
 from psclient.tfcompat.data import datasets
 from psclient.tfcompat.data.input_contexts import current_input_context, input_contexts_from
 from psclient.tfcompat.tracing.functions import ConcreteFunction
+from psclient.tfcompat.tracing.graph_defs import bodies_of
 from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
 from psclient.values.per_worker import PerWorkerRegistry
 
@@ -106,7 +107,7 @@ class DatasetTrace:
         if not isinstance(self.dataset, DATASET_TYPES):
             raise ValueError(f"dataset_fn must return a tf.data.Dataset, not {self.dataset!r}.")
         graph = datasets.graph_of_source(source, self.function)
-        bodies = [graph.node, *(function.node_def for function in graph.library.function)]
+        bodies = bodies_of(graph)
         self.calls_python = any(node.op in PYTHON_OPS for body in bodies for node in body)
         # A generator may read its context later, when it runs.
         self.used = frozenset(Share._fields if self.calls_python and contexts else used)

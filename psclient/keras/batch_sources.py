@@ -21,6 +21,7 @@ from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags, with_flags
 from psclient.rpc import tensors
 from psclient.tfcompat.data.datasets import functions_of_dataset, undistributed
+from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.variables.capacity import describe_bytes
 
 MOST_KEPT_BYTES = 256 << 20
@@ -306,8 +307,7 @@ class _ClientReadSource(_ClosurePerBatchSource):
 
 def _reads_a_generator(dataset: tf.data.Dataset) -> bool:
     graphs = [function.graph.as_graph_def() for function in functions_of_dataset(dataset)]
-    bodies = [body for g in graphs for body in (g.node, *(f.node_def for f in g.library.function))]
-    return any(node.op == "GeneratorDataset" for body in bodies for node in body)
+    return any(node.op == "GeneratorDataset" for graph in graphs for node in nodes_of(graph))
 
 
 def _cannot_go_back(what: str) -> RuntimeError:

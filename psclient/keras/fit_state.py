@@ -59,14 +59,9 @@ class FitState:
         self._failures_since_save = 0
         self._recoveries = self._checkpoints.recoveries  # those that this `fit` has allowed for
         self._history_sizes: dict[int, list[tuple[int, dict[str, int]]]] = {}  # before each epoch
-        self._histories, self._swaps, self._backup_callbacks = (
-            [
-                each
-                for each in callbacks.callbacks
-                if isinstance(each, getattr(keras.callbacks, kind))
-            ]
-            for kind in ("History", "SwapEMAWeights", "BackupAndRestore")
-        )
+        self._histories = _those_of(keras.callbacks.History, callbacks)
+        self._swaps = _those_of(keras.callbacks.SwapEMAWeights, callbacks)
+        self._backup_callbacks = _those_of(keras.callbacks.BackupAndRestore, callbacks)
 
     def backing_up(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which `on_train_begin` goes on from the backup, if there is one."""
@@ -189,3 +184,7 @@ class FitState:
             (len(history.epoch), {name: len(column) for name, column in history.history.items()})
             for history in self._histories
         ]
+
+
+def _those_of(kind: type, callbacks: keras.callbacks.CallbackList) -> list[Any]:
+    return [each for each in callbacks.callbacks if isinstance(each, kind)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 import warnings
@@ -25,6 +24,7 @@ from psclient.rpc import large_tensors, tensors
 from psclient.submit import arguments
 from psclient.tfcompat.coordinator import tracing_scope
 from psclient.tfcompat.tracing.functions import ConcreteFunction, has_one_trace, outputs_of
+from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.values.outputs import TracedOutputDecoder
 from psclient.variables.captures import captured_parts
 
@@ -61,7 +61,7 @@ class TracedFunction:
         self.decoder = TracedOutputDecoder(concrete)
         self.fusible = tensors.SERIALIZABLE.issuperset(self.decoder.dtypes)
         graph = concrete.graph.as_graph_def()
-        nodes = [*graph.node, *itertools.chain(*(f.node_def for f in graph.library.function))]
+        nodes = nodes_of(graph)
         seeded = any(
             name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
         )

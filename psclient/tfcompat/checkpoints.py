@@ -21,11 +21,15 @@ from tensorflow.python.checkpoint import (
     save_util,
 )
 from tensorflow.python.trackable import base, data_structures, resource
+from tensorflow.python.training import checkpoint_state_pb2
 
 from psclient.tfcompat.keras.state import when_it_has_a_value
 
 GRAPH_KEY = base.OBJECT_GRAPH_PROTO_KEY
 """The key under which a checkpoint holds its graph of objects."""
+
+CheckpointState = checkpoint_state_pb2.CheckpointState
+"""The message in a directory's list of checkpoints."""
 
 VARIABLE_VALUE = base.VARIABLE_VALUE_KEY
 UNNAMED_PARTITIONED = "ShardedVariable"

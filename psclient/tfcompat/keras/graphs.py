@@ -49,7 +49,7 @@ def graph_of(model: Any) -> Graph | None:
     return Graph(list(graph.inputs), list(graph.outputs), calls, keys)
 
 
-def kind_of(operation: Any) -> str:
+def operation_kind(operation: Any) -> str:
     """Returns what an operation does, in the same word for a layer and for a function."""
     fields = vars(operation)  # tf-keras wraps functions and methods in layers
     name = fields.get("symbol") or fields.get("attr_name") or type(operation).__name__

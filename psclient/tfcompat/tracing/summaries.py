@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -21,6 +20,8 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.ops import gen_summary_ops, summary_ops_v2
+
+from psclient.tfcompat.tracing.graph_defs import nodes_of
 
 _state = summary_ops_v2._summary_state  # this thread's default writer, step and condition
 _DEFAULT_STEP = -(2**63)  # stands for the client's default step at the time of writing
@@ -57,8 +58,7 @@ def has_summaries(concrete: Any) -> bool:
     With no writer, such a call still leaves a constant in a name scope of its own. See
     `test_a_summary_is_seen_though_there_is_no_writer`.
     """
-    graph = concrete.graph.as_graph_def()
-    nodes = itertools.chain(graph.node, *(f.node_def for f in graph.library.function))
+    nodes = nodes_of(concrete.graph.as_graph_def())
     return any(_SUMMARY_SCOPE.search(node.name) for node in nodes)
 
 
