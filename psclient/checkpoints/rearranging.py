@@ -56,7 +56,6 @@ class Rearrangement:
     Attributes:
         moves: The move of each weight, and of each slot, that cannot be loaded as it lies.
         unfit: Why each of some others cannot be loaded at all.
-        unsure: The tables that are loaded by number, since the checkpoint lacks their vocabulary.
 
     Raises:
         ValueError: Ids have changed, and their rows cannot follow them.
@@ -67,7 +66,6 @@ class Rearrangement:
     ) -> None:
         self.moves: dict[LiveItem, Move] = {}
         self.unfit: dict[LiveItem, str] = {}
-        self.unsure: list[LiveItem] = []
         self._matching, self._saved, self._encodings = matching, saved, encodings
         self._layouts = matching.layouts
         self._saved_names = {
@@ -75,6 +73,8 @@ class Rearrangement:
         }
         self._noted_as = {live.name.path: note.name.path for live, note in matching.notes.items()}
         self._saved_ids: dict[tuple[str, str], np.ndarray | None] = {}
+        if encodings is not None and not saved.describes_layers:
+            self._check_without_encodings()
         for live, layout in self._layouts.of.items():
             if (item := matching.pairs.get(live)) and item.key:
                 if encodings is not None and layout.encoders:
@@ -86,15 +86,10 @@ class Rearrangement:
 
     def _follow_ids(self, live: LiveItem, item: SavedItem, layout: Layout) -> None:
         """Moves the rows of a table whose ids the graph shows to come from encoders."""
-        assert self._encodings is not None and item.key
         before = item.layout or Layout()
-        rows = self._saved.shape_of(item.key)[0], live.thing.shape[0]
-        resized = live.may_grow and not item.table and rows[0] != rows[1]
         encoders = [name for name in layout.encoders if name != REMAINDER]
-        if resized and REMAINDER in layout.encoders:
+        if self._has_other_rows(live) and REMAINDER in layout.encoders:
             raise self._refusal(live, "its ids are taken modulo a number of rows that has changed")
-        if not self._saved.describes_layers:
-            return self._check_without_encodings(live, encoders, resized)
         earlier = [name for name in before.encoders if name != REMAINDER]
         pairs = [(name, was) for name in encoders if (was := self._noted_as.get(name)) in earlier]
         if len(encoders) == len(earlier) == 1:
@@ -111,21 +106,32 @@ class Rearrangement:
             )
         self._move_table(live, first)
 
-    def _check_without_encodings(self, live: LiveItem, encoders: list[str], resized: bool) -> None:
-        """Checks what can be told of a table from a checkpoint that has no encodings."""
-        layers = {each.name.path: each.thing for each in self._matching.live}
-        for name in encoders:
-            adapted = preprocessing.is_adapted(layers[name])
-            if resized and preprocessing.kind_of(layers[name]) == HASHING:
-                raise self._refusal(live, f"its rows, and so the bins of {name}, have changed")
-            if resized and adapted:
+    def _check_without_encodings(self) -> None:
+        """Raises if ids may have changed since a checkpoint that has no encodings to show how."""
+        encoders = [e for e in self._matching.live if preprocessing.encoder_in(e.thing) is e.thing]
+        weights = [live for live in self._matching.pairs if live.is_weight]
+        read = {live: _encoders_of(self._layouts.of.get(live, Layout())) for live in weights}
+        # Other bins are a certain fault, so they are named before what has only perhaps changed.
+        for encoder in sorted(encoders, key=lambda each: preprocessing.is_adapted(each.thing)):
+            name, layer = encoder.name.path, encoder.thing
+            readers = [live for live in weights if name in read[live]]
+            is_loose = name not in self._layouts.followed
+            if preprocessing.kind_of(layer) == HASHING:
+                readers += [w for w in weights if is_loose and layer.num_bins in w.thing.shape[:1]]
+                for table in filter(self._has_other_rows, readers):
+                    raise self._refusal(table, f"its rows, and so the bins of {name}, have changed")
+            elif preprocessing.is_adapted(layer) and (readers or (is_loose and weights)):
                 raise self._refusal(
-                    live,
-                    f"{name} has been adapted anew, and an earlier release saved this checkpoint "
-                    "without it. Restore it into the model that saved it, and save it again",
+                    readers[0] if readers else encoder,
+                    f"{name} is adapted, and an earlier release saved this checkpoint without its "
+                    "values. Restore it into the model that saved it, and save it again",
                 )
-            if adapted:
-                self.unsure.append(live)
+
+    def _has_other_rows(self, live: LiveItem) -> bool:
+        item = self._matching.pairs[live]
+        if not (item.key and live.may_grow) or item.table:
+            return False
+        return self._saved.shape_of(item.key)[:1] != tuple(live.thing.shape[:1])
 
     def _follow_ids_outside_graphs(self, encodings: Mapping[str, Encoding]) -> None:
         """Moves the weights that stand for an encoder's ids although no graph shows it."""
@@ -341,6 +347,11 @@ def _fitted(positions: np.ndarray, size: int, saved_size: int) -> np.ndarray:
     fitted = np.full(size, -1)
     fitted[: len(positions)] = np.where(positions < saved_size, positions, -1)[:size]
     return fitted
+
+
+def _encoders_of(layout: Layout) -> set[str]:
+    """Returns the encoders whose ids reach a weight, as numbers or as columns."""
+    return {*layout.encoders, *(feature.encoder for feature in (*layout.rows, *layout.reads))}
 
 
 def _is_table(live: LiveItem) -> bool:

@@ -142,8 +142,6 @@ def _choose(
             skipped = f"it was saved {problem}"
         elif problem := overflow(live, item, saved, io_device):
             remark = f"the ids that were used last, since it was saved {problem}"
-        elif live in rearranged.unsure:
-            remark = "by number, since an earlier release saved it without its vocabulary"
         if skipped:
             report.skipped[live.name.path] = skipped
         else:

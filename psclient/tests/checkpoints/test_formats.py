@@ -107,8 +107,13 @@ def test_format_2_with_no_notes_predicts_what_it_did(client, copy, method):
     if method == "restore":
         assert client.checkpoint(copy / "saved", model=model).restore()
     else:
-        report = client.warm_start(copy / "saved", model=model)
-        assert "without its vocabulary" in report.loaded["model/word_table/embeddings"]
+        with pytest.raises(ValueError, match="model/word_table/embeddings .* save it again"):
+            client.warm_start(copy / "saved", model=model)
+        with client.strategy.scope():
+            earlier = layered.build_model()
+        checkpointer = client.checkpoint(copy / "saved", model=earlier)
+        assert checkpointer.restore() and checkpointer.save()
+        client.warm_start(copy / "saved", model=model)
     np.testing.assert_allclose(
         model(layered.INPUTS), np.load(copy / "expected.npz")["predictions"], 1e-5
     )
@@ -121,6 +126,33 @@ def test_format_2_with_no_notes_refuses_ids_that_have_surely_changed(client, cop
     for name, model in models.items():
         with pytest.raises(ValueError, match=f"model/{name}/embeddings cannot be carried over"):
             client.warm_start(copy / "saved", model=model)
+
+
+@pytest.mark.parametrize("kind", ["one hot", "beside", "hashed beside", "given"])
+def test_with_no_notes_only_ids_that_cannot_have_changed_are_carried_over(client, tmp_path, kind):
+    def make(ids):
+        lookup = keras.layers.IntegerLookup(
+            vocabulary=[1, 2] if kind == "given" else None,
+            output_mode="one_hot" if kind == "one hot" else "int",
+        )
+        if kind != "given":
+            lookup.adapt(np.array(ids))
+        source = keras.Input((1,), dtype="int64")
+        rows = 3 + ids[0] if kind == "hashed beside" else 3
+        if kind == "one hot":
+            return {"model": keras.Sequential([source, lookup, keras.layers.Dense(1)])}
+        model = keras.Sequential([source, keras.layers.Embedding(rows, 2, name="table")])
+        encoder = keras.layers.Hashing(rows) if kind == "hashed beside" else lookup
+        return {"model": model, "encoder": encoder}
+
+    monday, tuesday = make([1, 1, 2]), make([2, 2, 1])
+    tf.train.CheckpointManager(tf.train.Checkpoint(model=monday["model"]), tmp_path, 1).save()
+    if kind == "given":
+        client.warm_start(tmp_path, **tuesday)
+        np.testing.assert_equal(tuesday["model"].get_weights(), monday["model"].get_weights())
+    else:
+        with pytest.raises(ValueError, match="bins of" if "hashed" in kind else "save it again"):
+            client.warm_start(tmp_path, **tuesday)
 
 
 def test_a_backup_in_the_files_of_keras_is_resumed_with_its_position(solo, copy):
