@@ -7,7 +7,7 @@ number of workers share it, and a step costs no more. The seeds of Keras 3's gen
 offset in the same way.
 
 Ops that had equal seeds still draw equal numbers on one worker, as paired shuffles need. The
-functions of a dataset are left alone, because `shard` may rely on the order that they give.
+functions of a dataset are left to `psclient.graphs.dataset_seeds`.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.graphs import definitions
 from psclient.graphs.dataflow import Dataflow
 from psclient.tfcompat.keras.seeds import SEED_OFFSET_NODE
+from psclient.tfcompat.tracing.dataset_ops import is_dataset_op
 from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed, register_copy
 from psclient.tfcompat.tracing.graphs import functions_of
 
@@ -53,42 +55,29 @@ def seeded_by_stream(function: Any) -> Any | None:
         return copies[name]
 
     def make_copy(original: Any) -> Any | None:
-        definition = type(original.cached_definition)()
-        definition.CopyFrom(original.cached_definition)
+        definition = definitions.copy_of(original.cached_definition)
         callees, draws = [], False
         for node in definition.node_def:
             if draws_from_a_seed(node):
                 draws = True
-                node.attr["seed2"].i = _combined(node.attr["seed"].i, node.attr["seed2"].i)
+                node.attr["seed2"].i = combined(node.attr["seed"].i, node.attr["seed2"].i)
                 node.attr["seed"].placeholder = _STREAM
             elif node.op == "Const" and SEED_OFFSET_NODE in node.name:
                 draws = True
                 node.attr["value"].placeholder = _OFFSET
-            for reference in _functions_run_by(node):
+            for reference in [] if is_dataset_op(node.op) else definitions.references_in(node):
                 if callee := copy_of(reference.name):
                     callees.append(callee)
-                    reference.name = callee.name.decode()
-                    for name in _STREAM, _OFFSET:
-                        reference.attr[name].placeholder = name
+                    definitions.redirect(definition, node, reference, callee.cached_definition)
         if not (draws or callees):
             return None
-        # The defaults are for the passes of a server that look into a function without calling it.
-        defaults = stream_attributes(1)
-        add = definition.signature.attr.add
-        add(name=_STREAM, type="int", default_value={"i": defaults[_STREAM]})
-        add(name=_OFFSET, type="tensor", default_value={"tensor": defaults[_OFFSET]})
+        definitions.declare_attributes(definition, stream_attributes(1))
         return register_copy(original, definition, callees)
 
     return make_copy(function)
 
 
-def _functions_run_by(node: Any) -> list[Any]:
-    """Returns the references to functions in a call, a loop or a branch."""
-    if "Dataset" in node.op:
-        return []
-    return [f for attr in node.attr.values() for f in (attr.func, *attr.list.func) if f.name]
-
-
-def _combined(seed: int, seed2: int) -> int:
-    """Returns one seed that stands for an op's two."""
-    return int.from_bytes(hashlib.sha256(f"{seed} {seed2}".encode()).digest()[:7], "little")
+def combined(*seeds: int) -> int:
+    """Returns one seed that stands for several."""
+    text = " ".join(map(str, seeds))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")

@@ -28,7 +28,9 @@ from psclient.tfcompat.eager_service import (
 Operand: TypeAlias = bytes | RemoteTensorHandle
 """An input of an operation: a serialized `TensorProto`, or a reference to a tensor on a server."""
 
-Attribute: TypeAlias = bool | int | str | tf.DType | tf.TensorShape | TensorProto | list[tf.DType]
+Attribute: TypeAlias = (
+    bool | int | str | tf.DType | tf.TensorShape | TensorProto | list[tf.DType | tf.TensorShape]
+)
 
 _IS_FUNCTION = integer(Operation.IS_FUNCTION, True)
 
@@ -111,6 +113,8 @@ def _encode_attribute(value: Attribute) -> bytes:
         proto = AttrValue(shape=value.as_proto())
     elif isinstance(value, TensorProto):
         proto = AttrValue(tensor=value)
+    elif value and isinstance(value[0], tf.TensorShape):
+        proto = AttrValue(list=AttrValue.ListValue(shape=[shape.as_proto() for shape in value]))
     else:
         proto = AttrValue(list=AttrValue.ListValue(type=[t.as_datatype_enum for t in value]))
     return proto.SerializeToString()

@@ -20,9 +20,11 @@ def seeded():
 
 def draw_in_every_way(count):
     """Returns a row of random numbers from each place in which a function can draw them."""
-    looped = tf.zeros([8])
+    looped = called = tf.zeros([8])
+    inner = tf.function(lambda: tf.random.uniform([8]))
     for _ in tf.range(count):
         looped += tf.random.uniform([8])
+        called += inner()
     whole = tf.function(lambda: tf.random.uniform([8]), experimental_attributes={"_noinline": True})
     return tf.stack(
         [
@@ -32,6 +34,7 @@ def draw_in_every_way(count):
             tf.reduce_sum(tf.nn.dropout(tf.reshape(tf.range(800.0), [100, 8]), 0.5), 0),
             tf.cond(count > 0, lambda: tf.random.uniform([8]), lambda: tf.zeros([8])),
             looped,
+            called,
             whole(),
         ]
     )

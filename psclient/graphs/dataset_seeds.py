@@ -1,0 +1,279 @@
+"""Gives the random ops and shuffles of a dataset other seeds for each shard, epoch or worker.
+
+A seed is part of the graph, so every iterator of one trace would draw the same numbers. A function
+that builds such a dataset therefore gets one copy, in which the seeds are attributes that each call
+sets from a `Draw`, as `psclient.graphs.random_seeds` does for steps.
+
+- An op that has a seed keeps it, mixed with the epoch and the shard. Equal seeds stay equal.
+- An op that has none gets one from the whole `Draw` and from its place in the graph.
+- A seeded order that a split or a `shard` relies on is left alone. See `dataset_orders`.
+- A random op has one state for all its runs. So a parallel `map`, `interleave` or loop that holds
+  one runs its function in turn, or else the same `Draw` could give other elements.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
+
+from psclient.graphs import dataset_orders, definitions
+from psclient.graphs.dataset_orders import CUTS, Reliance
+from psclient.graphs.random_seeds import combined
+from psclient.rpc.channel import EagerChannel, Operand
+from psclient.tfcompat.tracing import dataset_ops, function_definitions
+from psclient.tfcompat.tracing.functions import ConcreteFunction
+from psclient.tfcompat.tracing.graphs import functions_of
+
+_STREAM, _OFFSET, _UNSEEDED = "psclient_stream", "psclient_offset", "psclient_unseeded"
+
+
+class Draw(NamedTuple):
+    """Says which random numbers one reading of a dataset gets.
+
+    Attributes:
+        seed: The dataset's own seed. Only the ops that have no seed depend on it.
+    """
+
+    seed: int
+    epoch: int
+    shard: int
+
+
+def _attributes(draw: Draw) -> dict[str, Any]:
+    stream = combined(draw.epoch, draw.shard)
+    offset = tf.make_tensor_proto(stream, tf.int64)
+    return {_STREAM: stream, _OFFSET: offset, _UNSEEDED: combined(*draw)}
+
+
+_DEFAULTS = _attributes(Draw(0, 0, 0))
+
+
+class Reseeded:
+    """The copy of a concrete function, which runs with the random numbers of any `Draw`."""
+
+    def __init__(self, function: ConcreteFunction, copy: Any) -> None:
+        self._function, self._copy = function, copy
+        self._uncached: Any = None
+
+    def run_and_keep(
+        self, channel: EagerChannel, operands: Sequence[Operand], draw: Draw
+    ) -> RemoteTensorHandle:
+        """Does what `channel.run_and_keep(function, operands, tf.resource)` does.
+
+        The operands include those of the function's captured inputs.
+        """
+        uncached = self._uncached = self._uncached or function_definitions.register_uncached(
+            self._copy, self._caller()
+        )
+        optional = channel.run_and_keep(uncached, operands, tf.variant, **_attributes(draw))
+        try:
+            layout = {"output_types": [tf.resource], "output_shapes": [tf.TensorShape([])]}
+            return channel.run_and_keep("OptionalGetValue", [optional], tf.resource, None, **layout)
+        finally:
+            channel.release(optional)
+
+    def call(self, arguments: Sequence[tf.Tensor], draw: Draw) -> Any:
+        """Returns what `function(*arguments)` does, on the current device."""
+        return self.for_draw(draw)([*arguments, *self._function.captured_inputs])
+
+    def for_draw(self, draw: Draw) -> Callable[[Sequence[tf.Tensor]], Any]:
+        """Returns a function of all the inputs, whose numbers go on from call to call.
+
+        TensorFlow's Python cannot set a function's attributes, so this registers a small function
+        that has them as constants.
+        """
+        caller = self._caller()
+        definitions.fill_placeholders(caller.node_def, _attributes(draw))
+        del caller.signature.attr[:]
+        return function_definitions.register_copy(self._copy, caller, []).call_preflattened
+
+    def _caller(self) -> Any:
+        """Returns the definition of a function that only calls the copy."""
+        caller = function_definitions.caller_of(self._copy)
+        (node,) = caller.node_def
+        definitions.redirect(caller, node, node.attr["f"].func, self._copy.cached_definition)
+        return caller
+
+
+def reseeded(
+    function: ConcreteFunction, *, exact: bool = True, cuts: Collection[str] = CUTS
+) -> Reseeded | None:
+    """Returns the copy of `function`, or `None` if it has nothing random that needs one.
+
+    Keep the result for as long as the function is in use, since it registers functions.
+
+    Args:
+        exact: Whether one `Draw` must always give the same elements. If not, the ops without a seed
+            stay so, and what is parallel stays so.
+        cuts: The kinds of op that rely on an order.
+    """
+    originals, copies = functions_of(function.graph), []
+
+    def register(definition: Any) -> None:
+        original = originals[definition.signature.name]
+        copies.append(function_definitions.register_copy(original, definition, []))
+
+    library = {name: original.cached_definition for name, original in originals.items()}
+    root = _Reseeder(library, register, exact).copy(function.function_def, _Context(cuts))
+    if root is None:
+        return None
+    return Reseeded(function, function_definitions.register_copy(function, root, copies))
+
+
+def reseed_graph(graph: tf.compat.v1.GraphDef, draw: Draw) -> bool:
+    """Changes the seeded ops in the graph of a serialized dataset. Returns whether it has any."""
+
+    def add(definition: Any) -> None:
+        definition.signature.name += f"_{len(graph.library.function)}"
+        graph.library.function.append(definition)
+
+    library = {function.signature.name: function for function in graph.library.function}
+    changed = _Reseeder(library, add, exact=False).change(_Body(graph), _Context(CUTS))
+    definitions.fill_placeholders(graph.node, _attributes(draw))
+    return changed
+
+
+class _Context(NamedTuple):
+    """Where a function is run.
+
+    Attributes:
+        cuts: The kinds of op that are cuts in it.
+        on_outputs: How much a cut relies on what it returns.
+        in_map: Whether it is a `map`'s, whose random values have no say in any order.
+    """
+
+    cuts: Collection[str]
+    on_outputs: Reliance = Reliance.NONE
+    in_map: bool = False
+
+    def within(self, node: Any, reliance: Reliance) -> _Context:
+        """Returns the context of the functions that `node` runs."""
+        is_map = node.op in dataset_ops.MAPS
+        if is_map and reliance < Reliance.ROWS:
+            reliance = Reliance.NONE
+        return _Context(
+            dataset_orders.cuts_within(node, self.cuts), reliance, self.in_map or is_map
+        )
+
+
+class _Reseeder:
+    """Changes the seeds in one function or graph, and in copies of all that it runs.
+
+    Args:
+        library: The `FunctionDef` of each function, by name.
+        add: Makes a changed copy known under a new name, which it writes into that copy.
+        exact: See `reseeded`.
+    """
+
+    def __init__(self, library: Mapping[str, Any], add: Callable[[Any], None], exact: bool) -> None:
+        self._library, self._add, self._exact = library, add, exact
+        self._places = itertools.count(1)  # numbers the ops that have no seed
+        self._stateful_ops = 0
+
+    def copy(self, original: Any, context: _Context) -> Any | None:
+        """Returns a changed copy of a `FunctionDef`, or `None` if nothing in it needs one."""
+        definition = definitions.copy_of(original)
+        if not self.change(_Body(definition), context):
+            return None
+        definition.signature.is_stateful = True
+        dataset_ops.allow_attributes(definition)
+        definitions.declare_attributes(definition, _DEFAULTS)
+        return definition
+
+    def change(self, body: _Body, context: _Context) -> bool:
+        """Changes one body in place, and returns whether so."""
+        relied_on = dataset_orders.reliances(
+            body.nodes, self._library, context.cuts, body.outputs, context.on_outputs
+        )
+        changed = False
+        for node in itertools.filterfalse(dataset_orders.is_own, list(body.nodes)):
+            reliance = relied_on.get(node.name, Reliance.NONE)
+            if function_definitions.is_random(node):
+                is_order = not context.in_map or node.op == "RandomShuffle"
+                changed |= self._change_random_op(node, keep=bool(reliance) and is_order)
+            elif dataset_ops.seed_inputs(node):
+                changed |= self._change_shuffle(node, body, keep=bool(reliance))
+            else:
+                changed |= self._change_callees(node, body, context.within(node, reliance))
+        return changed
+
+    def _change_random_op(self, node: Any, *, keep: bool) -> bool:
+        self._stateful_ops += 1
+        seed, seed2 = node.attr["seed"], node.attr["seed2"]
+        if seed.i or seed2.i:
+            if not keep:
+                seed2.i, seed.placeholder = combined(seed.i, seed2.i), _STREAM
+            return True  # even so, since each call of a copy starts the op's numbers afresh
+        if self._exact:
+            seed2.i, seed.placeholder = next(self._places), _UNSEEDED
+        return self._exact
+
+    def _change_shuffle(self, node: Any, body: _Body, *, keep: bool) -> bool:
+        first, _ = dataset_ops.seed_inputs(node)
+        if not lacks_seeds(node, body.by_name):
+            if not keep:
+                offset = body.constant(node, _OFFSET)
+                node.input[first] = body.add(node, "AddV2", [node.input[first], offset], "z", "T")
+            return not keep
+        if self._exact:
+            # It is drawn, since each dataset that a `flat_map` makes must have its own order.
+            shape, least, most = (), 1, 1 << 62
+            inputs = [body.constant(node, value) for value in (shape, least, most)]
+            node.input[first] = body.add(node, "RandomUniformInt", inputs, "output", "T", "Tout")
+            self._change_random_op(body.nodes[-1], keep=False)
+        return self._exact
+
+    def _change_callees(self, node: Any, body: _Body, context: _Context) -> bool:
+        """Gives `node` its own copies, so that two calls of an unseeded function still differ."""
+        changed, before = False, self._stateful_ops
+        for reference in definitions.references_in(node):
+            original = self._library.get(reference.name)
+            if original is not None and (copy := self.copy(original, context)) is not None:
+                self._add(copy)
+                definitions.redirect(body.owner, node, reference, copy)
+                changed = True
+        if self._exact and self._stateful_ops > before:
+            dataset_ops.run_in_turn(node)
+            return True
+        return changed
+
+
+def lacks_seeds(node: Any, nodes: Mapping[str, Any]) -> bool:
+    """Returns whether a node is random, and has no seed. `nodes` are those of its body, by name."""
+    if function_definitions.is_random(node):
+        return not function_definitions.draws_from_a_seed(node)
+    seeds = [
+        definitions.constant_value(node.input[i], nodes) for i in dataset_ops.seed_inputs(node)
+    ]
+    return seeds == [0, 0]
+
+
+class _Body:
+    """The nodes of a `FunctionDef` or a `GraphDef`, to which it can add int64 ones."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self._is_function = not isinstance(owner, tf.compat.v1.GraphDef)
+        self.nodes = owner.node_def if self._is_function else owner.node
+        self.outputs = [*owner.ret.values()] if self._is_function else []
+        self.by_name = {node.name: node for node in self.nodes}
+
+    def add(self, user: Any, kind: str, inputs: list[str], output: str, *types: str) -> str:
+        """Adds an op for the node `user`, with attributes `types`. Returns its output's name."""
+        name = f"{user.name}/psclient_{len(self.nodes)}"
+        attrs = dict.fromkeys(types, definitions.attribute(tf.int64))
+        self.nodes.add(name=name, op=kind, input=inputs, device=user.device, attr=attrs)
+        return f"{name}:{output}:0" if self._is_function else name
+
+    def constant(self, user: Any, value: Any) -> str:
+        """Adds a constant. If `value` is a string, the attribute of that name gives it."""
+        tensor = self.add(user, "Const", [], "output", "dtype")
+        if isinstance(value, str):
+            self.nodes[-1].attr["value"].placeholder = value
+        else:
+            self.nodes[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.int64))
+        return tensor
