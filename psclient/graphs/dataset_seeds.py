@@ -23,6 +23,7 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 from psclient.graphs import dataset_orders, definitions
 from psclient.graphs.dataset_orders import CUTS, Reliance
 from psclient.graphs.random_seeds import combined
+from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel, Operand
 from psclient.tfcompat.tracing import dataset_ops, function_definitions
 from psclient.tfcompat.tracing.functions import ConcreteFunction
@@ -58,6 +59,7 @@ class Reseeded:
     def __init__(self, function: ConcreteFunction, copy: Any) -> None:
         self._function, self._copy = function, copy
         self._uncached: Any = None
+        self._passed_on = _handles_passed_on(copy.cached_definition)
 
     def run_and_keep(
         self, channel: EagerChannel, operands: Sequence[Operand], draw: Draw
@@ -67,8 +69,12 @@ class Reseeded:
         The operands include those of the function's captured inputs.
         """
         uncached = self._uncached = self._uncached or function_definitions.register_uncached(
-            self._copy, self._caller()
+            self._copy, self._caller(), self._passed_on
         )
+        operands = [
+            tensors.encode_strings([operand], ()) if index in self._passed_on else operand
+            for index, operand in enumerate(operands)
+        ]
         optional = channel.run_and_keep(uncached, operands, tf.variant, **_attributes(draw))
         try:
             layout = {"output_types": [tf.resource], "output_shapes": [tf.TensorShape([])]}
@@ -97,6 +103,14 @@ class Reseeded:
         (node,) = caller.node_def
         definitions.redirect(caller, node, node.attr["f"].func, self._copy.cached_definition)
         return caller
+
+
+def _handles_passed_on(definition: Any) -> set[int]:
+    """Returns the indexes of the handles that a function only gives to its datasets."""
+    others = [node for node in definition.node_def if not dataset_ops.is_dataset_op(node.op)]
+    used = {tensor for node in others for tensor in node.input}
+    arguments = enumerate(definition.signature.input_arg)
+    return {i for i, each in arguments if each.type == tf.resource and each.name not in used}
 
 
 def reseeded(

@@ -193,7 +193,9 @@ def test_the_order_of_files_and_a_captured_variable(client, tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_does_not_grow_with_each_opening(client, cluster):
-    opener = Opener(lambda: shuffled().map(in_a_loop))
+    with client.strategy.scope():
+        base = tf.Variable(100, dtype=tf.int64)
+    opener = Opener(lambda: shuffled().take(2).map(lambda _: base + number()))
     process = psutil.Process(cluster.pid("worker", 0))
 
     def usage_after(shards):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -72,13 +72,26 @@ def call_directly(caller: Any, node: Any, callee: Any) -> None:
         caller.ret[output] = names.get(tensor, tensor)
 
 
-def register_uncached(original: Any, definition: Any) -> Any:
+def register_uncached(original: Any, definition: Any, as_text: Collection[int]) -> Any:
     """Registers a function that no server keeps a kernel of. It returns its output in an optional.
 
     A server keeps a kernel for each set of attributes that a function is called with, for good, and
     with it the state of each random op. It makes an exception for what looks like a dataset op, by
     its name and its one variant output. See `test_a_worker_does_not_grow_with_each_opening`.
+
+    Args:
+        as_text: The indexes of the handles that it takes serialized. The handle of a variable would
+            put a piece of the function on its ps, and such a function is never freed.
     """
+    for index in as_text:
+        argument = definition.signature.input_arg[index]
+        parse = definition.node_def.add(name=f"psclient_parse_{index}", op="ParseTensor")
+        parse.attr["out_type"].type = argument.type
+        for node in definition.node_def:
+            parsed = f"{parse.name}:output:0"
+            node.input[:] = [parsed if name == argument.name else name for name in node.input]
+        parse.input.append(argument.name)
+        argument.CopyFrom(type(argument)(name=argument.name, type=tf.string.as_datatype_enum))
     (output,) = definition.signature.output_arg
     wrap = definition.node_def.add(name="psclient_optional", op="OptionalFromValue")
     wrap.device = "/device:CPU:0"
