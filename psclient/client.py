@@ -329,8 +329,8 @@ class Client(CoordinatorHooks):
         Args:
             dataset_fn: A function that returns a dataset and creates no variable, or a dataset.
                 The function may take a `tf.distribute.InputContext`, which says which of how many
-                workers it is called for. If it reads those figures, each worker's iterator starts
-                again when a worker is added or removed.
+                workers it is called for. If it reads those figures, another worker reads the share
+                of a lost one, and the data is divided again when a worker is added or removed.
 
         Example:
             ```python
@@ -340,9 +340,11 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        return PerWorkerDataset(
-            dataset_fn, self._internals.strategy, self._membership.per_worker_registry
+        registry, moments = (
+            self._membership.per_worker_registry,
+            self._internals.checkpoints.moments,
         )
+        return PerWorkerDataset(dataset_fn, self._internals.strategy, registry, moments)
 
     def create_per_worker_resource(
         self,
@@ -368,6 +370,11 @@ class Client(CoordinatorHooks):
             assert client.schedule(count, args=(calls,)).fetch() == 1
             ```
         """
+        return self._create_replicas(fn, args, kwargs, own_numbers=True)
+
+    def _create_replicas(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, *, own_numbers: bool
+    ) -> PerWorkerValues:
         self._check_open()
         given = remote_value.resolve(copy_arrays(closures.check_call(fn, args, kwargs)))
 
@@ -375,7 +382,7 @@ class Client(CoordinatorHooks):
             args, kwargs = per_worker.replace_with_replicas(given)
             return fn(*args, **kwargs)
 
-        return PerWorkerValues(self._membership.per_worker_registry, build)
+        return PerWorkerValues(self._membership.per_worker_registry, build, own_numbers=own_numbers)
 
     def run_epoch(
         self,
@@ -536,9 +543,10 @@ class Client(CoordinatorHooks):
 
         State that is in no checkpoint, and the position of each `ShardedDataset`, go back to the
         same moment. Variables, traced functions, datasets and tables go on working. Per-worker
-        values are built again, so iterators start from their beginning. A variable that is in
-        several directories gets its newest value. After a recovery, further calls do nothing until
-        a ps fails again, so every thread that sees the failure may call this.
+        values are built again, and the iterator of a per-worker dataset goes on from about where it
+        was at that moment. A variable that is in several directories gets its newest value. After
+        a recovery, further calls do nothing until a ps fails again, so every thread that sees the
+        failure may call this.
 
         Args:
             timeout: The most seconds to wait for the ps. With `None` it is `connect_timeout`.

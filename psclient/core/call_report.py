@@ -22,6 +22,7 @@ class CallReport(NamedTuple):
         input_seconds: How much of that time they waited for iterators.
         traffic: About how many bytes one step moved to and from each other task.
         whole_tables: The bytes that one step read and wrote of each table that it used whole.
+        loop_turns: For each loop of the step that reads an iterator, its turns in all the results.
     """
 
     results: Sequence[Any] = ()
@@ -35,3 +36,4 @@ class CallReport(NamedTuple):
     input_seconds: float = 0.0
     traffic: Mapping[Any, int] = {}
     whole_tables: Mapping[str, int] = {}
+    loop_turns: Sequence[int] = ()

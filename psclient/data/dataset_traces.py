@@ -11,36 +11,16 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from psclient.data.shuffle_seeds import is_fixed_by_seeds
-from psclient.tfcompat.data import datasets
+from psclient.graphs.dataset_recipes import DatasetRecipe
 from psclient.tfcompat.data.input_contexts import current_input_context, input_contexts_from
 from psclient.tfcompat.tracing.functions import ConcreteFunction
-from psclient.tfcompat.tracing.graph_defs import bodies_of
-from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
-from psclient.values.per_worker import PerWorkerRegistry
+from psclient.values.shares import Share, Sharing
 
 DATASET_TYPES = (tf.data.Dataset, tf.distribute.DistributedDataset)
-
-_SAME_ORDER = (
-    "Every worker will read the same batches in the same order, because this dataset's shuffle or "
-    "random ops have a seed: their own, or that of tf.random.set_seed or "
-    "keras.utils.set_random_seed. Make the dataset in a function that takes an InputContext, and "
-    "call shard(context.num_input_pipelines, context.input_pipeline_id), or pass "
-    "seed=context.input_pipeline_id."
-)
-
-
-class Share(NamedTuple):
-    """The part of the data that one worker reads: pipeline `number` of `pipelines`."""
-
-    number: int
-    pipelines: int
-
-
 _ALL_THE_DATA = Share(0, 1)
 
 
@@ -77,15 +57,11 @@ class _RecordingContext(tf.distribute.InputContext):
         return self._share.pipelines
 
 
-class DatasetTrace:
-    """A concrete function that makes the dataset for one share.
+class DatasetTrace(DatasetRecipe):
+    """The recipe of the dataset for one share.
 
     Attributes:
-        function: Makes the dataset on the current device.
-        dataset: The symbolic dataset, which gives the types.
         used: The fields of the share that the dataset depends on.
-        calls_python: Whether the client's Python feeds the dataset.
-        same_order: Whether seeds fix what is random in it, and nothing depends on the worker.
         is_empty: It is set when the dataset should have been endless, and has no element.
     """
 
@@ -102,66 +78,47 @@ class DatasetTrace:
 
         with tf.device(None), input_contexts_from(make_context):
             takes_context = callable(source) and _takes_context(source)
-            self.function = datasets.dataset_function(with_context if takes_context else source)
-        self.dataset = self.function.structured_outputs
+            super().__init__(with_context if takes_context else source, lambda: "number" in used)
         if not isinstance(self.dataset, DATASET_TYPES):
             raise ValueError(f"dataset_fn must return a tf.data.Dataset, not {self.dataset!r}.")
-        graph = datasets.graph_of_source(source, self.function)
-        bodies = bodies_of(graph)
-        self.calls_python = any(node.op in PYTHON_OPS for body in bodies for node in body)
         # A generator may read its context later, when it runs.
         self.used = frozenset(Share._fields if self.calls_python and contexts else used)
-        by_worker = "number" in self.used or datasets.uses_worker_index(self.function)
-        self.same_order = not by_worker and is_fixed_by_seeds(bodies)
         self.is_empty = False
-
-    def is_endless(self) -> bool:
-        """Returns whether the dataset is known to be endless. Call it on a worker's thread."""
-        return datasets.cardinality_of(self.function()) == tf.data.INFINITE_CARDINALITY
-
-    def has_an_element(self) -> bool:
-        """Returns whether a new iterator gives anything. Call it on a worker's thread."""
-        iterator = iter(datasets.undistributed(self.function()))
-        try:
-            return bool(iterator.get_next_as_optional().has_value())
-        finally:
-            datasets.end_iterator(iterator)
 
 
 class DatasetTraces:
-    """Chooses the trace that each worker builds its dataset from, as workers come and go.
+    """Chooses the trace that each share is built from, as workers come and go.
 
-    The shares of the present workers are traced at once, while the user's Python objects are as
+    The shares of the first `workers` are traced at once, while the user's Python objects are as
     they were at the call. A later share is traced on the thread of the worker that needs it.
 
     Attributes:
         first: The trace of the first share. Every trace that is used has its element types.
+        sharing: What the dataset depends on.
     """
 
-    def __init__(self, source: Any, registry: PerWorkerRegistry) -> None:
-        self._registry = registry
+    def __init__(self, source: Any, workers: int) -> None:
         self._lock = threading.RLock()
         self._warned: set[str] = set()
-        self._first_pipelines = pipelines = max(1, len(registry.workers))
+        self._first_pipelines = pipelines = max(1, workers)
         self.first = DatasetTrace(source, Share(0, pipelines))
-        self._source = source if self.first.used else None  # which may hold large arrays
+        self.sharing = Sharing.WORKER_INDEX if self.first.uses_worker_index else Sharing.NOTHING
+        if self.first.used:
+            self.sharing, self._source = Sharing.CONTEXT, source  # which may hold large arrays
         # The trace of each share, or why it cannot be used.
         self._traces: dict[Share, DatasetTrace | str] = {Share(0, pipelines): self.first}
         for number in range(1, pipelines):
             self._trace(Share(number, pipelines))
-        self._warn_if_same_order(self.first)
 
-    def version_for(self, worker: int) -> DatasetTrace:
-        """Returns the trace that a worker should use now. Call it on that worker's thread.
+    def recipe_for(self, own: Share, worker: int) -> DatasetTrace:
+        """Returns the trace for the share of `worker`. Call it on the thread of a live worker.
 
         A share cannot be used if the function fails for it, if it changes the elements' types, or
-        if it leaves an endless dataset empty. The worker then takes another, with a warning.
+        if it leaves an endless dataset empty. Another is then taken, with a warning.
         """
-        workers = sorted({*self._registry.workers, worker})
-        own = Share(workers.index(worker), len(workers))
         self._forget_other_splits(own.pipelines)
         problem = ""
-        for share in self._choices(own):
+        for share in self._choices(own, worker):
             trace = self._trace(share)
             if isinstance(trace, str) or trace.is_empty:
                 problem = problem or (trace if isinstance(trace, str) else "Its own is empty.")
@@ -172,25 +129,24 @@ class DatasetTraces:
                     f"so it reads pipeline {share.number} of {share.pipelines}, which overlaps "
                     f"with what other workers read. {problem}"
                 )
-            self._warn_if_same_order(trace)
             return trace
         raise ValueError(f"Cannot read input pipeline {own.number} of {own.pipelines}. {problem}")
 
-    def give_up(self, version: DatasetTrace) -> bool:
+    def give_up(self, trace: Any, worker: int) -> bool:
         """Marks a share as empty if it should be endless and has no element. Returns whether so."""
-        if version is self.first or not self.first.is_endless() or version.has_an_element():
+        if trace is self.first or not self.first.is_endless(worker) or trace.has_an_element(worker):
             return False
-        version.is_empty = True
+        trace.is_empty = True
         return True
 
     def of_all_the_data(self) -> DatasetTrace:
         """Returns a trace for pipeline 0 of 1, whose types may differ from those of `first`."""
         return DatasetTrace(self._source, _ALL_THE_DATA) if self.first.used else self.first
 
-    def _choices(self, own: Share) -> Iterator[Share]:
+    def _choices(self, own: Share, worker: int) -> Iterator[Share]:
         """Yields the shares that a worker may read, the best first."""
         yield own
-        if self.first.is_endless():  # otherwise the user may count on each record coming once
+        if self.first.is_endless(worker):  # otherwise each record may have to come only once
             yield _ALL_THE_DATA
             yield Share(own.number % self._first_pipelines, self._first_pipelines)
 
@@ -225,12 +181,8 @@ class DatasetTraces:
             kept = 1, self._first_pipelines, pipelines
             self._traces = {s: trace for s, trace in self._traces.items() if s.pipelines in kept}
 
-    def _warn_if_same_order(self, trace: DatasetTrace) -> None:
-        if trace.same_order and len(self._registry.workers) > 1:
-            self._warn_once(_SAME_ORDER)
-
     def _warn_once(self, message: str) -> None:
         with self._lock:
             if message not in self._warned:
                 self._warned.add(message)
-                warnings.warn(message, stacklevel=6)
+                warnings.warn(message, stacklevel=2)

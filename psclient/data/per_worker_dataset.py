@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from psclient.data.dataset_traces import DATASET_TYPES, DatasetTrace, DatasetTraces
+from psclient.checkpoints.moments import Moments
+from psclient.data.dataset_traces import DATASET_TYPES, DatasetTraces
 from psclient.data.python_ops import warn_of_python_ops
 from psclient.tfcompat.coordinator import dispatch_target
-from psclient.tfcompat.data.datasets import graph_of_source, iterator_spec
+from psclient.tfcompat.data.datasets import iterator_spec
 from psclient.values.per_worker import PerWorkerRegistry, PerWorkerValues
+from psclient.values.share_readers import ShareReader
 
 
 class PerWorkerDataset:
@@ -28,19 +30,24 @@ class PerWorkerDataset:
     """
 
     def __init__(
-        self, source: Any, strategy: tf.distribute.Strategy, registry: PerWorkerRegistry
+        self,
+        source: Any,
+        strategy: tf.distribute.Strategy,
+        registry: PerWorkerRegistry,
+        moments: Moments,
     ) -> None:
         if not callable(source) and not isinstance(source, DATASET_TYPES):
             raise ValueError(
                 "create_per_worker_dataset takes a function that returns a tf.data.Dataset, or a "
                 f"dataset, not {type(source).__name__}."
             )
-        self._traces = DatasetTraces(source, registry)
+        self._traces = DatasetTraces(source, len(registry.workers))
         self._traced_dataset = self._traces.first.dataset
         if self._traces.first.calls_python:
-            warn_of_python_ops(graph_of_source(source, self._traces.first.function))
+            warn_of_python_ops(self._traces.first.graph())
         self._strategy = strategy
         self._registry = registry
+        self._moments = moments
 
     @property
     def element_spec(self) -> Any:
@@ -62,11 +69,12 @@ class PerWorkerDataset:
             # tf-keras's exact evaluation has any worker read any shard of what this returns.
             whole = traces.of_all_the_data()
             return PerWorkerValues(
-                self._registry, whole.function, tf.type_spec_from_value(whole.dataset)
+                self._registry,
+                lambda: whole.make(dispatch_target().worker_index),
+                tf.type_spec_from_value(whole.dataset),
             )
-        return PerWorkerValues(
-            self._registry, lambda: _own_trace(traces).function(), spec, versions=traces
-        )
+        shares = ShareReader(traces, self._registry, iterates=False)
+        return PerWorkerValues(self._registry, shares, spec)
 
     def __iter__(self) -> PerWorkerIterator:
         """Returns an argument for `schedule` that becomes the worker's own iterator."""
@@ -75,15 +83,10 @@ class PerWorkerDataset:
                 "Call iter() on a per-worker dataset outside any tf.function, and pass the result "
                 "to schedule."
             )
-        traces = self._traces
-        return PerWorkerIterator(
-            self._registry,
-            lambda: iter(_own_trace(traces).function()),
-            iterator_spec(self._strategy, self._traced_dataset),
-            lambda: _own_trace(traces).is_endless(),
-            calls_python=traces.first.calls_python,
-            versions=traces,
-        )
+        shares = ShareReader(self._traces, self._registry, iterates=True)
+        self._moments.follow(shares, trained=())
+        spec = iterator_spec(self._strategy, self._traced_dataset)
+        return PerWorkerIterator(self._registry, shares, spec)
 
 
 class PerWorkerIterator(PerWorkerValues):
@@ -94,8 +97,3 @@ class PerWorkerIterator(PerWorkerValues):
             "A per-worker iterator lives on the workers. Pass it to schedule in args, and call "
             "next() on that argument inside the function."
         )
-
-
-def _own_trace(traces: DatasetTraces) -> DatasetTrace:
-    """Returns the trace for the worker whose thread this is."""
-    return traces.version_for(dispatch_target().worker_index)

@@ -54,12 +54,26 @@ class IteratorDoubts:
 
         Returns whether there is any.
         """
-        chosen = [v for v, replica in self._iterators_in(arguments) if replica.give_up_version()]
+        chosen = [v for v, replica in self._iterators_in(arguments) if replica.give_up_share()]
         if chosen:  # the closure runs again, and its end may have broken its other iterators
             self.note_failure(arguments, in_doubt=True)
         for value in chosen:
             self._store.discard(value)
         return bool(chosen)
+
+    def leave_ended_shares(self, arguments: Iterable[Any]) -> bool:
+        """Has each iterator that has ended give way to another share, if the worker holds one.
+
+        Returns whether any has.
+        """
+        moved = False
+        for value, replica in self._iterators_in(arguments):
+            replica.has_ended = self._store.holds_several(value) and not replica.is_endless()
+            moved |= replica.has_ended and self._store.pass_turn(value)
+        if moved:  # the closure runs again, and its end may have broken its endless iterators
+            iterators = self._iterators_in(arguments)
+            self.note_failure([v for v, r in iterators if r.is_endless()], in_doubt=True)
+        return moved
 
     def _restart(self, arguments: Iterable[Any], wanted: Callable[[Replica], bool]) -> bool:
         """Has the worker build again each `wanted` iterator that has been through a failure."""

@@ -20,6 +20,8 @@ from psclient.execution.controls import CallCanceller, CallControls
 from psclient.execution.iterators import END_ERRORS, IteratorDoubts
 from psclient.execution.plain_calls import Abandoned, PlainCall
 from psclient.execution.worker_cache import WorkerCache
+from psclient.graphs.eager_seeds import own_numbers
+from psclient.graphs.iterator_reads import IteratorReads
 from psclient.graphs.locate import locate
 from psclient.graphs.routing import location_of_device
 from psclient.graphs.wrappers import Wrapper, WrapperLayout
@@ -60,7 +62,6 @@ class RemoteRunner:
 
     Args:
         escalate: See `CallCanceller`.
-        random_stream: See `Wrapper.for_stream`.
 
     Attributes:
         finished: The results that the latest call had when it was told to stop. They are kept
@@ -74,12 +75,10 @@ class RemoteRunner:
         operands: OperandCache,
         store: ReplicaStore,
         escalate: Callable[[threading.Event], None],
-        random_stream: int,
     ) -> None:
         self.cache = WorkerCache(channel)
         self.finished: list[Any] = []
         self._escalate = escalate
-        self._random_stream = random_stream
         self._called_before: weakref.WeakSet[Wrapper] = weakref.WeakSet()
         self.channel = channel
         self.controls = CallControls(channel)
@@ -88,12 +87,13 @@ class RemoteRunner:
         self._store = store
         self._iterators = IteratorDoubts(store)
         self._arguments: Sequence[Any] = ()  # of the running closure, with its per-worker values
+        self._reads: IteratorReads | None = None  # of the latest call
         self._plain_call: PlainCall | None = None
         self._numbers = itertools.count(1)
 
     def run(self, call: Sequence[Closure], scope: CancelScope) -> CallReport:
         """Runs the closures of one call, in the way that their kind of work needs."""
-        work = call[0].work
+        work, runs_again = call[0].work, False
         with dispatching_to(self._store):
             try:
                 if isinstance(work, TracedWork):
@@ -102,15 +102,16 @@ class RemoteRunner:
                     report = self._run_plain(work, scope)
                 else:
                     return work.run(self, scope)
-                ended = isinstance(report.error, END_ERRORS)
-                if ended and (
+                runs_again = isinstance(report.error, END_ERRORS) and (
                     self._iterators.restart_broken(self._arguments)
                     or self._iterators.replace_empty_shares(self._arguments)
-                ):
-                    return report._replace(error=None, interrupted=True)  # so it runs again
-                return report
+                    or self._iterators.leave_ended_shares(self._arguments)
+                )
+                return report._replace(error=None, interrupted=True) if runs_again else report
             finally:
-                self._arguments = ()
+                arguments, self._arguments = self._arguments, ()
+                for value in () if runs_again else _per_worker_values(arguments):
+                    self._store.pass_turn(value)
 
     def call(self, work: TracedWork, source: StepSource | None, scope: CancelScope) -> CallReport:
         """Makes one remote call: of `work` itself, or of steps like it with inputs from `source`.
@@ -145,9 +146,10 @@ class RemoteRunner:
             else WrapperLayout(locations, tasks, None)
         )
         wrapper = traced.wrapper(concrete, layout)
+        self._reads = wrapper.reads
         if wrapper.reads.ends_silently and self._iterators.restart_in_doubt(self._arguments):
             return self._call(work, source, scope, until_done)
-        function, attrs = wrapper.for_stream(self._random_stream)
+        function, attrs = wrapper.for_stream(self._store.random_stream)
         task_channels = [self._channels[task] for task in tasks]
 
         controls, number = self.controls, next(self._numbers)
@@ -230,11 +232,14 @@ class RemoteRunner:
         self._arguments = tf.nest.flatten(given)
         self._iterators.restart_in_doubt(self._arguments)
         args, kwargs = per_worker.replace_with_replicas(remote_value.resolve(given))
+        for value in _per_worker_values(self._arguments):
+            self._store.replica(value).note_reads(0, is_exact=False)
         self._plain_call = PlainCall(
             work, scope, lambda traced, scope: self.call(traced, None, scope), self._escalate
         )
         try:
-            return CallReport([self._plain_call.run(self._store.device, args, kwargs)])
+            with own_numbers(self._store.random_stream):
+                return CallReport([self._plain_call.run(self._store.device, args, kwargs)])
         except Abandoned:
             return CallReport(interrupted=True)
         except (tf.errors.OpError, StopIteration) as error:
@@ -256,7 +261,14 @@ class RemoteRunner:
             ]
             encoded = tensors.encode_strings(rows, (len(works), len(first.varying_positions)))
             source = StepSource(len(works), encoded)
-        return self.call(first, source, scope)
+        report = self.call(first, source, scope)
+        if self._arguments and self._reads and self._reads.exist:
+            counts = self._reads.counts(len(report.results), report.loop_turns)
+            for position, part in enumerate(first.inputs):
+                if type(part) is DeferredTensor and isinstance(part.source, PerWorkerValues):
+                    replica = self._store.replica(part.source)
+                    replica.note_reads(counts[position], is_exact=self._reads.all_counted)
+        return report
 
     def _resolve(self, tensor: tf.Tensor | DeferredTensor) -> tf.Tensor:
         """Returns the tensor for one input, which may be a replica or another closure's result."""
@@ -279,6 +291,10 @@ class RemoteRunner:
         if not wrapper.may_be_large:
             return entries
         return [entry or self.controls.take_from_log(key) for key, entry in enumerate(entries)]
+
+
+def _per_worker_values(arguments: Sequence[Any]) -> set[PerWorkerValues]:
+    return {argument for argument in arguments if isinstance(argument, PerWorkerValues)}
 
 
 def _location_of(tensor: tf.Tensor | None) -> Task | None:
@@ -304,5 +320,13 @@ def _report_from_log(log: list[bytes], wrapper: Wrapper) -> CallReport:
 def _report(results: list[list[bytes]], wrapper: Wrapper) -> CallReport:
     # A serialized float64 ends with its eight bytes, and decoding it properly would cost far more.
     waits = [struct.unpack("d", each.pop()[-8:])[0] for each in results] if wrapper.timed else []
+    loops = wrapper.reads.loop_counters
+    turns = [sum(int(tensors.decode_array(each.pop())) for each in results) for _ in loops][::-1]
     size = sum(map(len, itertools.chain.from_iterable(results)))
-    return CallReport(results, result_bytes=size, input_seconds=sum(waits), traffic=wrapper.traffic)
+    return CallReport(
+        results,
+        result_bytes=size,
+        input_seconds=sum(waits),
+        traffic=wrapper.traffic,
+        loop_turns=turns,
+    )

@@ -77,11 +77,14 @@ class WorkerSession:
         self.lost: str | None = None
         self._context = context
         self._runner: RemoteRunner | None = None
-        self._random_stream = next(context.random_streams)
         index = channel.task.index
         wake = functools.partial(context.queue.workers.wake, index)
         self.store = ReplicaStore(
-            context.per_worker_registry, channel.task, wake, self._diagnose_failure
+            context.per_worker_registry,
+            channel.task,
+            wake,
+            self._diagnose_failure,
+            next(context.random_streams),
         )
         self.worker = Worker(index, self, context.queue.dispatcher, context.cancellation_manager)
 
@@ -97,7 +100,6 @@ class WorkerSession:
                     context.operands,
                     self.store,
                     self._escalate,
-                    self._random_stream,
                 )
                 context.finish_setup(self.channel)
             wanted = context.queue.workers.cached_on(self.channel.task.index)

@@ -22,12 +22,12 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.graphs import dataset_orders, definitions
 from psclient.graphs.dataset_orders import CUTS, Reliance
+from psclient.graphs.definitions import Body, Library
 from psclient.graphs.random_seeds import combined
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel, Operand
 from psclient.tfcompat.tracing import dataset_ops, function_definitions
 from psclient.tfcompat.tracing.functions import ConcreteFunction
-from psclient.tfcompat.tracing.graphs import functions_of
 
 _STREAM, _OFFSET, _UNSEEDED = "psclient_stream", "psclient_offset", "psclient_unseeded"
 
@@ -86,20 +86,23 @@ class Reseeded:
         """Returns what `function(*arguments)` does, on the current device."""
         return self.for_draw(draw)([*arguments, *self._function.captured_inputs])
 
-    def for_draw(self, draw: Draw) -> Callable[[Sequence[tf.Tensor]], Any]:
+    def for_draw(self, draw: Draw | None) -> Callable[[Sequence[tf.Tensor]], Any]:
         """Returns a function of all the inputs, whose numbers go on from call to call.
 
-        TensorFlow's Python cannot set a function's attributes, so this registers a small function
-        that has them as constants.
+        With no `draw` they are those of the seeds as traced, from their beginning. TensorFlow's
+        Python cannot set a function's attributes, so this registers a small function that does.
         """
-        caller = self._caller()
-        definitions.fill_placeholders(caller.node_def, _attributes(draw))
-        del caller.signature.attr[:]
+        if draw is None:
+            caller = function_definitions.caller_of(self._function.function_def)
+        else:
+            caller = self._caller()
+            definitions.fill_placeholders(caller.node_def, _attributes(draw))
+            del caller.signature.attr[:]
         return function_definitions.register_copy(self._copy, caller, []).call_preflattened
 
     def _caller(self) -> Any:
         """Returns the definition of a function that only calls the copy."""
-        caller = function_definitions.caller_of(self._copy)
+        caller = function_definitions.caller_of(self._copy.cached_definition)
         (node,) = caller.node_def
         definitions.redirect(caller, node, node.attr["f"].func, self._copy.cached_definition)
         return caller
@@ -125,28 +128,16 @@ def reseeded(
             stay so, and what is parallel stays so.
         cuts: The kinds of op that rely on an order.
     """
-    originals, copies = functions_of(function.graph), []
-
-    def register(definition: Any) -> None:
-        original = originals[definition.signature.name]
-        copies.append(function_definitions.register_copy(original, definition, []))
-
-    library = {name: original.cached_definition for name, original in originals.items()}
-    root = _Reseeder(library, register, exact).copy(function.function_def, _Context(cuts))
-    if root is None:
+    library, root = Library(function), definitions.copy_of(function.function_def)
+    if not _Reseeder(library, exact).change_function(root, _Context(cuts)):
         return None
-    return Reseeded(function, function_definitions.register_copy(function, root, copies))
+    return Reseeded(function, library.register(root))
 
 
 def reseed_graph(graph: tf.compat.v1.GraphDef, draw: Draw) -> bool:
     """Changes the seeded ops in the graph of a serialized dataset. Returns whether it has any."""
-
-    def add(definition: Any) -> None:
-        definition.signature.name += f"_{len(graph.library.function)}"
-        graph.library.function.append(definition)
-
-    library = {function.signature.name: function for function in graph.library.function}
-    changed = _Reseeder(library, add, exact=False).change(_Body(graph), _Context(CUTS))
+    dataset_ops.forget_seed_generators(graph.node)
+    changed = _Reseeder(Library(graph), exact=False).change(Body(graph), _Context(CUTS))
     definitions.fill_placeholders(graph.node, _attributes(draw))
     return changed
 
@@ -175,33 +166,26 @@ class _Context(NamedTuple):
 
 
 class _Reseeder:
-    """Changes the seeds in one function or graph, and in copies of all that it runs.
+    """Changes the seeds in one function or graph, and in copies of all that it runs."""
 
-    Args:
-        library: The `FunctionDef` of each function, by name.
-        add: Makes a changed copy known under a new name, which it writes into that copy.
-        exact: See `reseeded`.
-    """
-
-    def __init__(self, library: Mapping[str, Any], add: Callable[[Any], None], exact: bool) -> None:
-        self._library, self._add, self._exact = library, add, exact
+    def __init__(self, library: Library, exact: bool) -> None:
+        self._library, self._exact = library, exact
         self._places = itertools.count(1)  # numbers the ops that have no seed
         self._stateful_ops = 0
 
-    def copy(self, original: Any, context: _Context) -> Any | None:
-        """Returns a changed copy of a `FunctionDef`, or `None` if nothing in it needs one."""
-        definition = definitions.copy_of(original)
-        if not self.change(_Body(definition), context):
-            return None
+    def change_function(self, definition: Any, context: _Context) -> bool:
+        """Changes a `FunctionDef` in place, and returns whether so."""
+        if not self.change(Body(definition), context):
+            return False
         definition.signature.is_stateful = True
         dataset_ops.allow_attributes(definition)
         definitions.declare_attributes(definition, _DEFAULTS)
-        return definition
+        return True
 
-    def change(self, body: _Body, context: _Context) -> bool:
+    def change(self, body: Body, context: _Context) -> bool:
         """Changes one body in place, and returns whether so."""
         relied_on = dataset_orders.reliances(
-            body.nodes, self._library, context.cuts, body.outputs, context.on_outputs
+            body.nodes, self._library.definitions, context.cuts, body.outputs, context.on_outputs
         )
         changed = False
         for node in itertools.filterfalse(dataset_orders.is_own, list(body.nodes)):
@@ -226,7 +210,7 @@ class _Reseeder:
             seed2.i, seed.placeholder = next(self._places), _UNSEEDED
         return self._exact
 
-    def _change_shuffle(self, node: Any, body: _Body, *, keep: bool) -> bool:
+    def _change_shuffle(self, node: Any, body: Body, *, keep: bool) -> bool:
         first, _ = dataset_ops.seed_inputs(node)
         if not lacks_seeds(node, body.by_name):
             if not keep:
@@ -241,14 +225,12 @@ class _Reseeder:
             self._change_random_op(body.nodes[-1], keep=False)
         return self._exact
 
-    def _change_callees(self, node: Any, body: _Body, context: _Context) -> bool:
+    def _change_callees(self, node: Any, body: Body, context: _Context) -> bool:
         """Gives `node` its own copies, so that two calls of an unseeded function still differ."""
         changed, before = False, self._stateful_ops
-        for reference in definitions.references_in(node):
-            original = self._library.get(reference.name)
-            if original is not None and (copy := self.copy(original, context)) is not None:
-                self._add(copy)
-                definitions.redirect(body.owner, node, reference, copy)
+        for reference, copy in self._library.copies_for(node):
+            if self.change_function(copy, context):
+                self._library.replace(body, node, reference, copy)
                 changed = True
         if self._exact and self._stateful_ops > before:
             dataset_ops.run_in_turn(node)
@@ -264,30 +246,3 @@ def lacks_seeds(node: Any, nodes: Mapping[str, Any]) -> bool:
         definitions.constant_value(node.input[i], nodes) for i in dataset_ops.seed_inputs(node)
     ]
     return seeds == [0, 0]
-
-
-class _Body:
-    """The nodes of a `FunctionDef` or a `GraphDef`, to which it can add int64 ones."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-        self._is_function = not isinstance(owner, tf.compat.v1.GraphDef)
-        self.nodes = owner.node_def if self._is_function else owner.node
-        self.outputs = [*owner.ret.values()] if self._is_function else []
-        self.by_name = {node.name: node for node in self.nodes}
-
-    def add(self, user: Any, kind: str, inputs: list[str], output: str, *types: str) -> str:
-        """Adds an op for the node `user`, with attributes `types`. Returns its output's name."""
-        name = f"{user.name}/psclient_{len(self.nodes)}"
-        attrs = dict.fromkeys(types, definitions.attribute(tf.int64))
-        self.nodes.add(name=name, op=kind, input=inputs, device=user.device, attr=attrs)
-        return f"{name}:{output}:0" if self._is_function else name
-
-    def constant(self, user: Any, value: Any) -> str:
-        """Adds a constant. If `value` is a string, the attribute of that name gives it."""
-        tensor = self.add(user, "Const", [], "output", "dtype")
-        if isinstance(value, str):
-            self.nodes[-1].attr["value"].placeholder = value
-        else:
-            self.nodes[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.int64))
-        return tensor

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psclient.tfcompat.tracing.function_definitions import call_directly
+from psclient.tfcompat.tracing.function_definitions import call_directly, register_copy
+from psclient.tfcompat.tracing.graphs import functions_of
 from psclient.tfcompat.tracing.op_conventions import CALL_OPS, must_stay_whole
 
 
@@ -76,3 +77,65 @@ def copy_of(message: Any) -> Any:
     duplicate = type(message)()
     duplicate.CopyFrom(message)
     return duplicate
+
+
+class Body:
+    """The nodes of a `FunctionDef` or a `GraphDef`, to which it can add int64 ones."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self._is_function = not isinstance(owner, tf.compat.v1.GraphDef)
+        self.nodes = owner.node_def if self._is_function else owner.node
+        self.outputs = [*owner.ret.values()] if self._is_function else []
+        self.by_name = {node.name: node for node in self.nodes}
+
+    def add(self, user: Any, kind: str, inputs: list[str], output: str, *types: str) -> str:
+        """Adds an op for the node `user`, with attributes `types`. Returns its output's name."""
+        name = f"{user.name}/psclient_{len(self.nodes)}"
+        attrs = dict.fromkeys(types, attribute(tf.int64))
+        self.nodes.add(name=name, op=kind, input=inputs, device=user.device, attr=attrs)
+        return f"{name}:{output}:0" if self._is_function else name
+
+    def constant(self, user: Any, value: Any) -> str:
+        """Adds a constant. If `value` is a string, the attribute of that name gives it."""
+        tensor = self.add(user, "Const", [], "output", "dtype")
+        if isinstance(value, str):
+            self.nodes[-1].attr["value"].placeholder = value
+        else:
+            self.nodes[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.int64))
+        return tensor
+
+
+class Library:
+    """The functions that a concrete function or a `GraphDef` runs, to which it adds changed copies.
+
+    Attributes:
+        definitions: The `FunctionDef` of each original, by name.
+    """
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._is_graph = isinstance(owner, tf.compat.v1.GraphDef)
+        self._originals = {} if self._is_graph else functions_of(owner.graph)
+        self._copies: list[Any] = []
+        self.definitions = {name: f.cached_definition for name, f in self._originals.items()}
+        if self._is_graph:
+            self.definitions = {f.signature.name: f for f in owner.library.function}
+
+    def copies_for(self, node: Any) -> list[tuple[Any, Any]]:
+        """Returns each of a node's references to a function, with a new copy of that function."""
+        known = [each for each in references_in(node) if each.name in self.definitions]
+        return [(each, copy_of(self.definitions[each.name])) for each in known]
+
+    def replace(self, body: Body, node: Any, reference: Any, copy: Any) -> None:
+        """Adds a changed copy under a new name, and points the reference of `node` at it."""
+        if self._is_graph:
+            copy.signature.name += f"_{len(self._owner.library.function)}"
+            self._owner.library.function.append(copy)
+        else:
+            self._copies.append(register_copy(self._originals[reference.name], copy, []))
+        redirect(body.owner, node, reference, copy)
+
+    def register(self, root: Any) -> Any:
+        """Registers the changed copy of the concrete function itself, which keeps the others."""
+        return register_copy(self._owner, root, self._copies)

@@ -73,6 +73,10 @@ class Emitter:
             and (use := flow.variables.get(producer(node.inputs[0])))
         }
 
+    def tensor_of(self, value: NodeOutput) -> tf.Tensor:
+        """Returns the tensor that ops on the worker use for one output of a node."""
+        return self._tensor(value, None)
+
     def names_of(self, nodes: Collection[Node]) -> set[str]:
         """Returns the names of the ops that were emitted for `nodes`."""
         return {op.name for node, op in self._ops.items() if node in nodes}

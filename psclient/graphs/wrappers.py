@@ -79,7 +79,7 @@ class Wrapper:
         log_width: How many strings the log has for each closure that ran.
         logged: Whether the outputs are returned as entries of the log.
         may_be_large: Whether an entry may be returned empty, because it must be fetched in chunks.
-        reads: How the function reads iterators.
+        reads: How the function reads iterators. Its `loop_counters` follow each closure's outputs.
         table_names: The table that each lookup reads, by the node's name.
         timed: Whether each closure's outputs end with the seconds that it waited for input.
         traffic: About how many bytes one closure moves to and from each other task.
@@ -101,11 +101,13 @@ class Wrapper:
         self.traffic = self._routes.traffic()
         self.timed = bool(flow.input_seconds or layout.element)
         self._input_waits: list[tf.Tensor] = []
-        self.log_width = max(1, len(flow.outputs) + self.timed)  # 1 even with no outputs
+        self._loop_turns: list[tf.Tensor] = []
+        self.reads = IteratorReads(flow)
+        measurements = len(self.reads.loop_counters) + self.timed
+        self.log_width = max(1, len(flow.outputs) + measurements)  # 1 even with no outputs
         self.user_ops: dict[str, tf.Operation] = {}
         self.table_names: dict[str, str] = {}
         varying_inputs = layout.varying_inputs
-        self.reads = IteratorReads(flow)
         self._harmless_ops: set[str] = set()
         outputs = [output.spec for output in flow.outputs]
         self.may_be_large = result_sizes.may_be_large(outputs)
@@ -183,7 +185,7 @@ class Wrapper:
     ) -> tuple[tf.Operation, list[tf.Tensor]]:
         """Builds the work of one closure, and returns its last op and its outputs."""
         closure = self._emit(inputs[self.logged :], lambda location: number.op)
-        outputs = [*self._portable(self._checked(closure.outputs)), *self._input_seconds()]
+        outputs = [*self._portable(self._checked(closure.outputs)), *self._measurements()]
         if not self.logged:
             return closure.end, outputs
         with placed_on(None):
@@ -224,7 +226,7 @@ class Wrapper:
         closure = self._emit(inputs, loop.start)
         # The log waits for the closure's end, since its outputs can be ready before its writes are.
         with tf.control_dependencies([closure.end]):
-            outputs = [*self._checked(closure.outputs), *self._input_seconds()]
+            outputs = [*self._checked(closure.outputs), *self._measurements()]
             texts = tf.stack([tf.io.serialize_tensor(t) for t in outputs] or [""])
             keys = loop.index * self.log_width + tf.constant([*range(self.log_width)], tf.int64)
             logged = _ops.LookupTableInsertV2(table_handle=log_in_loop, keys=keys, values=texts)
@@ -272,13 +274,14 @@ class Wrapper:
         if self.reads.exist:
             self._harmless_ops = closure.names_of(self.reads.harmless)
         self._input_waits += [] if closure.input_seconds is None else [closure.input_seconds]
+        self._loop_turns = [*map(closure.tensor_of, self.reads.loop_counters)]
         return closure
 
     def _checked(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
         return result_sizes.within_limit(outputs) if self.may_be_large else outputs
 
-    def _input_seconds(self) -> list[tf.Tensor]:
-        return [tf.add_n(self._input_waits)] if self.timed else []
+    def _measurements(self) -> list[tf.Tensor]:
+        return [*self._loop_turns, *([tf.add_n(self._input_waits)] if self.timed else [])]
 
 
 class _FenceOps:

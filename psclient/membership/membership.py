@@ -465,7 +465,7 @@ class Membership:
                 case effects.EndSession(worker, reason):
                     if session := self.members[worker].session:
                         session.end(reason)
-                        del registry.stores[worker.index]
+                        registry.set_store(worker.index, None)
                 case effects.AbortForPsFailure(message):
                     self._queue.abort(ParameterServerFailureError(message))
                 case effects.AbortForShortage(message):
@@ -475,7 +475,7 @@ class Membership:
     def _start_session(self, member: Member) -> None:
         assert member.channel
         session = member.session = WorkerSession(member.channel, self._session_context)
-        self.per_worker_registry.stores[member.task.index] = session.store
+        self.per_worker_registry.set_store(member.task.index, session.store)
         session.worker.start()
 
 

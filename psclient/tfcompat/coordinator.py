@@ -21,10 +21,11 @@ class CoordinatorHooks:
     `test_tables_and_per_worker_variables_find_their_replicas_through_the_hooks`.
     """
 
-    create_per_worker_resource: Callable[..., Any]
+    _create_replicas: Callable[..., Any]
 
     def _create_per_worker_resources(self, fn: Any, args: Any = None, kwargs: Any = None) -> Any:
-        return self.create_per_worker_resource(fn, args, kwargs)
+        # A table must be the same on every worker, even if a seeded op has filled it.
+        return self._create_replicas(fn, args, kwargs, own_numbers=False)
 
     _create_per_worker_variables = _create_per_worker_resources
 

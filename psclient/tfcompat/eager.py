@@ -66,19 +66,21 @@ _function_calls = _FunctionCalls()
 
 
 @contextlib.contextmanager
-def function_calls_sent_to(handler: Callable[[Any, list[tf.Tensor]], Any]) -> Iterator[None]:
+def function_calls_sent_to(handler: Callable[[Any, list[tf.Tensor]], Any] | None) -> Iterator[None]:
     """Has `handler(concrete, inputs)` run each `tf.function` that this thread calls eagerly.
 
     `inputs` include the captured ones. It returns the outputs, or `NotImplemented` to leave the
     call to TensorFlow. A call under a gradient tape, or in the scope of another device, is always
     left to TensorFlow. See `test_a_handler_gets_the_function_calls_of_its_thread`.
     """
-    _install_call_handling()
+    if handler:
+        _install_call_handling()
+    outer = _function_calls.handler, _function_calls.device
     _function_calls.handler, _function_calls.device = handler, context.context().device_name
     try:
         yield
     finally:
-        _function_calls.handler = None
+        _function_calls.handler, _function_calls.device = outer
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 A `PerWorkerValues` is what the user holds. It knows how to build the value. One worker's copy of
 the value is a `Replica`, and a `ReplicaStore` has all the replicas of one worker. The
 `PerWorkerRegistry` lists every per-worker value, so that a new or restarted worker can build them.
+
+A worker that reads the share of a lost one has several replicas of that dataset, which take turns.
 """
 
 from __future__ import annotations
@@ -15,32 +17,22 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
 from psclient.clusters.spec import Task
 from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure, Outcome
+from psclient.graphs.eager_seeds import own_numbers
 from psclient.rpc import tensors
 from psclient.tfcompat.coordinator import PerWorkerHooks, ReplicaHooks, dispatch_target
 from psclient.tfcompat.data.datasets import end_iterator
 from psclient.tfcompat.tracing.functions import cast_to_tensors
+from psclient.values.share_readers import Reading, ShareReader
+from psclient.values.shares import Share
 
 _serials = itertools.count()
-
-
-class Versions(Protocol):
-    """Tells which version of a value each worker must build, as workers come and go.
-
-    Call its methods on that worker's thread.
-    """
-
-    def version_for(self, worker: int) -> Any:
-        """Returns the version that the worker should have now. Versions compare by identity."""
-
-    def give_up(self, version: Any) -> bool:
-        """Returns whether another version replaces this one, now that its iterator has ended."""
 
 
 class PerWorkerValues(PerWorkerHooks):
@@ -60,17 +52,14 @@ class PerWorkerValues(PerWorkerHooks):
     def __init__(
         self,
         registry: PerWorkerRegistry,
-        build: Callable[[], Any],
+        build: Callable[[], Any] | ShareReader,
         spec: Any = None,
-        is_endless: Callable[[], bool] = bool,
-        calls_python: bool = False,
-        versions: Versions | None = None,
+        *,
+        own_numbers: bool = False,
     ) -> None:
         self._registry = registry
         self._build = build
-        self._is_endless = is_endless
-        self._versions = versions
-        self._calls_python = calls_python  # true for an iterator that the client's Python feeds
+        self._own_numbers = own_numbers  # whether the seeded ops of `build` differ by worker
         self._spec = spec  # if it is `None`, `spec_of` sets it from the first replica
         self._serial = next(_serials)
         # By worker index: how many times in a row that worker was lost while it built its replica.
@@ -120,14 +109,20 @@ class Replica(ReplicaHooks):
 
     Attributes:
         outcome: Settles when the build ends, with the value or with the error.
+        share: The share of a dataset that it reads. If it is `None`, the build takes the worker's.
+        has_ended: Whether its iterator seems to have ended, so that other shares take its turns.
     """
 
-    def __init__(self, replica_store: ReplicaStore, per_worker: PerWorkerValues) -> None:
+    def __init__(
+        self, replica_store: ReplicaStore, per_worker: PerWorkerValues, share: Share | None = None
+    ) -> None:
         self.outcome = Outcome()
+        self.share = share
+        self.has_ended = False
         self._replica_store = replica_store
         self._per_worker: Callable[[], PerWorkerValues | None] = weakref.ref(per_worker)
         self._tensors: list[tf.Tensor] | None = None
-        self._version: Any = None  # set when the build begins, if the value has versions
+        self._reading: Reading | None = None  # set by the build of a share
 
     def value(self) -> Any:
         """Waits for the build, and returns the value, whose tensors stay on the worker.
@@ -168,12 +163,9 @@ class Replica(ReplicaHooks):
                     f"{replica_store.device} was lost {losses[replica_store.worker_index]} times "
                     "while it built this dataset or resource. Does that run it out of memory?"
                 )
-            with tf.device(replica_store.device):
-                if per_worker._versions:
-                    self._version = per_worker._versions.version_for(replica_store.worker_index)
-                self.outcome.settle(per_worker._build())
-            if per_worker._calls_python:
-                replica_store.python_iterators.append((weakref.ref(self), self.outcome.result))
+            stream = replica_store.random_stream if per_worker._own_numbers else 0
+            with tf.device(replica_store.device), own_numbers(stream):
+                self.outcome.settle(self._make(per_worker._build))
             del losses[replica_store.worker_index]
         except Exception as error:
             replica_store.on_build_error(error)
@@ -189,35 +181,47 @@ class Replica(ReplicaHooks):
         duplicate._per_worker = lambda: per_worker
         return duplicate
 
+    def note_reads(self, count: int, *, is_exact: bool) -> None:
+        """Notes that steps have taken `count` elements, or more unless that `is_exact`."""
+        if self._reading:
+            self._reading.place.position += count
+            self._reading.place.is_exact &= is_exact
+
     def is_endless(self) -> bool:
         """Returns whether this is known to be an endless iterator. It may ask the worker."""
-        per_worker = self._per_worker()
         with tf.device(self._replica_store.device):
-            return per_worker is not None and per_worker._is_endless()
+            return bool(self._reading and self._reading.recipe.is_endless(self._reading.owner))
 
-    def is_outdated(self) -> bool:
-        """Returns whether the worker should now have another version than the one it built."""
-        per_worker = self._per_worker()
-        if self._version is None or per_worker is None or per_worker._versions is None:
-            return False
-        try:
-            with tf.device(self._replica_store.device):
-                wanted = per_worker._versions.version_for(self._replica_store.worker_index)
-        except Exception:  # the next build meets this error again, and reports it
-            return True
-        return wanted is not self._version
+    def is_outdated(self, reader: ShareReader) -> bool:
+        """Returns whether this share has been read elsewhere or taken back since it was built."""
+        return self._reading is not None and not reader.is_current(self._reading)
 
-    def give_up_version(self) -> bool:
-        """Notes that this iterator has ended, and returns whether another version replaces it."""
-        per_worker = self._per_worker()
-        if self._version is None or per_worker is None or per_worker._versions is None:
+    def give_up_share(self) -> bool:
+        """Notes that this iterator has ended, and returns whether other data replaces it."""
+        reader, reading = _reader_of(self._per_worker()), self._reading
+        if reader is None or reading is None:
             return False
         with tf.device(self._replica_store.device):
-            return per_worker._versions.give_up(self._version)
+            return reader.recipes.give_up(reading.recipe, reading.owner)
 
     def holds_iterator(self) -> bool:
         """Returns whether the value that was built has an iterator in it."""
         return any(isinstance(leaf, Iterator) for leaf in tf.nest.flatten(self.outcome.result))
+
+    def _make(self, build: Callable[[], Any] | ShareReader) -> Any:
+        if not isinstance(build, ShareReader):
+            return build()
+        reading = self._reading = build.build(self.share, self._replica_store.worker_index)
+        self.share = reading.share
+        if reading.recipe.calls_python and isinstance(reading.value, Iterator):
+            self._replica_store.python_iterators.append((weakref.ref(self), reading.value))
+        return reading.value
+
+
+def _reader_of(per_worker: PerWorkerValues | None) -> ShareReader | None:
+    """Returns what builds the shares of a per-worker dataset, and `None` for any other value."""
+    build = None if per_worker is None else per_worker._build
+    return build if isinstance(build, ShareReader) else None
 
 
 def flat_tensors(structure: Any) -> list[tf.Tensor]:
@@ -241,6 +245,7 @@ class ReplicaStore:
             that the worker was lost.
 
     Attributes:
+        random_stream: Chooses the worker's own random numbers. With 0, seeds are used unchanged.
         closed: Why the worker left. It is `None` until `close`.
         python_iterators: Each iterator that the client's Python feeds, with its replica. It is kept
             here until `end_unused_iterators` has ended it.
@@ -252,14 +257,19 @@ class ReplicaStore:
         task: Task,
         wake: Callable[[], object],
         on_build_error: Callable[[BaseException], object],
+        random_stream: int,
     ) -> None:
         self.on_build_error = on_build_error
+        self.random_stream = random_stream
         self.worker_index = task.index
         self.device = f"/job:{task.job}/replica:0/task:{task.index}"
         self._registry = registry
         self._wake = wake
         self._replicas: weakref.WeakKeyDictionary[PerWorkerValues, Replica]
         self._replicas = weakref.WeakKeyDictionary()
+        # The replicas of a dataset's other shares, in the order of their turns.
+        self._waiting: weakref.WeakKeyDictionary[PerWorkerValues, list[Replica]]
+        self._waiting = weakref.WeakKeyDictionary()
         self._all_built = False
         self.python_iterators: list[tuple[weakref.ref[Replica], Any]] = []
         self.closed: Failure | None = None
@@ -276,8 +286,29 @@ class ReplicaStore:
     def discard(self, per_worker: PerWorkerValues | None) -> None:
         """Forgets this worker's replica of `per_worker`, so that it is built again."""
         if per_worker is not None:
-            self._replicas.pop(per_worker, None)
+            share = self.replica(per_worker).share
+            self._replicas[per_worker] = Replica(self, per_worker, share)
             self.request_build()
+
+    def holds_several(self, per_worker: PerWorkerValues) -> bool:
+        """Returns whether this worker reads the share of another one too."""
+        return bool(self._waiting.get(per_worker))
+
+    def pass_turn(self, per_worker: PerWorkerValues) -> bool:
+        """Has the next call read another share, and returns whether one is left that has data.
+
+        A share is built when its turn first comes. Call it on the worker's thread.
+        """
+        waiting = self._waiting.get(per_worker, [])
+        following = next((replica for replica in waiting if not replica.has_ended), None)
+        if following is None:
+            return False
+        waiting.remove(following)
+        waiting.append(self.replica(per_worker))
+        self._replicas[per_worker] = following
+        if not following.outcome.settled:
+            self._all_built = False
+        return True
 
     def request_build(self) -> None:
         """Asks the worker's thread to build the replicas that are missing."""
@@ -289,9 +320,23 @@ class ReplicaStore:
         while not self._all_built and not self.closed:
             self._all_built = True
             for per_worker in self._registry.all():
-                if self.replica(per_worker).is_outdated():
-                    self._replicas.pop(per_worker, None)
+                if reader := _reader_of(per_worker):
+                    self._update_shares(per_worker, reader)
                 self.replica(per_worker).build()
+
+    def _update_shares(self, per_worker: PerWorkerValues, reader: ShareReader) -> None:
+        """Keeps one replica for each share that this worker should read now."""
+        if not (shares := reader.shares_of(self.worker_index)):
+            return  # it is leaving
+        current = self.replica(per_worker)
+        held = [current, *self._waiting.get(per_worker, ())]
+        kept = {r.share: r for r in held if r.share in shares and not r.is_outdated(reader)}
+        missing = [share for share in shares if share not in kept]
+        if missing and current.share not in kept and not current.outcome.settled:
+            current.share = missing.pop(0)  # it stays, since another thread may be waiting for it
+            kept = {current.share: current, **kept}
+        held = [*kept.values(), *(Replica(self, per_worker, share) for share in missing)]
+        self._replicas[per_worker], self._waiting[per_worker] = held[0], held[1:]
 
     def end_unused_iterators(self, *, in_use_too: bool = False) -> None:
         """Ends and frees each of `python_iterators` whose replica has been dropped."""
@@ -313,6 +358,7 @@ class ReplicaStore:
         """Frees the replicas. Each costs a round trip, if TensorFlow is connected to the worker."""
         self.end_unused_iterators(in_use_too=True)
         self._replicas.clear()
+        self._waiting.clear()
 
 
 class PerWorkerRegistry:
@@ -325,9 +371,9 @@ class PerWorkerRegistry:
         max_attempts: How many times one worker may be lost while it builds one replica.
 
     Attributes:
-        stores: The replica store of each live worker, by index. Membership adds and removes them.
-        workers: The indexes of the workers that share the data. A lost worker stays among them
-            until it is removed, or `worker_timeout` has passed.
+        stores: The replica store of each live worker, by index. `set_store` changes them.
+        workers: The indexes of the workers that own shares of the data. A lost worker stays among
+            them until it is removed, or `worker_timeout` has passed.
     """
 
     def __init__(self, check: Callable[[], object], max_attempts: int) -> None:
@@ -343,7 +389,15 @@ class PerWorkerRegistry:
         """Changes `workers`, and asks each live worker to build again what depends on that."""
         if workers != self.workers:
             self.workers = workers
-            self._request_builds()
+            self.request_builds()
+
+    def set_store(self, worker: int, replica_store: ReplicaStore | None) -> None:
+        """Notes that a worker is live, or with `None` that it is not, so that shares are moved."""
+        if replica_store:
+            self.stores[worker] = replica_store
+        else:
+            del self.stores[worker]
+        self.request_builds()
 
     def add(self, per_worker: PerWorkerValues) -> None:
         """Lists a new per-worker value, and asks each live worker to build it."""
@@ -352,13 +406,14 @@ class PerWorkerRegistry:
                 *(ref for ref in self._references if ref()),
                 weakref.ref(per_worker),
             ]
-        self._request_builds()
+        self.request_builds()
 
     def all(self) -> list[PerWorkerValues]:
         """Returns the per-worker values that are still in use, the oldest first."""
         return [per_worker for ref in self._references if (per_worker := ref()) is not None]
 
-    def _request_builds(self) -> None:
+    def request_builds(self) -> None:
+        """Asks each live worker to build what is missing or outdated."""
         for replica_store in self.stores.copy().values():
             replica_store.request_build()
 

@@ -79,6 +79,32 @@ def test_an_op_seed_alone_and_a_function_in_a_plain_callable(client):
     assert all_differ([on(client, worker, lambda: draw()) for worker in (0, 1)])
 
 
+@pytest.mark.filterwarnings("ignore:.* is not a tf.function", "ignore:Seed 1 from outer graph")
+def test_a_resource_and_a_plain_callable_draw_their_own_numbers(client):
+    def draw():
+        traced = tf.function(lambda: tf.random.uniform([8], seed=5))
+        numbers = tf.data.Dataset.range(50, output_type=tf.float32)
+        noise = numbers.map(lambda _: tf.random.uniform([], seed=5))
+        batches = [next(iter(each.batch(8))) for each in (numbers.shuffle(50, 5), noise)]
+        return tf.stack([tf.random.uniform([8], seed=5), traced(), traced(), *batches])
+
+    def split():
+        return next(iter(tf.data.Dataset.range(50).shuffle(50, 5).take(8).batch(8)))
+
+    built = [replica.fetch() for replica in client.create_per_worker_resource(draw).replicas]
+    assert all_differ(built) and all_differ(built[1][1:3])
+    np.testing.assert_array_equal(built[0], draw())
+    assert all_differ([on(client, worker, draw) for worker in (0, 1)])
+    one, other = (replica.fetch() for replica in client.create_per_worker_resource(split).replicas)
+    assert one.tolist() == other.tolist()
+
+
+def test_what_tensorflow_builds_on_each_worker_is_the_same_on_all(client):
+    replicas = client._create_per_worker_resources(lambda: tf.random.uniform([8], seed=91))._values
+    one, other = (replica.fetch() for replica in replicas)
+    assert one.tolist() == other.tolist()
+
+
 def test_equal_seeds_still_agree_on_each_worker_and_stateless_ops_on_all(client):
     @tf.function
     def draw():

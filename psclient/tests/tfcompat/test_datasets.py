@@ -19,7 +19,8 @@ def test_an_iterators_handle_gives_the_tensors_of_the_element_layout():
 
 def test_a_dataset_and_its_function_both_become_a_concrete_function(client):
     for source in tf.data.Dataset.range(3), lambda: tf.data.Dataset.range(3):
-        make = datasets.dataset_function(source)
-        assert list(make().as_numpy_iterator()) == [0, 1, 2]
+        make, graph = datasets.dataset_function(source)
+        arguments = [tf.constant(graph)] if graph else []
+        assert list(make(*arguments).as_numpy_iterator()) == [0, 1, 2]
         spec = datasets.iterator_spec(client.strategy, make.structured_outputs)
         assert spec == tf.data.IteratorSpec(tf.TensorSpec([], tf.int64))

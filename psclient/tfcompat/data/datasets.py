@@ -11,6 +11,10 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib
 from tensorflow.python.distribute.coordinator import values
 
+from psclient.tfcompat.tracing.dataset_ops import seed_inputs
+from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed
+from psclient.tfcompat.tracing.graph_defs import nodes_of
+
 # Takes a strategy and a dataset, and returns the type spec of an iterator over that dataset.
 iterator_spec = input_lib.get_iterator_spec_from_dataset
 
@@ -30,26 +34,97 @@ def iterator_of(handle: tf.Tensor, element_spec: Any) -> Any:
     return iterator_ops.OwnedIterator(components=(handle,), element_spec=element_spec)
 
 
-def dataset_function(source: Any) -> Any:
-    """Returns a concrete function that makes the dataset that `source` describes.
+def dataset_function(source: Any) -> tuple[Any, bytes | None]:
+    """Returns a concrete function that makes the dataset that `source` describes, and its argument.
 
-    `source` is a dataset, a distributed dataset, or a function that returns one. TensorFlow
-    builds a distributed dataset only once, so a copy is built after that. See
-    `test_each_worker_is_told_its_share`.
+    `source` is a dataset, a distributed dataset, or a function that returns one. For a dataset,
+    the function takes its serialized graph. Otherwise it takes nothing. TensorFlow builds a
+    distributed dataset only once, so a copy is built. See `test_each_worker_is_told_its_share`.
     """
-    if isinstance(source, tf.distribute.DistributedDataset) and source._built:
+    if isinstance(source, tf.distribute.DistributedDataset):
         source = copy.copy(source)
         source._built = False
-    return values.get_per_worker_dataset(source, None)._dataset_fn
+    original = getattr(source, "_original_dataset", source)
+    if not isinstance(original, tf.data.Dataset):
+        return values.get_per_worker_dataset(source, None)._dataset_fn, None
+
+    def from_graph(graph: tf.Tensor) -> Any:
+        dataset = values.deserialize_dataset_from_graph(graph, original.element_spec)
+        if original is source:
+            return dataset
+        source.build(dataset_to_replace=dataset)
+        return source
+
+    function = tf.function(from_graph, autograph=False)
+    return function.get_concrete_function(tf.TensorSpec([], tf.string)), serialize(original)
 
 
-def graph_of_source(source: Any, function: Any) -> tf.compat.v1.GraphDef:
-    """Returns the graph with the ops of `source`, for which `dataset_function` gave `function`."""
-    dataset = getattr(source, "_original_dataset", source)
-    if not isinstance(dataset, tf.data.Dataset):
-        return function.graph.as_graph_def()
-    serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
-    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
+def serialize(dataset: tf.data.Dataset) -> bytes:
+    """Returns the `GraphDef` of an eager dataset, serialized."""
+    return values.serialize_dataset_to_graph(dataset).numpy()
+
+
+def with_graph(dataset: tf.data.Dataset, graph: bytes) -> tf.data.Dataset:
+    """Returns the dataset of a changed graph of `dataset`, on the same device."""
+    with tf.device(dataset._variant_tensor.device):
+        changed = values.deserialize_dataset_from_graph(graph, dataset.element_spec)
+    changed._psclient_original = dataset  # whose Python functions live as long as it does
+    return changed
+
+
+def is_seeded_and_whole(dataset: tf.data.Dataset) -> bool:
+    """Returns whether an eager dataset may have a seed, and uses no variable or table.
+
+    Its graph would hold a copy of such a resource. See
+    `test_a_resource_and_a_plain_callable_draw_their_own_numbers`.
+    """
+
+    def shuffles(step: Any) -> bool:
+        return "_seed" in vars(step) or any(map(shuffles, step._inputs()))
+
+    functions = functions_of_dataset(dataset)
+    if any(tensor.dtype == tf.resource for each in functions for tensor in each.inputs):
+        return False
+    nodes = (node for each in functions for node in nodes_of(each.graph.as_graph_def()))
+    return shuffles(dataset) or any(draws_from_a_seed(n) or seed_inputs(n) for n in nodes)
+
+
+def captured_inputs(function: Any, worker_index: int) -> list[tf.Tensor]:
+    """Returns the captured inputs of a concrete function, as if this were another worker.
+
+    Its tables are still this worker's. See `test_a_share_by_worker_index_is_handed_on`.
+    """
+    inputs = []
+    for capture in function._captured_inputs:
+        for tensor in tf.nest.flatten(capture() if callable(capture) else capture, True):
+            is_index = callable(capture) and tensor.dtype == tf.int64
+            inputs.append(tf.constant(worker_index, tf.int64) if is_index else tensor)
+    return inputs
+
+
+def call_with_inputs(function: Any, inputs: list[tf.Tensor]) -> Any:
+    """Calls a concrete function with all its inputs, which include the captured ones."""
+    return function._call_flat([], inputs)
+
+
+def iterator_after(dataset: Any, count: int) -> Any:
+    """Returns an iterator that has read `count` elements of an eager dataset.
+
+    A distributed dataset must have come from a function. It gives one element to each device, and
+    `count` is of those. See `test_each_kind_of_dataset_goes_on_from_where_it_was`.
+    """
+    width = 1 if isinstance(dataset, tf.data.Dataset) else dataset._strategy.num_replicas_in_sync
+    if count < width:
+        return iter(dataset)
+    if isinstance(dataset, tf.data.Dataset):
+        dataset = dataset.skip(count - width)
+    else:
+        spec = dataset._type_spec
+        rest = [part.skip(count - width) for part in spec._to_components(dataset)]
+        dataset = spec._from_components(rest)
+    iterator = iter(dataset)
+    iterator.get_next_as_optional()  # since only a read does the skipping
+    return iterator
 
 
 def undistributed(dataset: Any) -> Any:
@@ -77,7 +152,7 @@ def uses_worker_index(function: Any) -> bool:
     """Returns whether a concrete function asks for the index of its worker, at any depth.
 
     Such a value is captured anew for each call. So is a table, but as a handle. See
-    `test_a_seeded_order_is_warned_of`.
+    `test_a_share_by_worker_index_is_handed_on`.
     """
     return any(tensor.dtype == tf.int64 for tensor in function.graph.deferred_internal_captures)
 

@@ -21,7 +21,7 @@ _SEQUENTIAL_TWINS = {
 
 
 def is_dataset_op(kind: str) -> bool:
-    return "Dataset" in kind
+    return "Dataset" in kind and not kind.startswith("_")  # which would be a function
 
 
 def spreads_elements(kind: str) -> bool:
@@ -31,9 +31,28 @@ def spreads_elements(kind: str) -> bool:
 
 def seed_inputs(node: Any) -> Sequence[int]:
     """Returns the indexes of the two seeds of a `NodeDef` that shuffles or samples, or none."""
-    definition = op_def_registry.get(node.op) if is_dataset_op(node.op) else None
-    names = [argument.name for argument in definition.input_arg] if definition else []
+    names = _input_names(node.op)
     return (names.index("seed"), names.index("seed2")) if "seed2" in names else ()
+
+
+def repeat_count_input(node: Any) -> int | None:
+    """Returns the index of the input that says how often a `NodeDef` repeats its data, if any."""
+    return _input_names(node.op).index("count") if "RepeatDataset" in node.op else None
+
+
+def _input_names(kind: str) -> list[str]:
+    definition = op_def_registry.get(kind) if is_dataset_op(kind) else None
+    return [argument.name for argument in definition.input_arg] if definition else []
+
+
+def forget_seed_generators(nodes: Sequence[Any]) -> None:
+    """Has each shuffle of a serialized dataset use its seeds, and not its original's generator."""
+    by_name = {node.name: node for node in nodes}
+    for node in nodes:
+        if seed_inputs(node) and "seed_generator" in (names := _input_names(node.op)):
+            generator = by_name[node.input[names.index("seed_generator")]]
+            generator.op = "DummySeedGenerator"
+            generator.ClearField("attr")
 
 
 def run_in_turn(node: Any) -> None:

@@ -37,9 +37,9 @@ def draws_from_a_seed(node: Any) -> bool:
     return any(seeds) and is_random(node)
 
 
-def caller_of(function: Any) -> FunctionDef:
+def caller_of(definition: FunctionDef) -> FunctionDef:
     """Returns the definition of a function with the same signature, whose one node calls it."""
-    signature = function.cached_definition.signature
+    signature = definition.signature
     caller = FunctionDef(signature=signature, control_ret={"psclient_call": "psclient_call"})
     caller.signature.control_output[:] = ["psclient_call"]
     call = caller.node_def.add(name="psclient_call", op="StatefulPartitionedCall")

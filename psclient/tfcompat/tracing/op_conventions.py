@@ -19,21 +19,6 @@ POOLING_OPS = frozenset(
 )
 # These run Python code in the process that traced them. See `test_python_code_becomes_python_ops`.
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
-# A dataset makes its two seeds from a constant with these. See `test_a_seeded_order_is_warned_of`.
-SEED_ARITHMETIC_OPS = frozenset(
-    {"Const", "Identity", "Cast", "FloorMod", "Equal", "LogicalAnd", "SelectV2"}
-)
-
-
-def order_seed_inputs(node: Any) -> Sequence[str]:
-    """Returns the two inputs that seed a `NodeDef` if it shuffles or samples a dataset, or none.
-
-    See `test_a_seeded_order_is_warned_of`.
-    """
-    if node.op in ("RandomDataset", "RandomDatasetV2"):
-        return node.input[:2]
-    shuffles = node.op in ("ShuffleDataset", "ShuffleDatasetV3") or "ShuffleAndRepeat" in node.op
-    return node.input[2:4] if shuffles else ()
 
 
 def reads_an_iterator(kind: str) -> bool:
@@ -47,6 +32,14 @@ def reads_an_iterator(kind: str) -> bool:
 def reads_an_optional(kind: str) -> bool:
     """Returns whether ops of this kind read an iterator, and give no error at its end."""
     return kind == "IteratorGetNextAsOptional"
+
+
+def is_loop_counter(op: tf.Operation | None) -> bool:
+    """Returns whether the first input of a loop, which `op` gives, counts its turns from 0.
+
+    See `test_the_reads_of_a_step_are_counted`.
+    """
+    return op is not None and op.type == "Const" and op.name.endswith("loop_counter")
 
 
 def coordinates_with_others(kind: str) -> bool:
