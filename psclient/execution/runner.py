@@ -87,7 +87,7 @@ class RemoteRunner:
         self._store = store
         self._iterators = IteratorDoubts(store)
         self._arguments: Sequence[Any] = ()  # of the running closure, with its per-worker values
-        self._reads: IteratorReads | None = None  # of the latest call
+        self._reads: IteratorReads | None = None  # of its latest call
         self._plain_call: PlainCall | None = None
         self._numbers = itertools.count(1)
 
@@ -109,7 +109,7 @@ class RemoteRunner:
                 )
                 return report._replace(error=None, interrupted=True) if runs_again else report
             finally:
-                arguments, self._arguments = self._arguments, ()
+                arguments, self._arguments, self._reads = self._arguments, (), None
                 for value in () if runs_again else _per_worker_values(arguments):
                     self._store.pass_turn(value)
 

@@ -121,7 +121,6 @@ class DatasetRecipe:
     @functools.cached_property
     def _count(self) -> Callable[[tf.data.Dataset, tf.Tensor], tf.Tensor]:
         def count(dataset: tf.data.Dataset, most: tf.Tensor) -> tf.Tensor:
-            elements = dataset.ignore_errors().take(most)
-            return elements.reduce(tf.constant(0, tf.int64), lambda total, _: total + 1)
+            return dataset.take(most).reduce(tf.constant(0, tf.int64), lambda total, _: total + 1)
 
         return tf.function(count, autograph=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -10,6 +9,7 @@ import tensorflow as tf
 
 from psclient.graphs.dataset_recipes import DatasetRecipe
 from psclient.graphs.dataset_seeds import Draw
+from psclient.rpc import health
 from psclient.tfcompat.data import datasets
 from psclient.values.shares import Bookmark, Place, Share, ShareLedger, Sharing
 
@@ -80,10 +80,14 @@ class ShareReader:
             place = self._ledger.begin(share, worker, self._registry.stores.copy())
         owner = worker if owner is None else owner
         recipe = self.recipes.recipe_for(share, owner)
-        skipped = _choose_start(recipe, owner, place)
-        is_first = share.number == self._first_number and not place.draw
-        dataset = recipe.make(owner, None if is_first else Draw(0, place.draw, share.number))
-        value = _iterator_at(dataset, skipped, place) if self._iterates else dataset
+        try:
+            value = self._make(recipe, share, owner, place)
+        except tf.errors.OpError as error:
+            if not place.position or health.is_transport_error(error):
+                raise
+            # A bad record has ended the skipping. It fails a step again, and not the whole share.
+            place.position = 0
+            value = self._make(recipe, share, owner, place)
         return Reading(share, place, recipe, owner, value)
 
     def bookmark(self) -> Bookmark:
@@ -97,6 +101,13 @@ class ShareReader:
 
     def rewind(self) -> None:
         """Does nothing, since it has no epochs."""
+
+    def _make(self, recipe: DatasetRecipe, share: Share, owner: int, place: Place) -> Any:
+        """Returns the dataset, or an iterator that has skipped already, so that no step waits."""
+        skipped = _choose_start(recipe, owner, place)
+        is_first = share.number == self._first_number and not place.draw
+        dataset = recipe.make(owner, None if is_first else Draw(0, place.draw, share.number))
+        return datasets.iterator_after(dataset, skipped) if self._iterates else dataset
 
 
 def _choose_start(recipe: DatasetRecipe, owner: int, place: Place) -> int:
@@ -118,13 +129,3 @@ def _choose_start(recipe: DatasetRecipe, owner: int, place: Place) -> int:
         skipped = 0
     place.position, place.is_carried = skipped and place.position, False
     return skipped
-
-
-def _iterator_at(dataset: Any, skipped: int, place: Place) -> Any:
-    """Returns an iterator that has skipped already, so that no step has to wait for that."""
-    if skipped:
-        # A bad record ends the skipping. A step has met it before, and will report it again.
-        with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.DataLossError):
-            return datasets.iterator_after(dataset, skipped)
-        place.position = 0
-    return iter(dataset)

@@ -260,6 +260,43 @@ def test_nothing_is_skipped_where_that_would_lose_records(client):
         assert sorted(read(*[1] * 8)) == list(range(8))
 
 
+def test_a_bad_record_before_the_place_does_not_fail_the_rebuild(client):
+    def checked(n):
+        return tf.cast(tf.debugging.check_numerics(1 / (n - 1), "bad") * 0, tf.int64) + n
+
+    read = reader(client, lambda: Dataset.range(9).map(checked).repeat())
+    assert read(1) == [0]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        read(1)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        client.join()
+    assert read(1, 1) == [2, 3]
+    rebuild(client, 1)
+    assert read(1) == [0]
+
+
+def test_a_worker_that_is_lost_while_it_skips_leaves_the_place_as_it_was(
+    connect, servers, tmp_path
+):
+    client = connect(servers.cluster(workers=1))
+    closed = tmp_path / "closed"
+
+    def wait(n):
+        while tf.size(tf.io.matching_files(str(closed))) > 0:
+            tf.io.write_file(str(tmp_path / "waiting"), "")
+        return n
+
+    read = reader(client, lambda: Dataset.range(9).map(tf.function(wait)).repeat())
+    assert read(0, 0, 0) == [0, 1, 2]
+    closed.touch()
+    servers.restart("worker", 0)
+    until((tmp_path / "waiting").exists)
+    lose(client, servers, 0)
+    closed.unlink()
+    servers.start("worker", 0)
+    assert read(0) == [3]
+
+
 def test_finite_data_starts_again_when_it_is_divided_again(connect, cluster):
     client = connect(cluster.spec)
     read = reader(client, lambda context: sharded(Dataset.range(4), context))

@@ -39,7 +39,7 @@ def numbers(client):
 def test_killed_between_closures_and_rebuilt_on_return(connect, servers):
     client = connect(servers.cluster(workers=1))
     with client.strategy.scope():
-        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0, 1], [10, 11]), -1)
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0, 2], [10, 12]), 11)
     batches = numbers(client)
     step = tf.function(lambda batches: table.lookup(tf.cast(next(batches), tf.int32)))
     fetched, unfetched = client.schedule(step, (batches,)), client.schedule(step, (batches,))
@@ -50,7 +50,7 @@ def test_killed_between_closures_and_rebuilt_on_return(connect, servers):
     until(lambda: states(client) == {0: "lost"})
     assert client.fetch([fetched, unfetched]) == [10, 11] and not later.done()
     servers.start("worker", 0)
-    assert later.fetch(LIMIT) == 10
+    assert later.fetch(LIMIT) == 12
     client.join()
 
 
