@@ -23,6 +23,7 @@ import psclient
 from benchmarks.harness import Contender, Rig, Row, interleave, peak_bytes, reset_peak
 
 _ROWS, _BATCH, _RUNS = 200_000, 1024, 3
+_CSV_TARGET = 3 * 2.5  # three times the rate of the parser in d8a6526, which had 2.5 here
 # How many values each string column of Criteo's data has.
 _VOCABULARIES = (
     *(1460, 583, 10_131_227, 2_202_608, 305, 24, 12_517, 633, 3, 93_145, 5683, 8_351_593, 3194),
@@ -65,12 +66,12 @@ def _step(features: dict[str, tf.Tensor], label: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _dataset(path: str, bare: bool) -> psclient.ShardedDataset:
-    if bare:
+def _dataset(path: str, way: str) -> psclient.ShardedDataset:
+    if way == "bare":
         return psclient.ShardedDataset([path], _bare_csv)
     datasets = psclient.ShardedDataset
     read = datasets.from_csv if path.endswith(".tsv") else datasets.from_parquet
-    return read(path, _BATCH, _COLUMNS, label="label")
+    return read(path, _BATCH, _COLUMNS, label="label", shuffle=way == "shuffled")
 
 
 def _bare_csv(path: tf.Tensor) -> tf.data.Dataset:
@@ -94,8 +95,8 @@ def _own_traffic() -> int:
     return sum(map(int, re.findall(r"bytes_(?:sent|received):(\d+)", own)))
 
 
-def _epoch(rig: Rig, path: str, rows: int, bare: bool = False) -> _Cost:
-    data, worker = _dataset(path, bare), psutil.Process(rig.cluster.pid("worker", 0))
+def _epoch(rig: Rig, path: str, rows: int, way: str = "") -> _Cost:
+    data, worker = _dataset(path, way), psutil.Process(rig.cluster.pid("worker", 0))
     reset_peak(worker.pid)
     traffic, worker_cpu = _own_traffic(), sum(worker.cpu_times()[:2])
     began, client_cpu = time.perf_counter(), time.process_time()
@@ -134,7 +135,7 @@ def run(only: str) -> Iterator[Row]:
     if only in "parquet":
         yield from _measure("Parquet", table, "parquet", "pyarrow's", 0.7)
     if only in "csv":
-        yield from _measure("CSV", table[: _ROWS // 5], "tsv", "a bare decode_csv's", 1)
+        yield from _measure("CSV", table[: _ROWS // 2], "tsv", "a bare decode_csv's", _CSV_TARGET)
 
 
 def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) -> Iterator[Row]:
@@ -154,15 +155,23 @@ def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) 
 
         def their_seconds() -> float:
             is_csv = suffix == "tsv"
-            return ours(_epoch, path, rows, True).seconds if is_csv else _pyarrow_seconds(path)
+            return ours(_epoch, path, rows, "bare").seconds if is_csv else _pyarrow_seconds(path)
 
         theirs, _ = interleave(their_seconds, our_seconds, runs=_RUNS)
+        mixed_small = _median([ours(_epoch, *small_file, "shuffled") for _ in range(10)][-_RUNS:])
+        pairs = [[ours(_epoch, path, rows, way) for way in ("", "shuffled")] for _ in range(5)]
+    plain, mixed = (_median([*each]) for each in zip(*pairs, strict=True))
     large = _median(costs[1:])
     rates = f"{rows / large.seconds:,.0f} against {rows / theirs:,.0f} rows a second"
     yield Row(f"{name}: rate, to {peer}", theirs / large.seconds, "×", rates, at_least=target)
     sizes = f"from {small.worker_peak_mb:.0f} MB; the large file has {file_bytes / 1e6:.0f} MB"
     growth = large.worker_peak_mb - small.worker_peak_mb
     yield Row("a worker's memory, at 10× the file", growth, "MB", sizes, at_most=50)
+    rates = f"{rows / mixed.seconds:,.0f} against {rows / plain.seconds:,.0f} rows a second"
+    yield Row("its rate with shuffle=True", plain.seconds / mixed.seconds, "×", rates, at_least=0.8)
+    sizes = f"from {mixed_small.worker_peak_mb:.0f} MB"
+    growth = mixed.worker_peak_mb - mixed_small.worker_peak_mb
+    yield Row("its memory then, at 10× the file", growth, "MB", sizes, at_most=50)
     # The client makes about twenty calls a second, whatever the worker reads in that time.
     before, after = (100 * cost.client_cpu / cost.seconds for cost in (small, large))
     shares = f"{after:.1f}% of a core, from {before:.1f}%"

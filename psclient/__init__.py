@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 # This reads the main script at once, because its author may edit it before `run` is called.
@@ -76,8 +78,21 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("psclient.keras")
     if name not in _HOMES:
         raise AttributeError(f"module 'psclient' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"psclient.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(_import(f"psclient.{_HOMES[name]}"), name)
     return value
+
+
+def _import(module: str) -> Any:
+    """Imports a module with no collection of garbage, which is a fifth of TensorFlow's import."""
+    if "tensorflow" in sys.modules or not gc.isenabled() or gc.get_freeze_count():
+        return importlib.import_module(module)
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()  # with the next line, this counts the new objects as old
+        gc.unfreeze()
+        gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -11,18 +11,21 @@ database connection, must stay on the thread that made them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import pickle
 import queue
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from absl import logging
 
+from psclient.clusters import tuning
 from psclient.tfcompat.data import py_funcs
 
 TOKEN = "psclient-python-reader-1"  # the number changes whenever the commands do
@@ -31,8 +34,10 @@ OPEN, TAKE, CLOSE = range(3)
 ERROR_START, ERROR_END = "<reader error>", "</reader error>"
 """What surrounds the description of a reader's exception, within TensorFlow's own message."""
 
+_MARKER = f"ram://{TOKEN}"  # a file in the memory of each process that has called `enable`
 _TAKE_SECONDS = 0.05
 _CLOSE_SECONDS = 0.5
+_IDLE_SECONDS = 1.0
 # A server cuts an error's message off at about 3,000 bytes.
 _SUMMARY_BYTES = 800
 _TRACEBACK_BYTES = 1700
@@ -43,6 +48,39 @@ _IMPORT_HINT = (
 )
 
 
+class _Threads:
+    """Runs each reader on a thread, and if it can on one whose last reader has just ended.
+
+    glibc gives a new thread another arena, and each arena keeps the most that was once in it.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []  # the inbox of each thread
+        self._lock = threading.Lock()
+
+    def run(self, job: Callable[[], None]) -> None:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop().put(job)
+        (inbox := queue.SimpleQueue[Callable[[], None]]()).put(job)
+        threading.Thread(
+            target=self._serve, args=[inbox], name="psclient-reader", daemon=True
+        ).start()
+
+    def _serve(self, inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
+        while True:
+            try:
+                inbox.get(timeout=_IDLE_SECONDS)()
+                with self._lock:
+                    self._idle.append(inbox)
+            except queue.Empty:
+                with self._lock:
+                    if inbox in self._idle:
+                        self._idle.remove(inbox)
+                        break
+        tuning.release_memory()
+
+
 class _OpenReader:
     """One reader on one shard, with the thread that runs it a little ahead of the graph."""
 
@@ -51,10 +89,8 @@ class _OpenReader:
         self._wanted: queue.SimpleQueue[None] = queue.SimpleQueue()  # an entry allows one more item
         self._closed = False
         self._end: Exception | None = None  # set once the graph has taken every item
-        self._thread = threading.Thread(
-            target=self._run, args=(reader, shard), name="psclient-reader", daemon=True
-        )
-        self._thread.start()
+        self._ended = threading.Event()
+        _THREADS.run(functools.partial(self._run, reader, shard))
 
     def take(self) -> list[np.ndarray] | None:
         """Returns the next item, or `None` if it is not ready soon.
@@ -76,7 +112,7 @@ class _OpenReader:
         """Has the generator closed at its next `yield`, and waits a moment for that."""
         self._closed = True
         self._wanted.put(None)
-        self._thread.join(_CLOSE_SECONDS)
+        self._ended.wait(_CLOSE_SECONDS)
 
     def _run(self, reader: bytes, shard: bytes) -> None:
         try:
@@ -90,6 +126,7 @@ class _OpenReader:
             self._items.put(kind(f"{ERROR_START}{_describe(error)}{ERROR_END}"))
         else:
             self._items.put(StopIteration())
+        self._ended.set()
 
     def _pass_on(self, items: Iterator[list[np.ndarray]]) -> None:
         for item in items:
@@ -99,6 +136,7 @@ class _OpenReader:
                 return
 
 
+_THREADS = _Threads()
 _readers: dict[int, _OpenReader] = {}
 _reader_ids = itertools.count()
 
@@ -106,6 +144,12 @@ _reader_ids = itertools.count()
 def enable() -> None:
     """Lets graphs that run in this process use Python readers."""
     py_funcs.register(TOKEN, _run_command)
+    tf.io.gfile.GFile(_MARKER, "w").write("")
+
+
+def are_enabled() -> tf.Tensor:
+    """Adds ops that tell whether their process has Python readers, as no plain server does."""
+    return tf.size(tf.io.matching_files(_MARKER)) > 0
 
 
 def _run_command(command: int, *arguments: Any) -> list[Any]:
@@ -116,6 +160,7 @@ def _run_command(command: int, *arguments: Any) -> list[Any]:
     the stand-ins.
     """
     if command == OPEN:
+        tuning.restore_allocator()
         reader_id = next(_reader_ids)
         _readers[reader_id] = _OpenReader(*arguments)
         return [np.int64(reader_id)]

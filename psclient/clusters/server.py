@@ -15,7 +15,6 @@ from absl import logging
 
 from psclient import termination
 from psclient.clusters import (
-    file_bytes,
     network,
     python_readers,
     resolvers,
@@ -150,7 +149,6 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
         usage_file.enable(cores)
     else:
         python_readers.enable()
-        file_bytes.enable()
     cluster = {task.job: {task.index: address}}
     server = tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
     if network.is_loopback(address):

@@ -21,9 +21,12 @@ _LEAST_REQUEST_THREADS = 4
 # So that an op which waits, such as one that runs Python, does not hold up all the others.
 _LEAST_OP_THREADS = 2
 
+_tuned_for: list[str] = []  # the job, in a server's process
+
 
 def tune_allocator(job: str) -> None:
     """Has glibc, if that is the C library, keep the memory of a step for the next one."""
+    _tuned_for[:] = [job]
     settings = {  # the number of a `mallopt` parameter and its value, by its environment variable
         "MALLOC_TRIM_THRESHOLD_": (-1, _REUSED_BYTES),
         "MALLOC_TOP_PAD_": (-2, 4 << 20),
@@ -33,6 +36,18 @@ def tune_allocator(job: str) -> None:
         for variable, (parameter, value) in settings.items():
             if variable not in os.environ:
                 mallopt(parameter, value)
+
+
+def restore_allocator() -> None:
+    """Tunes a server's allocator again, which TensorFlow undoes for a generator dataset."""
+    for job in _tuned_for:
+        tune_allocator(job)
+
+
+def release_memory() -> None:
+    """Has glibc, if that is the C library, give back all the memory that is free."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def tune_threads(cores: int | None) -> tf.compat.v1.ConfigProto:

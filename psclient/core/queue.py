@@ -55,6 +55,7 @@ class CoordinatedClosureQueue(ReleasedNames):
         dispatcher: The part for worker threads, which take calls and report on them.
         workers: The part for declaring workers and managing the values that they cache.
         barrier: The part for stopping dispatch, as a checkpoint needs to.
+        cancellations: How often `cancel_all` has been called.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class CoordinatedClosureQueue(ReleasedNames):
         self._shared = SharedState(self._scheduler, journal or Journal(), max_attempts)
         self._lock = self._shared.lock
         self._max_queued = max_queued
+        self.cancellations = 0
         self.dispatcher = Dispatcher(self._shared, timeout_error)
         self.workers = WorkerRegistry(self._shared)
         self.barrier = DispatchBarrier(self._shared)
@@ -177,6 +179,7 @@ class CoordinatedClosureQueue(ReleasedNames):
             self.journal.note_event(
                 "cancellation", f"cancel_all: {len(scheduler.unsettled):,} closures"
             )
+            self.cancellations += 1
             scheduler.cancel_all(joins_raise=False)
             self._shared.changed.notify_all()
             running = set(scheduler.inflight)

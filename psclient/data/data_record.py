@@ -30,19 +30,21 @@ class DataSource:
     Attributes:
         reader: The name of the constructor, or "read_fn" if the user's function reads the shards.
         batch_size: It is `None` if the user's function makes the batches.
-        rows: The length of the arrays. Only `from_arrays` sets it.
-        shard_size: The rows in a shard. Only `from_arrays` sets it.
         files: The size of each file, by path. It is empty unless the shards come from a pattern.
         shard_keys: What identifies each shard, such as a path or a path and a range within it. If
             it is empty, the shards themselves do.
+        mixes: What `shuffle` mixes within the shards. It is empty if only their order can change.
+        rows: The length of the arrays. Only `from_arrays` sets it.
+        shard_size: The rows in a shard. Only `from_arrays` sets it.
     """
 
     reader: str = "read_fn"
     batch_size: int | None = None
-    rows: int | None = None
-    shard_size: int | None = None
     files: Mapping[str, int | None] = field(default_factory=dict)
     shard_keys: Sequence[Any] = ()
+    mixes: str = ""
+    rows: int | None = None
+    shard_size: int | None = None
 
 
 class DataRecorder:
@@ -67,7 +69,7 @@ class DataRecorder:
         """Returns the record for `position` as JSON values. Checkpoints hold these keys."""
         source = self._source
         return {
-            "reader": source.reader,
+            "reader": self._reader(position),
             "rows": source.rows,
             "shard_size": source.shard_size,
             "batch_sizes": batch_sizes,
@@ -83,7 +85,11 @@ class DataRecorder:
         """Returns a sentence for each change since `record`, or none if `position` still fits."""
         source, count = self._source, len(self._shards)
         shard_changes = list(self._shard_changes(position, record))
-        changes = self._batch_changes(record, batch_sizes) if position["positions"] else []
+        changes = []
+        if position["positions"]:  # those shards must be cut into the same batches
+            changes += _change("The reader", record["reader"], self._reader(position))
+            pairs = zip(record["batch_sizes"], batch_sizes, strict=False)
+            changes += [c for a, b in pairs if a and b for c in _change("The batch size", a, b)][:1]
         # The user's own shards may mean something else when there are more, as in "part 2 of 8".
         may_resize = source.files or source.rows
         if shard_changes or (position["shards"] != count and not may_resize):
@@ -96,13 +102,10 @@ class DataRecorder:
             changes.append("More shards have changed too.")
         return changes
 
-    def _batch_changes(self, record: Mapping[str, Any], batch_sizes: list[int | None]) -> list[str]:
-        """Returns the changes to how the partly read shards are cut into batches."""
-        changes = _change("The reader", record["reader"], self._source.reader)
-        for old, new in zip(record["batch_sizes"], batch_sizes, strict=False):
-            if old and new and old != new:
-                return changes + _change("The batch size", old, new)
-        return changes
+    def _reader(self, position: Mapping[str, Any]) -> str:
+        """Returns what makes the batches. A release that cannot mix rows sees a change in this."""
+        source, is_mixed = self._source, (position.get("plan") or {}).get("groups")
+        return f"{source.reader}, mixing {source.mixes or 'nothing'}" if is_mixed else source.reader
 
     def _shard_changes(
         self, position: Mapping[str, Any], record: Mapping[str, Any]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import tensorflow as tf
 
 from psclient.data.data_record import DataRecorder, count_change
 from psclient.data.positions import ShardPositions
-from psclient.data.shard_layout import ShardLayout
+from psclient.data.shard_layout import Layouts, ShardLayout
 from psclient.data.shard_reader import ShardReader, describe_shard
 from psclient.graphs.locate import locate
 
@@ -24,60 +25,68 @@ FORMAT_VERSION = 2  # of the JSON that `DatasetInternals.serialize` writes
 class EpochState:
     """How far the current epoch has got, and the sum of its outputs so far.
 
-    Args:
-        usual_layout: The dataset's own layout, which every later epoch has.
-
     Attributes:
         positions: The batches that have been acknowledged in each shard.
         layout: The shards that `positions` counts in.
         sums: The sum of each flat output over those batches. It is `None` before the first batch,
             and in an epoch whose outputs are not summed.
+        summed_step: The traced step of those outputs, unless it has failed or was in another run.
         lock: Held to change these fields, so that a checkpoint sees values that match.
     """
 
-    def __init__(self, positions: ShardPositions, usual_layout: ShardLayout) -> None:
-        self.positions = positions
-        self.layout = self._usual_layout = usual_layout
+    def __init__(self, positions: ShardPositions, layouts: Layouts, layout: ShardLayout) -> None:
+        self.positions, self._layouts, self.layout = positions, layouts, layout
         self.sums: list[np.ndarray] | None = None
+        self.summed_step: Any = None
         self.lock = threading.Lock()
 
     def next_epoch(self) -> None:
         """Goes to the start of the next epoch."""
         with self.lock:
             self.positions.next_epoch()
-            self._forget_epoch()
+            self._start(self._layouts.after(self.layout))
 
     def rewind(self) -> None:
         """Goes back to the start of the current epoch."""
         with self.lock:
             self.positions.rewind()
-            self._forget_epoch()
+            self._start(self._layouts.of_position(self.layout.saved, False, False))
+
+    def has_shards(self) -> bool:
+        """Returns whether the epoch has its shards. One that follows files looks for new ones."""
+        if not self.layout.shards:
+            filled = self._layouts.filled(self.layout)
+            with self.lock:
+                self._start(filled)
+        return bool(self.layout.shards)
 
     def copy(self) -> EpochState:
         with self.lock:
-            twin = EpochState(
-                ShardPositions.from_json(self.positions.to_json()), self._usual_layout
-            )
-            twin.layout, twin.sums = self.layout, copy.deepcopy(self.sums)
+            positions = ShardPositions.from_json(self.positions.to_json())
+            twin = EpochState(positions, self._layouts, self.layout)
+            twin.sums = copy.deepcopy(self.sums)
         return twin
 
-    def _forget_epoch(self) -> None:
-        self.layout, self.positions.count = self._usual_layout, len(self._usual_layout.shards)
-        self.sums = None
+    def _start(self, layout: ShardLayout) -> None:
+        self.layout, self.positions.count, self.sums = layout, len(layout.shards), None
 
 
 class DatasetInternals:
     """The contents of one `ShardedDataset`, for the epoch runner and the Keras trainer.
 
     Attributes:
-        usual_layout: The shards of every epoch but one that a restored position has begun.
+        seed: Seeds the order if `shuffle` is set, and each random op in `read_fn` with no seed.
         epoch_state: The current position. `deserialize` replaces this object, which is how a
             running epoch notices that a checkpoint was restored.
     """
 
-    def __init__(self, layout: ShardLayout, shuffle_seed: int | None) -> None:
-        self.usual_layout = layout
-        self.epoch_state = EpochState(ShardPositions(len(layout.shards), shuffle_seed), layout)
+    def __init__(
+        self, layouts: Layouts, read_fn: Callable[[Any], Any], shuffle: bool, seed: int
+    ) -> None:
+        self.layouts, self.read_fn, self.shuffle, self.seed = layouts, read_fn, shuffle, seed
+        self.usual_layout = usual = layouts.usual
+        positions = ShardPositions(len(usual.shards), seed if shuffle else None)
+        self.epoch_state = EpochState(positions, layouts, usual)
         self._in_use = threading.Lock()
         # Set by the first `serialize` in each epoch, because a program may rewrite its files or
         # shuffle its arrays between epochs. It holds that epoch's number and layout.
@@ -86,15 +95,10 @@ class DatasetInternals:
         # a running job can always go back to one of its own positions.
         self._known_positions: set[int] = set()
 
-    @property
-    def shards(self) -> Sequence[Any]:
-        """The shards of the current epoch."""
-        return self.epoch_state.layout.shards
-
-    @property
+    @functools.cached_property
     def reader(self) -> ShardReader:
-        """The traced `read_fn` of the current epoch."""
-        return self.epoch_state.layout.reader
+        """The traced `read_fn`. It is traced on first use."""
+        return ShardReader(self.usual_layout, self.read_fn)
 
     @contextlib.contextmanager
     def reserved(self) -> Iterator[EpochState]:
@@ -119,31 +123,31 @@ class DatasetInternals:
         self.epoch_state = rewound
 
     def unshuffled_copy(self) -> DatasetInternals:
-        """Returns the same shards and reader, in order, with a new position at the start."""
-        return DatasetInternals(self.usual_layout, None)
+        """Returns all the data with the same reader, in order, with a new position at the start."""
+        twin = DatasetInternals(Layouts(self.layouts.whole()), self.read_fn, False, self.seed)
+        twin.reader = self.reader
+        return twin
 
     def read_in_client(self) -> Iterator[Any]:
         """Yields every batch in order, as this process reads it. The position does not move."""
-        layout = self.usual_layout
+        layout = self.layouts.whole()
         for index in range(len(layout.shards)):
             try:
-                yield from layout.reader.read_in_client(index)
+                yield from self.reader.read_in_client(index, layout, self.seed)
             except tf.errors.OpError as error:
-                raise locate(error, describe_shard(layout.shards, index), {}, {}) from None
+                raise locate(error, describe_shard(layout, index), {}, {}) from None
 
     def serialize(self) -> str:
         """Returns the position as the JSON that checkpoints hold. Later releases must read it."""
         epoch_state = self.epoch_state
         with epoch_state.lock:
-            sums = (
-                None if epoch_state.sums is None else [total.tolist() for total in epoch_state.sums]
-            )
+            sums = epoch_state.sums and [total.tolist() for total in epoch_state.sums]
             position, layout = epoch_state.positions.to_json(), epoch_state.layout
         recorder, key = self._recorder, (position["epoch"], layout)
         if not recorder or recorder[0] != key:
             recorder = self._recorder = key, DataRecorder(layout.shards, layout.source)
-        record = recorder[1].record(position, _batch_sizes(position, layout))
-        fields = {"range_bytes": layout.range_bytes, "sums": sums, "data": record}
+        record = recorder[1].record(position, self._batch_sizes(position, layout))
+        fields = {**layout.saved, "sums": sums, "data": record}
         text = json.dumps({"version": FORMAT_VERSION, **position, **fields})
         self._known_positions.add(hash(text))
         return text
@@ -158,10 +162,11 @@ class DatasetInternals:
                 "needs a newer psclient."
             )
         positions = ShardPositions.from_json(saved)
-        restored = EpochState(positions, self.usual_layout)
-        layout = restored.layout = self._layout_of(saved)
+        layout = self.layouts.of_position(saved, positions.begun, positions.at_end)
+        restored = EpochState(positions, self.layouts, layout)
         restored.sums = None if saved["sums"] is None else [*map(np.array, saved["sums"])]
-        changes = [] if hash(text) in self._known_positions else _changes_since(saved, layout)
+        is_new = hash(text) not in self._known_positions
+        changes = self._changes(saved, layout) if is_new and positions.begun else []
         if positions.at_end and (changes or positions.count != len(layout.shards)):
             # The saved epoch has read all of its data, so the new data is for the next epoch.
             restored.next_epoch()
@@ -180,41 +185,27 @@ class DatasetInternals:
             positions.seed = current_seed
         self.epoch_state = restored
 
-    def _layout_of(self, saved: dict[str, Any]) -> ShardLayout:
-        """Returns the layout in which a saved position counts."""
-        usual, range_bytes = self.usual_layout, saved.get("range_bytes")
-        if not usual.with_range_bytes or not _has_begun(saved):
-            return usual
-        for known in (usual, self.epoch_state.layout):
-            if known.range_bytes == range_bytes:
-                return known
-        return usual.with_range_bytes(range_bytes)
+    def _changes(self, saved: dict[str, Any], layout: ShardLayout) -> list[str]:
+        """Returns a sentence for each change to the data that makes a saved position wrong."""
+        if saved["version"] == 1:  # which records only the number of shards
+            return count_change(saved["shards"], len(layout.shards))
+        recorder = DataRecorder(
+            layout.shards, layout.source
+        )  # a new one sees the data as it is now
+        return recorder.changes(saved, saved["data"], self._batch_sizes(saved, layout))
 
+    def _batch_sizes(self, position: dict[str, Any], layout: ShardLayout) -> list[int | None]:
+        """Returns the batch size in each partly read shard, or `None` where it is unknown.
 
-def _has_begun(position: dict[str, Any]) -> bool:
-    return bool(position["finished"] or position["positions"])
-
-
-def _changes_since(saved: dict[str, Any], layout: ShardLayout) -> list[str]:
-    """Returns a sentence for each change to the data that makes a saved position wrong."""
-    if not _has_begun(saved):
-        return []
-    if saved["version"] == 1:  # which records only the number of shards
-        return count_change(saved["shards"], len(layout.shards))
-    recorder = DataRecorder(layout.shards, layout.source)  # a new one sees the data as it is now
-    return recorder.changes(saved, saved["data"], _batch_sizes(saved, layout))
-
-
-def _batch_sizes(position: dict[str, Any], layout: ShardLayout) -> list[int | None]:
-    """Returns the batch size in each partly read shard, or `None` where it is unknown.
-
-    Before the first epoch it uses a trace of `read_fn` that it throws away, because the program
-    may not yet have set up all that `read_fn` needs.
-    """
-    indexes = [index for index, _ in position["positions"] if index < len(layout.shards)]
-    if layout.source.batch_size or not indexes:
-        return [layout.source.batch_size] * len(indexes)
-    if "reader" in vars(layout):
-        return [layout.reader.batch_size(index) for index in indexes]
-    reader = ShardReader([layout.shards[index] for index in indexes], layout.read_fn, warn=False)
-    return [reader.batch_size(index) for index in range(len(indexes))]
+        Before the first epoch it uses a trace of `read_fn` that it throws away, because the program
+        may not yet have set up all that `read_fn` needs.
+        """
+        indexes = [index for index, _ in position["positions"] if index < len(layout.shards)]
+        if layout.source.batch_size or not indexes:
+            return [layout.source.batch_size] * len(indexes)
+        if "reader" in vars(self) and layout is self.usual_layout:
+            return [*map(self.reader.batch_size, indexes)]
+        reader = ShardReader(
+            ShardLayout([layout.shards[i] for i in indexes]), self.read_fn, warn=False
+        )
+        return [*map(reader.batch_size, range(len(indexes)))]

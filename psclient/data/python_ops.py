@@ -6,17 +6,15 @@ import warnings
 
 import tensorflow as tf
 
-from psclient.clusters import file_bytes, python_readers
+from psclient.clusters import python_readers
 from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
-
-_WORKER_TOKENS = (file_bytes.TOKEN.encode(), python_readers.TOKEN.encode())
 
 
 def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
     """Warns if a dataset's graph calls Python in the client, and returns whether it did warn."""
     found = any(
-        node.op in PYTHON_OPS and node.attr["token"].s not in _WORKER_TOKENS
+        node.op in PYTHON_OPS and node.attr["token"].s != python_readers.TOKEN.encode()
         for node in nodes_of(graph)
     )
     if found:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,30 +13,37 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.data.batch_size import traced_batch_size
+from psclient.data.positions import ShardPositions
 from psclient.data.python_ops import warn_of_python_ops
 from psclient.data.readers.arrays import map_tuple
 from psclient.data.readers.python_source import PickledShard
+from psclient.data.shard_layout import Reading, ShardLayout
+from psclient.graphs.dataset_orders import OWN_SCOPE
+from psclient.graphs.dataset_seeds import Draw, Reseeded, reseeded
+from psclient.tfcompat.data.dataset_steps import without_empty
 from psclient.tfcompat.data.datasets import iterator_handle, iterator_of
 
-_POSITION = tf.TensorSpec([], tf.int64)
+_FIRST_ARGUMENTS = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.bool)
 
 
 class ShardOpener(NamedTuple):
     """A traced function that opens one shard, with the arguments to call it with.
 
     Attributes:
-        function: Takes a position and then `arguments`. It returns the handle of an iterator that
-            has skipped that many batches.
+        function: Takes a position, whether to leave out empty batches, and then `arguments`. It
+            returns the handle of an iterator that has skipped that many batches.
+        reseeded: Its copy that takes a `Draw`, if it has anything random.
         element_spec: The structure and types of one batch.
+        batch_size: It is `None` unless the trace shows it.
         arguments: The shard as tensors. It is empty if the function was traced for this shard
             alone.
-        batch_size: It is `None` unless the trace shows it.
     """
 
     function: Any
+    reseeded: Reseeded | None
     element_spec: Any
+    batch_size: int | None
     arguments: Sequence[tf.Tensor] = ()
-    batch_size: int | None = None
 
 
 class ShardReader:
@@ -45,42 +53,40 @@ class ShardReader:
     needs the shard's Python value, it traces it again for each shard.
 
     Args:
-        shards: The shards.
-        read_fn: Takes one shard, and returns its batches.
-        current_shard: Returns the shard of an index as it is to be read now, if that can differ
-            from its entry in `shards`.
+        layout: The dataset's usual layout.
+        read_fn: Takes one shard, or what the layout loads, and returns its batches.
         warn: Whether to warn of Python ops.
     """
 
     def __init__(
-        self,
-        shards: Sequence[Any],
-        read_fn: Callable[[Any], Any],
-        current_shard: Callable[[int], Any] | None = None,
-        *,
-        warn: bool = True,
+        self, layout: ShardLayout, read_fn: Callable[[Any], Any], *, warn: bool = True
     ) -> None:
-        self._shards = shards
-        self._current_shard = current_shard or shards.__getitem__
-        self._read_fn = read_fn
+        self._layout, self._read_fn = layout, read_fn
         self._warned = not warn  # about Python ops, which is done once
-        self._opener_by_shard: dict[int, ShardOpener] = {}  # used if there is no shared opener
+        # By layout and shard if there is no shared opener, or by how many tensors a layout loads.
+        self._openers: dict[Any, ShardOpener] = {}
         self._shared_opener: ShardOpener | None = None
         # Any error here means that `read_fn` cannot take tensors. If it is simply wrong, it fails
         # again in `opener`, where the user sees the error.
         with contextlib.suppress(Exception):
-            self._shared_opener = self._trace_shared_opener()
+            self._shared_opener = None if layout.load else self._trace_shared_opener()
 
-    def opener(self, index: int) -> ShardOpener:
-        """Returns the opener of shard number `index`, and traces it if that is needed."""
-        shard = self._current_shard(index)
-        if self._shared_opener:
-            with tf.device(None):
-                arguments = [tf.convert_to_tensor(a) for a in tf.nest.flatten(_as_arrays(shard))]
-            return self._shared_opener._replace(arguments=arguments)
-        if index not in self._opener_by_shard:
-            self._opener_by_shard[index] = self._trace(lambda: self._read_fn(shard), [])
-        return self._opener_by_shard[index]
+    def opener(
+        self, index: int, layout: ShardLayout | None = None, positions: ShardPositions | None = None
+    ) -> ShardOpener:
+        """Returns the opener of a shard, or of its group in `positions`. It may have to trace."""
+        layout, opener = layout or self._layout, self._shared_opener
+        if not layout.load and not opener:
+            if (key := (layout, index)) not in self._openers:
+                self._openers[key] = self._trace(lambda: self._read_fn(layout.shards[index]), [])
+            return self._openers[key]
+        value = self._tensors(index, layout, positions or ShardPositions(len(layout.shards)))
+        flat = tf.nest.flatten(value)
+        if not (opener := opener or self._openers.get(len(flat))):
+            specs = [tf.TensorSpec([None, *t.shape[1:]][: t.shape.rank], t.dtype) for t in flat]
+            read = functools.partial(_read_flat, self._read_fn, tf.nest.map_structure(id, value))
+            opener = self._openers[len(flat)] = self._trace(read, specs)
+        return opener._replace(arguments=flat)
 
     def batch_size(self, index: int) -> int | None:
         """Returns the batch size in shard number `index`, or `None` if no trace shows it."""
@@ -89,19 +95,31 @@ class ShardReader:
         except Exception:  # the user sees this error when the shard is run
             return None
 
-    def read_in_client(self, index: int) -> Iterable[Any]:
+    def read_in_client(
+        self, index: int, layout: ShardLayout | None = None, seed: int = 0
+    ) -> Iterable[Any]:
         """Returns the batches of shard number `index`, for the client itself to read.
 
         A trace that has captured a table is for the workers, so then `read_fn` is called again.
         """
-        shared = self._shared_opener
-        if shared and all(each.dtype != tf.resource for each in shared.function.captured_inputs):
-            handle = shared.function(tf.zeros([], tf.int64), *self.opener(index).arguments)
-            return iterator_of(handle, shared.element_spec)
-        shard = self._current_shard(index)
-        if self._shared_opener:
-            shard = tf.nest.map_structure(tf.convert_to_tensor, _as_arrays(shard))
-        return self._read_fn(shard)
+        layout = layout or self._layout
+        opener = self.opener(index, layout)
+        if all(each.dtype != tf.resource for each in opener.function.captured_inputs):
+            arguments = [tf.zeros([], tf.int64), tf.constant(False), *opener.arguments]
+            if opener.reseeded:
+                return iterator_of(
+                    opener.reseeded.call(arguments, Draw(seed, 0, index)), opener.element_spec
+                )
+            return iterator_of(opener.function(*arguments), opener.element_spec)
+        as_tensors = opener.arguments and self._tensors(index, layout, ShardPositions(index + 1))
+        return self._read_fn(as_tensors if opener.arguments else layout.shards[index])
+
+    def _tensors(self, index: int, layout: ShardLayout, positions: ShardPositions) -> Any:
+        shards = positions.group(index) if layout.shards else []
+        reading = Reading(shards, positions.row_seed(index), positions.sizes)
+        value = layout.load(reading) if layout.load else layout.shards[index]
+        with tf.device(None):
+            return tf.nest.map_structure(tf.convert_to_tensor, _as_arrays(value))
 
     def _trace_shared_opener(self) -> ShardOpener | None:
         """Traces `read_fn` with the shard as tensors, and raises if that cannot be done.
@@ -109,42 +127,51 @@ class ShardReader:
         It returns `None` if the graph does not use those tensors, because then every shard would
         read the same data.
         """
-        first = _as_arrays(self._shards[0])
+        first = _as_arrays(self._layout.shards[0])
         specs = [tf.type_spec_from_value(array) for array in tf.nest.flatten(first)]
-        for shard in self._shards:
+        for shard in self._layout.shards:
             arrays = _as_arrays(shard)
             tf.nest.assert_same_structure(first, arrays)
             specs = list(map(_widen_spec, specs, tf.nest.flatten(arrays)))
 
         def read(*flat: tf.Tensor) -> Any:
             with _forbid_formatting(flat):
-                return self._read_fn(tf.nest.pack_sequence_as(first, flat))
+                return _read_flat(self._read_fn, first, *flat)
 
         opener = self._trace(read, specs)
-        used = any(tensor.consumers() for tensor in opener.function.inputs[1 : 1 + len(specs)])
+        used = any(tensor.consumers() for tensor in opener.function.inputs[2 : 2 + len(specs)])
         return opener if used else None
 
     def _trace(self, read: Callable[..., Any], specs: list[tf.TensorSpec]) -> ShardOpener:
         """Traces a function that calls `read` with tensors of `specs`, and skips to a position."""
         element_specs, batch_sizes = [], []
 
-        def open_shard(position: tf.Tensor, *shard: tf.Tensor) -> tf.Tensor:
+        def open_shard(position: tf.Tensor, skips_empty: tf.Tensor, *shard: tf.Tensor) -> tf.Tensor:
             dataset = read(*shard)
             if not isinstance(dataset, tf.data.Dataset):
                 raise ValueError(f"read_fn must return a tf.data.Dataset, not {dataset!r}.")
             element_specs.append(dataset.element_spec)
             batch_sizes.append(traced_batch_size(dataset))
-            return iterator_handle(iter(dataset.skip(position)))
+            with tf.name_scope(OWN_SCOPE):
+                every, filled = dataset, without_empty(dataset)
+                if filled is not every:
+                    dataset = tf.cond(skips_empty, lambda: filled, lambda: every)
+                return iterator_handle(iter(dataset.skip(position)))
 
         with tf.variable_creator_scope(_refuse_variable):
-            function = tf.function(open_shard).get_concrete_function(_POSITION, *specs)
+            function = tf.function(open_shard).get_concrete_function(*_FIRST_ARGUMENTS, *specs)
         self._warned = self._warned or warn_of_python_ops(function.graph.as_graph_def())
-        return ShardOpener(function, element_specs[-1], batch_size=batch_sizes[-1])
+        return ShardOpener(function, reseeded(function), element_specs[-1], batch_sizes[-1])
 
 
-def describe_shard(shards: Sequence[Any], index: int) -> str:
+def _read_flat(read_fn: Callable[[Any], Any], structure: Any, *flat: tf.Tensor) -> Any:
+    return read_fn(tf.nest.pack_sequence_as(structure, flat))
+
+
+def describe_shard(layout: ShardLayout, index: int) -> str:
     """Returns a shard's number, with its paths or a short form of its value, for an error."""
-    if isinstance(shards[index], PickledShard):
+    shards = layout.shards
+    if layout.source.files or isinstance(shards[index], PickledShard):
         return f"shard {index} ({shards[index]})"
     leaves = [leaf for leaf in tf.nest.flatten(shards[index]) if not hasattr(leaf, "shape")]
     paths = [os.fspath(leaf) for leaf in leaves if isinstance(leaf, str | os.PathLike)]

@@ -11,17 +11,19 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.checkpoints.restoring import CheckedState
+from psclient.data.batch_size import traced_batch_size
 from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
-from psclient.data.readers import generators, parquet
-from psclient.data.readers.arrays import read_rows, split_into_shards
-from psclient.data.readers.csv.csv_format import CsvFormat, CsvOptions
-from psclient.data.readers.file_shards import files_in_ranges, whole_files
+from psclient.data.readers import generators
+from psclient.data.readers.arrays import array_layout, read_rows
+from psclient.data.readers.csv.csv_format import CsvFormat
+from psclient.data.readers.file_layouts import FixedFiles, FollowedFiles, WholeFiles
 from psclient.data.readers.files import Pattern
+from psclient.data.readers.parquet import ParquetFormat
 from psclient.data.readers.text import TextFormat
 from psclient.data.readers.tfrecords import TFRecordFormat
-from psclient.data.shard_layout import ShardLayout
-from psclient.units import check_size
+from psclient.data.shard_layout import Layouts, ShardLayout
+from psclient.tfcompat.data import dataset_steps
 
 
 class ShardedDataset(CheckedState):
@@ -34,11 +36,12 @@ class ShardedDataset(CheckedState):
         shards: File names, numbers, arrays, or tuples or dicts of those. Have several for each
             worker, so that all workers are busy until the end.
         read_fn: Takes one shard, and returns a finite `tf.data.Dataset` of batches. Its ops run on
-            the worker. **It must be deterministic**, because a shard is resumed by skipping the
-            batches that are done. It is traced once, with the shard as tensors. If it needs the
-            Python value it is traced for each shard, which is slower.
-        shuffle: Whether to run the shards in another order each epoch.
-        seed: Makes those orders repeatable.
+            the worker. **It must be deterministic**, but for TensorFlow's random ops, because a
+            shard is resumed by skipping the batches that are done. It is traced once, with the
+            shard as tensors. If it needs the Python value it is traced for each shard.
+        shuffle: Whether to run the shards in another order each epoch. The ready-made readers of
+            rows, lines and records also mix those, across several shards.
+        seed: Makes those orders repeatable. By default it follows from the global seed, if any.
 
     Example:
         ```python
@@ -67,8 +70,12 @@ class ShardedDataset(CheckedState):
         shards = list(shards)
         if not shards:
             raise ValueError("shards is empty: there must be at least one.")
-        seed = secrets.randbits(63) if seed is None else int(seed)
-        self._internals = DatasetInternals(ShardLayout(shards, read_fn), seed if shuffle else None)
+        if seed is None:
+            first, second = tf.compat.v1.get_seed(None)
+            seed = secrets.randbits(63) if first is None else first << 31 | second
+        self._internals = DatasetInternals(
+            Layouts(ShardLayout(shards)), read_fn, shuffle, int(seed)
+        )
 
     @classmethod
     def from_files(
@@ -91,7 +98,7 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
             ```
         """
-        return cls._of(whole_files(pattern, read_fn), **order)
+        return cls._of_files(pattern, WholeFiles(read_fn), False, order)
 
     @classmethod
     def from_tfrecords(
@@ -101,6 +108,7 @@ class ShardedDataset(CheckedState):
         features: Mapping[str, Any] | None = None,
         *,
         compression: str | None = None,
+        follow: bool = False,
         **order: Any,
     ) -> ShardedDataset:
         """Makes a dataset of batches of records from TFRecord files.
@@ -113,6 +121,7 @@ class ShardedDataset(CheckedState):
             batch_size: The number of records in a batch. A shard's last batch may be smaller.
             features: What `tf.io.parse_example` should parse. Without it, a batch is raw records.
             compression: "gzip", "zlib" or "none". By default the end of each file's name decides.
+            follow: Whether each epoch waits for new files, and reads only those.
             **order: `shuffle` and `seed`, as for `ShardedDataset`.
 
         Example:
@@ -123,12 +132,9 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda records: tf.size(records), data).total == 1
             ```
         """
-        size = check_size("batch_size", batch_size)
-
-        def format_of(paths: list[str], _: bool) -> TFRecordFormat:
-            return TFRecordFormat(paths, size, features, compression)
-
-        return cls._of(files_in_ranges("from_tfrecords", pattern, size, format_of), **order)
+        return cls._of_files(
+            pattern, TFRecordFormat(batch_size, features, compression), follow, order
+        )
 
     @classmethod
     def from_text(
@@ -152,12 +158,9 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda lines: tf.size(lines), data).total == 3
             ```
         """
-        size = check_size("batch_size", batch_size)
-
-        def format_of(paths: list[str], _: bool) -> TextFormat:
-            return TextFormat(paths, size, compression)
-
-        return cls._of(files_in_ranges("from_text", pattern, size, format_of), **order)
+        return cls._of_files(
+            pattern, TextFormat("from_text", batch_size, compression), False, order
+        )
 
     @classmethod
     def from_csv(
@@ -171,13 +174,14 @@ class ShardedDataset(CheckedState):
         decimal: str = ".",
         label: str | Sequence[str] | None = None,
         compression: str | None = None,
+        follow: bool = False,
         **order: Any,
     ) -> ShardedDataset:
         """Makes a dataset whose batches are dicts of columns, from CSV or TSV files.
 
         The header is found by the columns' names, whatever their case and spacing. Lines above it,
-        and empty rows, are skipped. A shard is one file, or a range of a large file that is not
-        compressed. A bad row fails the epoch, and the error names its file, line and column.
+        and empty rows, are skipped. A bad row fails the epoch, and the error names its file, line
+        and column. The workers read with pyarrow, so they must be psclient's own servers.
 
         Args:
             pattern: A path, a pattern with wildcards, a folder, or a list of those. Every worker
@@ -191,6 +195,7 @@ class ShardedDataset(CheckedState):
             decimal: The decimal mark, "." or ",".
             label: A column's name, or a list of names. Each batch is then `(features, label)`.
             compression: "gzip", "zlib" or "none". By default the end of each file's name decides.
+            follow: Whether each epoch waits for new files, and reads only those.
             **order: `shuffle` and `seed`, as for `ShardedDataset`.
 
         Example:
@@ -200,10 +205,8 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda rows: tf.reduce_sum(rows["age"]), data).total == 36
             ```
         """
-        size = check_size("batch_size", batch_size)
-        options = CsvOptions(size, columns, header, separator, decimal, label, compression)
-        format_of = functools.partial(CsvFormat, options)
-        return cls._of(files_in_ranges("from_csv", pattern, size, format_of), **order)
+        file_format = CsvFormat(batch_size, columns, header, separator, decimal, label, compression)
+        return cls._of_files(pattern, file_format, follow, order)
 
     @classmethod
     def from_parquet(
@@ -213,6 +216,7 @@ class ShardedDataset(CheckedState):
         columns: Sequence[str] | Mapping[str, Any] | None = None,
         *,
         label: str | Sequence[str] | None = None,
+        follow: bool = False,
         **order: Any,
     ) -> ShardedDataset:
         """Makes a dataset whose batches are dicts of columns, from Parquet files.
@@ -227,10 +231,8 @@ class ShardedDataset(CheckedState):
             columns: The names of the columns to read, or by default all of them. A dict maps each
                 name to a `tf.DType` if every row has a value, or else to a default value.
             label: A column's name, or a list of names. Each batch is then `(features, label)`.
+            follow: Whether each epoch waits for new files, and reads only those.
             **order: `shuffle` and `seed`, as for `ShardedDataset`.
-
-        Raises:
-            ImportError: pyarrow is missing. `pip install 'psclient[parquet]'` installs it.
 
         Example:
             ```python
@@ -241,8 +243,9 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda rows: tf.reduce_sum(rows["age"]), data).total == 36
             ```
         """
-        shards, read_fn, source = parquet.shards_and_read_fn(pattern, batch_size, columns, label)
-        return cls._of(ShardLayout(shards, read_fn, source), **order)
+        return cls._of_files(
+            pattern, ParquetFormat(batch_size, columns, label, follow), follow, order
+        )
 
     @classmethod
     def from_generator(
@@ -278,7 +281,7 @@ class ShardedDataset(CheckedState):
         """
         pickled, read_fn = generators.shards_and_read_fn(shards, generator_fn, output_signature)
         source = DataSource("from_generator", shard_keys=[shard.value for shard in pickled])
-        return cls._of(ShardLayout(pickled, read_fn, source), **order)
+        return cls._of(Layouts(ShardLayout(pickled, source)), read_fn, order)
 
     @classmethod
     def from_arrays(
@@ -301,18 +304,21 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda batch: tf.reduce_sum(batch), data).total == 45
             ```
         """
-        shards = split_into_shards(arrays, batch_size, shard_size)
-        lengths = [len(tf.nest.flatten(shard)[0]) for shard in shards]
-        source = DataSource("from_arrays", int(batch_size), sum(lengths), shard_size=lengths[0])
-        read_fn = functools.partial(read_rows, batch_size)
-        return cls._of(ShardLayout(shards, read_fn, source), **order)
+        layouts = Layouts(array_layout(arrays, batch_size, shard_size))
+        return cls._of(layouts, functools.partial(read_rows, batch_size), order)
 
     @classmethod
-    def _of(cls, layout: ShardLayout, **order: Any) -> ShardedDataset:
-        """Makes a dataset of a layout that knows more than its shards and `read_fn`."""
-        dataset = cls(layout.shards, layout.read_fn, **order)
-        seed = dataset._internals.epoch_state.positions.seed
-        dataset._internals = DatasetInternals(layout, seed)
+    def _of_files(
+        cls, pattern: Pattern, file_format: Any, follow: bool, order: Any
+    ) -> ShardedDataset:
+        layouts = (FollowedFiles if follow else FixedFiles)(pattern, file_format)
+        return cls._of(layouts, file_format.read_fn(), order)
+
+    @classmethod
+    def _of(cls, layouts: Layouts, read_fn: Any, order: Mapping[str, Any]) -> ShardedDataset:
+        dataset = cls([0], read_fn, **order)  # which checks these
+        checked = dataset._internals
+        dataset._internals = DatasetInternals(layouts, read_fn, checked.shuffle, checked.seed)
         return dataset
 
     def map(self, fn: Callable[..., Any]) -> ShardedDataset:
@@ -332,10 +338,37 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda batch: tf.reduce_sum(batch), sums).total == 10
             ```
         """
+        return self._followed_by(fn, lambda batches: batches.map(fn))
+
+    def filter(self, fn: Callable[..., Any]) -> ShardedDataset:
+        """Returns a dataset of some of the rows, in full batches, with a position of its own.
+
+        Args:
+            fn: Takes a batch, as for `map`, and returns a boolean for each row: whether to keep it.
+
+        Example:
+            ```python
+            even = psclient.ShardedDataset.from_arrays(np.arange(8), 2).filter(lambda x: x % 2 == 0)
+            assert client.run_epoch(lambda batch: tf.reduce_sum(batch), even).total == 12
+            ```
+        """
+        declared = self._internals.usual_layout.source.batch_size
+
+        def kept(batches: tf.data.Dataset) -> tf.data.Dataset:
+            return dataset_steps.kept_rows(batches, fn, declared or traced_batch_size(batches))
+
+        return self._followed_by(fn, kept)
+
+    def _followed_by(self, fn: Any, change: Callable[[Any], tf.data.Dataset]) -> ShardedDataset:
         if not callable(fn):
             raise ValueError(f"fn must be a function of one batch, not {fn!r}.")
-        layout, seed = self._internals.usual_layout, self._internals.epoch_state.positions.seed
-        return ShardedDataset._of(layout.mapped(fn), shuffle=seed is not None, seed=seed)
+        old, read_fn = self._internals, self._internals.read_fn
+
+        def read(shard: Any) -> Any:
+            batches = read_fn(shard)  # if that is no dataset, `ShardReader` says so
+            return change(batches).prefetch(1) if isinstance(batches, tf.data.Dataset) else batches
+
+        return self._of(old.layouts, read, {"shuffle": old.shuffle, "seed": old.seed})
 
     def __iter__(self) -> Iterator[Any]:
         """Yields every batch in order, as this process reads it. The position does not move."""

@@ -16,8 +16,9 @@ _TENSORFLOW_DIR = str(Path(tf.__file__).parent)
 _TRACING_DIRS = tuple(str(Path(__file__).parents[1] / name) for name in ("submit", "data"))
 _MAX_FRAMES = 8
 _PLAIN_SERVER = (
-    "from_generator and from_parquet run Python on the workers, which a plain tf.distribute.Server "
-    "cannot do. Start each worker with psclient.serve instead, from the same release of psclient."
+    "from_csv, from_generator and from_parquet run Python on the workers, which a plain "
+    "tf.distribute.Server cannot do. Start each worker with psclient.serve instead, from the same "
+    "release of psclient."
 )
 
 

@@ -20,6 +20,7 @@ from psclient.keras.pass_reader import PassReader
 from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags, with_flags
 from psclient.rpc import tensors
+from psclient.tfcompat.data.dataset_steps import is_empty, without_empty
 from psclient.tfcompat.data.datasets import functions_of_dataset, undistributed
 from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.variables.capacity import describe_bytes
@@ -79,7 +80,9 @@ def make_source(
         return ShardedSource(client, x, (name, limit), class_weight, training)
     if callable(x) and training and given_limit and limit:
         return _PerWorkerSource(
-            client, lambda: _weighted(_call_dataset_fn(x), class_weight).repeat(), limit
+            client,
+            lambda: without_empty(_weighted(_call_dataset_fn(x), class_weight)).repeat(),
+            limit,
         )
     if callable(x) or isinstance(x, tf.data.Dataset):
         dataset = _weighted(_call_dataset_fn(x) if callable(x) else x, class_weight)
@@ -300,7 +303,11 @@ class _ClientReadSource(_ClosurePerBatchSource):
             self._dataset = self._begin_pass(self._seed + passes)
         may_go_back = self._training and internals_of(self._client).checkpoints.by_directory
         room = 0 if self._kind == _ARRAYS else MOST_KEPT_BYTES
-        reader = PassReader(iter(self._dataset), passes, room if may_go_back else None)
+        reader = PassReader(
+            itertools.filterfalse(is_empty, iter(self._dataset)),
+            passes,
+            room if may_go_back else None,
+        )
         self._digests[passes] = reader.digests
         return reader
 
@@ -347,5 +354,5 @@ class _PerWorkerSource(_ClosurePerBatchSource):
         return {"batches": self.batches_done}
 
     def go_back(self, bookmark: dict[str, Any]) -> None:
-        """Counts from the bookmark. A recovery starts each worker's dataset from its beginning."""
+        """Counts from the bookmark. A recovery takes each worker's dataset back by itself."""
         self._start_from(_Position(batches_done=min(self._steps, bookmark["batches"])))

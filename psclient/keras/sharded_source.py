@@ -20,6 +20,7 @@ from psclient.data.epochs.shard_iterators import OpenShards
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.keras import _private, targets
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags
+from psclient.tfcompat.data.dataset_steps import is_empty
 
 
 class ShardedSource(BatchSource):
@@ -85,7 +86,8 @@ class ShardedSource(BatchSource):
 
     def read_in_client(self) -> Iterator[Any]:
         count = 0
-        for batch in itertools.islice(self._dataset.read_in_client(), self._limit):
+        batches = itertools.filterfalse(is_empty, self._dataset.read_in_client())
+        for batch in itertools.islice(batches, self._limit):
             count += 1
             yield batch
         self._note_length(count)
@@ -126,6 +128,9 @@ class ShardedSource(BatchSource):
         """Runs batches until the budget is spent or the pass ends."""
         yield from self._epochs.values(step, self._dataset, budget, self._open_shards)
         epoch_state = self._dataset.epoch_state
+        while not self._dataset.usual_layout.shards and not budget.is_spent:  # it follows files
+            epoch_state.next_epoch()
+            yield from self._epochs.values(step, self._dataset, budget, self._open_shards)
         if epoch_state.positions.batches and not budget.used:  # it ended with the last epoch
             epoch_state.next_epoch()
             yield from self._epochs.values(step, self._dataset, budget, self._open_shards)

@@ -16,6 +16,8 @@ from psclient.data.dataset_internals import EpochState
 from psclient.data.epochs import totals
 from psclient.data.epochs.epoch_progress import EpochProgress
 from psclient.rpc import tensors
+from psclient.submit.closures import TracedWork
+from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.values.outputs import TracedOutputDecoder
 from psclient.values.remote_value import RemoteValue
 
@@ -25,20 +27,30 @@ class OutputSummer:
 
     Args:
         epoch_state: Holds the sums, so that a checkpoint saves them with the position.
-        spec: The structure and types of the step's outputs.
+        step: The traced step. If another has begun the epoch, that one's batches do not count.
     """
 
-    def __init__(self, epoch_state: EpochState, spec: Any) -> None:
-        totals.check_summable(spec)
-        self._epoch_state = epoch_state
-        self._spec = spec
-        if epoch_state.sums is not None and not totals.match_spec(epoch_state.sums, spec):
+    def __init__(self, epoch_state: EpochState, step: TracedWork) -> None:
+        self._epoch_state, self._spec = epoch_state, step.traced.decoder.spec
+        totals.check_summable(self._spec)
+        positions, last = epoch_state.positions, epoch_state.summed_step or step.concrete
+        if (by_fit := positions.plan and positions.plan.skips_empty) and positions.at_end:
+            epoch_state.next_epoch()
+        elif by_fit and positions.begun:
+            raise ValueError(
+                "fit has read a part of this ShardedDataset's epoch, so the total would lack those "
+                "batches. Give run_epoch a dataset of its own, which begins at the start."
+            )
+        fits = epoch_state.sums is not None and totals.match_spec(epoch_state.sums, self._spec)
+        if positions.batches and not (fits and _is_same(last, step.concrete)):
             warnings.warn(
-                "This epoch was begun by a step with other outputs, so its total will cover only "
-                "the batches from here on.",
+                "This epoch was begun by another step, so its result will cover only the batches "
+                "from here on.",
                 stacklevel=4,
             )
-            epoch_state.sums = None
+            with epoch_state.lock:
+                epoch_state.sums, positions.batches = None, 0
+        epoch_state.summed_step = step.concrete
 
     def acknowledge(
         self, shard: int, outputs: TracedOutputDecoder, results: Sequence[Any], last: bool
@@ -75,7 +87,7 @@ class BatchResults:
         self._room = most
         self._epoch_state = epoch_state
         self._ordered = ordered
-        self._shard_order = collections.deque(epoch_state.positions.remaining())
+        self._shard_order = collections.deque(epoch_state.positions.remaining() * ordered)
         self._values: dict[int, list[RemoteValue]] = {}
         self._finished_shards: set[int] = set()
 
@@ -87,6 +99,7 @@ class BatchResults:
         for closure, result in zip(closures, results, strict=True):
             closure.settle(result)
         with self._epoch_state.lock:
+            self._epoch_state.sums = None  # which would lack these batches
             self._values.setdefault(shard, []).extend(RemoteValue(c, outputs) for c in closures)
             self._epoch_state.positions.acknowledge(shard, len(results), finished=last)
             if last:
@@ -108,3 +121,10 @@ class BatchResults:
         while self._shard_order and self._shard_order[0] in self._finished_shards:
             shards.append(self._shard_order.popleft())
         return [*shards, self._shard_order[0]] if self._shard_order else shards
+
+
+def _is_same(*functions: Any) -> bool:
+    """Returns whether two traces have the same ops and constants, as a cell's that is run again."""
+    graphs = (nodes_of(function.graph.as_graph_def()) for function in functions)
+    ops = (sorted((n.op, str(n.attr.get("value"))) for n in nodes) for nodes in graphs)
+    return functions[0] is functions[1] or next(ops) == next(ops)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import inspect
+import time
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -66,15 +68,17 @@ class EpochRunner:
         internals = dataset_internals(dataset)
         with internals.reserved() as epoch_state:
             step = self._follow(step_fn, internals)
-            summer, next_progress = OutputSummer(epoch_state, step.traced.decoder.spec), Deadline(0)
-            running = self._run_shards(
-                step_fn, internals, epoch_state, summer.acknowledge, BatchLimit()
-            )
-            with contextlib.closing(running):
-                for _ in running:
-                    if on_progress and next_progress.passed():
-                        on_progress(summer.progress())
-                        next_progress = Deadline(_PROGRESS_SECONDS)
+            summer, next_progress = OutputSummer(epoch_state, step), Deadline(0)
+            running = self._run_shards(step_fn, internals, summer.acknowledge, BatchLimit())
+            try:
+                with contextlib.closing(running):
+                    for _ in running:
+                        if on_progress and next_progress.passed():
+                            on_progress(summer.progress())
+                            next_progress = Deadline(_PROGRESS_SECONDS)
+            except tf.errors.OpError:
+                epoch_state.summed_step = None  # so that a mended step can finish the epoch
+                raise
             if on_progress:
                 on_progress(summer.progress())
             result = EpochResult(epoch_state.positions.batches, summer.progress().total)
@@ -102,13 +106,11 @@ class EpochRunner:
         with dataset.reserved() as epoch_state:
             self._follow(step_fn, dataset)
             results = BatchResults(epoch_state, ordered=False)
-            running = self._run_shards(
-                step_fn, dataset, epoch_state, results.acknowledge, budget or BatchLimit(), kept
+            limit = budget or BatchLimit()
+            yield from _taken(
+                results,
+                self._run_shards(step_fn, dataset, results.acknowledge, limit, kept, fit=True),
             )
-            with contextlib.closing(running):
-                for _ in running:
-                    yield from results.take()
-            yield from results.take()
 
     def values_in_order(
         self, step_fn: Any, dataset: DatasetInternals, count: int | None
@@ -120,13 +122,9 @@ class EpochRunner:
         dataset = dataset.unshuffled_copy()
         results = BatchResults(dataset.epoch_state, ordered=True, most=count)
         limit = FirstBatches(count) if count else BatchLimit()
-        running = self._run_shards(
-            step_fn, dataset, dataset.epoch_state, results.acknowledge, limit
+        yield from _taken(
+            results, self._run_shards(step_fn, dataset, results.acknowledge, limit, fit=True)
         )
-        with contextlib.closing(running):
-            for _ in running:
-                yield from results.take()
-        yield from results.take()
 
     def look_for_end(self, dataset: DatasetInternals, kept: OpenShards) -> None:
         """Marks every shard as finished if none has a batch left, and closes `kept`.
@@ -141,13 +139,11 @@ class EpochRunner:
                     epoch_state.positions.acknowledge(shard, 0, finished=True)
 
         with dataset.reserved() as epoch_state, contextlib.closing(kept):
-            running = self._run_shards(
-                _drop_batch, dataset, epoch_state, acknowledge, BatchBudget(1), kept
-            )
+            limit = BatchBudget(int(epoch_state.positions.begun))
             try:
-                with contextlib.closing(running):
-                    for _ in running:
-                        pass
+                collections.deque(
+                    self._run_shards(_drop_batch, dataset, acknowledge, limit, kept), 0
+                )
             except ParameterServerFailureError:
                 raise
             except tf.errors.OpError:
@@ -169,19 +165,33 @@ class EpochRunner:
         self,
         step_fn: Any,
         dataset: DatasetInternals,
-        epoch_state: EpochState,
         acknowledge: Acknowledge,
         limit: BatchLimit,
         kept: OpenShards | None = None,
+        fit: bool = False,
     ) -> Generator[None, None, None]:
         """Runs the unfinished shards within `limit`, and calls `acknowledge` with their results.
 
         It yields whenever a shard ends, and at least every `_PROGRESS_SECONDS`, so that the caller
         can look at the results. Closing it cancels the shards that are running, and keeps their
         positions. With `kept` their calls end first, since an interruption loses the iterator.
+        A run for Keras's `fit`, `evaluate` or `predict` leaves out the batches that have no rows.
         """
-        positions, open_shards = epoch_state.positions, kept or OpenShards()
-        shards = iter(open_shards.begin_run(epoch_state))
+        epoch_state, open_shards = dataset.epoch_state, kept or OpenShards()
+        positions, cancellations = epoch_state.positions, self._queue.cancellations
+        while limit.wants_shard() and not epoch_state.has_shards():
+            self._queue.done()  # which raises if the client has closed or failed
+            self._membership.raise_if_unusable()
+            _check_not_restored(dataset, epoch_state)
+            if self._queue.cancellations > cancellations:
+                raise tf.errors.CancelledError(None, None, "The wait for new files was cancelled.")
+            yield
+            time.sleep(_PROGRESS_SECONDS)
+        with epoch_state.lock:
+            workers = max(1, len(self._membership.of_job("worker")))
+            positions.prepare(dataset.seed, workers, bool(epoch_state.layout.source.mixes), fit)
+        shards = iter(remaining := open_shards.begin_run(epoch_state))
+        left = len(remaining)
         unsettled: dict[Closure, ShardIterator] = {}
         steps_allowed = self._queue.barrier.steps_allowed
         with (
@@ -189,17 +199,13 @@ class EpochRunner:
             ClosureWindow(self._queue, self._membership, interrupt_on_close=not kept) as window,
         ):
             while True:
-                if dataset.epoch_state is not epoch_state:
-                    raise RuntimeError(
-                        "A checkpoint was restored in the middle of this epoch. Call run_epoch "
-                        "again to go on from the checkpoint's position."
-                    )
-                limit.share_among(min(window.workers, positions.count - positions.finished_count))
+                _check_not_restored(dataset, epoch_state)
+                limit.share_among(min(window.workers, left))
                 while window.has_room(_SHARDS_PER_WORKER) and limit.wants_shard():
                     if (shard := next(shards, None)) is None:
                         break
                     limit.note_shard()
-                    iterator = open_shards.iterator(dataset, shard, positions.position(shard))
+                    iterator = open_shards.iterator(dataset.reader, epoch_state, shard)
                     step = self._traced_step(step_fn, iterator.element_spec)
                     closure = Closure(
                         ShardWork(iterator, step, acknowledge, limit, steps_allowed),
@@ -215,6 +221,7 @@ class EpochRunner:
                 for closure in window.wait(_PROGRESS_SECONDS):
                     window.remove(closure)
                     open_shards.end_use(unsettled.pop(closure))
+                    left -= 1
 
     def _traced_step(self, step_fn: Any, element_spec: Any) -> TracedWork:
         """Returns `step_fn` traced to take its batch as a `tf.experimental.Optional`.
@@ -250,6 +257,22 @@ class EpochRunner:
         return self._traces_by_owner[id(owner)]
 
 
+def _check_not_restored(dataset: DatasetInternals, epoch_state: EpochState) -> None:
+    if dataset.epoch_state is not epoch_state:
+        raise RuntimeError(
+            "A checkpoint was restored in the middle of this epoch. Call run_epoch again to go on "
+            "from the checkpoint's position."
+        )
+
+
+def _taken(results: BatchResults, running: Generator[None, None, None]) -> Iterator[RemoteValue]:
+    with contextlib.closing(running):
+        for _ in running:
+            yield from results.take()
+    yield from results.take()
+
+
+@tf.autograph.experimental.do_not_convert
 def _drop_batch(batch: Any) -> None:
     """Does nothing, as the step of a run that only reads."""
 

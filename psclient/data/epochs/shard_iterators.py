@@ -9,9 +9,10 @@ from __future__ import annotations
 import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.data.dataset_internals import DatasetInternals, EpochState
-from psclient.data.shard_reader import ShardOpener, describe_shard
+from psclient.data.dataset_internals import EpochState
+from psclient.data.shard_reader import ShardReader, describe_shard
 from psclient.execution.runner import RemoteRunner
+from psclient.graphs.dataset_seeds import Draw
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel
 from psclient.tfcompat.data.datasets import element_layout
@@ -28,13 +29,15 @@ class ShardIterator:
         element_layout: The flat tensors of one batch.
     """
 
-    def __init__(self, shard: int, name: str, opener: ShardOpener, position: int) -> None:
-        self.shard = shard
-        self.name = name
-        self.position = position
+    def __init__(self, reader: ShardReader, epoch_state: EpochState, shard: int) -> None:
+        positions, layout = epoch_state.positions, epoch_state.layout
+        self.shard, self.position = shard, positions.position(shard)
+        self.name = " and ".join(describe_shard(layout, each) for each in positions.group(shard))
+        self._opener = opener = reader.opener(shard, layout, positions)
         self.element_spec = opener.element_spec
         self.element_layout = element_layout(opener.element_spec)
-        self._opener = opener
+        self._draw = positions.plan and Draw(positions.plan.seed, positions.epoch, shard)
+        self._skips_empty = tf.constant(bool(positions.plan and positions.plan.skips_empty))
         # Set while the shard is open on a worker: that worker's channel, and the iterator there.
         self._open: tuple[EagerChannel, RemoteTensorHandle] | None = None
         self._step_seconds: float | None = None  # in the latest call that read that iterator
@@ -48,10 +51,13 @@ class ShardIterator:
         """Returns the iterator on the runner's worker. A new worker opens it at the position."""
         if not self._open or self._open[0] is not runner.channel:
             self.close()
-            function, arguments = self._opener.function, self._opener.arguments
-            operands = [*map(runner.operands.of, [*arguments, *function.captured_inputs])]
-            position = tensors.encode_int(self.position)
-            handle = runner.channel.run_and_keep(function, [position, *operands], tf.resource)
+            function, reseeded, *_, arguments = self._opener
+            inputs = [self._skips_empty, *arguments, *function.captured_inputs]
+            operands = [tensors.encode_int(self.position), *map(runner.operands.of, inputs)]
+            if reseeded and self._draw:
+                handle = reseeded.run_and_keep(runner.channel, operands, self._draw)
+            else:
+                handle = runner.channel.run_and_keep(function, operands, tf.resource)
             self._open, self._step_seconds = (runner.channel, handle), None
         return self._open[1]
 
@@ -97,16 +103,15 @@ class OpenShards:
         unfinished = set(remaining) if epoch == self._epoch else set()
         self._epoch = epoch
         for shard, iterator in list(self._iterators.items()):
-            fits = shard in unfinished and iterator.position == positions.position(shard)
+            fits = shard in unfinished and 0 < iterator.position == positions.position(shard)
             if not fits or iterator.worker is None:
                 self._iterators.pop(shard).close()
         return sorted(remaining, key=lambda shard: shard not in self._iterators)
 
-    def iterator(self, dataset: DatasetInternals, shard: int, position: int) -> ShardIterator:
-        """Returns the iterator that is kept for `shard`, or else a new one at `position`."""
+    def iterator(self, reader: ShardReader, epoch_state: EpochState, shard: int) -> ShardIterator:
+        """Returns the iterator that is kept for `shard`, or else a new one at its position."""
         if shard not in self._iterators:
-            name, opener = describe_shard(dataset.shards, shard), dataset.reader.opener(shard)
-            self._iterators[shard] = ShardIterator(shard, name, opener, position)
+            self._iterators[shard] = ShardIterator(reader, epoch_state, shard)
         return self._iterators[shard]
 
     def end_use(self, iterator: ShardIterator) -> None:

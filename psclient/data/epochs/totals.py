@@ -52,10 +52,12 @@ def zeros(spec: Any) -> list[np.ndarray]:
 
 
 def match_spec(sums: Sequence[np.ndarray], spec: Any) -> bool:
-    """Returns whether `sums` has the length and the shapes of outputs like `spec`."""
+    """Returns whether `sums` has the length, the shapes and the kinds of outputs like `spec`."""
     leaves = [leaf for leaf in tf.nest.flatten(spec) if leaf is not None]
     return len(sums) == len(leaves) and all(
-        leaf.shape.is_compatible_with(total.shape) for leaf, total in zip(leaves, sums, strict=True)
+        leaf.shape.is_compatible_with(total.shape)
+        and (not total.size or leaf.dtype.is_floating == (total.dtype.kind == "f"))
+        for leaf, total in zip(leaves, sums, strict=True)
     )
 
 

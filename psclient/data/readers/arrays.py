@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from psclient.data.data_record import DataSource
+from psclient.data.shard_layout import Reading, ShardLayout
 from psclient.units import check_count, check_size
 
 # By default there are about this many shards, or more if one would be larger than this size.
@@ -16,8 +19,8 @@ _DEFAULT_SHARDS = 32
 _DEFAULT_SHARD_BYTES = 16 << 20
 
 
-def split_into_shards(arrays: Any, batch_size: int, shard_size: int | None) -> list[Any]:
-    """Returns shards of consecutive rows. They are views, so nothing is copied."""
+def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> ShardLayout:
+    """Returns shards of consecutive rows. They are views, so only mixing copies them."""
     batch_size = check_size("batch_size", batch_size)
     arrays = _as_numpy(arrays)
     leaves = tf.nest.flatten(arrays)
@@ -30,10 +33,22 @@ def split_into_shards(arrays: Any, batch_size: int, shard_size: int | None) -> l
         shards = max(_DEFAULT_SHARDS, sum(leaf.nbytes for leaf in leaves) / _DEFAULT_SHARD_BYTES)
         shard_size = batch_size * math.ceil(rows / batch_size / shards)
     shard_size = check_count("shard_size", shard_size)
-    return [
-        tf.nest.map_structure(lambda leaf, start=start: leaf[start : start + shard_size], arrays)
+    shards = [
+        tf.nest.map_structure(operator.itemgetter(slice(start, start + shard_size)), arrays)
         for start in range(0, rows, shard_size)
     ]
+
+    def load(reading: Reading) -> Any:
+        if reading.seed is None:
+            return shards[reading.shards[0]]
+        indexes = [
+            np.arange(n * shard_size, min(rows, (n + 1) * shard_size)) for n in reading.shards
+        ]
+        order = np.random.RandomState(reading.seed).permutation(np.concatenate(indexes))
+        return tf.nest.map_structure(lambda leaf: leaf[order], arrays)
+
+    source = DataSource("from_arrays", batch_size, {}, (), "rows", rows, min(rows, shard_size))
+    return ShardLayout(shards, source, load)
 
 
 def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:

@@ -1,4 +1,4 @@
-"""Divides files into shards. A shard is a whole file, or one range of a large plain file.
+"""Divides files of records into shards. A shard is a whole file, or a range of a large plain one.
 
 A file has a fixed number of ranges, but their offsets are found whenever a shard is opened, because
 a program may rewrite its files between epochs. Positions in checkpoints count on those offsets, so
@@ -7,20 +7,25 @@ the way in which they are found must stay as it is.
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from psclient import paths
 from psclient.data.data_record import DataSource
-from psclient.data.readers import files
-from psclient.data.readers.storage import HEAD_BYTES, Storage, read_head
-from psclient.data.shard_layout import ShardLayout
-from psclient.tfcompat.data import dataset_steps
+from psclient.data.readers import file_systems
+from psclient.data.readers.file_layouts import ANY_RANGES
+from psclient.data.readers.files import File, Search
+from psclient.data.readers.storage import HEAD_BYTES, Storage, read_head, storage_of
+from psclient.data.shard_layout import Reading, ShardLayout
+from psclient.units import check_size
 
 WHOLE_FILE = -1
+UNREADABLE = (OSError, tf.errors.OpError)  # by the client, though the workers may be able to read
 
 _MOST_RANGES = 64  # in a dataset; a plain server reads through the bytes before each of them
 _LEAST_RANGE_BYTES = 1 << 19
@@ -28,176 +33,142 @@ _LEAST_RANGE_BATCHES = 8
 _SEARCH_BYTES = (1 << 17, 1 << 22)  # in which to look for the start of a record, in turn
 _URLS_TO_CHECK = 8
 
+RecordStart = Callable[[bytes], int | None]
+"""Returns an offset at which a record starts in bytes from anywhere in a file, if there is one."""
+
 
 class FileShard(NamedTuple):
-    """What a worker is told of its shard. Within a `read_fn` each field is a tensor.
+    """Range number `part` of the `parts` of a file.
 
     Attributes:
-        path: The file.
-        storage: A `Storage` number.
-        skip_lines: How many of the shard's lines come before its data.
-        start: The offset of its first byte.
+        start: The offset of its first byte. It is set when the shard is opened, as are these:
         end: The offset after its last byte, or `WHOLE_FILE`.
-        size: The bytes in the file. It is set if `end` is.
+        size: The bytes in the file, if `end` is an offset.
     """
 
-    path: Any
-    storage: Any
-    skip_lines: Any = 0
-    start: Any = 0
-    end: Any = WHOLE_FILE
-    size: Any = 0
+    file: File
+    storage: Storage
+    part: int = 0
+    parts: int = 1
+    start: int = 0
+    end: int = WHOLE_FILE
+    size: int = 0
+
+    @property
+    def weight(self) -> int:
+        return self.end - self.start
+
+    def __str__(self) -> str:
+        return self.file.name
 
 
-class FileFormat(Protocol):
-    """A kind of file, as it applies to the files of one dataset.
+class RangedFormat(abc.ABC):
+    """The base of each `FileFormat` whose large files are cut into ranges of bytes."""
 
-    Attributes:
-        files: Each file as a whole shard.
-    """
+    needs_a_file = False
+    by_tensorflow = True  # whether TensorFlow's ops may have to open the files
+    mixes = "records"
 
-    files: Sequence[FileShard]
+    def __init__(self, reader: str, batch_size: int, compression: str | None) -> None:
+        self._reader, self._compression = reader, compression
+        self._batch_size = check_size("batch_size", batch_size)
+        storage_of("", compression)
+
+    @abc.abstractmethod
+    def inspect(self, files: Sequence[File]) -> tuple[list[FileShard], RecordStart]:
+        """Checks some files, and returns each as a whole shard, and what finds their records."""
+
+    @abc.abstractmethod
+    def pack(self, shards: list[FileShard], seed: int | None, for_format_1: bool) -> Any:
+        """Returns what `read_fn` takes to read some shards, and to mix them if there is a seed."""
 
     def record_bytes(self, head: bytes) -> int:
         """Returns the usual size of a record in a file that begins with `head`."""
+        return len(head) // max(1, head.count(b"\n"))
 
-    def record_start(self, data: bytes) -> int | None:
-        """Returns an offset at which a record starts in bytes from anywhere in a file, if any."""
+    def find(self, pattern: str, hidden: bool) -> tuple[Search, list[File]]:
+        search = Search(pattern, by_tensorflow=self.by_tensorflow, hidden=hidden)
+        return search, search.named
 
-    def read(self, shard: FileShard, ranges: bool) -> tf.data.Dataset:
-        """Returns a shard's batches. `ranges` says whether any shard of the dataset has an end."""
+    def divide(self, files: Sequence[File], range_bytes: int | None) -> ShardLayout:
+        wholes, record_start = self.inspect(files)
+        range_bytes = self._range_bytes(wholes) if range_bytes == ANY_RANGES else range_bytes
+        shards = []
+        for whole in wholes:
+            can_cut = range_bytes and whole.storage == Storage.PLAIN
+            parts = max(1, (whole.file.size or 0) // (range_bytes or 1)) if can_cut else 1
+            shards += [whole._replace(part=part, parts=parts) for part in range(parts)]
+        ranges = _Ranges(shards, record_start)
 
+        def load(reading: Reading) -> Any:
+            opened = [file_systems.patiently(ranges.at, index, reading) for index in reading.shards]
+            return self.pack(opened, reading.seed, range_bytes is None)
 
-def whole_files(pattern: files.Pattern, read_fn: Callable[[Any], Any]) -> ShardLayout:
-    """Returns the layout in which each shard is a path, for the user's own `read_fn`."""
-    patterns = files.absolute_patterns(pattern)
+        keys = [(s.file.name, s.part, s.parts) if s.parts > 1 else s.file.name for s in shards]
+        sizes = {file.name: file.size for file in files}
+        source = DataSource(self._reader, self._batch_size, sizes, keys, self.mixes)
+        return ShardLayout(shards, source, load, {"range_bytes": range_bytes})
 
-    def layout(range_bytes: int | None) -> ShardLayout:
-        sizes = files.matching_files(patterns, hidden=range_bytes is None)
-        source = DataSource(files=sizes, shard_keys=[*sizes])
-        return ShardLayout([*sizes], read_fn, source, None, range_bytes, layout)
+    def _checked(
+        self, files: Sequence[File], check: Callable[[str, bytes], None]
+    ) -> list[FileShard]:
+        """Returns each file as a whole shard. It checks the plain ones, but few that are remote."""
+        wholes = [FileShard(file, storage_of(file.name, self._compression)) for file in files]
+        for index, file in enumerate(w.file for w in wholes if w.storage == Storage.PLAIN):
+            if index < _URLS_TO_CHECK or not paths.is_url(file.name):
+                with contextlib.suppress(*UNREADABLE):
+                    check(file.name, read_head(file, Storage.PLAIN))
+        return wholes
 
-    return layout(0)
-
-
-def files_in_ranges(
-    reader: str,
-    pattern: files.Pattern,
-    batch_size: int,
-    format_of: Callable[[list[str], bool], FileFormat],
-) -> ShardLayout:
-    """Returns the layout in which large plain files are cut into ranges.
-
-    Args:
-        reader: The name of the constructor.
-        pattern: Its argument.
-        batch_size: Its argument.
-        format_of: Takes the paths, and whether to read them for a position of format 1.
-    """
-    patterns = files.absolute_patterns(pattern)
-    sizes = files.matching_files(patterns)
-    file_format = format_of([*sizes], False)
-
-    def layout(range_bytes: int | None) -> ShardLayout:
-        found, form = sizes, file_format
-        if range_bytes is None:
-            found = files.matching_files(patterns, hidden=True)
-            form = format_of([*found], True)
-        ranges = _Ranges(form, found, range_bytes or 0)
-        source = DataSource(reader, batch_size, files=found, shard_keys=ranges.keys)
-        return ShardLayout(ranges.files, ranges.read_fn(), source, ranges.at, range_bytes, layout)
-
-    return layout(_range_bytes(file_format, sizes, batch_size))
-
-
-def check_heads(shards: Sequence[FileShard], check: Callable[[str, bytes], None]) -> None:
-    """Calls `check` with the start of each plain file, but of only a few if they are remote."""
-    plain = [shard.path for shard in shards if shard.storage == Storage.PLAIN]
-    for index, path in enumerate(plain):
-        if index < _URLS_TO_CHECK or not paths.is_url(path):
-            try:
-                head = read_head(path, Storage.PLAIN)
-            except tf.errors.OpError:  # only the workers need to be able to read it
-                continue
-            check(path, head)
-
-
-def _range_bytes(file_format: FileFormat, sizes: Mapping[str, int | None], batch_size: int) -> int:
-    """Returns the least size of a range, or 0 if no file is large enough to be cut."""
-    plain = [file.path for file in file_format.files if file.storage == Storage.PLAIN]
-    largest = max(plain, key=lambda path: sizes[path] or 0, default="")
-    room = (sizes.get(largest) or 0) // 2
-    least = max(_LEAST_RANGE_BYTES, sum(filter(None, sizes.values())) // _MOST_RANGES)
-    if room < least:
+    def _range_bytes(self, wholes: list[FileShard]) -> int:
+        """Returns the least size of a range, or 0 if no file is large enough to be cut."""
+        plain = [whole.file for whole in wholes if whole.storage == Storage.PLAIN]
+        least = max(_LEAST_RANGE_BYTES, sum(w.file.size or 0 for w in wholes) // _MOST_RANGES)
+        largest = max(plain, key=lambda file: file.size or 0, default=None)
+        if largest and (room := (largest.size or 0) // 2) >= least:
+            with contextlib.suppress(*UNREADABLE):
+                record_bytes = self.record_bytes(read_head(largest, Storage.PLAIN))
+                least = max(least, _LEAST_RANGE_BATCHES * self._batch_size * record_bytes)
+                return least if room >= least else 0
         return 0
-    try:
-        record_bytes = file_format.record_bytes(read_head(largest, Storage.PLAIN))
-    except tf.errors.OpError:  # the client cannot read it, so it could not find offsets either
-        return 0
-    least = max(least, _LEAST_RANGE_BATCHES * batch_size * record_bytes)
-    return least if room >= least else 0
 
 
 class _Ranges:
-    """Divides files into shards by byte ranges of one size, and finds each shard's offsets.
+    """Finds the offsets of each shard."""
 
-    Attributes:
-        files: The whole file of each shard.
-        keys: What identifies each shard in a position.
-    """
-
-    def __init__(self, form: FileFormat, sizes: Mapping[str, int | None], range_bytes: int) -> None:
-        self._format = form
-        self.files: list[FileShard] = []
-        self.keys: list[Any] = []
-        self._parts: list[tuple[int, int]] = []  # each shard's number in its file, and of how many
-        for file in form.files:
-            can_cut = range_bytes and file.storage == Storage.PLAIN
-            count = max(1, (sizes[file.path] or 0) // range_bytes) if can_cut else 1
-            for part in range(count):
-                self.files.append(file)
-                self.keys.append((file.path, part, count) if count > 1 else file.path)
-                self._parts.append((part, count))
+    def __init__(self, shards: list[FileShard], record_start: RecordStart) -> None:
+        self._shards, self._record_start = shards, record_start
         self._offset = functools.lru_cache(2 * _MOST_RANGES)(self._find_offset)
 
-    def read_fn(self) -> Callable[[FileShard], tf.data.Dataset]:
-        """Returns the function that reads what `at` returns."""
-        form, ranges = self._format, any(map(self._has_end, range(len(self.files))))
+    def at(self, index: int, reading: Reading) -> FileShard:
+        """Returns a shard with its offsets, or raises if they have moved within the epoch."""
+        shard = self._shards[index]
+        if shard.parts == 1 and reading.seed is None:  # which can always go on by skipping batches
+            return shard
+        status, first = shard.file.system.get_file_info(shard.file.path), index - shard.part
+        if status.size is None:
+            raise FileNotFoundError(f"{shard} is no longer there.")
+        for other in range(first, first + shard.parts):
+            if (size := reading.sizes.get(other, status.size)) != status.size:
+                raise ValueError(
+                    f"{shard} had {size} bytes when this epoch began to read it, and has "
+                    f"{status.size} now, so going on would skip or repeat records. Put it back as "
+                    "it was, or make the dataset again to start a new epoch."
+                )
+        reading.sizes[index] = size
+        start, end = (self._offset(first, size, status.mtime_ns, shard.part + n) for n in (0, 1))
+        return shard._replace(start=start, end=end, size=size)
 
-        @tf.autograph.experimental.do_not_convert
-        def read(shard: FileShard) -> tf.data.Dataset:
-            numbers = [tf.convert_to_tensor(number, tf.int64) for number in shard[1:]]
-            batches = form.read(FileShard(tf.convert_to_tensor(shard.path), *numbers), ranges)
-            return dataset_steps.untuned(batches)
-
-        return read
-
-    def at(self, index: int) -> FileShard:
-        """Returns a shard, with the offsets that it has in its file now."""
-        file, (part, count) = self.files[index], self._parts[index]
-        if not self._has_end(index):
-            return file
-        status = tf.io.gfile.stat(file.path)
-        start, end = (
-            self._offset(file.path, status.length, status.mtime_nsec, each, count)
-            for each in (part, part + 1)
-        )
-        skip_lines = 0 if part else file.skip_lines
-        return file._replace(skip_lines=skip_lines, start=start, end=end, size=status.length)
-
-    def _has_end(self, index: int) -> bool:
-        return self._parts[index][1] > 1 or self.files[index].storage == Storage.CR_LINES
-
-    def _find_offset(self, path: str, size: int, changed_at: int, part: int, count: int) -> int:
+    def _find_offset(self, index: int, size: int, changed_at: int, part: int) -> int:
         """Returns where a range starts. One in which no record's start is certain is empty."""
-        if part in (0, count):
+        file, parts = self._shards[index].file, self._shards[index].parts
+        if part in (0, parts):
             return size if part else 0
         # A header lies within the first bytes, even of a file that has shrunk.
-        first, last = (max(HEAD_BYTES, size * each // count) for each in (part, part + 1))
-        with tf.io.gfile.GFile(path, "rb") as file:
+        first, last = (max(HEAD_BYTES, size * each // parts) for each in (part, part + 1))
+        with file.open() as source:
             for length in _SEARCH_BYTES if first < size else ():
-                file.seek(first)
-                found = self._format.record_start(file.read(length))
+                found = self._record_start(source.read_at(min(length, size - first), first))
                 if found is not None and first + found < last:
                     return first + found
-        return self._offset(path, size, changed_at, part + 1, count)
+        return self._offset(index, size, changed_at, part + 1)

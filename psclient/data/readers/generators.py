@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from psclient.data.readers.python_source import PickledShard, python_read_fn
 from psclient.data.readers.signatures import Signature
+from psclient.tfcompat.data.dataset_steps import map_
 
 
 def shards_and_read_fn(
@@ -24,10 +25,11 @@ def shards_and_read_fn(
             f"generator_fn must be a function of one shard, not {generator_fn!r}. Pass the "
             "function itself, and do not call it."
         )
+    if not (shards := list(shards)):
+        raise ValueError("shards is empty: there must be at least one.")
     signature = Signature(output_signature)
     read = python_read_fn(functools.partial(_read, generator_fn, signature), signature.dtypes)
-    to_batch = tf.autograph.experimental.do_not_convert(lambda *flat: signature.to_batch(flat))
-    return [*map(PickledShard, shards)], lambda shard: read(shard).map(to_batch)
+    return [*map(PickledShard, shards)], lambda shard: map_(read(shard), signature.to_batch)
 
 
 def _read(

@@ -1,27 +1,19 @@
-"""Divides Parquet files into shards, and cuts the blocks that a worker reads into batches.
-
-Python is slow for each batch and slower still for each string. So the worker's Python passes on a
-*block* of many batches as a few flat arrays, which `parquet_blocks` describes, and TensorFlow's ops
-do the rest. This module imports pyarrow only when it is used.
-"""
+"""The format of `from_parquet`, in which a shard is one row group or a few small ones."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
-import tensorflow as tf
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from psclient.data.data_record import DataSource
-from psclient.data.readers.labels import Label, label_splitter
-from psclient.data.readers.python_source import PickledShard, python_read_fn
-from psclient.tfcompat.data import dataset_steps
+from psclient.data.readers import parquet_blocks, parquet_columns, parquet_tables
+from psclient.data.readers.blocks import Blocks
+from psclient.data.readers.columns import Label
+from psclient.data.readers.files import File, Search, map_files
+from psclient.data.readers.python_source import PickledShard
+from psclient.data.shard_layout import Reading, ShardLayout
 from psclient.units import check_size
-
-if TYPE_CHECKING:
-    from psclient.data.readers.parquet_columns import Column
 
 # Small row groups share a shard until it has so many rows, or this share of its file. Positions in
 # checkpoints count these shards, so other numbers would refuse to resume in the middle of an epoch.
@@ -29,85 +21,81 @@ _SHARD_ROWS = 1 << 16
 _SHARDS_PER_FILE = 16
 
 
-def shards_and_read_fn(
-    pattern: Any, batch_size: int, columns: Any, label: Label
-) -> tuple[list[PickledShard], Callable[[Any], tf.data.Dataset], DataSource]:
-    """Reads the files' footers, and returns the shards, their `read_fn` and what is known."""
-    if not importlib.util.find_spec("pyarrow"):
-        raise ImportError(
-            "from_parquet needs pyarrow, here and on the workers: pip install 'psclient[parquet]'."
+class ParquetFormat:
+    """The `FileFormat` of Parquet files. The first files that it divides fix the columns' types."""
+
+    def __init__(self, batch_size: int, columns: Any, label: Label, follow: bool) -> None:
+        self._batch_size = check_size("batch_size", batch_size)
+        self._asked, self._label, self._follow = columns, label, follow
+        self._first: list[tuple[File, parquet_blocks.Footer]] = []
+        self._blocks: Blocks | None = None
+        self.needs_a_file = not isinstance(columns, Mapping) or any(
+            kind is None for kind in columns.values()
         )
-    from psclient.data.readers import parquet_blocks, parquet_columns, parquet_files
 
-    batch_size = check_size("batch_size", batch_size)
-    files = parquet_files.find(pattern)
-    footers = parquet_files.read_footers(files)
-    chosen = parquet_columns.choose(columns, files, footers)
-    split_label = label_splitter(label, [column.name for column in chosen])
-    shards = [
-        parquet_blocks.RowGroups(file, groups, sum(footer.group_rows), len(footer.group_rows))
-        for file, footer in zip(files, footers, strict=True)
-        for groups in _group_ranges(footer.group_rows, batch_size)
-    ]
-    read_blocks = python_read_fn(
-        functools.partial(parquet_blocks.read, chosen, batch_size),
-        parquet_blocks.block_dtypes(chosen),
-    )
+    def find(self, pattern: str, hidden: bool) -> tuple[Search, list[File]]:
+        search = Search(pattern, by_tensorflow=False)
+        files = parquet_tables.current_files(search, self._follow)
+        # Hive leaves an empty file for a task with no rows.
+        return search, [file for file in files if file.size != 0 or not file.below]
 
-    @tf.autograph.experimental.do_not_convert
-    def cut(*block: tf.Tensor) -> tf.data.Dataset:
-        return _batches(chosen, split_label, block)
+    def divide(self, files: Sequence[File], range_bytes: int | None) -> ShardLayout:
+        found = [*zip(files, map_files(parquet_blocks.read_footer, files), strict=True)]
+        self._blocks = blocks = self._blocks or self._fix_columns(found)
+        later = (
+            parquet_columns.choose(self._asked, self._first + found)
+            if self._follow
+            else blocks.columns
+        )
+        for old, new in zip(blocks.columns, later, strict=False):
+            if (old.dtype, old.lists) != (new.dtype, new.lists):
+                raise ValueError(
+                    f"The column {old.name!r} has another type in {files[0].name}, or in a file "
+                    "that came with it, than the dataset has taken for it. Give it a dtype in "
+                    "columns, or make the dataset again."
+                )
+        shards = [
+            parquet_blocks.RowGroups(
+                file, groups, rows, sum(footer.group_rows), len(footer.group_rows)
+            )
+            for file, footer in found
+            for groups, rows in _group_ranges(footer.group_rows, self._batch_size)
+        ]
+        keys = [
+            (
+                file.name,
+                groups.start,
+                groups.stop,
+                *parquet_blocks.folder_values(file.path).values(),
+            )
+            for file, groups, *_ in shards
+        ]
+        sizes = {file.name: file.size for file in files}
+        source = DataSource("from_parquet", self._batch_size, sizes, keys, blocks.mixes)
 
-    keys = [(s.file.name, s.groups.start, s.groups.stop, *s.file.folders.values()) for s in shards]
-    sizes = {file.name: file.size for file in files}
-    source = DataSource("from_parquet", batch_size, files=sizes, shard_keys=keys)
-    pickled = [PickledShard(shard, str(shard)) for shard in shards]
+        def load(reading: Reading) -> PickledShard:
+            return PickledShard(([shards[index] for index in reading.shards], reading.seed))
 
-    def read(shard: Any) -> tf.data.Dataset:
-        blocks = dataset_steps.map_(read_blocks(shard), cut).prefetch(1)
-        return dataset_steps.untuned(dataset_steps.flat_map(blocks, lambda batches: batches))
+        return ShardLayout(shards, source, load)
 
-    return pickled, read, source
+    def read_fn(self) -> Any:
+        assert self._blocks
+        return self._blocks.read_fn(functools.partial(parquet_blocks.read, self._blocks.columns))
+
+    def _fix_columns(self, found: list[tuple[File, parquet_blocks.Footer]]) -> Blocks:
+        blocks = Blocks(parquet_columns.choose(self._asked, found), self._batch_size, self._label)
+        asked = self._asked if isinstance(self._asked, Mapping) else {}
+        self._asked = {column.name: asked.get(column.name) for column in blocks.columns}
+        self._first = found if self._follow else []
+        return blocks
 
 
-def _group_ranges(group_rows: Sequence[int], batch_size: int) -> Iterator[range]:
-    """Yields the row groups of each shard of one file. A file with none has one empty shard."""
+def _group_ranges(group_rows: Sequence[int], batch_size: int) -> Iterator[tuple[range, int]]:
+    """Yields the row groups and the rows of each shard of a file, which has one shard at least."""
     enough = max(batch_size, min(_SHARD_ROWS, sum(group_rows) // _SHARDS_PER_FILE))
     first = rows = 0
     for stop, count in enumerate(group_rows[:-1], 1):
         if (rows := rows + count) >= enough:
-            yield range(first, stop)
+            yield range(first, stop), rows
             first, rows = stop, 0
-    yield range(first, len(group_rows))
-
-
-def _batches(
-    columns: Sequence[Column], split_label: Callable[[Any], Any], block: Sequence[tf.Tensor]
-) -> tf.data.Dataset:
-    """Returns the batches of one block."""
-    for tensor in block:
-        tensor.set_shape([None])
-    shape, arrays = tf.ensure_shape(block[0], [2]), iter(block[1:])
-    dense, ragged = {}, {}
-    for column in columns:
-        splits = [next(arrays) for _ in range(column.depth)]
-        values = next(arrays)
-        if column.dtype == tf.string:
-            values = tf.strings.substr(values, next(arrays), next(arrays))
-            values = values[:-1] if splits else values
-        if splits:
-            ragged[column.name] = tf.RaggedTensor.from_nested_row_splits(
-                values, splits, None, False
-            )
-        else:
-            dense[column.name] = tf.reshape(values, shape)
-    if not ragged:  # then no function has to run for each batch
-        return tf.data.Dataset.from_tensor_slices(split_label(dense))
-
-    @tf.autograph.experimental.do_not_convert
-    def add_lists(start: tf.Tensor, batch: dict[str, Any]) -> Any:
-        lists = {name: rows[start : start + shape[1]] for name, rows in ragged.items()}
-        return split_label({column.name: (batch | lists)[column.name] for column in columns})
-
-    starts = tf.range(shape[0]) * shape[1]
-    return tf.data.Dataset.from_tensor_slices((starts, dense)).map(add_lists)
+    yield range(first, len(group_rows)), sum(group_rows[first:])

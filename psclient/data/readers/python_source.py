@@ -16,6 +16,7 @@ import tensorflow as tf
 from psclient.clusters import python_readers
 from psclient.clusters.python_readers import CLOSE, OPEN, TAKE
 from psclient.pickling import pickler
+from psclient.tfcompat.data.dataset_steps import filter_, map_
 from psclient.tfcompat.data.py_funcs import stateful_dataset
 
 _LONGEST_PATH = 500
@@ -26,25 +27,19 @@ _SHORT.maxstring = _SHORT.maxother = 200
 class PickledShard:
     """A shard that reaches its reader as a Python value. `read_fn` gets it as a string tensor.
 
-    Args:
-        name: What errors call it, if not a short form of its value.
-
     Attributes:
         value: The shard itself.
         pickled: Its bytes.
     """
 
-    def __init__(self, value: Any, name: str | None = None) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
-        self._name = name
         self.pickled = _pickled(value, "A shard")
 
     def __str__(self) -> str:
         """Returns the shard in one short line, for an error message."""
         is_path = isinstance(self.value, str | os.PathLike)
-        return self._name or (
-            str(self.value)[:_LONGEST_PATH] if is_path else _SHORT.repr(self.value)
-        )
+        return str(self.value)[:_LONGEST_PATH] if is_path else _SHORT.repr(self.value)
 
 
 def python_read_fn(
@@ -75,19 +70,9 @@ def python_read_fn(
         spec = tf.TensorSpec([], tf.bool), tuple(tf.TensorSpec(None, dtype) for dtype in dtypes)
         # While a reader is slow, the filter asks again and again, and can be cancelled each time.
         attempts = stateful_dataset(pickled, open_reader, take, close, spec)
-        return attempts.filter(_is_ready).map(_arrays_of)
+        return map_(filter_(attempts, lambda ready, _: ready), lambda _, arrays: arrays)
 
     return read
-
-
-@tf.autograph.experimental.do_not_convert
-def _is_ready(ready: tf.Tensor, _: Any) -> tf.Tensor:
-    return ready
-
-
-@tf.autograph.experimental.do_not_convert
-def _arrays_of(_: tf.Tensor, arrays: Any) -> Any:
-    return arrays
 
 
 def _command(command: int, arguments: list[tf.Tensor], dtypes: list[tf.DType]) -> list[tf.Tensor]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Signature:
         """Returns copies of a batch's arrays, or raises `ValueError` if the batch does not fit."""
         return list(_arrays(self._specs, batch, "batch"))
 
-    def to_batch(self, tensors: Sequence[tf.Tensor]) -> Any:
+    def to_batch(self, *tensors: tf.Tensor) -> Any:
         """Puts the tensors of those arrays together again."""
         remaining = iter(tensors)
         leaves = [_rebuilt(spec, remaining) for spec in tf.nest.flatten(self._specs)]

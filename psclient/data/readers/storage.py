@@ -3,38 +3,29 @@
 from __future__ import annotations
 
 import enum
-import gzip
 import re
-import zlib
 
-import tensorflow as tf
+import pyarrow as pa
+
+from psclient.data.readers.files import File
 
 HEAD_BYTES = 1 << 16
 
 
-class Storage(enum.IntEnum):
-    """How a file is stored: plain, with gzip or zlib, or as text whose lines end in CR.
+class Storage(enum.Enum):
+    """How a file is stored: plain, with gzip or zlib, or as text whose lines end in CR alone."""
 
-    A shard carries one as a number.
-    """
-
-    PLAIN = 0
-    GZIP = 1
-    ZLIB = 2
-    CR_LINES = 3
-    """Plain text whose lines end in CR alone, as Excel saves it on a Mac."""
+    PLAIN, GZIP, ZLIB, CR_LINES = range(4)
 
 
 _BY_ARGUMENT = {"none": Storage.PLAIN, "gzip": Storage.GZIP, "zlib": Storage.ZLIB}
 _ARGUMENT_ALIASES = {"": "none", "gz": "gzip"}
 _BY_SUFFIX = {"gz": Storage.GZIP} | dict.fromkeys(("zz", "zlib", "deflate"), Storage.ZLIB)
-_GZIP_START = b"\x1f\x8b\x08"
+GZIP_START = b"\x1f\x8b\x08"
 _REPACK = "Unpack it, or compress it with gzip."
 # The first bytes of each kind of file that is not plain data, and what to say of it.
 _OTHER_KINDS = {
-    re.escape(
-        _GZIP_START
-    ): 'is compressed, but its name does not show it. Pass compression="gzip".',
+    GZIP_START: 'is compressed, but its name does not show it. Pass compression="gzip".',
     rb"x[\x01\x9c\xda]": 'is compressed, but its name does not show it. Pass compression="zlib".',
     rb"BZh[1-9]1AY&SY": f"is compressed with bzip2. {_REPACK}",
     rb"\xfd7zXZ\0": f"is compressed with xz. {_REPACK}",
@@ -55,30 +46,20 @@ def storage_of(path: str, compression: str | None) -> Storage:
     return _BY_ARGUMENT[name]
 
 
-def compression_type(storage: tf.Tensor) -> tf.Tensor:
-    """Returns TensorFlow's name for the compression of a `Storage` number."""
-    return tf.gather(["", "GZIP", "ZLIB", ""], storage)
-
-
-def read_head(path: str, storage: Storage) -> bytes:
-    """Returns up to `HEAD_BYTES` from the start of a file's content, after decompression."""
-    with tf.io.gfile.GFile(path, "rb") as file:
+def read_head(file: File, storage: Storage, size: int = HEAD_BYTES) -> bytes:
+    """Returns the start of a file's content, after decompression."""
+    with file.open() as source:
+        if storage not in (Storage.GZIP, Storage.ZLIB):
+            return source.read(size)
         try:
-            if storage == Storage.GZIP:
-                return gzip.GzipFile(fileobj=file, mode="rb").read(HEAD_BYTES)
-            if storage == Storage.ZLIB:
-                return zlib.decompressobj().decompress(file.read(2 * HEAD_BYTES), HEAD_BYTES)
-        except (OSError, EOFError, zlib.error) as error:
+            return pa.CompressedInputStream(source, "gzip").read(size)
+        except OSError as error:
+            if not re.search("zlib|Truncated", str(error)):
+                raise
             raise ValueError(
-                f"{path} cannot be decompressed as {storage.name.lower()}: {error}. If it is not "
-                'compressed, pass compression="none".'
+                f"{file.name} cannot be decompressed as {storage.name.lower()}: {error}. If it is "
+                'not compressed, pass compression="none".'
             ) from None
-        return file.read(HEAD_BYTES)
-
-
-def starts_as_gzip(path: str) -> bool:
-    """Returns whether a file begins as every gzip file does."""
-    return read_head(path, Storage.PLAIN).startswith(_GZIP_START)
 
 
 def refuse_other_kinds(path: str, head: bytes) -> None:

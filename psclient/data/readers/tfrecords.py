@@ -6,14 +6,17 @@ That first checksum is how the start of a record is found in the middle of a fil
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from psclient.data.readers.file_shards import WHOLE_FILE, FileShard, check_heads
-from psclient.data.readers.storage import compression_type, refuse_other_kinds, storage_of
+from psclient.data.readers import lines
+from psclient.data.readers.file_shards import WHOLE_FILE, FileShard, RecordStart
+from psclient.data.readers.files import File
+from psclient.data.readers.records import RecordFormat, ShardTensors, by_python
+from psclient.data.readers.storage import refuse_other_kinds
 
 _LENGTH_BYTES, _HEADER_BYTES, _FRAME_BYTES = 8, 12, 16
 _CRC32C_POLYNOMIAL = np.uint32(0x82F63B78)
@@ -24,50 +27,62 @@ _MISPLACED_END = (
 )
 
 
-class TFRecordFormat:
+class TFRecordFormat(RecordFormat):
     """The `FileFormat` of TFRecord files. It parses the records if `features` is given."""
 
     def __init__(
-        self,
-        paths: list[str],
-        batch_size: int,
-        features: Mapping[str, Any] | None,
-        compression: str | None,
+        self, batch_size: int, features: Mapping[str, Any] | None, compression: str | None
     ) -> None:
-        self.files: Sequence[FileShard] = [
-            FileShard(path, int(storage_of(path, compression))) for path in paths
-        ]
-        self._batch_size = batch_size
+        super().__init__("from_tfrecords", batch_size, compression)
         self._features = dict(features or {})
-        check_heads(self.files, self._check_head)
+
+    def inspect(self, files: Sequence[File]) -> tuple[list[FileShard], RecordStart]:
+        return self._checked(files, _check_head), _record_start
 
     def record_bytes(self, head: bytes) -> int:
         return int.from_bytes(head[:_LENGTH_BYTES], "little") + _FRAME_BYTES
 
-    def record_start(self, data: bytes) -> int | None:
-        if len(data) < _HEADER_BYTES:
-            return None
-        headers = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, "u1"), _HEADER_BYTES)
-        # The high bytes of a length are zero, which rules out most offsets at once.
-        offsets = np.flatnonzero((headers[:, 5] | headers[:, 6] | headers[:, 7]) == 0)
-        candidates = headers[offsets]
-        stored = np.ascontiguousarray(candidates[:, _LENGTH_BYTES:]).view("<u4")[:, 0]
-        found = offsets[_checksums(candidates[:, :_LENGTH_BYTES]) == stored]
-        return int(found[0]) if found.size else None
+    def batches(self, shard: ShardTensors) -> tf.data.Dataset:
+        variant = tf.raw_ops.TFRecordDatasetV2(
+            filenames=shard.path[None],
+            compression_type=shard.compression,
+            buffer_size=1 << 18,
+            byte_offsets=shard.start[None],
+        )
+        records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+        none = tf.data.Dataset.from_tensors("").take(0)
+        # TensorFlow takes a compressed file that was cut between two records for a shorter one.
+        checked = records.concatenate(by_python(_check_to_the_end, shard, none))
+        records = tf.cond(shard.compression == "", lambda: records, lambda: checked)
+        batches = records.batch(self._batch_size)
+        return tf.cond(shard.end == WHOLE_FILE, lambda: batches, lambda: _within(batches, shard))
 
-    def read(self, shard: FileShard, ranges: bool) -> tf.data.Dataset:
-        compression = compression_type(shard.storage)
-        if ranges:
-            batches = _until_end(_records_from_start(shard, compression), shard, self._batch_size)
-        else:
-            batches = tf.data.TFRecordDataset(shard.path, compression).batch(self._batch_size)
-        if self._features:
-            batches = batches.map(lambda records: tf.io.parse_example(records, self._features))
-        return batches.prefetch(2)
+    def parsed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        features = self._features
+        return (
+            batches.map(lambda batch: tf.io.parse_example(batch, features)) if features else batches
+        )
 
-    def _check_head(self, path: str, head: bytes) -> None:
-        if self.record_start(head[:_HEADER_BYTES]) is None:  # a length may look like anything
-            refuse_other_kinds(path, head)
+
+def _check_head(path: str, head: bytes) -> None:
+    if _record_start(head[:_HEADER_BYTES]) is None:  # a length may look like anything
+        refuse_other_kinds(path, head)
+
+
+def _check_to_the_end(shard: FileShard) -> Iterator[bytes]:
+    return (block for block in lines.byte_blocks(shard) if not block)
+
+
+def _record_start(data: bytes) -> int | None:
+    if len(data) < _HEADER_BYTES:
+        return None
+    headers = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, "u1"), _HEADER_BYTES)
+    # The high bytes of a length are zero, which rules out most offsets at once.
+    offsets = np.flatnonzero((headers[:, 5] | headers[:, 6] | headers[:, 7]) == 0)
+    candidates = headers[offsets]
+    stored = np.ascontiguousarray(candidates[:, _LENGTH_BYTES:]).view("<u4")[:, 0]
+    found = offsets[_checksums(candidates[:, :_LENGTH_BYTES]) == stored]
+    return int(found[0]) if found.size else None
 
 
 def _checksums(rows: np.ndarray) -> np.ndarray:
@@ -80,27 +95,14 @@ def _checksums(rows: np.ndarray) -> np.ndarray:
     return ((~crc >> 15) | (~crc << 17)) + _CHECKSUM_OFFSET
 
 
-def _records_from_start(shard: FileShard, compression: tf.Tensor) -> tf.data.Dataset:
-    """Returns the records from a shard's start to the end of its file."""
-    variant = tf.raw_ops.TFRecordDatasetV2(
-        filenames=shard.path[None],
-        compression_type=compression,
-        buffer_size=1 << 18,
-        byte_offsets=shard.start[None],
-    )
-    return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
-
-
-def _until_end(records: tf.data.Dataset, shard: FileShard, batch_size: int) -> tf.data.Dataset:
-    """Batches those of the `records` that lie within the shard."""
-    end = tf.where(shard.end == WHOLE_FILE, tf.int64.max, shard.end)
+def _within(batches: tf.data.Dataset, shard: ShardTensors) -> tf.data.Dataset:
+    """Keeps those records that begin before the shard's end."""
 
     def keep(offset: tf.Tensor, batch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         sizes = tf.cast(tf.strings.length(batch), tf.int64) + _FRAME_BYTES
         ends = offset + tf.cumsum(sizes)
-        within = ends - sizes < end
-        tf.debugging.Assert(~tf.reduce_any(within & (ends > end)), [_MISPLACED_END])
+        within = ends - sizes < shard.end
+        tf.debugging.Assert(~tf.reduce_any(within & (ends > shard.end)), [_MISPLACED_END])
         return ends[-1], batch[: tf.math.count_nonzero(within)]
 
-    batches = records.batch(batch_size).scan(shard.start, keep)
-    return batches.take_while(lambda batch: tf.size(batch) > 0)
+    return batches.scan(shard.start, keep).take_while(lambda batch: tf.size(batch) > 0)

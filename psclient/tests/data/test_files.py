@@ -113,8 +113,23 @@ def test_no_range_begins_within_quotes(client, tmp_path, separator):
     assert reports[-1].batches > COUNT / 100 + 1  # several ranges end with a short batch
 
 
-def test_plain_servers_read_ranges_and_count_lines_from_the_start(connect, servers, tmp_path):
+def test_plain_servers_read_text_and_records_but_refuse_csv(connect, servers, tmp_path):
     client = connect(servers.cluster(workers=1, ps=1))
+    path = write_numbers(tmp_path / "a.txt", count=6 * COUNT)
+    path.write_bytes(path.read_bytes().replace(b"7\n", b"7\r\n")[:-1])
+    (tmp_path / "b.gz").write_bytes(gzip.compress(b"1\n2"))
+    with tf.io.TFRecordWriter(str(tmp_path / "c.gz"), "GZIP") as writer:
+        writer.write(b"5")
+    data = ShardedDataset.from_text([path, tmp_path / "b.gz"], 7000, shuffle=True)
+    assert shard_count(data) == 4
+    assert client.run_epoch(totals, data).total == (6 * COUNT + 2, sum(range(6 * COUNT)) + 3)
+    records = ShardedDataset.from_tfrecords(tmp_path / "c.gz", 2)
+    assert client.run_epoch(totals, records).total == (1, 5)
+    with pytest.raises(tf.errors.FailedPreconditionError, match="from_csv.* psclient.serve"):
+        client.run_epoch(totals, ShardedDataset.from_csv(path, 9, {"n": tf.int64}, header=False))
+
+
+def test_a_range_counts_lines_from_the_start_of_its_file(client, tmp_path):
     path = write_numbers(tmp_path / "a.csv", "Title\nn\n", 2 * COUNT)
     data = ShardedDataset.from_csv(path, 1000, {"n": tf.int64})
     assert shard_count(data) > 4

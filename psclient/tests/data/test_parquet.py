@@ -15,7 +15,7 @@ import tensorflow as tf
 import psclient
 from psclient.data.readers import parquet_blocks
 from psclient.data.sharded import dataset_internals
-from psclient.tests.support import run_python, until
+from psclient.tests.support import until
 
 from_parquet = psclient.ShardedDataset.from_parquet
 
@@ -153,7 +153,7 @@ def test_nulls_and_values_that_do_not_fit(tmp_path):
         (["tags"], "'tags' of .* has a null"),
         ({"n": 0}, "'n' of .* is int64, and does not fit int32: .*1099511627776"),
         ({"half": 0}, "'half' of .* does not fit int32: .*0.5"),
-        ({"kind": 0}, "'kind' of .* does not fit int32: .*'a'"),
+        ({"kind": 0}, "'kind' of .* does not fit int32: .*'[ab]'"),
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
             read(path, 2, columns)
@@ -249,19 +249,6 @@ def test_wrong_arguments_and_files_are_refused_at_once(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             from_parquet(*arguments)
-
-
-def test_only_from_parquet_needs_pyarrow():
-    program = """
-import sys
-sys.modules["pyarrow"] = None
-import psclient, psclient.client
-try:
-    psclient.ShardedDataset.from_parquet("a.parquet", 8)
-except ImportError as error:
-    print(error)
-"""
-    assert "pip install 'psclient[parquet]'" in run_python(program)
 
 
 def test_the_client_reads_only_footers_and_a_worker_only_its_columns(client, cluster, tmp_path):

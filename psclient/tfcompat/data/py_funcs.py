@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.ops import from_generator_op
 from tensorflow.python.ops import script_ops
+
+from psclient.tfcompat.data.dataset_steps import flat_layout, traced_step, untuned
 
 
 def register(token: str, function: Callable[..., Any]) -> None:
@@ -32,5 +33,17 @@ def stateful_dataset(
     It calls `close_fn` at its end, or when it is freed before that. See
     `test_a_stateful_dataset_is_closed_when_its_iterator_is_freed`.
     """
-    functions = map(tf.autograph.experimental.do_not_convert, (open_fn, next_fn, close_fn))
-    return from_generator_op._GeneratorDataset(argument, *functions, element_spec)
+    opening = traced_step(open_fn, tf.type_spec_from_value(argument))
+    taking, closing = (
+        traced_step(fn, opening.output_structure).function for fn in (next_fn, close_fn)
+    )
+    variant = tf.raw_ops.GeneratorDataset(
+        init_func_other_args=[argument, *opening.function.captured_inputs],
+        next_func_other_args=taking.captured_inputs,
+        finalize_func_other_args=closing.captured_inputs,
+        init_func=opening.function,
+        next_func=taking,
+        finalize_func=closing,
+        **flat_layout(element_spec),
+    )
+    return untuned(tf.data.experimental.from_variant(variant, element_spec))

@@ -1,7 +1,6 @@
-"""The grammar of a CSV file's rows, as regular expressions that both Python and RE2 understand.
+"""The grammar of a CSV file's rows, for the header and for rows that are not in standard form.
 
-A *token* is one field with the separator or line end that follows it. The expressions are applied
-to bytes that were decoded as Latin-1, so that they work on a file in any 8-bit encoding.
+It is applied to bytes that were decoded as Latin-1, so that it works for any 8-bit encoding.
 """
 
 from __future__ import annotations
@@ -20,13 +19,7 @@ MORE_TEXT = "\u0101"
 
 
 class Row(NamedTuple):
-    """One row, as the client reads it.
-
-    Attributes:
-        line: The number of its last line, counted from 1.
-        text: All of it but its line end.
-        fields: Its fields, each with any quotes that it has.
-    """
+    """One row: the number of its last line, its text, and its fields with any quotes."""
 
     line: int
     text: str
@@ -43,10 +36,10 @@ class Dialect:
 
     separator: str
 
-    @property
-    def latin_separator(self) -> str:
-        """The separator, as it appears in text that was decoded as Latin-1."""
-        return self.separator.encode().decode("latin-1")
+    @functools.cached_property
+    def standard_separator(self) -> str:
+        """The separator in standard form, which is one letter."""
+        return self.separator if len(self._latin) == 1 and self.separator != SPACES else ","
 
     @property
     def quotes_reliably(self) -> bool:
@@ -57,76 +50,70 @@ class Dialect:
         """
         return self.separator in (",", ";", SPACES)
 
-    @property
-    def quoted_token(self) -> str:
-        """Matches a token whose field is quoted."""
-        if self.quotes_reliably:
-            return f' *"{_quoted_text()}" *{self._end}'
-        one_line = _quoted_text(r"\n")
-        return f' *"(?:{one_line}|{self._text_across_lines})" *{self._end}'
-
-    @property
-    def token(self) -> str:
-        """Matches any token, or else a quoted field that is still open at `MORE_TEXT`."""
-        padding = " *" if self.separator == SPACES else ""
-        still_open = f' *"{self._text_across_lines}{MORE_TEXT}'
-        return rf"{self.quoted_token}|{still_open}|{padding}[^\n]*?{self._end}"
-
-    @property
-    def empty_row(self) -> str:
+    @functools.cached_property
+    def empty_row(self) -> re.Pattern[str]:
         """Matches a row that is skipped. Positions count batches without these, so it must stay."""
-        return rf'(?:[\t\n\f\r ,;|"]|{_escaped(self.separator)})*'
+        return re.compile(rf'(?:[\t\n\f\r ,;|"]|{_escaped(self._latin)})*')
 
-    def standard_row(self, fewest: int, most: int, empty_extras: int) -> str | None:
-        """Returns what matches a row that `tf.io.decode_csv` reads as it is, if there are any.
-
-        The row has from `fewest` to `most` fields, and then up to `empty_extras` empty ones.
-        """
-        largest_repeat = 1000  # that RE2 allows
-        if len(self.latin_separator) > 1 or self.separator == SPACES:
-            return None
-        if max(most, empty_extras) > largest_repeat:
-            return None
+    @property
+    def standard_line(self) -> str:
+        """Matches a line that is a whole row, and whose quotes pyarrow reads as `rows` does."""
         separator = _escaped(self.separator)
-        field = f'(?:"{_quoted_text()}"|[^"{separator}]*)'
-        extras = f"(?:{separator}){{0,{empty_extras}}}"
-        return f"{field}(?:{separator}{field}){{{fewest - 1},{most - 1}}}{extras}"
+        field = rf'(?:"{_quoted_text()}"| *(?:[^" {separator}][^{separator}]*)?)'
+        return rf"^{field}(?:{separator}{field})*\n\z"
 
     def rows(self, text: str, start: int = 0) -> Iterator[Row]:
         """Yields each row from `start` on that has its line end. It stops at an open quote."""
-        fields, line, offset = [], 0, start
-        while token := self._tokens.match(text, offset):
-            offset = token.end()
-            if not token[0].endswith("\n"):
-                fields.append(token[0].removesuffix(self.latin_separator))
-                continue
-            row = text[start : offset - 1]
-            line += 1 + row.count("\n")
-            yield Row(line, row, [*fields, token[0][:-1]])
-            fields, start = [], offset
+        line = 0
+        while (end := text.find("\n", start)) >= 0:
+            if '"' in (row := text[start:end]):
+                fields, end = [], start - 1
+                while end < start or text[end] != "\n":
+                    if not (token := self._token.match(text, end + 1)) or MORE_TEXT in token[0]:
+                        return
+                    end = token.end() - 1
+                    fields.append(token[0].removesuffix("\n" if text[end] == "\n" else self._latin))
+                row = text[start:end]
+            elif self.separator == SPACES:
+                fields = [*filter(None, row.split(" "))]
+            else:
+                fields = row.split(self._latin)
+            line, start = line + 1 + row.count("\n"), end + 1
+            yield Row(line, row, fields)
 
     @functools.cached_property
-    def _tokens(self) -> re.Pattern[str]:
-        return re.compile(self.token)
+    def _latin(self) -> str:
+        return self.separator.encode().decode("latin-1")
 
-    @property
-    def _end(self) -> str:
-        return r"(?: *\n| +)" if self.separator == SPACES else rf"(?:{self._separator}|\n)"
+    @functools.cached_property
+    def _token(self) -> re.Pattern[str]:
+        """Matches a field with what ends it, or a quoted field that is open at `MORE_TEXT`."""
+        spaced = self.separator == SPACES
+        end = r"(?: *\n| +)" if spaced else rf"(?:{_escaped(self._latin)}|\n)"
+        quoted = across = _quoted_text("" if self.quotes_reliably else _escaped(self._latin[0]))
+        if not self.quotes_reliably:
+            quoted = "(?:" + _quoted_text(r"\n") + f"|{across})"
+        bare = rf"{' *' * spaced}[^\n]*?{end}"
+        return re.compile(f' *"{quoted}" *{end}| *"{across}{MORE_TEXT}|{bare}')
 
-    @property
-    def _separator(self) -> str:
-        return _escaped(self.latin_separator)
 
-    @property
-    def _text_across_lines(self) -> str:
-        return _quoted_text("" if self.quotes_reliably else _escaped(self.latin_separator[0]))
+def is_quoted(field: str) -> bool:
+    """Returns whether a field is in quotes, but for any spaces around them."""
+    field = field.strip(" ")
+    return (
+        len(field) > 1 and field[0] == field[-1] == '"' and '"' not in field[1:-1].replace('""', "")
+    )
 
 
 def unquoted(field: str) -> str:
     """Returns a field's value, without the spaces and any quotes around it."""
     field = field.strip(" \t")
-    is_quoted = re.fullmatch(f'"{_quoted_text()}"', field)
-    return field[1:-1].replace('""', '"') if is_quoted else field
+    return field[1:-1].replace('""', '"') if is_quoted(field) else field
+
+
+def decoded(text: str) -> str:
+    """Reads as UTF-8 the bytes that were decoded as Latin-1."""
+    return text.encode("latin-1").decode(errors="replace")
 
 
 def _quoted_text(excluded: str = "") -> str:
@@ -136,4 +123,4 @@ def _quoted_text(excluded: str = "") -> str:
 
 def _escaped(text: str) -> str:
     """Returns what matches `text`, both inside brackets and outside."""
-    return "".join(rf"\x{ord(letter):02x}" if ord(letter) < 256 else letter for letter in text)
+    return "".join(rf"\x{ord(letter):02x}" for letter in text)

@@ -1,163 +1,183 @@
-"""The ops that turn a shard's lines into batches of rows in the standard form of RFC 4180.
+"""Splits the lines of a CSV file into fields, with pyarrow.
 
-That form is all that `tf.io.decode_csv` reads. Most chunks of lines are in it already, which one
-regular expression shows. Any other chunk is split into tokens, and its rows are written anew.
+pyarrow reads the standard form of RFC 4180, in which most lines are. Any other row is first
+written anew in that form, or left out if it is empty or repeats the header.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import contextlib
+import itertools
+from collections.abc import Iterator
 
-import tensorflow as tf
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from psclient.data.readers.csv.dialect import MORE_TEXT
+from psclient.data.readers.csv.dialect import MORE_TEXT, Row, decoded, is_quoted, unquoted
 from psclient.data.readers.csv.headers import Header
-from psclient.tfcompat.data import dataset_steps
 
-Report = Callable[[tf.Tensor, tf.Tensor, Callable[[tf.Tensor], tf.Tensor]], None]
-"""Fails if any row is bad. It takes a flag and a line number for each row, and a function that
-says what is wrong with the row of an index."""
-
-_TOKEN_END = "\u0100"  # no byte decodes to it
+_BOM = b"\xef\xbb\xbf"
 _LONGEST_QUOTED_MB = 4
+_PROOF_BYTES = 1 << 15  # of good rows, which show that a line does not lie within a quoted field
+_BAD_QUOTE = (
+    "is badly quoted. A quote that opens a field must be closed at its end, within "
+    f"{_LONGEST_QUOTED_MB} MB, and any quote in between must be doubled"
+)
 
 
-class _Rows(NamedTuple):
-    """The rows of one chunk.
+class BadRow(Exception):
+    """Has the number of a line within its shard, and what is wrong with the row there."""
 
-    Attributes:
-        standard: Each row in the standard form.
-        original: Each row as the file has it.
-        lines: The number of each row's first line, and then that of the line after the last row.
-        open_text: The lines of a last row whose quote is still open.
+
+def fields(
+    blocks: Iterator[bytes], skip_lines: int, header: Header
+) -> Iterator[tuple[list[pa.Array], np.ndarray, bool]]:
+    """Yields the wanted columns as texts, each row's line, and whether a text may have spaces."""
+    rest, line = b"", 1  # the lines of a row whose quote is still open, and the first one's number
+    spaces = {*b" \t\v\f"} - {ord(header.dialect.standard_separator)}
+    for block in itertools.chain(blocks, [b""]):
+        text = rest + block
+        if _BOM[:1] in text:
+            text = text.removeprefix(_BOM).replace(b"\n" + _BOM, b"\n")
+        if skip_lines >= line:
+            *skipped, text = text.split(b"\n", skip_lines + 1 - line)
+            line += len(skipped)
+        starts = np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
+        for odd in _odd_lines(text, starts, header), range(len(starts) - 1):
+            standard, kept, end = _standard(text, starts, odd, line, header, is_last=not block)
+            with contextlib.suppress(*[pa.ArrowInvalid] * isinstance(odd, list)):  # a bad count
+                texts = _parse(standard, header) if standard else []
+                break
+        if texts:
+            yield texts, line + kept, b'"' in standard or any(each in standard for each in spaces)
+        rest, line = text[starts[end] :], line + end
+        if len(rest) > _LONGEST_QUOTED_MB << 20:
+            raise BadRow(line, f"{_BAD_QUOTE}: {rest[:200].decode(errors='replace')}")
+
+
+def row_start(header: Header, data: bytes) -> int | None:
+    """Returns the end of a row that is certain not to lie within a quoted field.
+
+    If it is wrong after all, the range before it ends with an open quote, which is an error.
     """
+    start = data.find(b"\n") + 1
+    if not start or b'"' not in data:
+        return start or None
+    dialect, text = header.dialect, data.decode("latin-1").replace("\r", " ") + MORE_TEXT
+    # Where quoted lines hold no separator, one row with all its fields is proof enough.
+    proof = 0 if not dialect.quotes_reliably and header.width > 1 else _PROOF_BYTES
+    while start:
+        end, first_end = start, None
+        for row in dialect.rows(text, start):
+            if not _is_plainly_right(row, header):
+                break
+            end += len(row.text) + 1
+            first_end = first_end or end
+            if end - first_end >= proof:
+                return first_end
+        start = text.find("\n", end) + 1
+    return None
 
-    standard: tf.Tensor
-    original: tf.Tensor
-    lines: tf.Tensor
-    open_text: tf.Tensor
+
+def _is_plainly_right(row: Row, header: Header) -> bool:
+    """Returns whether a row has the right fields, and no quote that could be another row's."""
+    bare = [field.strip() for field in row.fields if unquoted(field) == field.strip()]
+    if not header.dialect.quotes_reliably:
+        suspect = "\n" in row.text or any(field.startswith('"') for field in bare)
+    elif not row.text.strip():
+        return True
+    else:
+        suspect = any('"' in field for field in bare)
+    return not suspect and len(header.names) <= len(row.fields) <= header.padded_width
 
 
-def standard_separator(header: Header) -> str:
-    """Returns the separator of the rows that `row_batches` gives."""
-    return header.dialect.separator if _standard_row(header) else ","
+def _odd_lines(text: bytes, starts: np.ndarray, header: Header) -> list[int]:
+    """Returns the index of each line that pyarrow cannot take as it is."""
+    dialect, count = header.dialect, len(starts) - 1
+    if dialect.separator != dialect.standard_separator:
+        return [*range(count)]
+    lines = pa.Array.from_buffers(
+        pa.large_binary(), count, [None, *map(pa.py_buffer, (starts, text))]
+    )
+    odd = pc.match_substring_regex(lines, f"^{dialect.empty_row.pattern}$")
+    if header.text:
+        odd = pc.or_(odd, pc.equal(lines, header.text.encode("latin-1") + b"\n"))
+    if b'"' in text:
+        odd = pc.or_(odd, pc.invert(pc.match_substring_regex(lines, dialect.standard_line)))
+    return pc.indices_nonzero(odd).to_pylist()
 
 
-def row_batches(
-    chunks: tf.data.Dataset,
-    skip_lines: tf.Tensor,
+def _standard(
+    text: bytes,
+    starts: np.ndarray,
+    odd: list[int] | range,
+    line: int,
     header: Header,
-    batch_size: int,
-    report: Report,
-) -> tf.data.Dataset:
-    """Returns batches of rows with their line numbers, which count from the shard's start.
-
-    Every row has a field for each named column. Empty rows and repeats of the header are left out.
-    """
-    pattern = _standard_row(header)
-
-    def take_rows(
-        state: tuple[tf.Tensor, tf.Tensor], chunk: tuple[tf.Tensor, tf.Tensor]
-    ) -> tuple[tuple[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
-        (open_text, line), (lines, is_last) = state, chunk
-        skipped = tf.clip_by_value(skip_lines + 1 - line, 0, tf.size(lines, tf.int64))
-        lines, line = tf.strings.regex_replace(lines[skipped:], "^\ufeff", ""), line + skipped
-
-        def rewritten() -> _Rows:
-            text = open_text + tf.strings.reduce_join(lines + "\n")
-            return _rewrite(text, line, is_last, header, report)
-
-        def unchanged() -> _Rows:
-            return _Rows(lines, lines, line + tf.range(tf.size(lines, tf.int64) + 1), open_text)
-
-        if pattern:
-            fits = tf.strings.regex_full_match(lines, rf"{pattern}|[\s,;|]*")
-            rows = tf.cond(tf.reduce_all(fits) & (open_text == ""), unchanged, rewritten)
-        else:
-            rows = rewritten()
-        kept = tf.where(_is_data(rows.original, header))[:, 0]
-        found = tf.gather(tf.reshape(rows.standard, [-1]), kept), tf.gather(rows.lines, kept)
-        return (tf.reshape(rows.open_text, []), rows.lines[-1]), found
-
-    end = tf.data.Dataset.from_tensors((tf.constant([], tf.string), True))
-    flagged = tf.data.Dataset.zip(chunks, tf.data.Dataset.from_tensors(False).repeat())
-    start = tf.constant(""), tf.ones([], tf.int64)
-    rows = dataset_steps.scan(flagged.concatenate(end), start, take_rows)
-    return rows.filter(lambda found, _: tf.size(found) > 0).rebatch(batch_size)
+    is_last: bool,
+) -> tuple[bytes, np.ndarray, int]:
+    """Returns the rows in standard form, each one's first line, and how many lines they use."""
+    kept, parts, done = np.ones(len(starts) - 1, bool), [], 0
+    if not odd:
+        return text, np.arange(len(kept)), len(kept)
+    latin, offsets = text.decode("latin-1") + MORE_TEXT * (not is_last), starts.tolist()
+    for index in (index for index in odd if index >= done):
+        parts.append(latin[offsets[done] : offsets[index]])
+        if not (row := next(header.dialect.rows(latin, offsets[index]), None)):
+            kept, done = kept[:index], index
+            break
+        done, is_data = index + row.line, not header.dialect.empty_row.fullmatch(row.text)
+        if is_data := is_data and row.text != header.text:
+            parts.append(_rewritten(row, line + index, header))
+        if index + is_data < done:
+            kept[index + is_data : done] = False
+    parts.append(latin[offsets[done] : offsets[len(kept)]])
+    return "".join(parts).encode("latin-1"), np.flatnonzero(kept), len(kept)
 
 
-def _standard_row(header: Header) -> str | None:
-    extras = header.padded_width - header.width
-    return header.dialect.standard_row(len(header.names), header.width, extras)
+def _rewritten(row: Row, line: int, header: Header) -> str:
+    """Returns a row with each field in quotes, or raises if it is wrong."""
+    found, separator = row.fields, header.dialect.standard_separator
+    if '"' in row.text:
+        opened = (field for field in found if field.lstrip(" ").startswith('"'))
+        if header.dialect.quotes_reliably and not all(map(is_quoted, opened)):
+            raise BadRow(line, f"{_BAD_QUOTE}: {decoded(row.text[:200])}")
+        found = [f.strip(" ")[1:-1] if is_quoted(f) else f.replace('"', '""') for f in found]
+    count, stray = len(found), "".join(found[header.width : header.width + 1]).strip(" ")
+    if stray or not len(header.names) <= count <= header.padded_width:
+        problem = f"has {count} fields, and not {len(header.names)}"
+        raise BadRow(line, f"{problem}: {decoded(row.text[:200])}")
+    found[header.width :] = []
+    return (
+        '"'
+        + f'"{separator}"'.join(found)
+        + '"'
+        + separator * (header.padded_width - len(found))
+        + "\n"
+    )
 
 
-def _is_data(rows: tf.Tensor, header: Header) -> tf.Tensor:
-    is_data = ~tf.strings.regex_full_match(rows, header.dialect.empty_row)
-    return is_data if header.text is None else is_data & (rows != header.text)
-
-
-def _rewrite(
-    text: tf.Tensor, line: tf.Tensor, is_last: tf.Tensor, header: Header, report: Report
-) -> _Rows:
-    """Finds the rows in `text`, whose first line has the number `line`, and quotes every field."""
-    dialect = header.dialect
-    latin = tf.strings.unicode_transcode(text, "ISO-8859-1", "UTF-8")
-    latin += tf.where(is_last, "", MORE_TEXT)
-    marked = tf.strings.regex_replace(latin, dialect.token, rf"\0{_TOKEN_END}")
-    tokens = tf.strings.split(marked, _TOKEN_END)[:-1]
-    ends_row = tf.strings.substr(tokens, -1, 1) == "\n"
-    splits = _from_zero(tf.cast(tf.where(ends_row)[:, 0], tf.int32) + 1)
-    tokens, ends_row = tokens[: splits[-1]], ends_row[: splits[-1]]
-
-    # A letter of the tokens is a byte of `text`, from which the values are taken unchanged.
-    lengths = tf.strings.length(tokens, unit="UTF8_CHAR")
-    offsets = _from_zero(tf.cumsum(lengths))
-    end_lengths = tf.where(ends_row, 1, len(dialect.latin_separator))
-    fields = tf.strings.substr(text[None], offsets[:-1], lengths - end_lengths)
-    starts = tf.gather(offsets, splits)
-    original = tf.strings.substr(text[None], starts[:-1], starts[1:] - starts[:-1] - 1)
-    open_text = tf.strings.substr(text, starts[-1], -1)
-    unbroken = tf.strings.regex_replace(original, "\n", "")
-    breaks = tf.strings.length(original) - tf.strings.length(unbroken)
-    lines = line + tf.cast(_from_zero(tf.cumsum(breaks + 1)), tf.int64)
-
-    is_quoted = tf.strings.regex_full_match(tokens, dialect.quoted_token)
-    newly_quoted = '"' + tf.strings.regex_replace(fields, '"', '""') + '"'
-    fields = tf.where(is_quoted, tf.strings.strip(fields), newly_quoted)
-    misquoted = ~is_quoted & tf.strings.regex_full_match(tokens, '(?s) *".*')
-    row_of = tf.cumsum(tf.cast(ends_row, tf.int32), exclusive=True)
-    counts = splits[1:] - splits[:-1]
-    stray = tf.range(splits[-1]) - tf.gather(splits, row_of) == header.width
-    stray &= ~tf.strings.regex_full_match(fields, '" *"')
-
-    def any_in_row(flags: tf.Tensor) -> tf.Tensor:
-        return tf.math.unsorted_segment_sum(tf.cast(flags, tf.int32), row_of, tf.size(counts)) > 0
-
-    bad_quote = any_in_row(misquoted & dialect.quotes_reliably)
-    bad_count = any_in_row(stray) | (counts < len(header.names)) | (counts > header.padded_width)
-    bad = (bad_quote | bad_count) & _is_data(original, header)
-    too_long = tf.strings.length(open_text) > _LONGEST_QUOTED_MB << 20
-
-    def describe(row: tf.Tensor) -> tf.Tensor:
-        count = tf.strings.as_string(_with_last(counts, 0)[row])
-        problem = tf.where(
-            _with_last(bad_quote, True)[row],
-            f"is badly quoted. A quote that opens a field must be closed at its end, within "
-            f"{_LONGEST_QUOTED_MB} MB, and any quote in between must be doubled",
-            "has " + count + f" fields, and not {len(header.names)}",
-        )
-        return problem + ": " + tf.strings.substr(_with_last(original, open_text)[row], 0, 200)
-
-    report(_with_last(bad, too_long), lines, describe)
-    separator = standard_separator(header)
-    standard = tf.strings.unsorted_segment_join(fields, row_of, tf.size(counts), separator)
-    return _Rows(standard, original, lines, open_text)
-
-
-def _from_zero(numbers: tf.Tensor) -> tf.Tensor:
-    return tf.concat([[0], numbers], 0)
-
-
-def _with_last(vector: tf.Tensor, last: object) -> tf.Tensor:
-    return tf.concat([vector, [last]], 0)
+def _parse(standard: bytes, header: Header) -> list[pa.Array]:
+    """Returns the wanted columns, in which an empty text is null."""
+    names = [*map(str, range(header.padded_width))]
+    wanted, stray = [names[index] for index in header.indexes], names[header.width :][:1]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(standard),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=len(standard) + 1, column_names=names
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=header.dialect.standard_separator, newlines_in_values=True
+        ),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(wanted + stray, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            include_columns=wanted + stray,
+        ),
+    )
+    if stray and table.column(-1).null_count < len(table):
+        raise pa.ArrowInvalid("A row has a field directly after the last column.")
+    return [column.chunk(0) for column in table.combine_chunks().columns[: len(wanted)]]

@@ -1,0 +1,91 @@
+"""The file system of a path or a URL, and reading through its outages."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import time
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+import tensorflow as tf
+from pyarrow.fs import FileInfo, FileSelector, FileType
+
+from psclient import paths
+from psclient.core.deadline import Deadline
+
+_URL = re.compile(r"(?s)(?P<scheme>.*?://)(?P<host>[^/]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
+# pyarrow's S3 tries for a few seconds at most. The clients of its other stores try for minutes.
+_OUTAGE = re.compile(
+    r"AWS Error (NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE"
+    r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (5\d\d|429))"
+)
+_OUTAGE_SECONDS = 60
+
+
+class _TensorFlowFiles:
+    """The files that TensorFlow knows, behind the methods of a pyarrow file system that we use.
+
+    It serves for local files too, since pyarrow leaves a broken link out of a listing.
+    """
+
+    def get_file_info(self, path: str | FileSelector) -> Any:
+        if isinstance(path, FileSelector):
+            names = (name.rstrip("/") for name in tf.io.gfile.listdir(path.base_dir))
+            return [self.get_file_info(os.path.join(path.base_dir, name)) for name in names]
+        try:
+            status = tf.io.gfile.stat(path)
+        except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
+            return FileInfo(path, FileType.NotFound)
+        kind = FileType.Directory if status.is_directory else FileType.File
+        return FileInfo(path, kind, size=status.length, mtime_ns=status.mtime_nsec)
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        is_url = paths.is_url(path)
+        return pa.PythonFile(tf.io.gfile.GFile(path, "rb"), "r") if is_url else pa.OSFile(path)
+
+
+def resolve(pattern: str, by_tensorflow: bool) -> tuple[Any, str, str]:
+    """Returns a pattern's file system, its path there, and what makes such a path a name.
+
+    A URL is pyarrow's, unless TensorFlow's ops are to read it or only TensorFlow knows its kind.
+    """
+    if by_tensorflow or not (url := _URL.fullmatch(pattern)):
+        return _TensorFlowFiles(), paths.for_tensorflow(pattern).rstrip("/") or "/", ""
+    scheme, host, path, options = url.groups("")
+    uri = scheme + host + urllib.parse.quote(path, safe="/%") + options
+    host = host.rpartition("@")[2]
+    try:
+        system, path = pyarrow.fs.FileSystem.from_uri(uri)
+    except (pa.ArrowException, OSError) as error:
+        if scheme.removesuffix("://") in tf.io.gfile.get_registered_schemes():
+            return resolve(pattern, True)
+        name = scheme + host + path  # with no password, which pyarrow's message may repeat
+        raise OSError(f"pyarrow cannot open {name}: {str(error).replace(uri, name)}") from None
+    # In an object store, the path starts with the bucket.
+    return system, path.rstrip("/"), scheme + host if path.startswith("/") else scheme
+
+
+def resumed(read: Callable[..., Iterable[Any]], *arguments: Any) -> Iterator[Any]:
+    """Yields what `read` yields. After an outage it calls that again, and skips what it has had."""
+    done, deadline = 0, None
+    while True:
+        try:
+            for item in itertools.islice(read(*arguments), done, None):
+                done, deadline = done + 1, None
+                yield item
+            return
+        except OSError as error:
+            deadline = deadline or Deadline(_OUTAGE_SECONDS)
+            if deadline.passed() or not _OUTAGE.search(str(error)):
+                raise
+            time.sleep(1)
+
+
+def patiently(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns what `call` returns, and calls it again after an outage."""
+    return next(resumed(lambda: [call(*arguments)]))
