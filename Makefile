@@ -66,9 +66,11 @@ test-kubernetes: .venv/.dev-installed
 	PSCLIENT_TEST_ENGINE=kubernetes tools/isolated.sh tools/kubernetes/with_kubernetes.sh \
 		$(PYTEST) $(ENGINE_TESTS)/test_kubernetes.py
 
-# PyTorch, Prometheus, Perfetto and IPython. Keras would import IPython in every test's processes,
-# so it stays out of .venv.
-test-others: $(TORCH_PREFIX)/.installed .tools/viewers/.installed .tools/ipython/.installed
+# PyTorch, Prometheus, Perfetto, MinIO and IPython. Keras would import IPython in every test's
+# processes, so it stays out of .venv.
+test-others: $(TORCH_PREFIX)/.installed .tools/viewers/.installed .tools/ipython/.installed \
+		.tools/minio/.installed
+	PSCLIENT_TEST_MINIO=.tools/minio/bin/minio tools/isolated.sh $(PYTEST) $(ENGINE_TESTS)/test_s3.py
 	PSCLIENT_TEST_TORCH=$(TORCH_PREFIX)/bin/python tools/isolated.sh \
 		$(PYTEST) $(ENGINE_TESTS)/test_engines.py -k pytorch
 	PSCLIENT_TEST_VIEWERS=.tools/viewers tools/isolated.sh $(PYTEST) $(ENGINE_TESTS)/test_viewers.py
@@ -143,6 +145,12 @@ $(BIN)/pip:
 
 .tools/ipython/.installed: | .venv/.dev-installed
 	$(BIN)/python -m pip install --quiet --upgrade --target .tools/ipython ipython
+	@touch $@
+
+.tools/minio/.installed:
+	rm -rf .tools/minio
+	micromamba create --yes --quiet --prefix "$$PWD/.tools/minio" \
+		--override-channels --channel conda-forge minio-server
 	@touch $@
 
 # conda-forge's build for CPUs is far smaller than the one on PyPI, which brings CUDA.

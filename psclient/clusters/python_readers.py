@@ -55,30 +55,35 @@ class _Threads:
     """
 
     def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []  # the inbox of each thread
+        self._idle: list[queue.SimpleQueue[Any]] = []  # the inbox of each thread
         self._lock = threading.Lock()
 
-    def run(self, job: Callable[[], None]) -> None:
+    def run(self, job: Callable[[], None]) -> threading.Event:
+        """Starts a job. The event is set when it has ended, and its thread can take another."""
+        ended = threading.Event()
         with self._lock:
-            if self._idle:
-                return self._idle.pop().put(job)
-        (inbox := queue.SimpleQueue[Callable[[], None]]()).put(job)
-        threading.Thread(
-            target=self._serve, args=[inbox], name="psclient-reader", daemon=True
-        ).start()
+            is_new, inbox = not self._idle, self._idle.pop() if self._idle else queue.SimpleQueue()
+            inbox.put((job, ended))
+        if is_new:
+            threading.Thread(None, self._serve, "psclient-reader", [inbox], daemon=True).start()
+        return ended
 
-    def _serve(self, inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
+    def _serve(self, inbox: queue.SimpleQueue[Any]) -> None:
         while True:
-            try:
-                inbox.get(timeout=_IDLE_SECONDS)()
-                with self._lock:
-                    self._idle.append(inbox)
-            except queue.Empty:
-                with self._lock:
-                    if inbox in self._idle:
-                        self._idle.remove(inbox)
-                        break
+            with contextlib.suppress(queue.Empty):
+                self._do(inbox, *inbox.get(timeout=_IDLE_SECONDS))
+                continue
+            with self._lock:
+                if inbox.empty():
+                    self._idle.remove(inbox)
+                    break
         tuning.release_memory()
+
+    def _do(self, inbox: Any, job: Callable[[], None], ended: threading.Event) -> None:
+        job()
+        with self._lock:
+            self._idle.append(inbox)
+        ended.set()
 
 
 class _OpenReader:
@@ -89,8 +94,7 @@ class _OpenReader:
         self._wanted: queue.SimpleQueue[None] = queue.SimpleQueue()  # an entry allows one more item
         self._closed = False
         self._end: Exception | None = None  # set once the graph has taken every item
-        self._ended = threading.Event()
-        _THREADS.run(functools.partial(self._run, reader, shard))
+        self._ended = _THREADS.run(functools.partial(self._run, reader, shard))
 
     def take(self) -> list[np.ndarray] | None:
         """Returns the next item, or `None` if it is not ready soon.
@@ -126,7 +130,6 @@ class _OpenReader:
             self._items.put(kind(f"{ERROR_START}{_describe(error)}{ERROR_END}"))
         else:
             self._items.put(StopIteration())
-        self._ended.set()
 
     def _pass_on(self, items: Iterator[list[np.ndarray]]) -> None:
         for item in items:

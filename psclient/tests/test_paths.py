@@ -17,7 +17,7 @@ def test_a_scheme_that_tensorflow_lacks_is_refused_at_once(client, url):
         lambda: client.checkpoint(url, count=count),
         lambda: client.warm_start(url, count=count),
         lambda: client.export_trace(url),
-        lambda: ShardedDataset.from_csv(url, 2, {"a": tf.int64}),
+        lambda: ShardedDataset.from_text(url, 2),
         lambda: ShardedDataset.from_tfrecords([url], 2, {"a": tf.io.FixedLenFeature([], "int64")}),
         lambda: psclient.run(print, evaluate_fn=print, checkpoint_dir=url),
     ):

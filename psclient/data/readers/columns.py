@@ -104,10 +104,11 @@ def converted(array: pa.Array, column: Column) -> pa.Array:
         size, inner = column.lists[0], column._replace(lists=column.lists[1:])
         if pa.types.is_null(array.type):
             array = pa.nulls(len(array), pa.list_(pa.null(), size or -1))
-        if size and array.null_count:
-            array = array.fill_null(pa.scalar([None] * size, array.type))
-        splits = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0)))
-        return pa.LargeListArray.from_arrays(splits, converted(array.flatten(), inner))
+        lengths, items = pc.list_value_length(array).fill_null(size or 0), array.flatten()
+        if size:  # a null list keeps its places, which the readers fill with nulls
+            items = array.values.slice(array.offset * size, len(array) * size)
+        splits = np.append(0, np.cumsum(lengths))
+        return pa.LargeListArray.from_arrays(splits, converted(items, inner))
     try:
         values = _strings(array) if column.dtype == tf.string else _numbers(array, column)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -16,6 +16,7 @@ import pytest
 import tensorflow as tf
 
 from psclient import ShardedDataset
+from psclient.data.readers import lines
 
 COLUMNS = {"id": tf.int64, "name": "", "score": -1.0}
 ROWS = [(1, b"Ada", 2.5), (20, b"", -1.0), (3, b"Zo\xc3\xab", 4.0)]
@@ -134,6 +135,7 @@ BAD_ROWS = {
     "NA,a,2": "column id, is not a valid int32: NA. Give the column a default",
     ",a,2": "column id, has no value",
     "1,,2": "column name, has no value",
+    "0x10,a,2": "column id, is not a valid int32: 0x10",
     "1,a": "has 2 fields, and not 3: 1,a",
     "1,a,2,5": "has 4 fields, and not 3: 1,a,2,5",
     "1,a,b,": "has 4 fields",
@@ -188,3 +190,31 @@ def test_a_point_is_not_misread_where_the_decimal_mark_is_a_comma(dataset):
 def test_what_cannot_be_read_is_refused_at_once(dataset, texts, options, message):
     with pytest.raises(ValueError, match=message):
         dataset(*texts, **options)
+
+
+def test_rows_are_the_same_wherever_a_block_ends(dataset, monkeypatch):
+    text = 'Title\nid,name,score\n1,"two\n\nlines",2\n\n\ufeff3, "b" ,4\nid,name,score\n5,c"d,6'
+    data = dataset(text)
+    for size in (1, 2, 7, 19, 1000):
+        monkeypatch.setattr(lines, "BLOCK_BYTES", size)
+        assert rows_of(data) == [(1, b"two\n\nlines", 2), (3, b"b", 4), (5, b'c"d', 6)]
+
+
+def test_zero_bytes_within_long_fields(dataset):
+    names = [b"x" * (20 + n % 17) + b"\0" + b"y" * (n % 5) for n in range(3000)]
+    data = dataset(b"id,name,score\n" + b"".join(b"1,%s,2\n" % n for n in names), batch_size=999)
+    assert rows_of(data) == [(1, name, 2) for name in names]
+
+
+def test_a_file_that_is_written_again_is_read_by_its_new_header(dataset, tmp_path):
+    data = dataset(CLEAN)
+    (tmp_path / "0.csv").write_text("Title\nscore;name;id\n1;a;2\n")
+    assert rows_of(data) == [(2, b"a", 1)]
+
+
+def test_a_header_that_is_longer_than_the_usual_head(dataset):
+    names = [f"{'a long name ' * 4}{n}" for n in range(2000)]
+    text = "\t".join(names) + "\n" + "\t".join(map(str, range(2000)))
+    assert rows_of(dataset(text, columns={names[-1].upper(): 0})) == [(1999,)]
+    with pytest.raises(ValueError, match=r"no header with \['label'\]"):
+        dataset(text, columns=dict.fromkeys([*names, "label"], 0))

@@ -5,13 +5,14 @@ import gzip
 import json
 import random
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from psclient import ShardedDataset
-from psclient.data.readers import file_shards
+from psclient.data.readers import file_shards, lines
 
 COUNT = 30_000
 SUM = COUNT * (COUNT - 1) // 2
@@ -83,12 +84,12 @@ def test_compression_that_the_name_does_not_show(tmp_path):
 
 def test_ranges_hold_each_line_once_even_after_the_file_is_rewritten(client, tmp_path):
     path, rng = tmp_path / "a.txt", random.Random(0)
-    lines = [rng.randbytes(rng.choice([0, 3, 40])).hex().encode() + b"\0" for _ in range(COUNT)]
-    lines[5000] = b"long" * 400_000
-    path.write_bytes(b"\r\n".join(lines))
+    texts = [rng.randbytes(rng.choice([0, 3, 40])).hex().encode() + b"\0" for _ in range(COUNT)]
+    texts[5000] = b"long" * 400_000
+    path.write_bytes(b"\r\n".join(texts))
     data = ShardedDataset.from_text(path, 64)
     assert shard_count(data) > 8
-    assert values(data) == lines
+    assert values(data) == texts
     for count in (COUNT, 10):
         write_numbers(path, count=count)
         assert client.run_epoch(totals, data).total == (count, sum(range(count)))
@@ -208,3 +209,61 @@ def test_the_bytes_of_a_range_are_freed(tmp_path):
     finally:
         tracemalloc.stop()
     assert kept < (tmp_path / "a").stat().st_size / 2
+
+
+def test_two_stars_stand_for_any_depth(tmp_path):
+    names = ["2024/05/c.txt", "2024/b.txt", "_day=3/d.txt", "a.txt"]
+    for name in [*names, "_temporary/e.txt", "2024/f.log"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    data = ShardedDataset.from_text(tmp_path / "**/*.txt", 1)
+    assert [value.decode() for value in values(data)] == names
+    (tmp_path / "2024/link.txt").symlink_to(tmp_path / "gone")
+    with pytest.raises(tf.errors.OpError, match="link.txt"):
+        values(ShardedDataset.from_text(tmp_path / "**/*.txt", 1))
+
+
+@pytest.mark.parametrize(("suffix", "bits"), [("gz", 31), ("zz", 15)])
+@pytest.mark.parametrize("kind", ["csv", "text", "tfrecords"])
+def test_a_compressed_file_that_ends_between_two_records_is_refused(tmp_path, kind, suffix, bits):
+    write_numbers(path := tmp_path / f"a.{suffix}", "n\n")
+    if kind == "tfrecords":
+        with tf.io.TFRecordWriter(str(path)) as writer:
+            writer.write(b"1")
+    packer, columns = zlib.compressobj(wbits=bits), [{"n": tf.int64}] * (kind == "csv")
+    path.write_bytes(cut := packer.compress(path.read_bytes()) + packer.flush(zlib.Z_SYNC_FLUSH))
+    data = getattr(ShardedDataset, f"from_{kind}")(path, 1000, *columns)
+    with pytest.raises(tf.errors.OpError, match=f"a.{suffix} cannot be read to its end: Trunc"):
+        list(data)
+    path.write_bytes(cut + packer.flush())
+    assert len(list(data)) == {"csv": 30, "text": 31, "tfrecords": 1}[kind]
+
+
+def test_a_large_file_that_grows_in_mid_epoch_fails_it_after_a_restart_too(solo, tmp_path):
+    def stop_halfway(batch):
+        tf.debugging.assert_less(totals(batch)[1], np.int64(50 * COUNT))
+        return totals(batch)
+
+    client, path = solo(), write_numbers(tmp_path / "a")
+    data, again = (ShardedDataset.from_text(path, 100) for _ in range(2))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        client.run_epoch(stop_halfway, data)
+    write_numbers(path, count=COUNT + 999)
+    again.deserialize(data.serialize())
+    for each in (data, again):
+        with pytest.raises(ValueError, match="a had 1230000 bytes when this epoch began"):
+            client.run_epoch(totals, each)
+    write_numbers(path)
+    assert client.run_epoch(totals, again).total == (COUNT, SUM)
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "LONGEST_LINE", 1000)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 64)
+    (path := tmp_path / "a").write_text("n\n" + "1" * 1000 + "\n2")
+    datasets = ShardedDataset.from_text(path, 9), ShardedDataset.from_csv(path, 9, {"n": ""})
+    assert values(datasets[0]) == [b"n", b"1" * 1000, b"2"]
+    path.write_text("n\n" + "1" * 1001 + "\n2")
+    for data in datasets:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="a has a line of more than"):
+            list(data)
