@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
+import re
+
 import tensorflow as tf
 
-# Both sets hold names from `tf.raw_ops`. See `test_the_batch_size_inside_a_read_fn_is_checked`.
+# Both hold names from `tf.raw_ops`. See `test_the_batch_size_inside_a_read_fn_is_checked`.
 # The second input of each of these is the batch size.
-_BATCHING_OPS = frozenset({"BatchDatasetV2", "PaddedBatchDatasetV2", "ParallelBatchDataset"})
+_BATCHING_OPS = re.compile(r"(Batch|PaddedBatch|ParallelBatch|Rebatch)Dataset(V2)?")
 # These neither split nor join the elements of their first input.
-_ELEMENT_KEEPING_OPS = frozenset(
-    {
-        "AssertCardinalityDataset",
-        "CacheDatasetV2",
-        "FilterDataset",
-        "IgnoreErrorsDataset",
-        "MapDataset",
-        "OptionsDataset",
-        "ParallelMapDatasetV2",
-        "PrefetchDataset",
-        "RepeatDataset",
-        "ShardDataset",
-        "ShuffleDataset",
-        "ShuffleDatasetV3",
-        "SkipDataset",
-        "TakeDataset",
-        "TakeWhileDataset",
-    }
+_ELEMENT_KEEPING_OPS = re.compile(
+    r"(AssertCardinality|Cache|Filter|IgnoreErrors|Map|Options|ParallelMap|Prefetch|Repeat|Shard"
+    r"|Shuffle|Skip|Take|TakeWhile)Dataset(V\d)?"
 )
 
 
@@ -39,7 +26,7 @@ def traced_batch_size(dataset: tf.data.Dataset) -> int | None:
     if not tf.is_symbolic_tensor(variant):  # the dataset was built outside the trace
         return None
     op = variant.op
-    while op.type in _ELEMENT_KEEPING_OPS:
+    while _ELEMENT_KEEPING_OPS.fullmatch(op.type):
         op = op.inputs[0].op
-    size = tf.get_static_value(op.inputs[1]) if op.type in _BATCHING_OPS else None
-    return None if size is None else int(size)
+    size = tf.get_static_value(op.inputs[1]) if _BATCHING_OPS.fullmatch(op.type) else None
+    return int(size.item()) if size is not None and size.size == 1 else None

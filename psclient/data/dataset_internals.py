@@ -178,7 +178,9 @@ class DatasetInternals:
             )
         else:
             self._known_positions.add(hash(text))
-        positions.count = len(restored.layout.shards)
+        positions.count = count = len(restored.layout.shards)
+        if positions.plan and positions.plan.shards > count:  # a later shard must not join a group
+            positions.plan = positions.plan._replace(shards=count)
         # The running program decides whether to shuffle. If both do, the saved order goes on.
         current_seed = self.epoch_state.positions.seed
         if positions.seed is None or current_seed is None:

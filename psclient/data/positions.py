@@ -89,7 +89,7 @@ class ShardPositions:
         # Each later run of `groups` shards is turned by a random number of places.
         starts = range(groups, count, groups)
         others = [start + (shard + (self.row_seed(start) or 0)) % groups for start in starts]
-        return [shard, *(other for other in others if other < min(count, self.count))]
+        return [shard, *(other for other in others if other < count)]
 
     def row_seed(self, shard: int) -> int | None:
         """Returns the seed that mixes the rows of a group, or `None` if they stay in order."""

@@ -17,8 +17,9 @@ from psclient.data.dataset_internals import DatasetInternals
 from psclient.data.readers import generators
 from psclient.data.readers.arrays import array_layout, read_rows
 from psclient.data.readers.csv.csv_format import CsvFormat
-from psclient.data.readers.file_layouts import FixedFiles, FollowedFiles, WholeFiles
+from psclient.data.readers.file_layouts import FixedFiles, WholeFiles
 from psclient.data.readers.files import Pattern
+from psclient.data.readers.following import FollowedFiles
 from psclient.data.readers.parquet import ParquetFormat
 from psclient.data.readers.text import TextFormat
 from psclient.data.readers.tfrecords import TFRecordFormat

@@ -124,7 +124,8 @@ class BatchResults:
 
 
 def _is_same(*functions: Any) -> bool:
-    """Returns whether two traces have the same ops and constants, as a cell's that is run again."""
+    """Returns whether two traces have the same ops, constants and variables."""
     graphs = (nodes_of(function.graph.as_graph_def()) for function in functions)
     ops = (sorted((n.op, str(n.attr.get("value"))) for n in nodes) for nodes in graphs)
-    return functions[0] is functions[1] or next(ops) == next(ops)
+    first, second = ([*map(id, function.graph.external_captures)] for function in functions)
+    return functions[0] is functions[1] or (first == second and next(ops) == next(ops))

@@ -89,16 +89,23 @@ def is_string(kind: pa.DataType) -> bool:
     return kind in _STRINGS or pa.types.is_fixed_size_binary(kind)
 
 
-def converted(array: pa.Array, column: Column) -> pa.Array:
+def converted(array: pa.Array, column: Column, in_list: bool = False) -> pa.Array:
     """Returns an array in the column's type, with no null. Only plain strings stay categories."""
-    if isinstance(array, pa.DictionaryArray) and column.dtype == tf.string and not column.lists:
+    is_plain = column.dtype == tf.string and not (column.lists or in_list)
+    if isinstance(array, pa.DictionaryArray) and is_plain:
         _check_nulls(array, column)
-        values = array.dictionary
-        indexes = array.indices.cast(pa.int32()).fill_null(len(values))
+        values, indexes = array.dictionary, array.indices
+        if len(values) > len(indexes):  # keep those that are used
+            used = indexes.dictionary_encode()
+            values, indexes = values.take(used.dictionary), used.indices
+        indexes = indexes.cast(pa.int32()).fill_null(len(values))
         values = pa.concat_arrays([values, pa.nulls(min(1, array.null_count), values.type)])
         return pa.DictionaryArray.from_arrays(indexes, converted(values, column), safe=False)
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     array = array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
+    # A NaN is missing too, and only some writers store it as a null.
+    if pa.types.is_floating(array.type) and column.default is not None:
+        array = pa.array(array.to_numpy(False), from_pandas=True)
     _check_nulls(array, column)
     if column.lists:
         size, inner = column.lists[0], column._replace(lists=column.lists[1:])
@@ -108,7 +115,7 @@ def converted(array: pa.Array, column: Column) -> pa.Array:
         if size:  # a null list keeps its places, which the readers fill with nulls
             items = array.values.slice(array.offset * size, len(array) * size)
         splits = np.append(0, np.cumsum(lengths))
-        return pa.LargeListArray.from_arrays(splits, converted(items, inner))
+        return pa.LargeListArray.from_arrays(splits, converted(items, inner, True))
     try:
         values = _strings(array) if column.dtype == tf.string else _numbers(array, column)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
@@ -140,9 +147,6 @@ def _numbers(array: pa.Array, column: Column) -> pa.Array:
         array = pc.multiply_checked(array, scale) if scale else pc.divide(array, 1000)
     elif pa.types.is_floating(kind):
         array = array.cast(pa.float32()) if kind == pa.float16() else array
-        # A NaN is missing too, and only some writers store it as a null.
-        if column.default is not None and (missing := pc.is_nan(array)).true_count:
-            array = pc.if_else(missing, None, array)
         if column.dtype.is_integer:
             _check_exact(array, kind)
     elif pa.types.is_decimal(kind):  # Arrow casts only wide ones, and may miss the nearest float

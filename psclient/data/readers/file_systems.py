@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
@@ -20,7 +21,7 @@ from psclient.core.deadline import Deadline
 
 _URL = re.compile(r"(?s)(?P<scheme>.*?://)(?P<host>[^/]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
 # pyarrow's S3 tries for a few seconds at most. The clients of its other stores try for minutes.
-_OUTAGE = re.compile(
+OUTAGE = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE"
     r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (5\d\d|429))"
 )
@@ -35,7 +36,9 @@ class _TensorFlowFiles:
 
     def get_file_info(self, path: str | FileSelector) -> Any:
         if isinstance(path, FileSelector):
-            names = (name.rstrip("/") for name in tf.io.gfile.listdir(path.base_dir))
+            names = []
+            with contextlib.suppress(tf.errors.NotFoundError):  # it has just been deleted
+                names = [name.rstrip("/") for name in tf.io.gfile.listdir(path.base_dir)]
             return [self.get_file_info(os.path.join(path.base_dir, name)) for name in names]
         try:
             status = tf.io.gfile.stat(path)
@@ -81,7 +84,7 @@ def resumed(read: Callable[..., Iterable[Any]], *arguments: Any) -> Iterator[Any
             return
         except OSError as error:
             deadline = deadline or Deadline(_OUTAGE_SECONDS)
-            if deadline.passed() or not _OUTAGE.search(str(error)):
+            if deadline.passed() or not OUTAGE.search(str(error)):
                 raise
             time.sleep(1)
 

@@ -28,6 +28,7 @@ class ParquetFormat:
         self._batch_size = check_size("batch_size", batch_size)
         self._asked, self._label, self._follow = columns, label, follow
         self._first: list[tuple[File, parquet_blocks.Footer]] = []
+        self._tables: dict[str, Any] = {}
         self._blocks: Blocks | None = None
         self.needs_a_file = not isinstance(columns, Mapping) or any(
             kind is None for kind in columns.values()
@@ -35,7 +36,7 @@ class ParquetFormat:
 
     def find(self, pattern: str, hidden: bool) -> tuple[Search, list[File]]:
         search = Search(pattern, by_tensorflow=False)
-        files = parquet_tables.current_files(search, self._follow)
+        files = parquet_tables.current_files(search, self._follow, self._tables)
         # Hive leaves an empty file for a task with no rows.
         return search, [file for file in files if file.size != 0 or not file.below]
 

@@ -106,7 +106,8 @@ def read(columns: Sequence[Column], shard: RowGroups) -> Iterator[list[pa.Array]
         names = [column.name for column in columns if column.name in stored] or [*types][:1]
         texts = {column.name for column in columns if column.dtype == tf.string}
         row, groups = sum(rows[: shard.groups.start]), filter(rows.__getitem__, shard.groups)
-        for table in _tables(file, source, parquet.metadata, groups, names, texts):
+        step = [64]  # how many rows to decode next, which follows from the size of the last ones
+        for table in _tables(file, source, parquet.metadata, groups, names, texts, step):
             found = dict(zip(table.column_names, (c.chunk(0) for c in table.columns), strict=True))
             for name, numbers in ranges.items():
                 found[name] = pa.array(numbers.start + numbers.step * np.r_[row : row + len(table)])
@@ -118,14 +119,22 @@ def read(columns: Sequence[Column], shard: RowGroups) -> Iterator[list[pa.Array]
                     arrays.append(converted(found[column.name], column))
                 except BadValue as error:
                     raise ValueError(f"The column {column.name!r} of {file.name} {error}") from None
+            size = sum(getattr(array, "indices", array).nbytes for array in arrays)
+            step[0] = min(_BLOCK_ROWS, 16 * step[0], 1 + len(table) * _BLOCK_BYTES // max(1, size))
             yield arrays
 
 
 def _tables(
-    file: File, source: Any, metadata: Any, groups: Iterable[int], names: list[str], texts: set[str]
+    file: File,
+    source: Any,
+    metadata: Any,
+    groups: Iterable[int],
+    names: list[str],
+    texts: set[str],
+    step: list[int],
 ) -> Iterator[pa.Table]:
-    """Yields the named columns of some row groups. It learns how many rows fit as it goes."""
-    wanted, step = {*names}, 64
+    """Yields the named columns of some row groups."""
+    wanted = {*names}
     leaves = [(i, leaf) for i, leaf in enumerate(metadata.schema) if _prefixes(leaf.path) & wanted]
     for group in groups:  # pyarrow cannot read lists of categories across groups
         chunks = [*map(metadata.row_group(group).column, (index for index, _ in leaves))]
@@ -141,19 +150,20 @@ def _tables(
             read_dictionary=categories,
             buffer_size=_REMOTE_BUFFER_BYTES if remote else _LOCAL_BUFFER_BYTES,
         )
-        for piece in parquet.iter_batches(step, [group], names, use_threads=False):
-            fitting = 1 + len(piece) * _BLOCK_BYTES // max(1, piece.get_total_buffer_size())
-            parquet.reader.set_batch_size(step := min(_BLOCK_ROWS, 16 * step, max(fitting, 8)))
+        for piece in parquet.iter_batches(step[0], [group], names, use_threads=False):
             table = pa.table(piece)
             while any(map(pa.types.is_struct, table.schema.types)):
                 table = table.flatten()
             yield table
+            parquet.reader.set_batch_size(step[0])
 
 
 def _repeats(chunk: pq.ColumnChunkMetaData) -> bool:
     """Returns whether strings are stored as indexes into few values, and so are best left so."""
     size = chunk.data_page_offset - _start_of(chunk)
+    # A writer goes on with plain strings once its dictionary has about a megabyte.
     is_few = size <= _SMALL_DICTIONARY_BYTES or size > 0.97 * chunk.total_compressed_size
+    is_few &= chunk.total_uncompressed_size <= (2 << 20) + 3 * chunk.num_values
     return chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and is_few
 
 

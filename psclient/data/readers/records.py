@@ -56,21 +56,25 @@ class RecordFormat(RangedFormat):
         return (tensors,) if seed is None else (tensors, seed)
 
     def read_fn(self) -> Callable[[Any], tf.data.Dataset]:
-        @tf.autograph.experimental.do_not_convert
+        as_is = tf.autograph.experimental.do_not_convert
+
+        @as_is
         def read(packed: Any) -> tf.data.Dataset:
             shards, *seed = packed
-            first = ShardTensors(*(field[0] for field in shards))
-            batches = self._mixed(shards, *seed) if seed else self.batches(first)
+            each = tf.data.Dataset.from_tensor_slices(shards)
+            count = tf.maximum(tf.size(shards.path, tf.int64), 1)
+            if seed:
+                batches = self._mixed(
+                    each.interleave(as_is(lambda shard: self.batches(shard)), count), *seed
+                )
+            else:
+                batches = dataset_steps.flat_map(each, self.batches)
             return dataset_steps.untuned(self.parsed(batches).prefetch(2))
 
         return read
 
-    def _mixed(self, shards: ShardTensors, seed: tf.Tensor) -> tf.data.Dataset:
-        """Mixes some shards in a buffer, whose size follows from their first batch."""
-        records = tf.data.Dataset.from_tensor_slices(shards).interleave(
-            tf.autograph.experimental.do_not_convert(lambda shard: self.batches(shard)),
-            tf.size(shards.path, tf.int64),
-        )
+    def _mixed(self, records: tf.data.Dataset, seed: tf.Tensor) -> tf.data.Dataset:
+        """Mixes batches of records in a buffer, whose size follows from the first of them."""
 
         def shuffled(first: tf.Tensor) -> tf.data.Dataset:
             each = tf.reduce_mean(tf.cast(tf.strings.length(first), tf.int64)) + 1

@@ -7,7 +7,9 @@ import tensorflow as tf
 
 import psclient
 from psclient import ShardedDataset
+from psclient.data.sharded import dataset_internals
 from psclient.tests.records import spans
+from psclient.tests.support import counter
 
 
 def test_filter_gives_full_batches_of_dense_ragged_and_sparse_rows(client):
@@ -98,3 +100,28 @@ def test_run_epoch_counts_only_the_batches_of_its_own_step(solo, recwarn, factor
     assert result.total == 4 * factor * result.batches
     warned = any("begun by another step" in str(each.message) for each in recwarn)
     assert (result.batches < 4000) == warned == (factor != 1)
+
+
+def test_the_same_step_on_another_variable_is_another_step(solo):
+    def step_on(variable):
+        return lambda batch: tf.size(batch, tf.int64) + variable
+
+    def stop(progress):
+        if progress.batches:
+            raise KeyboardInterrupt
+
+    client, data = solo(), spans([400])
+    with client._queue.barrier.limit(10), pytest.raises(KeyboardInterrupt):
+        client.run_epoch(step_on(counter(client)), data, progress=stop)
+    with pytest.warns(UserWarning, match="begun by another step"):
+        assert client.run_epoch(step_on(counter(client)), data).batches < 100
+
+
+def test_a_filter_does_not_hide_another_batch_size():
+    def dataset(size):
+        data = ShardedDataset([90], lambda n: tf.data.Dataset.range(n).batch(size))
+        return data.filter(lambda n: n > 3)
+
+    dataset_internals(data := dataset(10)).epoch_state.positions.acknowledge(0, 2, finished=False)
+    with pytest.raises(ValueError, match="batch size was 10, and is now 40"):
+        dataset(40).deserialize(data.serialize())

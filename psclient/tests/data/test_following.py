@@ -11,13 +11,13 @@ import tensorflow as tf
 
 import psclient
 from psclient import ShardedDataset
-from psclient.data.readers import file_layouts
+from psclient.data.readers import following
 from psclient.tests.support import LIMIT, in_background, until
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(file_layouts, "_STILL_SECONDS", 0.05)
+    monkeypatch.setattr(following, "_STILL_SECONDS", 0.05)
 
 
 def write(path, numbers):
@@ -95,7 +95,7 @@ def test_a_parquet_file_is_taken_once_it_is_whole_and_must_keep_the_types(client
     assert epoch.result(LIMIT).total == 20
     write(tmp_path / "c.parquet", [2.5])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(file_layouts, "_UNREADABLE_SECONDS", 0)
+        patch.setattr(following, "_UNREADABLE_SECONDS", 0)
         with pytest.raises(ValueError, match="'n' has another type in .*c.parquet"):
             client.run_epoch(total, data)
 
@@ -124,3 +124,36 @@ def test_one_fit_trains_online(client, tmp_path):
         until(lambda number=number: data.epoch > number or fit.done())
     assert fit.result(LIMIT).epoch == [0, 1]
     assert model.get_weights()[0].ravel().tolist() == [1] * 12  # one step for each row
+
+
+@pytest.mark.parametrize("kind", ["csv", "tfrecords"])
+def test_a_bad_file_can_be_taken_away_and_the_folder_can_move(solo, tmp_path, kind):
+    def step(batch):
+        tf.debugging.assert_less(tf.cast(total(batch), tf.int32), 1000)
+        return total(batch)
+
+    (folder := tmp_path / "here").mkdir()
+    for name, numbers in {"a": [1, 2], "b": [1000], "c": [10]}.items():
+        write(folder / f"{name}.{kind}", numbers)
+    client, data = solo(), followed(kind, folder)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        client.run_epoch(step, data)
+    (folder / f"b.{kind}").unlink()
+    position = data.serialize()
+    with pytest.warns(UserWarning, match=f"b.{kind} is gone"):
+        assert client.run_epoch(step, data).total == 13
+    (again := followed(kind, folder := folder.rename(tmp_path / "there"))).deserialize(position)
+    write(folder / f"d.{kind}", [100])
+    with pytest.warns(UserWarning, match=f"b.{kind} is gone"):
+        assert [client.run_epoch(step, again).total for _ in range(2)] == [13, 100]
+
+
+def test_another_batch_size_that_moves_the_shards_is_refused(solo, tmp_path):
+    pq.write_table(pa.table({"n": range(16)}), tmp_path / "a", row_group_size=1)
+    data = ShardedDataset.from_parquet(tmp_path, 4, follow=True)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        solo().run_epoch(
+            lambda rows: [tf.debugging.assert_less(total(rows), np.int64(7))][1:], data
+        )
+    with pytest.raises(ValueError, match="another batch size"):
+        followed("parquet", tmp_path).deserialize(data.serialize())

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import itertools
 import json
 
 import numpy as np
@@ -11,6 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
+from psclient.data.readers import parquet_blocks
+from psclient.data.readers.columns import Column
+from psclient.data.sharded import dataset_internals
 from psclient.tests.data.test_parquet import from_parquet, read, write
 
 BIG, DAY = 2**60 + 1, datetime.date(2024, 5, 31)
@@ -27,7 +31,7 @@ def read_both(folder, first, second, kind):
     ("first", "second", "kind", "expected"),
     [
         ([BIG], [7.0, None], np.int64(-1), [BIG, 7, -1]),
-        ([10**15], [1e15, 2.5, None], "", [b"%d" % 10**15] * 2 + [b"2.5", b""]),
+        ([10**15], [1e15, 2.5, np.nan], "", [b"%d" % 10**15] * 2 + [b"2.5", b""]),
         (np.int32([2**24 + 1]), np.float32([0.5]), None, [2**24 + 1, 0.5]),
         ([DAY], ["2024-05-31"], tf.string, [b"2024-05-31"] * 2),
         (pa.array([1], pa.timestamp("ms")), pa.array([1000], pa.timestamp("us")), None, [1000] * 2),
@@ -153,3 +157,26 @@ def test_any_part_of_another_table_is_refused(tmp_path, mark, kind):
             from_parquet(pattern, 8)
     write(tmp_path / "plain/metadata/a.parquet", x=[2])
     assert read(tmp_path / "plain", 8) == read(tmp_path / "*/metadata/a*", 8) == {"x": [2]}
+
+
+def test_a_delta_table_that_lacks_a_file_or_its_folders(tmp_path):
+    write(tmp_path / "ab/1.parquet", x=[1])
+    commit(tmp_path, 0, {"add": {"path": "ab/1.parquet"}}, {"add": {"path": "cd/2.parquet"}})
+    assert read(tmp_path / "ab", 8) == {"x": [1]}
+    with pytest.raises(FileNotFoundError, match="cd/2.parquet is in its table's log"):
+        from_parquet(tmp_path, 8)
+    commit(tmp_path, 0, {"add": {"path": "ab/1.parquet", "partitionValues": {"day": "1"}}})
+    with pytest.raises(ValueError, match="a table of Delta Lake"):
+        from_parquet(tmp_path, 8)
+
+
+def test_a_large_dictionary_is_not_sent_with_each_block(tmp_path):
+    words = pa.array([f"{n:0100}" for n in range(100_000)]).dictionary_encode()
+    path = write(tmp_path / "a", word=words, words=pa.ListArray.from_arrays(range(100_001), words))
+    internals = dataset_internals(from_parquet(path, 8))
+    columns = [Column("word", tf.string, None), Column("words", tf.string, None, (None,))]
+    pieces = [*itertools.islice(parquet_blocks.read(columns, internals.usual_layout.shards[0]), 20)]
+    assert sum(word.nbytes for word, _ in pieces) < 1.2 * words.nbytes
+    assert sum(len(word) for word, _ in pieces) == 100_000
+    batch = next(internals.read_in_client())
+    assert batch["words"].to_list() == [[b"%0100d" % n] for n in range(8)]

@@ -148,7 +148,7 @@ def test_groups_hold_each_shard_once_and_keep_every_worker_busy(count, workers):
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_a_shuffled_position_of_format_2_resumes_exactly(client, tmp_path, kind):
-    """d8a6526 saved the samples. It shuffled only the shards, and so does the rest of that epoch."""
+    """d8a6526 saved the samples. It shuffled only shards, and so does the rest of that epoch."""
     rows = (
         f'{n},"{"two" * 9}\nlines, {"and" * 9}"\n' + "\n,\n" * (n % 7 == 0) for n in range(40_000)
     )
@@ -209,3 +209,23 @@ def test_a_lost_worker_skips_no_mixed_row(connect, tmp_path):
     data, killed = sorted_data("csv", tmp_path, shuffle=True), []
     with psclient.LocalCluster(workers=2, restart=False) as cluster, connect(cluster) as client:
         assert client.run_epoch(step, data, progress=kill_once).total == sums_below(ROWS) and killed
+
+
+def test_a_file_that_comes_back_joins_no_group_that_is_begun(tmp_path):
+    def restored(position):
+        data = ShardedDataset.from_text(tmp_path, 1, shuffle=True)
+        data.deserialize(position or data.serialize())
+        return data, dataset_internals(data).epoch_state.positions
+
+    for name in "abcde":
+        (tmp_path / name).write_text(name)
+    data, positions = restored(None)
+    positions.prepare(0, 2, True, False)
+    shard = next(each for each in (0, 1) if 4 not in positions.group(each))
+    positions.acknowledge(shard, 1, finished=False)
+    (tmp_path / "e").unlink()
+    data, positions = restored(data.serialize())
+    positions.acknowledge(1 - shard, 1, finished=False)
+    (tmp_path / "e").write_text("e")
+    _, positions = restored(data.serialize())
+    assert sorted(positions.remaining()) == [0, 1, 4] and 4 not in positions.group(1 - shard)
