@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +26,7 @@ import psclient
 from benchmarks.harness import Contender, Rig, Row, interleave, peak_bytes, reset_peak
 
 _ROWS, _BATCH, _RUNS = 200_000, 1024, 3
-_CSV_TARGET = 3 * 2.5  # three times the rate of the parser in d8a6526, which had 2.5 here
+_RELEASE = "d8a6526"
 # How many values each string column of Criteo's data has.
 _VOCABULARIES = (
     *(1460, 583, 10_131_227, 2_202_608, 305, 24, 12_517, 633, 3, 93_145, 5683, 8_351_593, 3194),
@@ -66,26 +69,28 @@ def _step(features: dict[str, tf.Tensor], label: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _dataset(path: str, way: str) -> psclient.ShardedDataset:
-    if way == "bare":
-        return psclient.ShardedDataset([path], _bare_csv)
+def _dataset(path: str, shuffle: bool) -> psclient.ShardedDataset:
     datasets = psclient.ShardedDataset
     read = datasets.from_csv if path.endswith(".tsv") else datasets.from_parquet
-    return read(path, _BATCH, _COLUMNS, label="label", shuffle=way == "shuffled")
+    return read(path, _BATCH, _COLUMNS, label="label", shuffle=shuffle)
 
 
-def _bare_csv(path: tf.Tensor) -> tf.data.Dataset:
-    """Skips empty rows, parses the others and strips their text, as psclient 0.1.0 does."""
-
-    def decode(lines: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        defaults = [tf.zeros([0], tf.int64), *list(_COLUMNS.values())[1:]]
-        fields = tf.io.decode_csv(lines, defaults, "\t")
-        stripped = [tf.strings.strip(f) if f.dtype == tf.string else f for f in fields]
-        return dict(zip(_COLUMNS, stripped, strict=True)), fields[0]
-
-    lines = tf.data.TextLineDataset(path).skip(1)
-    rows = lines.filter(lambda line: ~tf.strings.regex_full_match(line, r'[\s,;|"]*'))
-    return rows.batch(_BATCH).map(decode).prefetch(2)
+@contextlib.contextmanager
+def _released(folder: str) -> Iterator[Contender]:
+    """Gives a contender that runs the release whose CSV parser was made of TensorFlow's ops."""
+    root = Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", _RELEASE, "psclient"], cwd=root)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    here = os.getcwd()
+    os.chdir(folder)  # where its servers look first
+    sys.path.insert(0, folder)
+    try:
+        contender = Contender("psclient", workers=1)
+    finally:
+        sys.path.remove(folder)
+        os.chdir(here)
+    with contender:
+        yield contender
 
 
 def _own_traffic() -> int:
@@ -95,8 +100,8 @@ def _own_traffic() -> int:
     return sum(map(int, re.findall(r"bytes_(?:sent|received):(\d+)", own)))
 
 
-def _epoch(rig: Rig, path: str, rows: int, way: str = "") -> _Cost:
-    data, worker = _dataset(path, way), psutil.Process(rig.cluster.pid("worker", 0))
+def _epoch(rig: Rig, path: str, rows: int, shuffle: bool = False) -> _Cost:
+    data, worker = _dataset(path, shuffle), psutil.Process(rig.cluster.pid("worker", 0))
     reset_peak(worker.pid)
     traffic, worker_cpu = _own_traffic(), sum(worker.cpu_times()[:2])
     began, client_cpu = time.perf_counter(), time.process_time()
@@ -135,12 +140,16 @@ def run(only: str) -> Iterator[Row]:
     if only in "parquet":
         yield from _measure("Parquet", table, "parquet", "pyarrow's", 0.7)
     if only in "csv":
-        yield from _measure("CSV", table[: _ROWS // 2], "tsv", "a bare decode_csv's", _CSV_TARGET)
+        yield from _measure("CSV", table[: _ROWS // 2], "tsv", f"{_RELEASE}'s", 3)
 
 
 def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) -> Iterator[Row]:
     """Reads `table`, and then ten times as much in turns with the peer."""
-    with tempfile.TemporaryDirectory() as folder, Contender("psclient", workers=1) as ours:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Contender("psclient", workers=1) as ours,
+        _released(folder) as release,
+    ):
         small_file = _write(table, f"{folder}/small.{suffix}")
         path, rows = _write(pa.concat_tables([table] * 10), f"{folder}/large.{suffix}")
         file_bytes = os.path.getsize(path)
@@ -155,11 +164,11 @@ def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) 
 
         def their_seconds() -> float:
             is_csv = suffix == "tsv"
-            return ours(_epoch, path, rows, "bare").seconds if is_csv else _pyarrow_seconds(path)
+            return release(_epoch, path, rows).seconds if is_csv else _pyarrow_seconds(path)
 
         theirs, _ = interleave(their_seconds, our_seconds, runs=_RUNS)
-        mixed_small = _median([ours(_epoch, *small_file, "shuffled") for _ in range(10)][-_RUNS:])
-        pairs = [[ours(_epoch, path, rows, way) for way in ("", "shuffled")] for _ in range(5)]
+        mixed_small = _median([ours(_epoch, *small_file, True) for _ in range(10)][-_RUNS:])
+        pairs = [[ours(_epoch, path, rows, way) for way in (False, True)] for _ in range(5)]
     plain, mixed = (_median([*each]) for each in zip(*pairs, strict=True))
     large = _median(costs[1:])
     rates = f"{rows / large.seconds:,.0f} against {rows / theirs:,.0f} rows a second"

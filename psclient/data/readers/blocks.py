@@ -26,7 +26,7 @@ ReadArrays = Callable[..., Iterator[list[pa.Array]]]
 
 # The most rows that are mixed at a time, and the most that they may hold at 8 bytes a value.
 # Positions in checkpoints count batches of mixed rows, so the way of mixing must stay as it is.
-_BUFFER_ROWS, _BUFFER_BYTES = 1 << 19, 24 << 20
+_BUFFER_ROWS, _BUFFER_BYTES = 1 << 19, 16 << 20
 
 
 class Blocks:
@@ -78,7 +78,7 @@ class Blocks:
                 pa.record_batch(a, names) for a in file_systems.resumed(read, shard, *options)
             )
             unmixed = (([piece], True) for piece in pieces)
-            sources.append(_runs(pieces, shard.weight / total) if random else unmixed)
+            sources.append(_runs(filter(len, pieces), shard.weight / total) if random else unmixed)
         held: list[pa.RecordBatch] = []
         while sources:
             runs = [next(source, ([], False)) for source in sources]
@@ -160,31 +160,26 @@ class _Texts:
 def _runs(pieces: Iterator[pa.RecordBatch], share: float) -> Iterator[tuple[list[Any], bool]]:
     """Yields the rows that fill a share of the buffer, and whether more come after them."""
     held: list[pa.RecordBatch] = []
+    most, room, sizes = max(1, int(share * _BUFFER_ROWS)), share * _BUFFER_BYTES, np.zeros(0, int)
     while True:
-        count, room = max(1, int(share * _BUFFER_ROWS)), share * _BUFFER_BYTES
-        rows, size = sum(map(len, held)), _size(held)
-        while rows <= (count if size <= room else 1) and (new := next(pieces, None)) is not None:
+        while len(sizes) <= (most if sizes.sum() <= room else 1) and (new := next(pieces, None)):
             held.append(new)
-            rows, size = rows + len(new), size + _size([new])
-        # Halving gives the same run wherever the pieces happen to end.
-        while size > room and count > 1 and (count >= rows or _size(_split(held, count)[0]) > room):
-            count //= 2
-        run, held = _split(held, count)
+            sizes = np.append(sizes, sum(map(_row_sizes, new.columns)))
+        count = int(np.clip(sizes.cumsum().searchsorted(room, "right"), 1, most))
+        (run, held), sizes = _split(held, count), sizes[count:]
         yield run, bool(held)
 
 
-def _size(pieces: list[pa.RecordBatch]) -> int:
-    """Returns the bytes of the values alone, which do not depend on how they were read."""
-    size = 0
-    for array in (array for piece in pieces for array in piece.columns):
-        while isinstance(array, pa.LargeListArray):
-            array = array.flatten()
-        if isinstance(array, pa.DictionaryArray):
-            size += int(np.diff(_offsets(array.dictionary)).take(array.indices).sum())
-        elif array.type == pa.binary():
-            size += array.total_values_length
-        size += 8 * len(array)
-    return size
+def _row_sizes(array: pa.Array) -> np.ndarray:
+    """Returns the bytes of each row's values, which do not depend on how they were stored."""
+    if isinstance(array, pa.LargeListArray):
+        ends, splits = np.append(0, _row_sizes(array.flatten()).cumsum()), array.offsets.to_numpy()
+        return np.diff(ends[splits - splits[0]])
+    if isinstance(array, pa.DictionaryArray):
+        return _row_sizes(array.dictionary).take(array.indices)
+    return (
+        np.diff(_offsets(array)) + 8 if array.type == pa.binary() else np.full(len(array), 8, "i4")
+    )
 
 
 def _split(pieces: list[pa.RecordBatch], count: int) -> tuple[list[Any], list[Any]]:

@@ -30,6 +30,8 @@ UNREADABLE = (OSError, tf.errors.OpError)  # by the client, though the workers m
 _MOST_RANGES = 64  # in a dataset; a plain server reads through the bytes before each of them
 _LEAST_RANGE_BYTES = 1 << 19
 _LEAST_RANGE_BATCHES = 8
+# Opening a range costs as much as a few batches. So it has more, while that leaves enough ranges.
+_GOOD_RANGE_BATCHES, _ENOUGH_RANGES = 32, 16
 _SEARCH_BYTES = (1 << 17, 1 << 22)  # in which to look for the start of a record, in turn
 _URLS_TO_CHECK = 8
 
@@ -123,12 +125,14 @@ class RangedFormat(abc.ABC):
     def _range_bytes(self, wholes: list[FileShard]) -> int:
         """Returns the least size of a range, or 0 if no file is large enough to be cut."""
         plain = [whole.file for whole in wholes if whole.storage == Storage.PLAIN]
-        least = max(_LEAST_RANGE_BYTES, sum(w.file.size or 0 for w in wholes) // _MOST_RANGES)
+        total = sum(whole.file.size or 0 for whole in wholes)
+        least = max(_LEAST_RANGE_BYTES, total // _MOST_RANGES)
         largest = max(plain, key=lambda file: file.size or 0, default=None)
         if largest and (room := (largest.size or 0) // 2) >= least:
             with contextlib.suppress(*UNREADABLE):
-                record_bytes = self.record_bytes(read_head(largest, Storage.PLAIN))
-                least = max(least, _LEAST_RANGE_BATCHES * self._batch_size * record_bytes)
+                batch = self._batch_size * self.record_bytes(read_head(largest, Storage.PLAIN))
+                good = min(_GOOD_RANGE_BATCHES * batch, total // _ENOUGH_RANGES)
+                least = max(least, _LEAST_RANGE_BATCHES * batch, good)
                 return least if room >= least else 0
         return 0
 

@@ -16,7 +16,7 @@ from psclient.data.readers.storage import Storage
 from psclient.graphs.dataset_orders import OWN_SCOPE
 from psclient.tfcompat.data import dataset_steps
 
-_BUFFER_RECORDS, _BUFFER_BYTES = 1 << 16, 24 << 20  # positions count on these
+_BUFFER_RECORDS, _BUFFER_BYTES = 1 << 16, 16 << 20  # positions count on these
 _COMPRESSION = {Storage.GZIP: "GZIP", Storage.ZLIB: "ZLIB"}
 
 

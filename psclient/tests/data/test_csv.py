@@ -218,3 +218,9 @@ def test_a_header_that_is_longer_than_the_usual_head(dataset):
     assert rows_of(dataset(text, columns={names[-1].upper(): 0})) == [(1999,)]
     with pytest.raises(ValueError, match=r"no header with \['label'\]"):
         dataset(text, columns=dict.fromkeys([*names, "label"], 0))
+
+
+def test_a_row_that_is_longer_than_a_block(dataset):
+    name = "x" * (5 << 20)
+    data = dataset("id,name,score\n" + "1,a,2\n" * 30 + f"3,{name},4\n5,b,6\n", batch_size=99)
+    assert rows_of(data)[29:] == [(1, b"a", 2), (3, name.encode(), 4), (5, b"b", 6)]

@@ -58,9 +58,19 @@ class Dialect:
     @property
     def standard_line(self) -> str:
         """Matches a line that is a whole row, and whose quotes pyarrow reads as `rows` does."""
+        if self.separator != self.standard_separator:
+            return r'^[^",]*\z'
         separator = _escaped(self.separator)
         field = rf'(?:"{_quoted_text()}"| *(?:[^" {separator}][^{separator}]*)?)'
         return rf"^{field}(?:{separator}{field})*\n\z"
+
+    def standard(self, lines: bytes) -> bytes:
+        """Gives the standard separator to lines that match `standard_line`."""
+        return (
+            lines
+            if self.separator == self.standard_separator
+            else lines.replace(self.separator.encode(), b",")
+        )
 
     def rows(self, text: str, start: int = 0) -> Iterator[Row]:
         """Yields each row from `start` on that has its line end. It stops at an open quote."""

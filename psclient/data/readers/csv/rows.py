@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from psclient.data.readers.csv.dialect import MORE_TEXT, Row, decoded, is_quoted, unquoted
+from psclient.data.readers.csv.dialect import MORE_TEXT, SPACES, Row, decoded, is_quoted, unquoted
 from psclient.data.readers.csv.headers import Header
 
 _BOM = b"\xef\xbb\xbf"
@@ -48,7 +48,7 @@ def fields(
         for odd in _odd_lines(text, starts, header), range(len(starts) - 1):
             standard, kept, end = _standard(text, starts, odd, line, header, is_last=not block)
             with contextlib.suppress(*[pa.ArrowInvalid] * isinstance(odd, list)):  # a bad count
-                texts = _parse(standard, header) if standard else []
+                texts = _parse(standard, header, np.diff(starts).max(initial=0)) if standard else []
                 break
         if texts:
             yield texts, line + kept, b'"' in standard or any(each in standard for each in spaces)
@@ -96,15 +96,16 @@ def _is_plainly_right(row: Row, header: Header) -> bool:
 def _odd_lines(text: bytes, starts: np.ndarray, header: Header) -> list[int]:
     """Returns the index of each line that pyarrow cannot take as it is."""
     dialect, count = header.dialect, len(starts) - 1
-    if dialect.separator != dialect.standard_separator:
+    if dialect.separator == SPACES:
         return [*range(count)]
     lines = pa.Array.from_buffers(
         pa.large_binary(), count, [None, *map(pa.py_buffer, (starts, text))]
     )
-    odd = pc.match_substring_regex(lines, f"^{dialect.empty_row.pattern}$")
-    if header.text:
-        odd = pc.or_(odd, pc.equal(lines, header.text.encode("latin-1") + b"\n"))
-    if b'"' in text:
+    odd = pc.equal(lines, header.text.encode("latin-1") + b"\n" if header.text else b"")
+    firsts = np.bincount(np.frombuffer(text, np.uint8)[starts[:-1]]).nonzero()[0]
+    if {*firsts} & {*b'\t\n\f ,;|"', dialect.separator.encode()[0]}:  # a row may be empty
+        odd = pc.or_(odd, pc.match_substring_regex(lines, f"^{dialect.empty_row.pattern}$"))
+    if b'"' in text or dialect.separator != dialect.standard_separator:
         odd = pc.or_(odd, pc.invert(pc.match_substring_regex(lines, dialect.standard_line)))
     return pc.indices_nonzero(odd).to_pylist()
 
@@ -120,20 +121,20 @@ def _standard(
     """Returns the rows in standard form, each one's first line, and how many lines they use."""
     kept, parts, done = np.ones(len(starts) - 1, bool), [], 0
     if not odd:
-        return text, np.arange(len(kept)), len(kept)
+        return header.dialect.standard(text), np.arange(len(kept)), len(kept)
     latin, offsets = text.decode("latin-1") + MORE_TEXT * (not is_last), starts.tolist()
     for index in (index for index in odd if index >= done):
-        parts.append(latin[offsets[done] : offsets[index]])
+        parts.append(header.dialect.standard(text[offsets[done] : offsets[index]]))
         if not (row := next(header.dialect.rows(latin, offsets[index]), None)):
             kept, done = kept[:index], index
             break
         done, is_data = index + row.line, not header.dialect.empty_row.fullmatch(row.text)
         if is_data := is_data and row.text != header.text:
-            parts.append(_rewritten(row, line + index, header))
+            parts.append(_rewritten(row, line + index, header).encode("latin-1"))
         if index + is_data < done:
             kept[index + is_data : done] = False
-    parts.append(latin[offsets[done] : offsets[len(kept)]])
-    return "".join(parts).encode("latin-1"), np.flatnonzero(kept), len(kept)
+    parts.append(header.dialect.standard(text[offsets[done] : offsets[len(kept)]]))
+    return b"".join(parts), np.flatnonzero(kept), len(kept)
 
 
 def _rewritten(row: Row, line: int, header: Header) -> str:
@@ -158,17 +159,17 @@ def _rewritten(row: Row, line: int, header: Header) -> str:
     )
 
 
-def _parse(standard: bytes, header: Header) -> list[pa.Array]:
+def _parse(standard: bytes, header: Header, longest_line: int) -> list[pa.Array]:
     """Returns the wanted columns, in which an empty text is null."""
     names = [*map(str, range(header.padded_width))]
     wanted, stray = [names[index] for index in header.indexes], names[header.width :][:1]
+    quoted = b'"' in standard  # if not, it is quick to find the pieces that fit in a CPU's cache
+    size = len(standard) + 1 if quoted else max(1 << 19, 2 * int(longest_line))
     table = pyarrow.csv.read_csv(
         pa.BufferReader(standard),
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=len(standard) + 1, column_names=names
-        ),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=size, column_names=names),
         pyarrow.csv.ParseOptions(
-            delimiter=header.dialect.standard_separator, newlines_in_values=True
+            delimiter=header.dialect.standard_separator, newlines_in_values=quoted
         ),
         pyarrow.csv.ConvertOptions(
             check_utf8=False,
