@@ -10,7 +10,7 @@ import pyarrow as pa
 from psclient.data.readers.file_shards import WHOLE_FILE, FileShard
 from psclient.data.readers.storage import Storage
 
-BLOCK_BYTES = 1 << 22
+BLOCK_BYTES = 1 << 21
 LONGEST_LINE = 1 << 26
 TOO_LONG = f"has a line of more than {LONGEST_LINE >> 20} MiB, which is the limit."
 

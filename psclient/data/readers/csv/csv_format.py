@@ -91,7 +91,8 @@ def _read(
         header = header._replace(text=None)
     try:
         skip = 0 if shard.part else header.lines
-        for texts, numbers, padded in rows.fields(lines.line_blocks(shard), skip, header):
+        types = [*map(values.arrow_type, columns)] if decimal == "." else []
+        for texts, numbers, padded in rows.fields(lines.line_blocks(shard), skip, header, types):
             pairs = zip(texts, columns, strict=True)
             yield [converted(values.parse(t, c, decimal, numbers, padded), c) for t, c in pairs]
     except rows.BadRow as error:

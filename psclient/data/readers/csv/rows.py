@@ -32,9 +32,12 @@ class BadRow(Exception):
 
 
 def fields(
-    blocks: Iterator[bytes], skip_lines: int, header: Header
+    blocks: Iterator[bytes], skip_lines: int, header: Header, types: list[pa.DataType]
 ) -> Iterator[tuple[list[pa.Array], np.ndarray, bool]]:
-    """Yields the wanted columns as texts, each row's line, and whether a text may have spaces."""
+    """Yields the wanted columns, each row's line, and whether a text may have spaces around it.
+
+    The columns have `types` for as long as pyarrow can read them so, and are then texts.
+    """
     rest, line = b"", 1  # the lines of a row whose quote is still open, and the first one's number
     spaces = {*b" \t\v\f"} - {ord(header.dialect.standard_separator)}
     for block in itertools.chain(blocks, [b""]):
@@ -45,10 +48,17 @@ def fields(
             *skipped, text = text.split(b"\n", skip_lines + 1 - line)
             line += len(skipped)
         starts = np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
-        for odd in _odd_lines(text, starts, header), range(len(starts) - 1):
-            standard, kept, end = _standard(text, starts, odd, line, header, is_last=not block)
-            with contextlib.suppress(*[pa.ArrowInvalid] * isinstance(odd, list)):  # a bad count
-                texts = _parse(standard, header, np.diff(starts).max(initial=0)) if standard else []
+        odd, longest = _odd_lines(text, starts, header), np.diff(starts).max(initial=0)
+        if b"x" in text or b"X" in text:  # pyarrow reads 0x10 as a number
+            types = []
+        # If pyarrow fails, a number is spelt in another way, or else a row has other fields.
+        for rewrite, kinds in [(odd, types)] * bool(types) + [
+            (odd, []),
+            (range(len(starts) - 1), []),
+        ]:
+            standard, kept, end = _standard(text, starts, rewrite, line, header, is_last=not block)
+            with contextlib.suppress(*[pa.ArrowInvalid] * (rewrite is odd)):
+                texts, types = _parse(standard, header, kinds, longest) if standard else [], kinds
                 break
         if texts:
             yield texts, line + kept, b'"' in standard or any(each in standard for each in spaces)
@@ -159,7 +169,9 @@ def _rewritten(row: Row, line: int, header: Header) -> str:
     )
 
 
-def _parse(standard: bytes, header: Header, longest_line: int) -> list[pa.Array]:
+def _parse(
+    standard: bytes, header: Header, types: list[pa.DataType], longest_line: int
+) -> list[pa.Array]:
     """Returns the wanted columns, in which an empty text is null."""
     names = [*map(str, range(header.padded_width))]
     wanted, stray = [names[index] for index in header.indexes], names[header.width :][:1]
@@ -173,7 +185,8 @@ def _parse(standard: bytes, header: Header, longest_line: int) -> list[pa.Array]
         ),
         pyarrow.csv.ConvertOptions(
             check_utf8=False,
-            column_types=dict.fromkeys(wanted + stray, pa.string()),
+            column_types=dict.fromkeys(wanted + stray, pa.string())
+            | dict(zip(wanted, types, strict=False)),
             null_values=[""],
             strings_can_be_null=True,
             include_columns=wanted + stray,

@@ -22,6 +22,15 @@ _TRUE, _FALSE = r"(?i)^(true|t|yes|y|1(\.0*)?)$", r"(?i)^(false|f|no|n|0(\.0*)?)
 _NO_VALUE = "has no value. If that is normal, give the column a default in place of a type."
 
 
+def arrow_type(column: Column) -> pa.DataType:
+    """Returns the type as which pyarrow can read a column's usual spelling."""
+    if column.dtype in (tf.string, tf.bool):
+        return pa.string()
+    return pa.from_numpy_dtype(
+        np.float32 if column.dtype == tf.float16 else column.dtype.as_numpy_dtype
+    )
+
+
 def parse(
     texts: pa.Array, column: Column, decimal: str, lines: np.ndarray, padded: bool
 ) -> pa.Array:
@@ -33,7 +42,11 @@ def parse(
         False,
         key=lambda n: _values(texts[: n + 1], column, decimal, True) is None,
     )
-    text = (texts.view(pa.binary())[row].as_py() or b"").strip()[:200].decode(errors="replace")
+    text = (
+        (texts.cast(pa.string()).view(pa.binary())[row].as_py() or b"")
+        .strip()[:200]
+        .decode(errors="replace")
+    )
     kind = "float" if column.dtype.is_floating else column.dtype.name
     hints = [
         f". {hint}" for form, hint in _hints(column.dtype, decimal) if re.fullmatch(form, text)
@@ -46,16 +59,18 @@ def _values(texts: pa.Array, column: Column, decimal: str, padded: bool) -> pa.A
     """Returns the values, or `None` if any is bad. Only an empty string is missing, and no "NA"."""
     if column.default is None and texts.null_count:
         return None
+    if texts.type != pa.string():
+        return texts
     texts = pc.ascii_trim_whitespace(texts) if padded else texts
     if column.dtype == tf.string:
         return texts
-    target = pa.from_numpy_dtype(column.dtype.as_numpy_dtype)
-    target = pa.float32() if target == pa.float16() else target
-    letters = bytes(texts.buffers()[2] or b"").lower()
+    target, letters = arrow_type(column), bytes(texts.buffers()[2] or b"").lower()
     if decimal != ".":  # a point is then a mark between thousands, or a mistake
         texts = pc.replace_substring(pc.replace_substring(texts, ".", "?"), ",", ".")
     # Arrow reads 0x10 as a number. A cast that fails is slow, and a point shows that one would.
-    if b"x" not in letters and (column.dtype.is_floating or b"." not in letters):
+    if b"x" not in letters and (
+        column.dtype.is_floating or (column.dtype.is_integer and b"." not in letters)
+    ):
         with contextlib.suppress(pa.ArrowInvalid):
             return texts.cast(target)
     texts = texts.view(pa.binary())  # which need not be UTF-8
