@@ -243,6 +243,8 @@ def test_a_rebuilt_share_skips_less_than_a_pass_and_the_reads_of_loops_count(cli
 
 
 def test_nothing_is_skipped_where_that_would_lose_records(client):
+    tf.random.set_seed(None)  # with an earlier test's seed, the shuffle could rightly be skipped
+
     def generated():
         spec = tf.TensorSpec([], tf.int64)
         return Dataset.from_generator(lambda: range(8), output_signature=spec).repeat()

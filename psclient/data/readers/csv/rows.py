@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -123,7 +123,7 @@ def _odd_lines(text: bytes, starts: np.ndarray, header: Header) -> list[int]:
 def _standard(
     text: bytes,
     starts: np.ndarray,
-    odd: list[int] | range,
+    odd: Sequence[int],
     line: int,
     header: Header,
     is_last: bool,
