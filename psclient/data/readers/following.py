@@ -10,11 +10,9 @@ import collections
 import contextlib
 import dataclasses
 import time
-import warnings
 from typing import Any
 
 from psclient.data.readers.file_layouts import ANY_RANGES, FileFormat, find_files
-from psclient.data.readers.file_systems import patiently
 from psclient.data.readers.files import File, Pattern, absolute_patterns
 from psclient.data.shard_layout import Layouts, Reading, ShardLayout
 
@@ -108,20 +106,14 @@ class FollowedFiles(Layouts):
         shards = [layout.shards[indexes[n]] if n in indexes else key for n, key in enumerate(keys)]
 
         def load(reading: Reading) -> Any:
-            kept = [n for n in reading.shards if n in indexes and _is_there(shards[n].file)]
-            for gone in {*reading.shards} - {*kept}:
-                warnings.warn(
-                    f"{shards[gone]} is gone, so the rest of it is not read. Any rows that were "
-                    "being mixed with it may be skipped or repeated.",
-                    stacklevel=2,
+            if gone := [keys[n] for n in reading.shards if n not in indexes]:
+                raise FileNotFoundError(
+                    f"The followed file {gone[0].partition('/')[2]} is gone, but has not been read "
+                    "to its end. Put it back, and restore again."
                 )
             assert layout.load
-            return layout.load(Reading([indexes[n] for n in kept], reading.seed, {}))
+            return layout.load(Reading([indexes[n] for n in reading.shards], reading.seed, {}))
 
         source = dataclasses.replace(layout.source, shard_keys=range(len(shards)))
         fields = {"done": done, "current": [*entries.values()]}
         return ShardLayout(shards, source, load, layout.saved | fields)
-
-
-def _is_there(file: File) -> bool:
-    return patiently(file.system.get_file_info, file.path).is_file

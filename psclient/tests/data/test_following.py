@@ -127,7 +127,7 @@ def test_one_fit_trains_online(client, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["csv", "tfrecords"])
-def test_a_bad_file_can_be_taken_away_and_the_folder_can_move(solo, tmp_path, kind):
+def test_an_unread_file_that_is_gone_fails_the_epoch_and_the_folder_can_move(solo, tmp_path, kind):
     def step(batch):
         tf.debugging.assert_less(tf.cast(total(batch), tf.int32), 1000)
         return total(batch)
@@ -140,12 +140,15 @@ def test_a_bad_file_can_be_taken_away_and_the_folder_can_move(solo, tmp_path, ki
         client.run_epoch(step, data)
     (folder / f"b.{kind}").unlink()
     position = data.serialize()
-    with pytest.warns(UserWarning, match=f"b.{kind} is gone"):
-        assert client.run_epoch(step, data).total == 13
+    with pytest.raises(tf.errors.OpError, match=f"b.{kind}"):
+        client.run_epoch(step, data)
     (again := followed(kind, folder := folder.rename(tmp_path / "there"))).deserialize(position)
+    with pytest.raises(FileNotFoundError, match=f"b.{kind} is gone"):
+        client.run_epoch(step, again)
+    write(folder / f"b.{kind}", ["0020"])  # mended, at the same size
     write(folder / f"d.{kind}", [100])
-    with pytest.warns(UserWarning, match=f"b.{kind} is gone"):
-        assert [client.run_epoch(step, again).total for _ in range(2)] == [13, 100]
+    again.deserialize(position)
+    assert [client.run_epoch(step, again).total for _ in range(2)] == [33, 100]
 
 
 def test_another_batch_size_that_moves_the_shards_is_refused(solo, tmp_path):
