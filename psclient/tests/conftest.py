@@ -4,6 +4,7 @@ import collections
 import os
 import signal
 import statistics
+import sys
 
 import pytest
 
@@ -24,6 +25,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         by_file[item.path].append(bool({"servers", "own_cluster"} & {*item.fixturenames}))
     items.sort(key=lambda item: -statistics.fmean(by_file[item.path]))
+
+
+@pytest.fixture(autouse=True)
+def _no_global_seed():
+    """Takes back a test's global seed, which would change what later tests' random ops mean."""
+    yield
+    if tf := sys.modules.get("tensorflow"):
+        from tensorflow.python.eager import context
+
+        if context.global_seed() is not None:  # setting a seed empties the cache of kernels
+            tf.random.set_seed(None)
 
 
 @pytest.fixture(scope="session")

@@ -171,10 +171,7 @@ def test_seeded_random_ops_differ_by_shard_and_epoch_and_repeat_by_run(solo):
         return [client.run_epoch(log.step, data) for _ in range(2)] and sorted(log.take())
 
     log = Log(client := solo())
-    try:
-        first, second = run(), run()
-    finally:
-        tf.random.set_seed(None)
+    first, second = run(), run()
     assert first == second and len({*first}) == 400
 
 

@@ -23,8 +23,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Seed 1 from outer graph")
 @pytest.fixture
 def seeded():
     tf.random.set_seed(1)
-    yield
-    tf.random.set_seed(None)
 
 
 class Opener:
