@@ -29,13 +29,18 @@ class DatasetRecipe:
     Attributes:
         dataset: What `source` returned in the trace, which gives the types.
         uses_worker_index: Whether it asks for the index of its worker.
-        calls_python: Whether the client's Python feeds the dataset.
-        can_skip: Whether an element can be skipped without being taken from anyone else.
+        calls_python: Whether the client's Python feeds the dataset. To skip an element would then
+            take it from another reader.
         is_repeatable: Whether it always gives the same elements in the same order.
     """
 
     def __init__(self, source: Any, is_by_worker: Callable[[], bool] = bool) -> None:
         self._function, self._serialized = datasets.dataset_function(source)
+        if any(each.dtype == tf.variant for each in self._function.graph.internal_captures):
+            raise ValueError(
+                "The dataset function uses a dataset that was made outside it, which cannot be "
+                "sent to the workers. Make it inside the function, or pass the dataset itself."
+            )
         self.dataset = self._function.structured_outputs
         self.uses_worker_index = datasets.uses_worker_index(self._function)
         self._cuts = CUTS_BY_WORKER if self.uses_worker_index or is_by_worker() else CUTS
@@ -43,9 +48,6 @@ class DatasetRecipe:
         nodes = [(node, body) for body in bodies for node in body.values()]
         self.calls_python = any(node.op in PYTHON_OPS for node, _ in nodes)
         self._kept = source if self.calls_python else None  # its Python lives as long as it does
-        # Nothing is known of a dataset that the function has only captured.
-        is_hidden = any(t.dtype == tf.variant for t in self._function.graph.internal_captures)
-        self.can_skip = not (self.calls_python or is_hidden)
         self.is_repeatable = not any(
             dataset_seeds.lacks_seeds(node, body) or allows_any_order(node) for node, body in nodes
         )

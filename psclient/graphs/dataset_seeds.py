@@ -13,6 +13,7 @@ sets from a `Draw`, as `psclient.graphs.random_seeds` does for steps.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,9 +24,9 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 from psclient.graphs import dataset_orders, definitions
 from psclient.graphs.dataset_orders import CUTS, Reliance
 from psclient.graphs.definitions import Body, Library
-from psclient.graphs.random_seeds import combined
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel, Operand
+from psclient.tfcompat.keras.seeds import SEED_OFFSET_NODE
 from psclient.tfcompat.tracing import dataset_ops, function_definitions
 from psclient.tfcompat.tracing.functions import ConcreteFunction
 
@@ -44,10 +45,26 @@ class Draw(NamedTuple):
     shard: int
 
 
+def combined(*seeds: int) -> int:
+    """Returns one seed that stands for several."""
+    text = " ".join(map(str, seeds))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+
+
+def seed_attributes(stream: int, offset: int, unseeded: int = 0) -> dict[str, Any]:
+    """Returns the attributes that a call of a copy must set.
+
+    Args:
+        stream: The first seed of each random op that had a seed.
+        offset: What is added to each seed that is a tensor.
+        unseeded: The first seed of each random op that had none.
+    """
+    return {_STREAM: stream, _OFFSET: tf.make_tensor_proto(offset, tf.int64), _UNSEEDED: unseeded}
+
+
 def _attributes(draw: Draw) -> dict[str, Any]:
     stream = combined(draw.epoch, draw.shard)
-    offset = tf.make_tensor_proto(stream, tf.int64)
-    return {_STREAM: stream, _OFFSET: offset, _UNSEEDED: combined(*draw)}
+    return seed_attributes(stream, stream, combined(*draw))
 
 
 _DEFAULTS = _attributes(Draw(0, 0, 0))
@@ -134,6 +151,14 @@ def reseeded(
     return Reseeded(function, library.register(root))
 
 
+def reseeded_step(function: Any) -> Any | None:
+    """Returns the copy of a step's registered function, or `None` if nothing in it has a seed."""
+    library, root = Library(function), definitions.copy_of(function.cached_definition)
+    context = _Context(dataset_ops.CUTS, in_step=True)
+    changed = _Reseeder(library, exact=False).change_function(root, context)
+    return library.register(root) if changed else None
+
+
 def reseed_graph(graph: tf.compat.v1.GraphDef, draw: Draw) -> bool:
     """Changes the seeded ops in the graph of a serialized dataset. Returns whether it has any."""
     dataset_ops.forget_seed_generators(graph.node)
@@ -149,20 +174,23 @@ class _Context(NamedTuple):
         cuts: The kinds of op that are cuts in it.
         on_outputs: How much a cut relies on what it returns.
         in_map: Whether it is a `map`'s, whose random values have no say in any order.
+        in_step: Whether a step runs it, and not through a dataset. Its ops draw anew in each call,
+            so that nothing can rely on their order.
     """
 
     cuts: Collection[str]
     on_outputs: Reliance = Reliance.NONE
     in_map: bool = False
+    in_step: bool = False
 
     def within(self, node: Any, reliance: Reliance) -> _Context:
         """Returns the context of the functions that `node` runs."""
         is_map = node.op in dataset_ops.MAPS
         if is_map and reliance < Reliance.ROWS:
             reliance = Reliance.NONE
-        return _Context(
-            dataset_orders.cuts_within(node, self.cuts), reliance, self.in_map or is_map
-        )
+        cuts = dataset_orders.cuts_within(node, self.cuts)
+        in_step = self.in_step and not dataset_ops.is_dataset_op(node.op)
+        return _Context(cuts, reliance, self.in_map or is_map, in_step)
 
 
 class _Reseeder:
@@ -191,8 +219,12 @@ class _Reseeder:
         for node in itertools.filterfalse(dataset_orders.is_own, list(body.nodes)):
             reliance = relied_on.get(node.name, Reliance.NONE)
             if function_definitions.is_random(node):
-                is_order = not context.in_map or node.op == "RandomShuffle"
+                is_order = not context.in_step and (
+                    not context.in_map or node.op == "RandomShuffle"
+                )
                 changed |= self._change_random_op(node, keep=bool(reliance) and is_order)
+            elif context.in_step and node.op == "Const" and SEED_OFFSET_NODE in node.name:
+                node.attr["value"].placeholder, changed = _OFFSET, True
             elif dataset_ops.seed_inputs(node):
                 changed |= self._change_shuffle(node, body, keep=bool(reliance))
             else:

@@ -11,8 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.graphs.dataset_seeds import Draw, reseed_graph, reseeded
-from psclient.graphs.random_seeds import combined
+from psclient.graphs.dataset_seeds import Draw, combined, reseed_graph, reseeded
 from psclient.tfcompat import eager
 from psclient.tfcompat.data import datasets
 from psclient.tfcompat.eager_seeds import SeedChanges, seeds_changed_by

@@ -17,11 +17,12 @@ import tensorflow as tf
 from psclient.clusters.spec import Task
 from psclient.graphs import result_sizes
 from psclient.graphs.dataflow import Dataflow
+from psclient.graphs.dataset_seeds import reseeded_step
 from psclient.graphs.emit import Emitter, placed_on
 from psclient.graphs.iterator_reads import IteratorReads
 from psclient.graphs.loop import Loop
 from psclient.graphs.packing import parse_tensor
-from psclient.graphs.random_seeds import may_be_seeded, seeded_by_stream, stream_attributes
+from psclient.graphs.random_seeds import may_be_seeded, stream_attributes
 from psclient.graphs.routing import Location, Routes
 from psclient.rpc import tensors
 from psclient.tfcompat import error_texts
@@ -137,7 +138,7 @@ class Wrapper:
         if stream and self._may_be_seeded:
             with self._lock:
                 if self._may_be_seeded and not self._seeded_by_stream:
-                    self._seeded_by_stream = seeded_by_stream(self.function)
+                    self._seeded_by_stream = reseeded_step(self.function)
                     self._may_be_seeded = bool(self._seeded_by_stream)
             if self._seeded_by_stream:
                 return self._seeded_by_stream, stream_attributes(stream)

@@ -120,10 +120,10 @@ def _choose_start(recipe: DatasetRecipe, owner: int, place: Place) -> int:
         place.is_carried = False
         return 0
     if recipe.may_never_end(owner):
-        skipped = recipe.place_in_pass(owner, place.position) if recipe.can_skip else 0
+        skipped = 0 if recipe.calls_python else recipe.place_in_pass(owner, place.position)
         if skipped != place.position or not place.is_exact:
             place.draw_again()
-    elif recipe.can_skip and recipe.is_repeatable and not place.is_carried:
+    elif recipe.is_repeatable and not (recipe.calls_python or place.is_carried):
         skipped = place.position
     else:
         skipped = 0

@@ -51,8 +51,6 @@ def rebuild(client, worker):
 @pytest.fixture
 def seeded():
     keras.utils.set_random_seed(1)
-    yield
-    tf.random.set_seed(None)
 
 
 def test_each_worker_is_told_its_share(client):
@@ -243,8 +241,6 @@ def test_a_rebuilt_share_skips_less_than_a_pass_and_the_reads_of_loops_count(cli
 
 
 def test_nothing_is_skipped_where_that_would_lose_records(client):
-    tf.random.set_seed(None)  # with an earlier test's seed, the shuffle could rightly be skipped
-
     def generated():
         spec = tf.TensorSpec([], tf.int64)
         return Dataset.from_generator(lambda: range(8), output_signature=spec).repeat()
@@ -260,6 +256,12 @@ def test_nothing_is_skipped_where_that_would_lose_records(client):
     rebuild(client, 1)
     for read in readers:
         assert sorted(read(*[1] * 8)) == list(range(8))
+
+
+def test_a_dataset_from_outside_the_function_is_refused_at_once(client):
+    outside = Dataset.range(8)
+    with pytest.raises(ValueError, match="made outside it.*pass the dataset itself"):
+        client.create_per_worker_dataset(lambda: outside.repeat())
 
 
 def test_a_bad_record_before_the_place_does_not_fail_the_rebuild(client):

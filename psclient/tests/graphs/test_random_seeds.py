@@ -14,8 +14,6 @@ from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed
 @pytest.fixture(autouse=True)
 def seeded():
     keras.utils.set_random_seed(1)
-    yield
-    tf.random.set_seed(None)
 
 
 def draw_in_every_way(count):
@@ -109,13 +107,27 @@ def test_equal_seeds_still_agree_on_each_worker_and_stateless_ops_on_all(client)
     @tf.function
     def draw():
         pair = [tf.random.shuffle(tf.range(50), seed=7) for _ in range(2)]
-        order = next(iter(tf.data.Dataset.range(50).shuffle(50).batch(50)))
+        order = next(iter(tf.data.Dataset.range(50).shuffle(50).take(40).batch(50)))
         return pair, tf.random.stateless_uniform([8], [1, 2]), order
 
     (one, *fixed), (other, *fixed_too) = (on(client, worker, draw) for worker in (0, 1))
     assert (one[0] == one[1]).all() and (other[0] == other[1]).all()
     assert (one[0] != other[0]).any()
     np.testing.assert_equal(fixed, fixed_too)
+
+
+@pytest.mark.filterwarnings("ignore:Seed 1 from outer graph")
+@pytest.mark.parametrize("kind", ["shuffle", "map"])
+def test_a_dataset_that_a_step_makes_differs_by_worker(client, kind):
+    @tf.function
+    def draw():
+        data = tf.data.Dataset.range(50)
+        data = data.shuffle(50) if kind == "shuffle" else data.map(lambda _: tf.random.uniform([]))
+        return next(iter(data.batch(50)))
+
+    draws = [on(client, worker, draw) for worker in (0, 1)]
+    assert all_differ(draws)
+    np.testing.assert_array_equal(draws[0], draw())
 
 
 def test_an_error_in_a_seeded_function_still_names_its_line(client):
