@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from psclient.data.data_record import DataSource
@@ -34,12 +34,15 @@ class ShardLayout:
         load: Returns what psclient's own `read_fn` takes for a reading. Without it, `read_fn` is
             the user's, and takes one shard.
         saved: What a position holds, so that `Layouts.of_position` can make this layout again.
+        check: Takes a shard's index, and looks in the client for damage that a plain server would
+            miss. It yields after each piece of that work.
     """
 
     shards: Sequence[Any]
     source: DataSource = dataclasses.field(default_factory=DataSource)
     load: Callable[[Reading], Any] | None = None
     saved: dict[str, Any] = dataclasses.field(default_factory=lambda: {"range_bytes": 0})
+    check: Callable[[int], Iterator[Any]] | None = None
 
 
 class Layouts:

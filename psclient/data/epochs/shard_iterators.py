@@ -6,9 +6,15 @@ them. So an iterator is kept from call to call, and also while `fit` pauses in t
 
 from __future__ import annotations
 
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
 import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
+from psclient.clusters.python_readers import MARKER
 from psclient.data.dataset_internals import EpochState
 from psclient.data.shard_reader import ShardReader, describe_shard
 from psclient.execution.runner import RemoteRunner
@@ -41,11 +47,27 @@ class ShardIterator:
         # Set while the shard is open on a worker: that worker's channel, and the iterator there.
         self._open: tuple[EagerChannel, RemoteTensorHandle] | None = None
         self._step_seconds: float | None = None  # in the latest call that read that iterator
+        self._unchecked: Iterator[Any] | None = layout.check and itertools.chain.from_iterable(
+            map(layout.check, positions.group(shard))
+        )
 
     @property
     def worker(self) -> int | None:
         """The index of the worker on which the shard is open, or `None`."""
         return self._open[0].task.index if self._open else None
+
+    def is_checked_for(self, channel: EagerChannel, seconds: float) -> bool:
+        """Checks for up to `seconds` what a plain server cannot. Returns whether it is done."""
+        if self._unchecked is None or (self._open and self._open[0] is channel):
+            return True
+        (markers,) = channel.run("MatchingFiles", [tensors.encode_strings([MARKER.encode()], ())])
+        if MARKER.encode() in markers:
+            return True
+        deadline = time.monotonic() + seconds
+        try:
+            return all(time.monotonic() < deadline for _ in self._unchecked)
+        except OSError as error:
+            raise tf.errors.DataLossError(None, None, str(error)) from None
 
     def handle_on(self, runner: RemoteRunner) -> RemoteTensorHandle:
         """Returns the iterator on the runner's worker. A new worker opens it at the position."""

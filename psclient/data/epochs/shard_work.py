@@ -78,6 +78,8 @@ class ShardWork:
         """Runs the next batches, acknowledges them, and moves the position past them."""
         iterator, traced = self._iterator, self._step.traced
         began = time.perf_counter()
+        if not iterator.is_checked_for(runner.channel, CALL_SECONDS):
+            return CallReport(steps=0, has_more_steps=True)
         handle = iterator.handle_on(runner)
         open_seconds = time.perf_counter() - began
         # Twice the planned length, so that it is the clock that ends a call of the usual speed.

@@ -31,6 +31,7 @@ class File(NamedTuple):
         path: Its path in that file system.
         size: Its bytes when it was found. It is `None` for a broken link.
         below: The end of its path, from the folder in which the search began.
+        changed_at: When it was last written, in nanoseconds, if its file system says.
     """
 
     name: str
@@ -38,6 +39,7 @@ class File(NamedTuple):
     path: str
     size: int | None
     below: str
+    changed_at: int | None = None
 
     def open(self) -> pa.NativeFile:
         return self.system.open_input_file(self.path)
@@ -70,8 +72,8 @@ class Search:
         exists, start = self.root.type != FileType.NotFound, len(self.root.path)
         found = sorted(self._below(self.root, wildcards) if exists else [], key=lambda f: f[0].path)
         self.files = [
-            File(prefix + each.path, self.system, each.path, each.size, each.path[start:])
-            for each, _ in found
+            File(prefix + f.path, self.system, f.path, f.size, f.path[start:], f.mtime_ns)
+            for f, _ in found
         ]
         named = [file for file, (_, is_named) in zip(self.files, found, strict=True) if is_named]
         self.named = named or self.files

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from psclient.clusters import python_readers
+from psclient.data.readers import lines
 from psclient.data.readers.file_shards import WHOLE_FILE, FileShard, RangedFormat
+from psclient.data.readers.files import File
 from psclient.data.readers.python_source import PickledShard, python_read_fn
 from psclient.data.readers.storage import Storage
+from psclient.data.shard_layout import ShardLayout
 from psclient.graphs.dataset_orders import OWN_SCOPE
 from psclient.tfcompat.data import dataset_steps
 
@@ -37,6 +40,23 @@ class RecordFormat(RangedFormat):
     @abc.abstractmethod
     def batches(self, shard: ShardTensors) -> tf.data.Dataset:
         """Returns the batches of one shard."""
+
+    def divide(self, files: Sequence[File], range_bytes: int | None) -> ShardLayout:
+        layout = super().divide(files, range_bytes)
+        whole: set[tuple[str, int, int]] = (
+            set()
+        )  # each file that has passed, with its size and time
+
+        def check(index: int) -> Iterator[bytes]:
+            """Decompresses a file, since TensorFlow takes one that was cut for a shorter one."""
+            if (shard := layout.shards[index]).storage in _COMPRESSION:
+                status = shard.file.system.get_file_info(shard.file.path)
+                if (key := (shard.file.name, status.size, status.mtime_ns)) not in whole:
+                    yield from lines.byte_blocks(shard)
+                    whole.add(key)
+
+        layout.check = check if any(s.storage in _COMPRESSION for s in layout.shards) else None
+        return layout
 
     def parsed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         return batches

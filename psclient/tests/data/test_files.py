@@ -126,6 +126,14 @@ def test_plain_servers_read_text_and_records_but_refuse_csv(connect, servers, tm
     assert client.run_epoch(totals, data).total == (6 * COUNT + 2, sum(range(6 * COUNT)) + 3)
     records = ShardedDataset.from_tfrecords(tmp_path / "c.gz", 2)
     assert client.run_epoch(totals, records).total == (1, 5)
+    lines = b"1" + b" " * 999 + b"\n"
+    (tmp_path / "b.gz").write_bytes(gzip.compress(lines * 100_000, 1))  # many calls to check
+    assert client.run_epoch(tf.size, ShardedDataset.from_text(tmp_path / "b.gz", 999)).total == 1e5
+    for name, cut in ("b.gz", data), ("c.gz", records):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+        for _ in range(2):
+            with pytest.raises(tf.errors.DataLossError, match=f"{name} cannot be read to its end"):
+                client.run_epoch(totals, cut)
     with pytest.raises(tf.errors.FailedPreconditionError, match="from_csv.* psclient.serve"):
         client.run_epoch(totals, ShardedDataset.from_csv(path, 9, {"n": tf.int64}, header=False))
 

@@ -1,6 +1,7 @@
 """`follow=True` waits for new files, and reads each once."""
 
 import json
+import os
 
 import keras
 import numpy as np
@@ -83,6 +84,25 @@ def test_a_restart_in_mid_epoch_after_files_have_come_and_gone(solo, tmp_path):
     write(tmp_path / "c.csv", [5, 6, 7, 8, 9])
     with pytest.raises(ValueError, match="c.csv had 9 bytes when follow=True took it, and has 11"):
         client.run_epoch(total, again)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "tfrecords"])
+def test_a_name_that_is_used_again_is_refused_but_a_copy_is_not(client, tmp_path, kind):
+    write(first := tmp_path / f"a.{kind}", [1, 2])
+    data, size = followed(kind, tmp_path), first.stat().st_size
+    assert client.run_epoch(total, data).total == 3
+    os.utime(first, (1, 1))
+    write(tmp_path / f"b.{kind}", [10])
+    assert client.run_epoch(total, data).total == 10
+    write(first, [3, 4])
+    os.utime(first, (2, 2))  # since times count in seconds, and this test waits less
+    assert first.stat().st_size == size
+    (again := followed(kind, tmp_path)).deserialize(data.serialize())
+    for each in data, again:
+        with pytest.raises(ValueError, match=f"a.{kind} has been read .* other content"):
+            client.run_epoch(total, each)
+    first.rename(tmp_path / f"c.{kind}")
+    assert client.run_epoch(total, again).total == 7
 
 
 def test_a_parquet_file_is_taken_once_it_is_whole_and_must_keep_the_types(client, tmp_path):
