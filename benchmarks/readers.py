@@ -148,7 +148,7 @@ def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) 
     with (
         tempfile.TemporaryDirectory() as folder,
         Contender("psclient", workers=1) as ours,
-        _released(folder) as release,
+        _released(folder) if suffix == "tsv" else contextlib.nullcontext() as release,
     ):
         small_file = _write(table, f"{folder}/small.{suffix}")
         path, rows = _write(pa.concat_tables([table] * 10), f"{folder}/large.{suffix}")
@@ -163,8 +163,7 @@ def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) 
             return costs[-1].seconds
 
         def their_seconds() -> float:
-            is_csv = suffix == "tsv"
-            return release(_epoch, path, rows).seconds if is_csv else _pyarrow_seconds(path)
+            return release(_epoch, path, rows).seconds if release else _pyarrow_seconds(path)
 
         theirs, _ = interleave(their_seconds, our_seconds, runs=_RUNS)
         mixed_small = _median([ours(_epoch, *small_file, True) for _ in range(10)][-_RUNS:])

@@ -219,10 +219,9 @@ class _Reseeder:
         for node in itertools.filterfalse(dataset_orders.is_own, list(body.nodes)):
             reliance = relied_on.get(node.name, Reliance.NONE)
             if function_definitions.is_random(node):
-                is_order = not context.in_step and (
-                    not context.in_map or node.op == "RandomShuffle"
-                )
-                changed |= self._change_random_op(node, keep=bool(reliance) and is_order)
+                is_order = not context.in_map or node.op == "RandomShuffle"
+                keep = bool(reliance) and is_order and not context.in_step
+                changed |= self._change_random_op(node, keep=keep)
             elif context.in_step and node.op == "Const" and SEED_OFFSET_NODE in node.name:
                 node.attr["value"].placeholder, changed = _OFFSET, True
             elif dataset_ops.seed_inputs(node):

@@ -43,9 +43,7 @@ class RecordFormat(RangedFormat):
 
     def divide(self, files: Sequence[File], range_bytes: int | None) -> ShardLayout:
         layout = super().divide(files, range_bytes)
-        whole: set[tuple[str, int, int]] = (
-            set()
-        )  # each file that has passed, with its size and time
+        whole: set[tuple[str, int, int]] = set()  # the name, size and time of each that has passed
 
         def check(index: int) -> Iterator[bytes]:
             """Decompresses a file, since TensorFlow takes one that was cut for a shorter one."""

@@ -51,15 +51,19 @@ def fields(
         odd, longest = _odd_lines(text, starts, header), np.diff(starts).max(initial=0)
         if b"x" in text or b"X" in text:  # pyarrow reads 0x10 as a number
             types = []
-        # If pyarrow fails, a number is spelt in another way, or else a row has other fields.
-        for rewrite, kinds in [(odd, types)] * bool(types) + [
-            (odd, []),
-            (range(len(starts) - 1), []),
-        ]:
-            standard, kept, end = _standard(text, starts, rewrite, line, header, is_last=not block)
-            with contextlib.suppress(*[pa.ArrowInvalid] * (rewrite is odd)):
-                texts, types = _parse(standard, header, kinds, longest) if standard else [], kinds
-                break
+        standard, kept, end = _standard(text, starts, odd, line, header, is_last=not block)
+        texts = None
+        if types:
+            with contextlib.suppress(pa.ArrowInvalid):  # a number may be spelt in another way
+                texts = _parse(standard, header, types, longest)
+        if texts is None:
+            types = []
+            try:
+                texts = _parse(standard, header, types, longest)
+            except pa.ArrowInvalid:  # a row has other fields
+                every = range(len(starts) - 1)
+                standard, kept, end = _standard(text, starts, every, line, header, not block)
+                texts = _parse(standard, header, types, longest)
         if texts:
             yield texts, line + kept, b'"' in standard or any(each in standard for each in spaces)
         rest, line = text[starts[end] :], line + end
@@ -173,6 +177,8 @@ def _parse(
     standard: bytes, header: Header, types: list[pa.DataType], longest_line: int
 ) -> list[pa.Array]:
     """Returns the wanted columns, in which an empty text is null."""
+    if not standard:
+        return []
     names = [*map(str, range(header.padded_width))]
     wanted, stray = [names[index] for index in header.indexes], names[header.width :][:1]
     quoted = b'"' in standard  # if not, it is quick to find the pieces that fit in a CPU's cache

@@ -42,11 +42,8 @@ def parse(
         False,
         key=lambda n: _values(texts[: n + 1], column, decimal, True) is None,
     )
-    text = (
-        (texts.cast(pa.string()).view(pa.binary())[row].as_py() or b"")
-        .strip()[:200]
-        .decode(errors="replace")
-    )
+    field = texts.cast(pa.string()).view(pa.binary())[row].as_py() or b""
+    text = field.strip()[:200].decode(errors="replace")
     kind = "float" if column.dtype.is_floating else column.dtype.name
     hints = [
         f". {hint}" for form, hint in _hints(column.dtype, decimal) if re.fullmatch(form, text)
