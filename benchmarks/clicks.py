@@ -20,7 +20,7 @@ from benchmarks.harness import Row
 from benchmarks.namespaces import NoNamespacesError, limited_hosts
 from benchmarks.turns import TASKS, Contestant, Usage
 
-RUNS = 3
+RUNS, GATE_RUNS = 3, 15
 MODELS = {"wide": Workload("wide", 40), "narrow": Workload("narrow", 80)}
 # Steps a second at least, ps CPU at most, and bytes at most, as ratios to stock.
 TARGETS = {"wide": (1.5, 0.5, 0.75), "narrow": (1.8, 0.5, 0.5)}
@@ -42,13 +42,13 @@ OURS, STOCK, OURS_ON_PLAIN = ("psclient", "ours"), ("stock", "plain"), ("psclien
 Contestants = Callable[..., Contestant]
 
 
-def _step_usage(entries: Sequence[tuple[Contestant, Workload]]) -> list[Usage]:
+def _step_usage(entries: Sequence[tuple[Contestant, Workload]], runs: int = RUNS) -> list[Usage]:
     """Runs epochs in turns after one to warm up, and returns what each entry's median step uses."""
     for contestant, work in entries:
-        contestant.start(click_jobs.epochs, work, 1 + RUNS)
+        contestant.start(click_jobs.epochs, work, 1 + runs)
     for contestant, _ in entries:
         contestant.wait()
-    rounds = [[astuple(contestant.turn()) for contestant, _ in entries] for _ in range(RUNS)]
+    rounds = [[astuple(contestant.turn()) for contestant, _ in entries] for _ in range(runs)]
     usage = []
     for (contestant, work), turns in zip(entries, zip(*rounds, strict=True), strict=True):
         contestant.resume()
@@ -105,6 +105,22 @@ def _dynamic(get: Contestants) -> Iterator[Row]:
     )
     ratio = mine.seconds / theirs.seconds
     yield Row("narrow: dynamic tables' time, to fixed", ratio, "×", detail, at_most=1.3)
+
+
+def _gates(get: Contestants) -> Iterator[Row]:
+    """The difference is small beside the noise, so this takes more turns than the other rows."""
+    with (
+        contextlib.closing(Contestant("psclient", "gated")) as gated,
+        contextlib.closing(Contestant("psclient", "ungated")) as ungated,
+    ):
+        for size, work in MODELS.items():
+            mine, theirs = _step_usage([(gated, work), (ungated, work)], GATE_RUNS)
+            detail = (
+                f"{mine.seconds * 1e3:.1f} against {theirs.seconds * 1e3:.1f} ms a step; "
+                f"CPU {mine.cpu * 1e3:.1f} against {theirs.cpu * 1e3:.1f}"
+            )
+            ratio = mine.seconds / theirs.seconds
+            yield Row(f"{size}: time with gates, to without", ratio, "×", detail, at_most=1.1)
 
 
 def _network(sizes: Sequence[str]) -> Iterator[Row]:
@@ -180,6 +196,7 @@ def run(only: str) -> Iterator[Row]:
         **{size: functools.partial(_model, size) for size in MODELS},
         **{f"variants-{name}": functools.partial(_variant, name) for name in VARIANTS},
         "dynamic": _dynamic,
+        "gates": _gates,
         "auc": _auc,
     }
     names = [*measures, *(f"network-{size}" for size in MODELS)]

@@ -16,7 +16,7 @@ from benchmarks.harness import Row, interleave
 
 _SERVER = """
 import sys, tensorflow as tf
-from psclient.clusters.network import confine_to_loopback
+from psclient.tests.loopback import confine_to_loopback
 job, index, port = sys.argv[1], *map(int, sys.argv[2:])
 server = tf.distribute.Server({job: {index: f"127.0.0.1:{port}"}}, job, index, "grpc", start=False)
 confine_to_loopback(port)

@@ -31,7 +31,8 @@ import psutil
 
 import psclient
 from benchmarks.namespaces import Host
-from psclient.clusters.network import confine_to_loopback
+from psclient.tests.loopback import confine_to_loopback
+from psclient.tests.support import is_gate_process
 
 TASKS = [(job, index) for job in ("ps", "worker") for index in range(2)]
 _TIMEOUT_SECONDS = 600
@@ -44,9 +45,18 @@ spec, job, index = json.loads(sys.argv[1])
 """
 _SERVERS = {
     "ours": "import psclient; psclient.serve(spec, job, index)",
+    "gated": "import psclient; psclient.serve(spec, job, index)",  # as "ours", but never forked
+    "ungated": """
+from psclient.clusters import server as ours, spec as specs
+from psclient.tests.loopback import confine_to_loopback
+server = ours._make_server(specs.Task(job, index), spec[job][index], None)
+confine_to_loopback(specs.split_address(spec[job][index])[1])
+server.start()
+server.join()
+""",
     "plain": """
 import tensorflow as tf
-from psclient.clusters.network import confine_to_loopback
+from psclient.tests.loopback import confine_to_loopback
 server = tf.distribute.Server(spec, job, index, "grpc", start=False)
 host, port = spec[job][index].split(":")
 if host == "127.0.0.1":
@@ -73,6 +83,7 @@ class Contestant:
     Args:
         kind: `"psclient"`, `"stock"`, or `"keras"` or `"tf_keras"` for one process.
         servers: `"ours"`, `"plain"` for `tf.distribute.Server` with its defaults, or `None`.
+            `"gated"` and `"ungated"` are ours, and differ in nothing but the gate.
         hosts: Where the four tasks and the client run. Without it, they are all on loopback and
             our servers are a `LocalCluster`.
     """
@@ -86,7 +97,7 @@ class Contestant:
                 self._launch(own_host, _CLIENT, str(theirs.fileno()), [theirs.fileno()])
             spec: dict[str, list[str]] = {}
             self._ps_pids = []
-            if servers == "plain" or (servers and hosts):
+            if servers and (servers != "ours" or hosts):
                 for (job, _), host in zip(TASKS, task_hosts, strict=True):
                     spec.setdefault(job, []).append(_free_address(host))
                 for (job, index), host in zip(TASKS, task_hosts, strict=True):
@@ -115,13 +126,15 @@ class Contestant:
     def turn(self) -> Usage:
         """Lets a paused job run until its next pause."""
         processes = self._all_processes()
-        received, cpu = _bytes_received(processes), _cpu_seconds(processes)
+        ends = [each for each in processes if not is_gate_process(each)]  # a byte counts once
+        on_ps = [each.pid for each in processes if {each.pid, each.ppid()} & {*self._ps_pids}]
+        received, cpu = _bytes_received(ends), _cpu_seconds(processes)
         began = time.perf_counter()
         self.resume()
         seconds = time.perf_counter() - began
         cpu = {pid: now - cpu[pid] for pid, now in _cpu_seconds(processes).items()}
-        moved = sum(now - received.get(ends, 0) for ends, now in _bytes_received(processes).items())
-        return Usage(seconds, sum(cpu.values()), sum(cpu[pid] for pid in self._ps_pids), moved)
+        moved = sum(now - received.get(pair, 0) for pair, now in _bytes_received(ends).items())
+        return Usage(seconds, sum(cpu.values()), sum(cpu[pid] for pid in on_ps), moved)
 
     def resume(self) -> Any:
         """Lets a paused job go on without measuring it, and returns what `wait` returns."""

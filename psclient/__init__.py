@@ -7,10 +7,14 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from psclient.gate import user_agent as _user_agent
+
 # This reads the main script at once, because its author may edit it before `run` is called.
 from psclient.pickling import sources as _sources  # noqa: F401
 
 __version__ = "0.1.0"
+
+_user_agent.show_in_every_strategy()
 
 if TYPE_CHECKING:
     from psclient import keras as keras

@@ -615,7 +615,8 @@ class Client(CoordinatorHooks):
     def dashboard(self, port: int = 0, host: str = "127.0.0.1") -> str:
         """Serves a live page, and Prometheus metrics at `/metrics`. Returns the page's URL.
 
-        It is read-only, and ends with the client. It has no authentication.
+        It is read-only, and ends with the client. It answers only under that URL, whose path cannot
+        be guessed, or to a request that has the job's token as a bearer token.
 
         Args:
             port: The port to listen at. With 0 it takes any free port.

@@ -12,12 +12,13 @@ from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue_parts.barrier import DispatchBarrier
 from psclient.errors import ParameterServerFailureError
+from psclient.membership import connection
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ABORT_SECONDS
 from psclient.rpc import health, transport
+from psclient.rpc.channel import Channel
 from psclient.rpc.health import ProbedChannel
-from psclient.tfcompat.context import update_cluster
 
 _RETRY_SECONDS = 0.05
 
@@ -77,7 +78,7 @@ def _attempt(membership: Membership, checkpoints: CheckpointerSet) -> None:
                 if not transport.tensorflow_reaches(member.task) and member not in emptied:
                     raise PsNotBackError(f"{member} is not reachable")
             membership.evict_all_workers()
-            update_cluster(membership.wanted_spec())
+            connection.change_tasks(membership.wanted_spec())
             emptied = _emptied(servers, checkpoints)
         with contextlib.ExitStack() as unless_done:
             # Before the restore, so that a restart in the middle of it is noticed.
@@ -109,6 +110,9 @@ def _emptied(servers: list[Member], checkpoints: CheckpointerSet) -> list[Member
     emptied = []
     for member in servers:
         if not member.channel and not member.answering:
+            if member.record.has_wrong_token:
+                with Channel(member.task, member.address) as probe:
+                    probe.identity(health.PROBE_SECONDS)  # it raises if that is still so
             raise PsNotBackError(f"{member} {member.problem}")
         with ProbedChannel(member.task, member.address, member.last_channel) as channel:
             problem = channel.problem()

@@ -10,6 +10,7 @@ from typing import Any
 
 from psclient import units
 from psclient.clusters.task_spec import TaskSpec
+from psclient.gate import tokens
 
 _JOBS = "chief", "worker", "ps"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
@@ -113,7 +114,13 @@ def retries(options: argparse.Namespace) -> int:
 
 def environment_variables(options: argparse.Namespace) -> dict[str, str]:
     """Checks each `--env`, and returns the variables. Of two with one name, the later counts."""
-    return dict(_split("--env", pair) for pair in options.env)
+    env = dict(_split("--env", pair) for pair in options.env)
+    if tokens.VARIABLE in env:
+        raise ValueError(
+            f"--env cannot set {tokens.VARIABLE}, because every user of a machine can read a "
+            "command line. Set it in the environment, or for `manifest` use --token-secret."
+        )
+    return env
 
 
 def scheduled_environment(options: argparse.Namespace) -> dict[str, str]:

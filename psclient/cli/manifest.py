@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import io
+import os
 import re
+import stat
+import sys
 
 from psclient.cli import flags
 from psclient.cli.function import FunctionName
@@ -30,6 +34,11 @@ def add_command(commands: argparse._SubParsersAction) -> None:
         metavar="CLAIM:PATH",
         help="a PersistentVolumeClaim that every pod mounts",
     )
+    add(
+        "--token-secret",
+        metavar="NAME",
+        help="a Secret of yours, whose key `token` has the job's token; by default one is printed",
+    )
 
 
 def _print_manifest(options: argparse.Namespace) -> None:
@@ -42,8 +51,27 @@ def _print_manifest(options: argparse.Namespace) -> None:
         retries=flags.retries(options),
         env=flags.environment_variables(options),
         volumes=_volumes(options.volume),
+        token_secret=options.token_secret,
     )
+    if options.token_secret is None:
+        _hide_output_file()
     print(manifest.to_yaml(), end="")
+
+
+def _hide_output_file() -> None:
+    """Lets only its owner read the file that stdout leads to, which is about to get a token."""
+    try:
+        descriptor = sys.stdout.fileno()
+    except io.UnsupportedOperation:
+        return
+    if stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
+        try:
+            os.fchmod(descriptor, mode & 0o700)
+        except OSError as error:
+            raise PermissionError(
+                f"The manifest has the job's token, and its file cannot be hidden from other users "
+                f"({error.strerror}). Pipe it to kubectl, or use --token-secret."
+            ) from None
 
 
 def _default_name(module: str) -> str:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 
 from psclient.cli import flags
 from psclient.cli.function import FunctionName
-from psclient.clusters import network, slurm
+from psclient.clusters import slurm
+from psclient.gate.port import SharedPort
 from psclient.job.slurm import Rank, SlurmJob
 
 _LOCAL = "To run the whole job on this machine alone, add --on local."
@@ -41,8 +41,7 @@ def run(options: argparse.Namespace) -> int:
         flags.retries(options),
         flags.scheduled_environment(options),
     )
-    if len(step.nodes) == 1:  # every server would be on loopback, and would fail again and again
-        network.check_can_confine({**os.environ, **job.env})
+    SharedPort(0, loopback_only=True).close()  # or each server would fail again and again
     FunctionName.parse(options.function).make_importable()
     return Rank(step, job).run()
 

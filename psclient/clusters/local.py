@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 
-from psclient.clusters import network
 from psclient.clusters.managed import ManagedCluster
 from psclient.clusters.spec import Task
 from psclient.clusters.task_spec import TaskSpec
@@ -14,8 +13,9 @@ from psclient.clusters.task_spec import TaskSpec
 class LocalCluster(ManagedCluster):
     """A cluster of worker and ps processes on this machine. It needs Linux.
 
-    The constructor returns when every server is up. The servers answer on loopback only. They end
-    when the cluster is closed or when your process exits, even by SIGKILL.
+    The constructor returns when every server is up. The servers answer on loopback only, and only
+    to your program and the processes that it starts. They end when the cluster is closed or when
+    your process exits, even by SIGKILL.
 
     Args:
         workers: How many workers to start, or a `TaskSpec`.
@@ -32,7 +32,6 @@ class LocalCluster(ManagedCluster):
     def __init__(
         self, workers: TaskSpec | int = 2, ps: TaskSpec | int = 1, *, restart: bool = True
     ) -> None:
-        network.check_can_confine()
         super().__init__("local", workers, ps, restart=restart)
 
     def pid(self, job: str, index: int) -> int:

@@ -15,6 +15,7 @@ from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Spec, Task
 from psclient.clusters.supervisor import TaskSupervisor
 from psclient.clusters.task_spec import TaskSpec, as_task_spec, declared_resources, memory_limit
+from psclient.gate import tokens
 
 
 class ManagedCluster(Cluster):
@@ -44,7 +45,7 @@ class ManagedCluster(Cluster):
         setup = ClusterSetup(
             tasks,
             ShippedFiles(files, modules),
-            units.check_env(env),
+            tokens.delivered(units.check_env(env), tokens.for_own_clusters()),
             environment,
             queue,
             start_timeout,

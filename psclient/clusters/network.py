@@ -1,20 +1,26 @@
-"""Socket helpers: keeping a server on loopback, cutting connections, and finding our address."""
+"""Socket helpers: taking a port, finding the machine of an address, and cutting connections."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import ipaddress
-import os
 import socket
-import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection
 
 import psutil
 
-from psclient.clusters.spec import split_address
+from psclient.clusters.spec import join_address, split_address
+from psclient.gate.greeting import canonical_host
+from psclient.gate.port import SharedPort
 
-_OPEN_VARIABLE = "PSCLIENT_LISTEN_OPENLY"
+LOOPBACK = frozenset(["127.0.0.1", "::1"])
+
+_Endpoint = tuple[str, int]
+
+
+class PortInUseError(OSError):
+    """Another process listens on the port that a server is to have."""
 
 
 def is_loopback(address: str) -> bool:
@@ -26,69 +32,63 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
-def check_can_confine(env: Mapping[str, str] = os.environ) -> None:
-    """Raises unless a listener can be kept on loopback, or the user allows an open one.
-
-    Call it before a server is made, because TensorFlow opens the port at once.
-    """
-    if (problem := _why_unconfined()) and env.get(_OPEN_VARIABLE) != "1":
-        raise PermissionError(
-            f"psclient cannot keep a server on this machine's loopback address, because {problem}. "
-            "A TensorFlow server listens on every interface, and runs anyone's code. "
-            "Use Linux 5.7 or later, or give the process CAP_NET_RAW. If a firewall or a private "
-            f"network protects this machine, set {_OPEN_VARIABLE}=1 to accept an open port."
-        )
+def claim_port(owner: str, host: str, port: int, *, adopt: bool = False) -> SharedPort:
+    """Takes a port for a server and its gate. Other machines cannot reach one on loopback."""
+    try:
+        return SharedPort(port, loopback_only=is_loopback(join_address(host, 1)), adopt=adopt)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+    raise PortInUseError(f"{owner} cannot listen at {join_address(host, port)}: it is in use.")
 
 
-def _why_unconfined() -> str | None:
-    """Returns why this process cannot bind a socket to the loopback interface, if it cannot."""
-    if sys.platform != "linux":
-        return "only Linux has SO_BINDTODEVICE"
-    with socket.socket() as trial:
-        try:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        except PermissionError:
-            return "before Linux 5.7 an ordinary user may not use SO_BINDTODEVICE"
-        except OSError as error:
-            return f"this system refuses SO_BINDTODEVICE ({error.strerror})"
-    return None
+def own_machine() -> frozenset[str]:
+    """Returns the IP addresses of this machine."""
+    found = (each for interface in psutil.net_if_addrs().values() for each in interface)
+    families = socket.AF_INET, socket.AF_INET6
+    return LOOPBACK | {canonical_host(each.address) for each in found if each.family in families}
 
 
-def confine_to_loopback(port: int) -> None:
-    """Makes this process's listener on `port` accept connections from this machine only.
-
-    TensorFlow listens on every interface whatever address it is given, and has no authentication.
-    This does nothing where that cannot be changed and the user accepts it.
-    """
-    if _why_unconfined():
-        return check_can_confine()
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
-            with socket.socket(fileno=os.dup(connection.fd)) as listener:
-                # Only root may bind it a second time, even to the same interface.
-                if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
-                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+def machine(address: str) -> frozenset[str]:
+    """Returns the IP addresses of the host of "host:port". For this machine it returns them all."""
+    hosts, own = frozenset(host for host, _ in _resolve(address)), own_machine()
+    is_own = any(host in own or ipaddress.ip_address(host).is_loopback for host in hosts)
+    return own if is_own else hosts
 
 
 def shut_connections_to(address: str) -> None:
     """Shuts down this process's connections to `address`, so that calls that wait on them fail."""
+    if peers := _resolve(address):
+        _shut_connections(lambda own, peer: peer in peers)
+
+
+def shut_connections_at(port: int, unless_from: Collection[str]) -> None:
+    """Shuts down the connections that this process has accepted at `port`, but for some hosts'."""
+    _shut_connections(lambda own, peer: own[1] == port and peer[0] not in unless_from)
+
+
+def _shut_connections(is_chosen: Callable[[_Endpoint, _Endpoint], bool]) -> None:
+    for found in psutil.Process().net_connections("tcp"):
+        if not (found.raddr and is_chosen(_endpoint(*found.laddr), _endpoint(*found.raddr))):
+            continue
+        # The descriptor may have been closed, and its number reused, since it was listed.
+        with (
+            contextlib.suppress(OSError, TypeError, ValueError),
+            socket.fromfd(found.fd, socket.AF_INET6, 0) as copy,
+        ):
+            if is_chosen(_endpoint(*copy.getsockname()), _endpoint(*copy.getpeername())):
+                copy.shutdown(socket.SHUT_RDWR)
+
+
+def _resolve(address: str) -> set[_Endpoint]:
     with contextlib.suppress(OSError):  # a name that no longer resolves
         found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
-        peers = {_endpoint(peer) for *_, peer in found}
-        for connection in psutil.Process().net_connections("tcp"):
-            if connection.raddr and _endpoint(connection.raddr) in peers:
-                _shut_if_connected(connection.fd, peers)
+        return {_endpoint(*peer) for *_, peer in found}
+    return set()
 
 
-def _shut_if_connected(descriptor: int, peers: set[tuple[str, int]]) -> None:
-    # The descriptor may have been closed, and its number reused, since it was listed.
-    with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET6, 0) as duplicate:
-        if _endpoint(duplicate.getpeername()) in peers:
-            duplicate.shutdown(socket.SHUT_RDWR)
-
-
-def _endpoint(peer: Sequence[Any]) -> tuple[str, int]:
-    return str(peer[0]).removeprefix("::ffff:"), peer[1]
+def _endpoint(host: object, port: object, *_: object) -> _Endpoint:
+    return canonical_host(str(host)), int(str(port))
 
 
 def own_address_towards(address: str) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
-import portpicker
 import tensorflow as tf
 from absl import logging
 
@@ -22,6 +23,7 @@ from psclient.clusters import (
     tuning,
     usage_file,
 )
+from psclient.clusters.process.fork_client import describe_exit
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.spec import (
     Spec,
@@ -31,13 +33,14 @@ from psclient.clusters.spec import (
     read_tf_config,
     split_address,
 )
+from psclient.gate import tokens, user_agent
+from psclient.gate.task_gate import Gate
 from psclient.tfcompat import patches
 
 JOB_DONE_QUEUE = "psclient-farewell"
 """The name of a queue on each server. A client whose job has succeeded puts a number on it."""
 
 _EXIT_DELAY_SECONDS = 1.0  # lets that client free what it holds on this server
-_PORT_TRIES = 3
 
 
 def serve(
@@ -53,6 +56,9 @@ def serve(
     `spec`, `job` and `index` default to what `TF_CONFIG` says. A ps uses no GPU: it hides them from
     its process by setting `CUDA_VISIBLE_DEVICES`.
 
+    Only processes that have the job's token can use it. That is `PSCLIENT_TOKEN`, or the content of
+    the file in `PSCLIENT_TOKEN_FILE`, or else of `~/.config/psclient/token`, which is made for you.
+
     After SIGTERM a worker finishes its call, and a ps waits for its client to save a checkpoint.
     The process then exits with status 143, within 25 seconds.
 
@@ -64,7 +70,7 @@ def serve(
         exit_when_done: Whether to return when a client of this server has succeeded.
 
     Raises:
-        OSError: The server cannot listen at its address.
+        OSError: The server cannot listen at its address, or cannot check the token there.
 
     Example (needs an engine):
         ```python
@@ -72,10 +78,11 @@ def serve(
         ```
     """
     task, address = _own_task_and_address(spec, job, index)
+    tokens.require_shared()
     _serve(
         task,
-        [address],
-        on_start=lambda at: logging.info("%s is serving at %s.", task, at),
+        *split_address(address),
+        on_start=lambda port: logging.info("%s is serving at %s.", task, address),
         exit_when_done=exit_when_done,
     )
 
@@ -86,59 +93,53 @@ def run_server(pipe: TaskPipe, former_address: str | None, cores: int | None = N
     A replacement first tries the port of the process that it replaces. `cores` is the task's share
     of its machine.
     """
-
-    def addresses() -> Iterator[str]:
-        if former_address:
-            yield join_address(pipe.host, split_address(former_address)[1])
-        for _ in range(_PORT_TRIES):  # another process may take a port after it has been picked
-            yield join_address(pipe.host, portpicker.pick_unused_port())
-
-    _serve(
-        pipe.task,
-        addresses(),
-        on_start=lambda at: pipe.announce_started(split_address(at)[1]),
-        cores=cores,
+    serve_at = functools.partial(
+        _serve, pipe.task, pipe.host, on_start=pipe.announce_started, cores=cores
     )
+    if former_address:
+        with contextlib.suppress(network.PortInUseError):
+            return serve_at(split_address(former_address)[1])
+    serve_at(0)
 
 
 def _serve(
     task: Task,
-    addresses: Iterable[str],
+    host: str,
+    port_number: int,
     *,
-    on_start: Callable[[str], object],
+    on_start: Callable[[int], object],
     exit_when_done: bool = False,
     cores: int | None = None,
 ) -> None:
-    """Starts a server at the first address that is free, passes that to `on_start`, and waits."""
-    for address in addresses:
-        with contextlib.suppress(tf.errors.OpError):
-            server = _start_server(task, address, cores)
-            break
-    else:
-        raise OSError(f"{task} cannot listen at {address}. Is that port in use?")
+    """Starts a server behind its gate, passes its port to `on_start`, and waits."""
+    port = network.claim_port(str(task), host, port_number)
+    with port.offered():
+        server = _make_server(task, join_address(host, port.number), cores)
+    gate = Gate(port, restart=False)
+    server.start()
 
     def prepare_to_stop() -> None:
         logging.info("%s has got SIGTERM, and stops when no client needs it.", task)
         stop_notice.give_notice(server)
 
     with termination.SigtermHandler(prepare_to_stop):
-        on_start(address)
-        # Ctrl-C can interrupt these two waits. It cannot interrupt those of TensorFlow.
-        if not exit_when_done:
-            threading.Event().wait()
-        waiter = threading.Thread(target=_wait_for_job_done, args=(server,), daemon=True)
-        waiter.start()
-        waiter.join()
+        on_start(port.number)
+        job_done: futures.Future[int] = futures.Future()
+        if exit_when_done:
+            threading.Thread(target=_await_job_done, args=(server, job_done), daemon=True).start()
+        # Ctrl-C can interrupt this wait. It cannot interrupt those of TensorFlow.
+        futures.wait([job_done, gate.ended], return_when=futures.FIRST_COMPLETED)
+        if not job_done.done():
+            raise OSError(f"{task} ends, since its gate {describe_exit(gate.ended.result())}.")
 
 
-def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:
-    """Starts a server. If `address` is on loopback, other machines cannot reach it.
+def _make_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:
+    """Makes a server, which listens but does no work until it is started.
 
     It needs no other task's address, because a client tells it those when it connects.
     """
-    if network.is_loopback(address):
-        network.check_can_confine()
     patches.connect_directly()
+    user_agent.show()
     tuning.tune_allocator(task.job)
     config = tuning.tune_threads(cores)
     if task.job == "ps":
@@ -150,11 +151,7 @@ def _start_server(task: Task, address: str, cores: int | None) -> tf.distribute.
     else:
         python_readers.enable()
     cluster = {task.job: {task.index: address}}
-    server = tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
-    if network.is_loopback(address):
-        network.confine_to_loopback(split_address(address)[1])
-    server.start()
-    return server
+    return tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
 
 
 def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
@@ -177,9 +174,12 @@ def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tupl
     return task, jobs[job][task.index]
 
 
-def _wait_for_job_done(server: tf.distribute.Server) -> None:
-    """Returns a moment after a client has told this server that its job has succeeded."""
-    with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
-        with tf.device("CPU:0"):
-            session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).dequeue())
-    time.sleep(_EXIT_DELAY_SECONDS)
+def _await_job_done(server: tf.distribute.Server, done: futures.Future[int]) -> None:
+    """Sets `done` a moment after a client has told this server that its job has succeeded."""
+    try:
+        with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
+            with tf.device("CPU:0"):
+                session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).dequeue())
+        time.sleep(_EXIT_DELAY_SECONDS)
+    finally:
+        done.set_result(0)

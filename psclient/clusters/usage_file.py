@@ -65,7 +65,7 @@ def decode(content: bytes) -> UsageTotals:
     return UsageTotals(*_FORMAT.unpack(content))
 
 
-@functools.cache  # a server may try several ports
+@functools.cache  # a process may have several servers
 def enable(cores: int | None) -> None:
     """Writes the file, and keeps it up to date. `cores` is the task's share of its machine."""
     meter = _Meter(cores)

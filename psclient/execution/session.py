@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.clusters.spec import WRONG_TOKEN, Task
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
@@ -20,8 +20,9 @@ from psclient.core.worker import Worker
 from psclient.errors import ClusterUnavailableError
 from psclient.execution.runner import RemoteRunner
 from psclient.execution.worker_cache import WorkerCache
+from psclient.gate import tokens
 from psclient.rpc import health
-from psclient.rpc.channel import ChannelError, EagerChannel
+from psclient.rpc.channel import ChannelError, EagerChannel, is_token_refusal
 from psclient.rpc.health import ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.tfcompat.coordinator import dispatching_to
@@ -106,6 +107,9 @@ class WorkerSession:
             self._runner.cache.keep_only(wanted)
             self._runner.cache.send_missing(wanted)
         except tf.errors.OpError as error:
+            if is_token_refusal(error):
+                advice = tokens.ADVICE.removesuffix(".")
+                return context.evict(self.channel, f"{WRONG_TOKEN} than the other tasks. {advice}")
             self._diagnose_failure(error)
             return context.evict(self.channel, f"could not be set up: {error.message}")
         with dispatching_to(self.store):
@@ -175,7 +179,7 @@ class WorkerSession:
                 self.channel.call(self._context.reach_every_ps, [], _SETUP_CALL_TIMEOUT)
                 return
             except tf.errors.OpError as error:
-                if isinstance(error, ChannelError) or deadline.passed():
+                if isinstance(error, ChannelError) or is_token_refusal(error) or deadline.passed():
                     raise
             time.sleep(0.1)
 

@@ -19,6 +19,7 @@ import yaml
 
 from psclient import termination
 from psclient.clusters.task_spec import TaskSpec, memory_limit
+from psclient.gate import tokens
 
 Object = dict[str, Any]
 
@@ -26,12 +27,15 @@ _PORT = 2222
 _EXIT_SECONDS = 5  # between psclient's own limit after SIGTERM, and SIGKILL
 _SERVER_RETRIES = 10  # for each task; preemptions do not count
 _INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
+_TOKEN_KEY = "token"
 
 _MOST_RETRIES = 2**31 - 1
 _LONGEST_HOST_NAME = 63
 _LONGEST_VARIABLE_BYTES = 128 << 10  # Linux starts no process with a longer one
 _NAME = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
-_CLAIM = re.compile(r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_OBJECT_NAME = re.compile(
+    r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+)
 _VARIABLE = re.compile(r"(?!\.$|\.\.)[-._a-zA-Z][-._a-zA-Z0-9]*")
 _WORD = re.compile(r"(--)?[A-Za-z][-./A-Za-z0-9_]+")
 
@@ -48,6 +52,7 @@ class Manifest:
         retries: How often the chief is started again after it has failed.
         env: Environment variables for every pod.
         volumes: The name of a PersistentVolumeClaim, by the path at which every pod mounts it.
+        token_secret: The Secret that has the job's token. With `None`, the objects include one.
     """
 
     name: str
@@ -57,6 +62,7 @@ class Manifest:
     retries: int
     env: Mapping[str, str]
     volumes: Mapping[str, str]
+    token_secret: str | None = None
 
     def __post_init__(self) -> None:
         if self.retries > _MOST_RETRIES:
@@ -64,6 +70,8 @@ class Manifest:
         if not self.image or self.image != self.image.strip():
             raise ValueError(f"{self.image!r} is not the name of an image.")
         self._check_names()
+        if self.token_secret is not None and not _OBJECT_NAME.fullmatch(self.token_secret):
+            raise ValueError("--token-secret takes the name of a Secret, such as clicks-token.")
         termination.time_limit(self.env)
         for name in self.env:
             _check_variable_name(name)
@@ -74,7 +82,8 @@ class Manifest:
 
     def to_yaml(self) -> str:
         """Returns the objects for `kubectl create`. The policy is first, so no pod is ever open."""
-        objects = [self._network_policy(), self._service(), *map(self._job, self.tasks)]
+        secrets = [] if self.token_secret else [self._secret()]
+        objects = [self._network_policy(), *secrets, self._service(), *map(self._job, self.tasks)]
         return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
 
     def _check_names(self) -> None:
@@ -105,20 +114,29 @@ class Manifest:
         return f"{self.name}-tasks"
 
     @property
+    def _secret_name(self) -> str:
+        return self.token_secret or f"{self.name}-token"
+
+    @property
     def _labels(self) -> dict[str, str]:
         return {"app.kubernetes.io/name": "psclient", "app.kubernetes.io/instance": self.name}
 
     def _host(self, role: str, index: int) -> str:
         return f"{self.name}-{role}-{index}"
 
-    def _object(self, version: str, kind: str, name: str, spec: Object) -> Object:
+    def _object(self, version: str, kind: str, name: str, **fields: Any) -> Object:
         metadata = {"name": name, "labels": self._labels}
-        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
 
     def _network_policy(self) -> Object:
         own_pods = {"podSelector": {"matchLabels": self._labels}}
         spec = {**own_pods, "policyTypes": ["Ingress"], "ingress": [{"from": [own_pods]}]}
-        return self._object("networking.k8s.io/v1", "NetworkPolicy", self._service_name, spec)
+        return self._object("networking.k8s.io/v1", "NetworkPolicy", self._service_name, spec=spec)
+
+    def _secret(self) -> Object:
+        # Immutable, since a pod that is replaced must get the token that the others have.
+        content = {_TOKEN_KEY: tokens.new()}
+        return self._object("v1", "Secret", self._secret_name, immutable=True, stringData=content)
 
     def _service(self) -> Object:
         spec = {
@@ -126,9 +144,10 @@ class Manifest:
             "selector": self._labels,
             # Without this a pod loses its name when it is told to stop, before it has saved.
             "publishNotReadyAddresses": True,
-            "ports": [{"name": "tensorflow", "port": _PORT}],
+            # A service mesh that took this for HTTP/2 would encode the token's proof anew.
+            "ports": [{"name": "tensorflow", "port": _PORT, "appProtocol": "tcp"}],
         }
-        return self._object("v1", "Service", self._service_name, spec)
+        return self._object("v1", "Service", self._service_name, spec=spec)
 
     def _job(self, role: str) -> Object:
         preempted: list[Object] = [
@@ -144,7 +163,7 @@ class Manifest:
             "podReplacementPolicy": "Failed",  # so that two pods never have the same name
             "template": self._pod(role),
         }
-        return self._object("batch/v1", "Job", f"{self.name}-{role}", spec)
+        return self._object("batch/v1", "Job", f"{self.name}-{role}", spec=spec)
 
     def _ending(self, role: str) -> Object:
         """Returns the fields that say when a Job has failed or succeeded."""
@@ -194,11 +213,13 @@ class Manifest:
             defaults["CUDA_VISIBLE_DEVICES"] = "-1"  # a CUDA image would see all those of its node
         env = {**defaults, **self.env}
         index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+        token = {"name": self._secret_name, "key": _TOKEN_KEY}
         return [
             # The Job controller would add this one last, but a value can use only earlier ones.
             {"name": _INDEX_VARIABLE, "valueFrom": {"fieldRef": index}},
             {"name": "TF_CONFIG", "value": self._tf_config(role)},
             *({"name": name, "value": _literal(value)} for name, value in env.items()),
+            {"name": tokens.VARIABLE, "valueFrom": {"secretKeyRef": token}},
         ]
 
     def _tf_config(self, role: str) -> str:
@@ -232,6 +253,8 @@ def _literal(text: str) -> str:
 def _check_variable_name(name: str) -> None:
     if name in ("TF_CONFIG", _INDEX_VARIABLE):
         raise ValueError(f"--env cannot set {name}, which tells each pod its task.")
+    if name == tokens.FILE_VARIABLE:
+        raise ValueError(f"--env cannot set {name}. To choose the token, use --token-secret.")
     if not _VARIABLE.fullmatch(name):
         raise ValueError(
             f"--env cannot set {name!r}. The name of a variable has only letters, digits, '_', '-' "
@@ -240,7 +263,7 @@ def _check_variable_name(name: str) -> None:
 
 
 def _check_volume(claim: str, path: str) -> None:
-    if not _CLAIM.fullmatch(claim):
+    if not _OBJECT_NAME.fullmatch(claim):
         raise ValueError(f"{claim!r} is not the name of a PersistentVolumeClaim.")
     if not path.startswith("/") or not path.strip("/") or ":" in path:
         raise ValueError(

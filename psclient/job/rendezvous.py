@@ -1,8 +1,9 @@
-"""How the ranks of a Slurm step find one another, with no shared file and no setting.
+"""How the ranks of a Slurm step find one another.
 
-Rank 0 listens on the first free one of a few ports that follow from the step's name, and greets
-each caller with that name. So steps that share a node never mix. Every other rank calls it, and
-keeps the connection open: when that closes, the job is over. A message is one line of JSON.
+Rank 0 listens on the first free one of a few ports that follow from the step's name. Every other
+rank calls it, and the two show that they are of the same step and have the same token
+(`rank_check.py`). So steps that share a node never mix. The connection stays open: when it closes,
+the job is over.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import itertools
-import json
 import socket
 import time
 import zlib
@@ -20,7 +20,13 @@ from typing import Any
 from absl import logging
 
 from psclient.clusters import slurm
+from psclient.clusters.spec import join_address
 from psclient.core.deadline import Deadline
+from psclient.gate import tokens
+from psclient.gate.greeting import canonical_host
+from psclient.gate.lobby import Lobby
+from psclient.job import rank_check
+from psclient.job.rank_check import RankCheck
 
 _PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
 _PORT_TRIES = 8
@@ -28,7 +34,11 @@ _JOIN_SECONDS = 300.0
 _ANSWER_SECONDS = 10.0
 _REMINDER_SECONDS = 30.0
 _RETRY_SECONDS = 0.5
-_LONGEST_MESSAGE_BYTES = 4096
+_REFUSED_SECONDS = 5.0  # for the real rank 0 to come, if it was a stranger that refused
+_TOKEN_ADVICE = (
+    f"Where the nodes share no home directory, set {tokens.VARIABLE} to a secret text before you "
+    f"call sbatch or srun, or set {tokens.FILE_VARIABLE} to a shared file that holds one."
+)
 
 
 class RankConnection:
@@ -41,23 +51,20 @@ class RankConnection:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self.own_host = connection.getsockname()[0].removeprefix("::ffff:")
-        self.other_host = connection.getpeername()[0].removeprefix("::ffff:")
+        self.own_host = canonical_host(connection.getsockname()[0])
+        self.other_host = canonical_host(connection.getpeername()[0])
         self._lines = connection.makefile("rb")
 
     def send(self, **message: Any) -> None:
         """Sends a message, unless the other end has gone."""
         with contextlib.suppress(OSError):
-            self._socket.sendall(json.dumps(message).encode() + b"\n")
+            self._socket.sendall(rank_check.encode(**message))
 
     def receive(self, timeout: float | None) -> dict[str, Any]:
         """Returns the next message. It is empty if the other end has gone, or is too slow."""
-        with contextlib.suppress(OSError, ValueError, RecursionError):
+        with contextlib.suppress(OSError, ValueError):
             self._socket.settimeout(timeout)
-            if isinstance(
-                message := json.loads(self._lines.readline(_LONGEST_MESSAGE_BYTES)), dict
-            ):
-                return message
+            return rank_check.decode(self._lines.readline(rank_check.LONGEST_MESSAGE_BYTES))
         return {}
 
     def stop_receiving(self) -> None:
@@ -71,7 +78,7 @@ class RankConnection:
 
 
 def gather(
-    step: slurm.Step, settings: str, cleanup: contextlib.ExitStack
+    step: slurm.Step, token: str, settings: str, cleanup: contextlib.ExitStack
 ) -> dict[int, RankConnection]:
     """In rank 0, waits for all the other ranks, and returns their connections by rank.
 
@@ -80,32 +87,36 @@ def gather(
         cleanup: Closes the connections.
     """
     joined: dict[int, RankConnection] = {}
-    differing = []
+    differing: list[int] = []
     deadline, reminder = Deadline(_JOIN_SECONDS), Deadline(_REMINDER_SECONDS)
-    with _listen(step) as listener:
-        listener.settimeout(_RETRY_SECONDS)
-        while missing := [rank for rank in range(1, step.size) if rank not in joined]:
+    wrong_token: set[int] = set()
+
+    def note_wrong_token(rank: int) -> None:
+        # The wait goes on, because a stranger can claim any number.
+        if rank in missing and rank not in wrong_token:
+            wrong_token.add(rank)
+            logging.error("Rank %d has another token than rank 0. %s", rank, _TOKEN_ADVICE)
+
+    def make_check(connection: socket.socket) -> RankCheck:
+        return RankCheck(token, step.name, _address(connection.getsockname()), note_wrong_token)
+
+    missing = set(range(1, step.size))
+    with _listen(step) as listener, contextlib.closing(Lobby(listener, make_check)) as lobby:
+        while missing:
             if deadline.passed():
-                raise TimeoutError(
-                    f"The ranks {missing} did not join within {_JOIN_SECONDS:g} s. Each must run "
-                    "`psclient run`, and be able to reach the node of rank 0."
-                )
+                raise _missing_ranks_error(missing, wrong_token)
             if reminder.passed():
-                logging.warning("Still waiting for the ranks %s.", missing)
+                logging.warning("Still waiting for the ranks %s.", sorted(missing))
                 reminder = Deadline(_REMINDER_SECONDS)
-            try:
-                caller = RankConnection(cleanup.enter_context(listener.accept()[0]))
-            except OSError:
-                continue
-            cleanup.callback(caller.close)
-            caller.send(step=step.name)
-            answer = caller.receive(_ANSWER_SECONDS)
-            if answer.get("step") != step.name or answer.get("rank") not in missing:
-                caller.close()
-                continue
-            joined[answer["rank"]] = caller
-            if answer.get("settings") != settings:
-                differing.append(answer["rank"])
+            lobby.wait()
+            for connection, check in lobby.poll():
+                cleanup.enter_context(connection).setblocking(True)
+                with contextlib.suppress(OSError):  # it has gone again
+                    if check.rank in missing:
+                        joined[check.rank] = RankConnection(connection)
+                        cleanup.callback(joined[check.rank].close)
+                        missing.remove(check.rank)
+                        differing += [check.rank] * (check.settings != settings)
     if differing:
         raise ValueError(
             f"The ranks {sorted(differing)} were given another function or other flags than rank "
@@ -114,10 +125,19 @@ def gather(
     return dict(sorted(joined.items()))
 
 
-def join(step: slurm.Step, settings: str) -> RankConnection:
+def _missing_ranks_error(missing: set[int], wrong_token: set[int]) -> OSError:
+    if refused := sorted(missing & wrong_token):
+        return PermissionError(f"The ranks {refused} have another token. {_TOKEN_ADVICE}")
+    return TimeoutError(
+        f"The ranks {sorted(missing)} did not join within {_JOIN_SECONDS:g} s. Each must run "
+        "`psclient run`, and be able to reach the node of rank 0."
+    )
+
+
+def join(step: slurm.Step, token: str, settings: str) -> RankConnection:
     """In any other rank, waits for rank 0, and returns the connection to it."""
     nodes = step.possible_nodes_of_rank_0() if len(step.nodes) > 1 else ["127.0.0.1"]
-    deadline = Deadline(_JOIN_SECONDS)
+    deadline, refused = Deadline(_JOIN_SECONDS), False
     for attempt in itertools.count():
         # Later nodes and ports are seldom needed, so a rank that is a little early tries few.
         hosts = [*map(slurm.host_of, nodes[: attempt * attempt + 1])]
@@ -126,17 +146,40 @@ def join(step: slurm.Step, settings: str) -> RankConnection:
                 opened = socket.create_connection((host, port), _ANSWER_SECONDS)
                 connection = RankConnection(cleanup.enter_context(opened))
                 cleanup.callback(connection.close)
-                if connection.receive(_ANSWER_SECONDS).get("step") == step.name:
-                    connection.send(step=step.name, rank=step.rank, settings=settings)
+                address = _address(opened.getpeername())
+                if same_token := _introduce(connection, address, step, token, settings):
                     cleanup.pop_all()
                     return connection
+                if same_token is False and not refused:
+                    deadline, refused = Deadline(_REFUSED_SECONDS), True
         if deadline.passed():
             break
         time.sleep(_RETRY_SECONDS)
+    if refused:
+        raise PermissionError(f"Rank {step.rank} has another token than rank 0. {_TOKEN_ADVICE}")
     raise TimeoutError(
         f"Rank 0 did not answer within {_JOIN_SECONDS:g} s on {' or '.join(hosts)}, at any of the "
         f"ports {ports_of(step)}. See its output, and check the firewall."
     )
+
+
+def _introduce(
+    connection: RankConnection, address: str, step: slurm.Step, token: str, settings: str
+) -> bool | None:
+    """Returns whether the other end has the token, or `None` if it is not this step's rank 0."""
+    hello = {"step": step.name, "rank": step.rank, "challenge": tokens.new()}
+    connection.send(**hello)
+    if not isinstance(challenge := connection.receive(_ANSWER_SECONDS).get("challenge"), str):
+        return None
+    facts = address, hello, challenge
+    connection.send(proof=rank_check.proof(token, "rank", *facts), settings=settings)
+    if not (answer := connection.receive(_ANSWER_SECONDS)):
+        return None
+    return tokens.matches(answer.get("proof"), rank_check.proof(token, "rank 0", *facts))
+
+
+def _address(endpoint: Any) -> str:
+    return join_address(canonical_host(endpoint[0]), endpoint[1])
 
 
 def hosts_of(connections: dict[int, RankConnection]) -> dict[int, str]:
@@ -172,7 +215,7 @@ def _listen(step: slurm.Step) -> socket.socket:
             return socket.create_server(
                 ("" if len(step.nodes) > 1 else "127.0.0.1", port),
                 family=socket.AF_INET6 if both else socket.AF_INET,
-                backlog=step.size,
+                backlog=max(step.size, socket.SOMAXCONN),
                 dualstack_ipv6=both,
             )
     raise OSError(f"Rank 0 cannot listen on any of the ports {ports_of(step)}.")

@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ import sys
 import threading
 import time
 import traceback
+import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -157,14 +159,14 @@ def run_evaluator(
 
 
 def run_tensorboard(pipe: TaskPipe, directory: str) -> None:
-    """Serves `directory` with TensorBoard until the task is killed."""
+    """Serves `directory` with TensorBoard, at a path that cannot be guessed, until it is killed."""
     from tensorboard import program
 
-    board = program.TensorBoard()
-    board.configure(logdir=directory, host=pipe.host, port=0, load_fast="false")
+    board, path = program.TensorBoard(), f"/{secrets.token_urlsafe(16)}"
+    board.configure(logdir=directory, host=pipe.host, port=0, load_fast="false", path_prefix=path)
     url = board.launch()
     print(f"TensorBoard is at {url}", file=sys.stderr)
-    pipe.announce_started(int(url.rstrip("/").rpartition(":")[2]))
+    pipe.announce_started(urllib.parse.urlsplit(url).port)
     threading.Event().wait()
 
 

@@ -16,6 +16,7 @@ from psclient.clusters.engines.base import START_TIMEOUT, ClusterSetup
 from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.supervisor import TaskSupervisor
 from psclient.clusters.task_spec import TaskSpec
+from psclient.gate import tokens
 from psclient.job.attempt import Attempt, JobEvent
 from psclient.job.plan import make_plan
 
@@ -110,9 +111,8 @@ def run(
         train_fn, tasks, client_options, task_module, evaluate_fn, checkpoint_dir, shipped
     )
     preload = () if plan.module else ("psclient.clusters.server", "psclient.client")
-    setup = ClusterSetup(
-        plan.tasks, shipped, units.check_env(env), environment, queue, start_timeout, preload
-    )
+    env = tokens.delivered(units.check_env(env), tokens.given() or tokens.new())
+    setup = ClusterSetup(plan.tasks, shipped, env, environment, queue, start_timeout, preload)
     make_supervisor = functools.partial(TaskSupervisor, on, setup, engine_options)
     evaluated: set[str] = set()
     # The tasks end with this process, so it needs as long as they do.

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,6 +19,7 @@ from absl import logging
 from psclient.clusters.process.child_command import ChildCommand, start_server
 from psclient.clusters.slurm import Step
 from psclient.clusters.spec import Spec, Task, join_address
+from psclient.gate import tokens
 from psclient.job import context, rendezvous
 from psclient.job.rendezvous import RankConnection
 
@@ -60,6 +62,8 @@ class Rank:
         self._child: ChildCommand | None = None
         self._to_rank_0: RankConnection | None = None
         self._terminated = False
+        self._variables = {**os.environ, **job.env}
+        self._token = tokens.shared(self._variables)
 
     def run(self) -> int:
         """Plays the part until the job is over, and returns the exit status.
@@ -68,11 +72,11 @@ class Rank:
         """
         with contextlib.ExitStack() as cleanup:
             if self._step.rank:
-                self._to_rank_0 = rendezvous.join(self._step, self._job.digest())
+                self._to_rank_0 = rendezvous.join(self._step, self._token, self._job.digest())
                 cleanup.callback(self._to_rank_0.close)
                 with self._supervising():
                     return self._serve(self._to_rank_0)
-            others = rendezvous.gather(self._step, self._job.digest(), cleanup)
+            others = rendezvous.gather(self._step, self._token, self._job.digest(), cleanup)
             with self._supervising():
                 status = self._make_attempts(others)
             for connection in others.values():
@@ -82,10 +86,11 @@ class Rank:
     def _make_attempts(self, others: dict[int, RankConnection]) -> int:
         status, hosts, attempts = 1, rendezvous.hosts_of(others), self._job.retries + 1
         for attempt in range(attempts):
-            spec = self._start_servers(others, hosts, attempt)
+            salt = tokens.new()
+            spec = self._start_servers(others, hosts, salt)
             config = {"cluster": spec, "task": {"type": _CHIEF.job, "index": _CHIEF.index}}
             env = {
-                **self._job.env,
+                **self._task_variables(salt),
                 **context.task_variable(context.TaskContext(*_CHIEF, attempt, spec)),
                 "TF_CONFIG": json.dumps(config),
             }
@@ -99,11 +104,11 @@ class Rank:
         return status
 
     def _start_servers(
-        self, others: dict[int, RankConnection], hosts: dict[int, str], attempt: int
+        self, others: dict[int, RankConnection], hosts: dict[int, str], salt: str
     ) -> Spec:
         """Has each rank start a fresh server, and forgets the ranks that have gone."""
         for rank, connection in others.items():
-            connection.send(host=hosts[rank], attempt=attempt)
+            connection.send(host=hosts[rank], salt=salt)
         spec: Spec = {"ps": {}, "worker": {}}
         for rank, connection in list(others.items()):
             task = self._job.task_of(rank)
@@ -125,7 +130,7 @@ class Rank:
                 if self._child:
                     self._child.kill()
                 address = join_address(message["host"], port)
-                self._adopt(start_server(task, address, self._job.env))
+                self._adopt(start_server(task, address, self._task_variables(message["salt"])))
                 to_rank_0.send(address=address)
             if self._terminated and self._child:
                 self._child.wait()  # a worker finishes its call, and a ps waits for a checkpoint
@@ -133,6 +138,11 @@ class Rank:
                 logging.error("%s stops, since rank 0 has ended before the job was over.", task)
                 return 1
         return 0
+
+    def _task_variables(self, salt: str) -> dict[str, str]:
+        """Returns a task's variables. Each rank works out the job's token, so none is sent."""
+        token = tokens.given(self._variables) or tokens.derive(self._token, "job", salt)
+        return tokens.delivered(self._job.env, token)
 
     def _adopt(self, child: ChildCommand) -> ChildCommand:
         self._child = child

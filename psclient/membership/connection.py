@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +18,12 @@ from psclient.clusters import network
 from psclient.clusters.spec import Spec, Task, join_address, split_address
 from psclient.core.deadline import Deadline
 from psclient.errors import ClusterUnavailableError
-from psclient.rpc.channel import Channel
+from psclient.gate import tokens, user_agent
+from psclient.membership import own_server
+from psclient.membership.invitations import INVITATIONS
+from psclient.rpc.channel import Channel, is_token_refusal
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS, PROBE_SECONDS
-from psclient.rpc.tensors import CLIENT
+from psclient.rpc.tensors import CLIENT, task_of
 from psclient.tfcompat import patches
 from psclient.tfcompat.context import (
     connected_spec,
@@ -47,6 +51,8 @@ def connect(
         try:
             # Only the workers that answer, since the name of another may not resolve yet.
             return _connect({**spec, "worker": workers}, variable_partitioner, ps_timeout)
+        except tf.errors.UnauthenticatedError as error:
+            raise _stale_token_error(error) if is_token_refusal(error) else error from None
         except tf.errors.UnavailableError as error:
             if deadline.passed():
                 raise _no_answer_error(" ".join(error.message.split()), timeout) from None
@@ -58,8 +64,6 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
     if _disconnect_thread:
         _disconnect_thread.join()
     own_address = _own_address(spec)
-    if is_local := network.is_loopback(own_address):
-        network.check_can_confine()
     # Other jobs are left out: TensorFlow would wait for ever for an evaluator to serve.
     jobs = {"worker": spec["worker"], "ps": spec["ps"], CLIENT.job: {0: own_address}}
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -67,9 +71,8 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
     )
     pause_seconds = max(ps_timeout, DEFAULT_PS_TIMEOUT_SECONDS)
     with contextlib.ExitStack() as stack:
-        if is_local:  # even after Ctrl-C, since TensorFlow keeps its port open
-            stack.callback(network.confine_to_loopback, split_address(own_address)[1])
         stack.enter_context(patches.keepalive(pause_seconds))
+        stack.enter_context(user_agent.shown())
         stack.enter_context(failed_connection_forgotten())
         stack.enter_context(patches.servers_without_spinning())
         # Connecting afresh to a second cluster leaks 90 threads, and turns the first one's
@@ -83,7 +86,9 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
                 update_cluster({**jobs, "worker": {}})
             update_cluster(jobs)
         has_unsent_functions = not connected_spec() and has_functions()
-        strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
+        with own_server.guarded(own_address):
+            strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
+        INVITATIONS.update(jobs)
         if has_unsent_functions:
             # TensorFlow sends existing functions only to tasks that are added to a connection.
             # See test_what_was_made_before_the_client_works_or_says_what_to_do.
@@ -91,6 +96,18 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
             update_cluster(jobs)
         make_first_constant()  # now, when every task has just answered
     return strategy
+
+
+def adopt() -> None:
+    """Protects the client's own server, when the user has connected TensorFlow."""
+    own_server.adopt(connected_spec())
+    INVITATIONS.update(connected_spec())
+
+
+def change_tasks(spec: Spec) -> None:
+    """Connects TensorFlow to exactly these tasks, and has the gates admit the plain ones."""
+    INVITATIONS.update(spec)
+    update_cluster(spec)
 
 
 def disconnect(spec: Spec) -> None:
@@ -101,7 +118,7 @@ def disconnect(spec: Spec) -> None:
 
     def drop() -> None:
         with contextlib.suppress(tf.errors.OpError):
-            update_cluster({CLIENT.job: connected_spec()[CLIENT.job]})
+            change_tasks({CLIENT.job: connected_spec()[CLIENT.job]})
 
     global _disconnect_thread
     if connected_spec().get("ps") == spec["ps"]:
@@ -214,4 +231,14 @@ class _Probe:
 def _no_answer_error(names: str, timeout: float) -> ClusterUnavailableError:
     return ClusterUnavailableError(
         f"No TensorFlow server answered within connect_timeout={timeout} s: {names}."
+    )
+
+
+def _stale_token_error(error: tf.errors.OpError) -> PermissionError:
+    """Returns the error for a task that admits psclient's connections but not TensorFlow's."""
+    task = re.search(r"/job:\w+/replica:\d+/task:\d+", error.message)
+    return PermissionError(
+        f"{task_of(task[0]) if task else 'A task'} is up, but TensorFlow cannot show it the token: "
+        "it keeps the token that this process had when it first connected to any cluster. Set "
+        f"{tokens.VARIABLE} before that, or start a new process."
     )

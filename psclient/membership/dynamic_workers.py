@@ -39,8 +39,11 @@ def search(spec: Spec, found: Callable[[Spec], None]) -> Callable[[], None]:
         task, address = Task("worker", index), address_of(index, workers[0])
         if not address:
             return None
-        with Channel(task, address) as channel:
-            return address if channel.identity(PROBE_SECONDS) == task else None
+        try:
+            with Channel(task, address) as channel:
+                return address if channel.identity(PROBE_SECONDS) == task else None
+        except PermissionError:
+            return address  # as a member, it is reported for its token
 
     def loop() -> None:
         while not stopped.is_set():
@@ -53,7 +56,7 @@ def search(spec: Spec, found: Callable[[Spec], None]) -> Callable[[], None]:
             if new := {index: address for index, address in answers.items() if address}:
                 workers.update(new)
                 # The client may have closed. A worker that is not admitted now is admitted later.
-                with contextlib.suppress(RuntimeError, tf.errors.OpError):
+                with contextlib.suppress(PermissionError, RuntimeError, tf.errors.OpError):
                     found({**spec, "worker": dict(workers)})
             else:
                 stopped.wait(_SEARCH_SECONDS)

@@ -15,7 +15,7 @@ from absl import logging
 
 from psclient.clusters import network
 from psclient.clusters.base import Cluster, replace_task, worker_resources
-from psclient.clusters.spec import Spec, Task, join_address, split_address
+from psclient.clusters.spec import WRONG_TOKEN, Spec, Task, join_address, split_address
 from psclient.clusters.stop_notice import Use
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
@@ -154,7 +154,7 @@ class Membership:
         if failure := self.ps_failure:
             raise ParameterServerFailureError(failure)
         if shortage := self.shortage:
-            raise ClusterUnavailableError(shortage)
+            raise unavailable_error(shortage)
 
     def wanted_spec(self, joining: Iterable[Member] = ()) -> Spec:
         """Returns what TensorFlow should know: each ps, workers with a channel, and `joining`."""
@@ -173,7 +173,7 @@ class Membership:
                 raise closed_error()
             if task not in self.members:
                 self.members[task] = Member(self._state.register(task, address, time.monotonic()))
-                reports = self.evict, self._report_probe, self._report_notice
+                reports = self.evict, self._report_probe, self._report_refusal, self._report_notice
                 TaskWatcher(self.members[task], *reports).start()
                 if task.job == "worker":
                     resources = worker_resources(self._cluster) if self._cluster else {}
@@ -240,6 +240,12 @@ class Membership:
             self._state.probed(member.record, address, identity)
         if member.answering:
             self.changed.set()
+
+    def _report_refusal(self, member: Member, address: str, problem: str) -> None:
+        if self._cluster:  # its tasks have the token, so another job has taken a lost one's port
+            return self._report_probe(member, address, None)
+        with self._lock:
+            self._apply(self._state.shut_out(member.record, address, problem))
 
     def _report_notice(self, channel: ProbedChannel) -> None:
         if channel.task.job == "ps":
@@ -470,13 +476,18 @@ class Membership:
                     self._queue.abort(ParameterServerFailureError(message))
                 case effects.AbortForShortage(message):
                     if any(self._queue.counts()):
-                        self._queue.abort(ClusterUnavailableError(message))
+                        self._queue.abort(unavailable_error(message))
 
     def _start_session(self, member: Member) -> None:
         assert member.channel
         session = member.session = WorkerSession(member.channel, self._session_context)
         self.per_worker_registry.set_store(member.task.index, session.store)
         session.worker.start()
+
+
+def unavailable_error(message: str) -> Exception:
+    """Returns the error for missing workers. One with the wrong token is not taken for dead."""
+    return (PermissionError if WRONG_TOKEN in message else ClusterUnavailableError)(message)
 
 
 def _function_that_reaches(tasks: list[Task]) -> Any:

@@ -16,10 +16,11 @@ from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
 from psclient.membership import connection
+from psclient.membership.invitations import INVITATIONS
 from psclient.membership.member import Member
-from psclient.membership.membership import Membership
+from psclient.membership.membership import Membership, unavailable_error
 from psclient.rpc import transport
-from psclient.tfcompat.context import connected_spec, update_cluster
+from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.patches import remove_dropped_functions
 
 ABORT_SECONDS = 1.0
@@ -132,10 +133,11 @@ class ClusterReconciler:
 
     def _await_admission(self, member: Member, deadline: Deadline) -> None:
         while not member.record.working:
-            with contextlib.suppress(ClusterUnavailableError):  # this worker may end the shortage
+            # This worker may end a shortage.
+            with contextlib.suppress(ClusterUnavailableError, PermissionError):
                 self._membership.raise_if_unusable()
-            if deadline.passed() or member.leaving:
-                raise ClusterUnavailableError(f"{member} {member.problem}.")
+            if deadline.passed() or member.leaving or member.record.has_wrong_token:
+                raise unavailable_error(f"{member} {member.problem}.")
             time.sleep(_POLL_SECONDS)
         self._check_min_workers()
 
@@ -162,6 +164,7 @@ class ClusterReconciler:
         if self._next_tick.passed():
             self._next_tick = Deadline(_TICK_SECONDS)
             self._queue.workers.tick()
+            INVITATIONS.renew_own()
             self._membership.expire_lost_workers(self._worker_timeout)
 
     def _pass_retired_fences(self) -> None:
@@ -247,7 +250,7 @@ class ClusterReconciler:
             return "a ps is not reachable"
         self._last_update_failed = True
         try:
-            update_cluster(spec)
+            connection.change_tasks(spec)
         except tf.errors.OpError as error:
             return error.message
         self._last_update_failed = False

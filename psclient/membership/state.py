@@ -7,6 +7,7 @@ the time as an argument, changes the state, and returns the effects that its cal
     register                                 ABSENT
     probed          ABSENT, ANSWERING        ANSWERING if the right server answered, else ABSENT
     move, refuse    ANSWERING                ABSENT
+    shut_out        ANSWERING                ABSENT
     admit           ABSENT, ANSWERING        SETTING_UP (a worker)
     finish_setup    SETTING_UP               LIVE
     attach_ps       ABSENT, ANSWERING        LIVE (a ps)
@@ -29,7 +30,7 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from psclient.clusters.spec import Task
+from psclient.clusters.spec import WRONG_TOKEN, Task
 from psclient.membership.effects import (
     AbortForPsFailure,
     AbortForShortage,
@@ -45,6 +46,7 @@ from psclient.membership.effects import (
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
 _MOST_REFUSALS_COUNTED = 10
+_NO_ANSWER = "has not answered yet"
 
 
 class TaskState(enum.Enum):
@@ -101,7 +103,7 @@ class TaskRecord:
     address: str
     lost_at: float | None
     state: TaskState = TaskState.ABSENT
-    problem: str = "has not answered yet"
+    problem: str = _NO_ANSWER
     refusals: int = 0
     retry_at: float = 0.0
     was_admitted: bool = False
@@ -126,6 +128,11 @@ class TaskRecord:
         """Whether it counts towards `min_workers`. After a refusal it must first pass set-up."""
         state = self.state
         return state is TaskState.LIVE or (state is TaskState.SETTING_UP and not self.refusals)
+
+    @property
+    def has_wrong_token(self) -> bool:
+        """Whether a token keeps it from working, so that waiting for it would not help."""
+        return not self.working and self.problem.startswith(WRONG_TOKEN)
 
     @property
     def resources(self) -> dict[str, float]:
@@ -198,6 +205,7 @@ class MembershipState:
     def move(self, record: TaskRecord, address: str) -> None:
         """Gives a task a different address. If it has a channel, the caller must then evict it."""
         record.address = address
+        _forget_wrong_token(record)
         if record.state is TaskState.ANSWERING:
             record.state = TaskState.ABSENT
 
@@ -205,6 +213,7 @@ class MembershipState:
         """Begins the wait for a lost task afresh, so that `worker_timeout` applies to it again."""
         if not record.connected:
             record.lost_at = now
+            _forget_wrong_token(record)
 
     def declare(self, record: TaskRecord, resources: dict[str, float] | None) -> list[Effect]:
         """Lets closures wait for a worker. `resources`, if given, replace those declared before."""
@@ -216,9 +225,19 @@ class MembershipState:
         """Notes which server answered at `address`. `identity` is `None` if none did."""
         if record.state not in _AWAITED or address != record.address:
             return
+        if not identity or record.task.job == "ps":  # a worker must also be let in by the others
+            _forget_wrong_token(record)
         if identity and identity != record.task:
             record.problem = f"is a server that was started as {identity}"
         record.state = TaskState.ANSWERING if identity == record.task else TaskState.ABSENT
+
+    def shut_out(self, record: TaskRecord, address: str, problem: str) -> list[Effect]:
+        """Notes that the server at `address` has refused the client's token."""
+        if record.state not in _AWAITED or address != record.address:
+            return []
+        is_news = record.problem != problem
+        record.state, record.problem = TaskState.ABSENT, problem
+        return [Announce(f"{record} {problem}.", record.task, "error")] if is_news else []
 
     def refuse(self, record: TaskRecord, problem: str, now: float) -> None:
         """Notes that a worker could not be admitted, and doubles the wait before the next try."""
@@ -314,12 +333,21 @@ class MembershipState:
             return [Announce("Enough workers are live again.")] if ended else []
         if self._too_few_since is None:
             self._too_few_since = now
-        if now < self._too_few_since + timeout:
+        # The others may still come, but waiting does not help those that have the wrong token.
+        wrong = sum(record.has_wrong_token for record in workers)
+        if wrong and len(workers) - wrong < min_workers:
+            too_few = f"and min_workers is {min_workers}"
+        elif now >= self._too_few_since + timeout:
+            too_few = (
+                f"and there have been fewer than min_workers={min_workers} for "
+                f"worker_timeout={timeout} s"
+            )
+        else:
+            self.shortage = None
             return []
-        self.shortage = (
-            f"{working} workers are live, and there have been fewer than min_workers="
-            f"{min_workers} for worker_timeout={timeout} s."
-        ) + "".join(f" {record} {record.problem}." for record in workers if not record.working)
+        self.shortage = f"{working} workers are live, {too_few}." + "".join(
+            f" {record} {record.problem}." for record in workers if not record.working
+        )
         abort = AbortForShortage(self.shortage)
         return [abort] if was_short else [Announce(self.shortage, level="error"), abort]
 
@@ -343,3 +371,8 @@ class MembershipState:
         record.state = TaskState.LEAVING if record.leaving else TaskState.ABSENT
         is_worker = record.task.job == "worker"
         return [EndSession(record.task, f"{record} {problem}")] if is_worker else []
+
+
+def _forget_wrong_token(record: TaskRecord) -> None:
+    if record.problem.startswith(WRONG_TOKEN):
+        record.problem = _NO_ANSWER

@@ -23,6 +23,7 @@ from psclient.clusters.spec import (
     read_tf_config,
     tf_config_is_sparse,
 )
+from psclient.gate import tokens
 from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec
@@ -57,6 +58,9 @@ class Target:
         for index in range(min_workers) if self.sparse else ():
             if address := dynamic_workers.address_of(index, self.spec["worker"][0]):
                 self.spec["worker"].setdefault(index, address)
+        tokens.held(store=not self.cluster)  # the servers may start later, and find it
+        if self.strategy:
+            connection.adopt()
         strategy = self.strategy or connection.connect(
             self.spec, partitioner, min_workers, timeout, ps_timeout
         )

@@ -13,7 +13,7 @@ from psclient.clusters.stop_notice import Use
 from psclient.core.deadline import Deadline
 from psclient.membership.member import Member
 from psclient.rpc import transport
-from psclient.rpc.channel import Channel
+from psclient.rpc.channel import Channel, token_problem
 from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
 from psclient.tfcompat import patches
 
@@ -33,6 +33,8 @@ class TaskWatcher:
         evict: Called with the member's channel and what is wrong, when the task has failed.
         report_probe: Called after each probe of a member that has no channel, with the address
             that was probed and the task that answered there, if any did.
+        report_refusal: Called instead, with the address and the problem, if the server there has
+            another token.
         report_notice: Called once with the member's channel, when the task has got SIGTERM.
     """
 
@@ -41,11 +43,13 @@ class TaskWatcher:
         member: Member,
         evict: Callable[[ProbedChannel, str], None],
         report_probe: Callable[[Member, str, Task | None], None],
+        report_refusal: Callable[[Member, str, str], None],
         report_notice: Callable[[ProbedChannel], None],
     ) -> None:
         self._member = member
         self._evict = evict
         self._report_probe = report_probe
+        self._report_refusal = report_refusal
         self._report_notice = report_notice
         self._lost_at: float | None = None
         self._next_probe = Deadline(0)
@@ -101,8 +105,11 @@ class TaskWatcher:
     def _probe_lost_task(self) -> None:
         member = self._member
         address, deadline = member.address, Deadline(PROBE_SECONDS)
-        with Channel(member.task, address) as channel:
-            identity = channel.identity(PROBE_SECONDS)
+        try:
+            with Channel(member.task, address) as channel:
+                identity = channel.identity(PROBE_SECONDS)
+        except PermissionError:
+            return self._report_refusal(member, address, token_problem())
         self._report_probe(member, address, identity)
         if not identity and deadline.passed() and not member.channel:
             # The task is frozen. TensorFlow may have connected to it again, and would wait with no

@@ -6,6 +6,7 @@ import contextlib
 import http.server
 import importlib.resources
 import json
+import secrets
 import socket
 import socketserver
 import threading
@@ -18,6 +19,7 @@ import prometheus_client
 from psclient import background
 from psclient.clusters import network
 from psclient.clusters.spec import join_address
+from psclient.gate import tokens
 from psclient.observe.metrics import StatusCollector
 from psclient.observe.monitor import Monitor
 from psclient.observe.page_data import PageData
@@ -25,6 +27,10 @@ from psclient.observe.timeline import timeline_json
 
 _UPDATE_SECONDS = 1.0
 _LAST_UPDATE_SECONDS = 2.0  # how long closing waits for the open pages to take it
+_REFUSAL = (
+    "Use the whole URL that client.dashboard() has returned, or send the job's token, from "
+    f"{tokens.VARIABLE}, as a bearer token"
+)
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -43,7 +49,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
     its data as a stream of server-sent events, so that `close` can tell it how the job has ended.
 
     Attributes:
-        url: The address of the page.
+        url: The address of the page. Its path cannot be guessed, and is not the job's token.
         loopback_only: Whether it listens only on loopback. If so, requests must name that as their
             host.
     """
@@ -64,7 +70,8 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self._metrics.register(StatusCollector(monitor))
         url_host = socket.getfqdn() if host in ("", "0.0.0.0", "::") else host
         address = join_address(url_host, self.server_address[1])
-        self.url = f"http://{address}/"
+        self._secret_path, self._tokens = secrets.token_urlsafe(16), tokens.held()
+        self.url = f"http://{address}/{self._secret_path}/"
         self.loopback_only = network.is_loopback(address) and url_host == host
         monitor.exit_listeners.append(self._end_updates)
         background.thread("dashboard", self.serve_forever, 0.1).start()
@@ -74,6 +81,18 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
         self._end_updates()
+
+    def admit(self, path: str, authorization: str) -> str | None:
+        """Returns a request's path without the secret part, or `None` if it is a stranger's.
+
+        A request that has the job's token, as Prometheus can send it, needs no such part.
+        """
+        first, slash, rest = path.removeprefix("/").partition("/")
+        if tokens.matches(first, self._secret_path):
+            return slash + rest
+        scheme, _, shown = authorization.partition(" ")
+        has_token = any(tokens.matches(shown.strip(), token) for token in self._tokens)
+        return path if has_token and scheme.lower() == "bearer" else None
 
     def updates(self) -> Generator[bytes, None, None]:
         """Yields the page's data as JSON, once a second and once more when the server closes."""
@@ -125,12 +144,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        if self.server.loopback_only and not _is_loopback_host(self.headers.get("Host", "")):
-            # Otherwise any web page could read this one, by pointing its own name at loopback.
-            return self.send_error(403, "Ask for this page as localhost")
-        path = urllib.parse.urlsplit(self.path).path
+        asked = self.path.partition("?")[0]
+        path = self.server.admit(asked, self.headers.get("Authorization", ""))
         with contextlib.suppress(ConnectionError, TimeoutError):  # the reader has gone
-            if path == "/updates":
+            if self.server.loopback_only and not _is_loopback_host(self.headers.get("Host", "")):
+                # Otherwise any web page could read this one, by pointing its own name at loopback.
+                self.send_error(403, "Ask for this page as localhost")
+            elif path is None:
+                self.send_error(403, _REFUSAL)
+            elif not path:  # the page's own links need the last slash
+                self.send_response(301)
+                self.send_header("Location", f"{asked}/")
+                self.end_headers()
+            elif path == "/updates":
                 self._send_updates()
             elif content := self.server.content(path):
                 self._send_headers(content[1])
@@ -149,6 +175,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Security-Policy", "default-src 'self'; img-src data:")
         self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Referrer-Policy", "no-referrer")
         self.send_header("Cache-Control", "no-store")
         self.send_header("X-Accel-Buffering", "no")  # or a proxy such as nginx holds updates back
         self.end_headers()

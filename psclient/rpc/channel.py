@@ -16,7 +16,9 @@ import tensorflow as tf
 from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.clusters.spec import Task
+from psclient.clusters.spec import WRONG_TOKEN, Task
+from psclient.gate import tokens, user_agent
+from psclient.gate.greeting import REFUSAL_TEXT
 from psclient.rpc.requests import Operand, RequestBuilder, read_devices, read_outputs
 from psclient.rpc.tensors import device_of, task_of
 from psclient.tfcompat import eager_service, error_texts
@@ -53,16 +55,27 @@ def closed_channel_error() -> ChannelError:
     return ChannelError(None, None, _CLOSED)
 
 
+def is_token_refusal(error: BaseException) -> bool:
+    """Returns whether a gate has refused a request: ours, or one that a task made for it."""
+    return isinstance(error, tf.errors.OpError) and REFUSAL_TEXT in error.message
+
+
+def token_problem() -> str:
+    """Returns what to say of a task that refuses this client, in words that follow its name."""
+    return f"{WRONG_TOKEN} than this client. {tokens.origin()} {tokens.ADVICE}".removesuffix(".")
+
+
 class Channel:
     """A connection to one task, which can ask whether a server is there and which task it is.
 
     Any thread may use it. Closing it ends the requests that are in progress.
     """
 
-    def __init__(self, task: Task, address: str) -> None:
+    def __init__(self, task: Task, address: str, *, with_token: bool = True) -> None:
         self.task = task
         self.address = address
-        self._grpc_channel = grpc.insecure_channel(address, list(_GRPC_OPTIONS.items()))
+        proofs = [(user_agent.GRPC_OPTION, user_agent.text())] if with_token else []
+        self._grpc_channel = grpc.insecure_channel(address, [*_GRPC_OPTIONS.items(), *proofs])
         self._ping: Any = self._grpc_channel.unary_unary(eager_service.UNKNOWN_METHOD)
         self._get_status: Any = self._grpc_channel.unary_unary(eager_service.GET_STATUS_METHOD)
 
@@ -77,17 +90,30 @@ class Channel:
 
     def answers(self, timeout: float) -> bool:
         """Returns whether a server is there and is not frozen, however busy it is."""
+        return bool(self.admits(timeout))
+
+    def admits(self, timeout: float) -> bool | None:
+        """Returns whether this channel is let in, or `None` if no answer comes in time."""
         try:
             self._send(self._ping, b"", timeout)
+        except tf.errors.UnimplementedError:
+            return True
         except tf.errors.OpError as error:
-            return isinstance(error, tf.errors.UnimplementedError)
-        return False
+            return False if is_token_refusal(error) else None
+        return None
 
     def identity(self, timeout: float) -> Task | None:
-        """Returns the task that the server was started as, or `None` if it does not say in time."""
+        """Returns the task that the server was started as, or `None` if it does not say in time.
+
+        Raises:
+            PermissionError: The server has another token.
+        """
         try:
             return task_of(self.devices(timeout)[0].name)
-        except tf.errors.OpError:
+        except tf.errors.OpError as error:
+            if is_token_refusal(error):
+                name = f"The server at {self.address}" if self.task.index < 0 else self
+                raise PermissionError(f"{name} {token_problem()}.") from None
             return None
 
     def devices(self, timeout: float) -> list[DeviceAttributes]:

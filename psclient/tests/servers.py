@@ -8,8 +8,8 @@ import signal
 import portpicker
 
 import psclient
-from psclient.clusters import network
 from psclient.clusters.spec import split_address
+from psclient.tests.loopback import confine_to_loopback
 from psclient.tests.support import freeze_process
 
 
@@ -19,7 +19,7 @@ def _serve(job, index, address, ready):
     import tensorflow as tf
 
     server = tf.distribute.Server({job: {index: address}}, job, index, "grpc", start=False)
-    network.confine_to_loopback(split_address(address)[1])
+    confine_to_loopback(split_address(address)[1])
     server.start()
     ready.send(True)
     threading.Thread(target=server.join, daemon=True).start()

@@ -100,6 +100,12 @@ def is_running(pid):
     return False
 
 
+def is_gate_process(process):
+    with contextlib.suppress(psutil.Error):
+        return "psclient.gate.process" in " ".join(process.cmdline())
+    return False
+
+
 def loopback_bytes(action):
     """What this process and its servers receive meanwhile. Other tests may be running too."""
     before = _received()
@@ -108,7 +114,8 @@ def loopback_bytes(action):
 
 
 def _received():
-    family = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    children = psutil.Process().children(recursive=True)
+    family = {os.getpid(), *(child.pid for child in children if not is_gate_process(child))}
     listing = subprocess.check_output(["ss", "-tinpHO"], text=True)
     sockets = re.findall(r"(\S+ +\S+) +users:.*?pid=(\d+).*?bytes_received:(\d+)", listing)
     return {ends: int(count) for ends, pid, count in sockets if int(pid) in family}

@@ -13,6 +13,7 @@ It passes SIGTERM on to its tasks, starts no more, and exits when they have ende
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import importlib
 import os
@@ -30,6 +31,7 @@ from psclient.clusters.process.messages import EntryPoint, ProcessEvent
 from psclient.clusters.process.python_path import hide_own_python_from_children
 from psclient.clusters.process.task_pipe import TaskPipe
 
+_PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.1
 _MAX_LINE_BYTES = 1 << 16
 
@@ -88,7 +90,11 @@ class ChildProcess:
         os.kill(self.pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        status = os.waitpid(self.pid, 0)[1]
+        with contextlib.suppress(ChildProcessError):
+            while True:  # its gate is among these, and has the port that a replacement will want
+                os.waitpid(-self.pid, 0)
+        return os.waitstatus_to_exitcode(status)
 
 
 class ForkServer:
@@ -111,6 +117,8 @@ class ForkServer:
         It then kills every task, and returns the status to exit with.
         """
         signal.signal(signal.SIGTERM, self._note_sigterm)
+        # What a task leaves behind then becomes a child of this process, which can wait for it.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         try:
             # The connection may outlive the owner, because a fork of the owner keeps it open.
             while os.getppid() == self._owner_pid and not self._has_terminated():

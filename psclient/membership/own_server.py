@@ -1,0 +1,52 @@
+"""The gate in front of the client's own TensorFlow server, which its tasks call.
+
+TensorFlow never ends such a server, so its gate lasts as long as the process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from psclient.clusters import network
+from psclient.clusters.spec import Spec, split_address
+from psclient.gate.port import SharedPort
+from psclient.gate.task_gate import Gate
+from psclient.rpc.tensors import CLIENT
+
+_ports: dict[int, SharedPort] = {}
+_gates: dict[int, Gate] = {}
+
+
+@contextlib.contextmanager
+def guarded(address: str) -> Iterator[None]:
+    """Puts a gate before the server that TensorFlow starts in the block, unless there is one.
+
+    If the block fails, TensorFlow keeps listening, and nobody is admitted.
+    """
+    host, number = split_address(address)
+    if number not in _ports:
+        _ports[number] = network.claim_port("The client", host, number)
+    with _ports[number].offered():
+        yield
+    _open(number)
+
+
+def adopt(connected: Spec) -> None:
+    """Puts a gate before the server of a strategy that the user has made, unless there is one.
+
+    That server has been open until now, so connections from outside the cluster are cut.
+    """
+    host, number = split_address(connected[CLIENT.job][0])
+    if number not in _ports:
+        _ports[number] = network.claim_port("The client", host, number, adopt=True)
+        tasks = [*connected["ps"].values(), *connected.get("worker", {}).values()]
+        network.shut_connections_at(number, unless_from=set().union(*map(network.machine, tasks)))
+    _open(number)
+
+
+def _open(number: int) -> None:
+    if number in _gates:
+        _ports[number].route()
+    else:
+        _gates[number] = Gate(_ports[number], restart=True)
