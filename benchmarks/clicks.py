@@ -20,7 +20,7 @@ from benchmarks.harness import Row
 from benchmarks.namespaces import NoNamespacesError, limited_hosts
 from benchmarks.turns import TASKS, Contestant, Usage
 
-RUNS, GATE_RUNS = 3, 15
+RUNS, GATE_RUNS = 3, 40
 MODELS = {"wide": Workload("wide", 40), "narrow": Workload("narrow", 80)}
 # Steps a second at least, ps CPU at most, and bytes at most, as ratios to stock.
 TARGETS = {"wide": (1.5, 0.5, 0.75), "narrow": (1.8, 0.5, 0.5)}
@@ -42,19 +42,28 @@ OURS, STOCK, OURS_ON_PLAIN = ("psclient", "ours"), ("stock", "plain"), ("psclien
 Contestants = Callable[..., Contestant]
 
 
-def _step_usage(entries: Sequence[tuple[Contestant, Workload]], runs: int = RUNS) -> list[Usage]:
-    """Runs epochs in turns after one to warm up, and returns what each entry's median step uses."""
+def _turns(entries: Sequence[tuple[Contestant, Workload]], runs: int) -> list[list[Usage]]:
+    """Runs epochs in turns after one to warm up, and returns what a step used in each of them."""
     for contestant, work in entries:
         contestant.start(click_jobs.epochs, work, 1 + runs)
     for contestant, _ in entries:
         contestant.wait()
-    rounds = [[astuple(contestant.turn()) for contestant, _ in entries] for _ in range(runs)]
-    usage = []
-    for (contestant, work), turns in zip(entries, zip(*rounds, strict=True), strict=True):
+    usage: list[list[Usage]] = [[] for _ in entries]
+    for _ in range(runs):
+        for (contestant, work), turns in zip(entries, usage, strict=True):
+            turns.append(Usage(*(total / work.steps for total in astuple(contestant.turn()))))
+    for contestant, _ in entries:
         contestant.resume()
-        medians = map(statistics.median, zip(*turns, strict=True))
-        usage.append(Usage(*(median / work.steps for median in medians)))
     return usage
+
+
+def _median(turns: Sequence[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*map(astuple, turns), strict=True)))
+
+
+def _step_usage(entries: Sequence[tuple[Contestant, Workload]]) -> list[Usage]:
+    """Returns what each entry's median step uses."""
+    return [*map(_median, _turns(entries, RUNS))]
 
 
 def _speed(name: str, mine: Usage, theirs: Usage, target: float | None = None) -> Row:
@@ -108,18 +117,19 @@ def _dynamic(get: Contestants) -> Iterator[Row]:
 
 
 def _gates(get: Contestants) -> Iterator[Row]:
-    """The difference is small beside the noise, so this takes more turns than the other rows."""
+    """The difference is small beside the noise, so this is the median of many pairs of turns."""
     with (
         contextlib.closing(Contestant("psclient", "gated")) as gated,
         contextlib.closing(Contestant("psclient", "ungated")) as ungated,
     ):
         for size, work in MODELS.items():
-            mine, theirs = _step_usage([(gated, work), (ungated, work)], GATE_RUNS)
+            turns = _turns([(gated, work), (ungated, work)], GATE_RUNS)
+            mine, theirs = map(_median, turns)
             detail = (
                 f"{mine.seconds * 1e3:.1f} against {theirs.seconds * 1e3:.1f} ms a step; "
                 f"CPU {mine.cpu * 1e3:.1f} against {theirs.cpu * 1e3:.1f}"
             )
-            ratio = mine.seconds / theirs.seconds
+            ratio = statistics.median(a.seconds / b.seconds for a, b in zip(*turns, strict=True))
             yield Row(f"{size}: time with gates, to without", ratio, "×", detail, at_most=1.1)
 
 

@@ -11,6 +11,8 @@ import threading
 
 # Linux shrinks all new pipes of a user whose pipes hold 64 MiB, so connections share one.
 _PIPE_BYTES = 512 << 10
+_EVENTS_AT_ONCE = 16  # Python allocates room for them at each wait
+_READABLE = select.EPOLLIN
 _BROKEN = select.EPOLLERR | select.EPOLLHUP
 
 
@@ -56,44 +58,47 @@ class Relay:
                 self._epoll.register(end.descriptor, end.events)
 
     def run(self) -> None:
-        """Moves bytes for ever."""
+        """Moves bytes for ever. Each message of a job passes here, so this is kept short."""
+        poll, ends, splice = self._epoll.poll, self._ends, os.splice
+        pipe_in, pipe_out = self._pipe_in, self._pipe_out
+        ended: list[_End] = []
         while True:
-            ready = self._epoll.poll()
-            with self._lock:
-                for descriptor, events in ready:
-                    if end := self._ends.get(descriptor):
-                        try:
-                            self._serve(end, events)
-                        except BlockingIOError:
-                            pass
-                        except OSError:
-                            self._close(end)
+            for descriptor, events in poll(-1, _EVENTS_AT_ONCE):
+                if not (end := ends.get(descriptor)):
+                    continue
+                left = 0
+                try:
+                    if events == _READABLE or self._flush(end, events):
+                        if not (left := splice(descriptor, pipe_in, _PIPE_BYTES)):
+                            raise ConnectionError
+                        left -= splice(pipe_out, end.other.descriptor, left)
+                except BlockingIOError:
+                    pass
+                except OSError:
+                    self._forget(end)
+                    ended += end, end.other
+                if left:  # the next pair needs an empty pipe
+                    self._set_unsent(end.other, memoryview(os.read(pipe_out, left)))
+            while ended:  # only now, or a new socket could get a descriptor that has an event left
+                ended.pop().socket.close()
 
-    def _serve(self, end: _End, events: int) -> None:
+    def _flush(self, end: _End, events: int) -> bool:
+        """Sends what `end` is owed, if it can take that. Returns whether it is to be read."""
         if events & select.EPOLLOUT:
             self._set_unsent(end, end.unsent[end.socket.send(end.unsent) :])
-        if events & select.EPOLLIN and not end.other.unsent:
-            self._move(end, end.other)
-        elif events & _BROKEN:
+        if events & _BROKEN and not events & _READABLE:
             raise ConnectionError
-
-    def _move(self, source: _End, sink: _End) -> None:
-        """Moves what `source` has, and leaves the pipe empty."""
-        if not (left := os.splice(source.descriptor, self._pipe_in, _PIPE_BYTES)):
-            raise ConnectionError
-        try:
-            left -= os.splice(self._pipe_out, sink.descriptor, left)
-        finally:
-            if left:
-                self._set_unsent(sink, memoryview(os.read(self._pipe_out, left)))
+        return bool(events & _READABLE)
 
     def _set_unsent(self, end: _End, unsent: memoryview) -> None:
         end.unsent = unsent or memoryview(b"")  # an empty view would keep its bytes
-        for each in end, end.other:
-            self._epoll.modify(each.descriptor, each.events)
+        with self._lock:
+            for each in end, end.other:
+                if self._ends.get(each.descriptor) is each:
+                    self._epoll.modify(each.descriptor, each.events)
 
-    def _close(self, end: _End) -> None:
-        for each in end, end.other:
-            self._epoll.unregister(each.descriptor)
-            del self._ends[each.descriptor]
-            each.socket.close()
+    def _forget(self, end: _End) -> None:
+        with self._lock:
+            for each in end, end.other:
+                self._epoll.unregister(each.descriptor)
+                del self._ends[each.descriptor]
