@@ -9,6 +9,7 @@
 #   make bench [ONLY=names]     compare with the stock coordinator
 #   make chaos [CHAOS=flags]    train through 108 random faults
 #   make soak [SOAK=flags]      check that no process grows through 1,000 faults
+#   make fuzz [FUZZ=flags]      fuzz what reads a caller's bytes before the token is checked
 #   make docs                   write docs/api.md from the docstrings, and build the manual
 #   make pictures               make the pictures in docs/images; needs Chromium
 #   make test-bazel             run the core tests and one cluster test under Bazel
@@ -28,7 +29,7 @@ BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 override RATINGS := $(value RATINGS)
 export RATINGS
 
-.PHONY: lint docs pictures demo bench chaos soak clean
+.PHONY: lint docs pictures demo bench chaos soak fuzz clean
 .PHONY: test test-slow test-versions test-bazel test-install
 .PHONY: test-engines test-ray test-yarn test-slurm test-kubernetes test-others
 # Targets share one environment, and the tests are sensitive to load.
@@ -105,6 +106,10 @@ chaos: .venv/.dev-installed
 soak: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.soak $(SOAK)
 
+FUZZ ?= -max_total_time=300
+fuzz: .tools/atheris/.installed
+	PYTHONPATH=.tools/atheris $(BIN)/python tools/fuzz_gate.py $(FUZZ)
+
 ifeq ($(shell command -v bazel),)
 test-bazel: $(BAZEL_PREFIX)/.installed
 BAZEL := JAVA_HOME="$$PWD/$(BAZEL_PREFIX)/lib/jvm" $(BAZEL_PREFIX)/bin/bazel
@@ -145,6 +150,10 @@ $(BIN)/pip:
 
 .tools/ipython/.installed: | .venv/.dev-installed
 	$(BIN)/python -m pip install --quiet --upgrade --target .tools/ipython ipython
+	@touch $@
+
+.tools/atheris/.installed: | .venv/.dev-installed
+	$(BIN)/python -m pip install --quiet --upgrade --target .tools/atheris atheris
 	@touch $@
 
 .tools/minio/.installed:

@@ -181,11 +181,11 @@ def _flags(parser: argparse.ArgumentParser, command: str = "psclient") -> Entrie
 
 def _dashboard(client: psclient.Client) -> Entries:
     """Asks a real dashboard for every path that the source of `observe` mentions."""
-    address = urllib.parse.urlsplit(client.dashboard()).netloc
+    _, address, secret_path, *_ = urllib.parse.urlsplit(client.dashboard())
     source = "".join(path.read_text() for path in (PACKAGE / "observe").rglob("*.py"))
     for route in set(re.findall(r'"(/[\w./-]*)"', source)):
         with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as connection:
-            connection.request("GET", route)
+            connection.request("GET", secret_path + route[1:])
             response = connection.getresponse()
             body = response.read() if route == "/metrics" else b""  # a stream would never end
         if response.status == 200:

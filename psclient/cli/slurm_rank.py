@@ -7,7 +7,7 @@ import argparse
 from psclient.cli import flags
 from psclient.cli.function import FunctionName
 from psclient.clusters import slurm
-from psclient.gate.port import SharedPort
+from psclient.gate.port import check_system
 from psclient.job.slurm import Rank, SlurmJob
 
 _LOCAL = "To run the whole job on this machine alone, add --on local."
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         flags.retries(options),
         flags.scheduled_environment(options),
     )
-    SharedPort(0, loopback_only=True).close()  # or each server would fail again and again
+    check_system()  # or each server would fail again and again
     FunctionName.parse(options.function).make_importable()
     return Rank(step, job).run()
 

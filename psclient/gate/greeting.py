@@ -72,12 +72,15 @@ class Greeting:
         """Takes the caller's next bytes, and returns what to send it, or raises `Refusal`."""
         self._received += data
         answer = b"" if self.protocol else self._find_protocol()
-        if self.protocol == GRPC:
-            self._read_frames(answer)
-        elif self.protocol == INVITATION:
-            answer = self._read_invitation()
+        try:
+            if self.protocol == GRPC:
+                self._read_frames()
+            elif self.protocol == INVITATION:
+                answer = self._read_invitation()
+        except Refusal as refusal:
+            raise Refusal(answer + refusal.answer) from None
         if not self.passed and len(self._received) >= MOST_BYTES:
-            raise Refusal
+            raise Refusal(answer)
         return answer
 
     def _find_protocol(self) -> bytes:
@@ -89,7 +92,7 @@ class Greeting:
             raise Refusal
         return b""
 
-    def _read_frames(self, unsent: bytes) -> None:
+    def _read_frames(self) -> None:
         """Reads up to the first request, and to the acknowledgement of the gate's settings."""
         received = self._received
         while not self.passed and (start := self._read_to + FRAME_HEAD_BYTES) <= len(received):
@@ -102,7 +105,7 @@ class Greeting:
             if kind == _HEADERS and not self._has_request:
                 self._has_request, self.has_proof = True, self._shows_proof(start, end)
                 if not (self.has_proof or self._is_guest):
-                    raise Refusal(unsent + _refusal_of(int.from_bytes(head[5:], "big")))
+                    raise Refusal(_refusal_of(int.from_bytes(head[5:], "big")))
             elif kind == _SETTINGS and flags & _ACK and not self._ack:
                 self._ack = slice(self._read_to, end)
             self._read_to = end

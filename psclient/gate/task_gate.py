@@ -36,8 +36,7 @@ class Gate:
         self.ended: Future[int] = Future()
         self._port = port
         self._restart = restart
-        port.route()
-        setup = os.getpid(), port.listener.fileno(), port.source_port, tokens.proofs()
+        setup = os.getpid(), port.route(), port.source_port, tokens.proofs()
         self._setup = process.Setup(*setup)
         started: Future[None] = Future()
         # Linux ends the gate with the thread that started it.

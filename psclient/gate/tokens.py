@@ -26,6 +26,8 @@ ADVICE = (
 )
 PROOF_PREFIX = "psclient-proof/"
 
+_made: dict[int, str] = {}  # by process, since a fork that comes first is another job
+
 
 def new() -> str:
     """Returns a token that nobody can guess."""
@@ -46,7 +48,11 @@ def given(env: Mapping[str, str] = os.environ) -> str | None:
 
 def for_own_clusters() -> str:
     """Returns the token of the clusters that this process starts and then uses."""
-    return given() or os.environ.setdefault(_MADE_VARIABLE, new())
+    if token := given():
+        return token
+    if not os.environ.get(_MADE_VARIABLE):
+        os.environ[_MADE_VARIABLE] = _made.setdefault(os.getpid(), new())  # threads may race
+    return os.environ[_MADE_VARIABLE]
 
 
 def shared(env: Mapping[str, str] = os.environ) -> str:

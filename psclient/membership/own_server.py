@@ -29,7 +29,8 @@ def guarded(address: str) -> Iterator[None]:
         _ports[number] = network.claim_port("The client", host, number)
     with _ports[number].offered():
         yield
-    _open(number)
+    if number not in _gates:
+        _gates[number] = Gate(_ports[number], restart=True)
 
 
 def adopt(connected: Spec) -> None:
@@ -38,15 +39,8 @@ def adopt(connected: Spec) -> None:
     That server has been open until now, so connections from outside the cluster are cut.
     """
     host, number = split_address(connected[CLIENT.job][0])
-    if number not in _ports:
-        _ports[number] = network.claim_port("The client", host, number, adopt=True)
+    if number not in _gates:
+        port = network.claim_port("The client", host, number, adopt=True)
+        _ports[number], _gates[number] = port, Gate(port, restart=True)
         tasks = [*connected["ps"].values(), *connected.get("worker", {}).values()]
         network.shut_connections_at(number, unless_from=set().union(*map(network.machine, tasks)))
-    _open(number)
-
-
-def _open(number: int) -> None:
-    if number in _gates:
-        _ports[number].route()
-    else:
-        _gates[number] = Gate(_ports[number], restart=True)

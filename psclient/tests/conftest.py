@@ -27,6 +27,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: -statistics.fmean(by_file[item.path]))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_configuration_folder(tmp_path_factory):
+    """Keeps the tests from the stored token of whoever runs them."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("configuration"))
+
+
 @pytest.fixture(autouse=True)
 def _no_global_seed():
     """Takes back a test's global seed, which would change what later tests' random ops mean."""
@@ -80,6 +86,6 @@ def _farm():
 
 @pytest.fixture
 def servers(_farm):
-    """Starts plain `tf.distribute.Server` processes, which a test may kill, freeze and restart."""
+    """Starts server processes, plain ones by default, which a test may kill, freeze and restart."""
     yield _farm
     _farm.reset()

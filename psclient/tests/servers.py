@@ -1,4 +1,4 @@
-"""Plain TensorFlow servers, such as users start themselves, and the signals that break them."""
+"""Servers such as users start themselves, and the signals that break them."""
 
 import contextlib
 import multiprocessing
@@ -8,47 +8,69 @@ import signal
 import portpicker
 
 import psclient
-from psclient.clusters.spec import split_address
+from psclient.clusters.spec import Task, split_address
+from psclient.gate import tokens
 from psclient.tests.loopback import confine_to_loopback
 from psclient.tests.support import freeze_process
 
 
-def _serve(job, index, address, ready):
+def _serve(job, index, address, env, ready):
     import threading
 
     import tensorflow as tf
 
+    from psclient.clusters import server as ours
+
+    def end_with_parent():
+        multiprocessing.parent_process().join()
+        os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    if env:
+        os.environ.update(env)
+        tokens.require_shared()
+        try:
+            ours._serve(Task(job, index), *split_address(address), on_start=ready.send)
+        finally:
+            os._exit(1)
     server = tf.distribute.Server({job: {index: address}}, job, index, "grpc", start=False)
     confine_to_loopback(split_address(address)[1])
     server.start()
     ready.send(True)
-    threading.Thread(target=server.join, daemon=True).start()
-    multiprocessing.parent_process().join()
-    os._exit(0)
+    server.join()
 
 
 class Farm:
-    """Forks servers from a process that has imported TensorFlow already."""
+    """Forks servers from a process that has imported TensorFlow already.
+
+    A server is psclient's own if it is given a `token`, of which "" means the stored one. Otherwise
+    it is plain.
+    """
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["tensorflow", __name__])
+        self._context.set_forkserver_preload(["psclient.clusters.server", __name__])
         self._processes = {}
         self.spec = {}
 
-    def cluster(self, workers=2, ps=1, down=()):
+    def cluster(self, workers=2, ps=1, down=(), token=None):
         """Starts all but the workers in `down`, and returns the spec of all."""
         for job, count in (("worker", workers), ("ps", ps)):
             self.spec[job] = {index: free_address() for index in range(count)}
             for index in range(count):
                 if job == "ps" or index not in down:
-                    self.start(job, index)
+                    self.start(job, index, token=token)
         return {job: dict(tasks) for job, tasks in self.spec.items()}
 
-    def start(self, job, index, address=None):
+    def start(self, job, index, address=None, token=None):
         address = self.spec[job][index] = address or self.spec[job].get(index) or free_address()
         ours, theirs = self._context.Pipe()
-        process = self._context.Process(target=_serve, args=(job, index, address, theirs))
+        env = token is not None and {
+            "PSCLIENT_TOKEN": token,
+            "PSCLIENT_MADE_TOKEN": "",
+            "XDG_CONFIG_HOME": os.environ["XDG_CONFIG_HOME"],
+        }
+        process = self._context.Process(target=_serve, args=(job, index, address, env, theirs))
         process.start()
         theirs.close()
         self._processes[job, index] = process
@@ -63,9 +85,9 @@ class Farm:
         process.kill()
         process.join()
 
-    def restart(self, job, index, address=None):
+    def restart(self, job, index, address=None, token=None):
         self.kill(job, index)
-        return self.start(job, index, address)
+        return self.start(job, index, address, token)
 
     def freeze(self, job, index):
         freeze_process(self.pid(job, index))

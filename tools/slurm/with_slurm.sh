@@ -109,4 +109,12 @@ node=("${as_nobody[@]}" slurmd-wlm -D -d "$installed/usr/sbin/slurmstepd-wlm" -N
 all_idle() { [[ $("${as_nobody[@]}" sinfo --noheader --format %D,%t 2>&1) == 3,idle ]]; }
 wait_for all_idle
 
+# The command cannot become another user or make a network, so this knocks at ports for it.
+export PSCLIENT_TEST_KNOCKS=$scratch
+mkfifo "$scratch/ports" "$scratch/answers"
+while true; do
+    python3 -SI "$installed/../../psclient/tests/knocks.py" <"$scratch/ports" >"$scratch/found" || true
+    cat "$scratch/found" >"$scratch/answers"
+done &
+
 "${as_nobody[@]}" "$@"

@@ -54,5 +54,5 @@ def test_nothing_outlives_an_owner_that_is_killed():
             family[-1].suspend()
         finally:
             owner.kill()
-    assert len(family) == 4
+    assert len(family) == 7  # the fork server, and three tasks with their gates
     assert until(lambda: not any(is_running(process.pid) for process in family))

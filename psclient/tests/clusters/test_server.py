@@ -6,22 +6,23 @@ import psclient
 from psclient.tests.support import LIMIT, counter, run_python
 
 SCRIPT = """
-import multiprocessing, os, socket
+import multiprocessing, os
 import psclient, pytest
 from psclient.clusters.process.task_pipe import TaskPipe
 from psclient.clusters.server import run_server
-from psclient.clusters.spec import Task, split_address
+from psclient.clusters.spec import Task
+from psclient.rpc.channel import Channel
 from psclient.tests.servers import free_address
 from psclient.tests.support import LIMIT, in_background, until
 
-def listens(address):
-    with socket.socket() as probe:
-        return probe.connect_ex(split_address(address)) == 0
+def answers(job, address):
+    with Channel(Task(job, 0), address) as channel:
+        return channel.identity(LIMIT)
 
 def by_serve(job):
     address = free_address()
     in_background(psclient.serve, {job: [address]}, job, 0)
-    until(lambda: listens(address))
+    until(lambda: answers(job, address))
     return address
 
 def by_engine(job, former_address=None):

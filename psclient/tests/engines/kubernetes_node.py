@@ -1,5 +1,6 @@
 """Stand-ins for a kubelet and for a cluster's DNS, beside the control plane of tools/kubernetes."""
 
+import base64
 import contextlib
 import datetime
 import json
@@ -13,6 +14,8 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
+
+import psutil
 
 from psclient.tests.support import in_background, until
 
@@ -51,11 +54,17 @@ def expand(text, variables):
     )
 
 
-def command_and_variables(pod):
+def _secret(name, key):
+    return base64.b64decode(api(f"api/v1/namespaces/default/secrets/{name}")["data"][key]).decode()
+
+
+def command_and_variables(pod, secret=_secret):
     """Returns what a kubelet would run for a pod's container, and with which variables."""
     (container,), variables = pod["spec"]["containers"], {}
     for entry in container["env"]:
-        if "valueFrom" in entry:
+        if reference := entry.get("valueFrom", {}).get("secretKeyRef"):
+            variables[entry["name"]] = secret(**reference)
+        elif "valueFrom" in entry:
             path = entry["valueFrom"]["fieldRef"]["fieldPath"]
             field, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", path).groups()
             variables[entry["name"]] = pod["metadata"][field][key]
@@ -120,6 +129,10 @@ class Pod:
         self._process = self._start(directory)
         self._report("Running", {"running": {"startedAt": _now()}})
         self._ended = in_background(self._follow)
+
+    def pids(self):
+        process = psutil.Process(self._process.pid)
+        return [each.pid for each in (process, *process.children(recursive=True))]
 
     def log(self):
         return self._log.read_text()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import uuid
+from pathlib import Path
 
 import psutil
 
@@ -34,6 +35,24 @@ class Local:
                 if process.environ().get("PSCLIENT_TEST_MARK") == self.mark:
                     found.append(process.pid)
         return [*filter(is_running, found)]
+
+    def shows(self, secret):
+        """Whether a text is in any command line, or in what the engine lets others read."""
+        commands = (p.info["cmdline"] or () for p in psutil.process_iter(["cmdline"]))
+        files = [path for folder in self.folders() for path in Path(folder).rglob("*")]
+        for path in files:
+            with contextlib.suppress(OSError):
+                if (
+                    path.is_file()
+                    and not path.is_symlink()
+                    and secret.encode() in path.read_bytes()
+                ):
+                    return path
+        return any(secret in word for command in commands for word in command)
+
+    def folders(self):
+        """Where the engine keeps its logs and its tasks' files."""
+        return []
 
     def leftovers(self):
         return self.processes()
@@ -71,6 +90,11 @@ class Ray(Local):
 
     def cluster(self, **options):
         return psclient.RayCluster(env=self.options["env"], **options)
+
+    def folders(self):
+        import ray
+
+        return [ray._private.worker.global_worker.node.get_session_dir_path()]
 
     def requested(self):
         """The labels of each bundle that the autoscaler has been asked for."""
@@ -112,6 +136,10 @@ class Yarn(Local):
 
     def cluster(self, **options):
         return psclient.YarnCluster(env=self.options["env"], **options)
+
+    def folders(self):
+        found = [psutil.Process(pid).environ() for pid in self.processes()]
+        return {env[name] for env in found for name in ("LOCAL_DIRS", "LOG_DIRS")}
 
     def leftovers(self):
         return [*self.processes(), *self.client.get_applications()]

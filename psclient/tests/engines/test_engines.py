@@ -11,6 +11,7 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 import psclient
@@ -20,6 +21,8 @@ from psclient.clusters.process.messages import EntryPoint
 from psclient.clusters.shipped_files import ShippedFiles
 from psclient.clusters.spec import Task
 from psclient.clusters.supervisor import TaskSupervisor
+from psclient.gate import tokens
+from psclient.tests.ports import listening, open_ports
 from psclient.tests.support import (
     LIMIT,
     in_background,
@@ -74,7 +77,7 @@ def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     awkward, events, victim = json.dumps({"a": {"b": "$HOME `x` \\ é"}}), [], tmp_path / "victim"
-    ballast = os.urandom(5 << 20)
+    ballast, secrets = os.urandom(5 << 20), []
 
     def train(client):
         import tensorflow as tf
@@ -114,7 +117,13 @@ def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
     def monitor(event):
         events.append(event)
         if event.kind == "ready":
-            kill_server_at(until(lambda: victim.exists() and victim.read_text()), engine)
+            address = until(lambda: victim.exists() and victim.read_text())
+            until(lambda: len(listening(engine.processes())) == 5)  # TensorBoard may be late
+            assert not open_ports(engine.processes(), at_least=5)
+            (token,) = {psutil.Process(p).environ()["PSCLIENT_TOKEN"] for p in engine.processes()}
+            assert not engine.shows(token) and token not in tokens.held()
+            secrets.append(token)
+            kill_server_at(address, engine)
         if event.kind == "started" and any(earlier.kind == "lost" for earlier in events):
             (tmp_path / "replaced").touch()
 
@@ -131,7 +140,8 @@ def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
     assert given == ("shipped", 42, awkward, ballast) and steps > 2000
     assert "[chief:0] killing 1536 1\n" in (printed := capsys.readouterr()).out
     assert "[chief:0] refused: True" in printed.out or (tmp_path / "relative").is_dir()
-    assert "[tensorboard:0] TensorBoard is at http://" in printed.err
+    assert re.search(r"\[tensorboard:0] TensorBoard is at http://\S+/[\w-]{22}/\n", printed.err)
+    assert secrets[0] not in f"{printed} {events}"
     assert [event.task for event in events if event.kind == "lost"] == ["worker:1"]
     scores = [event.detail[1] for event in events if event.kind == "evaluated"]
     assert len(scores) == 2 and scores[-1] == steps
@@ -140,8 +150,6 @@ def test_a_job_gets_its_files_survives_a_kill_and_is_evaluated(
 
 
 def kill_server_at(address, engine):
-    import psutil
-
     port = int(address.rpartition(":")[2])
     for pid in engine.processes():
         sockets = psutil.Process(pid).net_connections("tcp")
@@ -256,6 +264,7 @@ def test_a_cluster_for_a_client_replaces_workers_and_scales(engine):
     with engine.cluster(workers=1) as cluster, psclient.Client(cluster) as client:
         cluster.scale(2)
         assert states(client) == {0: "live", 1: "live"}
+        assert not open_ports(engine.processes(), at_least=3)
         kill_server_at(cluster.spec["worker"][1], engine)
         assert client.schedule(where, worker=1).fetch(2 * LIMIT) == 1
         cluster.scale(1)

@@ -19,6 +19,7 @@ from psclient.tests.engines.kubernetes_node import (
     eventually,
     pending_pods,
 )
+from psclient.tests.ports import open_ports
 
 pytestmark = [
     pytest.mark.timeout(1200),
@@ -118,6 +119,7 @@ def test_a_job_finishes_although_each_kind_of_pod_is_preempted(node, tmp_path):
     hosts = "chief-0", "ps-0", "worker-0", "worker-1"  # worker 2 never finds a node
     chief, ps, first, second = (node.run(f"train-{host}") for host in hosts)
     progress(chief, lambda report: {*report["workers"]} == {0, 1})
+    assert not open_ports([pid for pod in (chief, ps, first, second) for pid in pod.pids()], 4)
 
     preempt(first)
     steps = progress(chief)["steps"]

@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import psclient
+from psclient.gate import tokens
+from psclient.tests.ports import open_ports
 from psclient.tests.support import LIMIT, until
 
 pytestmark = [
@@ -103,6 +105,9 @@ def train(client, directory):
 def test_movielens_trains_through_a_killed_worker(slurm, engine, tmp_path):
     job = BatchJob(slurm, tmp_path, MOVIELENS, tasks=5)
     job.wait_for("In the third epoch")
+    assert not open_ports(engine.processes(), at_least=5)
+    token = server_process(engine, "worker", 1).environ()["PSCLIENT_TOKEN"]
+    assert token != tokens.shared() and not engine.shows(token) and token not in job.log()
     server_process(engine, "worker", 1).kill()
     (tmp_path / "killed").touch()
     job.wait_for("RMSE: ")

@@ -54,6 +54,7 @@ def job(connect, cluster, tmp_path):
 
 
 def test_prometheus_scrapes_the_metrics_and_promtool_passes_them(job, tmp_path):
+    from psclient.gate import tokens
     from psclient.tests.observe.test_views import get
     from psclient.tests.servers import free_address
 
@@ -72,6 +73,8 @@ def test_prometheus_scrapes_the_metrics_and_promtool_passes_them(job, tmp_path):
 
     target = {"targets": [urllib.parse.urlsplit(url).netloc]}
     scrape = {"job_name": "psclient", "scrape_interval": "1s", "static_configs": [target]}
+    (tmp_path / "token").write_text(f"{tokens.for_own_clusters()}\n")
+    scrape["authorization"] = {"credentials_file": str(tmp_path / "token")}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
     command = [
         PROGRAMS / "prometheus",

@@ -1,5 +1,6 @@
 """What `psclient manifest` prints and refuses. engines/test_kubernetes.py runs it."""
 
+import contextlib
 import json
 
 import pytest
@@ -24,6 +25,7 @@ def objects(capsys):
     def run(*flags):
         assert cli.main([*COMMAND, *flags]) == 0
         found = list(yaml.safe_load_all(capsys.readouterr().out))
+        found = [each for each in found if each["kind"] != "Secret"]
         assert [each["kind"] for each in found] == ["NetworkPolicy", "Service", *["Job"] * 3]
         keys = "policy", "service", "chief", "worker", "ps"
         return {key: each["spec"] for key, each in zip(keys, found, strict=True)}
@@ -38,7 +40,10 @@ def container(job):
 def started(job, index=0):
     """Returns the command and the variables of one of a Job's pods."""
     annotations = {"batch.kubernetes.io/job-completion-index": str(index)}
-    return command_and_variables({**job["template"], "metadata": {"annotations": annotations}})
+    return command_and_variables(
+        {**job["template"], "metadata": {"annotations": annotations}},
+        lambda name, key: f"{key} of {name}",
+    )
 
 
 def test_each_pod_learns_its_task_and_every_address(objects, monkeypatch):
@@ -63,6 +68,28 @@ def test_the_policy_and_the_service_cover_this_jobs_pods_and_no_others(objects):
     for role in ("chief", "worker", "ps"):
         assert selector.items() <= ours[role]["template"]["metadata"]["labels"].items()
         assert not selector.items() <= theirs[role]["template"]["metadata"]["labels"].items()
+
+
+def test_every_pod_gets_the_token_from_a_new_secret_or_from_the_users(objects, capsys):
+    def secrets(*flags):
+        cli.main([*COMMAND, *flags])
+        return [o for o in yaml.safe_load_all(capsys.readouterr().out) if o["kind"] == "Secret"]
+
+    (first,), (second,) = secrets(), secrets()
+    assert first["metadata"]["name"] == "train-token" and not secrets("--token-secret", "mine")
+    assert len(first["stringData"]["token"]) == 64 and first["stringData"] != second["stringData"]
+    for flags, name in ([], "train-token"), (["--token-secret", "mine"], "mine"):
+        found = objects(*flags)
+        for role in ("chief", "worker", "ps"):
+            assert started(found[role])[1]["PSCLIENT_TOKEN"] == f"token of {name}"
+
+
+def test_a_file_that_gets_the_token_is_hidden_from_other_users(tmp_path):
+    for flags, mode in ([], 0o600), (["--token-secret", "mine"], 0o644):
+        with open(tmp_path / "job.yaml", "w") as file, contextlib.redirect_stdout(file):
+            (tmp_path / "job.yaml").chmod(0o644)
+            cli.main([*COMMAND, *flags])
+        assert (tmp_path / "job.yaml").stat().st_mode & 0o777 == mode
 
 
 def test_each_role_has_its_own_size(objects):
@@ -104,7 +131,7 @@ def test_the_pods_command_has_the_arguments_and_leaves_retries_to_kubernetes(obj
 def test_any_text_reaches_the_pod_unchanged(pieces):
     text = "".join(pieces)
     manifest = Manifest("a", "image", [text], {"chief": TaskSpec()}, 0, {"TEXT": text}, {})
-    _, _, job = yaml.safe_load_all(manifest.to_yaml())
+    *_, job = yaml.safe_load_all(manifest.to_yaml())
     command, variables = started(job["spec"])
     assert command == [text] and variables["TEXT"] == text
 
@@ -139,6 +166,9 @@ def test_the_manuals_limit_on_tasks_is_true(objects):
         (["--arg", "rate"], "--arg takes NAME=VALUE"),
         (["--arg", "path=\udcff"], "only UTF-8"),
         (["--env", "TF_CONFIG={}"], "tells each pod its task"),
+        (["--env", "PSCLIENT_TOKEN=a"], "use --token-secret"),
+        (["--env", "PSCLIENT_TOKEN_FILE=/a"], "use --token-secret"),
+        (["--token-secret", ""], "takes the name of a Secret"),
         (["--env", "A B=1"], "cannot set 'A B'"),
         (["--env", "PSCLIENT_SIGTERM_SECONDS=long"], "must be a number above 0"),
         (["--volume", "data"], "takes CLAIM:PATH"),

@@ -9,6 +9,7 @@ import pytest
 
 from psclient import cli
 from psclient.clusters import slurm
+from psclient.gate import port
 from psclient.job import rendezvous
 from psclient.tests.job.test_cli import command
 from psclient.tests.servers import free_address
@@ -78,9 +79,16 @@ def test_refusals(refusal, env, flags, message):
     assert message in refusal(env, *flags.split())
 
 
-def test_one_node_that_cannot_keep_servers_on_loopback_is_refused_at_once(refusal, monkeypatch):
-    monkeypatch.setattr("psclient.clusters.network._why_unconfined", lambda: "it is old")
-    assert "because it is old" in refusal(SRUN)
+def test_a_node_that_cannot_check_tokens_is_refused_at_once(refusal, monkeypatch):
+    monkeypatch.setattr(port, "_SO_ATTACH_REUSEPORT_CBPF", 9999)
+    port.check_system.cache_clear()
+    assert "cannot check the job's token" in refusal(SRUN)
+
+
+def test_a_token_on_the_command_line_is_refused_and_not_repeated(refusal):
+    for env in {}, SRUN, tf_config("ps"):
+        message = refusal(env, "--env", "PSCLIENT_TOKEN=hush")
+        assert "can read a command line" in message and "hush" not in message
 
 
 JOB = """
@@ -156,30 +164,30 @@ def step(rank, name="1.0", size=2):
     return slurm.Step(name, rank, size, ["localhost"])
 
 
-def knock(port, data):
+def knock(number, data):
     with contextlib.suppress(ConnectionRefusedError):
-        with socket.create_connection(("127.0.0.1", port)) as caller:
+        with socket.create_connection(("127.0.0.1", number)) as caller:
             caller.sendall(data)
         return True
 
 
 def test_steps_that_want_the_same_port_do_not_mix_and_strangers_are_ignored(ports):
     with contextlib.ExitStack() as cleanup:
-        first = in_background(rendezvous.gather, step(0), "", cleanup)
+        first = in_background(rendezvous.gather, step(0), "token", "", cleanup)
         for data in b"GET / HTTP/1.1\r\n", b"[]\n", b'{"step": "1.0", "rank": 7}\n', b"[" * 9999:
             until(lambda data=data: knock(ports[0], data))
-        second = in_background(rendezvous.gather, step(0, "2.0"), "", cleanup)
+        second = in_background(rendezvous.gather, step(0, "2.0"), "token", "", cleanup)
         for name, gathering in ("2.0", second), ("1.0", first):
-            connection = rendezvous.join(step(1, name), "")
+            connection = rendezvous.join(step(1, name), "token", "")
             cleanup.callback(connection.close)
             connection.send(name=name)
             assert gathering.result(LIMIT)[1].receive(LIMIT) == {"name": name}
 
 
 def test_ranks_with_other_flags_are_refused(ports):
-    joining = in_background(rendezvous.join, step(1), "--ps 2")
+    joining = in_background(rendezvous.join, step(1), "token", "--ps 2")
     with pytest.raises(ValueError, match=r"ranks \[1] were given"), contextlib.ExitStack() as stack:
-        rendezvous.gather(step(0), "--ps 1", stack)
+        rendezvous.gather(step(0), "token", "--ps 1", stack)
     with contextlib.closing(joining.result(LIMIT)) as connection:
         assert connection.receive(None) == {}
 
@@ -187,6 +195,43 @@ def test_ranks_with_other_flags_are_refused(ports):
 def test_a_rank_that_never_comes_is_named(ports, monkeypatch):
     monkeypatch.setattr(rendezvous, "_JOIN_SECONDS", 0.1)
     with pytest.raises(TimeoutError, match=r"ranks \[1, 2] did not join"):
-        rendezvous.gather(step(0, size=3), "", contextlib.ExitStack())
+        rendezvous.gather(step(0, size=3), "token", "", contextlib.ExitStack())
     with pytest.raises(TimeoutError, match="Rank 0 did not answer"):
-        rendezvous.join(step(1), "")
+        rendezvous.join(step(1), "token", "")
+
+
+def test_silent_strangers_do_not_hold_up_the_ranks(ports, monkeypatch):
+    monkeypatch.setattr("psclient.gate.lobby.WAIT_SECONDS", 3600)
+    with contextlib.ExitStack() as cleanup:
+        gathering = in_background(rendezvous.gather, step(0), "token", "", cleanup)
+        until(lambda: knock(ports[0], b""))
+        for _ in range(50):
+            silent = cleanup.enter_context(socket.create_connection(("127.0.0.1", ports[0])))
+        cleanup.callback(rendezvous.join(step(1), "token", "").close)
+        assert [*gathering.result(LIMIT)] == [1] and not silent.recv(1)
+
+
+def test_a_rank_with_another_token_is_named_at_both_ends(ports, monkeypatch, caplog):
+    monkeypatch.setattr(rendezvous, "_REFUSED_SECONDS", 0.1)
+    with contextlib.ExitStack() as cleanup:
+        gathering = in_background(rendezvous.gather, step(0), "token", "", cleanup)
+        with pytest.raises(PermissionError, match="Rank 1 has another token.*PSCLIENT_TOKEN"):
+            rendezvous.join(step(1), "another", "")
+        assert "Rank 1 has another token" in caplog.text and not gathering.done()
+        cleanup.callback(rendezvous.join(step(1), "token", "").close)
+        assert [*gathering.result(LIMIT)] == [1]
+
+
+def test_a_stranger_on_rank_0s_port_learns_nothing_and_is_passed_over(ports):
+    with socket.create_server(("127.0.0.1", ports[0])) as squatter, contextlib.ExitStack() as stack:
+        joining = in_background(rendezvous.join, step(1), "hush", "")
+        with squatter.accept()[0] as accepted:
+            caller = rendezvous.RankConnection(accepted)
+            heard = [caller.receive(LIMIT)]
+            caller.send(challenge="a")
+            heard.append(caller.receive(LIMIT))
+            caller.send(proof=heard[1]["proof"])
+            assert caller.receive(LIMIT) == {} and "hush" not in str(heard)
+        squatter.close()
+        assert [*rendezvous.gather(step(0), "hush", "", stack)] == [1]
+        joining.result(LIMIT).close()

@@ -11,10 +11,9 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.clusters import network
 from psclient.clusters.server import JOB_DONE_QUEUE
 from psclient.tests.servers import free_address
-from psclient.tests.support import LIMIT, python, run_python, tensorflow_is_before, until
+from psclient.tests.support import python, run_python, tensorflow_is_before, until
 
 FORKING = """
 import json, os, sys, psclient.client, tensorflow as tf
@@ -51,6 +50,7 @@ def chief(spec):
 
 # Its status is how often the ps has been told that the job is done. The ps then forgets that.
 TAKE_JOB_DONE = f"""
+psclient.gate.user_agent.show()
 with tf.Graph().as_default(), tf.compat.v1.Session("grpc://" + spec["ps"][0]) as session:
     queue = tf.queue.FIFOQueue(-1, tf.int64, shared_name={JOB_DONE_QUEUE!r})
     os._exit(len([session.run(queue.dequeue()) for _ in range(session.run(queue.size()))]))
@@ -175,25 +175,3 @@ def test_cluster_traffic_stays_off_the_proxy(monkeypatch):
         finally:
             proxy.shutdown()
     assert requests == [f"{url}/own"]
-
-
-def test_nothing_listens_openly_on_an_old_kernel_unless_that_is_asked(monkeypatch, spec):
-    class OldSocket(socket.socket):
-        def setsockopt(self, level, option, *value):
-            if (level, option) == (socket.SOL_SOCKET, socket.SO_BINDTODEVICE):
-                raise PermissionError(1, os.strerror(1))
-            super().setsockopt(level, option, *value)
-
-    monkeypatch.setattr(socket, "socket", OldSocket)
-    address = free_address()
-    for start in (
-        lambda: psclient.serve({"ps": [address]}, "ps", 0),
-        lambda: psclient.Client({**spec, "chief": [address]}, connect_timeout=LIMIT),
-        psclient.LocalCluster,
-    ):
-        with pytest.raises(PermissionError, match=r"before Linux 5\.7.*PSCLIENT_LISTEN_OPENLY=1"):
-            start()
-    with socket.socket() as probe:
-        assert probe.connect_ex(network.split_address(address))
-    monkeypatch.setenv("PSCLIENT_LISTEN_OPENLY", "1")
-    network.check_can_confine()

@@ -8,12 +8,14 @@ import re
 import signal
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 
 import pytest
 import tensorflow as tf
 from prometheus_client.parser import text_string_to_metric_families
 
+from psclient.gate import tokens
 from psclient.tests.models import partitioner
 from psclient.tests.support import (
     Gate,
@@ -102,6 +104,13 @@ def test_the_metrics_agree_with_the_status(busy):
 
     with pytest.raises(urllib.error.HTTPError, match="403"):
         get(url, Host="elsewhere.example")
+    root = url.rsplit("/", 2)[0]
+    for path, bearer in ("/", ""), ("/metrics", "Bearer another"), ("/é/", "Bearer é"):
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            get(root + urllib.parse.quote(path), Authorization=bearer)
+    token = tokens.for_own_clusters()
+    assert "psclient_ps_up" in get(f"{root}/metrics", Authorization=f"Bearer {token}")
+    assert get(url.rstrip("/")) == get(url) and token not in url
     with pytest.raises(urllib.error.HTTPError, match="404"):
         get(url + "dashboard.py")
     client.close()
