@@ -22,9 +22,14 @@ from psclient.gate.lobby import MOST_BYTES, Refusal
 GRPC = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 INVITATION = b"PSCLIENT INVITE "
 ACCEPTED = b"OK\n"
+"""The gate's answer to an invitation, once that is in force."""
 
 REFUSAL_TEXT = "This psclient task was not shown its job's token."
 FRAME_HEAD_BYTES = 9
+
+# These bound the time that a stranger can take from the gate. gRPC needs far fewer.
+_MOST_FRAMES = 32
+_MOST_PROOFS = 4
 
 # From RFC 9113.
 _HEADERS, _SETTINGS, _GOAWAY = 1, 4, 7
@@ -45,7 +50,8 @@ class Greeting:
     Args:
         proofs: The caller must show one of these.
         settings: The frame with which TensorFlow's server begins a connection.
-        is_guest: Whether the caller's host has been invited, so that it needs no proof for gRPC.
+        is_guest: Whether the caller's host has been invited, so that it may show no proof for gRPC.
+            A wrong one is refused even so, by which a client tells a gate from a plain server.
 
     Attributes:
         passed: Whether the caller is admitted.
@@ -65,6 +71,7 @@ class Greeting:
         self._is_guest = is_guest
         self._received = bytearray()
         self._read_to = 0  # no byte is examined twice, however they are split
+        self._frames = 0
         self._has_request = False
         self._ack: slice | None = None
 
@@ -76,7 +83,7 @@ class Greeting:
             if self.protocol == GRPC:
                 self._read_frames()
             elif self.protocol == INVITATION:
-                answer = self._read_invitation()
+                self._read_invitation()
         except Refusal as refusal:
             raise Refusal(answer + refusal.answer) from None
         if not self.passed and len(self._received) >= MOST_BYTES:
@@ -104,20 +111,24 @@ class Greeting:
                 return
             if kind == _HEADERS and not self._has_request:
                 self._has_request, self.has_proof = True, self._shows_proof(start, end)
-                if not (self.has_proof or self._is_guest):
+                as_guest = self._is_guest and not _PROOF.search(received, start, end)
+                if not (self.has_proof or as_guest):
                     raise Refusal(_refusal_of(int.from_bytes(head[5:], "big")))
             elif kind == _SETTINGS and flags & _ACK and not self._ack:
                 self._ack = slice(self._read_to, end)
+            self._frames += 1
+            if self._frames > _MOST_FRAMES and not self.has_proof:
+                raise Refusal
             self._read_to = end
             if self._has_request and self._ack:
                 del received[self._ack]  # TensorFlow sends settings too, and takes only one answer
                 self.passed, self.for_server = True, bytes(received)
 
-    def _read_invitation(self) -> bytes:
+    def _read_invitation(self) -> None:
         end = self._received.find(b"\n", self._read_to, MOST_BYTES)
         self._read_to = len(self._received)
         if end < 0:
-            return b""
+            return
         if not self._shows_proof(0, end):
             raise Refusal
         hosts = self._received[:end].rpartition(b" ")[2]
@@ -126,10 +137,9 @@ class Greeting:
         except ValueError:
             raise Refusal from None
         self.passed = self.has_proof = True
-        return ACCEPTED
 
     def _shows_proof(self, start: int, end: int) -> bool:
-        shown = _PROOF.findall(self._received, start, end)
+        shown = _PROOF.findall(self._received, start, end)[:_MOST_PROOFS]
         return any(tokens.matches(word.decode(), proof) for word in shown for proof in self._proofs)
 
 

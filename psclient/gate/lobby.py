@@ -48,6 +48,7 @@ class _Caller(Generic[_Check]):
     def __init__(self, check: _Check, drop_at: float) -> None:
         self.check: _Check | None = check
         self.drop_at = drop_at
+        self.received = 0
 
 
 class Lobby(Generic[_Check]):
@@ -122,7 +123,8 @@ class Lobby(Generic[_Check]):
         """Reads from one caller, and returns its check if it has passed."""
         caller = self._callers[connection]
         try:
-            if not (data := connection.recv(MOST_BYTES)):
+            caller.received += len(data := connection.recv(MOST_BYTES))
+            if not data or caller.received > 2 * MOST_BYTES:
                 raise ConnectionError
             # What follows a refusal is read too, since closing on unread bytes loses the answer.
             if check := caller.check:

@@ -106,6 +106,7 @@ class _Doorkeeper:
         with connection, contextlib.suppress(OSError):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             connection.setblocking(True)
+            connection.sendall(greeting.ACCEPTED)
             connection.recv(1)
         with self._lock:
             self._invitations = self._invitations - collections.Counter(hosts)

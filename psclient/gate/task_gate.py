@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from psclient.gate.port import SharedPort
 # Without `site` and the user's modules, it starts in a moment and stays small.
 _PROGRAM = "import sys; sys.path.append(sys.argv[1]); import psclient.gate.process as p; p.main()"
 _ROOT = Path(__file__).absolute().parents[2]
+_RETRY_SECONDS = 1.0
+_LOGGER = logging.getLogger(__name__)
 
 
 class Gate:
@@ -53,7 +57,11 @@ class Gate:
         started.set_result(None)
         while self._restart:
             gate.wait()
-            gate = self._start()
+            try:
+                gate = self._start()
+            except OSError as error:  # as when memory is short
+                _LOGGER.warning("Could not start this process's gate again: %s", error)
+                time.sleep(_RETRY_SECONDS)
         self.ended.set_result(gate.wait())
 
     def _start(self) -> subprocess.Popen[str]:

@@ -60,7 +60,10 @@ def shared(env: Mapping[str, str] = os.environ) -> str:
     if token := given(env):
         return token
     try:
-        if not (path := _stored_path(env)).exists():
+        path = _stored_path(env)
+        try:
+            return _read_stored(path)
+        except (FileNotFoundError, NotADirectoryError):
             _store(path)
         return _read_stored(path)
     except (OSError, RuntimeError) as error:  # the second is for a user with no home
@@ -83,8 +86,7 @@ def held(*, store: bool = False) -> list[str]:
         return [token]
     found = [for_own_clusters()]
     with contextlib.suppress(OSError, RuntimeError, ValueError):  # `origin` then says why
-        if store or _stored_path(os.environ).exists():
-            found.append(shared())
+        found.append(shared() if store else _read_stored(_stored_path(os.environ)))
     return found
 
 
@@ -111,9 +113,14 @@ def derive(token: str, *purpose: object) -> str:
     return hmac.new(token.encode(), ascii(purpose).encode(), "sha256").hexdigest()
 
 
+def proof(token: str) -> str:
+    """Returns the word by which a connection shows a gate that it has `token`."""
+    return PROOF_PREFIX + derive(token, "gate")
+
+
 def proofs(*, store: bool = False) -> list[str]:
-    """Returns the words by which a connection shows that it has the tokens of `held`."""
-    return [PROOF_PREFIX + derive(token, "gate") for token in held(store=store)]
+    """Returns the proof of each token of `held`."""
+    return [*map(proof, held(store=store))]
 
 
 def matches(shown: object, secret: str) -> bool:
@@ -138,7 +145,7 @@ def _store(path: Path) -> None:
             os.link(draft.name, path)
 
 
-@functools.cache
+@functools.cache  # a job keeps its token if the file is deleted
 def _read_stored(path: Path) -> str:
     status = path.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o077:

@@ -63,6 +63,7 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
     """Makes one try at connecting TensorFlow to the workers and ps tasks of `spec`."""
     if _disconnect_thread:
         _disconnect_thread.join()
+    own_server.adopt(connected_spec())  # the user may have made a strategy, and kept it
     own_address = _own_address(spec)
     # Other jobs are left out: TensorFlow would wait for ever for an evaluator to serve.
     jobs = {"worker": spec["worker"], "ps": spec["ps"], CLIENT.job: {0: own_address}}

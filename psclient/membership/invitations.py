@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from absl import logging
 
@@ -20,6 +21,8 @@ from psclient.gate import greeting, tokens
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
+
+_Result = TypeVar("_Result")
 
 
 class _Server(NamedTuple):
@@ -39,6 +42,10 @@ class _Invitation(NamedTuple):
 
     connection: socket.socket
     hosts: frozenset[str]
+
+    def end(self) -> None:
+        with self.connection, contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)  # a fork may have the connection too
 
     def is_open(self) -> bool:
         try:
@@ -64,15 +71,16 @@ class Invitations:
             for job in ("ps", "worker")
             for index, address in spec.get(job, {}).items()
         ]
-        with self._lock, ThreadPoolExecutor(64) as pool:
+        with self._lock:
             # A worker that restarts leaves the spec meanwhile, and a ps does not.
             asked = [each for each in servers if each.task.job == "ps" or each not in self._found]
-            known = {**self._found, **_answered(asked, pool)}
+            answers = zip(asked, _for_each(_examine, asked), strict=True)
+            known = {**self._found, **{server: found for server, found in answers if found}}
             self._found = {server: known[server] for server in servers if server in known}
             wanted = self._wanted(spec)
             for server in self._sent.keys() - wanted.keys():
-                self._sent.pop(server).connection.close()
-            list(pool.map(self._invite, wanted, wanted.values()))
+                self._sent.pop(server).end()
+            _for_each(lambda gate: self._invite(gate, wanted[gate]), [*wanted])
 
     def renew_own(self) -> None:
         """Invites again at the client's own gate, if that has been restarted."""
@@ -123,17 +131,20 @@ class Invitations:
                 connection.setblocking(False)
                 self._sent[gate] = _Invitation(connection, hosts)
                 if earlier:
-                    earlier.connection.close()
+                    earlier.end()
 
 
-def _answered(servers: list[_Server], pool: ThreadPoolExecutor) -> dict[_Server, _Findings]:
-    def examine(server: _Server) -> _Findings | None:
-        with Channel(*server, with_token=False) as stranger:
-            is_plain = stranger.admits(PROBE_SECONDS)
-        return None if is_plain is None else _Findings(is_plain, network.machine(server.address))
+def _examine(server: _Server) -> _Findings | None:
+    with Channel(*server, token=tokens.new()) as stranger:  # a gate refuses that even from a guest
+        is_plain = stranger.admits(PROBE_SECONDS)
+    return None if is_plain is None else _Findings(is_plain, network.machine(server.address))
 
-    answers = zip(servers, pool.map(examine, servers), strict=True)
-    return {server: found for server, found in answers if found}
+
+def _for_each(action: Callable[[_Server], _Result], servers: list[_Server]) -> list[_Result]:
+    # A pool takes no work once the main thread has ended, though another thread may still train.
+    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(64) as pool:
+        return [*pool.map(action, servers)]
+    return [*map(action, servers)]
 
 
 INVITATIONS = Invitations()

@@ -25,6 +25,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
 from psclient.execution.fences import RETIRED_FENCES, pass_fences
 from psclient.execution.session import SessionContext, WorkerSession
+from psclient.gate import tokens
 from psclient.membership import effects
 from psclient.membership.member import Member
 from psclient.membership.state import MembershipState
@@ -174,7 +175,8 @@ class Membership:
             if task not in self.members:
                 self.members[task] = Member(self._state.register(task, address, time.monotonic()))
                 reports = self.evict, self._report_probe, self._report_refusal, self._report_notice
-                TaskWatcher(self.members[task], *reports).start()
+                token = tokens.for_own_clusters() if self._cluster else None
+                TaskWatcher(self.members[task], *reports, token).start()
                 if task.job == "worker":
                     resources = worker_resources(self._cluster) if self._cluster else {}
                     self.declare(self.members[task], resources)

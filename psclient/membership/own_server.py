@@ -38,9 +38,12 @@ def adopt(connected: Spec) -> None:
 
     That server has been open until now, so connections from outside the cluster are cut.
     """
+    if CLIENT.job not in connected:
+        return
     host, number = split_address(connected[CLIENT.job][0])
+    if number not in _ports:
+        _ports[number] = network.claim_port("The client", host, number, adopt=True)
     if number not in _gates:
-        port = network.claim_port("The client", host, number, adopt=True)
-        _ports[number], _gates[number] = port, Gate(port, restart=True)
-        tasks = [*connected["ps"].values(), *connected.get("worker", {}).values()]
+        _gates[number] = Gate(_ports[number], restart=True)
+        tasks = [at for job in ("ps", "worker") for at in connected.get(job, {}).values()]
         network.shut_connections_at(number, unless_from=set().union(*map(network.machine, tasks)))

@@ -36,6 +36,8 @@ class TaskWatcher:
         report_refusal: Called instead, with the address and the problem, if the server there has
             another token.
         report_notice: Called once with the member's channel, when the task has got SIGTERM.
+        token: The task's token, if that is known. A stranger may take a lost task's port, and is
+            then shown no other.
     """
 
     def __init__(
@@ -45,8 +47,10 @@ class TaskWatcher:
         report_probe: Callable[[Member, str, Task | None], None],
         report_refusal: Callable[[Member, str, str], None],
         report_notice: Callable[[ProbedChannel], None],
+        token: str | None = None,
     ) -> None:
         self._member = member
+        self._token = token
         self._evict = evict
         self._report_probe = report_probe
         self._report_refusal = report_refusal
@@ -106,7 +110,7 @@ class TaskWatcher:
         member = self._member
         address, deadline = member.address, Deadline(PROBE_SECONDS)
         try:
-            with Channel(member.task, address) as channel:
+            with Channel(member.task, address, token=self._token) as channel:
                 identity = channel.identity(PROBE_SECONDS)
         except PermissionError:
             return self._report_refusal(member, address, token_problem())

@@ -69,13 +69,16 @@ class Channel:
     """A connection to one task, which can ask whether a server is there and which task it is.
 
     Any thread may use it. Closing it ends the requests that are in progress.
+
+    Args:
+        token: The only token to show. By default it shows all that this process has.
     """
 
-    def __init__(self, task: Task, address: str, *, with_token: bool = True) -> None:
+    def __init__(self, task: Task, address: str, *, token: str | None = None) -> None:
         self.task = task
         self.address = address
-        proofs = [(user_agent.GRPC_OPTION, user_agent.text())] if with_token else []
-        self._grpc_channel = grpc.insecure_channel(address, [*_GRPC_OPTIONS.items(), *proofs])
+        proofs = user_agent.GRPC_OPTION, tokens.proof(token) if token else user_agent.text()
+        self._grpc_channel = grpc.insecure_channel(address, [*_GRPC_OPTIONS.items(), proofs])
         self._ping: Any = self._grpc_channel.unary_unary(eager_service.UNKNOWN_METHOD)
         self._get_status: Any = self._grpc_channel.unary_unary(eager_service.GET_STATUS_METHOD)
 

@@ -35,6 +35,9 @@ class Mailboxes:
     A mailbox is a prefix of keys, and has one sender: "down/ID" goes to a container, and "up/ID"
     comes from it. A message is stored as numbered pieces. The first byte of each piece says whether
     another follows.
+
+    The master's web page shows each value that is valid UTF-8. A pickle never is, which keeps the
+    job's token off that page.
     """
 
     def __init__(self, store: Any) -> None:

@@ -33,6 +33,7 @@ from psclient.clusters.process.task_pipe import TaskPipe
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.1
+_ORPHAN_SECONDS = 1.0
 _MAX_LINE_BYTES = 1 << 16
 
 
@@ -90,10 +91,11 @@ class ChildProcess:
         os.kill(self.pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        status = os.waitpid(self.pid, 0)[1]
+        status, give_up_at = os.waitpid(self.pid, 0)[1], time.monotonic() + _ORPHAN_SECONDS
         with contextlib.suppress(ChildProcessError):
-            while True:  # its gate is among these, and has the port that a replacement will want
-                os.waitpid(-self.pid, 0)
+            while time.monotonic() < give_up_at:  # its gate has the port that a replacement wants
+                if not os.waitpid(-self.pid, os.WNOHANG)[0]:
+                    time.sleep(0.001)
         return os.waitstatus_to_exitcode(status)
 
 
@@ -129,6 +131,7 @@ class ForkServer:
                     self._forward_events(launch_id, child, ready)
                     if child.has_ended():
                         self.release(launch_id)
+                self._reap_orphans()
                 if self._connection in ready:
                     command, *args = self._connection.recv()
                     getattr(self, command)(*args)
@@ -178,6 +181,15 @@ class ForkServer:
             self._connection.send(
                 ProcessEvent(launch_id, "exit", describe_exit(status) if status else None)
             )
+
+    def _reap_orphans(self) -> None:
+        """Waits for the processes that tasks have left behind, if those have ended."""
+        tasks = {child.pid for child in self._children.values()}
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if ended.si_pid in tasks:
+                    return
+                os.waitpid(ended.si_pid, 0)
 
     def _note_sigterm(self, *_: object) -> None:
         if self._sigterm_at and termination.is_repeat(self._sigterm_at):

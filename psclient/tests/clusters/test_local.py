@@ -4,6 +4,7 @@ import ipaddress
 import os
 import signal
 import socket
+import subprocess
 
 import psutil
 import pytest
@@ -43,6 +44,14 @@ def test_without_restart_a_dead_task_stays_dead_and_close_ends_even_a_frozen_one
     assert not any(map(is_running, everyone))
     with pytest.raises(RuntimeError, match="closed"):
         cluster.scale(1)
+
+
+def test_what_a_task_leaves_behind_does_not_stay_a_zombie():
+    def train(client):
+        pid = int(subprocess.check_output("setsid sleep 0.1 >/dev/null & echo $!", shell=True))
+        return until(lambda: not psutil.pid_exists(pid))
+
+    assert psclient.run(train, {"worker": 1, "ps": 1})
 
 
 def test_nothing_outlives_an_owner_that_is_killed():

@@ -63,13 +63,22 @@ def test_damaged_greetings_do_no_harm(data, edits, piece_size):
     "data",
     [
         PREFACE + (1 << 23).to_bytes(3, "big") + bytes([HEADERS]) + bytes(5),
-        PREFACE + frame(6, payload=bytes(8)) * 4000 + ACK + request(PROOF),
+        PREFACE + frame(6, payload=bytes(8)) * 40 + ACK + request(PROOF),
+        PREFACE + frame(0, payload=bytes(16_000)) * 5 + ACK + request(PROOF),
         greeting.invitation([PROOF], ["10.0.0.1"] * 8000),
         b"GET / HTTP/1.1\r\n",
         greeting.invitation([PROOF], ["not an address"]),
         greeting.invitation([WRONG_PROOF], ["10.0.0.1"]),
     ],
-    ids=["large frame", "many frames", "long line", "another protocol", "bad host", "no proof"],
+    ids=[
+        "large frame",
+        "many frames",
+        "many bytes",
+        "long line",
+        "another protocol",
+        "bad host",
+        "no proof",
+    ],
 )
 def test_refusals(data):
     assert check_greeting(data, 1) == "refused"
@@ -79,7 +88,7 @@ def test_an_invitation_of_1500_hosts_fits():
     hosts = {f"2001:db8:1111:2222:3333:4444:5555:{n + 4096:x}" for n in range(1500)}
     line = greeting.invitation([WRONG_PROOF, PROOF], [*hosts, "::ffff:10.0.0.1"])
     check = greeting.Greeting([PROOF], OWN_SETTINGS)
-    assert check.feed(line) == greeting.ACCEPTED and len(line) < MOST_BYTES
+    assert not check.feed(line) and check.passed and len(line) < MOST_BYTES
     assert check.hosts == hosts | {"10.0.0.1"}
 
 
@@ -87,7 +96,7 @@ def test_a_guest_needs_no_proof_but_cannot_invite():
     def verdict(data):
         return outcome(greeting.Greeting([PROOF], OWN_SETTINGS, is_guest=True), data, 9)[0]
 
-    assert verdict(grpc_call()) == "passed"
+    assert verdict(grpc_call()) == "passed" and verdict(grpc_call(WRONG_PROOF)) == "refused"
     assert verdict(greeting.invitation([], ["10.0.0.1"])) == "refused"
 
 

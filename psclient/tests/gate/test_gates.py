@@ -80,7 +80,7 @@ def test_floods_and_silent_connections_hold_up_no_call(cluster, client):
         before = task.num_fds()
         for data in [b"", knocks.PREFACE, knocks.PREFACE + knocks.frame(6) * 8000] * 100:
             caller = socket.create_connection(split_address(cluster.spec["ps"][0]), LIMIT)
-            opened.enter_context(caller).sendall(data)
+            opened.enter_context(caller).send(data)
         assert answers(cluster.spec["ps"][0], tokens.proofs()[0]) and trains(client)
         assert task.num_fds() < before + 10  # none of them has reached the task
 
@@ -164,8 +164,8 @@ def test_plain_servers_work_beside_gates_and_are_admitted_only_meanwhile(servers
     assert not answers(address)
     with connect(servers.spec) as client:
         assert trains(client)
-        if gated == "worker":
-            servers.restart("worker", 0, token=tokens.for_own_clusters())
+        for _ in range(2):
+            servers.restart("worker", 0, token=tokens.for_own_clusters() if plain == "ps" else None)
             assert trains(client)
     with socket.create_connection(split_address(address)) as guest:
         guest.sendall(knocks.grpc_call())
@@ -185,8 +185,7 @@ def test_an_invitation_admits_only_the_hosts_that_it_names(cluster):
     with socket.create_connection(split_address(address), LIMIT) as inviter:
         inviter.sendall(greeting.invitation(tokens.proofs(), ["127.0.0.5"]))
         assert inviter.recv(10) == greeting.ACCEPTED
-        until(lambda: answers_from("127.0.0.5"))
-        assert not answers_from("127.0.0.6")
+        assert answers_from("127.0.0.5") and not answers_from("127.0.0.6")
 
 
 def test_a_wrong_token_is_named_at_the_start_and_when_a_worker_is_added(servers, connect):
@@ -277,6 +276,7 @@ def test_programs_on_one_machine_need_no_setting(servers, cluster):
         f"print(trains(psclient.Client({spec})))",
         f"print(trains(psclient.Client(users_strategy({spec}))), answers(own_address()))",
         f"psclient.Client().close(); print(trains(psclient.Client({spec})))",
+        f"users_strategy({spec}); print(trains(psclient.Client({spec})), answers(own_address()))",
         f"try: psclient.Client({others})\nexcept PermissionError: print('not its cluster')",
         f"try: users_strategy({others})\n"
         "except tf.errors.OpError as e: print('PSCLIENT_TOKEN' in str(e), '/job:' in str(e))",
@@ -286,4 +286,4 @@ def test_programs_on_one_machine_need_no_setting(servers, cluster):
         "except PermissionError as e: print('another token than the other tasks' in str(e))",
         "psclient.Client().close(); os.environ['PSCLIENT_TOKEN'] = 'late'\n"
         "try: psclient.Client()\nexcept PermissionError as e: print('first connected' in str(e))",
-    ) == ["True", "True False", "True", "not its cluster", "True True", "True", "True"]
+    ) == ["True", "True False"] * 2 + ["not its cluster", "True True", "True", "True"]

@@ -32,6 +32,12 @@ def test_own_clusters_need_no_file_and_do_not_get_the_stored_token(stored):
     assert tokens.for_own_clusters() == made != tokens.shared()
 
 
+def test_a_process_keeps_a_stored_token_that_is_deleted(stored):
+    before = tokens.held(store=True)
+    stored.unlink()
+    assert tokens.held() == tokens.held(store=True) == before and not stored.exists()
+
+
 def test_a_given_token_is_the_only_one(stored, tmp_path):
     tokens.held(store=True)
     (tmp_path / "mine").write_text("from a file")

@@ -123,7 +123,7 @@ def test_a_cancellers_error_reaches_the_user_and_the_call_ends(connect, servers,
 def test_a_lost_task_is_probed_less_and_less_often(connect, servers):
     client = connect(servers.cluster(workers=2, down=[1]))
     member, now = client._membership.members[Task("worker", 1)], time.monotonic()
-    task_watcher, pauses = watcher.TaskWatcher(member, print, print, print), []
+    task_watcher, pauses = watcher.TaskWatcher(member, print, print, print, print), []
     for seconds_lost in (0, 10, 1000):
         task_watcher._lost_at, task_watcher._next_probe = now - seconds_lost, watcher.Deadline(0)
         member.expected.clear()

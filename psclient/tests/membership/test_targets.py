@@ -9,7 +9,7 @@ import tensorflow as tf
 import psclient
 from psclient.membership import dynamic_workers
 from psclient.tests.servers import free_address
-from psclient.tests.support import counter, is_running, until_live
+from psclient.tests.support import counter, is_gate_process, is_running, until_live
 
 Resolver = tf.distribute.cluster_resolver.SimpleClusterResolver
 
@@ -53,7 +53,8 @@ def test_with_no_target_the_client_owns_a_cluster(monkeypatch):
     with psclient.Client() as client:
         assert works(client)
         started = set(psutil.Process().children(recursive=True)) - before
-    assert len(started) == 4 and not any(is_running(process.pid) for process in started)
+        started -= {*filter(is_gate_process, psutil.Process().children())}  # the client's own
+    assert len(started) == 7 and not any(is_running(process.pid) for process in started)
     with pytest.raises(ValueError, match="no longer connected"):
         psclient.Client(client.strategy)
 
