@@ -86,7 +86,9 @@ class Greeting:
                 self._read_invitation()
         except Refusal as refusal:
             raise Refusal(answer + refusal.answer) from None
-        if not self.passed and len(self._received) >= MOST_BYTES:
+        # An older gRPC may send a window's worth of its request before it has read the settings.
+        most_bytes = MOST_BYTES * (2 if self._has_request else 1)
+        if not self.passed and len(self._received) >= most_bytes:
             raise Refusal(answer)
         return answer
 
@@ -105,7 +107,7 @@ class Greeting:
         while not self.passed and (start := self._read_to + FRAME_HEAD_BYTES) <= len(received):
             head = received[self._read_to : start]
             end, kind, flags = start + payload_size(head), head[3], head[4]
-            if end > MOST_BYTES:
+            if end > MOST_BYTES and not self._has_request:
                 raise Refusal
             if end > len(received):
                 return
@@ -117,7 +119,7 @@ class Greeting:
             elif kind == _SETTINGS and flags & _ACK and not self._ack:
                 self._ack = slice(self._read_to, end)
             self._frames += 1
-            if self._frames > _MOST_FRAMES and not self.has_proof:
+            if self._frames > _MOST_FRAMES and not self._has_request:
                 raise Refusal
             self._read_to = end
             if self._has_request and self._ack:

@@ -129,10 +129,10 @@ def disconnect(spec: Spec) -> None:
         _disconnect_thread.join(PROBE_SECONDS)
 
 
-def identify(address: str, timeout: float) -> Task:
+def identify(address: str, timeout: float, token: str | None) -> Task:
     """Waits for a server at `address`, and returns the task that it was started as."""
     deadline = Deadline(timeout)
-    with contextlib.closing(_Probe(Task("worker", -1), address)) as probe:
+    with contextlib.closing(_Probe(Task("worker", -1), address, token)) as probe:
         while not (task := probe.identity(min(timeout, PROBE_SECONDS))):
             if deadline.passed():
                 raise _no_answer_error(address, timeout)
@@ -202,8 +202,8 @@ class _Probe:
     minutes. So one that has failed is replaced. One that is merely slow is kept.
     """
 
-    def __init__(self, task: Task, address: str) -> None:
-        self.channel = Channel(task, address)
+    def __init__(self, task: Task, address: str, token: str | None = None) -> None:
+        self.channel = Channel(task, address, token=token)
         self._closed = False
         self._lock = threading.Lock()
 
@@ -220,7 +220,7 @@ class _Probe:
         with self._lock:
             if not task and not deadline.passed() and not self._closed:
                 channel.close()
-                self.channel = Channel(channel.task, channel.address)
+                self.channel = Channel(channel.task, channel.address, token=channel.token)
         return task
 
     def close(self) -> None:

@@ -56,6 +56,7 @@ class Membership:
         members: Each task that belongs to the cluster, whether or not it is reachable.
         channels: The channel of each member that has one, and one to the client's own server.
         ps_timeout: The option of `Client` with this name.
+        token: The token of every task, if psclient has started them.
         changed: Set to wake the reconciler.
         reconnect_lock: Held to change which tasks TensorFlow is connected to, or to prevent that.
     """
@@ -79,6 +80,7 @@ class Membership:
         self._kill_timeout = kill_timeout
         self.ps_timeout = ps_timeout
         self._cluster = cluster
+        self.token = tokens.for_own_clusters() if cluster else None
         self._queue = queue
         self._cancellation_manager = manager
         self._state = MembershipState()
@@ -175,8 +177,7 @@ class Membership:
             if task not in self.members:
                 self.members[task] = Member(self._state.register(task, address, time.monotonic()))
                 reports = self.evict, self._report_probe, self._report_refusal, self._report_notice
-                token = tokens.for_own_clusters() if self._cluster else None
-                TaskWatcher(self.members[task], *reports, token).start()
+                TaskWatcher(self.members[task], *reports, self.token).start()
                 if task.job == "worker":
                     resources = worker_resources(self._cluster) if self._cluster else {}
                     self.declare(self.members[task], resources)

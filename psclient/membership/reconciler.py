@@ -71,7 +71,7 @@ class ClusterReconciler:
         """Adds the worker at `address`, waits until it is admitted, and returns its index."""
         split_address(address)
         membership, deadline = self._membership, Deadline(self._connect_timeout)
-        task = connection.identify(address, self._connect_timeout)
+        task = connection.identify(address, self._connect_timeout, membership.token)
         known = membership.members.get(task)
         if task.job != "worker":
             raise ValueError(f"The server at {address} was started as {task}, not as a worker.")

@@ -60,9 +60,10 @@ def is_token_refusal(error: BaseException) -> bool:
     return isinstance(error, tf.errors.OpError) and REFUSAL_TEXT in error.message
 
 
-def token_problem() -> str:
+def token_problem(*, of_own_cluster: bool = False) -> str:
     """Returns what to say of a task that refuses this client, in words that follow its name."""
-    return f"{WRONG_TOKEN} than this client. {tokens.origin()} {tokens.ADVICE}".removesuffix(".")
+    than = "this program's cluster." if of_own_cluster else f"this client. {tokens.origin()}"
+    return f"{WRONG_TOKEN} than {than} {tokens.ADVICE}".removesuffix(".")
 
 
 class Channel:
@@ -71,12 +72,14 @@ class Channel:
     Any thread may use it. Closing it ends the requests that are in progress.
 
     Args:
-        token: The only token to show. By default it shows all that this process has.
+        token: The only token to show, as for a cluster that psclient has started. By default it
+            shows all that this process has.
     """
 
     def __init__(self, task: Task, address: str, *, token: str | None = None) -> None:
         self.task = task
         self.address = address
+        self.token = token
         proofs = user_agent.GRPC_OPTION, tokens.proof(token) if token else user_agent.text()
         self._grpc_channel = grpc.insecure_channel(address, [*_GRPC_OPTIONS.items(), proofs])
         self._ping: Any = self._grpc_channel.unary_unary(eager_service.UNKNOWN_METHOD)
@@ -116,7 +119,8 @@ class Channel:
         except tf.errors.OpError as error:
             if is_token_refusal(error):
                 name = f"The server at {self.address}" if self.task.index < 0 else self
-                raise PermissionError(f"{name} {token_problem()}.") from None
+                problem = token_problem(of_own_cluster=bool(self.token))
+                raise PermissionError(f"{name} {problem}.") from None
             return None
 
     def devices(self, timeout: float) -> list[DeviceAttributes]:

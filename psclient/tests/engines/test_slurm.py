@@ -105,7 +105,8 @@ def train(client, directory):
 def test_movielens_trains_through_a_killed_worker(slurm, engine, tmp_path):
     job = BatchJob(slurm, tmp_path, MOVIELENS, tasks=5)
     job.wait_for("In the third epoch")
-    assert not open_ports(engine.processes(), at_least=5)
+    ours = [pid for pid in engine.processes() if "python" in psutil.Process(pid).exe()]  # not srun
+    assert not open_ports(ours, at_least=5)
     token = server_process(engine, "worker", 1).environ()["PSCLIENT_TOKEN"]
     assert token != tokens.shared() and not engine.shows(token) and token not in job.log()
     server_process(engine, "worker", 1).kill()

@@ -28,7 +28,7 @@ def check_greeting(data, piece_size):
     verdict, sent, taken = outcome(split, data, piece_size)
     assert outcome(whole, data, len(data) or 1)[:2] == (verdict, sent)
     assert len(sent) < 500 and PROOF.encode() not in sent
-    assert taken < MOST_BYTES + piece_size
+    assert taken < MOST_BYTES * (2 if split.has_proof else 1) + piece_size
     if verdict == "passed":
         assert PROOF.encode() in data[:MOST_BYTES] and split.hosts == whole.hosts
     if verdict == "passed" and split.protocol == greeting.GRPC:

@@ -84,6 +84,11 @@ def test_refusals(data):
     assert check_greeting(data, 1) == "refused"
 
 
+def test_a_large_first_request_may_come_before_the_acknowledgement():
+    window = frame(0, stream=1, payload=bytes(16_384)) * 4
+    assert check_greeting(PREFACE + request(PROOF) + window + ACK, 1000) == "passed"
+
+
 def test_an_invitation_of_1500_hosts_fits():
     hosts = {f"2001:db8:1111:2222:3333:4444:5555:{n + 4096:x}" for n in range(1500)}
     line = greeting.invitation([WRONG_PROOF, PROOF], [*hosts, "::ffff:10.0.0.1"])

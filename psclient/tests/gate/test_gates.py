@@ -280,10 +280,19 @@ def test_programs_on_one_machine_need_no_setting(servers, cluster):
         f"try: psclient.Client({others})\nexcept PermissionError: print('not its cluster')",
         f"try: users_strategy({others})\n"
         "except tf.errors.OpError as e: print('PSCLIENT_TOKEN' in str(e), '/job:' in str(e))",
-        # Its tasks have a token that the added worker lacks.
-        f"c = psclient.Client(psclient.LocalCluster(1)); c.remove_worker(0)\n"
-        f"try: c.add_worker({spec['worker'][0]!r})\n"
-        "except PermissionError as e: print('another token than the other tasks' in str(e))",
+        # Its tasks have a token that the added worker lacks, though the client has both.
+        *(
+            f"c = psclient.Client(psclient.LocalCluster(1){how}); c.remove_worker(0)\n"
+            f"try: c.add_worker({spec['worker'][0]!r})\n"
+            "except PermissionError as e: print(str(e).split(' than ')[1].split('.')[0])"
+            for how in ("", ".spec")
+        ),
         "psclient.Client().close(); os.environ['PSCLIENT_TOKEN'] = 'late'\n"
         "try: psclient.Client()\nexcept PermissionError as e: print('first connected' in str(e))",
-    ) == ["True", "True False"] * 2 + ["not its cluster", "True True", "True", "True"]
+    ) == ["True", "True False"] * 2 + [
+        "not its cluster",
+        "True True",
+        "this program's cluster",
+        "the other tasks",
+        "True",
+    ]

@@ -18,12 +18,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="it
 
 # Its tasks listen on every interface, since their address is not on loopback.
 JOB = """
-import json, multiprocessing, os, sys, psclient.client, tensorflow as tf
+import faulthandler, json, multiprocessing, os, sys, psclient.client, tensorflow as tf
 from psclient.tests.gate.test_gates import trains
 
 spec = {"ps": ["10.77.0.1:2222"], "worker": ["10.77.0.1:2223"]}
 for job in spec:
-    multiprocessing.get_context("fork").Process(target=psclient.serve, args=(spec, job, 0)).start()
+    task = multiprocessing.get_context("fork").Process
+    task(target=psclient.serve, args=(spec, job, 0), daemon=True).start()
+faulthandler.dump_traceback_later(120)
 resolver = tf.distribute.cluster_resolver.SimpleClusterResolver
 cluster = resolver(tf.train.ClusterSpec(spec), rpc_layer="grpc")
 if sys.argv[1] == "own strategy":
@@ -52,7 +54,7 @@ user, trained, url = json.loads(line)
 family = [psutil.Process(owner.pid), *psutil.Process(owner.pid).children(recursive=True)]
 answers = open_ports([each.pid for each in family], at_least=4)
 print(file=owner.stdin, flush=True)
-status = owner.stdout.readline()
+assert (status := owner.stdout.readline()), (home / "log").read_text()
 seen = [url, status, *(word for each in family for word in each.cmdline())]
 files = [path for path in home.rglob("*") if path.is_file() and path.name != "token"]
 seen += [path.read_text(errors="replace") for path in files]
