@@ -115,8 +115,8 @@ def _serve(
     port = network.claim_port(str(task), host, port_number)
     with port.offered():
         server = _make_server(task, join_address(host, port.number), cores)
+    server.start()  # nobody reaches it yet, and that of TensorFlow 2.19 answers no gate before this
     gate = Gate(port, restart=False)
-    server.start()
 
     def prepare_to_stop() -> None:
         logging.info("%s has got SIGTERM, and stops when no client needs it.", task)

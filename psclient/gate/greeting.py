@@ -32,7 +32,7 @@ _MOST_FRAMES = 32
 _MOST_PROOFS = 4
 
 # From RFC 9113.
-_HEADERS, _SETTINGS, _GOAWAY = 1, 4, 7
+_HEADERS, _SETTINGS, _PING, _GOAWAY = 1, 4, 6, 7
 _ACK = _END_STREAM = 1
 _END_HEADERS = 4
 _UNAUTHENTICATED = "16"  # gRPC's status
@@ -93,7 +93,10 @@ class Greeting:
         return answer
 
     def _find_protocol(self) -> bytes:
-        for protocol, answer in (GRPC, self._settings), (INVITATION, b""):
+        # The gRPC of TensorFlow 2.19 acknowledges settings only when it has more to send.
+        # See test_a_caller_that_does_not_wait_for_the_settings_is_admitted.
+        handshake = self._settings + _frame(_PING, 0, 0, b"psclient")
+        for protocol, answer in (GRPC, handshake), (INVITATION, b""):
             if self._received.startswith(protocol):
                 self.protocol, self._read_to = protocol, len(protocol)
                 return answer

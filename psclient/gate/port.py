@@ -72,6 +72,8 @@ class SharedPort:
             for family in [socket.AF_INET6] * socket.has_dualstack_ipv6() + [socket.AF_INET]:
                 listener = _listen(family, self.number, joins=bool(self._listeners))
                 self.number = listener.getsockname()[1]
+                if self._listeners:
+                    _keep_callers_waiting(listener)
                 self._listeners.append(listener.detach())
         with socket.socket() as source:
             source.bind(("127.0.0.1", 0))
@@ -102,6 +104,7 @@ class SharedPort:
             (kept,) = (fd for fd, each in ours.items() if each.family == servers[0].family)
             server, gate = (0, len(servers)) if self._adopted else (len(servers), 0)
             _attach(ours[kept], _pick_by_source(self.source_port, server, gate))
+            ours[kept].listen(_BACKLOG)
             for descriptor in ours.keys() - {kept}:
                 os.close(descriptor)
             for each in [*servers, ours[kept]] if self._loopback_only else []:
@@ -177,6 +180,17 @@ def _listen(
         _attach(listener, _PICK_THE_FIRST)
         unless_done.pop_all()
     return listener
+
+
+def _keep_callers_waiting(listener: socket.socket) -> None:
+    """Fills the queue of a listener that may be closed, which would reset those that are in it.
+
+    Linux then ignores a caller, which tries again a second later.
+    """
+    listener.listen(0)
+    with socket.socket() as filler:
+        filler.settimeout(0.1)
+        filler.connect_ex(("127.0.0.1", listener.getsockname()[1]))
 
 
 def _bind(listener: socket.socket, host: str, port: int) -> None:

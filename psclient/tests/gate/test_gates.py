@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 
 import psutil
 import pytest
@@ -85,30 +86,33 @@ def test_floods_and_silent_connections_hold_up_no_call(cluster, client):
         assert task.num_fds() < before + 10  # none of them has reached the task
 
 
-def test_nobody_gets_in_while_a_server_starts():
+def test_nobody_gets_in_while_a_server_starts_and_the_jobs_own_callers_wait():
     script = """
-import os, socket, tensorflow as tf
+import os, socket, time, tensorflow as tf
 from psclient.gate import tokens
 from psclient.gate.port import SharedPort
 from psclient.gate.task_gate import Gate
 from psclient.tests import knocks
+from psclient.tests.support import in_background
+
+def call(host, agent):
+    with socket.create_connection((host, port.number)) as caller:
+        caller.sendall(knocks.grpc_call(agent))
+        return knocks.is_answered(caller, b"/job:", 60)
 
 port = SharedPort(0, loopback_only=True)
 with port.offered():
     server = tf.distribute.Server({"ps": [f"127.0.0.1:{port.number}"]}, "ps", 0)
-    hosts = ["127.0.0.1", "127.9.9.9", "::1"][: 2 + socket.has_dualstack_ipv6()]
-    early = [socket.create_connection((host, port.number)) for host in hosts * 20]
-    for each in early:
-        each.sendall(knocks.grpc_call())
-    heard = knocks.is_answered(early[0], b"\\0")
-    heard += sum(knocks.is_answered(each, b"\\0", 0.001) for each in early)
+    hosts = ["127.0.0.1", "127.9.9.9", "::1"][: 2 + socket.has_dualstack_ipv6()] * 10
+    agents = "", tokens.proofs()[0]
+    strangers, own = ([in_background(call, host, agent) for host in hosts] for agent in agents)
+    time.sleep(0.5)  # in which TensorFlow would answer
+    print(any(each.done() for each in strangers + own))
 Gate(port, restart=False)
-print(heard, sum(knocks.is_answered(each, b"/job:", 60) for each in early))
-own = knocks.grpc_call(tokens.proofs()[0])
-print(knocks.knock("127.0.0.1", port.number, own, b"/job:"), flush=True)
+print(any(each.result() for each in strangers), all(each.result() for each in own), flush=True)
 os._exit(0)
 """
-    assert run_python(script).split() == ["0", "0", "True"]
+    assert run_python(script).split() == ["False", "False", "True"]
 
 
 def test_nothing_starts_where_the_check_cannot_be_set_up(monkeypatch, cluster):
@@ -144,6 +148,15 @@ def test_a_gate_lives_and_dies_with_its_task(servers):
         assert not knocks.is_answered(caller, b"\0")  # not even a handshake
         servers.thaw("ps", 0)
         assert knocks.is_answered(caller, b"/job:", LIMIT)
+
+
+def test_a_caller_that_does_not_wait_for_the_settings_is_admitted(servers, client):
+    address = servers.cluster(workers=0, token=tokens.for_own_clusters())["ps"][0]
+    freeze_process((gate := gate_of(servers.pid("ps", 0))).pid)
+    # As over a slow network. TensorFlow may hold the interpreter lock meanwhile.
+    with subprocess.Popen(["sh", "-c", f"sleep 0.5; kill -CONT {gate.pid}"]):
+        with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{address}") as session:
+            assert "/job:ps" in session.list_devices()[0].name
 
 
 def test_the_clients_gate_comes_back_and_admits_plain_servers_again(servers, connect):
@@ -261,7 +274,9 @@ def test_a_port_stays_shut_when_its_gate_and_every_object_have_gone():
     with socket.create_server(("", address[1]), reuse_port=True) as server:
         server.settimeout(0.1)
         for _ in range(30):
-            socket.create_connection(address).close()
+            with socket.socket() as caller:
+                caller.settimeout(0.01)
+                caller.connect_ex(address)
         with pytest.raises(TimeoutError):
             server.accept()
 

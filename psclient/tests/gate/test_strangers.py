@@ -47,6 +47,7 @@ from psclient.tests.support import python
 
 job, prefix, home = sys.argv[1], json.loads(sys.argv[2]), pathlib.Path(sys.argv[3])
 env = {"HOME": str(home), "XDG_CONFIG_HOME": "", "PSCLIENT_MADE_TOKEN": ""}
+env["GRPC_FAIL_FAST"] = "use_caller"  # a strategy then waits for its servers
 with open(home / "log", "w") as log:
     owner = python(job, sys.argv[4], prefix=prefix, env=env, stderr=log, cwd=home)
     assert (line := owner.stdout.readline()), (home / "log").read_text()
