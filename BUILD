@@ -41,6 +41,7 @@ pytest_suite(
             "psclient/tests/core/**",
             "psclient/tests/test_docs.py",  # reads the checkout
             "psclient/tests/engines/**",  # so do these
+            "psclient/tests/gate/test_strangers.py",
         ],
     ),
     tags = ["exclusive"],

@@ -298,7 +298,7 @@ def test_programs_on_one_machine_need_no_setting(servers, cluster):
         # Its tasks have a token that the added worker lacks, though the client has both.
         *(
             f"c = psclient.Client(psclient.LocalCluster(1){how}); c.remove_worker(0)\n"
-            f"try: c.add_worker({spec['worker'][0]!r})\n"
+            f"try: c.add_worker({spec['worker'][0]!r}); c.schedule(tf.no_op); c.join(60)\n"
             "except PermissionError as e: print(str(e).split(' than ')[1].split('.')[0])"
             for how in ("", ".spec")
         ),
