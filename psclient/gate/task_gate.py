@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
@@ -40,6 +41,7 @@ class Gate:
         self.ended: Future[int] = Future()
         self._port = port
         self._restart = restart
+        self._lock = threading.Lock()
         setup = os.getpid(), port.route(), port.source_port, tokens.proofs()
         self._setup = process.Setup(*setup)
         started: Future[None] = Future()
@@ -47,22 +49,31 @@ class Gate:
         background.thread("gate", self._run, started).start()
         started.result()
 
+    def close(self) -> None:
+        """Ends the gate and its connections, and waits until it has gone. The port stays shut."""
+        with self._lock:
+            self._restart = False
+            self._process.kill()
+        self.ended.result()
+
     def _run(self, started: Future[None]) -> None:
         # The gate inherits this. It must outlast a signal to the whole group, as the task does.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            gate = self._start()
+            self._process = self._start()
         except Exception as error:
             return started.set_exception(error)
         started.set_result(None)
-        while self._restart:
-            gate.wait()
+        while True:
+            status = self._process.wait()
             try:
-                gate = self._start()
+                with self._lock:
+                    if not self._restart:
+                        return self.ended.set_result(status)
+                    self._process = self._start()
             except OSError as error:  # as when memory is short
                 _LOGGER.warning("Could not start this process's gate again: %s", error)
                 time.sleep(_RETRY_SECONDS)
-        self.ended.set_result(gate.wait())
 
     def _start(self) -> subprocess.Popen[str]:
         gate = subprocess.Popen(

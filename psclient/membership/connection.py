@@ -127,6 +127,7 @@ def disconnect(spec: Spec) -> None:
         _disconnect_thread = threading.Thread(target=drop, name="psclient-disconnect", daemon=True)
         _disconnect_thread.start()
         _disconnect_thread.join(PROBE_SECONDS)
+        own_server.close_gates()
 
 
 def identify(address: str, timeout: float, token: str | None) -> Task:

@@ -1,6 +1,7 @@
 """The gate in front of the client's own TensorFlow server, which its tasks call.
 
-TensorFlow never ends such a server, so its gate lasts as long as the process.
+TensorFlow never ends such a server. While it is connected to no task it needs no gate, and nobody
+is admitted.
 """
 
 from __future__ import annotations
@@ -29,8 +30,7 @@ def guarded(address: str) -> Iterator[None]:
         _ports[number] = network.claim_port("The client", host, number)
     with _ports[number].offered():
         yield
-    if number not in _gates:
-        _gates[number] = Gate(_ports[number], restart=True)
+    _open_gate(number)
 
 
 def adopt(connected: Spec) -> None:
@@ -41,9 +41,20 @@ def adopt(connected: Spec) -> None:
     if CLIENT.job not in connected:
         return
     host, number = split_address(connected[CLIENT.job][0])
-    if number not in _ports:
+    if was_open := number not in _ports:
         _ports[number] = network.claim_port("The client", host, number, adopt=True)
-    if number not in _gates:
-        _gates[number] = Gate(_ports[number], restart=True)
+    _open_gate(number)
+    if was_open:
         tasks = [at for job in ("ps", "worker") for at in connected.get(job, {}).values()]
         network.shut_connections_at(number, unless_from=set().union(*map(network.machine, tasks)))
+
+
+def close_gates() -> None:
+    """Ends the gates, until TensorFlow is next connected."""
+    while _gates:
+        _gates.popitem()[1].close()
+
+
+def _open_gate(number: int) -> None:
+    if number not in _gates:
+        _gates[number] = Gate(_ports[number], restart=True)

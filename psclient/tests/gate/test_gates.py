@@ -185,7 +185,8 @@ def test_plain_servers_work_beside_gates_and_are_admitted_only_meanwhile(servers
         assert knocks.is_answered(guest, b"/job:", LIMIT)
         connection.disconnect(servers.spec)
         until(lambda: not guest.recv(1 << 16))
-    until(lambda: not answers(address) and not answers(own_address()))
+    until(lambda: not answers(address))
+    assert not any(map(is_gate_process, psutil.Process().children()))
 
 
 def test_an_invitation_admits_only_the_hosts_that_it_names(cluster):

@@ -53,8 +53,9 @@ def test_with_no_target_the_client_owns_a_cluster(monkeypatch):
     with psclient.Client() as client:
         assert works(client)
         started = set(psutil.Process().children(recursive=True)) - before
-        started -= {*filter(is_gate_process, psutil.Process().children())}  # the client's own
-    assert len(started) == 7 and not any(is_running(process.pid) for process in started)
+        own_gates = {*filter(is_gate_process, psutil.Process().children())}
+    assert len(started - own_gates) == 7 and own_gates
+    assert not any(is_running(process.pid) for process in started | own_gates)
     with pytest.raises(ValueError, match="no longer connected"):
         psclient.Client(client.strategy)
 
