@@ -35,6 +35,7 @@ _MOST_PROOFS = 4
 _HEADERS, _SETTINGS, _PING, _GOAWAY = 1, 4, 6, 7
 _ACK = _END_STREAM = 1
 _END_HEADERS = 4
+_FIRST_EXTENSION = 0xF000  # of the numbers of settings
 _UNAUTHENTICATED = "16"  # gRPC's status
 _PROOF = re.compile(re.escape(tokens.PROOF_PREFIX).encode() + rb"[0-9a-f]{64}")
 
@@ -49,7 +50,7 @@ class Greeting:
 
     Args:
         proofs: The caller must show one of these.
-        settings: The frame with which TensorFlow's server begins a connection.
+        settings: The frame with which the gate begins a connection, from `early_settings`.
         is_guest: Whether the caller's host has been invited, so that it may show no proof for gRPC.
             A wrong one is refused even so, by which a client tells a gate from a plain server.
 
@@ -146,6 +147,17 @@ class Greeting:
     def _shows_proof(self, start: int, end: int) -> bool:
         shown = _PROOF.findall(self._received, start, end)[:_MOST_PROOFS]
         return any(tokens.matches(word.decode(), proof) for word in shown for proof in self._proofs)
+
+
+def early_settings(payload: bytes) -> bytes:
+    """Returns the gate's first frame, given the payload of TensorFlow's.
+
+    It has only gRPC's extensions, which belong in a first frame. TensorFlow allows larger frames
+    and windows only once it has seen its own settings acknowledged, so callers must wait for those.
+    """
+    settings = struct.iter_unpack("!HI", payload)
+    extensions = (struct.pack("!HI", *each) for each in settings if each[0] >= _FIRST_EXTENSION)
+    return _frame(_SETTINGS, 0, 0, b"".join(extensions))
 
 
 def payload_size(head: bytes | bytearray) -> int:

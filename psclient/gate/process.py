@@ -135,13 +135,13 @@ class _Doorkeeper:
         return str(_DESTINATIONS[number]), self._port
 
     def _fetch_settings(self) -> bytes:
-        """Returns TensorFlow's first frame. Callers wait for it, and the gate gives it to them."""
+        """Returns the frame for which callers wait. It also shows that TensorFlow is reached."""
         with self._connect_to_server() as server, server.makefile("rb") as incoming:
             server.settimeout(_ANSWER_SECONDS)
             server.sendall(greeting.GRPC)
             if len(head := incoming.read(greeting.FRAME_HEAD_BYTES)) < greeting.FRAME_HEAD_BYTES:
                 raise ConnectionError("TensorFlow's server has hung up.")
-            return head + incoming.read(greeting.payload_size(head))
+            return greeting.early_settings(incoming.read(greeting.payload_size(head)))
 
 
 def _host_of(connection: socket.socket) -> str:

@@ -13,9 +13,10 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.clusters.spec import split_address
+from psclient.clusters.spec import Task, split_address
 from psclient.gate import greeting, port, tokens
 from psclient.membership import connection
+from psclient.rpc.channel import Channel
 from psclient.tests import knocks
 from psclient.tests.ports import open_ports
 from psclient.tests.servers import free_address
@@ -157,6 +158,13 @@ def test_a_caller_that_does_not_wait_for_the_settings_is_admitted(servers, clien
     with subprocess.Popen(["sh", "-c", f"sleep 0.5; kill -CONT {gate.pid}"]):
         with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{address}") as session:
             assert "/job:ps" in session.list_devices()[0].name
+
+
+def test_the_first_request_of_a_connection_may_be_large(cluster):
+    unknown_field = b"\x7a\x80\x80\x40" + bytes(1 << 20)
+    for _ in range(20):
+        with Channel(Task("ps", 0), cluster.spec["ps"][0]) as channel:
+            assert b"/job:ps" in channel._send(channel._get_status, unknown_field, LIMIT)
 
 
 def test_the_clients_gate_comes_back_and_admits_plain_servers_again(servers, connect):
