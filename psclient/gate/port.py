@@ -25,6 +25,8 @@ from collections.abc import Iterator
 
 import psutil
 
+from psclient import environment
+
 _REUSE_VARIABLE = "TF_GRPC_REUSE_PORT"
 _BACKLOG = 4096
 _BUSY_SECONDS = 1.0  # the gate of a task that has just died may hold the port for a moment
@@ -84,15 +86,9 @@ class SharedPort:
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
         """Has a TensorFlow server that is made in this block share the port, if none has it yet."""
-        before = os.environ.get(_REUSE_VARIABLE)
-        os.environ[_REUSE_VARIABLE] = "true" if self.listener is None else "false"
-        try:
+        with environment.restored(_REUSE_VARIABLE):
+            os.environ[_REUSE_VARIABLE] = "true" if self.listener is None else "false"
             yield
-        finally:
-            if before is None:
-                del os.environ[_REUSE_VARIABLE]
-            else:
-                os.environ[_REUSE_VARIABLE] = before
 
     def route(self) -> int:
         """Sends the gate's connections to TensorFlow's newest listener, and returns `listener`."""

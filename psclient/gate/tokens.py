@@ -90,15 +90,15 @@ def held(*, store: bool = False) -> list[str]:
     return found
 
 
-def origin(env: Mapping[str, str] = os.environ) -> str:
+def origin() -> str:
     """Returns a sentence that says where this process gets its token, for an error."""
-    if name := next(filter(env.get, (VARIABLE, FILE_VARIABLE)), None):
+    if name := next(filter(os.environ.get, (VARIABLE, FILE_VARIABLE)), None):
         return f"This process has its token from {name}."
     try:
-        shared(env)
+        shared()
     except (PermissionError, ValueError) as error:
         return str(error).removesuffix(ADVICE).strip()
-    return f"This process has its token from {_stored_path(env)}."
+    return f"This process has its token from {_stored_path(os.environ)}."
 
 
 def delivered(env: Mapping[str, str], token: str) -> dict[str, str]:

@@ -14,6 +14,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from psclient import environment
+
 GRPC_OPTION = "grpc.secondary_user_agent"
 
 _VARIABLE = "TF_GRPC_DEFAULT_OPTIONS"
@@ -38,13 +40,16 @@ def show(*, store: bool = False) -> None:
 def shown(*, store: bool = False) -> Iterator[None]:
     """Sets the variable for a block in which TensorFlow connects, unless an outer block has."""
     global _is_shown
-    with contextlib.ExitStack() as undo:
-        if not _is_shown:
-            before = os.environ.get(_VARIABLE)
-            show(store=store)
-            undo.callback(_take_back, before)
-            _is_shown = True
+    if _is_shown:
         yield
+        return
+    with environment.restored(_VARIABLE):
+        show(store=store)
+        _is_shown = True
+        try:
+            yield
+        finally:
+            _is_shown = False
 
 
 def show_in_every_strategy() -> None:
@@ -56,15 +61,6 @@ def show_in_every_strategy() -> None:
         _wrap_strategy(tensorflow)
     else:
         sys.meta_path.insert(0, _TensorFlowFinder())
-
-
-def _take_back(before: str | None) -> None:
-    global _is_shown
-    _is_shown = False
-    if before is None:
-        os.environ.pop(_VARIABLE, None)
-    else:
-        os.environ[_VARIABLE] = before
 
 
 def _wrap_strategy(tensorflow: Any) -> None:

@@ -25,6 +25,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, executor
 
+from psclient import environment
 from psclient.tfcompat.tracing import function_library
 
 _KEEPALIVE = (
@@ -60,23 +61,19 @@ def keepalive(pause_seconds: float) -> Iterator[None]:
         pause_seconds: The longest silence of a task that must not end a request.
     """
     global _keepalive_seconds
-    users_options = os.environ.get(_GRPC_OPTIONS)
     if _is_connected():
         yield
         return
     is_ours = not has_keepalive()
-    connect_directly()
-    if is_ours:
-        _add_grpc_options(_KEEPALIVE.format(round(1000 * (pause_seconds + 1))))
-    try:
-        yield
-    finally:
-        if is_ours and _is_connected():
-            _keepalive_seconds = pause_seconds
-        if users_options is None:
-            del os.environ[_GRPC_OPTIONS]
-        else:
-            os.environ[_GRPC_OPTIONS] = users_options
+    with environment.restored(_GRPC_OPTIONS):
+        connect_directly()
+        if is_ours:
+            _add_grpc_options(_KEEPALIVE.format(round(1000 * (pause_seconds + 1))))
+        try:
+            yield
+        finally:
+            if is_ours and _is_connected():
+                _keepalive_seconds = pause_seconds
 
 
 def connect_directly() -> None:
