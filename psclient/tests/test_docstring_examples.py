@@ -16,6 +16,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.gate import tokens
 from psclient.membership.connection import identify
 from psclient.tests.support import LIMIT, python
 
@@ -64,7 +65,7 @@ def test_the_example_of_serve_answers():
     port = portpicker.pick_unused_port()
     with python("import psclient\n" + code.replace("2222", str(port))) as server:
         try:
-            assert identify(f"localhost:{port}", LIMIT) == ("ps", 0)
+            assert identify(f"localhost:{port}", LIMIT, tokens.shared()) == ("ps", 0)
         finally:
             server.kill()
 
