@@ -125,12 +125,15 @@ def _serve(
     with termination.SigtermHandler(prepare_to_stop):
         on_start(port.number)
         job_done: futures.Future[int] = futures.Future()
+        waiter = threading.Thread(target=_await_job_done, args=(server, job_done), daemon=True)
         if exit_when_done:
-            threading.Thread(target=_await_job_done, args=(server, job_done), daemon=True).start()
+            waiter.start()
         # Ctrl-C can interrupt this wait. It cannot interrupt those of TensorFlow.
         futures.wait([job_done, gate.ended], return_when=futures.FIRST_COMPLETED)
         if not job_done.done():
             raise OSError(f"{task} ends, since its gate {describe_exit(gate.ended.result())}.")
+        waiter.join()  # Python aborts if a daemon thread leaves TensorFlow during the exit
+        job_done.result()
 
 
 def _make_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:
@@ -181,5 +184,7 @@ def _await_job_done(server: tf.distribute.Server, done: futures.Future[int]) -> 
             with tf.device("CPU:0"):
                 session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).dequeue())
         time.sleep(_EXIT_DELAY_SECONDS)
-    finally:
+    except Exception as error:
+        done.set_exception(error)
+    else:
         done.set_result(0)

@@ -6,6 +6,7 @@ an ordinary op. So no op waits for Python, and a plain server simply has no such
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -13,6 +14,7 @@ import math
 import os
 import socket
 import struct
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -70,7 +72,14 @@ def enable(cores: int | None) -> None:
     """Writes the file, and keeps it up to date. `cores` is the task's share of its machine."""
     meter = _Meter(cores)
     meter.write()
-    background.thread("usage-file", meter.keep_writing).start()
+    stopped = threading.Event()
+    writer = background.thread("usage-file", meter.keep_writing, stopped)
+    writer.start()
+
+    @atexit.register
+    def stop() -> None:  # Python aborts if a daemon thread leaves TensorFlow during the exit
+        stopped.set()
+        writer.join()
 
 
 class _Meter:
@@ -84,11 +93,11 @@ class _Meter:
         self._connections: dict[int, tuple[int, int]] = {}  # bytes sent and received, by inode
         self._sent = self._received = 0
 
-    def keep_writing(self) -> None:
-        while True:
+    def keep_writing(self, stopped: threading.Event) -> None:
+        while not stopped.is_set():
             began = time.thread_time()
             self.write()
-            time.sleep(max(_WRITE_SECONDS, _REST_FACTOR * (time.thread_time() - began)))
+            stopped.wait(max(_WRITE_SECONDS, _REST_FACTOR * (time.thread_time() - began)))
 
     def write(self) -> None:
         """Replaces the file in one step. If that fails, as when no descriptor is free, it stays."""
