@@ -16,6 +16,7 @@ import psutil
 
 import psclient
 from benchmarks.harness import Contender, Rig, Row, interleave
+from benchmarks.turns import count_bytes
 
 STEPS = 640
 TARGET_RMSE = 0.90
@@ -111,9 +112,9 @@ def step_seconds(rig: Rig, rows: int, optimizer: str) -> float:
 
 
 def step_bytes(rig: Rig, optimizer: str) -> float:
-    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    bytes_moved = count_bytes([psutil.Process(), *psutil.Process().children(recursive=True)])
     _table(rig, 100_000, optimizer)(verbose=0)
-    return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / 200
+    return bytes_moved() / 200
 
 
 def run(only: str) -> Iterator[Row]:

@@ -126,15 +126,13 @@ class Contestant:
     def turn(self) -> Usage:
         """Lets a paused job run until its next pause."""
         processes = self._all_processes()
-        ends = [each for each in processes if not is_gate_process(each)]  # a byte counts once
         on_ps = [each.pid for each in processes if {each.pid, each.ppid()} & {*self._ps_pids}]
-        received, cpu = _bytes_received(ends), _cpu_seconds(processes)
+        bytes_moved, cpu = count_bytes(processes), _cpu_seconds(processes)
         began = time.perf_counter()
         self.resume()
         seconds = time.perf_counter() - began
         cpu = {pid: now - cpu[pid] for pid, now in _cpu_seconds(processes).items()}
-        moved = sum(now - received.get(pair, 0) for pair, now in _bytes_received(ends).items())
-        return Usage(seconds, sum(cpu.values()), sum(cpu[pid] for pid in on_ps), moved)
+        return Usage(seconds, sum(cpu.values()), sum(cpu[pid] for pid in on_ps), bytes_moved())
 
     def resume(self) -> Any:
         """Lets a paused job go on without measuring it, and returns what `wait` returns."""
@@ -171,6 +169,13 @@ def _free_address(host: Host) -> str:
 
 def _cpu_seconds(processes: Sequence[psutil.Process]) -> dict[int, float]:
     return {process.pid: sum(process.cpu_times()[:2]) for process in processes}
+
+
+def count_bytes(processes: Sequence[psutil.Process]) -> Callable[[], int]:
+    """Returns a function that gives the bytes which these processes have received since now."""
+    ends = [each for each in processes if not is_gate_process(each)]  # a byte counts once
+    before = _bytes_received(ends)
+    return lambda: sum(now - before.get(pair, 0) for pair, now in _bytes_received(ends).items())
 
 
 def _bytes_received(processes: Sequence[psutil.Process]) -> dict[tuple[str, ...], int]:
