@@ -75,7 +75,7 @@ test-others: $(TORCH_PREFIX)/.installed .tools/viewers/.installed .tools/ipython
 	PSCLIENT_TEST_TORCH=$(TORCH_PREFIX)/bin/python tools/isolated.sh \
 		$(PYTEST) $(ENGINE_TESTS)/test_engines.py -k pytorch
 	PSCLIENT_TEST_VIEWERS=.tools/viewers tools/isolated.sh $(PYTEST) $(ENGINE_TESTS)/test_viewers.py
-	PYTHONPATH="$$PWD/.tools/ipython" $(PYTEST) psclient/tests/job/test_source.py -k notebook
+	PYTHONPATH="$$PWD/.tools/ipython" $(PYTEST) psclient/tests/launch/test_source.py -k notebook
 
 test-versions:
 	tools/test_versions.sh $(if $(QUICK),--quick)

@@ -113,7 +113,7 @@ def _life_of_a_table(table_bytes: int, through_client: bool) -> list[_Stage]:
 
 def _criteo_bytes() -> list[int]:
     """Returns the bytes of variables on each ps, with Criteo's 26 tables and their slots."""
-    from psclient.clusters.spec import Task
+    from psclient.cluster.spec import Task
     from psclient.variables.registry import REGISTRY
 
     with (

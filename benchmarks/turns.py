@@ -47,7 +47,8 @@ _SERVERS = {
     "ours": "import psclient; psclient.serve(spec, job, index)",
     "gated": "import psclient; psclient.serve(spec, job, index)",  # as "ours", but never forked
     "ungated": """
-from psclient.clusters import server as ours, spec as specs
+from psclient.cluster import server as ours
+from psclient.cluster import spec as specs
 from psclient.tests.loopback import confine_to_loopback
 server = ours._make_server(specs.Task(job, index), spec[job][index], None)
 confine_to_loopback(specs.split_address(spec[job][index])[1])

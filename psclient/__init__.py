@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from psclient.gate import user_agent as _user_agent
+from psclient.cluster.gate import user_agent as _user_agent
 
 # This reads the main script at once, because its author may edit it before `run` is called.
 from psclient.pickling import sources as _sources  # noqa: F401
@@ -21,11 +21,7 @@ if TYPE_CHECKING:
     from psclient.checkpoints.checkpointer import Checkpointer as Checkpointer
     from psclient.client import Client as Client
     from psclient.client import ParameterServerClient as ParameterServerClient
-    from psclient.clusters.engines.ray import RayCluster as RayCluster
-    from psclient.clusters.engines.yarn import YarnCluster as YarnCluster
-    from psclient.clusters.local import LocalCluster as LocalCluster
-    from psclient.clusters.server import serve as serve
-    from psclient.clusters.task_spec import TaskSpec as TaskSpec
+    from psclient.cluster.server import serve as serve
     from psclient.data.epochs.epoch_progress import EpochProgress as EpochProgress
     from psclient.data.epochs.totals import EpochResult as EpochResult
     from psclient.data.sharded import ShardedDataset as ShardedDataset
@@ -35,9 +31,13 @@ if TYPE_CHECKING:
     from psclient.errors import NoMatchingWorkerError as NoMatchingWorkerError
     from psclient.errors import ParameterServerFailureError as ParameterServerFailureError
     from psclient.errors import WorkerLostError as WorkerLostError
-    from psclient.job.attempt import JobEvent as JobEvent
-    from psclient.job.context import current_task as current_task
-    from psclient.job.runner import run as run
+    from psclient.launch.attempt import JobEvent as JobEvent
+    from psclient.launch.context import current_task as current_task
+    from psclient.launch.engines.ray import RayCluster as RayCluster
+    from psclient.launch.engines.yarn import YarnCluster as YarnCluster
+    from psclient.launch.local import LocalCluster as LocalCluster
+    from psclient.launch.runner import run as run
+    from psclient.launch.task_spec import TaskSpec as TaskSpec
     from psclient.observe.diagnosis import Diagnosis as Diagnosis
     from psclient.observe.status import Status as Status
     from psclient.values.per_worker import PerWorkerValues as PerWorkerValues
@@ -55,23 +55,23 @@ _HOMES = {
     "EpochResult": "data.epochs.totals",
     "FunctionRetryableError": "errors",
     "InputError": "errors",
-    "JobEvent": "job.attempt",
-    "LocalCluster": "clusters.local",
+    "JobEvent": "launch.attempt",
+    "LocalCluster": "launch.local",
     "NoMatchingWorkerError": "errors",
     "ParameterServerClient": "client",
     "ParameterServerFailureError": "errors",
     "PerWorkerValues": "values.per_worker",
-    "RayCluster": "clusters.engines.ray",
+    "RayCluster": "launch.engines.ray",
     "RemoteValue": "values.remote_value",
     "ShardedDataset": "data.sharded",
     "Status": "observe.status",
-    "TaskSpec": "clusters.task_spec",
+    "TaskSpec": "launch.task_spec",
     "WorkerLostError": "errors",
-    "YarnCluster": "clusters.engines.yarn",
+    "YarnCluster": "launch.engines.yarn",
     "as_completed": "values.waiting",
-    "current_task": "job.context",
-    "run": "job.runner",
-    "serve": "clusters.server",
+    "current_task": "launch.context",
+    "run": "launch.runner",
+    "serve": "cluster.server",
     "wait": "values.waiting",
 }
 __all__ = list(_HOMES)

@@ -14,7 +14,6 @@ from typing import Any
 import tensorflow as tf
 
 from psclient import paths, units
-from psclient.checkpoints import recovery
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.warm_start import WarmStartReport
 from psclient.client_options import ClientOptions
@@ -33,6 +32,7 @@ from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.progress import epoch_progress, join_progress
 from psclient.observe.status import Status
 from psclient.program_end import is_clean_exit
+from psclient.recovery import ps_failure as recovery
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.submit import closures
 from psclient.submit.arguments import copy_arrays

@@ -12,20 +12,20 @@ from absl import logging
 
 from psclient import background, termination
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
-from psclient.checkpoints.preemption import PreemptionSaver
 from psclient.client_options import ClientOptions
-from psclient.clusters.base import ps_memory
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
 from psclient.core.journal import Journal
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
+from psclient.launch.base import ps_memory
 from psclient.membership.job_outcome import Ending, JobOutcome
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
 from psclient.membership.targets import Target
 from psclient.observe.monitor import Monitor
+from psclient.recovery.preemption import PreemptionSaver
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.closures import ClosureMaker
 from psclient.submit.tracing import Tracer

@@ -266,3 +266,8 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(
     before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
 )
+
+
+def describe_exit(status: int) -> str:
+    """Turns an exit status into a phrase that can follow a task's name."""
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

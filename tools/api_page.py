@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psclient
 from psclient.checkpoints.warm_start import WarmStartReport
 from psclient.data.per_worker_dataset import PerWorkerDataset
-from psclient.job.context import TaskContext
+from psclient.launch.context import TaskContext
 from psclient.observe import status
 
 # What functions return is listed too, though there is no need to import it.

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["psclient.gate", "psclient.job.rank_check", "ipaddress"]):
-    from psclient.gate import greeting
-    from psclient.job import rank_check
+with atheris.instrument_imports(
+    include=["psclient.cluster.gate", "psclient.launch.slurm.rank_check", "ipaddress"]
+):
+    from psclient.cluster.gate import greeting
+    from psclient.launch.slurm import rank_check
     from psclient.tests import knocks
     from psclient.tests.gate import properties
 

@@ -31,7 +31,7 @@ from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.saving import NotFiniteError
 from psclient.checkpoints.storage import JobStorage
 from psclient.checkpoints.warm_start import WarmStartReport, warm_start
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue

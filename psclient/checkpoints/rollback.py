@@ -9,7 +9,7 @@ from psclient.checkpoints.moments import Moments
 from psclient.checkpoints.names import listed
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.errors import ParameterServerFailureError
 from psclient.variables.capacity import describe_bytes
 from psclient.variables.entries import Part

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from psclient import units
-from psclient.clusters.task_spec import TaskSpec
-from psclient.gate import tokens
+from psclient.cluster.gate import tokens
+from psclient.launch.task_spec import TaskSpec
 
 _JOBS = "chief", "worker", "ps"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}

@@ -11,7 +11,7 @@ import sys
 
 from psclient.cli import flags
 from psclient.cli.function import FunctionName
-from psclient.job.kubernetes import Manifest
+from psclient.launch.kubernetes import Manifest
 
 _DESCRIPTION = """Prints the YAML of a job that runs FUNCTION(client) on Kubernetes, for `kubectl
 create -f`. The image must have psclient and FUNCTION, which need not be on this machine."""

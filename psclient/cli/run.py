@@ -11,7 +11,7 @@ from absl import logging
 import psclient
 from psclient.cli import flags, slurm_rank, tf_config_task
 from psclient.cli.function import FunctionName, print_result
-from psclient.clusters.spec import read_tf_config
+from psclient.cluster.spec import read_tf_config
 
 _DESCRIPTION = """Runs FUNCTION(client) as a job. If TF_CONFIG is set or srun has started this
 process, and --on is left out, it is one task of the job: a worker or ps serves until the job is

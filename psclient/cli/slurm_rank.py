@@ -6,9 +6,9 @@ import argparse
 
 from psclient.cli import flags
 from psclient.cli.function import FunctionName
-from psclient.clusters import slurm
-from psclient.gate.port import check_system
-from psclient.job.slurm import Rank, SlurmJob
+from psclient.cluster.gate.port import check_system
+from psclient.launch.slurm import step as slurm
+from psclient.launch.slurm.job import Rank, SlurmJob
 
 _LOCAL = "To run the whole job on this machine alone, add --on local."
 

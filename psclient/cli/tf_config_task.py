@@ -11,9 +11,9 @@ from absl import logging
 import psclient
 from psclient.cli import flags
 from psclient.cli.function import FunctionName, print_result
-from psclient.clusters.process.own_worker import start_own_worker
-from psclient.clusters.spec import Spec, Task, acts_as_chief, parse_spec, tf_config_is_sparse
-from psclient.job import context
+from psclient.cluster.spec import Spec, Task, acts_as_chief, parse_spec, tf_config_is_sparse
+from psclient.launch import context
+from psclient.launch.process.own_worker import start_own_worker
 
 # How long the chief waits for its servers. A pod may need a new node, and then its image.
 _WAIT_SECONDS = 1800.0

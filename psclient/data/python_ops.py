@@ -6,7 +6,7 @@ import warnings
 
 import tensorflow as tf
 
-from psclient.clusters import python_readers
+from psclient.cluster import python_readers
 from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
 

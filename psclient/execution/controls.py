@@ -23,7 +23,7 @@ from typing import Any
 import tensorflow as tf
 
 from psclient import background
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.execution.fences import RETIRED_FENCES, Fence, pass_fences
 from psclient.graphs import wrappers
 from psclient.rpc import large_tensors, tensors

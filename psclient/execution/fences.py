@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc.channel import EagerChannel
 from psclient.tfcompat.variables import ANONYMOUS_NAME
 

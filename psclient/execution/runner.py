@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.clusters.spec import WRONG_TOKEN, Task
+from psclient.cluster.gate import tokens
+from psclient.cluster.spec import WRONG_TOKEN, Task
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
@@ -20,7 +21,6 @@ from psclient.core.worker import Worker
 from psclient.errors import ClusterUnavailableError
 from psclient.execution.runner import RemoteRunner
 from psclient.execution.worker_cache import WorkerCache
-from psclient.gate import tokens
 from psclient.rpc import health
 from psclient.rpc.channel import ChannelError, EagerChannel, is_token_refusal
 from psclient.rpc.health import ProbedChannel

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from psclient.clusters.python_readers import ERROR_END, ERROR_START, TOKEN
+from psclient.cluster.python_readers import ERROR_END, ERROR_START, TOKEN
 from psclient.tfcompat import error_texts
 
 _TENSORFLOW_DIR = str(Path(tf.__file__).parent)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.graphs.dataflow import Dataflow, Node, NodeOutput
 from psclient.rpc import tensors
 from psclient.tfcompat.tracing.op_conventions import waits_for_other_ops

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.graphs import result_sizes
 from psclient.graphs.dataflow import Dataflow
 from psclient.graphs.dataset_seeds import reseeded_step

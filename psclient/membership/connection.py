@@ -14,11 +14,11 @@ import portpicker
 import tensorflow as tf
 from absl import logging
 
-from psclient.clusters import network
-from psclient.clusters.spec import Spec, Task, join_address, split_address
+from psclient.cluster import network
+from psclient.cluster.gate import tokens, user_agent
+from psclient.cluster.spec import Spec, Task, join_address, split_address
 from psclient.core.deadline import Deadline
 from psclient.errors import ClusterUnavailableError
-from psclient.gate import tokens, user_agent
 from psclient.membership import own_server
 from psclient.membership.invitations import INVITATIONS
 from psclient.rpc.channel import Channel, is_token_refusal

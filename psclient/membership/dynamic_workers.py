@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import tensorflow as tf
 
 from psclient import background
-from psclient.clusters.spec import Spec, Task
+from psclient.cluster.spec import Spec, Task
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import PROBE_SECONDS
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 
 
 @dataclass(frozen=True)

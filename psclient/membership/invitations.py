@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeVar
 
 from absl import logging
 
-from psclient.clusters import network
-from psclient.clusters.spec import Spec, Task, join_address, split_address
-from psclient.gate import greeting, tokens
+from psclient.cluster import network
+from psclient.cluster.gate import greeting, tokens
+from psclient.cluster.spec import Spec, Task, join_address, split_address
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT

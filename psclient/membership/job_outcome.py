@@ -9,8 +9,8 @@ import enum
 import tensorflow as tf
 from absl import logging
 
-from psclient.clusters.server import JOB_DONE_QUEUE
-from psclient.clusters.spec import Task
+from psclient.cluster.server import JOB_DONE_QUEUE
+from psclient.cluster.spec import Task
 from psclient.membership.membership import Membership
 from psclient.program_end import ProgramEnd
 from psclient.rpc.channel import EagerChannel

@@ -13,10 +13,10 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient.clusters import network
-from psclient.clusters.base import Cluster, replace_task, worker_resources
-from psclient.clusters.spec import WRONG_TOKEN, Spec, Task, join_address, split_address
-from psclient.clusters.stop_notice import Use
+from psclient.cluster import network
+from psclient.cluster.gate import tokens
+from psclient.cluster.spec import WRONG_TOKEN, Spec, Task, join_address, split_address
+from psclient.cluster.stop_notice import Use
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
@@ -25,7 +25,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
 from psclient.execution.fences import RETIRED_FENCES, pass_fences
 from psclient.execution.session import SessionContext, WorkerSession
-from psclient.gate import tokens
+from psclient.launch.base import Cluster, replace_task, worker_resources
 from psclient.membership import effects
 from psclient.membership.member import Member
 from psclient.membership.state import MembershipState

@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from psclient.clusters import network
-from psclient.clusters.spec import Spec, split_address
-from psclient.gate.port import SharedPort
-from psclient.gate.task_gate import Gate
+from psclient.cluster import network
+from psclient.cluster.gate.port import SharedPort
+from psclient.cluster.gate.task_gate import Gate
+from psclient.cluster.spec import Spec, split_address
 from psclient.rpc.tensors import CLIENT
 
 _ports: dict[int, SharedPort] = {}

@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import background
-from psclient.clusters.spec import Spec, Task, split_address
+from psclient.cluster.spec import Spec, Task, split_address
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ClusterUnavailableError, ParameterServerFailureError

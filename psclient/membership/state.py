@@ -30,7 +30,7 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from psclient.clusters.spec import WRONG_TOKEN, Task
+from psclient.cluster.spec import WRONG_TOKEN, Task
 from psclient.membership.effects import (
     AbortForPsFailure,
     AbortForShortage,

@@ -11,11 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.clusters import resolvers, slurm
-from psclient.clusters.base import Cluster, subscribe_to_spec
-from psclient.clusters.local import LocalCluster
-from psclient.clusters.process.own_worker import start_own_worker
-from psclient.clusters.spec import (
+from psclient.cluster import resolvers
+from psclient.cluster.gate import tokens
+from psclient.cluster.spec import (
     Spec,
     Task,
     acts_as_chief,
@@ -23,7 +21,10 @@ from psclient.clusters.spec import (
     read_tf_config,
     tf_config_is_sparse,
 )
-from psclient.gate import tokens
+from psclient.launch.base import Cluster, subscribe_to_spec
+from psclient.launch.local import LocalCluster
+from psclient.launch.process.own_worker import start_own_worker
+from psclient.launch.slurm import step as slurm
 from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from psclient import background
-from psclient.clusters import network
-from psclient.clusters.spec import Task
-from psclient.clusters.stop_notice import Use
+from psclient.cluster import network
+from psclient.cluster.spec import Task
+from psclient.cluster.stop_notice import Use
 from psclient.core.deadline import Deadline
 from psclient.membership.member import Member
 from psclient.rpc import transport

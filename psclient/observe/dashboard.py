@@ -17,9 +17,9 @@ from typing import Any
 import prometheus_client
 
 from psclient import background
-from psclient.clusters import network
-from psclient.clusters.spec import join_address
-from psclient.gate import tokens
+from psclient.cluster import network
+from psclient.cluster.gate import tokens
+from psclient.cluster.spec import join_address
 from psclient.observe.metrics import StatusCollector
 from psclient.observe.monitor import Monitor
 from psclient.observe.page_data import PageData

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.core.journal import CallRecord, Journal
 from psclient.graphs import whole_tables
 from psclient.observe.ps_usage import PsUsageReader

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from psclient import background
-from psclient.clusters import usage_file
-from psclient.clusters.usage_file import UsageTotals
+from psclient.cluster import usage_file
+from psclient.cluster.usage_file import UsageTotals
 from psclient.membership.membership import Membership
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel

@@ -16,9 +16,9 @@ import tensorflow as tf
 from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.clusters.spec import WRONG_TOKEN, Task
-from psclient.gate import tokens, user_agent
-from psclient.gate.greeting import REFUSAL_TEXT
+from psclient.cluster.gate import tokens, user_agent
+from psclient.cluster.gate.greeting import REFUSAL_TEXT
+from psclient.cluster.spec import WRONG_TOKEN, Task
 from psclient.rpc.requests import Operand, RequestBuilder, read_devices, read_outputs
 from psclient.rpc.tensors import device_of, task_of
 from psclient.tfcompat import eager_service, error_texts

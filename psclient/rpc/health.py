@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.core.deadline import Deadline
 from psclient.core.errors import InputError
 from psclient.rpc import tensors

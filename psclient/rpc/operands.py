@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel, Operand
 

@@ -7,7 +7,7 @@ import threading
 
 import tensorflow as tf
 
-from psclient.clusters.stop_notice import NOTICE_VARIABLE, USE_VARIABLE, Use
+from psclient.cluster.stop_notice import NOTICE_VARIABLE, USE_VARIABLE, Use
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc import protobuf
 from psclient.tfcompat.eager import array_view, tensor_type
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc import tensors
 from psclient.tfcompat.patches import own_executor
 

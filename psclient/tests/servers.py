@@ -8,8 +8,8 @@ import signal
 import portpicker
 
 import psclient
-from psclient.clusters.spec import Task, split_address
-from psclient.gate import tokens
+from psclient.cluster.gate import tokens
+from psclient.cluster.spec import Task, split_address
 from psclient.tests.loopback import confine_to_loopback
 from psclient.tests.support import freeze_process
 
@@ -19,7 +19,7 @@ def _serve(job, index, address, env, ready):
 
     import tensorflow as tf
 
-    from psclient.clusters import server as ours
+    from psclient.cluster import server as ours
 
     def end_with_parent():
         multiprocessing.parent_process().join()
@@ -30,7 +30,7 @@ def _serve(job, index, address, env, ready):
         os.environ.update(env)
         tokens.require_shared()
         try:
-            ours._serve(Task(job, index), *split_address(address), on_start=ready.send)
+            ours.serve_at(Task(job, index), *split_address(address), on_start=ready.send)
         finally:
             os._exit(1)
     server = tf.distribute.Server({job: {index: address}}, job, index, "grpc", start=False)
@@ -49,7 +49,7 @@ class Farm:
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["psclient.clusters.server", __name__])
+        self._context.set_forkserver_preload(["psclient.cluster.server", __name__])
         self._processes = {}
         self.spec = {}
 

@@ -102,7 +102,7 @@ def is_running(pid):
 
 def is_gate_process(process):
     with contextlib.suppress(psutil.Error):
-        return "psclient.gate.process" in " ".join(process.cmdline())
+        return "psclient.cluster.gate.process" in " ".join(process.cmdline())
     return False
 
 

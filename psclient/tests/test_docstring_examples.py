@@ -16,7 +16,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.gate import tokens
+from psclient.cluster.gate import tokens
 from psclient.membership.connection import identify
 from psclient.tests.support import LIMIT, python
 

@@ -21,7 +21,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure, Outcome
 from psclient.graphs.eager_seeds import own_numbers

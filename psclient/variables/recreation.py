@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.tfcompat.heap import replace_references
 from psclient.tfcompat.variables import copy_handle_data, handle_of
 from psclient.variables.entries import Part, TablePart

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.clusters.spec import Spec, Task
+from psclient.cluster.spec import Spec, Task
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.keras.state import pending_keras_variable

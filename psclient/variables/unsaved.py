@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.tfcompat.checkpoints import is_mutable_table
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import handle_of, is_plain_variable, serial_number

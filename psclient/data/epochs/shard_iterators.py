@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.clusters.python_readers import MARKER
+from psclient.cluster.python_readers import MARKER
 from psclient.data.dataset_internals import EpochState
 from psclient.data.shard_reader import ShardReader, describe_shard
 from psclient.execution.runner import RemoteRunner

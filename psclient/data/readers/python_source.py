@@ -1,6 +1,6 @@
 """The dataset that takes arrays from a Python reader, in the process that iterates over it.
 
-`psclient.clusters.python_readers` says what a reader is, and runs it.
+`psclient.cluster.python_readers` says what a reader is, and runs it.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psclient.clusters import python_readers
-from psclient.clusters.python_readers import CLOSE, OPEN, TAKE
+from psclient.cluster import python_readers
+from psclient.cluster.python_readers import CLOSE, OPEN, TAKE
 from psclient.pickling import pickler
 from psclient.tfcompat.data.dataset_steps import filter_, map_
 from psclient.tfcompat.data.py_funcs import stateful_dataset

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from psclient.clusters import python_readers
+from psclient.cluster import python_readers
 from psclient.data.readers import lines
 from psclient.data.readers.file_shards import WHOLE_FILE, FileShard, RangedFormat
 from psclient.data.readers.files import File

@@ -222,7 +222,7 @@ def test_closing_the_client_closes_the_generators(client, tmp_path):
 def test_nothing_grows_on_a_worker(solo, cluster):
     def read(count):
         readers = [each for each in threading.enumerate() if each.name == "psclient-reader"]
-        known = sys.modules["psclient.clusters.python_readers"]._readers
+        known = sys.modules["psclient.cluster.python_readers"]._readers
         for number in range(count):
             yield number, max(len(readers), len(known)), np.ones(1 << 20, np.int8)
 

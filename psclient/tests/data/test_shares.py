@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.client import internals_of
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.tests.servers import free_address
 from psclient.tests.support import LIMIT, counter, states, until, until_live, worker_index
 

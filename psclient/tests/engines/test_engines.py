@@ -16,12 +16,12 @@ import pytest
 
 import psclient
 from psclient import TaskSpec
-from psclient.clusters.engines.base import ClusterSetup, Engine, make_engine
-from psclient.clusters.process.messages import EntryPoint
-from psclient.clusters.shipped_files import ShippedFiles
-from psclient.clusters.spec import Task
-from psclient.clusters.supervisor import TaskSupervisor
-from psclient.gate import tokens
+from psclient.cluster.gate import tokens
+from psclient.cluster.spec import Task
+from psclient.launch.engines.base import ClusterSetup, Engine, make_engine
+from psclient.launch.process.messages import EntryPoint
+from psclient.launch.shipped_files import ShippedFiles
+from psclient.launch.supervisor import TaskSupervisor
 from psclient.tests.ports import listening, open_ports
 from psclient.tests.support import (
     LIMIT,
@@ -390,7 +390,7 @@ def test_yarn_grants_a_small_container_right_after_a_large_one(engine):
     setup = ClusterSetup(tasks, ShippedFiles(), engine.options["env"], preload=())
     yarn, main = (
         make_engine("yarn", setup, events.put, {}),
-        "psclient.clusters.process.task_pipe:TaskPipe.announce_started",
+        "psclient.launch.process.task_pipe:TaskPipe.announce_started",
     )
     try:
         yarn.open()

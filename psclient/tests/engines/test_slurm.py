@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import psclient
-from psclient.gate import tokens
+from psclient.cluster.gate import tokens
 from psclient.tests.ports import open_ports
 from psclient.tests.support import LIMIT, until
 

@@ -1,8 +1,8 @@
 """What holds of any bytes that come before a check. `tools/fuzz_gate.py` uses these too."""
 
-from psclient.gate import greeting, tokens
-from psclient.gate.lobby import MOST_BYTES, Refusal
-from psclient.job import rank_check
+from psclient.cluster.gate import greeting, tokens
+from psclient.cluster.gate.lobby import MOST_BYTES, Refusal
+from psclient.launch.slurm import rank_check
 from psclient.tests.knocks import SETTINGS, frame
 
 PROOF = tokens.PROOF_PREFIX + "ab" * 32

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from psclient.gate import greeting
-from psclient.gate.lobby import MOST_BYTES, Refusal
-from psclient.job import rank_check
+from psclient.cluster.gate import greeting
+from psclient.cluster.gate.lobby import MOST_BYTES, Refusal
+from psclient.launch.slurm import rank_check
 from psclient.tests.gate.properties import (
     OWN_SETTINGS,
     PROOF,

@@ -13,8 +13,8 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.clusters.spec import Task, split_address
-from psclient.gate import greeting, port, tokens
+from psclient.cluster.gate import greeting, port, tokens
+from psclient.cluster.spec import Task, split_address
 from psclient.membership import connection
 from psclient.rpc.channel import Channel
 from psclient.tests import knocks
@@ -90,9 +90,9 @@ def test_floods_and_silent_connections_hold_up_no_call(cluster, client):
 def test_nobody_gets_in_while_a_server_starts_and_the_jobs_own_callers_wait():
     script = """
 import os, socket, time, tensorflow as tf
-from psclient.gate import tokens
-from psclient.gate.port import SharedPort
-from psclient.gate.task_gate import Gate
+from psclient.cluster.gate import tokens
+from psclient.cluster.gate.port import SharedPort
+from psclient.cluster.gate.task_gate import Gate
 from psclient.tests import knocks
 from psclient.tests.support import in_background
 

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from psclient.gate import greeting, lobby
-from psclient.gate.relay import Relay
+from psclient.cluster.gate import greeting, lobby
+from psclient.cluster.gate.relay import Relay
 from psclient.tests.gate.properties import OWN_SETTINGS, PROOF
 from psclient.tests.knocks import PREFACE, grpc_call
 from psclient.tests.support import LIMIT, in_background, until

@@ -41,7 +41,7 @@ with psclient.Client(psclient.LocalCluster(1) if sys.argv[1] == "local" else clu
 
 WATCHER = """
 import json, pathlib, sys, psutil
-from psclient.gate import tokens
+from psclient.cluster.gate import tokens
 from psclient.tests.ports import open_ports
 from psclient.tests.support import python
 

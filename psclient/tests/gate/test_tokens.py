@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from psclient.gate import tokens
+from psclient.cluster.gate import tokens
 from psclient.tests.support import run_python
 
 
@@ -19,7 +19,10 @@ def stored(monkeypatch, tmp_path):
 
 
 def test_a_stored_token_is_made_once_and_only_its_owner_can_read_it(stored, tmp_path):
-    script = "import os; os.umask(0); from psclient.gate import tokens; print(tokens.shared())"
+    script = (
+        "import os; os.umask(0)\n"
+    script += "from psclient.cluster.gate import tokens; print(tokens.shared())"
+    )
     with ThreadPoolExecutor(4) as pool:
         assert {*pool.map(run_python, [script] * 4)} == {stored.read_text()}
     assert [stat.S_IMODE(path.stat().st_mode) for path in (stored, stored.parent)] == [0o600, 0o700]

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from psclient.client import internals_of
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.graphs.dataset_seeds import Draw, reseeded
 from psclient.rpc import tensors
 from psclient.tfcompat.data.datasets import iterator_handle, iterator_of

@@ -3,7 +3,7 @@
 import keras
 import pytest
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.graphs import wrappers
 from psclient.tests.keras.model_pairs import X, Y, dense, on_cluster
 

@@ -10,9 +10,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import psclient
-from psclient.clusters.spec import Task
-from psclient.clusters.supervisor import TaskSupervisor
+from psclient.cluster.spec import Task
 from psclient.execution.controls import CallControls
+from psclient.launch.supervisor import TaskSupervisor
 from psclient.membership import watcher
 from psclient.rpc.health import ProbedChannel
 from psclient.tests.support import LIMIT, Gate, counter, in_background, states, until, until_live

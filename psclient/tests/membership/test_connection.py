@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.clusters.server import JOB_DONE_QUEUE
+from psclient.cluster.server import JOB_DONE_QUEUE
 from psclient.tests.servers import free_address
 from psclient.tests.support import python, run_python, tensorflow_is_before, until
 
@@ -50,7 +50,7 @@ def chief(spec):
 
 # Its status is how often the ps has been told that the job is done. The ps then forgets that.
 TAKE_JOB_DONE = f"""
-psclient.gate.user_agent.show()
+psclient.cluster.gate.user_agent.show()
 with tf.Graph().as_default(), tf.compat.v1.Session("grpc://" + spec["ps"][0]) as session:
     queue = tf.queue.FIFOQueue(-1, tf.int64, shared_name={JOB_DONE_QUEUE!r})
     os._exit(len([session.run(queue.dequeue()) for _ in range(session.run(queue.size()))]))

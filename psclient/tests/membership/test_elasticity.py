@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.clusters import network
+from psclient.cluster import network
 from psclient.rpc.health import ProbedChannel
 from psclient.tests.servers import free_address
 from psclient.tests.support import (

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import psclient
 from psclient import internals
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.execution.fences import RETIRED_FENCES, pass_fences
 from psclient.membership import watcher
 from psclient.rpc import health, transport

@@ -60,7 +60,7 @@ print("done")
 """
 
 LAUNCHER = """
-import ctypes, json, os, signal, sys, psclient.clusters.server
+import ctypes, json, os, signal, sys, psclient.cluster.server
 
 children = []
 for name, namespace in map(str.split, sys.stdin):

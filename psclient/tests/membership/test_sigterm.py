@@ -11,8 +11,8 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.clusters.spec import Task
-from psclient.clusters.stop_notice import USE_VARIABLE, Use
+from psclient.cluster.spec import Task
+from psclient.cluster.stop_notice import USE_VARIABLE, Use
 from psclient.rpc import tensors
 from psclient.tests.support import (
     LIMIT,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from psclient.clusters.spec import WRONG_TOKEN, Task
+from psclient.cluster.spec import WRONG_TOKEN, Task
 from psclient.membership.effects import (
     AbortForPsFailure,
     AbortForShortage,

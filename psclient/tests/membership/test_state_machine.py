@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.membership import effects
 from psclient.membership.state import MembershipState, TaskState
 

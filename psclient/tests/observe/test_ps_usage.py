@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from psclient.client import internals_of
-from psclient.clusters import usage_file
+from psclient.cluster import usage_file
 from psclient.tests.support import until
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc import tensors
 from psclient.tests.rpc.support import SEEDED
 from psclient.tests.support import LIMIT

@@ -1,6 +1,6 @@
 import pytest
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc.channel import EagerChannel
 from psclient.tfcompat.context import context_id
 

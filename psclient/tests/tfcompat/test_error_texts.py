@@ -5,7 +5,7 @@ import socket
 import pytest
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc import tensors
 from psclient.rpc.channel import Channel, ChannelError, EagerChannel
 from psclient.tests.support import LIMIT, counter, in_background, until

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.rpc.transport import tensorflow_reaches
 from psclient.tests.support import LIMIT, in_background, run_python
 from psclient.tfcompat import patches

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.clusters.task_spec import memory_limit
+from psclient.launch.task_spec import memory_limit
 from psclient.variables import capacity
 from psclient.variables.placement import Load, crowded_task, part_rows, plan
 

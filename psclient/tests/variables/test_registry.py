@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from psclient.clusters.spec import Task
+from psclient.cluster.spec import Task
 from psclient.tests.models import partitioner
 from psclient.variables.registry import REGISTRY
 

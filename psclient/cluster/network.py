@@ -1,0 +1,101 @@
+"""Socket helpers: taking a port, finding the machine of an address, and cutting connections."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import ipaddress
+import socket
+from collections.abc import Callable, Collection
+
+import psutil
+
+from psclient.cluster.gate.greeting import canonical_host
+from psclient.cluster.gate.port import SharedPort
+from psclient.cluster.spec import join_address, split_address
+
+LOOPBACK = frozenset(["127.0.0.1", "::1"])
+
+_Endpoint = tuple[str, int]
+
+
+class PortInUseError(OSError):
+    """Another process listens on the port that a server is to have."""
+
+
+def is_loopback(address: str) -> bool:
+    """Returns whether the host of "host:port" is a loopback address or "localhost"."""
+    host, _ = split_address(address)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def claim_port(owner: str, host: str, port: int, *, adopt: bool = False) -> SharedPort:
+    """Takes a port for a server and its gate. Other machines cannot reach one on loopback."""
+    try:
+        return SharedPort(port, loopback_only=is_loopback(join_address(host, 1)), adopt=adopt)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+    raise PortInUseError(f"{owner} cannot listen at {join_address(host, port)}: it is in use.")
+
+
+def own_machine() -> frozenset[str]:
+    """Returns the IP addresses of this machine."""
+    found = (each for interface in psutil.net_if_addrs().values() for each in interface)
+    families = socket.AF_INET, socket.AF_INET6
+    return LOOPBACK | {canonical_host(each.address) for each in found if each.family in families}
+
+
+def machine(address: str) -> frozenset[str]:
+    """Returns the IP addresses of the host of "host:port". For this machine it returns them all."""
+    hosts, own = frozenset(host for host, _ in _resolve(address)), own_machine()
+    is_own = any(host in own or ipaddress.ip_address(host).is_loopback for host in hosts)
+    return own if is_own else hosts
+
+
+def shut_connections_to(address: str) -> None:
+    """Shuts down this process's connections to `address`, so that calls that wait on them fail."""
+    if peers := _resolve(address):
+        _shut_connections(lambda own, peer: peer in peers)
+
+
+def shut_connections_at(port: int, unless_from: Collection[str]) -> None:
+    """Shuts down the connections that this process has accepted at `port`, but for some hosts'."""
+    _shut_connections(lambda own, peer: own[1] == port and peer[0] not in unless_from)
+
+
+def _shut_connections(is_chosen: Callable[[_Endpoint, _Endpoint], bool]) -> None:
+    for found in psutil.Process().net_connections("tcp"):
+        if not (found.raddr and is_chosen(_endpoint(*found.laddr), _endpoint(*found.raddr))):
+            continue
+        # The descriptor may have been closed, and its number reused, since it was listed.
+        with (
+            contextlib.suppress(OSError, TypeError, ValueError),
+            socket.fromfd(found.fd, socket.AF_INET6, 0) as copy,
+        ):
+            if is_chosen(_endpoint(*copy.getsockname()), _endpoint(*copy.getpeername())):
+                copy.shutdown(socket.SHUT_RDWR)
+
+
+def _resolve(address: str) -> set[_Endpoint]:
+    with contextlib.suppress(OSError):  # a name that no longer resolves
+        found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+        return {_endpoint(*peer) for *_, peer in found}
+    return set()
+
+
+def _endpoint(host: object, port: object, *_: object) -> _Endpoint:
+    return canonical_host(str(host)), int(str(port))
+
+
+def own_address_towards(address: str) -> str:
+    """Returns this machine's own address on the route to `address`. It sends no packet."""
+    family, kind, _, _, peer = socket.getaddrinfo(*split_address(address), type=socket.SOCK_DGRAM)[
+        0
+    ]
+    with socket.socket(family, kind) as probe:
+        probe.connect(peer)
+        return probe.getsockname()[0]

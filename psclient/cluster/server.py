@@ -1,0 +1,165 @@
+"""Running a TensorFlow server in this process, as one worker or ps."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from psclient import termination
+from psclient.cluster import network, python_readers, resolvers, stop_notice, tuning, usage_file
+from psclient.cluster.gate import tokens, user_agent
+from psclient.cluster.gate.task_gate import Gate
+from psclient.cluster.spec import (
+    Spec,
+    Task,
+    join_address,
+    parse_spec,
+    read_tf_config,
+    split_address,
+)
+from psclient.tfcompat import patches
+
+JOB_DONE_QUEUE = "psclient-farewell"
+"""The name of a queue on each server. A client whose job has succeeded puts a number on it."""
+
+_EXIT_DELAY_SECONDS = 1.0  # lets that client free what it holds on this server
+
+
+def serve(
+    spec: Any = None,
+    job: str | None = None,
+    index: int | None = None,
+    *,
+    exit_when_done: bool = False,
+) -> None:
+    """Runs one worker or ps in this process, until the process is interrupted.
+
+    Use it when something other than psclient starts your processes, such as Kubernetes or Slurm.
+    `spec`, `job` and `index` default to what `TF_CONFIG` says. A ps uses no GPU: it hides them from
+    its process by setting `CUDA_VISIBLE_DEVICES`.
+
+    Only processes that have the job's token can use it. That is `PSCLIENT_TOKEN`, or the content of
+    the file in `PSCLIENT_TOKEN_FILE`, or else of `~/.config/psclient/token`, which is made for you.
+
+    After SIGTERM a worker finishes its call, and a ps waits for its client to save a checkpoint.
+    The process then exits with status 143, within 25 seconds.
+
+    Args:
+        spec: The cluster, as a dict or a `tf.train.ClusterSpec`. Only this task's entry is used.
+            It may also be a `ClusterResolver`, which then gives `job` and `index` too.
+        job: `"worker"` or `"ps"`.
+        index: The task's index within that job.
+        exit_when_done: Whether to return when a client of this server has succeeded.
+
+    Raises:
+        OSError: The server cannot listen at its address, or cannot check the token there.
+
+    Example (needs an engine):
+        ```python
+        psclient.serve({"ps": ["localhost:2222"]}, "ps", 0, exit_when_done=True)
+        ```
+    """
+    task, address = _own_task_and_address(spec, job, index)
+    tokens.require_shared()
+    serve_at(
+        task,
+        *split_address(address),
+        on_start=lambda port: logging.info("%s is serving at %s.", task, address),
+        exit_when_done=exit_when_done,
+    )
+
+
+def serve_at(
+    task: Task,
+    host: str,
+    port_number: int,
+    *,
+    on_start: Callable[[int], object],
+    exit_when_done: bool = False,
+    cores: int | None = None,
+) -> None:
+    """Starts a server behind its gate, passes its port to `on_start`, and waits."""
+    port = network.claim_port(str(task), host, port_number)
+    with port.offered():
+        server = _make_server(task, join_address(host, port.number), cores)
+    server.start()  # nobody reaches it yet, and that of TensorFlow 2.19 answers no gate before this
+    gate = Gate(port, restart=False)
+
+    def prepare_to_stop() -> None:
+        logging.info("%s has got SIGTERM, and stops when no client needs it.", task)
+        stop_notice.give_notice(server)
+
+    with termination.SigtermHandler(prepare_to_stop):
+        on_start(port.number)
+        job_done: futures.Future[int] = futures.Future()
+        waiter = threading.Thread(target=_await_job_done, args=(server, job_done), daemon=True)
+        if exit_when_done:
+            waiter.start()
+        # Ctrl-C can interrupt this wait. It cannot interrupt those of TensorFlow.
+        futures.wait([job_done, gate.ended], return_when=futures.FIRST_COMPLETED)
+        if not job_done.done():
+            how = termination.describe_exit(gate.ended.result())
+            raise OSError(f"{task} ends, since its gate {how}.")
+        waiter.join()  # Python aborts if a daemon thread leaves TensorFlow during the exit
+        job_done.result()
+
+
+def _make_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:
+    """Makes a server, which listens but does no work until it is started.
+
+    It needs no other task's address, because a client tells it those when it connects.
+    """
+    patches.connect_directly()
+    user_agent.show()
+    tuning.tune_allocator(task.job)
+    config = tuning.tune_threads(cores)
+    if task.job == "ps":
+        # A TensorFlow server takes memory on every GPU that it sees, and workers need that memory.
+        # The variable comes too late if this process has used CUDA already; the config does not.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        config.device_count["GPU"] = 0
+        usage_file.enable(cores)
+    else:
+        python_readers.enable()
+    cluster = {task.job: {task.index: address}}
+    return tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
+
+
+def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tuple[Task, str]:
+    """Works out which task this process is, from the arguments of `serve` and from `TF_CONFIG`."""
+    configured: Spec | None
+    if isinstance(spec, tf.distribute.cluster_resolver.ClusterResolver):
+        (configured, own), spec = resolvers.read(spec), None
+    else:
+        configured, own = (read_tf_config() if None in (spec, job, index) else None) or (None, None)
+    if spec is None and configured is None:
+        raise ValueError("serve needs the cluster's spec, as an argument or in TF_CONFIG.")
+    spec = spec.as_dict() if isinstance(spec, tf.train.ClusterSpec) else spec
+    jobs = configured if spec is None else parse_spec(spec, whole=False)
+    job = job or (own.job if own else None)
+    if job not in ("worker", "ps"):
+        raise ValueError(f'serve needs job to be "worker" or "ps", not {job!r}.')
+    task = Task(job, (own.index if own and own.job == job else 0) if index is None else index)
+    if not jobs or task.index not in jobs.get(job, ()):
+        raise ValueError(f"The cluster has no {task}. It has {jobs}.")
+    return task, jobs[job][task.index]
+
+
+def _await_job_done(server: tf.distribute.Server, done: futures.Future[int]) -> None:
+    """Sets `done` a moment after a client has told this server that its job has succeeded."""
+    try:
+        with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
+            with tf.device("CPU:0"):
+                session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).dequeue())
+        time.sleep(_EXIT_DELAY_SECONDS)
+    except Exception as error:
+        done.set_exception(error)
+    else:
+        done.set_result(0)

@@ -1,0 +1,165 @@
+"""A ps's side of reporting its memory, CPU and traffic, which no op of TensorFlow measures.
+
+A thread writes them to a file in TensorFlow's in-memory file system, and the client reads that with
+an ordinary op. So no op waits for Python, and a plain server simply has no such file.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import socket
+import struct
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import tensorflow as tf
+
+from psclient import background
+from psclient.cluster import tuning
+
+PATH = "ram://psclient-usage-1"  # the number changes whenever the fields do
+
+_WRITE_SECONDS = 1.0
+_REST_FACTOR = 200  # measuring takes at most one part in so many of one core
+_TCP_BYTES = struct.Struct("120x2Q")  # `tcpi_bytes_acked` and `tcpi_bytes_received` of `tcp_info`
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class UsageTotals(NamedTuple):
+    """What one server has used. The seconds and the traffic only ever grow.
+
+    Attributes:
+        clock: When this was measured, by the server's `time.monotonic`.
+        memory: The bytes of its process that are in RAM.
+        memory_limit: The bytes that its container or else its machine has.
+        cpu_seconds: The CPU time of its process.
+        cores: How many cores it has.
+        machine_seconds: The time of all the cores that it may run on.
+        machine_idle_seconds: The part of that which no process used.
+        received: The bytes that its own TCP connections have received.
+        sent: The bytes that they have sent.
+    """
+
+    clock: float
+    memory: float
+    memory_limit: float
+    cpu_seconds: float
+    cores: float
+    machine_seconds: float
+    machine_idle_seconds: float
+    received: float
+    sent: float
+
+
+_FORMAT = struct.Struct(f"<{len(UsageTotals._fields)}d")
+
+
+def decode(content: bytes) -> UsageTotals:
+    """Returns the totals in the content of the file."""
+    return UsageTotals(*_FORMAT.unpack(content))
+
+
+@functools.cache  # a process may have several servers
+def enable(cores: int | None) -> None:
+    """Writes the file, and keeps it up to date. `cores` is the task's share of its machine."""
+    meter = _Meter(cores)
+    meter.write()
+    stopped = threading.Event()
+    writer = background.thread("usage-file", meter.keep_writing, stopped)
+    writer.start()
+
+    @atexit.register
+    def stop() -> None:  # Python aborts if a daemon thread leaves TensorFlow during the exit
+        stopped.set()
+        writer.join()
+
+
+class _Meter:
+    """Measures this process."""
+
+    def __init__(self, cores: int | None) -> None:
+        self._process = psutil.Process()
+        self._getsockopt = ctypes.CDLL(None).getsockopt
+        self._cores = min(cores or math.inf, tuning.available_cores(), _container_cores())
+        self._memory_limit = min(psutil.virtual_memory().total, _container_memory())
+        self._connections: dict[int, tuple[int, int]] = {}  # bytes sent and received, by inode
+        self._sent = self._received = 0
+
+    def keep_writing(self, stopped: threading.Event) -> None:
+        while not stopped.is_set():
+            began = time.thread_time()
+            self.write()
+            stopped.wait(max(_WRITE_SECONDS, _REST_FACTOR * (time.thread_time() - began)))
+
+    def write(self) -> None:
+        """Replaces the file in one step. If that fails, as when no descriptor is free, it stays."""
+        with contextlib.suppress(OSError, psutil.Error, tf.errors.OpError):
+            content = _FORMAT.pack(*self._measure())
+            with tf.io.gfile.GFile(f"{PATH}.new", "wb") as file:
+                file.write(content)
+            tf.io.gfile.rename(f"{PATH}.new", PATH, overwrite=True)
+
+    def _measure(self) -> UsageTotals:
+        self._count_traffic()
+        every_core, allowed = psutil.cpu_times(percpu=True), os.sched_getaffinity(0)
+        cores = [times for core, times in enumerate(every_core) if core in allowed] or every_core
+        return UsageTotals(
+            clock=time.monotonic(),
+            memory=self._process.memory_info().rss,
+            memory_limit=self._memory_limit,
+            cpu_seconds=time.process_time(),
+            cores=self._cores,
+            machine_seconds=sum(map(sum, cores)),
+            machine_idle_seconds=sum(times.idle + times.iowait for times in cores),
+            received=self._received,
+            sent=self._sent,
+        )
+
+    def _count_traffic(self) -> None:
+        """Adds what each connection has moved since the last count.
+
+        The sockets belong to gRPC, so they are not wrapped in Python's, which would close them.
+        """
+        connections, info = {}, ctypes.create_string_buffer(_TCP_BYTES.size)
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            size = ctypes.c_uint32(_TCP_BYTES.size)
+            with contextlib.suppress(OSError):  # it has been closed since it was listed
+                inode = os.fstat(descriptor).st_ino
+                failed = self._getsockopt(
+                    descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)
+                )
+                if not failed and size.value == _TCP_BYTES.size:
+                    connections[inode] = _TCP_BYTES.unpack(info.raw)
+        for inode, (sent, received) in connections.items():
+            sent_before, received_before = self._connections.get(inode, (0, 0))
+            self._sent += max(0, sent - sent_before)
+            self._received += max(0, received - received_before)
+        self._connections = connections
+
+
+def _container_cores() -> float:
+    """Returns the container's limit on CPU, from cgroups of version 2 or 1, or infinity."""
+    numbers = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return numbers[0] / numbers[1] if numbers else math.inf
+
+
+def _container_memory() -> float:
+    """Returns the container's limit on memory, from cgroups of version 2 or 1, or infinity."""
+    return min(_limits("memory.max") or _limits("memory/memory.limit_in_bytes"), default=math.inf)
+
+
+def _limits(*names: str) -> list[int]:
+    """Returns the numbers in some cgroup files, or none if a file is missing or sets no limit."""
+    try:
+        numbers = [int(word) for name in names for word in (_CGROUPS / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []

@@ -1,1 +1,0 @@
-"""Describing a cluster, and starting its tasks. Nothing in this package knows about the client."""

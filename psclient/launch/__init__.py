@@ -1,0 +1,1 @@
+"""Starting a job's tasks on some engine, keeping them running, and trying the job again."""

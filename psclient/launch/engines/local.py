@@ -1,0 +1,74 @@
+"""The engine that runs tasks on this machine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from psclient.launch.engines.base import ClusterSetup, Engine
+from psclient.launch.process.fork_client import ForkServerClient
+from psclient.launch.process.messages import EntryPoint, ProcessEvent
+
+
+class LocalEngine(Engine):
+    """Runs all tasks on this machine, under one fork server.
+
+    Its `environment` is the path of a Python interpreter.
+    """
+
+    def __init__(self, setup: ClusterSetup, on_event: Callable[[ProcessEvent], None]) -> None:
+        super().__init__(setup, on_event)
+        if sys.platform != "linux":
+            raise RuntimeError("Local tasks need Linux to keep their servers off the network.")
+        python = setup.environment or sys.executable
+        if not isinstance(python, str | os.PathLike) or not (found := shutil.which(python)):
+            raise ValueError(f"Locally, environment must be a Python interpreter, not {python!r}.")
+        self._python = os.path.abspath(found)
+        self._fork_client: ForkServerClient | None = None
+        self._directory: Path | None = None
+
+    def cores_for(self, job: str) -> int:
+        """Returns a task's share of the machine, if it asked for less. Nothing is reserved."""
+        spec = self.setup.tasks[job]
+        return max(spec.vcores, len(os.sched_getaffinity(0)) // max(spec.instances, 1))
+
+    def open(self) -> None:
+        shipped, cwd = self.setup.shipped, None
+        path = [] if self.setup.environment else [os.path.abspath(entry) for entry in sys.path]
+        if self.setup.environment or len(shipped.paths) > 1:
+            self._directory = Path(tempfile.mkdtemp(prefix="psclient-"))
+            shipped.link_into(self._directory)
+            path.insert(0, str(self._directory))
+            if any(Path(name).absolute() != source for name, source in shipped.files.items()):
+                cwd = path[0]
+        self._fork_client = ForkServerClient(
+            self.on_event, "127.0.0.1", self.setup.preload, self.setup.env, path, cwd, self._python
+        )
+
+    def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
+        self._send_command("launch", launch_id, entry_point)
+
+    def send_message(self, launch_id: int, message: Any) -> None:
+        self._send_command("send_message", launch_id, message)
+
+    def release(self, launch_id: int) -> None:
+        self._send_command("release", launch_id)
+
+    def close(self, error: BaseException | None) -> None:
+        if self._fork_client:
+            self._fork_client.close()
+        if directory := self._directory:
+            shutil.rmtree(directory / "__pycache__", ignore_errors=True)
+            if any(not path.is_symlink() and path.is_file() for path in directory.rglob("*")):
+                print(f"The tasks have left files in {directory}.", file=sys.stderr)
+            else:
+                shutil.rmtree(directory)
+
+    def _send_command(self, *command: Any) -> None:
+        assert self._fork_client
+        self._fork_client.send_command(*command)

@@ -1,0 +1,1 @@
+"""Making one job of the ranks of a Slurm step."""

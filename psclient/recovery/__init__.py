@@ -1,0 +1,1 @@
+"""Carrying on after a ps has failed, and saving before a preemption."""
