@@ -114,7 +114,7 @@ def _life_of_a_table(table_bytes: int, through_client: bool) -> list[_Stage]:
 def _criteo_bytes() -> list[int]:
     """Returns the bytes of variables on each ps, with Criteo's 26 tables and their slots."""
     from psclient.cluster.spec import Task
-    from psclient.variables.registry import REGISTRY
+    from psclient.variables.registry import variable_registry
 
     with (
         psclient.LocalCluster(workers=1, ps=_PS_TASKS) as cluster,
@@ -123,7 +123,7 @@ def _criteo_bytes() -> list[int]:
     ):
         model = _model(list(_CRITEO_ROWS), 8)
         model.optimizer.build(model.trainable_variables)
-        return [sum(REGISTRY.sizes_on(Task("ps", index))) for index in range(_PS_TASKS)]
+        return [sum(variable_registry().sizes_on(Task("ps", index))) for index in range(_PS_TASKS)]
 
 
 def _in_a_new_process(measure: Callable[..., Any], *args: Any) -> Any:

@@ -53,6 +53,7 @@ from psclient.tests.loopback import confine_to_loopback
 server = ours._make_server(specs.Task(job, index), spec[job][index], None)
 confine_to_loopback(specs.split_address(spec[job][index])[1])
 server.start()
+ours.ServerExchange(specs.Task(job, index), ours.UsageMeter(None) if job == "ps" else None)
 server.join()
 """,
     "plain": """

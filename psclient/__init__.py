@@ -11,8 +11,7 @@ from psclient.cluster.gate import user_agent as _user_agent
 
 # This reads the main script at once, because its author may edit it before `run` is called.
 from psclient.pickling import sources as _sources  # noqa: F401
-
-__version__ = "0.1.0"
+from psclient.version import __version__ as __version__
 
 _user_agent.show_in_every_strategy()
 

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from psclient.process_state import PROCESS
+
 # Not absl's, because the fork server imports this module and may have only the standard library.
 _LOGGER = logging.getLogger(__name__)
-_receivers: list[Callable[[BaseException], object]] = []
 
 
 def thread(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
@@ -33,15 +34,4 @@ def reporting_errors() -> Iterator[None]:
         yield
     except Exception as error:
         _LOGGER.exception("The thread %s has met an error.", threading.current_thread().name)
-        for receive in _receivers.copy():
-            receive(error)
-
-
-@contextlib.contextmanager
-def errors_sent_to(receive: Callable[[BaseException], object]) -> Iterator[None]:
-    """Has `receive` called with each error that a background thread meets during the block."""
-    _receivers.append(receive)
-    try:
-        yield
-    finally:
-        _receivers.remove(receive)
+        PROCESS.report_error(error)

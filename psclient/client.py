@@ -17,6 +17,7 @@ from psclient import paths, units
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.warm_start import WarmStartReport
 from psclient.client_options import ClientOptions
+from psclient.core.callbacks import CallbackRunner
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.data.epochs.epoch_progress import EpochProgress
@@ -31,6 +32,7 @@ from psclient.observe import timeline
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.progress import epoch_progress, join_progress
 from psclient.observe.status import Status
+from psclient.process_state import PROCESS
 from psclient.program_end import is_clean_exit
 from psclient.recovery import ps_failure as recovery
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
@@ -100,11 +102,8 @@ class Client(CoordinatorHooks):
         ```
     """
 
-    _live: Client | None = None
-    _lifecycle = threading.RLock()
-
     def __new__(cls, target: Any = None, *, strategy: Any = None, **options: Any) -> Client:
-        live = Client._live
+        live = PROCESS.client
         # The stock coordinator is one per strategy, and programs written for it rely on that.
         if live and not options and any(live.strategy is given for given in (target, strategy)):
             return live
@@ -128,7 +127,7 @@ class Client(CoordinatorHooks):
         kill_timeout: float = 60.0,
         ps_timeout: float = DEFAULT_PS_TIMEOUT_SECONDS,
     ) -> None:
-        if self is Client._live:
+        if self is PROCESS.client:
             return
         if target is not None and strategy is not None:
             raise ValueError("Pass target or strategy, not both.")
@@ -146,8 +145,8 @@ class Client(CoordinatorHooks):
             kill_timeout=kill_timeout,
             ps_timeout=ps_timeout,
         )
-        with Client._lifecycle, contextlib.ExitStack() as cleanup:
-            if Client._live:
+        with PROCESS.client_lock, contextlib.ExitStack() as cleanup:
+            if PROCESS.client:
                 raise RuntimeError("Another client is live in this process. Close that one first.")
             where = targets.resolve(strategy if target is None else target, cleanup)
             self._internals = internals = ClientInternals(where, self._options, cleanup)
@@ -157,8 +156,7 @@ class Client(CoordinatorHooks):
             self._dashboards: dict[tuple[str, int], str] = {}
             attach_coordinator(internals.strategy, self)
             cleanup.callback(where.follow(internals.reconciler.follow, self.close))
-            cleanup.callback(setattr, Client, "_live", None)
-            Client._live = self
+            PROCESS.lend(cleanup, client=self)
             atexit.register(self._close_at_exit)
             self._cleanup = cleanup.pop_all()
 
@@ -278,7 +276,7 @@ class Client(CoordinatorHooks):
         deadline = Deadline(timeout)
         self._queue.wait(timeout, join_progress if progress else contextlib.nullcontext)
         self._internals.checkpoints.catch_up(deadline)
-        remote_value.CALLBACK_RUNNER.flush(deadline.remaining())
+        PROCESS.part(CallbackRunner).flush(deadline.remaining())
         self._monitor.tables.warn_now_and_then()
 
     def done(self) -> bool:
@@ -630,7 +628,7 @@ class Client(CoordinatorHooks):
         from psclient.observe.dashboard import Dashboard  # most programs never need its imports
 
         key = host, units.check_count("port", port, least=0)
-        with Client._lifecycle:
+        with PROCESS.client_lock:
             self._check_open()
             if key not in self._dashboards:
                 server = Dashboard(*key, self._monitor)
@@ -705,7 +703,7 @@ class Client(CoordinatorHooks):
     def _shut_down(self, ending: Ending) -> None:
         sigterm = self._internals.sigterm
         sigterm.close()  # first, because a save that SIGTERM has begun needs all the rest
-        with Client._lifecycle:
+        with PROCESS.client_lock:
             self._internals.ending = Ending.FAILED if sigterm.received else ending
             if ending is not Ending.SUCCEEDED:
                 uncaught = getattr(sys, "last_value", None)

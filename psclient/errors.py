@@ -53,3 +53,7 @@ class ClusterUnavailableError(RuntimeError):
     are fewer than `min_workers` for `worker_timeout` seconds. The message names the tasks that
     could not be reached. Check their addresses and their logs, or raise that timeout.
     """
+
+
+class VersionMismatchError(RuntimeError):
+    """A server is of another release of psclient. Users catch it as a `RuntimeError`."""

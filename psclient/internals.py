@@ -10,33 +10,35 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient import background, termination
+from psclient import termination
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
 from psclient.client_options import ClientOptions
+from psclient.core.callbacks import CallbackRunner
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
 from psclient.core.journal import Journal
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
+from psclient.kinds import ConcreteFunction
 from psclient.launch.base import ps_memory
 from psclient.membership.job_outcome import Ending, JobOutcome
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
 from psclient.membership.targets import Target
 from psclient.observe.monitor import Monitor
+from psclient.process_state import PROCESS
 from psclient.recovery.preemption import PreemptionSaver
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.closures import ClosureMaker
 from psclient.submit.tracing import Tracer
 from psclient.tfcompat.keras.names import record_automatic_names
 from psclient.tfcompat.keras.seeds import add_offsets_to_seeds
+from psclient.tfcompat.partitioning import PartitionedHooks
 from psclient.tfcompat.patches import function_removal_deferred
 from psclient.tfcompat.tracing.traced_functions import drop_traces_that_capture
-from psclient.values.remote_value import CALLBACK_RUNNER
-from psclient.variables.registry import REGISTRY
-
-_CLOSING_PATIENCE = 5.0  # seconds for running calls to stop, before `close` leaves without them
+from psclient.timings import TIMINGS
+from psclient.variables.registry import variable_registry
 
 
 class ClientInternals:
@@ -59,7 +61,7 @@ class ClientInternals:
             options.ps_timeout,
         )
         self.ending = Ending.FAILED
-        self.variables = REGISTRY
+        self.variables = variable_registry()
         self.journal = Journal()
         manager = CancellationManager()
         self.queue = queue = CoordinatedClosureQueue(
@@ -90,8 +92,8 @@ class ClientInternals:
             outcome = JobOutcome(membership)
             cleanup.callback(lambda: outcome.report(self.ending))
         cleanup.callback(self.checkpoints.close)
-        cleanup.callback(queue.close, _CLOSING_PATIENCE)
-        cleanup.enter_context(background.errors_sent_to(queue.abort))
+        cleanup.callback(queue.close, TIMINGS.closing_calls)
+        PROCESS.lend(cleanup, report_error=queue.abort, at_rest=self.checkpoints.at_rest)
 
         membership.start(target.spec, saver.ps_is_stopping)
         self.reconciler = ClusterReconciler(
@@ -103,9 +105,9 @@ class ClientInternals:
             connect_timeout=options.connect_timeout,
             worker_timeout=options.worker_timeout,
         )
-        REGISTRY.attach(strategy, ps_memory(target.cluster) if target.cluster else None)
+        variable_registry().attach(strategy, ps_memory(target.cluster) if target.cluster else None)
         if target.strategy:  # it may have made variables already
-            REGISTRY.discover()
+            variable_registry().discover()
         self.monitor = Monitor(queue, membership, self.checkpoints)
         cleanup.callback(self.monitor.close)
         before_exit = functools.partial(self.monitor.end_after_sigterm, saver.before_exit)
@@ -132,14 +134,15 @@ def _carry_on(error: BaseException) -> bool:
     if isinstance(error, ParameterServerFailureError):
         return False
     text = "A closure failed, and the others carry on. %s: %s"
-    CALLBACK_RUNNER.submit(functools.partial(logging.error, text, type(error).__name__, error))
+    log = functools.partial(logging.error, text, type(error).__name__, error)
+    PROCESS.part(CallbackRunner).submit(log)
     return True
 
 
-def _notice_new_variables(checkpoints: CheckpointerSet, concrete: Any) -> None:
+def _notice_new_variables(checkpoints: CheckpointerSet, concrete: ConcreteFunction) -> None:
     """Runs before each new trace is used. By then the model that it trains is complete."""
     checkpoints.notice_new_variables(concrete)
-    REGISTRY.warn_if_uneven()
+    variable_registry().warn_if_uneven()
 
 
 def _adapt_keras(strategy: Any, options: ClientOptions, cleanup: contextlib.ExitStack) -> None:
@@ -153,5 +156,5 @@ def _adapt_keras(strategy: Any, options: ClientOptions, cleanup: contextlib.Exit
         from psclient.optimizers.custom_loops import updating_by_rows
         from psclient.tfcompat.keras.lookups import take_rows_of_parts
 
-        take_rows_of_parts()
+        take_rows_of_parts(PartitionedHooks)
         cleanup.enter_context(updating_by_rows(strategy, lazy=options.lazy_updates))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,22 +37,14 @@ def check_seconds(name: str, value: Any) -> float:
     """Returns `to_seconds(value)` if `value` is a number above 0. The error mentions `name`."""
     if not is_number(value) or value <= 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
-    return max(to_seconds(name, value), sys.float_info.min)
+    return to_seconds(name, value)
 
 
 def to_seconds(name: str, value: Any) -> float:
-    """Returns any kind of number as a Python one, or infinity if it is too long to wait for."""
-    try:
-        seconds = math.nan if isinstance(value, str | bytes) else float(value)
-    except OverflowError:
-        seconds = math.inf if value > 0 else -math.inf
-    except (TypeError, ValueError):
-        seconds = math.nan
-    if math.isnan(seconds):
+    """Returns a number of seconds as a Python one, or infinity if it is too long to wait for."""
+    if not is_number(value):
         raise ValueError(f"{name} must be a number of seconds, not {value!r}.")
-    if seconds > _LONGEST_WAIT_SECONDS:
-        return math.inf
-    return int(value) if isinstance(value, numbers.Integral) and seconds > 0 else seconds
+    return math.inf if (seconds := to_python(value)) > _LONGEST_WAIT_SECONDS else seconds
 
 
 def to_python(number: Any) -> Any:

@@ -37,9 +37,10 @@ from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.thread_roles import refuse_on_worker_thread
 from psclient.errors import ParameterServerFailureError
+from psclient.kinds import ConcreteFunction, Trackable, Variable
 from psclient.membership.membership import Membership
 from psclient.variables.entries import Part
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 from psclient.variables.unsaved import Snapshot, parts_in
 
 
@@ -82,8 +83,8 @@ class CheckpointerSet:
         self._changes = 0
         self._steps_at_restore: int | None = None  # until the next save
         self._clock = 0.0
-        REGISTRY.on_creation = self.moments.unsaved.note_creation
-        take_over_exports(self)
+        variable_registry().on_creation = self.moments.unsaved.note_creation
+        take_over_exports()
 
     @property
     def is_open(self) -> bool:
@@ -110,7 +111,7 @@ class CheckpointerSet:
         every: int | datetime.timedelta | None,
         keep: int | None,
         options: tf.train.CheckpointOptions | None,
-        trackables: dict[str, Any],
+        trackables: dict[str, Trackable],
     ) -> CheckpointedObjects:
         """Checks the arguments of `Client.checkpoint`, and replaces any for that directory."""
         every = check_every(every)
@@ -239,7 +240,11 @@ class CheckpointerSet:
         self._clock = max(self._clock, saved_at)
 
     def warm_start(
-        self, path: str | os.PathLike[str], trackables: dict[str, Any], *, continue_schedules: bool
+        self,
+        path: str | os.PathLike[str],
+        trackables: dict[str, Trackable],
+        *,
+        continue_schedules: bool,
     ) -> WarmStartReport:
         if not isinstance(continue_schedules, bool):
             raise ValueError(f"continue_schedules must be a bool, not {continue_schedules!r}.")
@@ -263,14 +268,14 @@ class CheckpointerSet:
             if objects.directory.has_own:
                 objects.saved_version, self.not_finite = self.version, None
 
-    def holders_of(self, variables: Iterable[Any]) -> list[CheckpointedObjects]:
+    def holders_of(self, variables: Iterable[Variable]) -> list[CheckpointedObjects]:
         """Returns those whose newest checkpoint of this run has any of `variables`."""
         parts = parts_in(variables)
         return [
             each for each in self.by_directory.values() if not parts.isdisjoint(each.saved_parts)
         ]
 
-    def recovered_from(self, variables: Iterable[Any]) -> SavedCheckpoint | None:
+    def recovered_from(self, variables: Iterable[Variable]) -> SavedCheckpoint | None:
         """Returns the newest checkpoint from which the latest `roll_back` took any of `variables`.
 
         If it took none of them, that is the newest from which it took anything.
@@ -311,7 +316,7 @@ class CheckpointerSet:
         if autosavers:
             self._queue.done()
 
-    def notice_new_variables(self, concrete: Any) -> None:
+    def notice_new_variables(self, concrete: ConcreteFunction) -> None:
         """Deals with the variables that are new at a trace. The newest restore wins."""
         found = [ref() for ref in self._unfinished]
         found += [objects.restoration for objects in self.by_directory.values()]
@@ -331,7 +336,7 @@ class CheckpointerSet:
     def close(self) -> None:
         for objects in self.by_directory.values():
             self.remove(objects)
-        self._unfinished, REGISTRY.on_creation = [], None
+        self._unfinished, variable_registry().on_creation = [], None
 
     @contextlib.contextmanager
     def _ready_to_save(self, objects: CheckpointedObjects) -> Iterator[None]:

@@ -108,7 +108,7 @@ def _other_optimizer(matching: Matching, saved: SavedCheckpoint) -> str | None:
     If none has, the slot rightly starts from its initial value.
     """
     kinds = dict(item.slot_of for item in matching.unmatched_saved() if item.slot_of)
-    for live in matching.unmatched_live() if saved.has_names else ():
+    for live in matching.unmatched_live() if saved.rules.knows_slots else ():
         if live.slot_of and (owner := matching.pairs.get(live.slot_of[0])) and owner.key in kinds:
             kind = ".".join(filter(None, kinds[owner.key]))
             return f"has no value for {live.name.path}, since it was saved with {kind} instead."

@@ -11,11 +11,11 @@ import weakref
 
 from psclient import termination
 from psclient.core.deadline import Deadline
+from psclient.timings import TIMINGS
 
 FILE_NAME = "checkpoint.lock"
 
 _LEAVING = " (leaving)"
-_TEARDOWN_SECONDS = 3.0  # a process that has been killed keeps its locks until its memory is freed
 _POLL_SECONDS = 0.05
 _TAKEN = errno.EACCES, errno.EAGAIN
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
@@ -50,8 +50,8 @@ class DirectoryLock:
         self._file.close()
 
     def _acquire(self, directory: str) -> None:
-        soon = Deadline(_TEARDOWN_SECONDS)
-        after_sigterm = Deadline(_TEARDOWN_SECONDS + termination.time_limit())
+        soon = Deadline(TIMINGS.directory_lock)
+        after_sigterm = Deadline(TIMINGS.directory_lock + termination.time_limit())
         while not self._try():
             holder = os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
             if (after_sigterm if holder.endswith(_LEAVING) else soon).passed():

@@ -26,11 +26,12 @@ from psclient.checkpoints.transfers import (
     run_by_device,
     save_tensors,
 )
+from psclient.kinds import Variable
 from psclient.tfcompat.keras.state import storage_of
 from psclient.variables.dynamic import layout, loading, part_ops
 from psclient.variables.dynamic.table import DynamicPart, DynamicTable, table_of
 from psclient.variables.entries import VariablePart
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 
 def table_with(live: LiveItem) -> DynamicTable | None:
@@ -69,7 +70,7 @@ def write_tables(
 
 def _writing_jobs(
     table: DynamicTable,
-    variables: dict[str, Any],
+    variables: dict[str, Variable],
     new_prefix: Callable[[], str],
     io_device: str | None,
     check: Check,
@@ -78,11 +79,15 @@ def _writing_jobs(
     merged = state.sum(0, keepdims=True)
     merged[0, layout.STEP] = step = state[:, layout.STEP].max()
     small = {key: merged for key, each in variables.items() if each is table.state}
-    parts_by_key = {k: REGISTRY.entry_of(v).parts for k, v in variables.items() if k not in small}
+    parts_by_key = {
+        k: variable_registry().entry_of(v).parts for k, v in variables.items() if k not in small
+    }
     least = int(layout.least_mark(tf.constant(step), table.expire_after))
     runs = [
         (part, rows, size)
-        for part, whole in zip(table.parts, REGISTRY.entry_of(table.rows).parts, strict=True)
+        for part, whole in zip(
+            table.parts, variable_registry().entry_of(table.rows).parts, strict=True
+        )
         for rows in whole.ranges(whole.rows)
         if (size := _count_in_use(part, rows, least))
     ]

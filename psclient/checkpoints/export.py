@@ -10,9 +10,8 @@ import contextlib
 import copy
 import os
 import uuid
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 from absl import logging
@@ -21,41 +20,25 @@ from psclient import paths
 from psclient.checkpoints import manifest
 from psclient.checkpoints.saving import CheckpointFiles
 from psclient.checkpoints.transfers import CLIENT_DEVICE
+from psclient.kinds import Trackable
+from psclient.process_state import PROCESS
 from psclient.tfcompat.checkpoints import GRAPH_KEY, is_mutable_table
 from psclient.tfcompat.export import intercept_export
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.patches import own_executor
 from psclient.tfcompat.variables import is_plain_variable
 from psclient.variables.entries import VariablePart
-from psclient.variables.registry import REGISTRY
-
-_exporters: weakref.WeakSet[Exporter] = weakref.WeakSet()
+from psclient.variables.registry import variable_registry
 
 
-class Exporter(Protocol):
-    """What an export needs of a client."""
-
-    @property
-    def is_open(self) -> bool: ...
-
-    def at_rest(self) -> contextlib.AbstractContextManager[None]: ...
-
-
-def take_over_exports(exporter: Exporter) -> None:
+def take_over_exports() -> None:
     """Has psclient write each SavedModel that has a variable on a ps, from now on."""
-    _exporters.add(exporter)
     intercept_export(_write)
-
-
-def one_moment() -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the live client, if there is one, is at rest."""
-    live = next((each for each in _exporters if each.is_open), None)
-    return live.at_rest() if live else contextlib.nullcontext()
 
 
 def _write(
     view: Any,
-    objects: Sequence[Any],
+    objects: Sequence[Trackable],
     path: str,
     options: tf.train.CheckpointOptions,
     by_tensorflow: Callable[[], object],
@@ -64,11 +47,11 @@ def _write(
     on_ps = {id(thing): parts for thing in objects if (parts := _parts_on_ps(thing))}
     if not on_ps or options.experimental_sharding_callback:  # which needs every tensor at once
         changes = on_ps or any(map(is_mutable_table, objects))
-        with one_moment() if changes else contextlib.nullcontext():
+        with PROCESS.at_rest() if changes else contextlib.nullcontext():
             by_tensorflow()
         return False
     path = path if paths.is_url(path) else os.path.abspath(path)
-    with one_moment(), own_executor(), _scratch_folder(path) as scratch:
+    with PROCESS.at_rest(), own_executor(), _scratch_folder(path) as scratch:
         # TensorFlow passes over a variable with no value, such as the stand-in for a whole table.
         ours = {key for key, parts in on_ps.items() if all(part.has_value() for part in parts)}
         options = copy.copy(options)
@@ -81,18 +64,18 @@ def _write(
         for thing, node in zip(graph.objects, graph.proto.nodes, strict=True):
             if id(thing) in ours and (key := manifest.variable_key(node)):
                 variables[key] = thing
-                node.attributes[0].full_name = REGISTRY.entry_of(storage_of(thing)).name
+                node.attributes[0].full_name = variable_registry().entry_of(storage_of(thing)).name
         files.add_variables(variables, read_whole=True)
         _delete_former_export(path)
         files.finish(path, {GRAPH_KEY: graph.proto.SerializeToString()})
     return True
 
 
-def _parts_on_ps(thing: Any) -> list[VariablePart]:
+def _parts_on_ps(thing: Trackable) -> list[VariablePart]:
     """Returns the parts of a plain variable that lives on the ps tasks, and otherwise none."""
     if not is_plain_variable(stored := storage_of(thing)):
         return []
-    parts = REGISTRY.entry_of(stored).parts
+    parts = variable_registry().entry_of(stored).parts
     return parts if all(part.task.job == "ps" for part in parts) else []
 
 

@@ -10,10 +10,9 @@ from absl import logging
 
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.core.queue import CoordinatedClosureQueue
+from psclient.timings import TIMINGS
 
 SAVE_ERRORS = tf.errors.OpError, OSError, RuntimeError, ValueError
-
-_LAST_CALLS_SECONDS = 5.0  # for running calls to end by themselves, when the client closes
 
 
 def save_last(
@@ -44,7 +43,7 @@ def ending_all_calls(queue: CoordinatedClosureQueue) -> Iterator[None]:
     with queue.barrier.limit(0) as limit:
         with contextlib.suppress(RuntimeError):  # another thread has closed the queue
             with contextlib.suppress(TimeoutError):
-                queue.barrier.wait_for(limit, _LAST_CALLS_SECONDS)
+                queue.barrier.wait_for(limit, TIMINGS.last_calls)
             queue.cancel_all()
         yield
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from psclient.checkpoints.features import Feature, Features, width_of
 from psclient.checkpoints.names import LiveItem, is_automatic
+from psclient.kinds import Layer, Trackable
 from psclient.tfcompat.keras.graphs import (
     Call,
     dtype_name,
@@ -233,7 +234,7 @@ class _Tracer:
 
 
 def _of_input(tensor: Any, key: str) -> _Origin:
-    layer: Any = getattr(tensor, "_keras_history", [None])[0]
+    layer: Layer = getattr(tensor, "_keras_history", [None])[0]
     is_unnamed = layer is None or is_automatic(layer.name, layer) or is_numbered_input(layer)
     return _Origin((Feature("", (), (key if is_unnamed else layer.name,), _width(tensor)),))
 
@@ -338,7 +339,7 @@ def _distinct(names: Iterable[str]) -> tuple[str, ...]:
     return (*dict.fromkeys(names),)
 
 
-def _with_parts(thing: Any) -> list[Any]:
+def _with_parts(thing: Trackable) -> list[Any]:
     """Returns an object, and its parts, which are what a layer of tf-keras lists as its weights."""
     return [thing, *(parts_of(thing) or ())]
 

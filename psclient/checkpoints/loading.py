@@ -16,11 +16,12 @@ from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.rearranging import Move
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import Job, reading_jobs, run_by_device
+from psclient.kinds import Optimizer
 from psclient.tfcompat.checkpoints import restore_objects
 from psclient.tfcompat.keras.state import build_optimizer, is_keras, storage_of, wraps_optimizers
 from psclient.tfcompat.variables import is_plain_variable
 from psclient.variables.entries import Entry, VariablePart
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 Pairs = Mapping[LiveItem, SavedItem]
 
@@ -62,7 +63,7 @@ def build_optimizers(
     keys = {id(live.thing): item.key for live, item in matching.pairs.items()}
     built = False
     for model in [live.thing for live in matching.live if is_keras(live.thing, "Model")]:
-        optimizer: Any = getattr(model, "optimizer", None)
+        optimizer: Optimizer = getattr(model, "optimizer", None)
         trained = model.trainable_variables
         if is_keras(optimizer, "Optimizer") and not optimizer.built and model.built and trained:
             kinds = "", type(optimizer).__name__
@@ -91,7 +92,7 @@ def load(
             if move and (table := table_with(live)):
                 new_ids[table] = _inverse(move.rows)
         elif item.key and is_plain_variable(stored := storage_of(live.thing)):
-            entry = REGISTRY.entry_of(stored)
+            entry = variable_registry().entry_of(stored)
             if move:
                 read = functools.partial(_read_moved, entry, saved, item.key, move, io_device)
                 jobs.append((io_device or entry.parts[0].device, read))

@@ -1,6 +1,6 @@
 """The manifest: what psclient adds to a checkpoint, in one tensor that TensorFlow ignores.
 
-Format 1 has none. Format 2 is JSON under `MANIFEST_KEY`, with these fields:
+It is JSON under `MANIFEST_KEY`, with these fields:
 
 - `version`: 2.
 - `saved_at`: The time of the save, in seconds since 1970.
@@ -16,25 +16,22 @@ These fields may be missing. A checkpoint with no `notes` says nothing about its
 - `notes`: For each object with state that is in no variable, its name and `node` as for an item,
   and what `SavedNote` lists.
 - `progress`: How far each running `fit` had got. `keras/fit_state.py` has the fields.
+
+`older_formats.py` converts the checkpoints that have no manifest, or no notes.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from psclient.checkpoints.features import Feature
 from psclient.checkpoints.layouts import Layout
-from psclient.checkpoints.names import Name, SlotKind, owner_by_name, unique_by
+from psclient.checkpoints.names import LiveItem, Name, SlotKind
 from psclient.tfcompat.checkpoints import (
-    UNNAMED_PARTITIONED,
     VARIABLE_VALUE,
-    children_of,
-    has_state,
 )
-from psclient.tfcompat.keras.state import STATE_LIST, TRAINED_LIST
 
 FORMAT_VERSION = 2
 MANIFEST_KEY = "_PSCLIENT_MANIFEST"
@@ -53,14 +50,11 @@ class SavedItem:
     """One object whose state is in a checkpoint.
 
     Attributes:
-        name: In format 1, which has no names, this is made from the object's key.
         node: Its number in TensorFlow's graph of objects, or `None` if that graph misses it.
         key: For a variable, the key of its value.
         slot_of: For an optimizer's slot, the key of its variable, and its kind.
         incidental: Whether it is a seed or a metric.
         table: Set if it holds only the rows in use of a dynamic table.
-        own_name: What Keras or TensorFlow called the variable, if the checkpoint has no notes. In
-            format 1 a partitioned variable has no such name.
         of_layer: Whether it is state that a layer's results may depend on.
         layout: What its rows and columns stand for, if a functional model showed that.
     """
@@ -71,7 +65,6 @@ class SavedItem:
     slot_of: tuple[str, SlotKind] | None = None
     incidental: bool = False
     table: TableKeys | None = None
-    own_name: str = ""
     of_layer: bool = False
     layout: Layout | None = None
 
@@ -184,37 +177,33 @@ def variable_key(node: Any) -> str | None:
     return node.attributes[0].checkpoint_key if names == [VARIABLE_VALUE] else None
 
 
-def items_of_format_1(nodes: Sequence[Any]) -> list[SavedItem]:
-    """Returns the items of a checkpoint with no manifest, as far as its graph describes them."""
-    items = {}
-    for number, node in enumerate(nodes):
-        if has_state(node):
-            first = node.attributes[0] if node.attributes else None
-            own_name = first.full_name if first and first.full_name != UNNAMED_PARTITIONED else ""
-            place = first.checkpoint_key if first else node.registered_saver.object_name
-            name = Name().child(place.partition("/.ATTRIBUTES")[0])
-            items[number] = SavedItem(name, number, variable_key(node), own_name=own_name)
-    for slot, variable, kind in _slots_in(nodes):
-        if slot in items and variable in items and (key := items[variable].key):
-            items[slot].slot_of = key, SlotKind("", kind)
-    listed = [item for item in items.values() if f"/{STATE_LIST}/" in f"/{item.name.path}"]
-    others = unique_by(set(items.values()) - set(listed), lambda item: item.own_name)
-    for item in listed:
-        if not item.slot_of and (found := owner_by_name(item.own_name, others)) and found[0].key:
-            item.slot_of = found[0].key, SlotKind("", found[1])
-    return list(items.values())
+class NameRules:
+    """What a checkpoint's names say about its items. `older_formats` has rules for poorer names.
 
+    Attributes:
+        places_count: Whether a warm start may go by places, because names can be missing.
+        knows_slots: Whether each saved slot is known as one, with its variable and its kind.
+    """
 
-def _slots_in(nodes: Sequence[Any]) -> Iterator[tuple[int, int, str]]:
-    """Yields the node of each optimizer slot, the node of its variable, and its kind."""
-    for node in nodes:
-        for slot in node.slot_variables:
-            yield slot.slot_variable_node_id, slot.original_variable_node_id, slot.slot_name
-        lists = children_of(node)
-        if TRAINED_LIST in lists and STATE_LIST in lists:  # it is an optimizer of Keras 3
-            trained, own = (children_of(nodes[lists.pop(n)]) for n in (TRAINED_LIST, STATE_LIST))
-            own_nodes = set(own.values())
-            for kind, slots in lists.items():
-                for position, made in children_of(nodes[slots]).items():
-                    if position in trained and made in own_nodes:
-                        yield made, trained[position], kind
+    places_count = False
+    knows_slots = True
+
+    def name_of(self, item: SavedItem) -> Name:
+        """Returns what a later run calls the same object, or an empty name if that is unknown."""
+        return item.name
+
+    def stem_of(self, item: LiveItem | SavedItem) -> str:
+        """Returns what an item shares with those that only their shapes may tell it from."""
+        return item.name.stem
+
+    def hint_of(self, item: LiveItem | SavedItem) -> str:
+        """Returns a text that pairs a live item with a saved one where names do not, if any."""
+        return ""
+
+    def tell_apart(self, live: LiveItem, item: SavedItem, *, hints_paired: bool) -> bool:
+        """Returns whether hints show that these two are not one."""
+        return False
+
+    def is_nameless(self, item: SavedItem) -> bool:
+        """Returns whether nothing at all says what a saved item was."""
+        return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 
 from psclient.checkpoints.layouts import layouts_of
 from psclient.checkpoints.manifest import SavedItem, SavedNote
-from psclient.checkpoints.names import LiveItem, Name, SlotKind, is_automatic, loose_path, unique_by
+from psclient.checkpoints.names import LiveItem, Name, SlotKind, loose_path, unique_by
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.sources import pair_by_sources, read_other_inputs
@@ -41,7 +40,7 @@ class Matching:
         graph, _, self.live = name_objects(root)
         self.layouts = layouts_of(self.live)
         self.pairs: dict[LiveItem, SavedItem] = {}
-        self._has_lookalikes = False  # whether it has chosen names, and no notes to say so
+        self._hints_paired = False
         by_node = {item.node: item for item in self.live}
         places = _same_places(saved.graph.nodes, graph.proto.nodes)
         self.at_place = {
@@ -55,18 +54,16 @@ class Matching:
             and not is_layer(graph.objects[ours])
             and ours != 0
         )
-        if saved.has_names:
-            self._pair_by(lambda live: _sure_path(live.name), lambda item: item.name.path)
-            left = [item for item in self.unmatched_saved() if item.layout]
-            shapes = {item: saved.shape_of(item.key) for item in left if item.key}
-            pair_by_sources(self.layouts.of, shapes, self.pairs)
-            self._pair_by(lambda live: live.name.path, lambda item: item.name.path)
-            count = len(self.pairs)
-            self._pair_by(_lookalike_ending, lambda item: _ending(item.own_name))
-            self._has_lookalikes = len(self.pairs) > count
-            self._pair_by(lambda live: loose_path(live.name), lambda item: loose_path(item.name))
-        else:
-            self._pair_by(_chosen_ending, lambda item: _ending(item.own_name))
+        name_of, hint_of = saved.rules.name_of, saved.rules.hint_of
+        self._pair_by(lambda live: _sure_path(live.name), lambda item: name_of(item).path)
+        left = [item for item in self.unmatched_saved() if item.layout]
+        shapes = {item: saved.shape_of(item.key) for item in left if item.key}
+        pair_by_sources(self.layouts.of, shapes, self.pairs)
+        self._pair_by(lambda live: live.name.path, lambda item: name_of(item).path)
+        count = len(self.pairs)
+        self._pair_by(hint_of, hint_of)
+        self._hints_paired = len(self.pairs) > count
+        self._pair_by(lambda live: loose_path(live.name), lambda item: loose_path(name_of(item)))
         self.notes = self._pair_notes()
 
     def unmatched_saved(self) -> list[SavedItem]:
@@ -115,13 +112,7 @@ class Matching:
         the other, and no table that is left over may be a saved one with other rows. Otherwise none
         is paired, because a guess could load the wrong table.
         """
-        saved = self._saved
-
-        def stem_of(item: LiveItem | SavedItem) -> str:
-            if isinstance(item, LiveItem) and not saved.has_names and _chosen_ending(item):
-                return ""
-            return item.name.stem if saved.has_names else _stem(item.own_name)
-
+        saved, stem_of = self._saved, self._saved.rules.stem_of
         ours = _grouped(_without_slots(v for v in self.unmatched_live() if v.is_variable), stem_of)
         theirs = _grouped(_without_slots(i for i in self.unmatched_saved() if i.key), stem_of)
         for stem in ours.keys() & theirs.keys():
@@ -198,9 +189,7 @@ class Matching:
         """Returns whether names that the user chose show that these two are not one."""
         if live.name.contradicts(item.name) or self._reads_other_inputs(live, item):
             return True
-        if self._has_lookalikes and item.own_name and _lookalike_ending(live):
-            return _lookalike_ending(live) != _ending(item.own_name)
-        return not self._saved.has_names and _has_other_name(live, item)
+        return self._saved.rules.tell_apart(live, item, hints_paired=self._hints_paired)
 
 
 def is_resized(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:
@@ -241,36 +230,3 @@ def _same_places(saved: Any, live: Any) -> dict[int, int]:
                 places[child.node_id] = children[child.local_name]
                 unvisited.append(child.node_id)
     return places
-
-
-# What a variable was called in its own run, which is all that format 1 has, is such as
-# "functional_2/emb_ad/embeddings".
-
-
-def _ending(own_name: str) -> str:
-    """Returns the names of a variable and of its layer."""
-    return "/".join(own_name.split("/")[-2:])
-
-
-def _stem(own_name: str) -> str:
-    return re.sub(r"_\d+", "", _ending(own_name))
-
-
-def _chosen_ending(live: LiveItem) -> str:
-    """Returns the `_ending` of a variable, or nothing unless the user chose its first name."""
-    ending = _ending(live.own_name) if live.is_variable else ""
-    return ending if ending.partition("/")[0] in live.name.given else ""
-
-
-def _lookalike_ending(live: LiveItem) -> str:
-    """Returns the `_chosen_ending` of a variable whose layer has a name that looks automatic."""
-    ending = _chosen_ending(live) if live.name.loose else ""
-    return ending if is_automatic(ending.partition("/")[0], live.layer) else ""
-
-
-def _has_other_name(live: LiveItem, item: SavedItem) -> bool:
-    """Returns whether format 1 shows `item` to be from a layer with another chosen name."""
-    ours, theirs = (
-        end.rpartition("/")[0] for end in (_chosen_ending(live), _ending(item.own_name))
-    )
-    return bool(ours and theirs) and ours != theirs and not is_automatic(theirs, live.layer)

@@ -6,14 +6,15 @@ import collections
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from psclient.kinds import Layer, Trackable, Variable
 from psclient.tfcompat.checkpoints import is_mutable_table
 from psclient.tfcompat.keras.state import is_keras, storage_of
 from psclient.tfcompat.variables import is_plain_variable, parts_of
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 _Item = TypeVar("_Item")
 
@@ -78,11 +79,11 @@ class LiveItem:
         may_grow: Whether its first dimension may count ids, so that new rows go at the end.
     """
 
-    thing: Any
+    thing: Trackable
     name: Name
     node: int | None
     slot_of: tuple[LiveItem, SlotKind] | None = None
-    layer: Any = None
+    layer: Layer = None
     in_optimizer: bool = False
     incidental: bool = False
     may_grow: bool = True
@@ -108,16 +109,16 @@ class LiveItem:
         return own_name_of(self.thing)
 
 
-def is_variable(thing: Any) -> bool:
+def is_variable(thing: Trackable) -> bool:
     """Returns whether `thing` is a variable: TensorFlow's, a partitioned one, or Keras's own."""
     return isinstance(thing, tf.Variable) or bool(parts_of(thing)) or is_keras(thing, "Variable")
 
 
-def own_name_of(variable: Any) -> str:
+def own_name_of(variable: Variable) -> str:
     """Returns the name of a variable in this run, even if it is partitioned."""
     stored = storage_of(variable)
     if is_plain_variable(stored):
-        return REGISTRY.entry_of(stored).tensorflow_name
+        return variable_registry().entry_of(stored).tensorflow_name
     return str(getattr(variable, "path", variable.name)).partition(":")[0]
 
 
@@ -130,7 +131,7 @@ def owner_by_name(slot_name: str, variables: Mapping[str, _Item]) -> tuple[_Item
     return None
 
 
-def is_automatic(name: str, layer: Any) -> bool:
+def is_automatic(name: str, layer: Layer) -> bool:
     """Returns whether `name` is of the form that Keras gives to a layer, or a module, like this."""
     bare = re.sub(r"^(forward|backward)_|(_\d+)+$", "", name).replace("_", "")
     kinds = {kind.__name__.replace("_", "").lower() for kind in type(layer).__mro__}

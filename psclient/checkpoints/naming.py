@@ -30,6 +30,7 @@ from psclient.checkpoints.names import (
     owner_by_name,
     unique_by,
 )
+from psclient.kinds import Trackable
 from psclient.tfcompat.checkpoints import (
     HIDDEN_LINK,
     ObjectGraph,
@@ -240,7 +241,7 @@ class _Namer:
             return f"{_NUMBER.sub('', scope)}/{_NUMBER.sub('', name) if is_slot else name}", set()
         return name, set() if is_optimizer(parent.thing) else {name}
 
-    def _is_unnamed(self, thing: Any) -> bool:
+    def _is_unnamed(self, thing: Trackable) -> bool:
         return is_automatic(thing.name, thing) and not self._honours(was_chosen(thing))
 
     def _honours(self, lookalike: bool) -> bool:
@@ -252,12 +253,12 @@ class _Namer:
         """Returns a name without the numbers of any automatic names that it was made from."""
         return self._automatic_name.sub(lambda found: _NUMBER.sub("", found[0]), name)
 
-    def _add(self, thing: Any, name: Name) -> LiveItem:
+    def _add(self, thing: Trackable, name: Name) -> LiveItem:
         item = self._items[id(thing)] = LiveItem(thing, name, self._nodes.get(id(thing)))
         return item
 
 
-def _is_of_keras(thing: Any) -> bool:
+def _is_of_keras(thing: Trackable) -> bool:
     return is_keras(thing, "Layer") or is_keras(thing, "Optimizer")
 
 

@@ -21,7 +21,7 @@ from psclient.tfcompat.keras.preprocessing import Encoding
 from psclient.tfcompat.keras.schedules import schedule_start, start_schedule_at
 from psclient.tfcompat.keras.state import is_layer, is_optimizer, storage_of
 from psclient.tfcompat.variables import handle_of, is_plain_variable
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 
 def take_notes(items: Sequence[LiveItem]) -> tuple[list[SavedNote], dict[str, np.ndarray]]:
@@ -88,5 +88,7 @@ def load_notes(
     if not changes:
         return []
     variables = filter(is_plain_variable, (storage_of(i.thing) for i in items if i.is_variable))
-    parts = [part for variable in variables for part in REGISTRY.entry_of(variable).parts]
+    parts = [
+        part for variable in variables for part in variable_registry().entry_of(variable).parts
+    ]
     return [*constants, *(handle_of(part.owner) for part in parts)]

@@ -16,6 +16,7 @@ from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.restoring import Destination, Restoration
 from psclient.checkpoints.saving import write_checkpoint
 from psclient.checkpoints.transfers import CLIENT_DEVICE, choose_io_device, reading_devices
+from psclient.kinds import Trackable
 from psclient.membership.membership import Membership
 from psclient.tfcompat.keras.state import is_layer
 from psclient.variables.entries import Part
@@ -42,7 +43,7 @@ class CheckpointedObjects:
         directory: CheckpointDirectory,
         keep: int | None,
         options: tf.train.CheckpointOptions | None,
-        trackables: dict[str, Any],
+        trackables: dict[str, Trackable],
         membership: Membership,
         drop_traces: Callable[[list[Any]], object],
     ) -> None:

@@ -14,7 +14,7 @@ from psclient.errors import ParameterServerFailureError
 from psclient.variables.capacity import describe_bytes
 from psclient.variables.entries import Part
 from psclient.variables.recreation import recreate_handles
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 from psclient.variables.unsaved import MOST_BYTES, parts_in
 
 
@@ -46,7 +46,7 @@ def roll_back(
     prepared.sort(key=lambda pair: pair[0].saved.saved_at)
     if emptied:
         gc.collect()  # so that garbage is neither made again nor missed
-    REGISTRY.discover()
+    variable_registry().discover()
     sources = Sources([(r.saved, parts_in(r.restored)) for r, _ in prepared])
 
     def source_of(parts: Collection[Part]) -> str:

@@ -12,9 +12,8 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from psclient.checkpoints import manifest
+from psclient.checkpoints import manifest, older_formats
 from psclient.checkpoints.index_file import parse_index
-from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.transfers import StoredTensor, in_batches, run_by_device
 from psclient.tfcompat.checkpoints import GRAPH_KEY, bad_data_file
 from psclient.tfcompat.keras.preprocessing import Encoding
@@ -39,9 +38,9 @@ class SavedCheckpoint:
     Attributes:
         path: The common start of its files' names, such as "directory/ckpt-3".
         graph: TensorFlow's graph of the objects that were saved.
-        has_names: Whether it has a manifest. Format 1 has none.
+        rules: What its names say about its items.
         items: The objects whose state it holds.
-        describes_layers: Whether it has notes, which the earlier checkpoints of format 2 lack too.
+        describes_layers: Whether it was saved with notes. If not, it says nothing about layers.
         notes: What it knows of layers, modules and optimizers besides their variables.
         progress: How far each running `fit` had got.
         saved_at: When it was saved, in seconds since 1970.
@@ -67,17 +66,11 @@ class SavedCheckpoint:
         if GRAPH_KEY not in self._index.entries:
             raise ValueError(f"{path} was not written by psclient or by tf.train.Checkpoint.")
         self.graph = TrackableObjectGraph.FromString(self.read_text(GRAPH_KEY))
-        self.has_names = manifest.MANIFEST_KEY in self._index.entries
-        if self.has_names:
-            found = manifest.decode(self.read_text(manifest.MANIFEST_KEY), path)
-        else:
-            saved_at = tf.io.gfile.stat(index_file).mtime_nsec / 1e9
-            found = Manifest(saved_at, manifest.items_of_format_1(self.graph.nodes), None, {})
+        has_manifest = manifest.MANIFEST_KEY in self._index.entries
+        text = self.read_text(manifest.MANIFEST_KEY) if has_manifest else None
+        found, self.rules = older_formats.convert(text, self.graph.nodes, path)
         self.saved_at, self.items, self.progress = found.saved_at, found.items, found.progress
         self.describes_layers, self.notes = found.notes is not None, found.notes or []
-        for item in self.items if self.has_names and not self.describes_layers else ():
-            if item.key and item.node is not None:
-                item.own_name = self.graph.nodes[item.node].attributes[0].full_name
         self._encodings: dict[str, Encoding] = {}
 
     def encoding_of(self, name: str) -> Encoding:

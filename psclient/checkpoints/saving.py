@@ -26,10 +26,11 @@ from psclient.checkpoints.naming import NamedObjects
 from psclient.checkpoints.notes import take_notes
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import CLIENT_DEVICE, Check, save_tensors, write_variables
+from psclient.kinds import Trackable, Variable
 from psclient.tfcompat.checkpoints import GRAPH_KEY, ObjectGraph, has_state, save_all_but
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import is_plain_variable, parts_of
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 _CHECKED_BY_SUM = 1 << 18  # elements, above which a sum saves more than its further ops cost
 
@@ -56,9 +57,11 @@ class CheckpointFiles:
             self._prefixes.pop()
         return graph
 
-    def add_variables(self, variables: Mapping[str, Any], *, read_whole: bool = False) -> None:
+    def add_variables(self, variables: Mapping[str, Variable], *, read_whole: bool = False) -> None:
         """Writes each variable under its key. `write_variables` explains the option."""
-        entries = {key: REGISTRY.entry_of(storage_of(each)) for key, each in variables.items()}
+        entries = {
+            key: variable_registry().entry_of(storage_of(each)) for key, each in variables.items()
+        }
         write_variables(
             entries, self._new_prefix, self._io_device, self.check, read_whole=read_whole
         )
@@ -119,7 +122,9 @@ def write_checkpoint(
 ) -> None:
     """Writes all that is under `root` to `path` by way of the folder `scratch`."""
 
-    def is_ours(thing: Any) -> bool:  # a user's own way of sharding needs every tensor at once
+    def is_ours(
+        thing: Trackable,
+    ) -> bool:  # a user's own way of sharding needs every tensor at once
         return is_plain_variable(storage_of(thing)) and not options.experimental_sharding_callback
 
     files = CheckpointFiles(scratch, options.experimental_io_device)
@@ -183,7 +188,8 @@ def _carry_over(
 ) -> tuple[list[SavedItem], list[SavedNote]]:
     """Copies the leftovers into a new checkpoint, and returns how that describes them."""
     saved, items, notes, owners = leftovers
-    if stuck := [item.name.path for item in items if not (item.key and saved.has_names)]:
+    name_of = saved.rules.name_of
+    if stuck := [item.name.path for item in items if not (item.key and name_of(item).path)]:
         raise ValueError(
             f"{saved.path} has {stuck[0]} for a layer or an optimizer that has not been built, and "
             "a new checkpoint would lack it. Build that before you save."

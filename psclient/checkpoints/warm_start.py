@@ -20,12 +20,13 @@ from psclient.checkpoints.notes import load_notes
 from psclient.checkpoints.rearranging import Rearrangement
 from psclient.checkpoints.saved import DamagedCheckpoint, SavedCheckpoint
 from psclient.checkpoints.transfers import choose_io_device, reading_devices
+from psclient.kinds import Trackable
 from psclient.membership.membership import Membership
 from psclient.tfcompat.keras import preprocessing
 from psclient.tfcompat.keras.preprocessing import BINS, Encoding
 from psclient.tfcompat.keras.schedules import schedule_start, step_count
 from psclient.tfcompat.keras.state import is_average, storage_of
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 _KEEPS_RATE = "the optimizer keeps the rate that it was given"
 _KEEPS_POSITION = "a position in the data is not carried over"
@@ -59,7 +60,7 @@ class WarmStartReport:
 
 def warm_start(
     path: str,
-    trackables: dict[str, Any],
+    trackables: dict[str, Trackable],
     membership: Membership,
     drop_traces: Callable[[list[Any]], object],
     *,
@@ -166,7 +167,9 @@ def _start_averages(averages: Iterable[LiveItem]) -> None:
     """Sets moving averages to their variables. Keras 3 does so only at the very first step."""
     for live in averages:
         assert live.slot_of
-        entries = [REGISTRY.entry_of(storage_of(each.thing)) for each in (live, live.slot_of[0])]
+        entries = [
+            variable_registry().entry_of(storage_of(each.thing)) for each in (live, live.slot_of[0])
+        ]
         for average, part in zip(*(entry.parts for entry in entries), strict=True):
             average.write(part.read())
 
@@ -209,7 +212,7 @@ def _open(path: str, membership: Membership) -> tuple[SavedCheckpoint, str | Non
 
 def _match(root: tf.train.Checkpoint, saved: SavedCheckpoint) -> Matching:
     matching = Matching(root, saved)
-    if not saved.has_names and _has_same_layout(matching):
+    if saved.rules.places_count and _has_same_layout(matching):
         matching.pair_by_place(slots=False)
     matching.pair_by_shape()
     matching.pair_slots()
@@ -239,7 +242,7 @@ def _check_not_in_doubt(
     item: SavedItem, weights: list[LiveItem], matching: Matching, saved: SavedCheckpoint
 ) -> None:
     """Raises if a saved weight that has no match may well be one of `weights`."""
-    is_nameless = not (saved.has_names or item.own_name)
+    is_nameless = saved.rules.is_nameless(item)
     for live in weights:
         if is_nameless or (
             live.name.stem == item.name.stem and not matching.are_distinct(live, item)

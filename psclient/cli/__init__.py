@@ -17,7 +17,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # as in TASK_ENVIRONMENT
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # as a fork server does
     logging.use_absl_handler()
     logging.set_verbosity(logging.INFO)
     try:

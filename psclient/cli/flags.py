@@ -27,14 +27,6 @@ SHIPPING_FLAGS = "--file", "--module", "--environment"
 """The flags of `psclient run` that say what to send to the tasks."""
 
 
-class _DefaultText(str):
-    """The value of a flag that was left out. Its type tells it from one that was given."""
-
-
-class _DefaultNumber(int):
-    """The value of a flag that was left out. Its type tells it from one that was given."""
-
-
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
     """Adds FUNCTION and the flags of a job to `parser`."""
     add = parser.add_argument
@@ -52,11 +44,11 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the number and size of the tasks").add_argument
     # "--worker" is spelt out, because several flags start with it.
-    add("--workers", "--worker", type=int, default=_DefaultNumber(2), help="how many workers")
-    add("--ps", type=int, default=_DefaultNumber(1), help="how many ps tasks")
-    add("--memory", default=_DefaultText("2 GiB"), help="for each task, in MiB or with a unit")
-    add("--vcores", type=int, default=_DefaultNumber(1), help="CPU cores for each task")
-    add("--gpus", type=int, default=_DefaultNumber(0), help="for each worker")
+    add("--workers", "--worker", type=int, help="how many workers")
+    add("--ps", type=int, help="how many ps tasks")
+    add("--memory", help="for each task, in MiB or with a unit")
+    add("--vcores", type=int, help="CPU cores for each task")
+    add("--gpus", type=int, help="for each worker")
     for job in _JOBS:
         add(f"--{job}-memory", metavar="MEMORY", help=f"replaces --memory for a {job}")
         add(f"--{job}-vcores", metavar="VCORES", type=int, help=f"replaces --vcores for a {job}")
@@ -64,8 +56,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 
 def is_given(options: argparse.Namespace, flag: str) -> bool:
     """Returns whether the command line has `flag`, such as "--memory"."""
-    value = _value(options, flag)
-    return value not in (None, []) and not isinstance(value, _DefaultText | _DefaultNumber)
+    return _value(options, flag) not in (None, [])
 
 
 def refuse(options: argparse.Namespace, where: str, advice: Mapping[tuple[str, ...], str]) -> None:
@@ -90,17 +81,16 @@ def task_specs(options: argparse.Namespace) -> dict[str, TaskSpec]:
     """Checks the flags for numbers and sizes, and returns the chief, worker and ps tasks."""
     counts = {
         "chief": 1,
-        "worker": units.check_count("--workers", options.workers),
-        "ps": units.check_count("--ps", options.ps),
+        "worker": _count(options, "--workers", 2),
+        "ps": _count(options, "--ps", 1),
     }
-    gpus = units.check_count("--gpus", options.gpus, least=0)
-    memory = _memory(options, "--memory", TaskSpec().memory)
-    vcores = _vcores(options, "--vcores", TaskSpec().vcores)
+    gpus = _count(options, "--gpus", 0, least=0)
+    memory, vcores = _memory(options, "--memory", None), _count(options, "--vcores", 1)
     return {
         job: TaskSpec(
             count,
             _memory(options, f"--{job}-memory", memory),
-            _vcores(options, f"--{job}-vcores", vcores),
+            _count(options, f"--{job}-vcores", vcores),
             gpus if job == "worker" else 0,
         )
         for job, count in counts.items()
@@ -150,7 +140,7 @@ def _value(options: argparse.Namespace, flag: str) -> Any:
     return getattr(options, flag.removeprefix("--").replace("-", "_"))
 
 
-def _memory(options: argparse.Namespace, flag: str, default: int) -> Any:
+def _memory(options: argparse.Namespace, flag: str, default: int | str | None) -> int | str | None:
     if not is_given(options, flag):
         return default
     text = _value(options, flag)
@@ -160,8 +150,9 @@ def _memory(options: argparse.Namespace, flag: str, default: int) -> Any:
     return size
 
 
-def _vcores(options: argparse.Namespace, flag: str, default: int) -> int:
-    return units.check_count(flag, _value(options, flag)) if is_given(options, flag) else default
+def _count(options: argparse.Namespace, flag: str, default: int, least: int = 1) -> int:
+    value = _value(options, flag)
+    return default if value is None else units.check_count(flag, value, least)
 
 
 def _split(flag: str, pair: str) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from psclient.cli import flags
 from psclient.cli.function import FunctionName
 from psclient.cluster.gate.port import check_system
 from psclient.launch.slurm import step as slurm
-from psclient.launch.slurm.job import Rank, SlurmJob
+from psclient.launch.slurm.ranks import SlurmJob, play_part
 
 _LOCAL = "To run the whole job on this machine alone, add --on local."
 
@@ -41,9 +41,9 @@ def run(options: argparse.Namespace) -> int:
         flags.retries(options),
         flags.scheduled_environment(options),
     )
-    check_system()  # or each server would fail again and again
+    check_system()  # now, and not in each attempt
     FunctionName.parse(options.function).make_importable()
-    return Rank(step, job).run()
+    return play_part(step, job)
 
 
 def _count_ps(options: argparse.Namespace, ranks: int) -> int:

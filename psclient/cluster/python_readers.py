@@ -28,13 +28,13 @@ from absl import logging
 from psclient.cluster import tuning
 from psclient.tfcompat.data import py_funcs
 
-TOKEN = "psclient-python-reader-1"  # the number changes whenever the commands do
+TOKEN = "psclient-python-reader-2"  # the number changes whenever the commands do
 OPEN, TAKE, CLOSE = range(3)
 
 ERROR_START, ERROR_END = "<reader error>", "</reader error>"
 """What surrounds the description of a reader's exception, within TensorFlow's own message."""
 
-MARKER = f"ram://{TOKEN}"  # a file in the memory of each process that has called `enable`
+_MARKER = f"ram://{TOKEN}"  # a file in the memory of each process that has called `enable`
 _TAKE_SECONDS = 0.05
 _CLOSE_SECONDS = 0.5
 _IDLE_SECONDS = 1.0
@@ -147,12 +147,12 @@ _reader_ids = itertools.count()
 def enable() -> None:
     """Lets graphs that run in this process use Python readers."""
     py_funcs.register(TOKEN, _run_command)
-    tf.io.gfile.GFile(MARKER, "w").write("")
+    tf.io.gfile.GFile(_MARKER, "w").write("")
 
 
 def are_enabled() -> tf.Tensor:
     """Adds ops that tell whether their process has Python readers, as no plain server does."""
-    return tf.size(tf.io.matching_files(MARKER)) > 0
+    return tf.size(tf.io.matching_files(_MARKER)) > 0
 
 
 def _run_command(command: int, *arguments: Any) -> list[Any]:

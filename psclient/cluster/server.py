@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -13,7 +13,8 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import termination
-from psclient.cluster import network, python_readers, resolvers, stop_notice, tuning, usage_file
+from psclient.cluster import network, python_readers, resolvers, tuning
+from psclient.cluster.exchange import ServerExchange
 from psclient.cluster.gate import tokens, user_agent
 from psclient.cluster.gate.task_gate import Gate
 from psclient.cluster.spec import (
@@ -24,12 +25,9 @@ from psclient.cluster.spec import (
     read_tf_config,
     split_address,
 )
+from psclient.cluster.usage import UsageMeter
 from psclient.tfcompat import patches
-
-JOB_DONE_QUEUE = "psclient-farewell"
-"""The name of a queue on each server. A client whose job has succeeded puts a number on it."""
-
-_EXIT_DELAY_SECONDS = 1.0  # lets that client free what it holds on this server
+from psclient.timings import TIMINGS
 
 
 def serve(
@@ -90,25 +88,21 @@ def serve_at(
     with port.offered():
         server = _make_server(task, join_address(host, port.number), cores)
     server.start()  # nobody reaches it yet, and that of TensorFlow 2.19 answers no gate before this
-    gate = Gate(port, restart=False)
+    exchange = ServerExchange(task, UsageMeter(cores) if task.job == "ps" else None)
 
     def prepare_to_stop() -> None:
         logging.info("%s has got SIGTERM, and stops when no client needs it.", task)
-        stop_notice.give_notice(server)
+        exchange.give_notice()
 
-    with termination.SigtermHandler(prepare_to_stop):
+    with contextlib.closing(exchange), termination.SigtermHandler(prepare_to_stop):
+        gate = Gate(port, restart=False)
         on_start(port.number)
-        job_done: futures.Future[int] = futures.Future()
-        waiter = threading.Thread(target=_await_job_done, args=(server, job_done), daemon=True)
-        if exit_when_done:
-            waiter.start()
-        # Ctrl-C can interrupt this wait. It cannot interrupt those of TensorFlow.
-        futures.wait([job_done, gate.ended], return_when=futures.FIRST_COMPLETED)
-        if not job_done.done():
+        ends: list[futures.Future[Any]] = [gate.ended, exchange.job_done]
+        futures.wait(ends if exit_when_done else ends[:1], return_when=futures.FIRST_COMPLETED)
+        if not (exit_when_done and exchange.job_done.done()):
             how = termination.describe_exit(gate.ended.result())
             raise OSError(f"{task} ends, since its gate {how}.")
-        waiter.join()  # Python aborts if a daemon thread leaves TensorFlow during the exit
-        job_done.result()
+        time.sleep(TIMINGS.exit_delay)
 
 
 def _make_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:
@@ -125,7 +119,6 @@ def _make_server(task: Task, address: str, cores: int | None) -> tf.distribute.S
         # The variable comes too late if this process has used CUDA already; the config does not.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         config.device_count["GPU"] = 0
-        usage_file.enable(cores)
     else:
         python_readers.enable()
     cluster = {task.job: {task.index: address}}
@@ -150,16 +143,3 @@ def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tupl
     if not jobs or task.index not in jobs.get(job, ()):
         raise ValueError(f"The cluster has no {task}. It has {jobs}.")
     return task, jobs[job][task.index]
-
-
-def _await_job_done(server: tf.distribute.Server, done: futures.Future[int]) -> None:
-    """Sets `done` a moment after a client has told this server that its job has succeeded."""
-    try:
-        with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
-            with tf.device("CPU:0"):
-                session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).dequeue())
-        time.sleep(_EXIT_DELAY_SECONDS)
-    except Exception as error:
-        done.set_exception(error)
-    else:
-        done.set_result(0)

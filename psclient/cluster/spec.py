@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 Spec = dict[str, dict[int, str]]
 """Addresses by job and task index. Indexes may have gaps."""
 
-WRONG_TOKEN = "is up, but has another token"
-"""How the words begin that follow a task's name, when a token is what keeps it out of the job."""
-
 _CHIEF_JOBS = "chief", "master"
 _ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>\d{1,5})")
 

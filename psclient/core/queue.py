@@ -15,14 +15,11 @@ from psclient.core.journal import Journal
 from psclient.core.outcome import Failure
 from psclient.core.queue_parts.barrier import DispatchBarrier
 from psclient.core.queue_parts.dispatcher import Dispatcher
-from psclient.core.queue_parts.released_names import ReleasedNames
 from psclient.core.queue_parts.shared_state import SharedState
 from psclient.core.queue_parts.worker_registry import WorkerRegistry
 from psclient.core.scheduler.state import JoinWait, SchedulerState
 from psclient.core.thread_roles import THREAD_ROLE, refuse_on_worker_thread
-
-# How long `cancel_one` waits to learn whether a dispatched closure finishes after all.
-_CANCEL_WAIT_SECONDS = 0.5
+from psclient.timings import TIMINGS
 
 
 class Cancels(Protocol):
@@ -31,7 +28,7 @@ class Cancels(Protocol):
     def start_cancel(self, worker: int | None = None) -> None: ...
 
 
-class CoordinatedClosureQueue(ReleasedNames):
+class CoordinatedClosureQueue:
     """Hands closures to workers, and turns the first error into the cancellation of all.
 
     Its own methods are for the threads that submit closures and wait for them. Every other user has
@@ -212,7 +209,7 @@ class CoordinatedClosureQueue(ReleasedNames):
                 # If an earlier cancelled call still runs there, this one will not stop soon either.
                 slow = any(c.settled and c.worker == closure.worker for c in scheduler.inflight)
                 self._shared.changed.wait_for(
-                    lambda: closure.settled, 0 if slow else _CANCEL_WAIT_SECONDS
+                    lambda: closure.settled, 0 if slow else TIMINGS.cancel_wait
                 )
             if not closure.settled:
                 scheduler.settle_early(closure)

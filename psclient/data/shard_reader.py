@@ -20,6 +20,7 @@ from psclient.data.readers.python_source import PickledShard
 from psclient.data.shard_layout import Reading, ShardLayout
 from psclient.graphs.dataset_orders import OWN_SCOPE
 from psclient.graphs.dataset_seeds import Draw, Reseeded, reseeded
+from psclient.kinds import Structure
 from psclient.tfcompat.data.dataset_steps import without_empty
 from psclient.tfcompat.data.datasets import iterator_handle, iterator_of
 
@@ -41,7 +42,7 @@ class ShardOpener(NamedTuple):
 
     function: Any
     reseeded: Reseeded | None
-    element_spec: Any
+    element_spec: Structure
     batch_size: int | None
     arguments: Sequence[tf.Tensor] = ()
 
@@ -164,7 +165,7 @@ class ShardReader:
         return ShardOpener(function, reseeded(function), element_specs[-1], batch_sizes[-1])
 
 
-def _read_flat(read_fn: Callable[[Any], Any], structure: Any, *flat: tf.Tensor) -> Any:
+def _read_flat(read_fn: Callable[[Any], Any], structure: Structure, *flat: tf.Tensor) -> Any:
     return read_fn(tf.nest.pack_sequence_as(structure, flat))
 
 

@@ -24,8 +24,9 @@ import tensorflow as tf
 
 from psclient import background
 from psclient.cluster.spec import Task
-from psclient.execution.fences import RETIRED_FENCES, Fence, pass_fences
+from psclient.execution.fences import Fence, RetiredFences, pass_fences
 from psclient.graphs import wrappers
+from psclient.process_state import PROCESS
 from psclient.rpc import large_tensors, tensors
 from psclient.rpc.channel import EagerChannel, closed_channel_error
 
@@ -105,7 +106,7 @@ class CallControls:
         with self._fences_lock:
             self._fences[channel] = fence
             if self._retired:  # too late for `retire`, so no call may use it
-                RETIRED_FENCES.add([fence])
+                PROCESS.part(RetiredFences).add([fence])
                 raise closed_channel_error()
         return fence
 
@@ -113,7 +114,7 @@ class CallControls:
         """Hands over every fence for passing, and allows no new one. It contacts no server."""
         with self._fences_lock:
             self._retired = True
-            RETIRED_FENCES.add(self._fences.values())
+            PROCESS.part(RetiredFences).add(self._fences.values())
 
     def fence_aborted_call(self, channels: Sequence[EagerChannel]) -> None:
         """Waits until no op of an aborted call is running on the tasks of `channels`."""
@@ -124,7 +125,7 @@ class CallControls:
     def fence_lost_call(self, channels: Mapping[Task, EagerChannel]) -> None:
         """Ends a call on the tasks that still work, after its worker or a ps has failed.
 
-        It does not raise. A fence that it cannot pass stays in `RETIRED_FENCES`.
+        It does not raise. A fence that it cannot pass stays in `PROCESS.part(RetiredFences)`.
         """
         pass_fences(self._take_fences(list(self._fences)), channels, None, _LAST_OP_SECONDS)
 
@@ -143,7 +144,7 @@ class CallControls:
         """Retires and returns the fences on some tasks. The next call there gets new ones."""
         with self._fences_lock:
             fences = [self._fences.pop(channel) for channel in channels]
-            RETIRED_FENCES.add(fences)
+            PROCESS.part(RetiredFences).add(fences)
         return fences
 
 

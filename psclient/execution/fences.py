@@ -21,11 +21,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import tensorflow as tf
 
 from psclient.cluster.spec import Task
+from psclient.process_state import PROCESS
 from psclient.rpc.channel import EagerChannel
 from psclient.tfcompat.variables import ANONYMOUS_NAME
-
-# Waiting for a lock ties up one of a server's few threads, so only one waits at a time.
-_WAIT_LOCKS: defaultdict[Task, threading.Lock] = defaultdict(threading.Lock)
 
 
 class Fence:
@@ -81,7 +79,7 @@ class Fence:
 
     def _free(self, channel: EagerChannel, outcome: concurrent.futures.Future[None]) -> None:
         try:
-            with _WAIT_LOCKS[self.task]:
+            with PROCESS.part(RetiredFences).wait_locks[self.task]:
                 channel.run("MutexLock", [self.lock])
             # The tripwire goes last, because `trip` takes its absence to mean that all is gone.
             for handle in (self.lock, self.tripwire):
@@ -95,9 +93,16 @@ class Fence:
 
 
 class RetiredFences:
-    """The fences that no new call will use, and that have yet to be passed. It is thread-safe."""
+    """The fences that no new call will use, and that have yet to be passed. It is thread-safe.
+
+    The process has one, so that a client passes those which the one before could not.
+
+    Attributes:
+        wait_locks: Waiting for a fence ties up one of a task's few threads, so one waits at a time.
+    """
 
     def __init__(self) -> None:
+        self.wait_locks: defaultdict[Task, threading.Lock] = defaultdict(threading.Lock)
         self._fences: dict[Fence, None] = {}  # an ordered set
         self._lock = threading.Lock()
 
@@ -111,10 +116,6 @@ class RetiredFences:
         with self._lock:
             self._fences = {fence: None for fence in self._fences if not fence.passed}
             return list(reversed(self._fences))
-
-
-RETIRED_FENCES = RetiredFences()
-"""There is one for the process, so that a client passes those which the one before could not."""
 
 
 def pass_fences(

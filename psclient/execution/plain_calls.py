@@ -17,6 +17,7 @@ import tensorflow as tf
 from psclient import background
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
+from psclient.kinds import ConcreteFunction
 from psclient.rpc import large_tensors, tensors
 from psclient.submit.closures import PlainWork, TracedWork
 from psclient.tfcompat import eager
@@ -87,7 +88,7 @@ class PlainCall:
                 _raise_in_thread(self._thread_id, Abandoned)
             return self._interrupted
 
-    def _call_function(self, concrete: Any, inputs: list[tf.Tensor]) -> Any:
+    def _call_function(self, concrete: ConcreteFunction, inputs: list[tf.Tensor]) -> Any:
         """Runs a `tf.function` that the user's code has called, and returns its outputs."""
         with self._interruptible(False):
             traced = self._work.describe(concrete)

@@ -27,6 +27,7 @@ from psclient.graphs.routing import location_of_device
 from psclient.graphs.wrappers import Wrapper, WrapperLayout
 from psclient.rpc import health, large_tensors, tensors
 from psclient.rpc.channel import EagerChannel, Operand
+from psclient.rpc.health import ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.submit.arguments import DeferredTensor
 from psclient.submit.closures import PlainWork, TracedWork
@@ -70,7 +71,7 @@ class RemoteRunner:
 
     def __init__(
         self,
-        channel: EagerChannel,
+        channel: ProbedChannel,
         channels: Mapping[Task, EagerChannel],
         operands: OperandCache,
         store: ReplicaStore,

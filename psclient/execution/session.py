@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient.cluster.gate import tokens
-from psclient.cluster.spec import WRONG_TOKEN, Task
+from psclient.cluster.spec import Task
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
@@ -26,11 +26,9 @@ from psclient.rpc.channel import ChannelError, EagerChannel, is_token_refusal
 from psclient.rpc.health import ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.tfcompat.coordinator import dispatching_to
+from psclient.timings import TIMINGS
 from psclient.values.per_worker import PerWorkerRegistry, ReplicaStore
 
-# After a ps has restarted, a worker's connection to it stays in gRPC's backoff for a second or
-# two, so the set-up retries. See test_recover_restores_every_value_twice_running.
-_SETUP_RETRY_SECONDS = 5.0
 _SETUP_CALL_TIMEOUT = 30.0
 
 
@@ -42,7 +40,7 @@ class SessionContext(NamedTuple):
         reach_every_ps: A function that succeeds on a worker which can reach every ps.
         finish_setup: Reports that the worker at the other end of a channel is ready for calls.
         check_ps: Probes each ps, and returns the error to report if one has failed.
-        evict: Gives up on the task at the other end of a channel, for the reason given.
+        evict: `Membership.evict`, which gives up on the task at the other end of a channel.
         kill_timeout: Seconds that an aborted call gets to end.
         restart: Replaces a task's process, if psclient started it.
         random_streams: Counts from 0. Each session takes the next number for its random ops.
@@ -56,7 +54,7 @@ class SessionContext(NamedTuple):
     reach_every_ps: Any
     finish_setup: Callable[[ProbedChannel], None]
     check_ps: Callable[[], BaseException | None]
-    evict: Callable[[ProbedChannel, str], None]
+    evict: Callable[..., None]
     kill_timeout: float
     restart: Callable[[Task], None]
     random_streams: Iterator[int]
@@ -109,7 +107,8 @@ class WorkerSession:
         except tf.errors.OpError as error:
             if is_token_refusal(error):
                 advice = tokens.ADVICE.removesuffix(".")
-                return context.evict(self.channel, f"{WRONG_TOKEN} than the other tasks. {advice}")
+                problem = f"is up, but has another token than the other tasks. {advice}"
+                return context.evict(self.channel, problem, PermissionError)
             self._diagnose_failure(error)
             return context.evict(self.channel, f"could not be set up: {error.message}")
         with dispatching_to(self.store):
@@ -172,8 +171,11 @@ class WorkerSession:
             context.restart(self.channel.task)
 
     def _await_ps_connections(self) -> None:
-        """Waits until the worker can reach every ps, and raises if it cannot."""
-        deadline = Deadline(_SETUP_RETRY_SECONDS)
+        """Waits until the worker can reach every ps, and raises if it cannot.
+
+        See test_recover_restores_every_value_twice_running.
+        """
+        deadline = Deadline(TIMINGS.setup_retry)
         while True:
             try:
                 self.channel.call(self._context.reach_every_ps, [], _SETUP_CALL_TIMEOUT)

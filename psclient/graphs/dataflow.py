@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.kinds import ConcreteFunction
 from psclient.tfcompat.tracing import op_conventions
 from psclient.tfcompat.tracing.functions import outputs_of
 from psclient.tfcompat.tracing.graphs import functions_of, graph_of, graph_that_calls
@@ -98,7 +99,7 @@ class Dataflow:
         self.end = Node("NoOp", controls=[*(output.node for output in self.outputs), *effects])
 
     @classmethod
-    def of(cls, concrete: Any) -> Dataflow:
+    def of(cls, concrete: ConcreteFunction) -> Dataflow:
         """Returns the dataflow of a concrete function. One that cannot be inlined is called."""
         if _can_inline(concrete.graph, concrete.function_def):
             flow = cls(concrete.graph, len(outputs_of(concrete)))

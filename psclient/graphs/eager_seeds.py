@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.graphs.dataset_seeds import Draw, combined, reseed_graph, reseeded
+from psclient.kinds import ConcreteFunction
 from psclient.tfcompat import eager
 from psclient.tfcompat.data import datasets
 from psclient.tfcompat.eager_seeds import SeedChanges, seeds_changed_by
@@ -26,7 +27,7 @@ def own_numbers(stream: int) -> Iterator[None]:
     draw = Draw(0, 0, stream)
     copies: dict[Any, Any] = {}  # so that the numbers of a function go on from call to call
 
-    def call(concrete: Any, inputs: list[tf.Tensor]) -> Any:
+    def call(concrete: ConcreteFunction, inputs: list[tf.Tensor]) -> Any:
         if concrete not in copies:
             copy = reseeded(concrete, exact=False)
             copies[concrete] = copy and copy.for_draw(draw)

@@ -13,8 +13,7 @@ from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, producer, spec_
 from psclient.graphs.packing import join_rows, pack, split_rows_again, unpack
 from psclient.graphs.routing import Location, Parcel, Routes
 from psclient.rpc import tensors
-from psclient.tfcompat.tracing.graphs import add_op
-from psclient.tfcompat.variables import copy_handle_data
+from psclient.tfcompat.tracing.graphs import add_op, copy_handle_data
 
 
 def placed_on(location: Location) -> contextlib.AbstractContextManager[Any]:

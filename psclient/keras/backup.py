@@ -20,7 +20,7 @@ from psclient.checkpoints.checkpointer_set import CheckpointerSet
 from psclient.checkpoints.listing import Listing, is_there
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.keras import _private
+from psclient.tfcompat.keras import fitting
 from psclient.variables.unsaved import parts_in
 
 _FOLDER = "fit"
@@ -76,7 +76,7 @@ class Backup:
                 self._checkpoints.save(self._objects)
 
         try:
-            with _private.backing_up_by(self._callback, load, save):
+            with fitting.backing_up_by(self._callback, load, save):
                 yield
         finally:
             self._checkpoints.remove(self._objects)
@@ -129,7 +129,7 @@ class Backup:
                 return None
             return Interrupted(None, {"epoch": json.loads(self._read(_KERAS_EPOCH))["epoch"]})
         by_keras()
-        epoch = _private.take_restored_epoch(self._model) or 0
+        epoch = fitting.take_restored_epoch(self._model) or 0
         position = self._read(_POSITION) if is_there(self._path(_POSITION)) else None
         return Interrupted(None, {"epoch": epoch, "position": {"dataset": position, "batches": 0}})
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import keras
 
-from psclient.keras import _private
 from psclient.keras.source_protocol import FinishedValues
+from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.tracing import summaries
 from psclient.values.remote_value import RemoteValue
 
@@ -29,11 +29,11 @@ _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "
 
 def check_fit_callbacks(callbacks: Any) -> None:
     """Raises a `ValueError` that names any argument of a callback that `fit` cannot honour."""
-    kinds = [type(callback) for callback in _private.callbacks_in(callbacks)]
+    kinds = [type(callback) for callback in fitting.callbacks_in(callbacks)]
     if sum(issubclass(kind, keras.callbacks.BackupAndRestore) for kind in kinds) > 1:
         raise ValueError("fit takes one BackupAndRestore callback, since it can go on from one.")
-    for callback in _private.callbacks_in(callbacks):
-        if isinstance(callback, keras.callbacks.TensorBoard) and _private.profiles(callback):
+    for callback in fitting.callbacks_in(callbacks):
+        if isinstance(callback, keras.callbacks.TensorBoard) and fitting.profiles(callback):
             raise ValueError(
                 "TensorBoard's profile_batch cannot be honoured: it would profile the client, and "
                 "the batches run on the workers. Use client.export_trace() or client.diagnose()."
@@ -50,7 +50,7 @@ def batch_boards(callbacks: Any) -> list[keras.callbacks.TensorBoard]:
     """Returns the `TensorBoard` callbacks that log batches, and not only epochs."""
     return [
         callback
-        for callback in _private.callbacks_in(callbacks)
+        for callback in fitting.callbacks_in(callbacks)
         if isinstance(callback, keras.callbacks.TensorBoard) and callback.update_freq != "epoch"
     ]
 
@@ -83,7 +83,7 @@ class BatchHooks:
         """Says for each batch to come whether its summaries may be written."""
         if not self._boards:
             return itertools.repeat(True)
-        counts = [(_private.groups_seen(b, self._mode), b.update_freq) for b in self._boards]
+        counts = [(fitting.groups_seen(b, self._mode), b.update_freq) for b in self._boards]
         return (
             any((seen + 1 + batch // self._group_size) % freq == 0 for seen, freq in counts)
             for batch in itertools.count()
@@ -91,7 +91,7 @@ class BatchHooks:
 
     def saves(self) -> Iterator[bool] | None:
         """Says for each batch to come whether a callback saves after it, or is `None` for never."""
-        tests = [*map(_private.save_forecast, _private.batch_savers(self._callbacks))]
+        tests = [*map(fitting.save_forecast, fitting.batch_savers(self._callbacks))]
         if not tests:
             return None
         # Each test counts the batches that it is shown, so `any` must not skip one.
@@ -127,7 +127,7 @@ class BatchHooks:
                 for value in group:
                     logs = read(value[0] if with_summaries else value)
                 begin(done)
-                with _private.numbering_summaries(self._boards, self._mode):
+                with fitting.numbering_summaries(self._boards, self._mode):
                     for value in group if with_summaries else ():
                         summaries.write_rows(value[1].fetch())
                     if self._timed_boards:
@@ -147,4 +147,4 @@ class BatchHooks:
         while times[-1] - times[1] > _SPEED_SECONDS:
             times.popleft()
         for board in self._timed_boards:
-            _private.set_batch_seconds(board, (times[-1] - times[0]) / (len(times) - 1))
+            fitting.set_batch_seconds(board, (times[-1] - times[0]) / (len(times) - 1))

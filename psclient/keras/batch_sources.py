@@ -14,7 +14,7 @@ from absl import logging
 from psclient.client import Client, internals_of
 from psclient.data.dataset_traces import call_dataset_fn
 from psclient.data.sharded import ShardedDataset
-from psclient.keras import _private, arguments
+from psclient.keras import arguments
 from psclient.keras.ordered_values import OrderedValues
 from psclient.keras.pass_reader import PassReader
 from psclient.keras.sharded_source import ShardedSource
@@ -22,6 +22,7 @@ from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags, w
 from psclient.rpc import tensors
 from psclient.tfcompat.data.dataset_steps import is_empty, without_empty
 from psclient.tfcompat.data.datasets import functions_of_dataset, undistributed
+from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.variables.capacity import describe_bytes
 
@@ -55,9 +56,9 @@ def make_source(
     if x is None:
         raise ValueError("x is None, so there is no data.")
     x = undistributed(x)
-    if _private.are_arrays((x, y, sample_weight)):
+    if fitting.are_arrays((x, y, sample_weight)):
         options = {"y": y, "sample_weight": sample_weight, "class_weight": class_weight}
-        batches = _private.DataAdapter(
+        batches = fitting.DataAdapter(
             x, batch_size=batch_size, steps_per_epoch=limit, shuffle=shuffle, **options
         )
         return _ClientReadSource(
@@ -89,7 +90,7 @@ def make_source(
         dataset = _on_the_cluster(dataset)
         return _ClientReadSource(client, lambda seed: dataset, steps, None, _DATASET, training)
     shuffle = shuffle and hasattr(x, "__getitem__")  # Keras warns if asked to shuffle others
-    batches = _private.DataAdapter(x, class_weight=class_weight, shuffle=shuffle)
+    batches = fitting.DataAdapter(x, class_weight=class_weight, shuffle=shuffle)
     if isinstance(x, Iterator):
         return _ClientReadSource(client, batches.begin_pass, steps, None, _GENERATOR, training)
     return _ClientReadSource(
@@ -126,7 +127,7 @@ def _on_the_cluster(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 def _weighted(dataset: tf.data.Dataset, class_weight: Any) -> tf.data.Dataset:
     """Adds sample weights to each batch, if `class_weight` is given."""
-    return dataset.map(_private.class_weighting(class_weight)) if class_weight else dataset
+    return dataset.map(fitting.class_weighting(class_weight)) if class_weight else dataset
 
 
 class _Position(NamedTuple):

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from psclient.checkpoints.export import one_moment
 from psclient.keras import pooling
 from psclient.optimizers.custom_loops import watch_optimizers
+from psclient.process_state import PROCESS
 from psclient.tfcompat.keras import layers as keras_layers
 from psclient.tfcompat.keras.state import storage_of
 from psclient.units import check_count
@@ -126,7 +126,7 @@ class DynamicEmbedding(keras.layers.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the table to a `.keras` or weights file. No step gives a row away meanwhile."""
-        with one_moment():
+        with PROCESS.at_rest():
             super().save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:

@@ -24,9 +24,9 @@ from absl import logging
 
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.client import Client, internals_of
-from psclient.keras import _private
 from psclient.keras.backup import Backup, Interrupted
 from psclient.keras.source_protocol import BatchSource
+from psclient.tfcompat.keras import fitting
 
 
 class FitState:
@@ -150,7 +150,7 @@ class FitState:
                 self._source.go_back(progress["position"])
             self.epoch, self.logs = progress["epoch"], progress.get("logs")
         for swap, swapped in zip(self._swaps, progress.get("swapped", ()), strict=False):
-            _private.set_swapped(swap, swapped)
+            fitting.set_swapped(swap, swapped)
         text = "fit goes on from epoch %d, batch %d."
         logging.warning(text, self.epoch + 1, self._source.batches_done)
 
@@ -167,7 +167,7 @@ class FitState:
             "epoch": epoch,
             "logs": None if logs is None else numbers,
             "position": position,
-            "swapped": [*map(_private.is_swapped, self._swaps)],
+            "swapped": [*map(fitting.is_swapped, self._swaps)],
             "backup": self._backup and self._backup.directory,
         }
 

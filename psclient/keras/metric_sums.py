@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.data.epochs import totals
-from psclient.keras import _private
+from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.keras.state import storage_of
 
 
@@ -47,7 +47,7 @@ class MetricIncrementScope(keras.StatelessScope):
         elif is_local or storage_of(variable) is None:
             self._saw_every_update = False  # it is in a branch or a loop, or the variable is new
         else:
-            _private.assign_for_real(variable, value)
+            fitting.assign_for_real(variable, value)
 
     def increments(self) -> list[tf.Tensor]:
         """Returns what the step has added to each variable."""

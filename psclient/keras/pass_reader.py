@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Structure
+
 _TENSOR_BYTES = 512
 _BATCHES_PER_SIZE = 16  # measuring a batch of strings takes milliseconds
 _DIGESTS = 16  # of a pass's first batches, which show whether it comes in the same order again
@@ -92,7 +94,7 @@ class PassReader:
         self._count += 1
         return batch
 
-    def _keep(self, batch: Any, room: int) -> None:
+    def _keep(self, batch: Structure, room: int) -> None:
         if self._count % _BATCHES_PER_SIZE == 0:
             self._batch_bytes = sum(map(_bytes_of, _tensors_of(batch)))
         size = self._batch_bytes
@@ -103,7 +105,7 @@ class PassReader:
             oldest += 1
 
 
-def _tensors_of(batch: Any) -> list[tf.Tensor]:
+def _tensors_of(batch: Structure) -> list[tf.Tensor]:
     return [each for each in tf.nest.flatten(batch, expand_composites=True) if each is not None]
 
 

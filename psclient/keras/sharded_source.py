@@ -18,9 +18,11 @@ from psclient.client import Client, internals_of
 from psclient.data.epochs.batch_limits import BatchBudget
 from psclient.data.epochs.shard_iterators import OpenShards
 from psclient.data.sharded import ShardedDataset, dataset_internals
-from psclient.keras import _private, targets
+from psclient.keras import targets
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags
+from psclient.kinds import Structure
 from psclient.tfcompat.data.dataset_steps import is_empty
+from psclient.tfcompat.keras import fitting
 
 
 class ShardedSource(BatchSource):
@@ -54,7 +56,7 @@ class ShardedSource(BatchSource):
         # This epoch's share of the pass. It is set only for training with a limit.
         self._budget = BatchBudget(self._limit) if training and self._limit else None
         self._open_shards = OpenShards()  # kept from each such epoch for the next
-        self._add_weights = _private.class_weighting(class_weight) if class_weight else None
+        self._add_weights = fitting.class_weighting(class_weight) if class_weight else None
         self._adapted_steps: dict[bool, Any] = {}  # kept, since each is traced once
         self.element_spec = self._dataset.reader.opener(0).element_spec
         if self._add_weights:
@@ -74,7 +76,7 @@ class ShardedSource(BatchSource):
     def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
         add_weights, flagged, original = self._add_weights, wanted is not None, step
 
-        def adapted(batch: Any) -> Any:
+        def adapted(batch: Structure) -> Any:
             batch = add_weights(*batch) if add_weights else batch
             return original(batch, tf.constant(True)) if flagged else original(batch)
 

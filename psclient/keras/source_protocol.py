@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Structure
 from psclient.values.remote_value import RemoteValue
 
 FinishedValues = Generator[RemoteValue, None, None]
@@ -27,7 +28,7 @@ class BatchSource(Protocol):
         knows_order: Whether the client knows which batch comes where, before they run.
     """
 
-    element_spec: Any
+    element_spec: Structure
     length: int | None
     knows_order: bool = True
 

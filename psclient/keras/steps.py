@@ -9,10 +9,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from psclient.keras import _private
+from psclient.keras import targets
 from psclient.keras.metric_sums import MetricIncrementScope
+from psclient.kinds import Structure
 from psclient.optimizers.updates import by_rows_and_parts
 from psclient.rpc import tensors
+from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.keras.state import optimizers_in, storage_of
 from psclient.tfcompat.partitioning import adopt_partitioned
 from psclient.tfcompat.tracing import summaries
@@ -70,7 +72,7 @@ class ModelSteps:
     def __init__(
         self, model: keras.Model, strategy: tf.distribute.Strategy, writers: SummaryWriters
     ) -> None:
-        self.compile_token = _private.compile_token(model)
+        self.compile_token = fitting.compile_token(model)
         self.metrics_are_sums = False
         self._model = model
         self._strategy = strategy
@@ -80,16 +82,16 @@ class ModelSteps:
             for step in (self._train, self._evaluate, self._test, self._predict)
         )
 
-    def _train(self, batch: Any, *wanted: tf.Tensor) -> Any:
+    def _train(self, batch: Structure, *wanted: tf.Tensor) -> Any:
         with contextlib.ExitStack() as stack:
             for optimizer in optimizers_of(self._model):
                 if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-                    stack.enter_context(_private.overdue_loss_scale_growth(optimizer))
+                    stack.enter_context(fitting.overdue_loss_scale_growth(optimizer))
                 stack.enter_context(by_rows_and_parts(optimizer, lazy=True))
             return self._run(lambda b: _flatten_logs(self._model.train_step(b)), batch, *wanted)
 
-    def _evaluate(self, batch: Any, *wanted: tf.Tensor) -> Any:
-        def metric_increments(batch: Any) -> list[tf.Tensor]:
+    def _evaluate(self, batch: Structure, *wanted: tf.Tensor) -> Any:
+        def metric_increments(batch: Structure) -> list[tf.Tensor]:
             with MetricIncrementScope(self._model.metrics_variables) as scope:
                 logs = _flatten_logs(self._model.test_step(batch))
                 all_metrics = logs.keys() == self._model.get_metrics_result().keys()
@@ -99,7 +101,7 @@ class ModelSteps:
         return self._run(metric_increments, batch, *wanted)
 
     def _test(
-        self, metric_values: list[tf.Tensor], batch: Any, *wanted: tf.Tensor
+        self, metric_values: list[tf.Tensor], batch: Structure, *wanted: tf.Tensor
     ) -> tuple[list[tf.Tensor], Any]:
         variables = self._model.metrics_variables
         for variable, value in zip(variables, metric_values, strict=True):
@@ -107,13 +109,13 @@ class ModelSteps:
         logs = self._run(lambda b: _flatten_logs(self._model.test_step(b)), batch, *wanted)
         return [*map(tf.convert_to_tensor, variables)], logs
 
-    def _predict(self, batch: Any) -> Any:
+    def _predict(self, batch: Structure) -> Any:
         return self._run(self._model.predict_step, batch)
 
-    def _run(self, step: Callable[[Any], Any], batch: Any, *wanted: tf.Tensor) -> Any:
+    def _run(self, step: Callable[[Any], Any], batch: Structure, *wanted: tf.Tensor) -> Any:
         """Calls `step` in the strategy's replica context, where Keras expects its steps to run."""
 
-        def with_summaries(batch: Any) -> Any:
+        def with_summaries(batch: Structure) -> Any:
             collector = summaries.SummaryCollector(*wanted)
             with collector.collecting():
                 return step(batch), collector.rows()
@@ -121,7 +123,7 @@ class ModelSteps:
         hide = self._writers.set_by_callback
         with (
             summaries.no_default_writer() if hide else contextlib.nullcontext(),
-            _private.checking_loss_target(self._model, batch),
+            targets.checking_loss_target(self._model, batch),
         ):
             return self._strategy.run(with_summaries if wanted else step, (batch,))
 
@@ -138,7 +140,7 @@ def _flatten_logs(logs: Any) -> dict[str, Any]:
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Returns a model's optimizers: the compiled one, any that it keeps, and those inside them."""
-    holders, found = list(_private.layers_of(model)), {}
+    holders, found = list(fitting.layers_of(model)), {}
     for holder in holders:
         new = [optimizer for optimizer in optimizers_in(holder) if id(optimizer) not in found]
         found.update({id(optimizer): optimizer for optimizer in new})

@@ -13,7 +13,7 @@ import tensorflow as tf
 from psclient import termination
 from psclient.client import Client, internals_of
 from psclient.core.deadline import Deadline
-from psclient.keras import _private, arguments, steps, targets
+from psclient.keras import arguments, steps, targets
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
 from psclient.keras.batch_sources import make_source
 from psclient.keras.fit_reporter import FitReporter
@@ -21,6 +21,7 @@ from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
 from psclient.keras.source_protocol import BatchSource, Flags, with_flags
+from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.tracing.summaries import has_summaries
 from psclient.values.remote_value import RemoteValue
 
@@ -147,9 +148,9 @@ class Trainer:
         validates_after = arguments.check_validation_freq(validation_freq)
         check_fit_callbacks(callbacks)
         if validation_split and validation_data is None:
-            if not _private.are_arrays((x, y, sample_weight)):
+            if not fitting.are_arrays((x, y, sample_weight)):
                 raise ValueError("validation_split needs arrays. Pass validation_data instead.")
-            (x, y, sample_weight), validation_data = _private.split_off_validation(
+            (x, y, sample_weight), validation_data = fitting.split_off_validation(
                 (x, y, sample_weight), arguments.check_validation_split(validation_split)
             )
         source = make_source(
@@ -190,10 +191,10 @@ class Trainer:
             reporter = FitReporter(record, source, x, epochs)
             with state.backing_up(), _stop_reading_after(source, validation):
                 callbacks.on_train_begin()
-                state.epoch = _private.take_restored_epoch(model) or state.epoch
+                state.epoch = fitting.take_restored_epoch(model) or state.epoch
                 with (
                     record.running(),
-                    _private.saving_within(callbacks.callbacks, termination.unbroken_write),
+                    fitting.saving_within(callbacks.callbacks, termination.unbroken_write),
                     state.following_checkpoints(),
                 ):
                     while state.epoch < epochs and not model.stop_training:
@@ -253,7 +254,7 @@ class Trainer:
         targets.check_target(model, "test_step", source.element_spec)
         with self._writers.during_call(restore=bool(batch_boards(callbacks))):
             logs = self._evaluate(source, self._callback_list(callbacks, verbose, source))
-        return logs if return_dict else _private.in_metric_order(model, logs)
+        return logs if return_dict else fitting.in_metric_order(model, logs)
 
     def predict(
         self,
@@ -296,7 +297,7 @@ class Trainer:
             with _stop_reading_after(source):
                 BatchHooks(self._model, callbacks, "predict").call(source.run(step), keep)
             callbacks.on_predict_end()
-        return _private.join_predictions(batches)
+        return fitting.join_predictions(batches)
 
     def _fit_epoch(
         self,
@@ -345,8 +346,8 @@ class Trainer:
         """
         step, hooks = self._steps.train, BatchHooks(self._model, callbacks, "train", first)
         wanted = self._summaries_wanted(step, source, hooks)
-        savers = [] if source.knows_order else _private.batch_savers(callbacks)
-        with _private.saving_within(savers, self._internals.queue.barrier.paused):
+        savers = [] if source.knows_order else fitting.batch_savers(callbacks)
+        with fitting.saving_within(savers, self._internals.queue.barrier.paused):
             values = source.run(step, wanted, hooks.saves())
             return hooks.call(values, RemoteValue.fetch, wanted is not None, reporter.end_batch)
 
@@ -379,7 +380,7 @@ class Trainer:
             nonlocal logs, next_refresh
             sums.add(value.fetch())
             if next_refresh.passed():
-                logs, next_refresh = _private.plain_logs(sums.results()), Deadline(_RESULT_SECONDS)
+                logs, next_refresh = fitting.plain_logs(sums.results()), Deadline(_RESULT_SECONDS)
             return logs
 
         hooks.call(source.run(self._steps.metric_increments, wanted), add_batch, wanted is not None)
@@ -422,7 +423,7 @@ class Trainer:
     def _final_logs(self, last: Logs | None) -> Logs:
         """Returns the metrics' results, or the `last` logs if a custom step has other keys."""
         results = self._model.get_metrics_result()
-        return _private.plain_logs(last if last and last.keys() != results.keys() else results)
+        return fitting.plain_logs(last if last and last.keys() != results.keys() else results)
 
     def _compiled_model(self, method: str) -> keras.Model:
         """Returns the model, or raises an error that names `method` if it is not compiled."""
@@ -434,7 +435,7 @@ class Trainer:
         """Checks the client and the model, and returns the steps for the latest `compile`."""
         self._internals.check_usable()
         steps.check_model(self._model)
-        if self._steps.compile_token is not _private.compile_token(self._model):
+        if self._steps.compile_token is not fitting.compile_token(self._model):
             self._steps = steps.ModelSteps(self._model, self._client.strategy, self._writers)
         return self._steps
 
@@ -442,7 +443,7 @@ class Trainer:
         """Creates the model's variables for the batches of `source`, and returns its steps."""
         current = self._current_steps()
         with self._client.strategy.scope():
-            _private.build(self._model, source.element_spec)
+            targets.build(self._model, source.element_spec)
         return current
 
     def _trace(self, step: Any, source: BatchSource) -> None:
@@ -455,7 +456,7 @@ class Trainer:
     ) -> Callbacks:
         """Returns the user's callbacks as a `CallbackList`, with a progress bar if `verbose`."""
         options.update(verbose=verbose, epochs=epochs, steps=source.length, model=self._model)
-        return _private.callback_list(given, add_progbar=verbose != 0, **options)
+        return fitting.callback_list(given, add_progbar=verbose != 0, **options)
 
 
 @contextlib.contextmanager

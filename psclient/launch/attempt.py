@@ -1,8 +1,10 @@
-"""One attempt at a job: starting fresh tasks, and following them until they succeed or fail."""
+"""The attempts at a job. Each starts fresh tasks, and follows them until they succeed or fail."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
 import pickle
 import queue
 import threading
@@ -15,13 +17,10 @@ from absl import logging
 
 from psclient import termination
 from psclient.cluster.spec import Task
+from psclient.launch.engine import ClusterSetup, EngineMaker
 from psclient.launch.plan import JobPlan
-from psclient.launch.process.messages import TERMINATE, EntryPoint, Evaluated, Finish
-from psclient.launch.supervisor import (
-    Observer,
-    SupervisedTask,
-    TaskSupervisor,
-)
+from psclient.launch.process.messages import TERMINATE, CommandFailed, EntryPoint, Evaluated, Finish
+from psclient.launch.supervisor import SupervisedTask, TaskSupervisor
 from psclient.launch.task_spec import declared_resources, memory_limit
 
 CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)
@@ -54,6 +53,39 @@ class RemoteTraceback(Exception):
     """Shows the traceback of an error that was raised in a task, as that error's `__cause__`."""
 
 
+def make_attempts(
+    plan: JobPlan,
+    make_engine: EngineMaker,
+    setup: ClusterSetup,
+    retries: int,
+    monitor: Callable[[JobEvent], object] | None,
+) -> Any:
+    """Tries the job until an attempt succeeds, or no retry is left, and returns its result."""
+    evaluated: set[str] = set()
+    # The tasks end with this process, so it needs as long as they do.
+    sigterm_seconds = termination.time_limit({**os.environ, **setup.env})
+
+    def notify(event: JobEvent) -> None:
+        nonlocal retries
+        allowed, retries = retries, 0  # so that an error of the monitor's own is final
+        if monitor:
+            monitor(event)
+        retries = allowed
+
+    for number in itertools.count():
+        attempt = Attempt(number, plan, make_engine, setup, notify, evaluated)
+        try:
+            return attempt.run(sigterm_seconds)
+        except Exception as error:
+            notify(JobEvent("failed", number, detail=error))
+            if number >= retries or attempt.preempted:
+                raise
+            is_shown = isinstance(error, CommandFailed)
+            logging.warning(
+                "Attempt %d of %d failed.", number + 1, retries + 1, exc_info=not is_shown
+            )
+
+
 class Attempt:
     """One try at running a job, from launching its tasks to ending them.
 
@@ -71,7 +103,8 @@ class Attempt:
         self,
         number: int,
         plan: JobPlan,
-        make_supervisor: Callable[[Observer], TaskSupervisor],
+        make_engine: EngineMaker,
+        setup: ClusterSetup,
         monitor: Callable[[JobEvent], object],
         evaluated: set[str],
     ) -> None:
@@ -81,13 +114,11 @@ class Attempt:
         self._monitor = monitor
         self._evaluated = evaluated
         self._events: queue.SimpleQueue[tuple[Task, str, Any]] = queue.SimpleQueue()
-        self._supervisor = make_supervisor(lambda *event: self._events.put(event))
-        self._cluster_tasks = plan.tasks_of(
-            *([] if plan.pickled_train_fn else ["chief"]), "worker", "ps"
+        self._supervisor = TaskSupervisor(
+            make_engine, setup, lambda *event: self._events.put(event)
         )
-        self._must_finish = (
-            {CHIEF} if plan.pickled_train_fn else set(plan.tasks_of("chief", "worker"))
-        )
+        self._cluster_tasks = plan.tasks_of(*([] if plan.has_client else ["chief"]), "worker", "ps")
+        self._must_finish = {CHIEF} if plan.has_client else set(plan.tasks_of("chief", "worker"))
         self._phase = "starting"
         self._results: list[Any] = []
         self._held: list[str] = []  # the checkpoints that the chief keeps only for the evaluator
@@ -122,7 +153,7 @@ class Attempt:
         supervisor, plan, self._phase_began = self._supervisor, self._plan, time.monotonic()
         for task in plan.tasks_of(*plan.tasks):
             # Only a client can take in a replacement, so without one every task is needed.
-            needed = task == CHIEF or (task in self._cluster_tasks and not plan.pickled_train_fn)
+            needed = task == CHIEF or (task in self._cluster_tasks and not plan.has_client)
             supervisor.start(task, self._entry_point, restart=not needed)
         must_start = {*self._cluster_tasks, *self._must_finish}
         supervisor.wait_until_started(sorted(must_start), self._handle_pending_events)
@@ -130,7 +161,7 @@ class Attempt:
         self._phase = "training"
         for task in must_start:
             self._send_spec(task)
-        if not plan.pickled_train_fn:
+        if not plan.has_client:
             self._end_phase("ready")
         while self._must_finish:
             self._handle_event(*self._events.get())
@@ -154,13 +185,15 @@ class Attempt:
             logging.warning("The evaluator found no checkpoint in %s.", self._plan.checkpoint_dir)
 
     def _entry_point(self, supervised: SupervisedTask) -> EntryPoint:
-        """Returns what a task's next process runs: a server, or a function of `roles.py`."""
+        """Returns what a task's next process runs: a server, or a function in `roles/`."""
         plan, task = self._plan, supervised.task
         role: tuple[Any, ...]
         if task in self._cluster_tasks and not plan.module:
             return self._supervisor.server_entry_point(supervised)
         if task in self._cluster_tasks:
             role = "module", self._number, plan.module, self._cluster_tasks
+        elif task == CHIEF and plan.chief_command:
+            role = "command", self._number, plan.chief_command
         elif task == CHIEF:
             role = (
                 "chief",
@@ -195,7 +228,7 @@ class Attempt:
                 if self._evaluator_crashes == _MAX_EVALUATOR_CRASHES:
                     what = f"was lost {_MAX_EVALUATOR_CRASHES} times in a row. The last time, it"
                     raise RuntimeError(self._supervisor.describe(task, f"{what} {detail}"))
-            case "terminate" if self._phase == "training" and self._plan.pickled_train_fn:
+            case "terminate" if self._phase == "training" and self._plan.has_client:
                 self._supervisor.send_message(CHIEF, TERMINATE)
             case "terminate":
                 raise RuntimeError("The caller of run has got SIGTERM.")
@@ -211,7 +244,7 @@ class Attempt:
                 path, result, seconds = detail
                 self._evaluated.add(path)
                 self._evaluator_crashes = 0
-                if self._phase == "training" and self._plan.pickled_train_fn:
+                if self._phase == "training" and self._plan.has_client:
                     self._supervisor.send_message(CHIEF, Evaluated(path))
                 self._notify(kind, task, seconds, (path, pickle.loads(result)))
             case "result":
@@ -231,11 +264,12 @@ class Attempt:
 
     def _on_task_exit(self, task: Task, exit_reason: str | None) -> None:
         """Handles the end of a task that will not be replaced. Raises if that fails the attempt."""
-        if task == CHIEF and self._plan.pickled_train_fn:
+        if task == CHIEF and self._plan.has_client:
             exit_reason = None if self._results else exit_reason or "exited without a result"
-        if exit_reason and (
-            task in self._must_finish or (task in self._cluster_tasks and self._phase == "training")
-        ):
+        # A client can do without a worker, and after SIGTERM it outlasts its ps tasks.
+        is_spare = self._plan.has_client and (task.job == "worker" or self.preempted)
+        is_needed = task in self._cluster_tasks and self._phase == "training" and not is_spare
+        if exit_reason and (task in self._must_finish or is_needed):
             raise RuntimeError(self._supervisor.describe(task, exit_reason))
         self._must_finish.discard(task)
 

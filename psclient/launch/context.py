@@ -57,12 +57,7 @@ def current_task() -> TaskContext:
 
 def set_current_task(task: TaskContext) -> None:
     """Sets what `current_task` returns, in this process and in those that it starts."""
-    os.environ.update(task_variable(task))
-
-
-def task_variable(task: TaskContext) -> dict[str, str]:
-    """Returns the environment variable that makes `current_task` return `task` in a process."""
-    return {_VARIABLE: json.dumps(astuple(task))}
+    os.environ[_VARIABLE] = json.dumps(astuple(task))
 
 
 def is_task() -> bool:

@@ -12,7 +12,7 @@ from psclient import units
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import Spec, Task
 from psclient.launch.base import Cluster
-from psclient.launch.engines.base import START_TIMEOUT, ClusterSetup
+from psclient.launch.engine import START_TIMEOUT, ClusterSetup, engine_maker
 from psclient.launch.shipped_files import ShippedFiles
 from psclient.launch.supervisor import TaskSupervisor
 from psclient.launch.task_spec import TaskSpec, as_task_spec, declared_resources, memory_limit
@@ -53,7 +53,7 @@ class ManagedCluster(Cluster):
         self._declared_resources = (
             declared_resources(workers) if isinstance(workers, TaskSpec) else {}
         )
-        self._supervisor = TaskSupervisor(engine, setup, options)
+        self._supervisor = TaskSupervisor(engine_maker(engine, options), setup)
         self._ps_memory_limit = memory_limit(tasks["ps"], engine)
         self._restart = restart
         self._owner_pid = os.getpid()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,14 +28,21 @@ class JobPlan:
         pickled_evaluate_fn: A tuple of `evaluate_fn` alone, if there is one.
         checkpoint_dir: The absolute path that the evaluator and TensorBoard watch.
         home: The caller's working directory.
+        chief_command: The arguments of a `psclient` command that trains in place of a `train_fn`.
     """
 
     tasks: dict[str, TaskSpec]
-    pickled_train_fn: bytes | None
-    module: str | None
-    pickled_evaluate_fn: bytes | None
-    checkpoint_dir: str | None
-    home: str
+    pickled_train_fn: bytes | None = None
+    module: str | None = None
+    pickled_evaluate_fn: bytes | None = None
+    checkpoint_dir: str | None = None
+    home: str | None = None
+    chief_command: Sequence[str] = ()
+
+    @property
+    def has_client(self) -> bool:
+        """Whether the chief has a client, which takes in the replacements of other tasks."""
+        return bool(self.pickled_train_fn or self.chief_command)
 
     def tasks_of(self, *jobs: str) -> list[Task]:
         """Returns all the tasks of the given jobs, in that order."""

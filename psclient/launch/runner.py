@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from absl import logging
 
-from psclient import termination, units
+from psclient import units
 from psclient.cluster.gate import tokens
-from psclient.launch.attempt import Attempt, JobEvent
-from psclient.launch.engines.base import START_TIMEOUT, ClusterSetup
+from psclient.launch.attempt import JobEvent, make_attempts
+from psclient.launch.engine import START_TIMEOUT, ClusterSetup, engine_maker
 from psclient.launch.plan import make_plan
 from psclient.launch.shipped_files import ShippedFiles
 from psclient.launch.slurm import step as slurm
-from psclient.launch.supervisor import TaskSupervisor
 from psclient.launch.task_spec import TaskSpec
-
-
-class _DefaultEngine(str):
-    """The value of `on` when it is left out. Its type tells it from one that was given."""
-
-
-_LOCAL = _DefaultEngine("local")
 
 
 def run(
     train_fn: Callable[..., Any] | None = None,
     tasks: Mapping[str, TaskSpec | int] | None = None,
     *,
-    on: str = _LOCAL,
+    on: str | None = None,
     retries: int = 0,
     client_options: Mapping[str, Any] | None = None,
     env: Mapping[str, str] | None = None,
@@ -56,8 +46,8 @@ def run(
         train_fn: A function that takes a connected `Client`. It and its result are pickled.
         tasks: A `TaskSpec` or a count for each of `"chief"`, `"worker"`, `"ps"`, `"evaluator"` and
             `"tensorboard"`. The default is two workers and one ps. The chief may be left out.
-        on: The engine: `"local"`, `"ray"` or `"yarn"`. It must be given in a process that is one of
-            several of an `srun`, since each would run a job of its own.
+        on: The engine: `"local"`, which is the default, `"ray"` or `"yarn"`. It must be given in a
+            process that is one of several of an `srun`, since each would run a job of its own.
         retries: How many times to try again after a failure, each time with fresh tasks.
         client_options: Keyword arguments for the chief's `Client`.
         env: Environment variables for every task.
@@ -96,7 +86,8 @@ def run(
         assert psclient.run(train, {"worker": 2, "ps": 1}, on="local", retries=1) == 10
         ```
     """
-    if isinstance(on, _DefaultEngine):
+    if on is None:
+        on = "local"
         slurm.refuse_private_cluster("psclient.run", 'pass on="local"')
         if os.environ.get("TF_CONFIG", "").strip():
             logging.warning(
@@ -113,24 +104,4 @@ def run(
     preload = () if plan.module else ("psclient.cluster.server", "psclient.client")
     env = tokens.delivered(units.check_env(env), tokens.given() or tokens.new())
     setup = ClusterSetup(plan.tasks, shipped, env, environment, queue, start_timeout, preload)
-    make_supervisor = functools.partial(TaskSupervisor, on, setup, engine_options)
-    evaluated: set[str] = set()
-    # The tasks end with this process, so it needs as long as they do.
-    sigterm_seconds = termination.time_limit({**os.environ, **setup.env})
-
-    def notify(event: JobEvent) -> None:
-        nonlocal retries
-        allowed, retries = retries, 0  # so that an error of the monitor's own is final
-        if monitor:
-            monitor(event)
-        retries = allowed
-
-    for number in itertools.count():
-        attempt = Attempt(number, plan, make_supervisor, notify, evaluated)
-        try:
-            return attempt.run(sigterm_seconds)
-        except Exception as error:
-            notify(JobEvent("failed", number, detail=error))
-            if number >= retries or attempt.preempted:
-                raise
-            logging.warning("Attempt %d of %d failed.", number + 1, retries + 1, exc_info=True)
+    return make_attempts(plan, engine_maker(on, engine_options), setup, retries, monitor)

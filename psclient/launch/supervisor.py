@@ -15,7 +15,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ from absl import logging
 
 from psclient import background, units
 from psclient.cluster.spec import Spec, Task
-from psclient.launch.engines.base import ClusterSetup, make_engine
+from psclient.launch.engine import ClusterSetup, EngineMaker
 from psclient.launch.process.messages import EntryPoint, ProcessEvent
 
 Observer = Callable[[Task, str, Any], None]
@@ -71,8 +71,6 @@ class TaskSupervisor:
     """Launches tasks, collects their addresses, prints their logs, and replaces those that die.
 
     Args:
-        engine: "local", "ray" or "yarn".
-        options: The engine's own options.
         observer: Is called with a task, the kind of an event and its detail, under the supervisor's
             lock. The kinds are "requested", "started", "lost" (the task will be replaced), "exit"
             (it will not), and whatever the task itself sends.
@@ -80,19 +78,18 @@ class TaskSupervisor:
 
     def __init__(
         self,
-        engine: str,
+        make_engine: EngineMaker,
         setup: ClusterSetup,
-        options: Mapping[str, Any],
         observer: Observer = lambda task, kind, detail: None,
     ) -> None:
         self.start_timeout = units.check_seconds("start_timeout", setup.start_timeout)
         self.supervised_tasks: dict[Task, SupervisedTask] = {}
         self._observer = observer
         self._events: queue.SimpleQueue[ProcessEvent | None] = queue.SimpleQueue()
-        self._engine = make_engine(engine, setup, self._events.put, options)
-        self.engine_name = engine
+        self._engine = make_engine(setup, self._events.put)
+        self.engine_name = self._engine.name
         self._launch_ids = itertools.count()
-        self._slots_by_launch: dict[int, SupervisedTask] = {}
+        self._tasks_by_launch: dict[int, SupervisedTask] = {}
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._shutdown_reason: str | None = None  # why nothing more can be launched
@@ -139,13 +136,21 @@ class TaskSupervisor:
         """Waits until all of `tasks` are up, and calls `on_poll` regularly meanwhile.
 
         It raises as soon as one of them dies at its start, or when `start_timeout` has passed.
+        A worker that the engine has lost for good is not waited for.
         """
         began = time.monotonic()
         supervised_tasks = [self.supervised_tasks[task] for task in tasks]
         while True:
             on_poll()
             with self._lock:
-                missing = [supervised for supervised in supervised_tasks if not supervised.pid]
+                missing = [
+                    supervised
+                    for supervised in supervised_tasks
+                    if not supervised.pid
+                    and not (
+                        supervised.task.job == "worker" and self._engine.has_lost(supervised.task)
+                    )
+                ]
                 failed = [
                     supervised
                     for supervised in missing
@@ -174,7 +179,8 @@ class TaskSupervisor:
         supervised = self.supervised_tasks[task]
         notes = "" if supervised.launch_id is None else self._engine.explain(supervised.launch_id)
         log = "\n".join(supervised.log_tail.copy())
-        log = f"The end of its log:\n{log}" if log else "" if notes else "Its log is empty."
+        is_explained = notes or self._engine.setup.shares_streams
+        log = f"The end of its log:\n{log}" if log else "" if is_explained else "Its log is empty."
         return "\n".join(filter(None, [f"{task} {what}.", notes, log]))
 
     def send_message(self, task: Task, message: Any) -> None:
@@ -260,8 +266,8 @@ class TaskSupervisor:
         """Applies an event to the task that it is about, or to all tasks if it names no launch."""
         launch_id, kind, detail = event
         with self._lock:
-            launch_ids = self._slots_by_launch if launch_id is None else [launch_id]
-            supervised_tasks = [*filter(None, map(self._slots_by_launch.get, launch_ids))]
+            launch_ids = self._tasks_by_launch if launch_id is None else [launch_id]
+            supervised_tasks = [*filter(None, map(self._tasks_by_launch.get, launch_ids))]
             if launch_id is None and kind == "exit":
                 self._shutdown_reason = self._shutdown_reason or detail
             for supervised in supervised_tasks:
@@ -284,7 +290,8 @@ class TaskSupervisor:
             supervised.failed_starts += not supervised.pid
             supervised.exit_reason = detail or "exited"
             self._release(supervised)
-            if supervised.restart and detail and not self._shutdown_reason:
+            is_final = self._shutdown_reason or self._engine.has_lost(supervised.task)
+            if supervised.restart and detail and not is_final:
                 backoff = min(
                     0.1 * (2 ** min(supervised.failed_starts, 10) - 1), _MAX_BACKOFF_SECONDS
                 )
@@ -300,7 +307,7 @@ class TaskSupervisor:
             return self._observer(supervised.task, "exit", self._shutdown_reason)
         supervised.waiting_since = supervised.waiting_since or time.monotonic()
         launch_id = supervised.launch_id = next(self._launch_ids)
-        self._slots_by_launch[launch_id] = supervised
+        self._tasks_by_launch[launch_id] = supervised
         self._observer(supervised.task, "requested", None)
         try:
             self._engine.launch(launch_id, supervised.make_entry_point(supervised))
@@ -308,13 +315,15 @@ class TaskSupervisor:
             self._events.put(ProcessEvent(launch_id, "exit", f"could not be launched ({error})"))
 
     def _release(self, supervised: SupervisedTask) -> None:
-        launch_id, supervised.launch_id, supervised.pid, supervised.relaunch_at = (
-            supervised.launch_id,
-            None,
-            None,
-            None,
-        )
+        launch_id = supervised.launch_id
+        supervised.launch_id = supervised.pid = supervised.relaunch_at = None
         if launch_id is not None:
-            del self._slots_by_launch[launch_id]
+            del self._tasks_by_launch[launch_id]
             if not self._shutdown_reason:
                 self._engine.release(launch_id)
+
+
+def log_replacement(task: Task, kind: str, detail: Any) -> None:
+    """An observer that logs each task which is being replaced."""
+    if kind == "lost":
+        logging.warning("%s %s, and is started again.", task, detail)

@@ -9,10 +9,7 @@ from typing import Any
 from psclient import units
 
 MIB = 1 << 20
-
-
-class _DefaultMemory(int):
-    """The memory of a task that was given none. Its type tells it from a size that was given."""
+_DEFAULT_MEBIBYTES = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +21,8 @@ class TaskSpec:
 
     Args:
         instances: How many tasks to start.
-        memory: Each task's memory, in MiB or as a size such as `"16 GiB"`. The attribute is in MiB.
+        memory: Each task's memory, in MiB or as a size such as `"16 GiB"`. The default is
+            2 GiB. The attribute is in MiB.
         vcores: How many CPU cores each task gets.
         gpus: How many GPUs each task gets.
         resources: Other amounts by name, which `schedule(resources=)` can ask for. On Ray they are
@@ -39,11 +37,12 @@ class TaskSpec:
     """
 
     instances: int = 1
-    memory: Any = _DefaultMemory(2048)
+    memory: Any = None
     vcores: int = 1
     gpus: int = 0
     resources: Mapping[str, float] | None = None
     label: str | None = None
+    _memory_is_given: bool = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name, least in (("instances", 0), ("vcores", 1), ("gpus", 0)):
@@ -52,11 +51,11 @@ class TaskSpec:
             raise ValueError("Give a task's GPUs as gpus=, and its memory as memory=.")
         if self.label is not None and not isinstance(self.label, str):
             raise ValueError(f"label must be a string, not {self.label!r}.")
-        mebibytes = -(-units.parse_bytes("memory", self.memory, MIB) // MIB)
-        if not mebibytes:
-            raise ValueError(f"memory must be above 0, not {self.memory!r}.")
-        if not isinstance(self.memory, _DefaultMemory):
-            object.__setattr__(self, "memory", mebibytes)
+        memory = _DEFAULT_MEBIBYTES if self.memory is None else self.memory
+        if not (mebibytes := -(-units.parse_bytes("memory", memory, MIB) // MIB)):
+            raise ValueError(f"memory must be above 0, not {memory!r}.")
+        object.__setattr__(self, "_memory_is_given", self.memory is not None)
+        object.__setattr__(self, "memory", mebibytes)
 
 
 def as_task_spec(name: str, given: TaskSpec | int, least: int = 1) -> TaskSpec:
@@ -74,5 +73,4 @@ def declared_resources(spec: TaskSpec) -> dict[str, float]:
 
 def memory_limit(spec: TaskSpec, engine: str) -> int | None:
     """Returns the bytes that such a task may use, or `None`. Only YARN enforces the default."""
-    unlimited = isinstance(spec.memory, _DefaultMemory) and engine.lower() != "yarn"
-    return None if unlimited else spec.memory * MIB
+    return spec.memory * MIB if spec._memory_is_given or engine.lower() == "yarn" else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +13,19 @@ import portpicker
 import tensorflow as tf
 from absl import logging
 
+from psclient import background
 from psclient.cluster import network
 from psclient.cluster.gate import tokens, user_agent
 from psclient.cluster.spec import Spec, Task, join_address, split_address
 from psclient.core.deadline import Deadline
 from psclient.errors import ClusterUnavailableError
-from psclient.membership import own_server
-from psclient.membership.invitations import INVITATIONS
+from psclient.membership.invitations import Invitations
+from psclient.membership.own_server import OwnServer
+from psclient.process_state import PROCESS
 from psclient.rpc.channel import Channel, is_token_refusal
-from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS, PROBE_SECONDS
+from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.rpc.tensors import CLIENT, task_of
-from psclient.tfcompat import patches
+from psclient.tfcompat import error_texts, patches
 from psclient.tfcompat.context import (
     connected_spec,
     failed_connection_forgotten,
@@ -32,11 +33,11 @@ from psclient.tfcompat.context import (
     make_first_constant,
     update_cluster,
 )
+from psclient.timings import TIMINGS
 
 _RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 0.5
 _SECONDS_BEFORE_WARNING = 10.0
-_disconnect_thread: threading.Thread | None = None
 
 
 def connect(
@@ -61,8 +62,9 @@ def connect(
 
 def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.distribute.Strategy:
     """Makes one try at connecting TensorFlow to the workers and ps tasks of `spec`."""
-    if _disconnect_thread:
-        _disconnect_thread.join()
+    own_server = PROCESS.part(OwnServer)
+    if own_server.disconnecting:
+        own_server.disconnecting.join()
     own_server.adopt(connected_spec())  # the user may have made a strategy, and kept it
     own_address = _own_address(spec)
     # Other jobs are left out: TensorFlow would wait for ever for an evaluator to serve.
@@ -89,7 +91,7 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
         has_unsent_functions = not connected_spec() and has_functions()
         with own_server.guarded(own_address):
             strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
-        INVITATIONS.update(jobs)
+        PROCESS.part(Invitations).update(jobs)
         if has_unsent_functions:
             # TensorFlow sends existing functions only to tasks that are added to a connection.
             # See test_what_was_made_before_the_client_works_or_says_what_to_do.
@@ -101,13 +103,13 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
 
 def adopt() -> None:
     """Protects the client's own server, when the user has connected TensorFlow."""
-    own_server.adopt(connected_spec())
-    INVITATIONS.update(connected_spec())
+    PROCESS.part(OwnServer).adopt(connected_spec())
+    PROCESS.part(Invitations).update(connected_spec())
 
 
 def change_tasks(spec: Spec) -> None:
     """Connects TensorFlow to exactly these tasks, and has the gates admit the plain ones."""
-    INVITATIONS.update(spec)
+    PROCESS.part(Invitations).update(spec)
     update_cluster(spec)
 
 
@@ -121,12 +123,12 @@ def disconnect(spec: Spec) -> None:
         with contextlib.suppress(tf.errors.OpError):
             change_tasks({CLIENT.job: connected_spec()[CLIENT.job]})
 
-    global _disconnect_thread
     if connected_spec().get("ps") == spec["ps"]:
         # A stuck server blocks the update until it is ended, so do not wait long for that here.
-        _disconnect_thread = threading.Thread(target=drop, name="psclient-disconnect", daemon=True)
-        _disconnect_thread.start()
-        _disconnect_thread.join(PROBE_SECONDS)
+        own_server = PROCESS.part(OwnServer)
+        own_server.disconnecting = background.thread("disconnect", drop)
+        own_server.disconnecting.start()
+        own_server.disconnecting.join(TIMINGS.probe)
         own_server.close_gates()
 
 
@@ -134,7 +136,7 @@ def identify(address: str, timeout: float, token: str | None) -> Task:
     """Waits for a server at `address`, and returns the task that it was started as."""
     deadline = Deadline(timeout)
     with contextlib.closing(_Probe(Task("worker", -1), address, token)) as probe:
-        while not (task := probe.identity(min(timeout, PROBE_SECONDS))):
+        while not (task := probe.identity(min(timeout, TIMINGS.probe))):
             if deadline.passed():
                 raise _no_answer_error(address, timeout)
             time.sleep(_LONGEST_RETRY_SECONDS)
@@ -178,7 +180,7 @@ def _await_servers(
             for index, address in spec[job].items()
         ]
         while True:
-            answers = pool.map(lambda probe: probe.answers(min(timeout, PROBE_SECONDS)), silent)
+            answers = pool.map(lambda probe: probe.answers(min(timeout, TIMINGS.probe)), silent)
             silent = [probe for probe, up in zip(silent, answers, strict=True) if not up]
             absent = {probe.channel.task for probe in silent}
             workers = {i: at for i, at in spec["worker"].items() if Task("worker", i) not in absent}
@@ -238,9 +240,9 @@ def _no_answer_error(names: str, timeout: float) -> ClusterUnavailableError:
 
 def _stale_token_error(error: tf.errors.OpError) -> PermissionError:
     """Returns the error for a task that admits psclient's connections but not TensorFlow's."""
-    task = re.search(r"/job:\w+/replica:\d+/task:\d+", error.message)
+    task = error_texts.first_task_name(error.message)
     return PermissionError(
-        f"{task_of(task[0]) if task else 'A task'} is up, but TensorFlow cannot show it the token: "
+        f"{task_of(task) if task else 'A task'} is up, but TensorFlow cannot show it the token: "
         "it keeps the token that this process had when it first connected to any cluster. Set "
         f"{tokens.VARIABLE} before that, or start a new process."
     )

@@ -18,10 +18,9 @@ import tensorflow as tf
 from psclient import background
 from psclient.cluster.spec import Spec, Task
 from psclient.rpc.channel import Channel
-from psclient.rpc.health import PROBE_SECONDS
+from psclient.timings import TIMINGS
 
 _WORKER_0 = re.compile(r"([^.:]+-worker-)0([.:].*)")
-_SEARCH_SECONDS = 5.0
 _INDEXES_AHEAD = 8  # how far past the highest known index a search looks
 
 
@@ -41,7 +40,7 @@ def search(spec: Spec, found: Callable[[Spec], None]) -> Callable[[], None]:
             return None
         try:
             with Channel(task, address) as channel:
-                return address if channel.identity(PROBE_SECONDS) == task else None
+                return address if channel.identity(TIMINGS.probe) == task else None
         except PermissionError:
             return address  # as a member, it is reported for its token
 
@@ -59,7 +58,7 @@ def search(spec: Spec, found: Callable[[Spec], None]) -> Callable[[], None]:
                 with contextlib.suppress(PermissionError, RuntimeError, tf.errors.OpError):
                     found({**spec, "worker": dict(workers)})
             else:
-                stopped.wait(_SEARCH_SECONDS)
+                stopped.wait(TIMINGS.worker_search)
 
     background.thread("worker-search", loop).start()
     return stopped.set

@@ -19,8 +19,8 @@ from psclient.cluster import network
 from psclient.cluster.gate import greeting, tokens
 from psclient.cluster.spec import Spec, Task, join_address, split_address
 from psclient.rpc.channel import Channel
-from psclient.rpc.health import PROBE_SECONDS
 from psclient.rpc.tensors import CLIENT
+from psclient.timings import TIMINGS
 
 _Result = TypeVar("_Result")
 
@@ -123,7 +123,7 @@ class Invitations:
         if earlier and earlier.hosts == hosts and earlier.is_open():
             return
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_accepted:
-            connection = socket.create_connection(split_address(gate.address), 5 * PROBE_SECONDS)
+            connection = socket.create_connection(split_address(gate.address), 5 * TIMINGS.probe)
             unless_accepted.enter_context(connection)
             connection.sendall(greeting.invitation(tokens.proofs(), hosts))
             if connection.recv(len(greeting.ACCEPTED)) == greeting.ACCEPTED:
@@ -136,7 +136,7 @@ class Invitations:
 
 def _examine(server: _Server) -> _Findings | None:
     with Channel(*server, token=tokens.new()) as stranger:  # a gate refuses that even from a guest
-        is_plain = stranger.admits(PROBE_SECONDS)
+        is_plain = stranger.admits(TIMINGS.probe)
     return None if is_plain is None else _Findings(is_plain, network.machine(server.address))
 
 
@@ -145,6 +145,3 @@ def _for_each(action: Callable[[_Server], _Result], servers: list[_Server]) -> l
     with contextlib.suppress(RuntimeError), ThreadPoolExecutor(64) as pool:
         return [*pool.map(action, servers)]
     return [*map(action, servers)]
-
-
-INVITATIONS = Invitations()

@@ -9,16 +9,15 @@ import enum
 import tensorflow as tf
 from absl import logging
 
-from psclient.cluster.server import JOB_DONE_QUEUE
+from psclient.cluster.exchange import Need, need_path
 from psclient.cluster.spec import Task
 from psclient.membership.membership import Membership
+from psclient.process_state import PROCESS
 from psclient.program_end import ProgramEnd
 from psclient.rpc.channel import EagerChannel
-from psclient.rpc.health import PROBE_SECONDS
-from psclient.rpc.tensors import encode_int
+from psclient.rpc.exchange import send_need
 from psclient.tfcompat.context import context_id
-
-_SECONDS = 2 * PROBE_SECONDS  # for each request to a server
+from psclient.timings import TIMINGS
 
 
 class Ending(enum.Enum):
@@ -40,19 +39,17 @@ class JobOutcome:
     After a failure they keep their variables for the chief's next try.
     """
 
-    _undecided: JobOutcome | None = None
-
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._servers: dict[Task, str] = {}
         self._dropped_servers: dict[Task, str] = {}  # they answer, but are not connected
         self._program = ProgramEnd()
 
-    @classmethod
-    def forget_undecided(cls) -> None:
+    @staticmethod
+    def forget_undecided() -> None:
         """Leaves the decision about an earlier client's job to the client that is starting."""
-        if earlier := cls._undecided:
-            cls._undecided = None
+        if earlier := PROCESS.undecided_outcome:
+            PROCESS.undecided_outcome = None
             atexit.unregister(earlier._decide_at_exit)
             earlier._program.close()
 
@@ -62,7 +59,7 @@ class JobOutcome:
         self._servers = {member.task: member.address for member in members if member.channel}
         self._dropped_servers = {each.task: each.address for each in members if each.answering}
         if ending is Ending.UNDECIDED:
-            JobOutcome._undecided = self
+            PROCESS.undecided_outcome = self
             self._program.follow_closely()
             atexit.register(self._decide_at_exit)
             return
@@ -87,19 +84,17 @@ class JobOutcome:
 
 def _notify(task: Task, address: str) -> None:
     with EagerChannel(task, address, context_id()) as channel:
-        options = {"component_types": [tf.int64], "shared_name": JOB_DONE_QUEUE}
-        (queue,) = channel.run("FIFOQueueV2", (), _SECONDS, **options)
-        channel.run("QueueEnqueueV2", (queue, encode_int(0)), _SECONDS, Tcomponents=[tf.int64])
+        send_need(channel, Need.DONE, 2 * TIMINGS.probe)
 
 
 def _notify_dropped(task: Task, address: str) -> None:
     """Tells a server that has no eager context of this client. A session is slower."""
     config = tf.compat.v1.ConfigProto(
-        device_filters=[str(task)], operation_timeout_in_ms=int(1000 * _SECONDS)
+        device_filters=[str(task)], operation_timeout_in_ms=int(2000 * TIMINGS.probe)
     )
     with (
         tf.Graph().as_default(),
         tf.compat.v1.Session(f"grpc://{address}", config=config) as session,
         tf.device(f"{task}/device:CPU:0"),
     ):
-        session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).enqueue(0))
+        session.run(tf.io.write_file(need_path(task, Need.DONE), ""))

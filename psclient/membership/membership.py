@@ -14,28 +14,34 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.cluster import network
+from psclient.cluster.exchange import Need
 from psclient.cluster.gate import tokens
-from psclient.cluster.spec import WRONG_TOKEN, Spec, Task, join_address, split_address
-from psclient.cluster.stop_notice import Use
+from psclient.cluster.spec import Spec, Task, join_address, split_address
 from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.placement import ResourceAmounts
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
-from psclient.execution.fences import RETIRED_FENCES, pass_fences
+from psclient.errors import (
+    ClusterUnavailableError,
+    ParameterServerFailureError,
+    VersionMismatchError,
+)
+from psclient.execution.fences import RetiredFences, pass_fences
 from psclient.execution.session import SessionContext, WorkerSession
 from psclient.launch.base import Cluster, replace_task, worker_resources
 from psclient.membership import effects
 from psclient.membership.member import Member
-from psclient.membership.state import MembershipState
+from psclient.membership.state import Bar, MembershipState
 from psclient.membership.watcher import TaskWatcher
+from psclient.process_state import PROCESS
 from psclient.rpc.channel import Channel, ChannelError, EagerChannel
-from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
+from psclient.rpc.health import STOPPED, ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.rpc.tensors import CLIENT, device_of
 from psclient.tfcompat.context import connected_spec, context_id
 from psclient.tfcompat.tracing.graphs import make_function
+from psclient.timings import TIMINGS
 from psclient.values.per_worker import PerWorkerRegistry
 
 _CLOSING_SECONDS = 10.0
@@ -157,7 +163,10 @@ class Membership:
         if failure := self.ps_failure:
             raise ParameterServerFailureError(failure)
         if shortage := self.shortage:
-            raise unavailable_error(shortage)
+            raise self._shortage_error(shortage)
+
+    def _shortage_error(self, message: str) -> Exception:
+        return (self._state.shortage_bar or ClusterUnavailableError)(message)
 
     def wanted_spec(self, joining: Iterable[Member] = ()) -> Spec:
         """Returns what TensorFlow should know: each ps, workers with a channel, and `joining`."""
@@ -203,17 +212,21 @@ class Membership:
             return [self.members[record.task] for record in records]
 
     def admit(self, member: Member) -> None:
-        """Opens a channel to a worker that TensorFlow is connected to, and starts its session."""
+        """Opens a channel to a worker that TensorFlow is connected to, and starts its session.
+
+        Raises:
+            VersionMismatchError: The worker is of another version. Pass that to `turn_away`.
+        """
         try:
             with Channel(member.task, member.address) as probe:
-                devices = probe.devices(5 * PROBE_SECONDS)
+                devices = probe.devices(5 * TIMINGS.probe)
             channel = ProbedChannel(member.task, member.address)
         except tf.errors.OpError as error:
             return self.refuse(member, error.message)
-        if channel.notice.is_given():
+        if channel.exchange.was_stopping:
             channel.close()
             return self.refuse(member, f"it {STOPPED}")
-        channel.notice.report(Use.ACTIVE)
+        channel.exchange.tell(Need.TRAINING)
         if member.session:
             member.session.free(channel)
         with self._lock:
@@ -228,9 +241,16 @@ class Membership:
         with self._lock:
             self._state.refuse(member.record, f"could not be admitted: {why}", time.monotonic())
 
+    def turn_away(self, member: Member, error: VersionMismatchError) -> None:
+        """Notes that a worker is of another version, and puts off the next try."""
+        problem, bar = str(error).removeprefix(f"{member} ").removesuffix("."), type(error)
+        with self._lock:
+            self._apply(self._state.shut_out(member.record, member.address, problem, bar))
+            self._state.refuse(member.record, problem, time.monotonic(), bar)
+
     def attach_ps(self, member: Member, channel: ProbedChannel) -> None:
         """Gives a ps a new channel, and closes the one that it had."""
-        channel.notice.report(Use.ACTIVE)
+        channel.exchange.tell(Need.TRAINING)
         with self._lock:
             old_channel, member.channel = member.channel, channel
             member.last_channel = self.channels[member.task] = channel
@@ -248,7 +268,7 @@ class Membership:
         if self._cluster:  # its tasks have the token, so another job has taken a lost one's port
             return self._report_probe(member, address, None)
         with self._lock:
-            self._apply(self._state.shut_out(member.record, address, problem))
+            self._apply(self._state.shut_out(member.record, address, problem, PermissionError))
 
     def _report_notice(self, channel: ProbedChannel) -> None:
         if channel.task.job == "ps":
@@ -277,7 +297,7 @@ class Membership:
             if channel and not self.ps_failure and (problem := channel.problem()):
                 self.evict(channel, problem)
 
-    def evict(self, channel: ProbedChannel, problem: str) -> None:
+    def evict(self, channel: ProbedChannel, problem: str, bar: Bar = None) -> None:
         """Gives up on the task at the other end of `channel`, unless that has been done already."""
         with self._lock:
             if not (member := self._member_using(channel)):
@@ -285,10 +305,10 @@ class Membership:
             # Other threads read without the lock. One that sees a ps failure must not find that ps
             # in `channels`, and one that sees a ps with no channel must also see the failure.
             self.channels.pop(member.task, None)
-            todo = self._state.evict(member.record, channel.address, problem, time.monotonic())
+            todo = self._state.evict(member.record, channel.address, problem, time.monotonic(), bar)
             member.channel = None
             self._apply(todo)
-        channel.notice.let_go_if_waiting()
+        channel.exchange.let_go_if_waiting()
         channel.close()
         # Without keepalive, TensorFlow's own requests to a frozen task never end. See
         # test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.
@@ -318,11 +338,13 @@ class Membership:
         """
         deadline = Deadline(_LAST_OP_SECONDS)
         for member in self.of_job("ps"):
-            while fences := [f for f in RETIRED_FENCES.unpassed() if f.task == member.task]:
+            while fences := [
+                f for f in PROCESS.part(RetiredFences).unpassed() if f.task == member.task
+            ]:
                 channel = (channels or {}).get(member.task) or member.channel
                 last_try = deadline.passed()  # asked first, as a ps may pause for longer than this
                 if channel and not pass_fences(
-                    fences, {member.task: channel}, PROBE_SECONDS, PROBE_SECONDS
+                    fences, {member.task: channel}, TIMINGS.probe, TIMINGS.probe
                 ):
                     continue
                 if problem := channel.problem() if channel else member.problem:
@@ -341,8 +363,8 @@ class Membership:
         Returns:
             Whether every task that was asked did so in time.
         """
-        fences = RETIRED_FENCES.unpassed()
-        return not pass_fences(fences, self.channels, PROBE_SECONDS, PROBE_SECONDS / 4)
+        fences = PROCESS.part(RetiredFences).unpassed()
+        return not pass_fences(fences, self.channels, TIMINGS.probe, TIMINGS.probe / 4)
 
     def finish_recovery(self) -> Member | None:
         """Ends a ps failure. If a ps still has no channel, it returns that ps instead."""
@@ -388,7 +410,7 @@ class Membership:
             member.session.store.close(ClusterUnavailableError(f"{member} has left."))
             member.session.free(channel)
             channel.release_all()
-            channel.notice.report(Use.NONE)
+            channel.exchange.tell(Need.NONE)
         with self._lock:
             if member.channel:
                 member.channel = None
@@ -405,7 +427,7 @@ class Membership:
             channel for member in self.members.copy().values() if (channel := member.channel)
         ]
         with ThreadPoolExecutor(64) as pool:
-            list(pool.map(lambda channel: channel.notice.report(Use.NONE), channels))
+            list(pool.map(lambda channel: channel.exchange.tell(Need.NONE), channels))
 
     def close(self) -> None:
         """Removes every worker, frees what the client left on the servers, and ends the threads."""
@@ -427,7 +449,7 @@ class Membership:
                 open_channel.release_all()
             for member in self.of_job("ps"):
                 if channel := member.channel:
-                    channel.notice.report(Use.NONE)
+                    channel.exchange.tell(Need.NONE)
         finally:
             for member in members:
                 member.gone.set()
@@ -443,7 +465,9 @@ class Membership:
                 if ps.answering
             }
             channels = {**self.channels, **returned}
-            pass_fences(RETIRED_FENCES.unpassed(), channels, PROBE_SECONDS, _CLOSING_SECONDS)
+            pass_fences(
+                PROCESS.part(RetiredFences).unpassed(), channels, TIMINGS.probe, _CLOSING_SECONDS
+            )
 
     # Carrying out the state machine's decisions. The caller holds the state's lock.
 
@@ -479,18 +503,13 @@ class Membership:
                     self._queue.abort(ParameterServerFailureError(message))
                 case effects.AbortForShortage(message):
                     if any(self._queue.counts()):
-                        self._queue.abort(unavailable_error(message))
+                        self._queue.abort(self._shortage_error(message))
 
     def _start_session(self, member: Member) -> None:
         assert member.channel
         session = member.session = WorkerSession(member.channel, self._session_context)
         self.per_worker_registry.set_store(member.task.index, session.store)
         session.worker.start()
-
-
-def unavailable_error(message: str) -> Exception:
-    """Returns the error for missing workers. One with the wrong token is not taken for dead."""
-    return (PermissionError if WRONG_TOKEN in message else ClusterUnavailableError)(message)
 
 
 def _function_that_reaches(tasks: list[Task]) -> Any:

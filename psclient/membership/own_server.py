@@ -7,6 +7,7 @@ is admitted.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 from psclient.cluster import network
@@ -15,46 +16,54 @@ from psclient.cluster.gate.task_gate import Gate
 from psclient.cluster.spec import Spec, split_address
 from psclient.rpc.tensors import CLIENT
 
-_ports: dict[int, SharedPort] = {}
-_gates: dict[int, Gate] = {}
 
+class OwnServer:
+    """The ports and gates of this process's servers. It has one for each address that it has had.
 
-@contextlib.contextmanager
-def guarded(address: str) -> Iterator[None]:
-    """Puts a gate before the server that TensorFlow starts in the block, unless there is one.
-
-    If the block fails, TensorFlow keeps listening, and nobody is admitted.
+    Attributes:
+        disconnecting: The thread that last dropped every task. A new connection waits for it.
     """
-    host, number = split_address(address)
-    if number not in _ports:
-        _ports[number] = network.claim_port("The client", host, number)
-    with _ports[number].offered():
-        yield
-    _open_gate(number)
 
+    def __init__(self) -> None:
+        self.disconnecting: threading.Thread | None = None
+        self._ports: dict[int, SharedPort] = {}
+        self._gates: dict[int, Gate] = {}
 
-def adopt(connected: Spec) -> None:
-    """Puts a gate before the server of a strategy that the user has made, unless there is one.
+    @contextlib.contextmanager
+    def guarded(self, address: str) -> Iterator[None]:
+        """Puts a gate before the server that TensorFlow starts in the block, unless there is one.
 
-    That server has been open until now, so connections from outside the cluster are cut.
-    """
-    if CLIENT.job not in connected:
-        return
-    host, number = split_address(connected[CLIENT.job][0])
-    if was_open := number not in _ports:
-        _ports[number] = network.claim_port("The client", host, number, adopt=True)
-    _open_gate(number)
-    if was_open:
-        tasks = [at for job in ("ps", "worker") for at in connected.get(job, {}).values()]
-        network.shut_connections_at(number, unless_from=set().union(*map(network.machine, tasks)))
+        If the block fails, TensorFlow keeps listening, and nobody is admitted.
+        """
+        host, number = split_address(address)
+        if number not in self._ports:
+            self._ports[number] = network.claim_port("The client", host, number)
+        with self._ports[number].offered():
+            yield
+        self._open_gate(number)
 
+    def adopt(self, connected: Spec) -> None:
+        """Puts a gate before the server of a strategy that the user has made, if it has none.
 
-def close_gates() -> None:
-    """Ends the gates, until TensorFlow is next connected."""
-    while _gates:
-        _gates.popitem()[1].close()
+        That server has been open until now, so connections from outside the cluster are cut.
+        """
+        if CLIENT.job not in connected:
+            return
+        host, number = split_address(connected[CLIENT.job][0])
+        if was_open := number not in self._ports:
+            self._ports[number] = network.claim_port("The client", host, number, adopt=True)
+        self._open_gate(number)
+        if was_open:
+            tasks = [at for job in ("ps", "worker") for at in connected.get(job, {}).values()]
+            network.shut_connections_at(
+                number, unless_from=set().union(*map(network.machine, tasks))
+            )
 
+    def close_gates(self) -> None:
+        """Ends the gates, until TensorFlow is next connected."""
+        while self._gates:
+            self._gates.popitem()[1].close()
 
-def _open_gate(number: int) -> None:
-    if number not in _gates:
-        _gates[number] = Gate(_ports[number], restart=True)
+    def _open_gate(self, number: int) -> None:
+        if number not in self._gates:
+            self._gates[number] = Gate(self._ports[number], restart=True)

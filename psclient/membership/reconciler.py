@@ -14,22 +14,22 @@ from psclient import background
 from psclient.cluster.spec import Spec, Task, split_address
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.errors import ClusterUnavailableError, ParameterServerFailureError
+from psclient.errors import (
+    ClusterUnavailableError,
+    ParameterServerFailureError,
+    VersionMismatchError,
+)
 from psclient.membership import connection
-from psclient.membership.invitations import INVITATIONS
+from psclient.membership.invitations import Invitations
 from psclient.membership.member import Member
-from psclient.membership.membership import Membership, unavailable_error
+from psclient.membership.membership import Membership
+from psclient.process_state import PROCESS
 from psclient.rpc import transport
 from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.patches import remove_dropped_functions
+from psclient.timings import TIMINGS
 
-ABORT_SECONDS = 1.0
-"""When a ps fails, calls get this long to be aborted before their workers are evicted."""
-
-_TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.01
-_LOOKUP_SECONDS = 1.0
-_FENCE_RETRY_SECONDS = 5.0
 
 
 class ClusterReconciler:
@@ -134,10 +134,12 @@ class ClusterReconciler:
     def _await_admission(self, member: Member, deadline: Deadline) -> None:
         while not member.record.working:
             # This worker may end a shortage.
-            with contextlib.suppress(ClusterUnavailableError, PermissionError):
+            with contextlib.suppress(
+                ClusterUnavailableError, PermissionError, VersionMismatchError
+            ):
                 self._membership.raise_if_unusable()
-            if deadline.passed() or member.leaving or member.record.has_wrong_token:
-                raise unavailable_error(f"{member} {member.problem}.")
+            if deadline.passed() or member.leaving or member.record.is_barred:
+                raise (member.record.bar or ClusterUnavailableError)(f"{member} {member.problem}.")
             time.sleep(_POLL_SECONDS)
         self._check_min_workers()
 
@@ -157,20 +159,20 @@ class ClusterReconciler:
                 if not membership.closed:
                     self._queue.abort(error)
             leaving = any(member.leaving for member in membership.of_job("worker"))
-            membership.changed.wait(_POLL_SECONDS if leaving else _TICK_SECONDS)
+            membership.changed.wait(_POLL_SECONDS if leaving else TIMINGS.tick)
             membership.changed.clear()
 
     def _tick(self) -> None:
         if self._next_tick.passed():
-            self._next_tick = Deadline(_TICK_SECONDS)
+            self._next_tick = Deadline(TIMINGS.tick)
             self._queue.workers.tick()
-            INVITATIONS.renew_own()
+            PROCESS.part(Invitations).renew_own()
             self._membership.expire_lost_workers(self._worker_timeout)
 
     def _pass_retired_fences(self) -> None:
         """Frees the fences of sessions that ended while idle, or while a ps did not answer."""
         if self._next_fencing.passed() and not self._membership.pass_retired_fences():
-            self._next_fencing = Deadline(_FENCE_RETRY_SECONDS)
+            self._next_fencing = Deadline(TIMINGS.fence_retry)
 
     def _look_up_lost_tasks(self) -> None:
         """Asks the cluster or the resolver whether a lost task has a new address."""
@@ -178,7 +180,7 @@ class ClusterReconciler:
         lost = [task for task, member in members.items() if not member.channel]
         if not (self._lookup and lost and self._next_lookup.passed()):
             return
-        self._next_lookup = Deadline(_LOOKUP_SECONDS)
+        self._next_lookup = Deadline(TIMINGS.lookup)
         try:
             found = _addresses(self._lookup())
         except Exception as error:  # a resolver may refuse to answer while a task is down
@@ -202,7 +204,7 @@ class ClusterReconciler:
                 membership.pass_retired_fences()
             if not membership.ps_failure:
                 self._update_workers()
-            elif time.monotonic() > membership.ps_failed_at + ABORT_SECONDS:
+            elif time.monotonic() > membership.ps_failed_at + TIMINGS.abort:
                 membership.evict_all_workers()
                 if any(self._queue.counts()):  # scheduled as the ps failed, and with no worker now
                     self._queue.abort(ParameterServerFailureError(membership.ps_failure))
@@ -235,8 +237,11 @@ class ClusterReconciler:
         for member in joining:
             if problem:
                 membership.refuse(member, problem)
-            else:
+                continue
+            try:
                 membership.admit(member)
+            except VersionMismatchError as error:
+                membership.turn_away(member, error)
 
     def _is_out_of_date(self) -> bool:
         return self._last_update_failed or self._membership.wanted_spec() != connected_spec()

@@ -30,7 +30,7 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from psclient.cluster.spec import WRONG_TOKEN, Task
+from psclient.cluster.spec import Task
 from psclient.membership.effects import (
     AbortForPsFailure,
     AbortForShortage,
@@ -47,6 +47,9 @@ _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
 _MOST_REFUSALS_COUNTED = 10
 _NO_ANSWER = "has not answered yet"
+
+Bar = type[Exception] | None
+"""The type of error to raise for a task that waiting cannot help, as one with another token."""
 
 
 class TaskState(enum.Enum):
@@ -90,6 +93,7 @@ class TaskRecord:
 
     Attributes:
         problem: Why it last had no channel, in words that follow its name.
+        bar: Set if waiting cannot solve that problem.
         lost_at: When the wait for it began. It is `None` while the task has a channel, and once
             closures have stopped waiting for it.
         refusals: How many times in a row a worker has failed its admission or its set-up.
@@ -104,6 +108,7 @@ class TaskRecord:
     lost_at: float | None
     state: TaskState = TaskState.ABSENT
     problem: str = _NO_ANSWER
+    bar: Bar = None
     refusals: int = 0
     retry_at: float = 0.0
     was_admitted: bool = False
@@ -130,9 +135,9 @@ class TaskRecord:
         return state is TaskState.LIVE or (state is TaskState.SETTING_UP and not self.refusals)
 
     @property
-    def has_wrong_token(self) -> bool:
-        """Whether a token keeps it from working, so that waiting for it would not help."""
-        return not self.working and self.problem.startswith(WRONG_TOKEN)
+    def is_barred(self) -> bool:
+        """Whether its token or its version keeps it from working."""
+        return not self.working and bool(self.bar)
 
     @property
     def resources(self) -> dict[str, float]:
@@ -151,6 +156,7 @@ class MembershipState:
         ps_failure: What happened, from when a ps is evicted until `finish_recovery`.
         ps_failed_at: When `ps_failure` was last set.
         shortage: Which workers are missing, while too few have been working for too long.
+        shortage_bar: The bar of one of those workers, if any has one.
         closed: Whether the client has begun to close. It is never unset.
     """
 
@@ -159,6 +165,7 @@ class MembershipState:
         self.ps_failure: str | None = None
         self.ps_failed_at = 0.0
         self.shortage: str | None = None
+        self.shortage_bar: Bar = None
         self.closed = False
         self._too_few_since: float | None = None
 
@@ -205,7 +212,7 @@ class MembershipState:
     def move(self, record: TaskRecord, address: str) -> None:
         """Gives a task a different address. If it has a channel, the caller must then evict it."""
         record.address = address
-        _forget_wrong_token(record)
+        _forget_bar(record)
         if record.state is TaskState.ANSWERING:
             record.state = TaskState.ABSENT
 
@@ -213,7 +220,7 @@ class MembershipState:
         """Begins the wait for a lost task afresh, so that `worker_timeout` applies to it again."""
         if not record.connected:
             record.lost_at = now
-            _forget_wrong_token(record)
+            _forget_bar(record)
 
     def declare(self, record: TaskRecord, resources: dict[str, float] | None) -> list[Effect]:
         """Lets closures wait for a worker. `resources`, if given, replace those declared before."""
@@ -226,23 +233,23 @@ class MembershipState:
         if record.state not in _AWAITED or address != record.address:
             return
         if not identity or record.task.job == "ps":  # a worker must also be let in by the others
-            _forget_wrong_token(record)
+            _forget_bar(record)
         if identity and identity != record.task:
-            record.problem = f"is a server that was started as {identity}"
+            record.problem, record.bar = f"is a server that was started as {identity}", None
         record.state = TaskState.ANSWERING if identity == record.task else TaskState.ABSENT
 
-    def shut_out(self, record: TaskRecord, address: str, problem: str) -> list[Effect]:
-        """Notes that the server at `address` has refused the client's token."""
+    def shut_out(self, record: TaskRecord, address: str, problem: str, bar: Bar) -> list[Effect]:
+        """Notes that the server at `address` has another token, or another version."""
         if record.state not in _AWAITED or address != record.address:
             return []
         is_news = record.problem != problem
-        record.state, record.problem = TaskState.ABSENT, problem
+        record.state, record.problem, record.bar = TaskState.ABSENT, problem, bar
         return [Announce(f"{record} {problem}.", record.task, "error")] if is_news else []
 
-    def refuse(self, record: TaskRecord, problem: str, now: float) -> None:
+    def refuse(self, record: TaskRecord, problem: str, now: float, bar: Bar = None) -> None:
         """Notes that a worker could not be admitted, and doubles the wait before the next try."""
         backoff = min(_FIRST_BACKOFF_SECONDS * 2**record.refusals, _LONGEST_BACKOFF_SECONDS)
-        record.problem, record.retry_at = problem, now + backoff
+        record.problem, record.bar, record.retry_at = problem, bar, now + backoff
         record.refusals = min(record.refusals + 1, _MOST_REFUSALS_COUNTED)
         if record.state is TaskState.ANSWERING:
             record.state = TaskState.ABSENT
@@ -272,7 +279,9 @@ class MembershipState:
         news = Announce(f"{record} has got SIGTERM, and is finishing its call.", record.task)
         return [news, DrainSession(record.task, interrupt=False)]
 
-    def evict(self, record: TaskRecord, address: str, problem: str, now: float) -> list[Effect]:
+    def evict(
+        self, record: TaskRecord, address: str, problem: str, now: float, bar: Bar = None
+    ) -> list[Effect]:
         """Gives up on a task's channel to `address`. If the task is a ps, every closure fails."""
         if not record.connected:
             return []
@@ -286,7 +295,7 @@ class MembershipState:
             news = [Announce(failure, level="error"), AbortForPsFailure(failure)]
         else:
             news = [Announce(f"{what} Its closures will run elsewhere.", record.task, "warning")]
-        return [*self._disconnect(record, problem, now), *news]
+        return [*self._disconnect(record, problem, now, bar), *news]
 
     def begin_removal(self, record: TaskRecord, *, drain: bool) -> list[Effect]:
         """Has a worker leave, after its current call if `drain` is true. It may be repeated."""
@@ -333,9 +342,9 @@ class MembershipState:
             return [Announce("Enough workers are live again.")] if ended else []
         if self._too_few_since is None:
             self._too_few_since = now
-        # The others may still come, but waiting does not help those that have the wrong token.
-        wrong = sum(record.has_wrong_token for record in workers)
-        if wrong and len(workers) - wrong < min_workers:
+        bars = [record.bar for record in workers if record.is_barred]
+        self.shortage_bar = bars[0] if bars else None
+        if bars and len(workers) - len(bars) < min_workers:  # otherwise the others may still come
             too_few = f"and min_workers is {min_workers}"
         elif now >= self._too_few_since + timeout:
             too_few = (
@@ -364,15 +373,17 @@ class MembershipState:
         """Admits no more workers, and reports no more evictions."""
         self.closed = True
 
-    def _disconnect(self, record: TaskRecord, problem: str, now: float) -> list[Effect]:
+    def _disconnect(
+        self, record: TaskRecord, problem: str, now: float, bar: Bar = None
+    ) -> list[Effect]:
         if record.state is TaskState.SETTING_UP:
             self.refuse(record, problem, now)
-        record.problem, record.lost_at = problem, now
+        record.problem, record.bar, record.lost_at = problem, bar, now
         record.state = TaskState.LEAVING if record.leaving else TaskState.ABSENT
         is_worker = record.task.job == "worker"
         return [EndSession(record.task, f"{record} {problem}")] if is_worker else []
 
 
-def _forget_wrong_token(record: TaskRecord) -> None:
-    if record.problem.startswith(WRONG_TOKEN):
-        record.problem = _NO_ANSWER
+def _forget_bar(record: TaskRecord) -> None:
+    if record.bar:
+        record.problem, record.bar = _NO_ANSWER, None

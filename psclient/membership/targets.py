@@ -23,7 +23,7 @@ from psclient.cluster.spec import (
 )
 from psclient.launch.base import Cluster, subscribe_to_spec
 from psclient.launch.local import LocalCluster
-from psclient.launch.process.own_worker import start_own_worker
+from psclient.launch.own_worker import start_own_worker
 from psclient.launch.slurm import step as slurm
 from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches

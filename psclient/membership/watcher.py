@@ -8,18 +8,16 @@ from collections.abc import Callable
 
 from psclient import background
 from psclient.cluster import network
+from psclient.cluster.exchange import Need
 from psclient.cluster.spec import Task
-from psclient.cluster.stop_notice import Use
 from psclient.core.deadline import Deadline
 from psclient.membership.member import Member
 from psclient.rpc import transport
 from psclient.rpc.channel import Channel, token_problem
-from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
+from psclient.rpc.health import STOPPED, ProbedChannel
 from psclient.tfcompat import patches
+from psclient.timings import TIMINGS
 
-_CHECK_SECONDS = 1.0
-_LOST_CHECK_SECONDS = 0.1
-_LONGEST_LOST_CHECK_SECONDS = 5.0
 _BACKOFF_SHARE = 0.1  # of the time for which a task has been lost
 _CHECKS_PER_PING_RESET = 15
 
@@ -65,8 +63,8 @@ class TaskWatcher:
     def _loop(self) -> None:
         member = self._member
         for count in itertools.count(1):
-            steady = (channel := member.channel) and not channel.notice.seen
-            if member.gone.wait(_CHECK_SECONDS if steady else _LOST_CHECK_SECONDS):
+            steady = (channel := member.channel) and not channel.exchange.notice_seen
+            if member.gone.wait(TIMINGS.check if steady else TIMINGS.lost_check):
                 return
             with background.reporting_errors():
                 if channel := member.channel:
@@ -79,10 +77,15 @@ class TaskWatcher:
         if problem := channel.problem():
             if not self._member.gone.is_set():  # otherwise the client has closed the channel
                 self._evict(channel, problem)
-        elif channel.notice.seen:
+        elif channel.exchange.notice_seen:
             self._let_worker_go(channel)
-        elif channel.notice.is_given():
-            channel.notice.report(Use.FINISHING)
+        else:
+            self._follow_status(channel, count)
+
+    def _follow_status(self, channel: ProbedChannel, count: int) -> None:
+        channel.exchange.read_status()
+        if channel.exchange.notice_seen:
+            channel.exchange.tell(Need.FINISHING)
             self._report_notice(channel)
         elif count % _CHECKS_PER_PING_RESET == 0 and patches.has_keepalive():
             # A server hangs up on a connection that carries only keepalive pings, so use
@@ -103,15 +106,15 @@ class TaskWatcher:
         elif not self._next_probe.passed():
             return False
         pause = _BACKOFF_SHARE * (now - self._lost_at)
-        self._next_probe = Deadline(min(pause, _LONGEST_LOST_CHECK_SECONDS))
+        self._next_probe = Deadline(min(pause, TIMINGS.longest_lost_check))
         return True
 
     def _probe_lost_task(self) -> None:
         member = self._member
-        address, deadline = member.address, Deadline(PROBE_SECONDS)
+        address, deadline = member.address, Deadline(TIMINGS.probe)
         try:
             with Channel(member.task, address, token=self._token) as channel:
-                identity = channel.identity(PROBE_SECONDS)
+                identity = channel.identity(TIMINGS.probe)
         except PermissionError:
             return self._report_refusal(member, address, token_problem())
         self._report_probe(member, address, identity)

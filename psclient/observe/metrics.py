@@ -25,8 +25,6 @@ class StatusCollector(Collector):
         status = self._monitor.status()
         counts = {state: getattr(status, state) for state in STATES}
         unsettled = {state: counts.pop(state) for state in STATES[:3]}
-        text = "Closures that have not ended. Those that are waiting also count as queued."
-        yield _family(Gauge, "closures", text, "state", unsettled)
         separate = {"ready": unsettled.pop("queued") - status.waiting, **unsettled}
         text = "Closures that have not ended. Each is in exactly one state."
         yield _family(Gauge, "unsettled_closures", text, "state", separate)

@@ -19,7 +19,7 @@ from psclient.observe.status import Status, take_status
 from psclient.observe.tables import TableCounter
 from psclient.observe.training import TrainingRecord
 from psclient.program_end import is_clean_exit
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 _USAGE_SECONDS = 10.0
 
@@ -27,7 +27,7 @@ _USAGE_SECONDS = 10.0
 class Monitor:
     """The source of one client's status, diagnosis, metrics and live page.
 
-    It measures on two threads of its own, from when it is made until `close`.
+    It measures on a thread of its own, from when it is made until `close`.
 
     Attributes:
         began: When the client had connected, by `time.perf_counter`.
@@ -52,10 +52,12 @@ class Monitor:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback((stopped := threading.Event()).set)
         self.history = History(queue, stopped)
-        self.ps_usage = PsUsageReader(membership, stopped)
+        self.ps_usage = PsUsageReader(membership)
 
     def status(self) -> Status:
-        return take_status(self._queue, self.membership, REGISTRY, self.tables, self.history)
+        return take_status(
+            self._queue, self.membership, variable_registry(), self.tables, self.history
+        )
 
     def diagnose(self, seconds: float) -> Diagnosis:
         """Returns what has stopped the job, or else what slowed its last `seconds` of work."""

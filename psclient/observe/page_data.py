@@ -15,7 +15,7 @@ from psclient.observe.lanes import recent_lanes
 from psclient.observe.largest import largest_variables
 from psclient.observe.monitor import Monitor
 from psclient.observe.status import STATES, Status, tables
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 _T = TypeVar("_T")
 _DIAGNOSIS_SECONDS = 30.0
@@ -52,7 +52,9 @@ class PageData:
         self._monitor = monitor
         self._lanes = _Rested(lambda: recent_lanes(monitor.journal))
         self._bottleneck = _Rested(lambda: monitor.bottleneck(_DIAGNOSIS_SECONDS))
-        self._largest = _Rested(lambda: largest_variables(REGISTRY, monitor.membership.strategy))
+        self._largest = _Rested(
+            lambda: largest_variables(variable_registry(), monitor.membership.strategy)
+        )
 
     def take(self, *, ended: bool = False) -> dict[str, Any]:
         """Returns the data of this moment. With `ended`, the client is about to close.

@@ -1,28 +1,13 @@
-"""The client's side of learning each ps's real memory, CPU and traffic."""
+"""Each ps's real memory, CPU and traffic over some time, from the statuses that it has given."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import math
-import threading
-import time
 from typing import NamedTuple
 
-import tensorflow as tf
-
-from psclient import background
-from psclient.cluster import usage_file
-from psclient.cluster.usage_file import UsageTotals
+from psclient.cluster.spec import Task
+from psclient.cluster.usage import UsageTotals
 from psclient.membership.membership import Membership
-from psclient.rpc import tensors
-from psclient.rpc.channel import EagerChannel
-from psclient.rpc.health import PROBE_SECONDS
-
-_READ_SECONDS = 1.0
-_SECONDS_FOR_EACH_PS = 0.05  # with very many ps tasks, each is read less often
-_READINGS_KEPT = 300
-_PATH = tensors.encode_strings([usage_file.PATH.encode()], ())
 
 
 class PsUsage(NamedTuple):
@@ -48,63 +33,25 @@ class PsUsage(NamedTuple):
         return self.cpu / self.totals.cores
 
 
-class _Readings:
-    """What has been read from one ps through one channel. A ps that restarts gets a new one.
-
-    Attributes:
-        has_file: Whether the server reports its usage, or `None` until it has answered.
-        totals: The readings, each with the `time.perf_counter` at which it arrived.
-    """
-
-    def __init__(self, channel: EagerChannel) -> None:
-        self.channel = channel
-        self.has_file: bool | None = None
-        self.totals = collections.deque[tuple[float, UsageTotals]](maxlen=_READINGS_KEPT)
-
-    def read(self) -> None:
-        if self.has_file is None:  # reading a missing file would put a warning in the server's log
-            (found,) = self.channel.run("MatchingFiles", [_PATH], PROBE_SECONDS)
-            self.has_file = bool(tensors.decode_strings(found))
-        if self.has_file:
-            (content,) = self.channel.run("ReadFile", [_PATH], PROBE_SECONDS)
-            totals = usage_file.decode(tensors.decode_strings(content)[0])
-            if not self.totals or totals.clock > self.totals[-1][1].clock:
-                self.totals.append((time.perf_counter(), totals))
-
-
 class PsUsageReader:
-    """Reads every ps's usage on a thread of its own, so that nobody who asks for it has to wait."""
+    """Reads what the watchers have learnt of each ps, and so never waits for a server."""
 
-    def __init__(self, membership: Membership, stopped: threading.Event) -> None:
+    def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._readings: dict[int, _Readings] = {}
-        background.thread("ps-usage", self._loop, stopped).start()
 
     def is_plain(self, index: int) -> bool:
         """Returns whether a ps is known to be a server that psclient did not start."""
-        return index in self._readings and self._readings[index].has_file is False
+        channel = self._membership.members[Task("ps", index)].last_channel
+        return bool(channel and channel.exchange.is_plain)
 
     def between(self, start: float, end: float = math.inf) -> dict[int, PsUsage]:
         """Returns the usage, by index, of each ps that has been read twice within that time."""
         found = {}
-        for index, readings in self._readings.copy().items():
-            within = [totals for at, totals in readings.totals.copy() if start <= at <= end]
-            if len(within) > 1:
-                found[index] = _usage(within[0], within[-1])
+        for member in self._membership.of_job("ps"):
+            readings = member.last_channel.exchange.usage.copy() if member.last_channel else ()
+            if len(within := [totals for at, totals in readings if start <= at <= end]) > 1:
+                found[member.task.index] = _usage(within[0], within[-1])
         return found
-
-    def _loop(self, stopped: threading.Event) -> None:
-        while not stopped.is_set():
-            members = self._membership.of_job("ps")
-            for member in members:
-                index, channel = member.task.index, member.channel
-                if not channel or stopped.is_set():
-                    continue
-                if index not in self._readings or self._readings[index].channel is not channel:
-                    self._readings[index] = _Readings(channel)
-                with contextlib.suppress(tf.errors.OpError):  # its watcher reports a failed ps
-                    self._readings[index].read()
-            stopped.wait(max(_READ_SECONDS, _SECONDS_FOR_EACH_PS * len(members)))
 
 
 def _usage(first: UsageTotals, last: UsageTotals) -> PsUsage:

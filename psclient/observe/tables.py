@@ -15,7 +15,7 @@ from psclient import background
 from psclient.membership.membership import Membership
 from psclient.tfcompat.patches import own_executor
 from psclient.variables.dynamic.table import Counts, DynamicTable, all_tables
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 _WAIT_SECONDS = 2.0
 _QUICK_SECONDS = 0.25  # counts that took longer to read are kept for a while
@@ -54,7 +54,9 @@ class TableCounter:
         """Returns each table's status by name, and warns of any table that is too small."""
         strategy, found, names = self._membership.strategy, {}, Counter[str]()
         tables = [
-            t for t in all_tables() if REGISTRY.entry_of(t.rows).parts[0].strategy is strategy
+            t
+            for t in all_tables()
+            if variable_registry().entry_of(t.rows).parts[0].strategy is strategy
         ]
         if tables:
             self._read_soon(tables)

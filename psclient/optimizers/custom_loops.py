@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from psclient.kinds import Variable
 from psclient.optimizers.dynamic_rows import check_optimizer
 from psclient.optimizers.updates import by_rows_and_parts
 from psclient.tfcompat.keras import optimizers as keras_optimizers
@@ -36,12 +37,12 @@ def updating_by_rows(strategy: tf.distribute.Strategy, *, lazy: bool) -> Iterato
         del _lazy_by_strategy[strategy]
 
 
-def _dynamic_table(variable: Any) -> DynamicTable | None:
+def _dynamic_table(variable: Variable) -> DynamicTable | None:
     return table_of(storage_of(variable))
 
 
 def _update_context(
-    optimizer: keras.Optimizer, variables: Sequence[Any]
+    optimizer: keras.Optimizer, variables: Sequence[Variable]
 ) -> contextlib.AbstractContextManager[Any]:
     strategy = keras_optimizers.strategy_of_optimizer(optimizer)
     table = next(filter(None, map(_dynamic_table, variables)), None)

@@ -12,12 +12,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from psclient.kinds import Optimizer
 from psclient.optimizers.used_rows import PartUpdate
 
 _o, _ops = keras.optimizers, tf.raw_ops
 
 
-def dense_kernel(optimizer: Any, rate: tf.Tensor) -> Callable[[PartUpdate], object] | None:
+def dense_kernel(optimizer: Optimizer, rate: tf.Tensor) -> Callable[[PartUpdate], object] | None:
     """Returns a function that applies a dense gradient of the type of `rate`, if there is one.
 
     Call this outside any `tf.device`, so that the worker works out the numbers of the step.

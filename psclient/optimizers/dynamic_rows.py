@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from psclient.kinds import Optimizer
 from psclient.optimizers.row_rules import ROW_RULES
 from psclient.optimizers.used_rows import SummedGradients
 from psclient.tfcompat.tracing.one_task import one_task_function
@@ -37,7 +38,7 @@ def check_optimizer(optimizer: keras.Optimizer, table: DynamicTable, is_ordinary
 
 
 def update_table(
-    optimizer: Any,
+    optimizer: Optimizer,
     table: DynamicTable,
     slots: Mapping[str, Any],
     gradient: Any,
@@ -67,7 +68,7 @@ def update_table(
             traced[key]([each.handle for each in variables], part.handles, summed, rates)
 
 
-def _trace(optimizer: Any, dtype: tf.DType, kinds: Sequence[str], decays: bool) -> Any:
+def _trace(optimizer: Optimizer, dtype: tf.DType, kinds: Sequence[str], decays: bool) -> Any:
     """Returns the function that updates one part. All the optimizer's tables share it."""
     weak = weakref.proxy(optimizer)  # the function must not keep it alive
     rule = ROW_RULES[type(optimizer).update_step]
@@ -95,7 +96,7 @@ class _RowsOfIds:
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         handles: Mapping[str | None, tf.Tensor],
         summed: SummedGradients,
         places: tf.Tensor,

@@ -15,6 +15,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from psclient.kinds import Optimizer, Variable
 from psclient.optimizers.dense_kernels import dense_kernel, fits_a_kernel
 from psclient.optimizers.dynamic_rows import update_table
 from psclient.optimizers.row_rules import ROW_RULES
@@ -23,7 +24,7 @@ from psclient.tfcompat.keras import optimizers as keras_optimizers
 from psclient.tfcompat.keras.state import slots_of, storage_of
 from psclient.variables.dynamic.table import table_of
 from psclient.variables.partitioned import PartitionedVariable, SlicesOfParts
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 _o = keras.optimizers
 # Each element's update depends on that element alone, so a variable can be taken piece by piece.
@@ -72,7 +73,11 @@ def _summed(gradient: Any) -> Any:
 
 
 def _update(
-    optimizer: Any, lazy: bool, gradients: Sequence[Any], variables: Sequence[Any], rate: Any
+    optimizer: Optimizer,
+    lazy: bool,
+    gradients: Sequence[Any],
+    variables: Sequence[Variable],
+    rate: Any,
 ) -> None:
     """Applies weight decay and the optimizer's update to each part of each variable."""
     step, slots = type(optimizer).update_step, _slots_by_variable(optimizer)
@@ -115,7 +120,7 @@ def _update(
             rule.apply(optimizer, rows, rate_of_step)
 
 
-def _leaves_unused_rows(optimizer: Any) -> bool:
+def _leaves_unused_rows(optimizer: Optimizer) -> bool:
     """Returns whether Keras's own update changes nothing in a row that has no gradient."""
     step = type(optimizer).update_step
     return step is _o.Adagrad.update_step or (step is _o.SGD.update_step and not optimizer.momentum)
@@ -127,11 +132,15 @@ def _slots_by_variable(optimizer: keras.Optimizer) -> Mapping[int, dict[str, Any
     for variable, kind, slot in slots_of(optimizer):
         if slot.shape == variable.shape:
             found[id(storage_of(variable))][kind] = storage_of(slot)
-            REGISTRY.add_slot(storage_of(variable), storage_of(slot))  # it may predate the client
+            variable_registry().add_slot(
+                storage_of(variable), storage_of(slot)
+            )  # it may predate the client
     return found
 
 
-def _split_into_parts(variable: Any, slots: Mapping[str, Any], gradient: Any) -> list[PartUpdate]:
+def _split_into_parts(
+    variable: Variable, slots: Mapping[str, Any], gradient: Any
+) -> list[PartUpdate]:
     """Returns the update of each part of `variable`."""
     if not isinstance(variable, PartitionedVariable):
         return [PartUpdate(variable, slots, gradient)]
@@ -139,7 +148,7 @@ def _split_into_parts(variable: Any, slots: Mapping[str, Any], gradient: Any) ->
     if isinstance(gradient, SlicesOfParts) and gradient.sizes == variable.sizes:
         shares = gradient.pieces
     elif isinstance(gradient, tf.IndexedSlices):
-        pieces = REGISTRY.entry_of(variable).route(gradient.indices, gradient.values)
+        pieces = variable_registry().entry_of(variable).route(gradient.indices, gradient.values)
         shares = [
             tf.IndexedSlices(rows, ids, tf.constant(part.shape.as_list(), ids.dtype))
             for part, (ids, rows) in zip(parts, pieces, strict=True)
@@ -159,7 +168,7 @@ class _PartScope(keras.StatelessScope):
         variable: What stands for the variable itself.
     """
 
-    def __init__(self, variable: Any, slots: Mapping[str, Any], update: PartUpdate) -> None:
+    def __init__(self, variable: Variable, slots: Mapping[str, Any], update: PartUpdate) -> None:
         super().__init__(initialize_variables=False)
         self.variable = keras_optimizers.PartStandIn(variable, update.part)
         self._parts = {id(slot): update.slots[kind] for kind, slot in slots.items()}

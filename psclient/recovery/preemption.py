@@ -11,13 +11,14 @@ from absl import logging
 
 from psclient import background, termination
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
-from psclient.cluster.stop_notice import Use
+from psclient.cluster.exchange import Need
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.scheduler.state import DispatchLimit
 from psclient.membership.membership import Membership
-from psclient.rpc.health import PROBE_SECONDS, STOPPED, ProbedChannel
+from psclient.rpc.health import STOPPED, ProbedChannel
 from psclient.tfcompat.patches import own_executor
+from psclient.timings import TIMINGS
 
 _CALLS_SHARE = 0.4  # of the time limit. Running calls get that long, and the save gets the rest.
 _POLL_SECONDS = 0.02
@@ -49,9 +50,9 @@ class PreemptionSaver:
     def _see_ps_out(self, channel: ProbedChannel) -> None:
         logging.warning("The parameter server %s has got SIGTERM.", channel)
         with self._saved():
-            channel.notice.report(Use.NONE)
+            channel.exchange.tell(Need.NONE)
             # If the failure came any earlier, `recover` could restore to the old process.
-            deadline = Deadline(2 * PROBE_SECONDS)
+            deadline = Deadline(2 * TIMINGS.probe)
             while not channel.problem() and not deadline.passed():
                 time.sleep(_POLL_SECONDS)
             self._membership.evict(channel, STOPPED)

@@ -15,10 +15,10 @@ from psclient.errors import ParameterServerFailureError
 from psclient.membership import connection
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
-from psclient.membership.reconciler import ABORT_SECONDS
 from psclient.rpc import health, transport
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import ProbedChannel
+from psclient.timings import TIMINGS
 
 _RETRY_SECONDS = 0.05
 
@@ -48,7 +48,7 @@ def recover(
     with barrier.limit(0) as limit:
         if membership.check_ps():
             with contextlib.suppress(TimeoutError):
-                barrier.wait_for(limit, ABORT_SECONDS)
+                barrier.wait_for(limit, TIMINGS.abort)
             with membership.reconnect_lock:
                 if membership.ps_failure:
                     membership.evict_all_workers()
@@ -110,9 +110,9 @@ def _emptied(servers: list[Member], checkpoints: CheckpointerSet) -> list[Member
     emptied = []
     for member in servers:
         if not member.channel and not member.answering:
-            if member.record.has_wrong_token:
+            if member.record.is_barred:
                 with Channel(member.task, member.address) as probe:
-                    probe.identity(health.PROBE_SECONDS)  # it raises if that is still so
+                    probe.identity(TIMINGS.probe)  # it raises if that is still so
             raise PsNotBackError(f"{member} {member.problem}")
         with ProbedChannel(member.task, member.address, member.last_channel) as channel:
             problem = channel.problem()

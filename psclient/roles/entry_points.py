@@ -19,7 +19,7 @@ import threading
 import time
 import traceback
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,8 +27,7 @@ from psclient import background, termination
 from psclient.cluster.spec import Spec, Task, split_address
 from psclient.launch import context
 from psclient.launch.base import Cluster
-from psclient.launch.process.messages import TERMINATE, Evaluated
-from psclient.launch.process.task_pipe import TaskPipe
+from psclient.launch.process.messages import TERMINATE, CommandFailed, Evaluated, TaskPipe
 
 _CHECKPOINT_POLL_SECONDS = 0.2
 
@@ -110,6 +109,21 @@ def run_chief(
         pipe.send("result", result)
 
 
+def run_command(pipe: TaskPipe, attempt: int, arguments: Sequence[str]) -> None:
+    """Runs a `psclient` command as the chief, which learns of its servers from `TF_CONFIG`.
+
+    It is a program of its own, so its exit handlers run and its status is its own.
+    """
+    pipe.announce_started()
+    spec = _ChiefCluster(pipe, {}, None, set()).spec
+    with _running_user_code(pipe, attempt, spec):
+        _set_tf_config(pipe.task, spec)
+        pipe.send("training")
+        if status := _run_python("-m", "psclient", *arguments):
+            raise CommandFailed(status)
+        pipe.send("result", pickle.dumps(None))
+
+
 def run_evaluator(
     pipe: TaskPipe, attempt: int, pickled_evaluate_fn: bytes, directory: str, seen: set[str]
 ) -> None:
@@ -161,20 +175,28 @@ def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> 
         pipe.announce_started(reserved.getsockname()[1])
         spec = pipe.receive()
     rank, (host, port) = ranks.index(pipe.task), split_address(spec[ranks[0].job][0])
-    cluster = {job: list(tasks.values()) for job, tasks in spec.items()}
-    task = {"type": pipe.task.job, "index": pipe.task.index}
+    _set_tf_config(pipe.task, {job: list(tasks.values()) for job, tasks in spec.items()})
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(len(ranks)),
         MASTER_ADDR=host,
         MASTER_PORT=str(port),
-        TF_CONFIG=json.dumps({"cluster": cluster, "task": task}),
     )
     context.set_current_task(context.TaskContext(*pipe.task, attempt, spec, rank))
     # Run it by its path if possible: `-m` would prefer a file of that name in this directory.
     found = None if "." in module else importlib.util.find_spec(module)
     is_file = found and found.has_location and not found.submodule_search_locations
     arguments = [str(found.origin)] if found and is_file else ["-m", module]
+    os._exit(_run_python(*arguments))
+
+
+def _set_tf_config(task: Task, cluster: object) -> None:
+    own = {"type": task.job, "index": task.index}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": own})
+
+
+def _run_python(*arguments: str) -> int:
+    """Runs a new interpreter, passes SIGTERM on to it, and returns its status as a shell would."""
     started: Future[subprocess.Popen[bytes]] = Future()
 
     def pass_sigterm_on() -> None:
@@ -184,7 +206,7 @@ def run_module(pipe: TaskPipe, attempt: int, module: str, ranks: list[Task]) -> 
     with termination.SigtermHandler(pass_sigterm_on):
         started.set_result(subprocess.Popen([sys.executable, *arguments]))
         status = started.result().wait()
-    os._exit(status if status >= 0 else 128 - status)
+    return status if status >= 0 else 128 - status
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The entry point of a worker or ps that an engine has started."""
+"""The entry points of a worker or ps that an engine has started."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import contextlib
 import functools
 
 from psclient.cluster import network, server
+from psclient.cluster.gate import tokens
 from psclient.cluster.spec import split_address
-from psclient.launch.process.task_pipe import TaskPipe
+from psclient.launch.process.messages import TaskPipe
 
 
 def run_server(pipe: TaskPipe, former_address: str | None, cores: int | None = None) -> None:
@@ -23,3 +24,10 @@ def run_server(pipe: TaskPipe, former_address: str | None, cores: int | None = N
         with contextlib.suppress(network.PortInUseError):
             return serve(split_address(former_address)[1])
     serve(0)
+
+
+def run_server_at(pipe: TaskPipe, address: str) -> None:
+    """Runs a worker or ps whose address is fixed, as it is in `TF_CONFIG`, until it is killed."""
+    tokens.require_shared()
+    pipe.host, port = split_address(address)
+    server.serve_at(pipe.task, pipe.host, port, on_start=pipe.announce_started)

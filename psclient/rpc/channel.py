@@ -18,7 +18,7 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.cluster.gate import tokens, user_agent
 from psclient.cluster.gate.greeting import REFUSAL_TEXT
-from psclient.cluster.spec import WRONG_TOKEN, Task
+from psclient.cluster.spec import Task
 from psclient.rpc.requests import Operand, RequestBuilder, read_devices, read_outputs
 from psclient.rpc.tensors import device_of, task_of
 from psclient.tfcompat import eager_service, error_texts
@@ -63,7 +63,7 @@ def is_token_refusal(error: BaseException) -> bool:
 def token_problem(*, of_own_cluster: bool = False) -> str:
     """Returns what to say of a task that refuses this client, in words that follow its name."""
     than = "this program's cluster." if of_own_cluster else f"this client. {tokens.origin()}"
-    return f"{WRONG_TOKEN} than {than} {tokens.ADVICE}".removesuffix(".")
+    return f"is up, but has another token than {than} {tokens.ADVICE}".removesuffix(".")
 
 
 class Channel:

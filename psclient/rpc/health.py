@@ -9,15 +9,11 @@ from psclient.core.deadline import Deadline
 from psclient.core.errors import InputError
 from psclient.rpc import tensors
 from psclient.rpc.channel import ChannelError, EagerChannel, Operand
-from psclient.rpc.stop_notice import StopNotice
+from psclient.rpc.exchange import ClientExchange
 from psclient.tfcompat import error_texts
 from psclient.tfcompat.context import context_id
+from psclient.timings import TIMINGS
 
-PROBE_SECONDS = 2.0
-
-# How long a task may be silent. Evicting a worker costs one call, but giving up on a ps costs all
-# the progress since the last checkpoint.
-_WORKER_TIMEOUT_SECONDS = 4
 DEFAULT_PS_TIMEOUT_SECONDS = 11
 
 _UNREACHABLE = "is not reachable"
@@ -38,7 +34,7 @@ class ProbedChannel(EagerChannel):
         timeout: For how many seconds the task may be silent, if not for the usual time.
 
     Attributes:
-        notice: Says whether the task has got SIGTERM.
+        exchange: What the server says of itself, such as that it has got SIGTERM.
     """
 
     def __init__(
@@ -50,18 +46,20 @@ class ProbedChannel(EagerChannel):
         timeout: float | None = None,
     ) -> None:
         super().__init__(task, address, context_id())
-        usual = _WORKER_TIMEOUT_SECONDS if task.job == "worker" else DEFAULT_PS_TIMEOUT_SECONDS
+        usual = TIMINGS.worker_silence if task.job == "worker" else DEFAULT_PS_TIMEOUT_SECONDS
         self._timeout = timeout or usual
-        self.notice = StopNotice(self)
         self._marker_released = False
+        patience = max(self._timeout, DEFAULT_PS_TIMEOUT_SECONDS)
         try:
-            self._marker: Operand = predecessor._marker if predecessor else self._store_marker()
+            self.exchange = ClientExchange(self, patience)
+            self._marker: Operand = (
+                predecessor._marker if predecessor else self._store_marker(patience)
+            )
         except BaseException:
             self.close()
             raise
 
-    def _store_marker(self) -> Operand:
-        timeout = max(self._timeout, DEFAULT_PS_TIMEOUT_SECONDS)
+    def _store_marker(self, timeout: float) -> Operand:
         return self.run_and_keep("Identity", [tensors.encode_int(0)], tf.int64, timeout, T=tf.int64)
 
     def release_all(self) -> None:
@@ -74,7 +72,7 @@ class ProbedChannel(EagerChannel):
 
         The words follow the name of the task in a message, as "is not reachable" does.
         """
-        deadline, first_wait = Deadline(self._timeout), min(PROBE_SECONDS, self._timeout / 2)
+        deadline, first_wait = Deadline(self._timeout), min(TIMINGS.probe, self._timeout / 2)
         for _ in range(2):  # a connection that has merely been reset is made again
             try:
                 self.run("Identity", [self._marker], first_wait, T=tf.int64)
@@ -86,8 +84,8 @@ class ProbedChannel(EagerChannel):
             except tf.errors.OpError:
                 if self._marker_released:
                     return None
-                return STOPPED if self.notice.seen else RESTARTED
-        return STOPPED if self.notice.seen else _UNREACHABLE
+                return STOPPED if self.exchange.notice_seen else RESTARTED
+        return STOPPED if self.exchange.notice_seen else _UNREACHABLE
 
     def _problem_unless_busy(self, deadline: Deadline, least_wait: float) -> str | None:
         """Tells a frozen task from one whose threads were only too busy to run the probe."""

@@ -10,7 +10,7 @@ import functools
 import struct
 from collections.abc import Iterator
 
-_VARINT, _FIXED_64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED_32 = range(6)
+_VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5  # TensorFlow's messages have no groups
 _FIXED_SIZES = {_FIXED_64: 8, _FIXED_32: 4}
 _MAX_VARINT_BYTES = 10
 
@@ -82,7 +82,6 @@ def submessages(message: memoryview, field: int) -> Iterator[memoryview]:
         ValueError: The message is truncated or malformed.
     """
     offset, size = 0, len(message)
-    open_groups: list[int] = []  # a group's fields are its own, whatever their numbers
     while offset < size:
         tag, offset = read_varint(message, offset)
         number, wire_type, length = tag >> 3, tag & 7, 0
@@ -92,19 +91,13 @@ def submessages(message: memoryview, field: int) -> Iterator[memoryview]:
             _, offset = read_varint(message, offset)
         elif wire_type in _FIXED_SIZES:
             length = _FIXED_SIZES[wire_type]
-        elif wire_type == _GROUP_START:
-            open_groups.append(number)
-        elif wire_type != _GROUP_END:
+        else:
             raise _malformed(f"field {number} has the unknown wire type {wire_type}")
-        elif not open_groups or open_groups.pop() != number:
-            raise _malformed(f"group {number} ends without having started")
         if offset + length > size:
             raise _truncated(message, f"field {number}")
-        if number == field and wire_type == _DELIMITED and not open_groups:
+        if number == field and wire_type == _DELIMITED:
             yield message[offset : offset + length]
         offset += length
-    if open_groups:
-        raise _truncated(message, f"group {open_groups[-1]}")
 
 
 def _truncated(data: bytes | memoryview, where: str) -> ValueError:

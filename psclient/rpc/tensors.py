@@ -12,6 +12,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
 from psclient.cluster.spec import Task
+from psclient.kinds import Structure
 from psclient.rpc import protobuf
 from psclient.tfcompat.eager import array_view, tensor_type
 
@@ -161,7 +162,7 @@ def size_of(tensor: tf.Tensor) -> int:
     return _dense_size(dtype, shape)
 
 
-def size_in(structure: Any) -> int:
+def size_in(structure: Structure) -> int:
     """Returns the bytes of the arrays, tensors and variables in `structure`, without a copy.
 
     A string counts only if it is in the client.
@@ -192,7 +193,7 @@ def _dense_size(dtype: int, shape: tuple[int, ...]) -> int:
     return int(np.prod(shape)) * tf.as_dtype(dtype).size
 
 
-def to_client(structure: Any) -> Any:
+def to_client(structure: Structure) -> Any:
     """Copies the tensors and variables in `structure` to this process. The rest stays as it is."""
 
     def copy(leaf: Any) -> Any:
@@ -206,6 +207,6 @@ def to_client(structure: Any) -> Any:
         return tf.nest.map_structure(copy, structure)
 
 
-def to_numpy(structure: Any) -> Any:
+def to_numpy(structure: Structure) -> Any:
     """Replaces each tensor or variable in `structure` with its NumPy value."""
     return tf.nest.map_structure(lambda x: x.numpy() if hasattr(x, "numpy") else x, structure)

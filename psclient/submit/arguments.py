@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import ConcreteFunction, Structure
 from psclient.rpc import large_tensors, tensors
 from psclient.tfcompat.eager import EagerTensor, array_view, tensor_type
 from psclient.tfcompat.tracing.functions import (
@@ -72,7 +73,7 @@ def trace_key(value: Any) -> Hashable:
     raise NoTraceKeyError
 
 
-def specs_for_deferred(structure: Any) -> Any:
+def specs_for_deferred(structure: Structure) -> Any:
     """Returns `structure` with each deferred argument replaced by its spec, ready for tracing.
 
     So is each large array, which TensorFlow would copy twice only to learn its spec. A structure
@@ -97,7 +98,7 @@ def _spec_if_deferred(leaf: Any) -> Any:
     return per_worker.spec_of(leaf) if isinstance(leaf, PerWorkerValues) else leaf
 
 
-def copy_arrays(structure: Any) -> Any:
+def copy_arrays(structure: Structure) -> Any:
     """Returns a copy of `structure` and of the arrays in it, so that the caller may change them."""
     return tf.nest.map_structure(
         lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, structure
@@ -116,7 +117,7 @@ def tensor_from_array(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Te
 class ArgumentBinder:
     """Flattens arguments into the inputs of one concrete function, and checks their types."""
 
-    def __init__(self, concrete: Any) -> None:
+    def __init__(self, concrete: ConcreteFunction) -> None:
         self._name = concrete.graph.name
         self._signature = concrete.function_type
         self._parameters = [(p.name, p.type_constraint) for p in parameters_of(concrete)]

@@ -16,6 +16,7 @@ import tensorflow as tf
 from psclient.core.cached_values import CachedValue
 from psclient.core.closure import Closure, Phase
 from psclient.core.queue import CoordinatedClosureQueue
+from psclient.kinds import Structure
 from psclient.rpc import large_tensors, tensors
 from psclient.submit.arguments import DeferredTensor, tensor_from_array
 from psclient.values import per_worker, remote_value
@@ -51,7 +52,7 @@ class CachedTensors:
         self._by_closure: weakref.WeakKeyDictionary[Closure, dict[int, CachedTensor]]
         self._by_closure = weakref.WeakKeyDictionary()
 
-    def put(self, structure: Any, worker: int | None) -> RemoteValue:
+    def put(self, structure: Structure, worker: int | None) -> RemoteValue:
         """Does the work of `Client.put`: copies `structure` into a value that has settled."""
         structure = remote_value.resolve(structure)
         large_tensors.check_size("The value given to put", tensors.size_in(structure))

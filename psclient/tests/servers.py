@@ -7,9 +7,9 @@ import signal
 
 import portpicker
 
-import psclient
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import Task, split_address
+from psclient.process_state import PROCESS
 from psclient.tests.loopback import confine_to_loopback
 from psclient.tests.support import freeze_process
 
@@ -98,8 +98,8 @@ class Farm:
     def reset(self):
         from psclient.membership import connection
 
-        if psclient.Client._live:
-            psclient.Client._live.close()
+        if PROCESS.client:
+            PROCESS.client.close()
         for task in self._processes:
             with contextlib.suppress(ProcessLookupError):
                 self.thaw(*task)

@@ -18,6 +18,7 @@ import tensorflow as tf
 import psclient
 from psclient.cluster.gate import tokens
 from psclient.membership.connection import identify
+from psclient.process_state import PROCESS
 from psclient.tests.support import LIMIT, python
 
 API_PAGE = runpy.run_path(str(Path(__file__).parents[2] / "tools/api_page.py"))
@@ -57,7 +58,7 @@ def test_the_example_runs(example, cluster, connect, tmp_path, monkeypatch):
         if not MAKES_ITS_OWN_CLIENT.search(example.code):
             given["client"] = stack.enter_context(connect(cluster))  # its exit joins
         runpy.run_path(str(script), given, run_name="__main__")
-    assert psclient.Client._live is None, "The example left its client open."
+    assert PROCESS.client is None, "The example left its client open."
 
 
 def test_the_example_of_serve_answers():

@@ -23,6 +23,7 @@ from tensorflow.python.checkpoint import (
 from tensorflow.python.trackable import base, data_structures, resource
 from tensorflow.python.training import checkpoint_state_pb2
 
+from psclient.kinds import Trackable
 from psclient.tfcompat.keras.state import when_it_has_a_value
 
 GRAPH_KEY = base.OBJECT_GRAPH_PROTO_KEY
@@ -45,7 +46,7 @@ _BAD_FILE = re.compile(r"TensorBundle at .* shard (\d+) ")
 class ObjectGraph(NamedTuple):
     """The objects under a `tf.train.Checkpoint`, with the node of each in the same order."""
 
-    objects: list[Any]
+    objects: list[Trackable]
     proto: TrackableObjectGraph
 
 
@@ -64,9 +65,9 @@ class _Substitutes:
 
     def __init__(self, is_replaced: Callable[[Any], bool]) -> None:
         self._is_replaced = is_replaced
-        self.objects: list[Any] = []
+        self.objects: list[Trackable] = []
 
-    def get(self, thing: Any, default: Any) -> Any:
+    def get(self, thing: Trackable, default: Any) -> Any:
         self.objects.append(thing)
         return _Placeholder() if self._is_replaced(thing) else thing
 
@@ -100,7 +101,7 @@ def _view(root: Any, hidden: Sequence[Any]) -> Any:
     return graph_view.ObjectGraphView(view.root, [*(view.attached_dependencies or ()), link])
 
 
-def is_mutable_table(thing: Any) -> bool:
+def is_mutable_table(thing: Trackable) -> bool:
     """Returns whether `thing` is a lookup table, or a like resource, whose contents are saved."""
     saves = getattr(type(thing), "_serialize_to_tensors", None)
     is_resource = isinstance(thing, resource.CapturableResource)
@@ -113,7 +114,7 @@ def chosen_name_of(table: Any) -> str:
     return "" if name in _DEFAULT_TABLE_NAMES else name
 
 
-def holds_state(thing: Any) -> bool:
+def holds_state(thing: Trackable) -> bool:
     """Returns whether `thing` is, or leads to, a variable or a mutable table."""
     everything = (
         tf.train.TrackableView(thing).descendants() if isinstance(thing, base.Trackable) else []

@@ -50,6 +50,12 @@ def says_no_python_function(message: str, token: str) -> bool:
     return f"Could not find callback with key={token} " in message
 
 
+def first_task_name(message: str) -> str | None:
+    """Returns the first task that `message` names, as the start of a device's name."""
+    found = re.search(r"/job:\w+/replica:\d+/task:\d+", message)
+    return found and found[0]
+
+
 def comes_from_an_op(message: str) -> bool:
     """Returns whether an op raised the error. TensorFlow tags those with a node or a function.
 

@@ -21,6 +21,7 @@ from tensorflow.python.saved_model import save, signature_serialization
 from tensorflow.python.trackable import data_structures, resource
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
+from psclient.kinds import Trackable
 from psclient.tfcompat.heap import instances_of
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.tracing.traced_functions import traces_of
@@ -140,7 +141,7 @@ def _on_wholes(signature: Any) -> Any:
     return signature
 
 
-def _link_each_variable_once(view: Any, objects: Sequence[Any]) -> None:
+def _link_each_variable_once(view: Any, objects: Sequence[Trackable]) -> None:
     """Points each link to the inside of a variable at that variable, so that it is written once.
 
     Keras lists both the model's variables and those that an earlier trace read. The latter are the
@@ -203,7 +204,7 @@ def _wholes_by_part() -> dict[int, SavedInSlices]:
     }
 
 
-def _captured_by(objects: Sequence[Any]) -> set[int]:
+def _captured_by(objects: Sequence[Trackable]) -> set[int]:
     """Returns the id of each tensor that the traces among `objects` have captured."""
     traces = [each for each in objects if isinstance(each, tf.types.experimental.ConcreteFunction)]
     return {id(tensor) for trace in traces for tensor in trace.graph.external_captures}

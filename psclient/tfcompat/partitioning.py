@@ -14,6 +14,7 @@ from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.framework import composite_tensor_gradient, ops
 from tensorflow.python.trackable.base import ShardInfo
 
+from psclient.kinds import Variable
 from psclient.tfcompat.export import SavedInSlices, patch_restoring_of_slices
 from psclient.tfcompat.keras.state import pending_keras_variable
 
@@ -21,10 +22,10 @@ from psclient.tfcompat.keras.state import pending_keras_variable
 class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
     """Tells a gradient tape to differentiate by each part, and to join the results."""
 
-    def get_gradient_components(self, variable: Any) -> list[tf.Tensor]:
+    def get_gradient_components(self, variable: Variable) -> list[tf.Tensor]:
         return [part.handle for part in variable.variables]
 
-    def replace_gradient_components(self, variable: Any, gradients: Sequence[Any]) -> Any:
+    def replace_gradient_components(self, variable: Variable, gradients: Sequence[Any]) -> Any:
         return variable.join_gradients(gradients)
 
 
@@ -112,7 +113,7 @@ def intercept_creation(strategy: Any, create: Callable[..., Any]) -> None:
             options["shape"] = pending.shape  # Keras passes it only from 3.16
         return create(VariableMaker(extended, next_creator), **options)
 
-    def update(variable: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+    def update(variable: Variable, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         if not isinstance(variable, PartitionedHooks):
             return original._update(extended, variable, fn, args, kwargs, group)
         result = fn(variable, *args, **kwargs)  # it has no one device to be colocated with
@@ -139,7 +140,7 @@ def intercept_mutable_tables(strategy: Any, notice: Callable[[Any], None]) -> No
     extended._resource_creator_scope = scopes
 
 
-def adopt_partitioned(kind: type, variable: Any) -> Any:
+def adopt_partitioned(kind: type, variable: Variable) -> Any:
     """Returns `variable`, made a `kind` if it is one of TensorFlow's partitioned variables."""
     if type(variable) is sharded_variable.ShardedVariable:
         variable.__class__ = kind

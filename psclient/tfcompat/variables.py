@@ -9,13 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import ps_values, sharded_variable
-from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.trackable import resource
 
+from psclient.kinds import Trackable, Variable
 from psclient.tfcompat.eager import EagerTensor
 from psclient.tfcompat.heap import instances_of
-
-copy_handle_data = handle_data_util.copy_handle_data
 
 ANONYMOUS_NAME = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """An op that makes a handle names a new resource each time that it runs with this `shared_name`."""
@@ -51,21 +50,21 @@ def serial_number(tensor: Any = None) -> int:
     return (tf.constant(0) if tensor is None else tensor)._id
 
 
-def unwrap_variable(variable: Any) -> Any:
+def unwrap_variable(variable: Variable) -> Any:
     """Returns the real variable inside the strategy's wrappers."""
     while isinstance(variable, ps_values.AggregatingVariable | ps_values.CachingVariable):
         variable = variable._v
     return variable
 
 
-def parts_of(variable: Any) -> list[tf.Variable]:
+def parts_of(variable: Variable) -> list[tf.Variable]:
     """Returns the parts of a partitioned variable, and an empty list for anything else."""
     return (
         list(variable.variables) if isinstance(variable, sharded_variable.ShardedVariable) else []
     )
 
 
-def is_plain_variable(thing: Any) -> bool:
+def is_plain_variable(thing: Trackable) -> bool:
     """Returns whether a variable's value is simply what its handle, or those of its parts, hold."""
     return all(
         isinstance(part, resource_variable_ops.BaseResourceVariable)

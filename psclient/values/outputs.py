@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.kinds import ConcreteFunction, Structure
 from psclient.rpc import tensors
 from psclient.tfcompat.tracing.functions import outputs_of, specs_of
 
@@ -45,7 +46,7 @@ class PutOutputDecoder(OutputDecoder):
 
     has_spec = True
 
-    def __init__(self, structure: Any) -> None:
+    def __init__(self, structure: Structure) -> None:
         super().__init__()
         self.spec = tf.nest.map_structure(_without_name, specs_of(structure))
 
@@ -62,7 +63,7 @@ class TracedOutputDecoder(OutputDecoder):
 
     has_spec = True
 
-    def __init__(self, concrete: Any) -> None:
+    def __init__(self, concrete: ConcreteFunction) -> None:
         super().__init__()
         self.spec = tf.nest.map_structure(_without_name, specs_of(concrete.structured_outputs))
         self._output_type = concrete.function_type.output

@@ -25,6 +25,7 @@ from psclient.cluster.spec import Task
 from psclient.core.errors import WorkerLostError, input_error
 from psclient.core.outcome import Failure, Outcome
 from psclient.graphs.eager_seeds import own_numbers
+from psclient.kinds import Structure
 from psclient.rpc import tensors
 from psclient.tfcompat.coordinator import PerWorkerHooks, ReplicaHooks, dispatch_target
 from psclient.tfcompat.data.datasets import end_iterator
@@ -224,7 +225,7 @@ def _reader_of(per_worker: PerWorkerValues | None) -> ShareReader | None:
     return build if isinstance(build, ShareReader) else None
 
 
-def flat_tensors(structure: Any) -> list[tf.Tensor]:
+def flat_tensors(structure: Structure) -> list[tf.Tensor]:
     """Returns the flat tensors by which a function takes `structure`."""
     return [
         tensor
@@ -449,7 +450,7 @@ class Replicas:
             time.sleep(0.005)
 
 
-def replace_with_replicas(structure: Any) -> Any:
+def replace_with_replicas(structure: Structure) -> Any:
     """Replaces each `PerWorkerValues` by one worker's value. Call it on that worker's thread."""
     replica_store = dispatch_target()
     return tf.nest.map_structure(

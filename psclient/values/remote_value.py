@@ -18,9 +18,9 @@ from psclient.core.callbacks import CallbackRunner, run_isolated
 from psclient.core.closure import Closure
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import InputError
+from psclient.kinds import Structure
+from psclient.process_state import PROCESS
 from psclient.values.outputs import OutputDecoder
-
-CALLBACK_RUNNER = CallbackRunner()
 
 
 class RemoteValue(tf.distribute.coordinator.RemoteValue):
@@ -185,7 +185,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         if self.done():
             run_isolated(callback)
         else:
-            self._closure.listen(functools.partial(CALLBACK_RUNNER.submit, callback))
+            self._closure.listen(functools.partial(PROCESS.part(CallbackRunner).submit, callback))
 
     @property
     def worker(self) -> int | None:
@@ -245,7 +245,7 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
             self._queue.journal.fetching += time.perf_counter() - began
         return self._select(outputs)
 
-    def _select(self, structure: Any) -> Any:
+    def _select(self, structure: Structure) -> Any:
         """Returns the piece of the closure's whole outputs that this value stands for."""
         return functools.reduce(operator.getitem, self._path, structure)
 
@@ -308,7 +308,7 @@ def tensors_of(value: RemoteValue) -> Any:
     return value._select(value._decoder.as_tensors(value._closure.get()))
 
 
-def fetch(structure: Any) -> Any:
+def fetch(structure: Structure) -> Any:
     """Fetches every `RemoteValue` in `structure`.
 
     If several failed, it raises the error that is nearest the cause: a closure's own error, else
@@ -328,7 +328,7 @@ def fetch(structure: Any) -> Any:
     return tf.nest.pack_sequence_as(structure, fetched)
 
 
-def resolve(structure: Any) -> Any:
+def resolve(structure: Structure) -> Any:
     """Replaces each `RemoteValue` in `structure` by its tensors, waiting if need be."""
     return tf.nest.map_structure(
         lambda leaf: tensors_of(leaf) if isinstance(leaf, RemoteValue) else leaf, structure

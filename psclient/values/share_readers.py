@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -13,8 +13,14 @@ from psclient.rpc import health
 from psclient.tfcompat.data import datasets
 from psclient.values.shares import Bookmark, Place, Share, ShareLedger, Sharing
 
-if TYPE_CHECKING:
-    from psclient.values.per_worker import PerWorkerRegistry
+
+class Readers(Protocol):
+    """The workers that can read shares, as `PerWorkerRegistry` knows them."""
+
+    workers: frozenset[int]
+    stores: dict[int, Any]
+
+    def request_builds(self) -> None: ...
 
 
 class Recipes(Protocol):
@@ -53,7 +59,7 @@ class ShareReader:
         iterates: Whether workers get an iterator. Otherwise they get the share as a dataset.
     """
 
-    def __init__(self, recipes: Recipes, registry: PerWorkerRegistry, *, iterates: bool) -> None:
+    def __init__(self, recipes: Recipes, registry: Readers, *, iterates: bool) -> None:
         self.recipes = recipes
         self._registry = registry
         self._iterates = iterates

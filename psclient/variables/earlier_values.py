@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Initializer
 from psclient.rpc.tensors import CLIENT, device_of
 from psclient.tfcompat.checkpoints import is_mutable_table
 from psclient.variables import initializers
@@ -57,7 +58,7 @@ class Copy(NamedTuple):
 class Initial(NamedTuple):
     """The rows of a part that a Keras 3 initializer gives, which its seed makes repeatable."""
 
-    initializer: Any
+    initializer: Initializer
     shape: tuple[int, ...]
     first_row: int
     bytes: int = 0

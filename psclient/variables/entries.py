@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.kinds import Initializer, Variable
 from psclient.rpc import tensors
 from psclient.tfcompat.eager import EagerTensor
 from psclient.tfcompat.variables import (
@@ -23,7 +24,7 @@ from psclient.tfcompat.variables import (
     initialize_table,
     strategy_of,
 )
-from psclient.variables.partitioned import split_rows
+from psclient.variables.partitioned import split_rows, whole_name
 
 RANGE_BYTES = 34_000_000
 """A part of more bytes than this is *large*, and is read and written in ranges of this size.
@@ -184,13 +185,13 @@ class Entry:
             split in the same way, so a row of one is on the same task as that row here.
     """
 
-    def __init__(self, variable: Any, parts: Sequence[VariablePart]) -> None:
-        self.tensorflow_name = parts[0].name.partition("/part_")[0].partition(":")[0]
+    def __init__(self, variable: Variable, parts: Sequence[VariablePart]) -> None:
+        self.tensorflow_name = whole_name(parts[0].name)
         self.name = self.tensorflow_name
         self.shape: tf.TensorShape = variable.shape
         self.dtype: tf.DType = variable.dtype
         self.parts = list(parts)
-        self.initializer: Any = None
+        self.initializer: Initializer = None
         self.slots: weakref.WeakSet[Entry] = weakref.WeakSet()
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Initializer
 from psclient.tfcompat.keras.state import keras_fans
 from psclient.tfcompat.tracing.random_streams import RandomStream
 
@@ -32,7 +33,7 @@ def row_blocks(first: int, stop: int, row_bytes: int) -> Iterator[tuple[int, int
         yield start, min(start + step, stop)
 
 
-def repeated_value(initializer: Any, shape: _Shape) -> Any:
+def repeated_value(initializer: Initializer, shape: _Shape) -> Any:
     """Returns the number or the row that `initializer` puts in every row, or else `None`."""
     if _is(initializer, "Zeros") or _is(initializer, "Ones"):
         return int(_is(initializer, "Ones"))
@@ -41,7 +42,7 @@ def repeated_value(initializer: Any, shape: _Shape) -> Any:
     return None
 
 
-def rows_of(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None:
+def rows_of(initializer: Initializer, shape: _Shape, dtype: tf.DType) -> Rows | None:
     """Returns a way to compute rows of `initializer(shape, dtype)`, or `None` if there is none."""
     for kind, make_rows in _KINDS.items():
         if _is(initializer, kind) and (dtype.is_floating or kind == "Identity"):
@@ -49,7 +50,7 @@ def rows_of(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None:
     return None
 
 
-def _is(initializer: Any, kind: str) -> bool:
+def _is(initializer: Initializer, kind: str) -> bool:
     """Returns whether `initializer` computes what Keras's class `kind` does."""
     built_in = getattr(sys.modules["keras"].initializers, kind, None)
     return built_in is not None and type(initializer).__call__ is built_in.__call__
@@ -75,7 +76,7 @@ def _uniform_between(low: Any, high: Any, seed: Any, shape: _Shape, dtype: tf.DT
     return _random("uniform", low, high - low, seed, shape, dtype)
 
 
-def _variance_scaling(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None:
+def _variance_scaling(initializer: Initializer, shape: _Shape, dtype: tf.DType) -> Rows | None:
     fan_in, fan_out = keras_fans(initializer, shape)
     fan = {"fan_in": fan_in, "fan_out": fan_out}.get(initializer.mode, (fan_in + fan_out) / 2)
     variance, seed = initializer.scale / max(1, fan), initializer.seed
@@ -88,7 +89,7 @@ def _variance_scaling(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows 
     return _random("normal", 0.0, math.sqrt(variance), seed, shape, dtype)
 
 
-def _identity(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None:
+def _identity(initializer: Initializer, shape: _Shape, dtype: tf.DType) -> Rows | None:
     def rows(first: int, stop: int) -> tf.Tensor:
         ids = tf.range(first, stop, dtype=tf.int64)
         return initializer.gain * tf.one_hot(ids, shape[1], dtype=dtype)
@@ -96,7 +97,7 @@ def _identity(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None:
     return rows if len(shape) == 2 else None
 
 
-def _orthogonal(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None:
+def _orthogonal(initializer: Initializer, shape: _Shape, dtype: tf.DType) -> Rows | None:
     """Computes Q, of a tall normal matrix A = QR, as A times the inverse of R.
 
     R is the Cholesky factor of A'A, which is summed block by block. For a matrix that is nearly
@@ -130,7 +131,7 @@ def _orthogonal(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None
     return rows
 
 
-def _stft(initializer: Any, shape: _Shape, dtype: tf.DType) -> Rows | None:
+def _stft(initializer: Initializer, shape: _Shape, dtype: tf.DType) -> Rows | None:
     if len(shape) != 3 or shape[1] != 1:
         return None
     cosines = copy.copy(initializer)

@@ -6,6 +6,7 @@ wrapper. tf-keras works round that by handling the parts itself. Keras 3 does no
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -25,12 +26,10 @@ class PartitionedVariable(PartitionedHooks):
 
     is_by_id = False
 
-    @property
+    @functools.cached_property
     def table_name(self) -> str:
-        """The name by which messages refer to it."""
-        from psclient.variables.registry import REGISTRY  # which imports this module
-
-        return REGISTRY.entry_of(self).name
+        """The name by which messages refer to it. The registry sets that of a Keras variable."""
+        return whole_name(self.variables[0].name)
 
     @property
     def constraint(self) -> Any:
@@ -112,6 +111,11 @@ class SlicesOfParts(tf.IndexedSlices):
             tf.concat([p.indices + start for p, start in zip(pieces, starts, strict=False)], 0),
             tf.constant(variable.shape.as_list(), pieces[0].indices.dtype),
         )
+
+
+def whole_name(part_name: str) -> str:
+    """Returns what TensorFlow calls the variable that has a part of this name."""
+    return part_name.partition("/part_")[0].partition(":")[0]
 
 
 def look_up_in_parts(name: str, ids: tf.Tensor, *parts: Any) -> tf.Tensor:

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from psclient.cluster.spec import Task
 from psclient.tfcompat.heap import replace_references
-from psclient.tfcompat.variables import copy_handle_data, handle_of
+from psclient.tfcompat.tracing.graphs import copy_handle_data
+from psclient.tfcompat.variables import handle_of
 from psclient.variables.entries import Part, TablePart
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 
 def recreate_handles(tasks: Collection[Task], constants: Mapping[Part, list[np.ndarray]]) -> None:
@@ -20,8 +21,12 @@ def recreate_handles(tasks: Collection[Task], constants: Mapping[Part, list[np.n
     Args:
         constants: Copies of the plain tensors that each table keeps.
     """
-    REGISTRY.note_addresses()
-    owners = {part: owner for part in REGISTRY.parts_on(tasks) if (owner := part.owner) is not None}
+    variable_registry().note_addresses()
+    owners = {
+        part: owner
+        for part in variable_registry().parts_on(tasks)
+        if (owner := part.owner) is not None
+    }
     by_handle: dict[int, Part] = {}
     for part, owner in owners.items():  # two objects may share one handle
         by_handle.setdefault(id(handle_of(owner)), part)

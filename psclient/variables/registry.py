@@ -11,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.cluster.spec import Spec, Task
+from psclient.kinds import Trackable, Variable
+from psclient.process_state import PROCESS
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.keras.state import pending_keras_variable
@@ -39,10 +41,12 @@ class VariableRegistry:
 
     Attributes:
         on_creation: Called with the entry of each variable that the strategy has just made.
+        tables: Each `DynamicTable`, by the id of each of its variables.
     """
 
     def __init__(self) -> None:
         self.on_creation: Callable[[Entry], object] | None = None
+        self.tables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._parts: dict[int, Part] = {}  # by the id of the part's owner
         self._entries: dict[int, Entry] = {}  # by the id of the unwrapped variable
         self._strategy: tf.distribute.Strategy | None = None
@@ -77,7 +81,7 @@ class VariableRegistry:
         for owner in find_handle_owners(self._strategy):
             self.part_of(owner)
 
-    def entry_of(self, variable: Any) -> Entry:
+    def entry_of(self, variable: Variable) -> Entry:
         """Returns the entry of a TensorFlow variable, whole or partitioned, wherever it lives."""
         variable = unwrap_variable(variable)
         if entry := self._entries.get(id(variable)):
@@ -90,7 +94,7 @@ class VariableRegistry:
         kind = VariablePart if isinstance(owner, tf.Variable) else TablePart
         return self._parts.get(id(owner)) or _remember(self._parts, owner, kind(owner))
 
-    def add_slot(self, variable: Any, slot: Any) -> None:
+    def add_slot(self, variable: Variable, slot: Any) -> None:
         """Records `slot` as optimizer state for `variable`, if it has a value for each element."""
         if slot.shape == variable.shape:
             self.entry_of(variable).slots.add(self.entry_of(slot))
@@ -124,6 +128,8 @@ class VariableRegistry:
         entry = self.entry_of(variable)
         if pending := pending_keras_variable(options.get("initial_value")):
             entry.name = pending.path
+            if isinstance(variable, PartitionedVariable):
+                variable.table_name = entry.name
             # A user's own initializer may lead back to the variable, which would never be freed.
             if type(pending.initializer).__module__.startswith("keras."):
                 entry.initializer = pending.initializer
@@ -148,11 +154,12 @@ def _warn_if_in_client(table: Any) -> None:
         )
 
 
-def _remember(records: dict[int, Any], thing: Any, record: Any) -> Any:
+def _remember(records: dict[int, Any], thing: Trackable, record: Any) -> Any:
     """Keeps `record` under the id of `thing` for as long as that lives, and returns it."""
     weakref.finalize(thing, records.pop, id(thing), None).atexit = False
     return records.setdefault(id(thing), record)
 
 
-REGISTRY = VariableRegistry()
-"""A process has one, as it has one connection to a cluster, and its variables outlive a client."""
+def variable_registry() -> VariableRegistry:
+    """Returns the process's registry. Its variables outlive a client, as its connection does."""
+    return PROCESS.part(VariableRegistry)

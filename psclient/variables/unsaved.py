@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.cluster.spec import Task
+from psclient.kinds import ConcreteFunction, Variable
 from psclient.tfcompat.checkpoints import is_mutable_table
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import handle_of, is_plain_variable, serial_number
@@ -23,7 +24,7 @@ from psclient.variables import earlier_values
 from psclient.variables.dynamic.table import all_tables
 from psclient.variables.earlier_values import NOTHING, Copy, EarlierValue, Initial
 from psclient.variables.entries import Entry, Part, TablePart, VariablePart
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 MOST_BYTES = 64 << 20
 """How much the client copies at one save, and how much of what has been made since."""
@@ -86,7 +87,7 @@ class UnsavedState:
     def take(self, saved: Collection[Part]) -> Snapshot:
         """Copies what fits of all but the `saved` parts, the smallest first. No step may run."""
         if not self._kept:  # later tables are found when a trace uses them
-            REGISTRY.discover()
+            variable_registry().discover()
         snapshot, groups = Snapshot(), _groups()
         for group in groups:
             snapshot.values.update(dict.fromkeys(group.names))
@@ -138,7 +139,7 @@ class UnsavedState:
             if tf.executing_eagerly():  # otherwise it gets its value after the trace
                 self._note_values(parts, traced=False)
 
-    def note_trace(self, concrete: Any) -> None:
+    def note_trace(self, concrete: ConcreteFunction) -> None:
         """Keeps the values that new variables and tables have before a trace can change them.
 
         These may have been assigned since they were made, as pretrained weights are.
@@ -146,20 +147,24 @@ class UnsavedState:
         if not self._kept:
             return
         handles = {
-            id(handle_of(o)) for part in REGISTRY.parts_on() if (o := part.owner) is not None
+            id(handle_of(o))
+            for part in variable_registry().parts_on()
+            if (o := part.owner) is not None
         }
         captured = [each for each in concrete.graph.external_captures if each.dtype == tf.resource]
         if any(id(each) not in handles and "/job:ps/" in each.device for each in captured):
-            REGISTRY.discover()
+            variable_registry().discover()
         with self._lock:
             known = self._kept[-1].values if self._kept else {}
             new = [part for group in _groups() for part in group.names if part not in known]
             parts = [p for p in new if p in self._untraced or p not in self._initial.values]
         self._note_values(parts, traced=True)
 
-    def reinitialize(self, variables: Iterable[Any]) -> None:
+    def reinitialize(self, variables: Iterable[Variable]) -> None:
         """Gives variables their initial values, where those are known."""
-        for entry in map(REGISTRY.entry_of, filter(is_plain_variable, map(storage_of, variables))):
+        for entry in map(
+            variable_registry().entry_of, filter(is_plain_variable, map(storage_of, variables))
+        ):
             initial = earlier_values.initial_values(entry)
             for part in entry.parts:
                 if value := initial.get(part) or self._initial.values.get(part):
@@ -263,11 +268,13 @@ def _groups() -> list[_Group]:
     """Returns every part on the ps tasks. Of those that share a handle, it gives one."""
     groups = []
     for table in all_tables():
-        own = [REGISTRY.entry_of(each) for each in (table.rows, table.entries, table.state)]
+        own = [
+            variable_registry().entry_of(each) for each in (table.rows, table.entries, table.state)
+        ]
         groups.append(_Group(_names([*own, *own[0].slots]), by_id=True))
-    entries = sorted(REGISTRY.entries(), key=lambda entry: -len(entry.parts))
+    entries = sorted(variable_registry().entries(), key=lambda entry: -len(entry.parts))
     groups += [_Group(_names([entry])) for entry in entries]
-    on_ps = REGISTRY.parts_on()
+    on_ps = variable_registry().parts_on()
     groups += [_Group({part: part.name}) for part in on_ps]
     unclaimed = {p: id(handle_of(owner)) for p in on_ps if (owner := p.owner) is not None}
     handles: set[int] = set()
@@ -289,8 +296,10 @@ def parts_in(things: Iterable[Any]) -> set[Part]:
     handles: set[int] = set()
     for thing in map(storage_of, things):
         if is_plain_variable(thing):
-            handles.update(id(handle_of(part.owner)) for part in REGISTRY.entry_of(thing).parts)
+            handles.update(
+                id(handle_of(part.owner)) for part in variable_registry().entry_of(thing).parts
+            )
         elif is_mutable_table(thing):
-            handles.add(id(handle_of(REGISTRY.part_of(thing).owner)))
-    owners = ((part, part.owner) for part in REGISTRY.parts_on())
+            handles.add(id(handle_of(variable_registry().part_of(thing).owner)))
+    owners = ((part, part.owner) for part in variable_registry().parts_on())
     return {part for part, owner in owners if owner is not None and id(handle_of(owner)) in handles}

@@ -19,8 +19,7 @@ from psclient.cluster.gate.port import SharedPort
 
 # Without `site` and the user's modules, it starts in a moment and stays small.
 _PROGRAM = (
-    "import sys; sys.path.append(sys.argv[1]); import psclient.cluster.gate.process as p"
-_PROGRAM += "; p.main()"
+    "import sys; sys.path.append(sys.argv[1]); import psclient.cluster.gate.process as p; p.main()"
 )
 _ROOT = Path(__file__).absolute().parents[3]
 _RETRY_SECONDS = 1.0

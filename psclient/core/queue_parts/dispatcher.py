@@ -12,9 +12,6 @@ from psclient.core.outcome import Failure
 from psclient.core.placement import NO_RESOURCES
 from psclient.core.queue_parts.shared_state import SharedState
 
-# The index under which `get_one` asks for work. No worker has it, so no closure waits for it.
-_ANONYMOUS = -1
-
 
 class Dispatcher:
     """Hands calls to workers and takes their reports. It is `queue.dispatcher`.
@@ -86,18 +83,6 @@ class Dispatcher:
             if not stopped():
                 shared.wake_requests.discard(worker)
             return call
-
-    def get_one(self, timeout: float | None = None) -> Closure | None:
-        """Does what `get_call` does, for a caller that is not an attached worker.
-
-        The caller has no resources and gets one closure, or `None` on timeout and once closed.
-        """
-        with self._lock:
-            call = self._take_call(_ANONYMOUS, timeout, lambda: self.closed)
-            if not call:
-                return None
-            call[0].worker = None
-            return call[0]
 
     def report(self, call: Sequence[Closure], report: CallReport) -> None:
         """Ends a call: settles the closures that ended, and queues the others again.

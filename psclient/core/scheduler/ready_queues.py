@@ -128,7 +128,7 @@ class ReadyQueues:
         """Removes the worker's next closure, and those after it that may join its call.
 
         The call has at most `most` closures, and no more than this worker's even share of the
-        ready ones, unless the `streak` allows more. A caller that is not attached gets one.
+        ready ones, unless the `streak` allows more.
         """
         resources = self.worker_resources(worker)
         heaps = [*self._own_heaps(worker), *self._shared_heaps(resources)]
@@ -136,10 +136,7 @@ class ReadyQueues:
         if overdue and all(overdue.first()[0] < heap.first()[0] for heap in heaps):
             heaps = [overdue]  # the worker has nothing else to do, or nothing as urgent
         first = min(map(ClosureHeap.first, heaps))[2]
-        cache = self.attached.get(worker)
-        share = (
-            max(self._count // len(self.attached), self.streak.least_share(first)) if cache else 1
-        )
+        share = max(self._count // len(self.attached), self.streak.least_share(first))
         call, budget = [first], FusionBudget(first, min(share, most), resources.quota)
         self.remove(first)
         while entries := [heap.first() for heap in heaps if heap.count]:
@@ -147,10 +144,9 @@ class ReadyQueues:
                 break
             self.remove(closure)
             call.append(closure)
-        if cache:
-            shared = sum(cached.size for cached in first.cached_values)
-            cache.reserved_bytes = max(first.memory - shared, sum(each.size for each in call))
-            cache.add(first.cached_values, resources.quota)
+        cache, shared = self.attached[worker], sum(cached.size for cached in first.cached_values)
+        cache.reserved_bytes = max(first.memory - shared, sum(each.size for each in call))
+        cache.add(first.cached_values, resources.quota)
         return call
 
     def _choose_preferred_worker(self, closure: Closure, eligible: EligibleResources) -> int | None:

@@ -27,6 +27,7 @@ from psclient.data.epochs.shard_work import Acknowledge, ShardWork
 from psclient.data.epochs.totals import EpochResult
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.errors import ParameterServerFailureError
+from psclient.kinds import Structure
 from psclient.membership.membership import Membership
 from psclient.submit.closures import TracedWork
 from psclient.submit.tracing import Tracer
@@ -223,7 +224,7 @@ class EpochRunner:
                     open_shards.end_use(unsettled.pop(closure))
                     left -= 1
 
-    def _traced_step(self, step_fn: Any, element_spec: Any) -> TracedWork:
+    def _traced_step(self, step_fn: Any, element_spec: Structure) -> TracedWork:
         """Returns `step_fn` traced to take its batch as a `tf.experimental.Optional`.
 
         That is the form in which a worker's loop gets a batch from the shard's iterator.
@@ -273,11 +274,11 @@ def _taken(results: BatchResults, running: Generator[None, None, None]) -> Itera
 
 
 @tf.autograph.experimental.do_not_convert
-def _drop_batch(batch: Any) -> None:
+def _drop_batch(batch: Structure) -> None:
     """Does nothing, as the step of a run that only reads."""
 
 
-def _call_step(step_fn: Callable[..., Any], batch: Any) -> Any:
+def _call_step(step_fn: Callable[..., Any], batch: Structure) -> Any:
     """Calls `step_fn` with the batch, or with a tuple's items if it needs several arguments."""
     python = step_fn.python_function if isinstance(step_fn, Function) else step_fn
     try:

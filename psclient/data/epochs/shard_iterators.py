@@ -14,13 +14,13 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
-from psclient.cluster.python_readers import MARKER
 from psclient.data.dataset_internals import EpochState
 from psclient.data.shard_reader import ShardReader, describe_shard
 from psclient.execution.runner import RemoteRunner
 from psclient.graphs.dataset_seeds import Draw
 from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel
+from psclient.rpc.health import ProbedChannel
 from psclient.tfcompat.data.datasets import element_layout
 
 
@@ -56,12 +56,11 @@ class ShardIterator:
         """The index of the worker on which the shard is open, or `None`."""
         return self._open[0].task.index if self._open else None
 
-    def is_checked_for(self, channel: EagerChannel, seconds: float) -> bool:
+    def is_checked_for(self, channel: ProbedChannel, seconds: float) -> bool:
         """Checks for up to `seconds` what a plain server cannot. Returns whether it is done."""
         if self._unchecked is None or (self._open and self._open[0] is channel):
             return True
-        (markers,) = channel.run("MatchingFiles", [tensors.encode_strings([MARKER.encode()], ())])
-        if MARKER.encode() in markers:
+        if not channel.exchange.is_plain:
             return True
         deadline = time.monotonic() + seconds
         try:

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Structure
+
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 
@@ -29,7 +31,7 @@ class Signature:
         self._specs = _checked(output_signature)
         self.dtypes = [dtype for spec in tf.nest.flatten(self._specs) for dtype in _dtypes(spec)]
 
-    def to_arrays(self, batch: Any) -> list[np.ndarray]:
+    def to_arrays(self, batch: Structure) -> list[np.ndarray]:
         """Returns copies of a batch's arrays, or raises `ValueError` if the batch does not fit."""
         return list(_arrays(self._specs, batch, "batch"))
 

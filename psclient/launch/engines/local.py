@@ -6,13 +6,15 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from psclient.launch.engines.base import ClusterSetup, Engine
+from psclient.cluster.spec import Task
+from psclient.launch.engine import ClusterSetup, Engine
 from psclient.launch.process.fork_client import ForkServerClient
 from psclient.launch.process.messages import EntryPoint, ProcessEvent
+from psclient.launch.shipped_files import ShippedFiles
 
 
 class LocalEngine(Engine):
@@ -20,6 +22,8 @@ class LocalEngine(Engine):
 
     Its `environment` is the path of a Python interpreter.
     """
+
+    name = "local"
 
     def __init__(self, setup: ClusterSetup, on_event: Callable[[ProcessEvent], None]) -> None:
         super().__init__(setup, on_event)
@@ -47,7 +51,14 @@ class LocalEngine(Engine):
             if any(Path(name).absolute() != source for name, source in shipped.files.items()):
                 cwd = path[0]
         self._fork_client = ForkServerClient(
-            self.on_event, "127.0.0.1", self.setup.preload, self.setup.env, path, cwd, self._python
+            self.on_event,
+            "127.0.0.1",
+            self.setup.preload,
+            self.setup.env,
+            path,
+            cwd,
+            self._python,
+            shares_streams=self.setup.shares_streams,
         )
 
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
@@ -58,6 +69,11 @@ class LocalEngine(Engine):
 
     def release(self, launch_id: int) -> None:
         self._send_command("release", launch_id)
+
+    def terminate(self) -> None:
+        """Sends the tasks SIGTERM, and waits until they have ended."""
+        if self._fork_client:
+            self._fork_client.terminate()
 
     def close(self, error: BaseException | None) -> None:
         if self._fork_client:
@@ -72,3 +88,16 @@ class LocalEngine(Engine):
     def _send_command(self, *command: Any) -> None:
         assert self._fork_client
         self._fork_client.send_command(*command)
+
+
+def beside_this_process(env: Mapping[str, str]) -> ClusterSetup:
+    """Returns the setup of one task that runs beside this process, as its share of a larger job.
+
+    Nothing is preloaded, since a scheduler that adds up its processes' memory would count it twice.
+    """
+    return ClusterSetup({}, ShippedFiles(), env, preload=(), shares_streams=True)
+
+
+def server_at(task: Task, address: str) -> EntryPoint:
+    """Returns the entry point of a worker or ps whose every process has the same address."""
+    return EntryPoint(task, "psclient.roles.server:run_server_at", (address,))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from psclient import background
-from psclient.launch.engines.base import ClusterSetup, Engine, import_optional
+from psclient.launch.engine import ClusterSetup, Engine, import_optional
 from psclient.launch.managed import ManagedCluster
 from psclient.launch.process.messages import EntryPoint, ProcessEvent
 from psclient.launch.shipped_files import as_list
@@ -50,6 +50,8 @@ class RayEngine(Engine):
 
     The actors belong to this process, so Ray ends them if it dies.
     """
+
+    name = "ray"
 
     def __init__(
         self,

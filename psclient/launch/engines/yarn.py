@@ -20,8 +20,8 @@ from typing import Any
 from absl import logging
 
 from psclient import background, units
+from psclient.launch.engine import ClusterSetup, Engine, import_optional
 from psclient.launch.engines import yarn_memory
-from psclient.launch.engines.base import ClusterSetup, Engine, import_optional
 from psclient.launch.engines.yarn_containers import Containers
 from psclient.launch.engines.yarn_node import HEARTBEAT, SHIPPED_DIRECTORY, Mailboxes
 from psclient.launch.engines.yarn_proxy import DIRECT_OPENER, connect_directly
@@ -67,6 +67,8 @@ class YarnEngine(Engine):
 
     It sends the application's master a heartbeat. If that stops, the master ends the application.
     """
+
+    name = "yarn"
 
     def __init__(
         self,

@@ -15,8 +15,7 @@ import pkgutil
 import re
 from collections.abc import Iterator, Sequence
 
-from psclient.launch.process.messages import EntryPoint
-from psclient.launch.process.task_pipe import TaskPipe
+from psclient.launch.process.messages import EntryPoint, TaskPipe
 from psclient.launch.task_spec import MIB
 
 MASTER_MIB = 1024

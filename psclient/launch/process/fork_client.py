@@ -17,7 +17,7 @@ from psclient.launch.process.messages import ProcessEvent
 from psclient.termination import describe_exit
 
 _CLOSING_SECONDS = 2.0
-TASK_ENVIRONMENT = {
+_TASK_ENVIRONMENT = {
     # pyarrow reads this once, and Keras imports pyarrow. Its own allocator keeps what it has freed.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "PYTHONUNBUFFERED": "1",
@@ -36,6 +36,7 @@ class ForkServerClient:
         preload: Modules that the fork server imports before it forks a task.
         env: Environment variables to set, in addition to those of this process.
         path: The directories in which the tasks find modules, psclient among them.
+        shares_streams: Whether they use this process's standard streams, and send no lines.
     """
 
     def __init__(
@@ -47,21 +48,23 @@ class ForkServerClient:
         path: Sequence[str],
         cwd: str | None = None,
         python: str = sys.executable,
+        *,
+        shares_streams: bool = False,
     ) -> None:
         self._on_event = on_event
         self._send_lock = threading.Lock()
         self._connection, far_end = Pipe()
         inherited = {name: text for name, text in os.environ.items() if name != "TF_CONFIG"}
-        env = {**TASK_ENVIRONMENT, **inherited, **env}
+        env = {**_TASK_ENVIRONMENT, **inherited, **env}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, env.get("PYTHONPATH")]))
-        arguments = far_end.fileno(), os.getpid(), host, *preload
+        arguments = far_end.fileno(), os.getpid(), host, int(shares_streams), *preload
         with far_end:
             self._process = subprocess.Popen(
                 [python, "-m", "psclient.launch.process.fork_server", *map(str, arguments)],
                 pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
+                stdin=None if shares_streams else subprocess.DEVNULL,
+                stdout=None if shares_streams else subprocess.PIPE,
+                stderr=None if shares_streams else subprocess.STDOUT,
                 errors="replace",
                 cwd=cwd,
                 env=env,
@@ -91,8 +94,7 @@ class ForkServerClient:
         self._connection.close()
 
     def _forward_output(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as output:
+        with self._process.stdout or contextlib.nullcontext(()) as output:
             for line in output:
                 self._on_event(ProcessEvent(None, "boot", line.rstrip("\n")))
 

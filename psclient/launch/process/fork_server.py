@@ -19,16 +19,16 @@ import importlib
 import os
 import pkgutil
 import signal
+import site
 import sys
 import time
 import traceback
 from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from typing import Any, NoReturn
 
 from psclient import termination
-from psclient.launch.process.messages import EntryPoint, ProcessEvent
-from psclient.launch.process.python_path import hide_own_python_from_children
-from psclient.launch.process.task_pipe import TaskPipe
+from psclient.launch.process.messages import EntryPoint, ProcessEvent, TaskPipe
 from psclient.termination import describe_exit
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -105,10 +105,13 @@ class ForkServer:
     A command is the name of a method, a launch id, and the method's other arguments.
     """
 
-    def __init__(self, connection: Connection, owner_pid: int, host: str) -> None:
+    def __init__(
+        self, connection: Connection, owner_pid: int, host: str, shares_streams: bool
+    ) -> None:
         self._connection = connection
         self._owner_pid = owner_pid
         self._host = host
+        self._shares_streams = shares_streams
         self._children: dict[int, ChildProcess] = {}
         self._sigterm_at: float | None = None
         self._kill_at: float | None = None  # set when the tasks have been sent SIGTERM
@@ -155,8 +158,9 @@ class ForkServer:
             self._connection.close()
             for child in self._children.values():
                 child.close()
-            os.dup2(stdout[1], 1)
-            os.dup2(stderr[1], 2)
+            if not self._shares_streams:
+                os.dup2(stdout[1], 1)
+                os.dup2(stderr[1], 2)
             _run_task(
                 entry_point,
                 TaskPipe(entry_point.task, self._host, theirs),
@@ -235,15 +239,30 @@ def _run_task(entry_point: EntryPoint, pipe: TaskPipe, server_pid: int, kill_pip
         os._exit(status)  # unloading TensorFlow takes most of a second
 
 
+def _hide_own_python_from_children() -> None:
+    """Takes this interpreter's own directories out of `PYTHONPATH`. `sys.path` keeps them.
+
+    This interpreter finds them unasked. Any other Python that a task starts, such as that of
+    `gsutil`, would crash on a standard library that is not its own.
+    """
+    library, packages = Path(os.__file__).parent, [*site.getsitepackages(), site.USER_SITE]
+    kept = [
+        entry
+        for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        if entry not in packages and not Path(entry).is_relative_to(library)
+    ]
+    os.environ["PYTHONPATH"] = os.pathsep.join(kept)
+
+
 if __name__ == "__main__":
-    descriptor, owner_pid, host, *preload = sys.argv[1:]
+    descriptor, owner_pid, host, shared, *preload = sys.argv[1:]
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # the working directory, which would come before the shipped modules
-    hide_own_python_from_children()
+    _hide_own_python_from_children()
     signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(owner_pid) or os._exit(1))
     signal.setitimer(signal.ITIMER_REAL, 1, 1)  # an import may hang, and must not outlast the owner
     for module in preload:
         importlib.import_module(module)
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    os._exit(ForkServer(Connection(int(descriptor)), int(owner_pid), host).serve())
+    os._exit(ForkServer(Connection(int(descriptor)), int(owner_pid), host, shared == "1").serve())

@@ -13,11 +13,12 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.checkpoints import directory_lock
+from psclient.process_state import PROCESS
 from psclient.tests.checkpoints.test_checkpoints import saved
 from psclient.tests.keras.model_pairs import X, Y, dense, on_cluster
 from psclient.tests.models import partitioner
 from psclient.tests.support import LIMIT, Gate, counter, in_background, python, run_python, until
+from psclient.timings import TIMINGS
 from psclient.variables import entries
 
 
@@ -59,7 +60,7 @@ def test_the_last_state_is_not_saved_twice_nor_after_an_error(connect, cluster, 
 
 
 def test_closing_with_a_call_that_never_ends_still_saves(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("psclient.checkpoints.last_saves._LAST_CALLS_SECONDS", 0.05)
+    monkeypatch.setattr(TIMINGS, "last_calls", 0.05)
     gate, count = Gate(client), counter(client)
     client.checkpoint(tmp_path, every=10, count=count)
     count_to(client, count, 3)
@@ -105,7 +106,7 @@ def test_a_last_save_that_fails_is_raised_and_the_client_closes(client, tmp_path
     (tmp_path / "gone").write_text("now a file")
     with pytest.raises(tf.errors.OpError, match="gone"):
         client.close()
-    assert psclient.Client._live is None
+    assert PROCESS.client is None
 
 
 def test_closing_raises_the_failure_of_an_automatic_save_that_nobody_has_seen(client, tmp_path):
@@ -195,7 +196,7 @@ input()
 def test_a_second_live_job_is_refused_and_one_that_is_leaving_is_waited_for(
     client, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(directory_lock, "_TEARDOWN_SECONDS", 0.05)
+    monkeypatch.setattr(TIMINGS, "directory_lock", 0.05)
     count = counter(client)
     first = client.checkpoint(tmp_path, count=count)
     first.save(), first.close()

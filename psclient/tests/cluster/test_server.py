@@ -8,7 +8,7 @@ from psclient.tests.support import LIMIT, counter, run_python
 SCRIPT = """
 import multiprocessing, os
 import psclient, pytest
-from psclient.launch.process.task_pipe import TaskPipe
+from psclient.launch.process.messages import TaskPipe
 from psclient.roles.server import run_server
 from psclient.cluster.spec import Task
 from psclient.rpc.channel import Channel

@@ -1,7 +1,7 @@
 """How a server with `exit_when_done` ends.
 
 Python aborts if a daemon thread comes back from TensorFlow while the interpreter exits. The scripts
-keep one of the server's threads in TensorFlow for long enough to make that certain.
+keep the server's thread in TensorFlow for long enough to make that certain.
 """
 
 import pytest
@@ -13,8 +13,7 @@ SERVE = """
 import sys, threading, time
 import tensorflow as tf
 import psclient
-from psclient.cluster import server
-from psclient.cluster import usage_file
+from psclient.cluster import exchange, usage
 from psclient.cluster.gate import tokens
 from psclient.membership import connection, job_outcome
 
@@ -24,10 +23,11 @@ def report_success():
 
 def lingering(function):
     def call(*args):
-        function(*args)
+        result = function(*args)
         end = time.monotonic() + 1
         while time.monotonic() < end:
             tf.io.gfile.exists(".")
+        return result
     return call
 
 {change}
@@ -36,10 +36,10 @@ psclient.serve({{"ps": [sys.argv[1]]}}, "ps", 0, exit_when_done=True)
 print("returned")
 """
 
-SLOW_WAITER = "server._await_job_done = lingering(server._await_job_done)"
+SLOW_WAITER = "exchange.ServerExchange._read_needs = lingering(exchange.ServerExchange._read_needs)"
 SLOW_METER = """
-usage_file._WRITE_SECONDS = usage_file._REST_FACTOR = 0
-usage_file._Meter.write = lingering(usage_file._Meter.write)
+usage._MEASURE_SECONDS = usage._REST_FACTOR = 0
+usage.UsageMeter.totals = lingering(usage.UsageMeter.totals)
 """
 
 

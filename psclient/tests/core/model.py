@@ -156,16 +156,16 @@ class Model:
                 self._report(entry)
 
     def take(self, worker, taken_from=None):
-        """The next call. A worker of `None` stands for `get`, which never fuses.
+        """The next call.
 
         Args:
             taken_from: The preferred worker of the call that the real queue has given it.
         """
-        if worker is not None and (worker in self.woken or worker not in self.workers):
+        if worker in self.woken or worker not in self.workers:
             self.woken.discard(worker)
             return []
         has = self.declared.get(worker, {})
-        share = 1 if worker is None else len(self.ready) // len(self.workers)
+        share = len(self.ready) // len(self.workers)
         ready = self.open_to(worker, preferring=(None, worker))
         if taken_from not in (None, worker):
             overdue = [
@@ -186,7 +186,7 @@ class Model:
         for entry in call:
             entry.inflight, entry.worker = True, worker
             entry.attempts += 1
-        if call and worker is not None:
+        if call:
             shared = sum(cached.size for cached in call[0].cached_values)
             self.reserved[worker] = max(call[0].memory - shared, sum(entry.size for entry in call))
             self.store(call[0].cached_values, worker)

@@ -1,6 +1,7 @@
 """What the tests of the core share: fakes, and ways to wait for a thread without guessing."""
 
 import contextlib
+import itertools
 import queue as stdlib_queue
 import signal
 import sys
@@ -15,6 +16,8 @@ from psclient.core.worker import Worker
 
 # Seconds that any one wait may take. Only a failing test uses them up.
 PATIENCE = 20
+
+_passing_workers = itertools.count(1000)
 
 
 class Cancelled(Exception):
@@ -55,17 +58,44 @@ def put_fusable(queue, count, seconds=1e-6, result_bytes=0, **options):
     return [put(queue, n, stats=stats, fusion_key="key", **options) for n in range(count)]
 
 
+def take(queue, timeout=None):
+    """Takes the next closure as a worker does, or returns `None` on timeout and once closed.
+
+    That worker is new, has no resources, and leaves at once, so that a test's own are not affected.
+    """
+    worker = next(_passing_workers)
+    queue.dispatcher.attach(worker)
+    try:
+        call = queue.dispatcher.get_call(worker, timeout)
+    finally:
+        queue.dispatcher.detach(worker)
+    assert len(call) <= 1
+    return call[0] if call else None
+
+
+def finish(queue, closure, result=None):
+    queue.dispatcher.report([closure], CallReport([result]))
+
+
+def fail(queue, closure, error):
+    queue.dispatcher.report([closure], CallReport(error=error))
+
+
+def put_back(queue, closure):
+    queue.dispatcher.report([closure], CallReport(interrupted=True))
+
+
 def dispatch(queue):
     """Puts a closure on a queue that has nothing queued, and makes it inflight."""
     closure = put(queue)
-    assert queue.get(0) is closure
+    assert take(queue, 0) is closure
     return closure
 
 
 def fail_one(queue):
     """Makes a new error pending, and returns it."""
     error = Boom()
-    queue.mark_failed(dispatch(queue), error)
+    fail(queue, dispatch(queue), error)
     return error
 
 
@@ -85,7 +115,7 @@ def assert_usable(queue):
     assert not scheduler_of(queue).joins
     assert queue.done()
     closure = dispatch(queue)
-    queue.mark_finished(closure, "result")
+    finish(queue, closure, "result")
     queue.wait(0)
     assert closure.get(0) == "result"
 

@@ -8,9 +8,12 @@ from psclient.tests.core.support import (
     assert_usable,
     dispatch,
     fail_one,
+    finish,
     make_queue,
     put,
+    put_back,
     put_fusable,
+    take,
 )
 
 
@@ -33,11 +36,11 @@ def test_wait_for_waits_until_the_limit_has_finished():
     with queue.barrier.limit(2) as limit:
         saver = Background(queue.barrier.wait_for, limit)
         for _ in range(2):
-            closure = queue.get(0)
+            closure = take(queue, 0)
             saver.blocked()
-            queue.mark_finished(closure)
+            finish(queue, closure)
         saver.result()
-        assert queue.barrier.finished_steps == 2 and queue.get(0) is None
+        assert queue.barrier.finished_steps == 2 and take(queue, 0) is None
 
 
 def test_wait_for_times_out():
@@ -50,8 +53,8 @@ def test_a_closure_that_goes_back_does_not_use_up_the_limit():
     queue = make_queue()
     with queue.barrier.limit(1):
         closure = dispatch(queue)
-        worker = Background(queue.get).blocked()
-        queue.put_back(closure)
+        worker = Background(take, queue).blocked()
+        put_back(queue, closure)
         assert worker.result() is closure
 
 
@@ -60,8 +63,8 @@ def test_the_lowest_limit_wins():
     first, _ = put(queue), put(queue)
     with queue.barrier.limit(1):
         with queue.barrier.paused():
-            assert queue.get(0) is None
-        assert (queue.get(0), queue.get(0)) == (first, None)
+            assert take(queue, 0) is None
+        assert (take(queue, 0), take(queue, 0)) == (first, None)
 
 
 def test_paused_waits_for_what_runs_and_lets_nothing_start():
@@ -71,13 +74,13 @@ def test_paused_waits_for_what_runs_and_lets_nothing_start():
     def look():
         with queue.barrier.paused():
             put(queue)
-            return queue.get(0), queue.counts()
+            return take(queue, 0), queue.counts()
 
     saver = Background(look).blocked()
-    assert queue.get(0) is None
-    queue.mark_finished(running)
+    assert take(queue, 0) is None
+    finish(queue, running)
     assert saver.result() == (None, (2, 0))
-    assert queue.get(0) is queued
+    assert take(queue, 0) is queued
 
 
 def test_an_exception_ends_the_pause():

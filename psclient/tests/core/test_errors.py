@@ -11,11 +11,15 @@ from psclient.tests.core.support import (
     RecordingManager,
     assert_usable,
     dispatch,
+    fail,
     fail_one,
+    finish,
     is_cancelled,
     make_queue,
     put,
+    put_back,
     put_fusable,
+    take,
 )
 
 
@@ -24,7 +28,7 @@ def test_repeated_errors_are_each_raised_once_and_cleared_in_turn():
     queue = make_queue(manager)
     for count, operation in enumerate([queue.wait, queue.done, lambda: put(queue)] * 3, 1):
         running, queued = dispatch(queue), put(queue)
-        queue.mark_failed(running, error := Boom())
+        fail(queue, running, error := Boom())
         assert Background(operation).error() is error
         assert is_cancelled(queued, error)
         assert manager.cancels == count
@@ -34,7 +38,7 @@ def test_repeated_errors_are_each_raised_once_and_cleared_in_turn():
 def test_fetching_an_error_does_not_clear_it():
     queue = make_queue()
     closure = dispatch(queue)
-    queue.mark_failed(closure, error := Boom())
+    fail(queue, closure, error := Boom())
     assert Background(closure.get).error() is error
     assert Background(queue.done).error() is error
 
@@ -64,7 +68,7 @@ def test_one_of_many_blocked_producers_gets_the_error_and_all_their_closures_are
     running, _ = dispatch(queue), put(queue)
     closures = [Closure() for _ in range(4)]
     producers = [Background(queue.put, closure).blocked() for closure in closures]
-    queue.mark_failed(running, error := Boom())
+    fail(queue, running, error := Boom())
     assert [producer.error() for producer in producers if producer.error()] == [error]
     assert all(is_cancelled(closure, error) for closure in closures)
     assert_usable(queue)
@@ -76,10 +80,10 @@ def test_cancel_all_waits_for_what_runs_and_is_not_an_error():
     join = Background(queue.wait).blocked()
     canceller = Background(queue.cancel_all).blocked()
     assert is_cancelled(queued)
-    queue.put_back(stopped)
-    queue.mark_failed(failing, error := Boom())
+    put_back(queue, stopped)
+    fail(queue, failing, error := Boom())
     canceller.blocked()
-    queue.mark_finished(lucky, 1)
+    finish(queue, lucky, 1)
     assert canceller.error() is join.error() is None
     assert is_cancelled(stopped) and failing.failure.error is error and lucky.get(0) == 1
     assert_usable(queue)
@@ -90,17 +94,17 @@ def test_cancel_all_spares_and_does_not_wait_for_later_closures():
     earlier = dispatch(queue)
     canceller = Background(queue.cancel_all).blocked()
     later = dispatch(queue)
-    queue.put_back(earlier)
+    put_back(queue, earlier)
     canceller.result()
-    queue.put_back(later)
-    assert queue.get(0) is later
+    put_back(queue, later)
+    assert take(queue, 0) is later
 
 
 def test_a_closure_that_loses_max_attempts_workers_fails():
     queue = make_queue(max_attempts=3)
     closure = put(queue)
     for number in range(3):
-        assert queue.get(0) is closure
+        assert take(queue, 0) is closure
         queue.dispatcher.report([closure], CallReport(lost=f"worker {number} died"))
     with pytest.raises(WorkerLostError, match="lost 3 workers.*worker 2 died"):
         queue.wait(0)

@@ -8,11 +8,14 @@ from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS, SMALL_CALL_
 from psclient.tests.core.support import (
     Background,
     Boom,
+    finish,
     is_cancelled,
     is_parked,
     make_queue,
     put,
+    put_back,
     put_fusable,
+    take,
 )
 
 
@@ -56,7 +59,7 @@ def test_a_call_is_bounded(queue, options, lengths):
 def test_the_bytes_of_inputs_count(queue):
     source = put(queue)
     put_fusable(queue, 3, inputs=[source], late_size=lambda: CALL_BYTES // 2)
-    queue.mark_finished(queue.get(0))
+    finish(queue, take(queue, 0))
     assert call_lengths(queue) == [2, 1]
 
 
@@ -80,7 +83,7 @@ def put_of(queue, stats, count, **options):
     return [put(queue, stats=stats, fusion_key=id(stats), **options) for _ in range(count)]
 
 
-def finish(queue, count, seconds=1e-4):
+def run_calls(queue, count, seconds=1e-4):
     """Runs calls that take `seconds` each, until `count` closures have finished."""
     while count > 0:
         call = queue.dispatcher.get_call(0, 0)
@@ -99,13 +102,13 @@ def test_calls_of_short_closures_grow_beyond_their_share_as_closures_finish(crow
 
 def test_longer_closures_spread_over_all_workers_whatever_has_finished(crowded):
     put_of(crowded, FunctionStats(SMALL_CALL_SECONDS), 24)
-    finish(crowded, 8)
+    run_calls(crowded, 8)
     assert [len(crowded.dispatcher.get_call(worker, 0)) for worker in range(16)] == [1] * 16
 
 
 def test_short_closures_spread_again_once_the_queue_has_been_empty(crowded):
     put_of(crowded, stats := FunctionStats(1e-6), 100)
-    finish(crowded, 100)
+    run_calls(crowded, 100)
     put_of(crowded, stats, 16)
     assert call_lengths(crowded) == [1] * 16
 
@@ -113,23 +116,23 @@ def test_short_closures_spread_again_once_the_queue_has_been_empty(crowded):
 @pytest.mark.parametrize("seconds", [3 * CALL_SECONDS, None], ids=["overrun", "unmeasured"])
 def test_short_closures_spread_again_after_a_call_that_was_not_on_time(crowded, seconds):
     put_of(crowded, FunctionStats(1e-6), 24)
-    finish(crowded, 4)
-    finish(crowded, 4, seconds)
+    run_calls(crowded, 4)
+    run_calls(crowded, 4, seconds)
     assert call_lengths(crowded) == [1] * 16
 
 
 def test_the_streak_of_one_function_does_not_count_for_another(crowded):
     put_of(crowded, FunctionStats(1e-6), 8)
     put_of(crowded, FunctionStats(1e-6), 16)
-    finish(crowded, 8)
-    finish(crowded, 1)
+    run_calls(crowded, 8)
+    run_calls(crowded, 1)
     assert call_lengths(crowded) == [1] * 15
 
 
 def test_a_streak_does_not_lift_the_other_bounds_of_a_call(crowded):
     put_of(crowded, stats := FunctionStats(1e-6), 8)
     put_of(crowded, stats, 5, size=CALL_BYTES // 2, priority=-1)
-    finish(crowded, 8)
+    run_calls(crowded, 8)
     assert call_lengths(crowded) == [2, 2, 1]
 
 
@@ -143,7 +146,7 @@ def test_a_function_with_costly_calls_gets_longer_and_larger_ones(crowded):
 def test_a_streak_of_short_closures_wakes_workers_one_after_another(crowded, seconds, woken):
     put_of(crowded, stats := FunctionStats(seconds), 2)
     assert crowded.dispatcher.get_call(15, 0)  # it never reports, as if its worker were frozen
-    finish(crowded, 1)
+    run_calls(crowded, 1)
     sleepers = [Background(crowded.dispatcher.get_call, worker).blocked() for worker in range(15)]
     with crowded._lock:  # so that no worker runs meanwhile
         closures = put_of(crowded, stats, 15)
@@ -157,11 +160,6 @@ def test_only_neighbouring_kin_fuse(queue):
     assert call_lengths(queue) == [2, 1, 1, 1, 1, 2]
 
 
-def test_get_never_fuses(queue):
-    first, _ = put_fusable(queue, 2)
-    assert queue.get(0) is first and queue.counts() == (1, 1)
-
-
 def test_the_closures_of_a_lost_call_run_again_alone(queue):
     closures = put_fusable(queue, 3)
     queue.dispatcher.report(queue.dispatcher.get_call(0, 0), CallReport(lost="it died"))
@@ -171,10 +169,12 @@ def test_the_closures_of_a_lost_call_run_again_alone(queue):
 
 
 def test_a_retry_does_not_join_a_fresh_closures_call(queue):
-    put_fusable(queue, 2)
-    fresh, retry = queue.get(0), queue.get(0)
+    put_fusable(queue, 1)
+    fresh = take(queue, 0)
+    put_fusable(queue, 1)
+    retry = take(queue, 0)
     queue.dispatcher.report([fresh], CallReport())
-    queue.put_back(retry)
+    put_back(queue, retry)
     assert call_lengths(queue) == [1, 1]
 
 

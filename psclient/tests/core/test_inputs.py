@@ -8,9 +8,12 @@ from psclient.tests.core.support import (
     Boom,
     assert_usable,
     dispatch,
+    fail,
+    finish,
     is_cancelled,
     make_queue,
     put,
+    take,
 )
 
 
@@ -26,10 +29,10 @@ def test_a_closure_holds_no_worker_until_all_its_inputs_have_settled():
     left, right = dispatch(queue), dispatch(queue)
     dependant = put(queue, inputs=[left, right, left])
     dispatch(queue)  # overtakes it
-    worker = Background(queue.get).blocked()
-    queue.mark_finished(left)
+    worker = Background(take, queue).blocked()
+    finish(queue, left)
     worker.blocked()
-    queue.mark_finished(right)
+    finish(queue, right)
     assert worker.result() is dependant
 
 
@@ -37,9 +40,9 @@ def test_a_released_closure_keeps_its_place_in_the_order():
     queue = make_queue()
     source = dispatch(queue)
     dependant, later = put(queue, inputs=[source]), put(queue)
-    queue.mark_finished(source)
+    finish(queue, source)
     last = put(queue, inputs=[source])
-    assert [queue.get(0) for _ in range(3)] == [dependant, later, last]
+    assert [take(queue, 0) for _ in range(3)] == [dependant, later, last]
 
 
 @pytest.mark.parametrize("length", [1, 10_000])
@@ -47,7 +50,7 @@ def test_a_failed_input_gives_an_input_error_chained_to_the_root(length):
     queue = make_queue()
     root = dispatch(queue)
     dependants = chain(queue, root, length)
-    queue.mark_failed(root, error := Boom("bad batch"))
+    fail(queue, root, error := Boom("bad batch"))
     assert {(type(h.failure.error), h.failure.error.__cause__) for h in dependants} == {
         (InputError, error)
     }
@@ -60,8 +63,8 @@ def test_a_long_chain_runs_in_order():
     queue = make_queue()
     root = put(queue)
     for closure in [root, *chain(queue, root, 10_000)]:
-        assert (queue.get(0), queue.get(0)) == (closure, None)
-        queue.mark_finished(closure)
+        assert (take(queue, 0), take(queue, 0)) == (closure, None)
+        finish(queue, closure)
     assert_usable(queue)
 
 
@@ -76,7 +79,7 @@ def test_a_long_chain_is_cancelled():
 def test_an_input_that_failed_long_ago_is_a_new_error_with_the_same_root():
     queue = make_queue()
     source = dispatch(queue)
-    queue.mark_failed(source, error := Boom())
+    fail(queue, source, error := Boom())
     assert Background(queue.done).error() is error
     for _ in range(2):
         source = put(queue, inputs=[source])
@@ -91,13 +94,13 @@ def test_a_cancelled_input_cancels_its_dependant_and_nothing_else():
     queue.cancel_all()
     bystander, dependant = put(queue), put(queue, inputs=[source])
     assert is_cancelled(dependant)
-    assert not queue.done() and queue.get(0) is bystander
+    assert not queue.done() and take(queue, 0) is bystander
 
 
 def test_a_failed_input_counts_for_more_than_a_cancelled_one():
     queue = make_queue()
     failed, cancelled = dispatch(queue), put(queue)
-    queue.mark_failed(failed, error := Boom())
+    fail(queue, failed, error := Boom())
     queue.clear_error(Boom)
     failure = put(queue, inputs=[cancelled, failed]).failure
     assert isinstance(failure.error, InputError) and failure.error.__cause__ is error
@@ -107,6 +110,6 @@ def test_a_settled_closure_lets_go_of_its_work_and_its_inputs():
     queue = make_queue()
     source = dispatch(queue)
     dependant = put(queue, "arguments", inputs=[source])
-    queue.mark_finished(source)
-    queue.mark_finished(queue.get(0))
+    finish(queue, source)
+    finish(queue, take(queue, 0))
     assert dependant.work is None and not dependant.inputs and not source.dependants

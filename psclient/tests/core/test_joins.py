@@ -10,9 +10,13 @@ from psclient.tests.core.support import (
     Cancelled,
     assert_usable,
     dispatch,
+    fail,
     fail_one,
+    finish,
     make_queue,
     put,
+    put_back,
+    take,
 )
 
 
@@ -23,12 +27,12 @@ def test_each_join_waits_for_the_closures_put_before_it():
     second = dispatch(queue)
     late = Background(queue.wait).blocked()
     third, fourth = dispatch(queue), dispatch(queue)
-    queue.mark_finished(third)
+    finish(queue, third)
     early.blocked()
-    queue.mark_finished(first)
+    finish(queue, first)
     early.result()
     late.blocked()
-    queue.mark_finished(second)
+    finish(queue, second)
     late.result()
     assert not fourth.settled
 
@@ -37,9 +41,9 @@ def test_a_retry_is_still_waited_for():
     queue = make_queue()
     closure = dispatch(queue)
     join = Background(queue.wait).blocked()
-    queue.put_back(closure)
+    put_back(queue, closure)
     join.blocked()
-    queue.mark_finished(queue.get(0))
+    finish(queue, take(queue, 0))
     assert join.error() is None
 
 
@@ -49,8 +53,8 @@ def test_a_timeout_changes_nothing(timeout):
     running, _, _ = dispatch(queue), put(queue), put(queue)
     with pytest.raises(TimeoutError, match="2 closures queued and 1 inflight"):
         queue.wait(timeout)
-    for closure in (running, queue.get(0), queue.get(0)):
-        queue.mark_finished(closure)
+    for closure in (running, take(queue, 0), take(queue, 0)):
+        finish(queue, closure)
     assert_usable(queue)
 
 
@@ -60,7 +64,7 @@ def test_a_timeout_while_draining_leaves_the_error_pending():
     error = fail_one(queue)
     with pytest.raises(TimeoutError):
         queue.wait(0.001)
-    queue.put_back(running)
+    put_back(queue, running)
     assert Background(queue.wait).error() is error
 
 
@@ -68,7 +72,7 @@ def test_an_infinite_timeout_is_no_timeout():
     queue = make_queue()
     closure = dispatch(queue)
     join = Background(queue.wait, math.inf).blocked()
-    queue.mark_finished(closure)
+    finish(queue, closure)
     assert join.error() is None
 
 
@@ -77,9 +81,9 @@ def test_a_join_drains_later_closures_too_before_it_raises():
     earlier = dispatch(queue)
     join = Background(queue.wait).blocked()
     later = dispatch(queue)
-    queue.mark_failed(earlier, error := Boom())
+    fail(queue, earlier, error := Boom())
     join.blocked()
-    queue.put_back(later)
+    put_back(queue, later)
     assert join.error() is error
 
 
@@ -90,7 +94,7 @@ def test_of_two_joins_one_gets_the_error_and_the_other_a_cancellation(others):
     for _ in range(others):
         put(queue)
     joins = [Background(queue.wait).blocked() for _ in range(2)]
-    queue.mark_failed(failing, error := Boom())
+    fail(queue, failing, error := Boom())
     (other,) = [join.error() for join in joins if join.error() is not error]
     assert isinstance(other, Cancelled) and other.__cause__ is error
     assert_usable(queue)
@@ -101,5 +105,5 @@ def test_of_two_joins_begun_after_the_error_neither_reports_success():
     running = dispatch(queue)
     fail_one(queue)
     joins = [Background(queue.wait).blocked() for _ in range(2)]
-    queue.put_back(running)
+    put_back(queue, running)
     assert {type(join.error()) for join in joins} == {Boom, Cancelled}

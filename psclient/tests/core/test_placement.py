@@ -16,12 +16,14 @@ from psclient.tests.core.support import (
     SteppedRunner,
     assert_usable,
     eager_switching,
+    finish,
     is_cancelled,
     make_queue,
     put,
     put_fusable,
     scheduler_of,
 )
+from psclient.timings import TIMINGS
 
 GPU = Placement(needs=ResourceAmounts.of({"gpu": 1}))
 
@@ -104,7 +106,7 @@ def test_copies_are_evicted_for_a_closure_and_the_oldest_go_first(queue):
     closure = put(queue, cached_values=[used], size=40)
     assert queue.dispatcher.get_call(0, 0) == [closure]
     assert (queue.workers.cached_on(0), queue.workers.memory_used(0)) == ({used, new}, 100)
-    queue.mark_finished(closure)
+    finish(queue, closure)
     assert queue.workers.memory_used(0) == 60
 
 
@@ -126,7 +128,7 @@ def test_cancelling_one_closure_of_a_call_keeps_the_others():
 
 
 def test_one_that_finishes_while_it_is_being_cancelled_keeps_its_result(queue, monkeypatch):
-    monkeypatch.setattr("psclient.core.queue._CANCEL_WAIT_SECONDS", PATIENCE)
+    monkeypatch.setattr(TIMINGS, "cancel_wait", PATIENCE)
     closure = put(queue)
     queue.dispatcher.get_call(0)
     cancelling = Background(queue.cancel_one, closure).blocked()

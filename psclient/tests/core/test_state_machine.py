@@ -26,6 +26,7 @@ from psclient.tests.core.support import (
     make_queue,
     scheduler_of,
 )
+from psclient.timings import TIMINGS
 
 # Kin and measured seconds.
 FUNCTIONS = st.sampled_from(
@@ -169,12 +170,6 @@ class QueueMachine(RuleBasedStateMachine):
 
     # Dispatch.
 
-    @precondition(lambda self: not any(self.model.declared.values()))  # it is no kind of worker
-    @rule()
-    def get(self):
-        closure = self.queue.get(0)
-        self._dispatched([closure] if closure else [], None)
-
     @rule(worker=WORKERS)
     def get_call(self, worker):
         self._dispatched(self.queue.dispatcher.get_call(worker, 0), worker)
@@ -269,7 +264,7 @@ class QueueMachine(RuleBasedStateMachine):
     def cancel_one(self, which):
         entry = pick(self.model.entries, which)
         decisive = not entry.ending and not entry.pending_failure
-        with mock.patch("psclient.core.queue._CANCEL_WAIT_SECONDS", 0):
+        with mock.patch.object(TIMINGS, "cancel_wait", 0):
             assert self.queue.cancel_one(entry.closure) == decisive
         if decisive:
             self.model.cancel(entry)

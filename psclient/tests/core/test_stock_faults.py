@@ -11,10 +11,14 @@ from psclient.tests.core.support import (
     SteppedRunner,
     assert_usable,
     dispatch,
+    fail,
     fail_one,
+    finish,
     is_cancelled,
     make_queue,
     put,
+    put_back,
+    take,
 )
 
 
@@ -22,16 +26,16 @@ def test_putting_back_does_not_block_on_a_full_queue():
     queue = make_queue(max_queued=1)
     running = [dispatch(queue) for _ in range(3)]
     last = put(queue)
-    for worker in [Background(queue.put_back, closure) for closure in running]:
+    for worker in [Background(put_back, queue, closure) for closure in running]:
         worker.result()
-    assert [queue.get(0) for _ in range(4)] == [*running, last]
+    assert [take(queue, 0) for _ in range(4)] == [*running, last]
 
 
 def test_a_producer_blocked_on_a_full_queue_does_not_sleep_through_an_error():
     queue = make_queue(max_queued=1)
     running, _, closure = dispatch(queue), put(queue), Closure()
     producer = Background(queue.put, closure).blocked()
-    queue.mark_failed(running, error := Boom())
+    fail(queue, running, error := Boom())
     assert producer.error() is error
     assert is_cancelled(closure, error)
     assert_usable(queue)
@@ -42,7 +46,7 @@ def test_join_does_not_block_another_threads_schedule_nor_wait_for_it():
     earlier = dispatch(queue)
     join = Background(queue.wait).blocked()
     later = Background(put, queue).result()
-    queue.mark_finished(earlier)
+    finish(queue, earlier)
     join.result()
     assert not later.settled
 
@@ -53,7 +57,7 @@ def test_a_second_join_does_not_overrun_its_timeout():
     first = Background(queue.wait).blocked()
     assert isinstance(Background(queue.wait, 0.001).error(), TimeoutError)
     first.blocked()
-    queue.mark_finished(closure)
+    finish(queue, closure)
     first.result()
 
 
@@ -62,7 +66,7 @@ def test_of_two_concurrent_done_calls_after_an_error_neither_raises_none():
     running = dispatch(queue)
     error = fail_one(queue)
     callers = [Background(queue.done).blocked() for _ in range(2)]
-    queue.put_back(running)
+    put_back(queue, running)
     assert {caller.error() for caller in callers} == {error, None}
     assert [caller.result() for caller in callers if not caller.error()] == [True]
 

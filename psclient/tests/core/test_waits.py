@@ -16,11 +16,14 @@ from psclient.tests.core.support import (
     assert_usable,
     dispatch,
     fail_one,
+    finish,
     is_cancelled,
     is_parked,
     make_queue,
     put,
+    put_back,
     scheduler_of,
+    take,
     wait_until,
 )
 
@@ -66,7 +69,7 @@ def outcome_get(queue, running):
 
 
 def get(queue, running):
-    return queue.get
+    return lambda: take(queue)
 
 
 def get_call(queue, running):
@@ -106,7 +109,7 @@ def test_close_ends_the_wait(arrange, call_stops):
     waiter = Background(arrange(queue, running)).blocked()
     if call_stops:
         closer = Background(queue.close).blocked()
-        queue.put_back(running)
+        put_back(queue, running)
         closer.result()
     else:
         queue.close(0.001)
@@ -123,7 +126,7 @@ def test_a_report_that_comes_after_close_gave_up_is_ignored():
     queue = make_queue()
     running = dispatch(queue)
     queue.close(0)
-    queue.mark_finished(running, "late")
+    finish(queue, running, "late")
     assert is_cancelled(running) and running.result is None
 
 
@@ -134,7 +137,7 @@ def test_a_closed_queue_refuses_work_and_may_be_closed_again():
     for operation in (lambda: put(queue), queue.wait, queue.done, queue.cancel_all):
         with pytest.raises(RuntimeError, match="closed"):
             operation()
-    assert queue.get() is None
+    assert take(queue) is None
 
 
 def interrupt(blocking_call):
@@ -150,9 +153,9 @@ def test_ctrl_c_interrupts_the_wait_and_leaves_the_queue_usable(arrange):
     queue = make_queue(max_queued=1)
     running = dispatch(queue)
     interrupt(arrange(queue, running))
-    queue.mark_finished(running, "result")
-    while closure := queue.get(0):
-        queue.mark_finished(closure)
+    finish(queue, running, "result")
+    while closure := take(queue, 0):
+        finish(queue, closure)
     if WAITS[arrange] is Boom:
         with pytest.raises(Boom):
             queue.done()
@@ -180,7 +183,7 @@ def test_ctrl_c_while_a_waking_join_waits_for_the_lock_does_not_break_the_lock()
     def report():
         wait_until(lambda: is_parked(MAIN))
         running.listen(press_under_the_lock)
-        queue.mark_finished(running)
+        finish(queue, running)
 
     def waits_for_notice():
         frame = sys._current_frames()[MAIN.ident]
@@ -205,7 +208,7 @@ def test_ctrl_c_anywhere_in_put_leaves_the_queue_usable():
 
     for position in itertools.count():
         queue, closure = make_queue(), Closure()
-        worker = Background(queue.get).blocked()
+        worker = Background(take, queue).blocked()
         previous = sys.getprofile()
         try:
             sys.setprofile(interrupt_at(itertools.count(-position)))

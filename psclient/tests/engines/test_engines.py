@@ -18,7 +18,7 @@ import psclient
 from psclient import TaskSpec
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import Task
-from psclient.launch.engines.base import ClusterSetup, Engine, make_engine
+from psclient.launch.engine import ClusterSetup, Engine, engine_maker
 from psclient.launch.process.messages import EntryPoint
 from psclient.launch.shipped_files import ShippedFiles
 from psclient.launch.supervisor import TaskSupervisor
@@ -389,8 +389,8 @@ def test_yarn_grants_a_small_container_right_after_a_large_one(engine):
     tasks, events = {"ps": TaskSpec(memory=2048), "worker": TaskSpec(memory=1024)}, queue.Queue()
     setup = ClusterSetup(tasks, ShippedFiles(), engine.options["env"], preload=())
     yarn, main = (
-        make_engine("yarn", setup, events.put, {}),
-        "psclient.launch.process.task_pipe:TaskPipe.announce_started",
+        engine_maker("yarn", {})(setup, events.put),
+        "psclient.launch.process.messages:TaskPipe.announce_started",
     )
     try:
         yarn.open()

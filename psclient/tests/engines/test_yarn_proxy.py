@@ -10,7 +10,8 @@ from psclient.tests.support import LIMIT, python
 
 SCRIPT = """
 import sys
-from psclient.launch.engines import base, yarn_proxy
+from psclient.launch import engine as base
+from psclient.launch.engines import yarn_proxy
 skein = base.import_optional("skein", "yarn")
 yarn_proxy.connect_directly(skein)
 security = skein.Security.new_credentials()

@@ -20,8 +20,7 @@ def stored(monkeypatch, tmp_path):
 
 def test_a_stored_token_is_made_once_and_only_its_owner_can_read_it(stored, tmp_path):
     script = (
-        "import os; os.umask(0)\n"
-    script += "from psclient.cluster.gate import tokens; print(tokens.shared())"
+        "import os; os.umask(0)\nfrom psclient.cluster.gate import tokens; print(tokens.shared())"
     )
     with ThreadPoolExecutor(4) as pool:
         assert {*pool.map(run_python, [script] * 4)} == {stored.read_text()}

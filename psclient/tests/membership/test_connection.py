@@ -11,7 +11,8 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.cluster.server import JOB_DONE_QUEUE
+from psclient.cluster.exchange import status_path
+from psclient.cluster.spec import Task
 from psclient.tests.servers import free_address
 from psclient.tests.support import python, run_python, tensorflow_is_before, until
 
@@ -48,13 +49,12 @@ def chief(spec):
         os.killpg(process.pid, signal.SIGKILL)
 
 
-# Its status is how often the ps has been told that the job is done. The ps then forgets that.
-TAKE_JOB_DONE = f"""
-psclient.cluster.gate.user_agent.show()
-with tf.Graph().as_default(), tf.compat.v1.Session("grpc://" + spec["ps"][0]) as session:
-    queue = tf.queue.FIFOQueue(-1, tf.int64, shared_name={JOB_DONE_QUEUE!r})
-    os._exit(len([session.run(queue.dequeue()) for _ in range(session.run(queue.size()))]))
-"""
+def times_told_of_success(task, address):
+    """Counts at a plain server, which takes no message away."""
+    with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{address}") as session:
+        return len(session.run(tf.io.matching_files(f"{status_path(task)}.need.*.DONE")))
+
+
 CLOSE_IN_EXCEPT = "c = psclient.Client(spec)\ntry: 1 / 0\nexcept Exception: c.close()\n"
 
 
@@ -73,9 +73,10 @@ CLOSE_IN_EXCEPT = "c = psclient.Client(spec)\ntry: 1 / 0\nexcept Exception: c.cl
         ("try: 1 / 0\nexcept Exception:\n with psclient.Client(spec): pass\nos._exit(0)", 0),
     ],
 )
-def test_the_servers_are_released_only_by_a_success(chief, script, status):
-    chief(TAKE_JOB_DONE)
-    assert (chief(script), chief(TAKE_JOB_DONE)) == (status, status == 0)
+def test_the_servers_are_released_only_by_a_success(chief, servers, script, status):
+    spec = servers.cluster(workers=1)
+    assert chief(f"spec = {spec}\n{script}") == status
+    assert times_told_of_success(Task("ps", 0), spec["ps"][0]) == (status == 0)
 
 
 def test_a_success_also_releases_workers_that_wait_for_a_recovery(servers, connect):
@@ -85,8 +86,7 @@ def test_a_success_also_releases_workers_that_wait_for_a_recovery(servers, conne
     servers.kill("ps", 0)
     until(lambda: worker.answering)
     client.close()
-    with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{worker.address}") as session:
-        assert session.run(tf.queue.FIFOQueue(-1, tf.int64, shared_name=JOB_DONE_QUEUE).size()) == 1
+    assert times_told_of_success(worker.task, worker.address) == 1
 
 
 def test_a_constant_in_the_client_needs_no_other_task(chief):

@@ -12,11 +12,10 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient import internals
 from psclient.cluster.spec import Task
-from psclient.execution.fences import RETIRED_FENCES, pass_fences
-from psclient.membership import watcher
-from psclient.rpc import health, transport
+from psclient.execution.fences import RetiredFences, pass_fences
+from psclient.process_state import PROCESS
+from psclient.rpc import transport
 from psclient.rpc.channel import ChannelError, EagerChannel
 from psclient.rpc.health import ProbedChannel
 from psclient.tests.records import spans
@@ -33,6 +32,7 @@ from psclient.tests.support import (
     warm_up,
 )
 from psclient.tfcompat.context import context_id, update_cluster
+from psclient.timings import TIMINGS
 
 THAWS = int(os.environ.get("THAWS", "4"))
 
@@ -40,8 +40,8 @@ THAWS = int(os.environ.get("THAWS", "4"))
 @pytest.fixture(autouse=True)
 def _quick_probes(monkeypatch):
     """A frozen worker is evicted within a second, and a ps gets as long as ever."""
-    monkeypatch.setattr(watcher, "_CHECK_SECONDS", 0.1)
-    monkeypatch.setattr(health, "_WORKER_TIMEOUT_SECONDS", 0.8)
+    monkeypatch.setattr(TIMINGS, "check", 0.1)
+    monkeypatch.setattr(TIMINGS, "worker_silence", 0.8)
 
 
 class Writers:
@@ -256,8 +256,8 @@ def test_a_frozen_worker_lets_go_of_a_critical_section(client, cluster):
 @pytest.mark.parametrize("how", ["kill_timeout", "remove_worker", "close"])
 def test_every_way_of_evicting_ends_the_call(connect, cluster, monkeypatch, how):
     if how != "remove_worker":  # which relies on the probes
-        monkeypatch.setattr(watcher, "_CHECK_SECONDS", LIMIT)
-    monkeypatch.setattr(internals, "_CLOSING_PATIENCE", 0.1)
+        monkeypatch.setattr(TIMINGS, "check", LIMIT)
+    monkeypatch.setattr(TIMINGS, "closing_calls", 0.1)
     client = connect(cluster.spec, kill_timeout=0.1)  # with a spec, it cannot restart the worker
     writers = Writers(client)
     client.schedule(writers.add_without_the_worker, worker=0)
@@ -271,7 +271,7 @@ def test_every_way_of_evicting_ends_the_call(connect, cluster, monkeypatch, how)
         else:
             stack.enter_context(frozen(cluster, "worker", 0))
             client.close() if how == "close" else client.remove_worker(0, drain=False)
-        assert not RETIRED_FENCES.unpassed() and writers.have_stopped()
+        assert not PROCESS.part(RetiredFences).unpassed() and writers.have_stopped()
 
 
 def test_a_ps_that_was_frozen_at_the_eviction_is_fenced_later(connect, servers, tmp_path):
@@ -302,7 +302,7 @@ def test_a_ps_that_was_frozen_at_the_eviction_is_fenced_later(connect, servers, 
             update_cluster(membership.wanted_spec())
             channels = [opened.enter_context(ProbedChannel(ps.task, ps.address)) for ps in ps_tasks]
             membership.finish_evictions({channel.task: channel for channel in channels})
-        assert not RETIRED_FENCES.unpassed()
+        assert not PROCESS.part(RetiredFences).unpassed()
         client.recover()
         assert writers.read() == [0, 0] and writers.have_stopped()
     until_back(client, 0)

@@ -11,9 +11,9 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.cluster.exchange import Need
 from psclient.cluster.spec import Task
-from psclient.cluster.stop_notice import USE_VARIABLE, Use
-from psclient.rpc import tensors
+from psclient.rpc import exchange
 from psclient.tests.support import (
     LIMIT,
     Gate,
@@ -113,13 +113,12 @@ def test_a_draining_worker_exits_when_its_call_is_interrupted_for_the_save(
     until(lambda: not is_running(pid))
 
 
-def test_a_server_that_has_been_let_go_is_not_asked_to_wait_again(client):
-    channel = client._membership.channels[Task("ps", 0)]
+def test_a_server_that_has_been_let_go_is_not_asked_to_wait_again(client, monkeypatch):
+    channel, told = client._membership.channels[Task("ps", 0)], []
+    monkeypatch.setattr(exchange, "send_need", lambda to, need, _: told.append((to, need)))
     client._membership.release_servers()
-    channel.notice.report(Use.FINISHING)  # as its watcher does if the notice comes just then
-    handle = channel.notice._handle(USE_VARIABLE)
-    (use,) = channel.run("ReadVariableOp", [handle], LIMIT, dtype=tf.int64)
-    assert tensors.decode_array(use) == Use.NONE
+    channel.exchange.tell(Need.FINISHING)  # as its watcher does if the notice comes just then
+    assert [need for to, need in told if to is channel] == [Need.NONE]
 
 
 def test_a_ps_waits_for_a_save_that_has_begun(own_cluster, connect, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from psclient.cluster.spec import WRONG_TOKEN, Task
+from psclient.cluster.spec import Task
 from psclient.membership.effects import (
     AbortForPsFailure,
     AbortForShortage,
@@ -196,11 +196,14 @@ def test_once_closed_nothing_is_admitted_and_no_loss_is_reported(state):
 
 
 def test_a_worker_with_a_wrong_token_is_reported_once_and_not_waited_for():
-    state, problem = MembershipState(), f"{WRONG_TOKEN} than this client"
+    state, problem = MembershipState(), "has another token"
     wrong, late = (state.register(Task("worker", n), f"worker:{n}", 0) for n in range(2))
-    assert [len(state.shut_out(wrong, wrong.address, problem)) for _ in range(2)] == [1, 0]
+    assert [
+        len(state.shut_out(wrong, wrong.address, problem, PermissionError)) for _ in range(2)
+    ] == [1, 0]
     assert not state.check_min_workers(1, 600, 1)  # the other one may still come
     assert state.check_min_workers(2, 600, 1) and f"{wrong} {problem}" in state.shortage
+    assert state.shortage_bar is PermissionError
     state.probed(wrong, wrong.address, None)  # it has ended, so a replacement may come
     assert not state.check_min_workers(2, 600, 2) and not state.shortage
-    assert not state.shut_out(late, "an earlier address:1", problem)
+    assert not state.shut_out(late, "an earlier address:1", problem, PermissionError)

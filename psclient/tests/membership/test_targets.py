@@ -10,6 +10,7 @@ import psclient
 from psclient.membership import dynamic_workers
 from psclient.tests.servers import free_address
 from psclient.tests.support import counter, is_gate_process, is_running, until_live
+from psclient.timings import TIMINGS
 
 Resolver = tf.distribute.cluster_resolver.SimpleClusterResolver
 
@@ -132,7 +133,7 @@ def test_the_workers_that_a_sparse_cluster_omits_are_found(connect, servers, mon
     spec = servers.cluster(workers=5, down=(2, 3, 4))
     # Servers on one machine cannot share a port, as those of Kubeflow do.
     monkeypatch.setattr(dynamic_workers, "address_of", lambda i, _: spec["worker"].get(i))
-    monkeypatch.setattr(dynamic_workers, "_SEARCH_SECONDS", 0.1)
+    monkeypatch.setattr(TIMINGS, "worker_search", 0.1)
     sparse = {"worker": {0: spec["worker"][0]}, "ps": [spec["ps"][0]]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"sparseCluster": sparse}))
     client = connect(min_workers=2)

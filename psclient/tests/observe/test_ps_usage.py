@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from psclient.client import internals_of
-from psclient.cluster import usage_file
+from psclient.cluster import usage
 from psclient.tests.support import until
 
 
@@ -44,8 +44,8 @@ def test_the_memory_cpu_and_traffic_are_those_of_its_process(client, cluster):
     ],
 )
 def test_a_containers_limits(files, cores, memory, tmp_path, monkeypatch):
-    monkeypatch.setattr(usage_file, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(usage, "_CGROUPS", tmp_path)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert (usage_file._container_cores(), usage_file._container_memory()) == (cores, memory)
+    assert (usage._container_cores(), usage._container_memory()) == (cores, memory)

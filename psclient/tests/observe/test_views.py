@@ -86,8 +86,6 @@ def test_the_metrics_agree_with_the_status(busy):
     families = text_string_to_metric_families(get(url + "metrics"))
     metrics = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
     status = client.status()
-    for state in "queued", "waiting", "inflight":
-        assert metrics["psclient_closures", state] == getattr(status, state)
     separate = {
         s: metrics["psclient_unsettled_closures", s] for s in ("ready", "waiting", "inflight")
     }

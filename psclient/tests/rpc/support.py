@@ -12,7 +12,7 @@ SEEDED = settings(
 def message_classes(**messages):
     """Each message maps a field's name to `(number, type)`. Every field is repeated.
 
-    A type is a scalar's name, another message's name, or "group" and a message's name.
+    A type is the name of a scalar or of another message.
     """
     file = descriptor_pb2.FileDescriptorProto(name="test.proto", syntax="proto2")
     for name, fields in messages.items():
@@ -22,8 +22,8 @@ def message_classes(**messages):
             if kind.islower():
                 field.type = Field.Type.Value(f"TYPE_{kind.upper()}")
             else:
-                field.type = Field.TYPE_GROUP if kind.startswith("group ") else Field.TYPE_MESSAGE
-                field.type_name = "." + kind.split()[-1]
+                field.type = Field.TYPE_MESSAGE
+                field.type_name = "." + kind
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return {n: message_factory.GetMessageClass(pool.FindMessageTypeByName(n)) for n in messages}

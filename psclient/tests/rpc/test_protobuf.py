@@ -14,21 +14,19 @@ Sample = message_classes(
         "wanted": (2, "bytes"),
         "wide": (3, "fixed64"),
         "narrow": (4, "fixed32"),
-        "group": (5, "group Sample"),
         "other": (70_000, "bytes"),
     }
 )["Sample"]
 INT64, UINT64 = st.integers(-(1 << 63), (1 << 63) - 1), st.integers(0, (1 << 64) - 1)
 BYTES = st.binary(max_size=5) | st.just(b"\x12" * 200)
-
-
-def samples(groups):
-    kinds = {"number": INT64, "wanted": BYTES, "wide": UINT64, "narrow": st.integers(0, 1 << 31)}
-    kinds |= {"group": groups, "other": BYTES}
-    return st.fixed_dictionaries({name: st.lists(kind, max_size=2) for name, kind in kinds.items()})
-
-
-SAMPLES = samples(samples(st.just({"wanted": [b"inner"]}))).map(lambda fields: Sample(**fields))
+KINDS = {
+    "number": INT64,
+    "wanted": BYTES,
+    "wide": UINT64,
+    "narrow": st.integers(0, 1 << 31),
+    "other": BYTES,
+}
+SAMPLES = st.builds(Sample, **{name: st.lists(kind, max_size=2) for name, kind in KINDS.items()})
 
 
 def wanted(data):
@@ -62,7 +60,7 @@ def test_the_wanted_number_with_another_wire_type_is_skipped():
 
 def test_a_message_cut_anywhere_fails_exactly_when_the_library_fails():
     fields = {"number": [-1], "wanted": [b"a" * 130], "wide": [1], "narrow": [1], "other": [b"b"]}
-    data, failures = Sample(**fields, group=[fields]).SerializeToString(), 0
+    data, failures = 2 * Sample(**fields).SerializeToString(), 0
     for end in range(len(data) + 1):
         try:
             expected = Sample.FromString(data[:end]).wanted
@@ -79,8 +77,7 @@ def test_a_message_cut_anywhere_fails_exactly_when_the_library_fails():
     ("data", "cause"),
     [
         (b"\x0e", "unknown wire type 6"),
-        (b"\x0c", "group 1 ends"),
-        (b"\x0b\x14", "group 2 ends"),
+        (b"\x0b", "unknown wire type 3"),
         (b"\x08" + b"\x80" * 10 + b"\x00", "longer than 10 bytes"),
     ],
 )

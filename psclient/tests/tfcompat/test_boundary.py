@@ -30,8 +30,8 @@ def test_every_form_of_private_import_is_seen():
     assert not private_imports("from tensorflow.core.framework.tensor_pb2 import TensorProto")
 
 
-def test_only_tfcompat_and_the_private_keras_module_import_private_names():
-    allowed = TESTS, ROOT / "tfcompat", ROOT / "keras" / "_private.py"
+def test_only_tfcompat_imports_private_names():
+    allowed = TESTS, ROOT / "tfcompat"
     found = {
         str(path.relative_to(ROOT)): names
         for path in ROOT.rglob("*.py")

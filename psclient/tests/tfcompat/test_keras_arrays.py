@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from psclient.keras._private import DataAdapter
+from psclient.tfcompat.keras.fitting import DataAdapter
 
 ROWS = np.arange(1, 51)
 KINDS = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import sys
@@ -78,6 +79,17 @@ def test_a_functions_address_can_be_read():
     function = context.context().get_c_function(concrete.name)
     with function.get() as wrapper:
         assert name_at(function_library.wrapped_pointer(wrapper)) == concrete.name
+
+
+@pytest.mark.parametrize("offset", [0, 8, 32], ids=["no address", "the type", "another field"])
+def test_a_wrong_guess_at_a_pointer_is_noticed_and_not_used(monkeypatch, offset):
+    assert function_library.can_read_pointers()
+    unknown = functools.cache(function_library.can_read_pointers.__wrapped__)
+    monkeypatch.setattr(function_library, "can_read_pointers", unknown)
+    monkeypatch.setattr(function_library, "_POINTER_OFFSET", offset)
+    monkeypatch.setattr(function_library, "_add", None)
+    with patches.function_library_locked(), pytest.warns(RuntimeWarning, match="does not know"):
+        assert tf.function(lambda: tf.constant(offset) + 1, autograph=False)() == offset + 1
 
 
 def test_a_removal_and_a_lookup_of_functions_do_not_deadlock():

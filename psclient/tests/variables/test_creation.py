@@ -11,7 +11,7 @@ import tensorflow as tf
 import psclient
 from psclient.tests.models import partitioner
 from psclient.variables import creation, initializers
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 init = keras.initializers
 
@@ -105,7 +105,7 @@ def test_a_model_and_its_slots_can_be_made_in_the_first_step(connect, cluster, r
     client.schedule(step).fetch()
     np.testing.assert_equal(layer.embeddings.numpy(), init.RandomNormal(seed=1)((50, 4)).numpy())
     np.testing.assert_equal(optimizer.variables[-1].numpy(), np.full((50, 4), 0.1, "float32"))
-    entry = REGISTRY.entry_of(layer.embeddings.value)
+    entry = variable_registry().entry_of(layer.embeddings.value)
     (slot,) = entry.slots
     assert entry.name == "ads/embeddings"
     assert [part.task for part in slot.parts] == [part.task for part in entry.parts]
@@ -114,7 +114,7 @@ def test_a_model_and_its_slots_can_be_made_in_the_first_step(connect, cluster, r
 def test_a_variable_that_is_built_late_is_named_by_its_path(scope):
     with scope(), keras.StatelessScope(), keras.name_scope("late"):
         variable = keras.Variable("ones", (6, 2), name="table")
-    assert REGISTRY.entry_of(variable.value).name == "late/table"
+    assert variable_registry().entry_of(variable.value).name == "late/table"
 
 
 @pytest.mark.parametrize("how", [partitioner(2), "auto"])

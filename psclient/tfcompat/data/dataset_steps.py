@@ -16,6 +16,8 @@ import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.data.util import structure
 
+from psclient.kinds import Structure
+
 _ONE_DEVICE = "experimental_ints_on_device"
 _as_is = tf.autograph.experimental.do_not_convert
 
@@ -90,7 +92,7 @@ def kept_rows(dataset: tf.data.Dataset, fn: Callable[..., Any], size: Any) -> tf
     return rows.map(_as_is(lambda *flat: structure.from_compatible_tensor_list(batched, flat)))
 
 
-def row_count(batch: Any) -> tf.Tensor:
+def row_count(batch: Structure) -> tf.Tensor:
     """Returns the length of the longest part of a batch. It takes a few ops for any dense parts."""
     parts = [each for each in tf.nest.flatten(batch) if _has_rows(each)]
     lengths = [each.nrows(tf.int64) for each in parts if isinstance(each, tf.RaggedTensor)]
@@ -103,7 +105,7 @@ def row_count(batch: Any) -> tf.Tensor:
     return tf.reduce_max(lengths)
 
 
-def is_empty(batch: Any) -> bool:
+def is_empty(batch: Structure) -> bool:
     """Returns what `row_count(batch) == 0` does for eager values, with no op."""
     lengths = [each.shape[0] for each in tf.nest.flatten(batch) if _has_rows(each)]
     return bool(lengths) and all(length == 0 for length in lengths)

@@ -11,6 +11,7 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib
 from tensorflow.python.distribute.coordinator import values
 
+from psclient.kinds import Structure
 from psclient.tfcompat.tracing.dataset_ops import seed_inputs
 from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed
 from psclient.tfcompat.tracing.graph_defs import nodes_of
@@ -19,7 +20,7 @@ from psclient.tfcompat.tracing.graph_defs import nodes_of
 iterator_spec = input_lib.get_iterator_spec_from_dataset
 
 
-def element_layout(element_spec: Any) -> tuple[tf.TensorSpec, ...]:
+def element_layout(element_spec: Structure) -> tuple[tf.TensorSpec, ...]:
     """Returns the specs of the flat list of tensors in which an iterator gives one element."""
     return tuple(structure.get_flat_tensor_specs(element_spec))
 
@@ -29,7 +30,7 @@ def iterator_handle(iterator: Any) -> tf.Tensor:
     return iterator._iterator_resource
 
 
-def iterator_of(handle: tf.Tensor, element_spec: Any) -> Any:
+def iterator_of(handle: tf.Tensor, element_spec: Structure) -> Any:
     """Returns the iterator that reads through `handle`, which `iterator_handle` gave."""
     return iterator_ops.OwnedIterator(components=(handle,), element_spec=element_spec)
 

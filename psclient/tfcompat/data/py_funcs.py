@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
+from psclient.kinds import Structure
 from psclient.tfcompat.data.dataset_steps import flat_layout, traced_step, untuned
 
 
@@ -25,7 +26,7 @@ def stateful_dataset(
     open_fn: Callable[[tf.Tensor], tf.Tensor],
     next_fn: Callable[[tf.Tensor], Any],
     close_fn: Callable[[tf.Tensor], tf.Tensor],
-    element_spec: Any,
+    element_spec: Structure,
 ) -> tf.data.Dataset:
     """Returns a dataset of what `next_fn` gives, until that fails with `OutOfRangeError`.
 

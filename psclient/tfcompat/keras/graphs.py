@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.kinds import Layer
 from psclient.tfcompat.keras.state import is_keras
 
 
@@ -65,7 +66,7 @@ def shape_of(tensor: Any) -> tuple[int | None, ...]:
         return ()
 
 
-def is_numbered_input(layer: Any) -> bool:
+def is_numbered_input(layer: Layer) -> bool:
     """Returns whether tf-keras has named an input, which it does unlike any other layer."""
     return not is_keras(layer, "Layer") and bool(re.fullmatch(r"input_\d+", layer.name))
 

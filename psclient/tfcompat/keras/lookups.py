@@ -14,18 +14,16 @@ import keras
 import tensorflow as tf
 from keras.src.backend import tensorflow as tensorflow_backend
 
-from psclient.tfcompat.partitioning import PartitionedHooks
-
 
 @functools.cache
-def take_rows_of_parts() -> None:
-    """Changes `keras.ops.take` for the whole process. Other tables are looked up as before."""
+def take_rows_of_parts(partitioned: Any) -> None:
+    """Changes `keras.ops.take` for the whole process. A table of another type is read as before."""
     backend = getattr(tensorflow_backend, "ops", tensorflow_backend).numpy  # `ops` is from 3.16
     original = backend.take
 
     def take(x: Any, indices: Any, axis: int | None = None) -> Any:
-        table = x.value if isinstance(x, keras.Variable) else x
-        if axis != 0 or not isinstance(table, PartitionedHooks):
+        table: Any = x.value if isinstance(x, keras.Variable) else x
+        if axis != 0 or not isinstance(table, partitioned):
             return original(x, indices, axis)
 
         def rows(ids: Any) -> tf.Tensor:

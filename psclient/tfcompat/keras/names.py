@@ -9,8 +9,8 @@ import functools
 import importlib
 import re
 import sys
-from typing import Any
 
+from psclient.kinds import Trackable
 from psclient.tfcompat.heap import instances_of
 from psclient.tfcompat.keras.state import is_keras, is_layer
 
@@ -40,7 +40,7 @@ def was_made_up(text: str) -> bool:
     return text in _made_texts or not _is_recording()
 
 
-def was_chosen(thing: Any) -> bool:
+def was_chosen(thing: Trackable) -> bool:
     """Returns whether the user named a layer, a module or a variable whose name looks automatic."""
     name = thing.name
     if inner := re.fullmatch(r"(?:forward|backward)_(.*)", name):  # as `Bidirectional` names them

@@ -13,6 +13,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from psclient.kinds import Initializer, Optimizer, Variable
+
 
 class PartStandIn:
     """One part of a variable, which an optimizer takes for the variable itself.
@@ -20,7 +22,7 @@ class PartStandIn:
     A Keras optimizer finds a variable's slots by its `_unique_id`, so this has that of the whole.
     """
 
-    def __init__(self, variable: Any, part: tf.Variable) -> None:
+    def __init__(self, variable: Variable, part: tf.Variable) -> None:
         self._unique_id, self._part = variable._unique_id, part
         self.dtype, self.shape = part.dtype, part.shape
         self.assign, self.scatter_update = part.assign, part.scatter_update
@@ -46,7 +48,7 @@ def _inherits(optimizer: keras.Optimizer, *methods: str) -> bool:
     return all(getattr(type(optimizer), name) is getattr(keras.Optimizer, name) for name in methods)
 
 
-def applies_weight_decay(optimizer: keras.Optimizer, variable: Any) -> bool:
+def applies_weight_decay(optimizer: keras.Optimizer, variable: Variable) -> bool:
     """Returns whether the optimizer applies weight decay to `variable`.
 
     `_use_weight_decay` is what takes `exclude_from_weight_decay` into account.
@@ -64,7 +66,7 @@ def apply_within(context: Callable[..., contextlib.AbstractContextManager[Any]])
     """Makes every optimizer in the process enter `context(optimizer, variables)` to update."""
     original = keras.Optimizer._backend_apply_gradients
 
-    def apply_gradients(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
+    def apply_gradients(optimizer: keras.Optimizer, gradients: Any, variables: Variable) -> None:
         with context(optimizer, variables):
             original(optimizer, gradients, variables)
 
@@ -97,7 +99,10 @@ def fill_slots_in_place(applies_to: Callable[[Any], object]) -> None:
     original = keras.Optimizer.add_variable_from_reference
 
     def add_slot(
-        optimizer: Any, reference_variable: Any, name: Any = None, initializer: Any = "zeros"
+        optimizer: Optimizer,
+        reference_variable: Any,
+        name: Any = None,
+        initializer: Initializer = "zeros",
     ) -> Any:
         is_constant = type(initializer) is keras.initializers.Constant
         if is_constant and applies_to(reference_variable) and not tf.distribute.has_strategy():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Layer, Trackable
 from psclient.tfcompat.keras.state import built_in_kinds
 
 VOCABULARY, BINS, HASHING, SCALE = "vocabulary", "bins", "hashing", "scale"
@@ -80,7 +81,7 @@ class Encoding(NamedTuple):
         return all(a is b or np.array_equal(a, b) for a, b in pairs)  # type: ignore[arg-type]
 
 
-def kind_of(thing: Any) -> str | None:
+def kind_of(thing: Trackable) -> str | None:
     """Returns the kind of a layer's encoding, or `None` if it is not such a layer."""
     return next((_KINDS[name] for name in built_in_kinds(thing) if name in _KINDS), None)
 
@@ -92,14 +93,14 @@ def encoder_in(operation: Any) -> Any:
     return layer if gives_ids else None
 
 
-def is_adapted(layer: Any) -> bool:
+def is_adapted(layer: Layer) -> bool:
     """Returns whether a layer gets its tokens or boundaries from data, and not as an argument."""
     if kind_of(layer) == BINS:
         return layer.num_bins is not None
     return kind_of(layer) == VOCABULARY and not layer._has_input_vocabulary
 
 
-def encoding_of(layer: Any) -> Encoding | None:
+def encoding_of(layer: Layer) -> Encoding | None:
     """Returns what a preprocessing layer keeps outside variables, and `None` for anything else."""
     if not (kind := kind_of(layer)):
         return None
@@ -123,7 +124,7 @@ def encoding_of(layer: Any) -> Encoding | None:
     return encoding
 
 
-def set_encoding(layer: Any, encoding: Encoding) -> None:
+def set_encoding(layer: Layer, encoding: Encoding) -> None:
     """Gives a layer the values of an encoding of its kind."""
     values = encoding.values
     assert values is not None
@@ -144,7 +145,7 @@ def set_encoding(layer: Any, encoding: Encoding) -> None:
             layer.idf_weights_const = layer.idf_weights.value()
 
 
-def use_statistics(layer: Any) -> bool:
+def use_statistics(layer: Layer) -> bool:
     """Has a `Normalization` use what its variables hold now, as constants of the current device.
 
     Returns whether those differ from the constants that it had, or are on another device.
@@ -159,21 +160,21 @@ def use_statistics(layer: Any) -> bool:
     )
 
 
-def note_adapted(layer: Any) -> None:
+def note_adapted(layer: Layer) -> None:
     """Lets a `FeatureSpace` be used once each of its layers has its values."""
     if "FeatureSpace" in built_in_kinds(layer) and not layer._is_adapted:
         inner = [encoding_of(each) for each in layer._flatten_layers() if is_adapted(each)]
         layer._is_adapted = all(each and each.values is not None for each in inner)
 
 
-def constants_of(layer: Any) -> list[Any]:
+def constants_of(layer: Layer) -> list[Any]:
     """Returns the tensors of a preprocessing layer that a trace captures."""
     found = [vars(layer).get(name) for name in ("mean", "variance", "idf_weights_const")]
     handle = getattr(getattr(layer, "lookup_table", None), "_resource_handle_value", None)
     return [tensor for tensor in (*found, handle) if tensor is not None]
 
 
-def _tokens_of(layer: Any) -> np.ndarray | None:
+def _tokens_of(layer: Layer) -> np.ndarray | None:
     """Returns a lookup's tokens in the order of their ids. A layer never changes a table."""
     table = layer.lookup_table
     if table not in _tokens:

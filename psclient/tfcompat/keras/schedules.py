@@ -11,24 +11,25 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.kinds import Optimizer
 from psclient.tfcompat.keras.state import is_optimizer
 
 _START = "_psclient_start"
 
 
-def schedule_start(optimizer: Any) -> int | None:
+def schedule_start(optimizer: Optimizer) -> int | None:
     """Returns the step count at which a schedule begins, or `None` if there is no schedule."""
     schedule = _schedule_of(optimizer)
     return None if schedule is None else getattr(schedule, _START, 0)
 
 
-def step_count(optimizer: Any) -> int:
+def step_count(optimizer: Optimizer) -> int:
     """Returns the count that an optimizer gives its schedule. It includes accumulated steps."""
     count = optimizer.iterations
     return int(vars(optimizer).get("_iterations", count).numpy())
 
 
-def start_schedule_at(optimizer: Any, start: int) -> None:
+def start_schedule_at(optimizer: Optimizer, start: int) -> None:
     """Has an optimizer give its schedule the number of steps since `start`.
 
     It gets a copy of the schedule, which another optimizer may share. The count itself stays, since
@@ -44,7 +45,7 @@ def start_schedule_at(optimizer: Any, start: int) -> None:
         optimizer._learning_rate = schedule
 
 
-def _schedule_of(optimizer: Any) -> Any:
+def _schedule_of(optimizer: Optimizer) -> Any:
     if not is_optimizer(optimizer):
         return None
     fields = vars(optimizer)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.kinds import Initializer, Layer, Optimizer, Trackable, Variable
+
 TRAINED_LIST, STATE_LIST = "_trainable_variables", "_variables"
 """The attributes in which an optimizer lists what it trains, and all its own variables."""
 
@@ -33,7 +35,7 @@ class Attribute(NamedTuple):
         in_list: Whether there is a list on the way, so that `path` may not be its alone.
     """
 
-    thing: Any
+    thing: Trackable
     path: str = ""
     in_list: bool = False
 
@@ -42,7 +44,7 @@ class PendingVariable(NamedTuple):
     """A Keras 3 variable whose `tf.Variable` is being made."""
 
     path: str
-    initializer: Any
+    initializer: Initializer
     shape: tf.TensorShape
 
 
@@ -62,19 +64,19 @@ def pending_keras_variable(initial_value: Any) -> PendingVariable | None:
     return PendingVariable(names["self"].path, names["initializer"], names["self"].shape)
 
 
-def keras_fans(initializer: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+def keras_fans(initializer: Initializer, shape: tuple[int, ...]) -> tuple[int, int]:
     """Returns the fan-in and the fan-out that a `VarianceScaling` initializer finds in `shape`."""
     module = importlib.import_module("keras.src.initializers.random_initializers")
     axes = {k: v for k, v in vars(initializer).items() if k in ("input_axes", "output_axes")}
     return module.compute_fans(shape, **axes)
 
 
-def is_keras(thing: Any, kind: str) -> bool:
+def is_keras(thing: Trackable, kind: str) -> bool:
     """Returns whether `thing` is of the Keras 3 class `kind`, such as "Variable"."""
     return "keras" in sys.modules and isinstance(thing, getattr(sys.modules["keras"], kind))
 
 
-def slots_of(optimizer: Any) -> list[tuple[Any, str, Any]]:
+def slots_of(optimizer: Optimizer) -> list[tuple[Any, str, Any]]:
     """Returns each slot of a Keras 3 optimizer, after its variable and the name of its list.
 
     An optimizer keeps each kind of slot in a list that is in the order of the variables it trains.
@@ -95,12 +97,12 @@ def is_average(slot_kind: str) -> bool:
     return slot_kind == "_model_variables_moving_average"
 
 
-def storage_of(variable: Any) -> Any:
+def storage_of(variable: Variable) -> Any:
     """Returns the TensorFlow variable inside a Keras 3 one, and anything else as it is."""
     return variable._value if is_keras(variable, "Variable") else variable
 
 
-def is_layer(thing: Any) -> bool:
+def is_layer(thing: Trackable) -> bool:
     """Returns whether `thing` is a layer or a model, of Keras 3 or of tf-keras."""
     return hasattr(type(thing), "_flatten_layers")
 
@@ -128,7 +130,7 @@ def own_state_of(holder: Any) -> list[Any]:
     return [*weights, *holder._layers, *optimizers_in(holder)]
 
 
-def incidental_state_of(layer: Any) -> list[Any]:
+def incidental_state_of(layer: Layer) -> list[Any]:
     """Returns the variables of a Keras 3 layer's own seed generators and metrics."""
     compiled = [
         vars(layer).get(name) for name in ("_loss_tracker", "_compile_metrics", "_compile_loss")
@@ -138,7 +140,7 @@ def incidental_state_of(layer: Any) -> list[Any]:
     return [*seeds, *(variable for metric in metrics for variable in metric.variables)]
 
 
-def attributes_of(layer: Any) -> dict[int, Attribute]:
+def attributes_of(layer: Layer) -> dict[int, Attribute]:
     """Returns all that a Keras 3 layer keeps in its author's attributes, by id."""
     found: dict[int, Attribute] = {}
     unvisited = [Attribute(held, name) for name, held in vars(layer).items()]
@@ -155,23 +157,23 @@ def attributes_of(layer: Any) -> dict[int, Attribute]:
     return found
 
 
-def is_optimizer(thing: Any) -> bool:
+def is_optimizer(thing: Trackable) -> bool:
     """Returns whether `thing` is an optimizer, of Keras 3 or of tf-keras."""
     return hasattr(type(thing), "apply_gradients")
 
 
-def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
     """Builds a Keras 3 optimizer in the scope that it was made in, as its slots require."""
     with optimizer._distribution_strategy.scope():
         optimizer.build(variables)
 
 
-def wraps_optimizers(optimizer: Any) -> bool:
+def wraps_optimizers(optimizer: Optimizer) -> bool:
     """Returns whether a Keras 3 optimizer leaves the slots to optimizers inside it."""
     return hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
 
 
-def when_it_has_a_value(variable: Any, action: Callable[[], object]) -> None:
+def when_it_has_a_value(variable: Variable, action: Callable[[], object]) -> None:
     """Calls `action` now, or when Keras 3 gives a value to a variable that it made without one.
 
     It makes them so while it builds a model by tracing its `call`.
@@ -182,14 +184,14 @@ def when_it_has_a_value(variable: Any, action: Callable[[], object]) -> None:
     initialize = variable._deferred_initialize
 
     def initialize_and_act() -> None:
-        vars(variable).pop("_deferred_initialize", None)
+        variable.__dict__.pop("_deferred_initialize", None)
         initialize()
         action()
 
     variable._deferred_initialize = initialize_and_act
 
 
-def is_unbuilt(thing: Any) -> bool:
+def is_unbuilt(thing: Trackable) -> bool:
     """Returns whether `thing` is a layer or an optimizer that has yet to make its variables."""
     if is_layer(thing) or is_keras(thing, "Optimizer"):
         return not thing.built
@@ -197,12 +199,12 @@ def is_unbuilt(thing: Any) -> bool:
     return is_optimizer(thing) and not getattr(thing, "_built", getattr(thing, "_slots", True))
 
 
-def layers_in(layer: Any) -> list[Any]:
+def layers_in(layer: Layer) -> list[Any]:
     """Returns a layer, and every layer inside it."""
     return list(layer._flatten_layers())
 
 
-def sole_input_of(layer: Any) -> Any:
+def sole_input_of(layer: Layer) -> Any:
     """Returns the `Input` layer that alone feeds a Keras 3 layer, with no weights between them."""
     inputs: list[Any] = []
     seen, unvisited = {id(layer)}, [layer]
@@ -217,12 +219,12 @@ def sole_input_of(layer: Any) -> Any:
     return inputs[0] if len(inputs) == 1 else None
 
 
-def built_in_kinds(thing: Any) -> list[str]:
+def built_in_kinds(thing: Trackable) -> list[str]:
     """Returns the names of the classes of Keras's own layers that `thing` is an instance of."""
     return [kind.__name__ for kind in type(thing).__mro__ if ".src.layers." in kind.__module__]
 
 
-def holds_tables(layer: Any) -> bool:
+def holds_tables(layer: Layer) -> bool:
     """Returns whether a layer is an `Embedding` or a user's own, whose weights may be tables."""
     built_in = built_in_kinds(layer)
     return "Embedding" in built_in or not set(built_in) - {"Layer"}

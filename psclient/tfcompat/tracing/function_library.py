@@ -10,13 +10,19 @@ that lock. See `test_other_threads_run_while_a_function_is_sent_to_a_frozen_task
 from __future__ import annotations
 
 import ctypes
+import functools
+import os
+import struct
+import warnings
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import _pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 
 _POINTER, _TEXT = ctypes.c_void_p, ctypes.c_char_p
+_POINTER_OFFSET = object.__basicsize__
 # Symbols are also looked up in the libraries that this one is linked to.
 _LIBRARY = ctypes.CDLL(_pywrap_tfe.__file__)
 
@@ -41,7 +47,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(_POINTER, ctypes.py_object, _TEXT)(
 
 def add_c_function(c_func: Any) -> None:
     """Registers a `TF_Function` in this process and on every task."""
-    _call_on_context(_add, wrapped_pointer(c_func))
+    if can_read_pointers() and type(c_func).__bases__ == pywrap_tf_session.TF_Buffer.__bases__:
+        _call_on_context(_add, wrapped_pointer(c_func))
+    else:
+        context.Context.add_c_function(context.context(), c_func)
 
 
 def remove_function(name: str | bytes) -> None:
@@ -63,7 +72,41 @@ def wrapped_pointer(instance: Any) -> int | None:
 
     It is the first field after Python's own header. See `test_a_functions_address_can_be_read`.
     """
-    return _POINTER.from_address(id(instance) + object.__basicsize__).value
+    return _POINTER.from_address(id(instance) + _POINTER_OFFSET).value
+
+
+@functools.cache
+def can_read_pointers() -> bool:
+    """Returns whether `wrapped_pointer` is right for this build of TensorFlow, and warns if not.
+
+    It tries a `TF_Buffer`, which the C API defines as a pointer to some bytes and then their count.
+    See `test_a_wrong_guess_at_a_pointer_is_noticed_and_not_used`.
+    """
+    marker, fields = b"psclient", struct.Struct("PN")
+    buffer = pywrap_tf_session.TF_NewBufferFromString(marker)
+    try:
+        data, size = fields.unpack(_read_memory(wrapped_pointer(buffer) or 0, fields.size))
+        is_right = size == len(marker) and _read_memory(data, size) == marker
+    except OSError:
+        is_right = False
+    finally:
+        pywrap_tf_session.TF_DeleteBuffer(buffer)
+    if not is_right:
+        warnings.warn(
+            f"TensorFlow {tf.__version__} keeps its objects in a way that psclient does not know. "
+            "A frozen task can now stall this process while it traces. Upgrade psclient.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return is_right
+
+
+def _read_memory(address: int, size: int) -> bytes:
+    """Reads through the kernel, so that a bad address is an `OSError` and not a crash."""
+    reader, writer = os.pipe()
+    with open(reader, "rb", 0) as source, open(writer, "wb", 0) as sink:
+        sink.write((ctypes.c_char * size).from_address(address))
+        return source.read(size).ljust(size)
 
 
 def _call_on_context(function: Any, argument: Any) -> Any:

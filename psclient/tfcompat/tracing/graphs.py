@@ -10,11 +10,14 @@ from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
 )
 from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.ops import handle_data_util
 
-from psclient.tfcompat.variables import copy_handle_data
+from psclient.kinds import ConcreteFunction
+
+copy_handle_data = handle_data_util.copy_handle_data
 
 
-def graph_that_calls(concrete: Any) -> tf.Graph:
+def graph_that_calls(concrete: ConcreteFunction) -> tf.Graph:
     """Returns a graph that only calls `concrete`, and takes its captured tensors as inputs too."""
     graph = func_graph.FuncGraph(concrete.graph.name)
     with graph.as_default():

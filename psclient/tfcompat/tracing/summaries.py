@@ -21,6 +21,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.ops import gen_summary_ops, summary_ops_v2
 
+from psclient.kinds import ConcreteFunction
 from psclient.tfcompat.tracing.graph_defs import nodes_of
 
 _state = summary_ops_v2._summary_state  # this thread's default writer, step and condition
@@ -52,7 +53,7 @@ def no_default_writer() -> Iterator[None]:
         yield
 
 
-def has_summaries(concrete: Any) -> bool:
+def has_summaries(concrete: ConcreteFunction) -> bool:
     """Returns whether `tf.summary` was called while a function was traced, at any depth.
 
     With no writer, such a call still leaves a constant in a name scope of its own. See

@@ -9,6 +9,7 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.util import tf_decorator
 
+from psclient.kinds import ConcreteFunction
 from psclient.tfcompat.heap import instances_of
 
 
@@ -41,7 +42,7 @@ def drop_traces_that_capture(tensors: Collection[Any]) -> None:
             function._function_cache.clear()
 
 
-def written_inputs(concrete: Any) -> set[int]:
+def written_inputs(concrete: ConcreteFunction) -> set[int]:
     """Returns the index of each resource among a trace's inputs that it may write to."""
     read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(concrete.graph)
     inputs = enumerate(concrete.inputs)

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Variable
 from psclient.variables.dynamic import layout, part_ops
 from psclient.variables.dynamic.table import DynamicTable, split_by_part
 from psclient.variables.entries import VariablePart
-from psclient.variables.registry import REGISTRY
+from psclient.variables.registry import variable_registry
 
 
 def lack_of_room(table: DynamicTable, pieces: Iterable[tf.Tensor]) -> str | None:
@@ -68,10 +68,10 @@ def load_entries(table: DynamicTable, pieces: Iterable[tf.Tensor], state: np.nda
 
 
 def load_rows(
-    table: DynamicTable, variable: Any, pieces: Iterable[tuple[tf.Tensor, tf.Tensor]]
+    table: DynamicTable, variable: Variable, pieces: Iterable[tuple[tf.Tensor, tf.Tensor]]
 ) -> None:
     """Writes pieces of ids and their values into the table's `rows`, or into a slot of those."""
-    parts, targets = table.parts, REGISTRY.entry_of(variable).parts
+    parts, targets = table.parts, variable_registry().entry_of(variable).parts
     write = part_ops.write_by_id(table.rows.dtype)
     for target in targets:
         _give_a_value(target)

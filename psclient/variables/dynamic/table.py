@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from psclient.kinds import Variable
 from psclient.tfcompat.tracing import gradients
 from psclient.tfcompat.variables import parts_of, unwrap_variable
 from psclient.variables.dynamic import admission, layout, part_ops, working
 from psclient.variables.partitioned import PartitionedVariable
+from psclient.variables.registry import variable_registry
 
 _HERE = "CPU:0"  # it names no job, so it suits any process that loads an export
-_TABLES: weakref.WeakValueDictionary[int, DynamicTable] = weakref.WeakValueDictionary()
 
 
 class Counts(NamedTuple):
@@ -66,7 +67,7 @@ class DynamicTable:
     def __init__(
         self,
         name: str,
-        variables: Sequence[Any],
+        variables: Sequence[Variable],
         samples: np.ndarray,
         admit_after: int,
         expire_after: int | None,
@@ -88,7 +89,8 @@ class DynamicTable:
         self._count_part = part_ops.counts(self.expire_after)
         self._step_graph: weakref.ref[tf.Graph] | None = None  # in which a step has been begun
         self._warned = False
-        _TABLES.update({id(unwrap_variable(variable)): self for variable in variables})
+        for variable in variables:
+            variable_registry().tables[id(unwrap_variable(variable))] = self
 
     @property
     def parts(self) -> list[DynamicPart]:
@@ -193,14 +195,14 @@ def split_by_part(count: int, ids: tf.Tensor, *others: tf.Tensor) -> list[tuple[
     return list(zip(*pieces, strict=True))
 
 
-def table_of(variable: Any) -> DynamicTable | None:
+def table_of(variable: Variable) -> DynamicTable | None:
     """Returns the dynamic table that a TensorFlow variable is one of the three variables of."""
-    return _TABLES.get(id(unwrap_variable(variable)))
+    return variable_registry().tables.get(id(unwrap_variable(variable)))
 
 
 def all_tables() -> list[DynamicTable]:
     """Returns every dynamic table that the program still has, the oldest first."""
-    return list(dict.fromkeys(_TABLES.copy().values()))
+    return list(dict.fromkeys(variable_registry().tables.copy().values()))
 
 
 def _by_id(gradient: Any, ids: tf.Tensor) -> tf.IndexedSlices:

@@ -1,4 +1,4 @@
-"""Every private Keras import and attribute that psclient relies on.
+"""The private parts of Keras's `fit`, `evaluate` and `predict` that the trainer relies on.
 
 Each entry says which behaviour of Keras it needs. When a new Keras breaks the trainer, look here
 first. The tests that are named are in psclient/tests/keras.
@@ -20,7 +20,7 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, tf_dataset_adapter
 from keras.src.utils import python_utils
 
-from psclient.keras import targets
+from psclient.kinds import Structure
 from psclient.tfcompat.keras.optimizers import overridden
 
 # Tells whether `fit` would take the data as arrays, and not as a dataset or a generator.
@@ -103,43 +103,18 @@ def join_predictions(batches: Sequence[Any]) -> Any:
 # Models.
 
 
-def build(model: keras.Model, element_spec: Any) -> None:
-    """Creates the variables of the model's layers, losses, metrics and optimizer.
-
-    `_symbolic_build` does so without data, but it calls the model as the standard steps do. It can
-    fail for a model with its own step, and that failure is ignored. See
-    `test_a_model_with_only_a_step`. It would also give the compiled loss and metrics a target of
-    `None`, where such a step makes its own. See `test_models_that_need_no_target`.
-    """
-    if not targets.has_target(element_spec) and (
-        (model.loss and targets.is_standard(model, "compute_loss"))
-        or (model._compile_metrics and targets.is_standard(model, "compute_metrics"))
-    ):
-        return
-    try:
-        model._symbolic_build(data_batch=element_spec)
-    except (AttributeError, RuntimeError):
-        # A step of its own may use the batch in any way, and tracing that makes the variables.
-        if targets.is_standard(model, "train_step", "test_step") and not model.built:
-            raise
+def build_without_data(model: keras.Model, element_spec: Structure) -> None:
+    """Creates all the model's variables, by calling it as the standard steps do."""
+    model._symbolic_build(data_batch=element_spec)
 
 
-def checking_loss_target(model: keras.Model, batch: Any) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the compiled loss says so if it lacks a target, as `batch` does.
+def compiled_loss(model: keras.Model) -> Any:
+    """Returns what `compute_loss` calls, if the model has been compiled with a loss."""
+    return model._compile_loss if model.compiled else None
 
-    It relies on `compute_loss` calling `_compile_loss`. See `test_a_batch_with_no_target`.
-    """
-    loss = model._compile_loss if model.compiled else None
-    if loss is None:
-        return contextlib.nullcontext()
-    original = loss.call
 
-    def call(y_true: Any, *args: Any, **options: Any) -> Any:
-        if y_true is None:
-            targets.require_target(batch, targets.COMPILED_LOSS)
-        return original(y_true, *args, **options)
-
-    return overridden(loss, call=call)
+def has_compiled_metrics(model: keras.Model) -> bool:
+    return bool(model._compile_metrics)
 
 
 def compile_token(model: keras.Model) -> object:

@@ -6,9 +6,11 @@ import atexit
 import os
 
 from psclient.cluster.spec import Spec, Task
-from psclient.launch.process.child_command import start_server
+from psclient.launch.engines.local import LocalEngine, beside_this_process, server_at
+from psclient.launch.supervisor import TaskSupervisor, log_replacement
+from psclient.process_state import PROCESS
 
-_own_workers: set[str] = set()
+_WORKER = Task("worker", 0)
 
 
 def start_own_worker(spec: Spec) -> None:
@@ -18,7 +20,10 @@ def start_own_worker(spec: Spec) -> None:
     """
     if not (address := spec["worker"].get(0)):
         raise ValueError(f"The cluster has no /job:worker/task:0. It has {spec}.")
-    if address not in _own_workers:
+    if address not in PROCESS.own_workers:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # the two share the GPUs
-        _own_workers.add(address)
-        atexit.register(start_server(Task("worker", 0), address, {}).kill)
+        PROCESS.own_workers.add(address)
+        supervisor = TaskSupervisor(LocalEngine, beside_this_process({}), log_replacement)
+        atexit.register(supervisor.close)
+        supervisor.open()
+        supervisor.start(_WORKER, lambda _: server_at(_WORKER, address), restart=True)

@@ -1,33 +1,22 @@
-"""A ps's side of reporting its memory, CPU and traffic, which no op of TensorFlow measures.
-
-A thread writes them to a file in TensorFlow's in-memory file system, and the client reads that with
-an ordinary op. So no op waits for Python, and a plain server simply has no such file.
-"""
+"""Measuring a ps's memory, CPU and traffic, which no op of TensorFlow does."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
-import functools
 import math
 import os
 import socket
 import struct
-import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import tensorflow as tf
 
-from psclient import background
 from psclient.cluster import tuning
 
-PATH = "ram://psclient-usage-1"  # the number changes whenever the fields do
-
-_WRITE_SECONDS = 1.0
+_MEASURE_SECONDS = 1.0
 _REST_FACTOR = 200  # measuring takes at most one part in so many of one core
 _TCP_BYTES = struct.Struct("120x2Q")  # `tcpi_bytes_acked` and `tcpi_bytes_received` of `tcp_info`
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -59,31 +48,8 @@ class UsageTotals(NamedTuple):
     sent: float
 
 
-_FORMAT = struct.Struct(f"<{len(UsageTotals._fields)}d")
-
-
-def decode(content: bytes) -> UsageTotals:
-    """Returns the totals in the content of the file."""
-    return UsageTotals(*_FORMAT.unpack(content))
-
-
-@functools.cache  # a process may have several servers
-def enable(cores: int | None) -> None:
-    """Writes the file, and keeps it up to date. `cores` is the task's share of its machine."""
-    meter = _Meter(cores)
-    meter.write()
-    stopped = threading.Event()
-    writer = background.thread("usage-file", meter.keep_writing, stopped)
-    writer.start()
-
-    @atexit.register
-    def stop() -> None:  # Python aborts if a daemon thread leaves TensorFlow during the exit
-        stopped.set()
-        writer.join()
-
-
-class _Meter:
-    """Measures this process."""
+class UsageMeter:
+    """Measures this process. `cores` is the task's share of its machine."""
 
     def __init__(self, cores: int | None) -> None:
         self._process = psutil.Process()
@@ -92,20 +58,18 @@ class _Meter:
         self._memory_limit = min(psutil.virtual_memory().total, _container_memory())
         self._connections: dict[int, tuple[int, int]] = {}  # bytes sent and received, by inode
         self._sent = self._received = 0
+        self._latest: UsageTotals | None = None
+        self._due_at = 0.0
 
-    def keep_writing(self, stopped: threading.Event) -> None:
-        while not stopped.is_set():
+    def totals(self) -> UsageTotals | None:
+        """Returns the latest totals, which it measures afresh about once a second."""
+        if time.monotonic() >= self._due_at:
             began = time.thread_time()
-            self.write()
-            stopped.wait(max(_WRITE_SECONDS, _REST_FACTOR * (time.thread_time() - began)))
-
-    def write(self) -> None:
-        """Replaces the file in one step. If that fails, as when no descriptor is free, it stays."""
-        with contextlib.suppress(OSError, psutil.Error, tf.errors.OpError):
-            content = _FORMAT.pack(*self._measure())
-            with tf.io.gfile.GFile(f"{PATH}.new", "wb") as file:
-                file.write(content)
-            tf.io.gfile.rename(f"{PATH}.new", PATH, overwrite=True)
+            with contextlib.suppress(OSError, psutil.Error):  # as when no descriptor is free
+                self._latest = self._measure()
+            rest = max(_MEASURE_SECONDS, _REST_FACTOR * (time.thread_time() - began))
+            self._due_at = time.monotonic() + rest
+        return self._latest
 
     def _measure(self) -> UsageTotals:
         self._count_traffic()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import abc
+import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from psclient.cluster.spec import Task
 from psclient.launch.process.messages import EntryPoint, ProcessEvent
 from psclient.launch.shipped_files import ShippedFiles
 from psclient.launch.task_spec import TaskSpec
@@ -27,6 +29,8 @@ class ClusterSetup(NamedTuple):
         queue: The YARN queue.
         start_timeout: How many seconds the tasks may take to start.
         preload: Modules that are imported before a task begins, usually by its fork server.
+        shares_streams: Whether tasks on this machine read and write this process's own standard
+            streams. Otherwise their lines are marked by task.
     """
 
     tasks: Mapping[str, TaskSpec]
@@ -36,6 +40,7 @@ class ClusterSetup(NamedTuple):
     queue: str | None = None
     start_timeout: float = START_TIMEOUT
     preload: tuple[str, ...] = ("psclient.cluster.server",)
+    shares_streams: bool = False
 
 
 class Engine(abc.ABC):
@@ -45,6 +50,7 @@ class Engine(abc.ABC):
     arguments and starts nothing. Any thread may call the methods.
     """
 
+    name: str
     reminder_seconds = 30.0
     """How often a start that is waiting logs what it waits for."""
 
@@ -79,18 +85,20 @@ class Engine(abc.ABC):
         `error` is the reason for closing, or `None` after success.
         """
 
+    def has_lost(self, task: Task) -> bool:
+        """Returns whether no process can ever be launched for `task` again."""
+        return False
+
     def explain(self, launch_id: int) -> str:
         """Returns what the engine knows about why a process has not started, or "" if nothing."""
         return ""
 
 
-def make_engine(
-    name: str,
-    setup: ClusterSetup,
-    on_event: Callable[[ProcessEvent], None],
-    options: Mapping[str, Any],
-) -> Engine:
-    """Makes the engine called `name`, after checking that it has each of `options`."""
+EngineMaker = Callable[[ClusterSetup, Callable[[ProcessEvent], None]], Engine]
+
+
+def engine_maker(name: str, options: Mapping[str, Any]) -> EngineMaker:
+    """Returns what makes the engine called `name`, after checking that it has each of `options`."""
     key = str(name).lower()
     if key not in _ENGINES:
         raise ValueError(f'on must be "local", "ray" or "yarn", not {name!r}.')
@@ -98,7 +106,7 @@ def make_engine(
     known = list(inspect.signature(kind).parameters)[2:]
     for option in options.keys() - known:
         raise TypeError(f"There is no option {option!r}. The {key} engine's own are {known}.")
-    return kind(setup, on_event, **options)
+    return functools.partial(kind, **options)
 
 
 def import_optional(package: str, extra: str) -> Any:

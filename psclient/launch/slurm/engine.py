@@ -1,0 +1,112 @@
+"""The engine whose machines are the ranks of a Slurm step. It runs in rank 0.
+
+An attempt begins with a message that has `host` and `salt`, and ends with `close`, which the rank
+answers with `closed`. In between, `launch` and `release` go out, and each `event` comes back.
+No message says what to run, since a rank runs nothing but its own server.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from absl import logging
+
+from psclient import background
+from psclient.cluster.gate import tokens
+from psclient.cluster.spec import Task
+from psclient.core.deadline import Deadline
+from psclient.launch.engine import ClusterSetup
+from psclient.launch.engines.local import LocalEngine
+from psclient.launch.process.messages import EntryPoint, ProcessEvent
+from psclient.launch.slurm.rendezvous import RankConnection
+
+_CLOSING_SECONDS = 60.0  # for a rank to end its server
+
+
+class ServerRank(NamedTuple):
+    """A rank that has a worker or a ps, as rank 0 knows it."""
+
+    number: int
+    host: str
+    connection: RankConnection
+
+
+class SlurmEngine(LocalEngine):
+    """Runs the chief on this machine, and has each other rank run its own server.
+
+    Args:
+        ranks: The rank of each server. One that ends is removed, since Slurm never restarts it.
+    """
+
+    name = "slurm"
+
+    def __init__(
+        self,
+        setup: ClusterSetup,
+        on_event: Callable[[ProcessEvent], None],
+        ranks: dict[Task, ServerRank],
+    ) -> None:
+        self._salt = tokens.new()
+        super().__init__(setup._replace(env=with_token(setup.env, self._salt)), on_event)
+        self._ranks = ranks
+        self._launch_ids: dict[Task, int] = {}  # the latest of each server
+        self._followers: dict[ServerRank, threading.Thread] = {}
+
+    def cores_for(self, job: str) -> int:
+        return 0  # Slurm has bound each rank to its share already
+
+    def has_lost(self, task: Task) -> bool:
+        return task.job != "chief" and task not in self._ranks
+
+    def open(self) -> None:
+        super().open()
+        for task, rank in self._ranks.copy().items():
+            rank.connection.send(host=rank.host, salt=self._salt)
+            self._followers[rank] = background.thread("rank", self._follow, task, rank)
+            self._followers[rank].start()
+
+    def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
+        if entry_point.task.job == "chief":
+            return super().launch(launch_id, entry_point)
+        self._launch_ids[entry_point.task] = launch_id
+        if not (rank := self._ranks.get(entry_point.task)):
+            raise OSError("its rank has ended")
+        rank.connection.send(launch=launch_id)
+
+    def release(self, launch_id: int) -> None:
+        super().release(launch_id)  # which ignores a launch that is not its own
+        for task, rank in self._ranks.copy().items():
+            if self._launch_ids.get(task) == launch_id:
+                rank.connection.send(release=launch_id)
+
+    def close(self, error: BaseException | None) -> None:
+        super().close(error)
+        for rank in self._followers:
+            rank.connection.send(close=True)
+        deadline = Deadline(_CLOSING_SECONDS)
+        for rank, follower in self._followers.items():
+            follower.join(deadline.remaining())
+            if follower.is_alive():
+                rank.connection.stop_receiving()
+                follower.join()
+
+    def _follow(self, task: Task, rank: ServerRank) -> None:
+        """Passes a rank's events on, until it has closed the attempt or has ended."""
+        while "event" in (message := rank.connection.receive(None)):
+            self.on_event(ProcessEvent(*message["event"]))
+        if "closed" not in message:
+            del self._ranks[task]
+            if task.job == "worker":
+                logging.warning("The job goes on without rank %d, which had %s.", rank.number, task)
+            if (launch_id := self._launch_ids.get(task)) is not None:
+                self.on_event(ProcessEvent(launch_id, "exit", f"has ended with rank {rank.number}"))
+
+
+def with_token(env: Mapping[str, str], salt: str) -> dict[str, str]:
+    """Returns a task's variables. Each rank works out the attempt's token, so none is sent."""
+    variables = {**os.environ, **env}
+    token = tokens.given(variables) or tokens.derive(tokens.shared(variables), "job", salt)
+    return tokens.delivered(env, token)
