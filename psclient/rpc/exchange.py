@@ -25,24 +25,26 @@ _READINGS_KEPT = 300
 class ClientExchange:
     """Reads one server's status, and tells it what the client needs, through one channel.
 
-    Only the constructor raises: a task that does not answer later is a matter for the probes.
+    Only `begin` raises: a task that does not answer later is a matter for the probes.
 
     Attributes:
         is_plain: Whether the server is not psclient's, and so says and hears nothing.
         was_stopping: Whether it had got SIGTERM before this channel was opened.
         notice_seen: Whether `read_status` has found that it has got SIGTERM.
         usage: Its usage, each with the `time.perf_counter` at which that was read.
-
-    Raises:
-        VersionMismatchError: The server is of another release of psclient.
     """
 
-    def __init__(self, channel: EagerChannel, timeout: float) -> None:
-        self.notice_seen = False
+    def __init__(self, channel: EagerChannel) -> None:
+        self.is_plain = True
+        self.was_stopping = self.notice_seen = False
         self.usage = collections.deque[tuple[float, UsageTotals]](maxlen=_READINGS_KEPT)
         self._channel = channel
         self._let_go = False
         self._tell_lock = threading.Lock()  # so that needs arrive in the order they are told
+
+    def begin(self, timeout: float) -> None:
+        """Reads the first status, and raises `VersionMismatchError` for another release."""
+        channel = self._channel
         # Reading a missing file would put a warning in a plain server's log.
         paths = [status_path(channel.task).encode(), _FIRST_VERSION[1].encode()]
         (found,) = channel.run("MatchingFiles", [tensors.encode_strings(paths, (2,))], timeout)

@@ -49,17 +49,17 @@ class ProbedChannel(EagerChannel):
         usual = TIMINGS.worker_silence if task.job == "worker" else DEFAULT_PS_TIMEOUT_SECONDS
         self._timeout = timeout or usual
         self._marker_released = False
-        patience = max(self._timeout, DEFAULT_PS_TIMEOUT_SECONDS)
+        self.exchange = ClientExchange(self)
         try:
-            self.exchange = ClientExchange(self, patience)
-            self._marker: Operand = (
-                predecessor._marker if predecessor else self._store_marker(patience)
-            )
+            self._marker: Operand = predecessor._marker if predecessor else self._begin()
         except BaseException:
             self.close()
             raise
 
-    def _store_marker(self, timeout: float) -> Operand:
+    def _begin(self) -> Operand:
+        """Checks the server's version, and returns the marker that it has stored there."""
+        timeout = max(self._timeout, DEFAULT_PS_TIMEOUT_SECONDS)
+        self.exchange.begin(timeout)
         return self.run_and_keep("Identity", [tensors.encode_int(0)], tf.int64, timeout, T=tf.int64)
 
     def release_all(self) -> None:

@@ -32,7 +32,8 @@ def test_a_dispatch_limit_cuts_a_call_until_it_is_moved_or_released():
 
 def test_wait_for_waits_until_the_limit_has_finished():
     queue = make_queue()
-    put_fusable(queue, 3)
+    for _ in range(3):
+        put(queue)
     with queue.barrier.limit(2) as limit:
         saver = Background(queue.barrier.wait_for, limit)
         for _ in range(2):

@@ -60,7 +60,7 @@ def test_get_waits_for_a_put():
 
 @pytest.mark.parametrize("timeout", [0, 0.001])
 def test_get_returns_none_on_timeout(timeout):
-    assert make_queue().get(timeout) is None
+    assert take(make_queue(), timeout) is None
 
 
 def test_put_back_requeues_past_any_capacity_and_in_the_old_place():
@@ -89,7 +89,7 @@ def test_put_back_cancels_if_an_error_is_pending():
     assert queue.counts() == (0, 0)
 
 
-def test_mark_finished_ends_an_inflight_closure():
+def test_a_result_ends_an_inflight_closure():
     queue = make_queue()
     closure = dispatch(queue)
     finish(queue, closure, 7)
@@ -97,7 +97,7 @@ def test_mark_finished_ends_an_inflight_closure():
     assert (queue.counts(), queue.barrier.finished_steps) == ((0, 0), 1)
 
 
-def test_mark_failed_cancels_everything_when_it_happens():
+def test_an_error_cancels_everything_when_it_happens():
     manager = RecordingManager()
     queue = make_queue(manager)
     failing, queued = dispatch(queue), put(queue)
@@ -146,7 +146,7 @@ def test_wait_and_done_raise_the_pending_error_once_nothing_is_inflight(operatio
 
 
 @pytest.mark.parametrize("state", ["new", "queued", "settled"])
-@pytest.mark.parametrize("operation", ["put_back", "mark_finished", "mark_failed"])
+@pytest.mark.parametrize("operation", [put_back, finish, fail])
 def test_ending_a_closure_with_nothing_inflight_raises_assertion_error(operation, state):
     queue = make_queue()
     closure = Closure() if state == "new" else put(queue)
@@ -154,6 +154,6 @@ def test_ending_a_closure_with_nothing_inflight_raises_assertion_error(operation
         finish(queue, take(queue, 0))
     before = queue.counts(), queue.barrier.finished_steps, closure.settled
     with pytest.raises(AssertionError, match="not inflight"):
-        getattr(queue, operation)(closure, *([Boom()] if operation == "mark_failed" else []))
+        operation(queue, closure, *([Boom()] if operation is fail else []))
     assert (queue.counts(), queue.barrier.finished_steps, closure.settled) == before
     assert queue.done() == (state != "queued")
