@@ -1,6 +1,7 @@
 """Clusters and clients that tests share. TensorFlow loads only for the tests that ask for one."""
 
 import collections
+import gc
 import os
 import signal
 import statistics
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: -statistics.fmean(by_file[item.path]))
 
 
+def pytest_collection_finish():
+    """Takes what has been imported out of each later collection and search of the heap."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_configuration_folder(tmp_path_factory):
     """Keeps the tests from the stored token of whoever runs them."""
@@ -42,6 +49,13 @@ def _no_global_seed():
 
         if context.global_seed() is not None:  # setting a seed empties the cache of kernels
             tf.random.set_seed(None)
+
+
+@pytest.fixture(autouse=True)
+def _no_garbage_of_earlier_tests(request):
+    """Frees earlier tests' variables and functions, which every save and restart would deal with."""
+    if {"connect", "cluster", "servers"} & {*request.fixturenames}:
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
