@@ -651,7 +651,7 @@ class Client(CoordinatorHooks):
             client.export_trace("timeline.json")
             ```
         """
-        paths.write_text(path, timeline.timeline_json(self._internals.journal))
+        paths.write_text(path, timeline.timeline_json(self._queue.journal))
 
     def close(self) -> None:
         """Cancels every closure, and frees what the client has put on the workers.

@@ -16,7 +16,6 @@ from psclient.client_options import ClientOptions
 from psclient.core.callbacks import CallbackRunner
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
-from psclient.core.journal import Journal
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
@@ -62,7 +61,6 @@ class ClientInternals:
         )
         self.ending = Ending.FAILED
         self.variables = variable_registry()
-        self.journal = Journal()
         manager = CancellationManager()
         self.queue = queue = CoordinatedClosureQueue(
             manager,
@@ -71,7 +69,6 @@ class ClientInternals:
             options.max_attempts,
             _carry_on if options.on_error == "continue" else lambda error: False,
             functools.partial(tf.errors.DeadlineExceededError, None, None),
-            journal=self.journal,
         )
         self.membership = membership = Membership(
             strategy, queue, manager, options.kill_timeout, options.ps_timeout, target.cluster
@@ -80,7 +77,7 @@ class ClientInternals:
         self.checkpoints = CheckpointerSet(queue, membership, self._drop_traces)
         saver = PreemptionSaver(queue, membership, self.checkpoints)
         after_tracing = functools.partial(_notice_new_variables, self.checkpoints)
-        self.tracer = Tracer(strategy, self.journal, after_tracing, rewrite=options.rewrite)
+        self.tracer = Tracer(strategy, queue.journal, after_tracing, rewrite=options.rewrite)
         self.closures = ClosureMaker(self.tracer, self.cached_tensors, fuse=options.fuse)
         self.epochs = EpochRunner(queue, self.tracer, membership, self.checkpoints)
 

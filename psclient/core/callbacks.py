@@ -10,7 +10,7 @@ from collections.abc import Callable
 from absl import logging
 
 from psclient.core.deadline import Deadline
-from psclient.core.thread_roles import running_a_callback
+from psclient.core.thread_roles import THREAD_ROLE
 
 
 class CallbackRunner:
@@ -55,10 +55,12 @@ class CallbackRunner:
 
 def run_isolated(callback: Callable[[], object]) -> None:
     """Runs a callback on this thread, and logs any error except Ctrl-C instead of raising it."""
+    outer, THREAD_ROLE.in_callback = THREAD_ROLE.in_callback, True
     try:
-        with running_a_callback():
-            callback()
+        callback()
     except KeyboardInterrupt:
         raise
     except BaseException:
         logging.exception("A callback given to add_done_callback raised.")
+    finally:
+        THREAD_ROLE.in_callback = outer

@@ -61,9 +61,7 @@ class CancellationManager:
         self._scopes: dict[CancelScope, int] = {}
 
     @contextlib.contextmanager
-    def scope(
-        self, worker: int, spares: Callable[[int], bool] = lambda position: False
-    ) -> Iterator[CancelScope]:
+    def scope(self, worker: int, spares: Callable[[int], bool]) -> Iterator[CancelScope]:
         """Makes the scope of one call on `worker`. `start_cancel` reaches it within this block."""
         scope = CancelScope(spares)
         self._scopes[scope] = worker

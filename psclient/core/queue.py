@@ -6,8 +6,9 @@ import concurrent.futures
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
+from psclient.core.cancellation import CancellationManager
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
@@ -20,12 +21,6 @@ from psclient.core.queue_parts.worker_registry import WorkerRegistry
 from psclient.core.scheduler.state import JoinWait, SchedulerState
 from psclient.core.thread_roles import THREAD_ROLE, refuse_on_worker_thread
 from psclient.timings import TIMINGS
-
-
-class Cancels(Protocol):
-    """The interface by which the queue stops running calls. `CancellationManager` has it."""
-
-    def start_cancel(self, worker: int | None = None) -> None: ...
 
 
 class CoordinatedClosureQueue:
@@ -46,9 +41,9 @@ class CoordinatedClosureQueue:
         tolerate: Is shown each closure's error, under the lock. If it returns true, that error
             fails the closure and its dependants only.
         timeout_error: Makes the error of an attempt that took too long, from a message.
-        journal: Where calls, errors and cancellations are recorded. The default is a new one.
 
     Attributes:
+        journal: Where calls, errors and cancellations are recorded. It needs no lock.
         dispatcher: The part for worker threads, which take calls and report on them.
         workers: The part for declaring workers and managing the values that they cache.
         barrier: The part for stopping dispatch, as a checkpoint needs to.
@@ -57,22 +52,23 @@ class CoordinatedClosureQueue:
 
     def __init__(
         self,
-        cancellation_manager: Cancels,
+        cancellation_manager: CancellationManager,
         max_queued: int = 1 << 16,
         cancelled_error: Callable[[], BaseException] = concurrent.futures.CancelledError,
         max_attempts: int = 4,
         tolerate: Callable[[BaseException], bool] = lambda error: False,
         timeout_error: Callable[[str], BaseException] = TimeoutError,
-        journal: Journal | None = None,
     ) -> None:
         self._scheduler = SchedulerState(
             cancelled_error, cancellation_manager.start_cancel, tolerate
         )
-        self._shared = SharedState(self._scheduler, journal or Journal(), max_attempts)
+        self._shared = SharedState(self._scheduler)
         self._lock = self._shared.lock
         self._max_queued = max_queued
+        self.max_attempts = max_attempts
+        self.journal = Journal()
         self.cancellations = 0
-        self.dispatcher = Dispatcher(self._shared, timeout_error)
+        self.dispatcher = Dispatcher(self._shared, self.journal, max_attempts, timeout_error)
         self.workers = WorkerRegistry(self._shared)
         self.barrier = DispatchBarrier(self._shared)
 
@@ -80,24 +76,6 @@ class CoordinatedClosureQueue:
     def closed(self) -> bool:
         """Whether `close` has been called."""
         return self._shared.closed
-
-    @property
-    def journal(self) -> Journal:
-        """The journal that the queue and its workers write to."""
-        return self._shared.journal
-
-    @journal.setter
-    def journal(self, journal: Journal) -> None:
-        self._shared.journal = journal
-
-    @property
-    def max_attempts(self) -> int:
-        """How many workers a closure may lose before it fails."""
-        return self._shared.max_attempts
-
-    @max_attempts.setter
-    def max_attempts(self, max_attempts: int) -> None:
-        self._shared.max_attempts = max_attempts
 
     def put(self, closure: Closure) -> None:
         """Adds a closure, blocking while the queue is full.
@@ -222,8 +200,7 @@ class CoordinatedClosureQueue:
 
     def abort(self, error: BaseException) -> None:
         """Reports an error that belongs to no closure. Like a closure's, it cancels them all."""
-        with self._lock:
-            self._shared.abort(error)
+        self.dispatcher.abort(error)
 
     def clear_error(self, error_type: type[BaseException]) -> None:
         """Forgets a pending error of this type, once its cause has been dealt with.

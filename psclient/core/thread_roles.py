@@ -6,9 +6,7 @@ So the queue does not count it as delivered there.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
 
 class _ThreadRole(threading.local):
@@ -24,16 +22,6 @@ class _ThreadRole(threading.local):
 
 
 THREAD_ROLE = _ThreadRole()
-
-
-@contextlib.contextmanager
-def running_a_callback() -> Iterator[None]:
-    """Sets `THREAD_ROLE.in_callback` within the block."""
-    outer, THREAD_ROLE.in_callback = THREAD_ROLE.in_callback, True
-    try:
-        yield
-    finally:
-        THREAD_ROLE.in_callback = outer
 
 
 def refuse_on_worker_thread(method: str) -> None:

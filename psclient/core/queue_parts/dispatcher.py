@@ -19,10 +19,20 @@ class Dispatcher:
     A worker calls `attach` once, then `get_call` and `report` in turn, and `detach` at the end.
 
     Args:
+        journal: Where workers record their calls.
+        max_attempts: How many workers a closure may lose before it fails.
         timeout_error: Makes the error of an attempt that took too long, from a message.
     """
 
-    def __init__(self, shared: SharedState, timeout_error: Callable[[str], BaseException]) -> None:
+    def __init__(
+        self,
+        shared: SharedState,
+        journal: Journal,
+        max_attempts: int,
+        timeout_error: Callable[[str], BaseException],
+    ) -> None:
+        self.journal = journal
+        self._max_attempts = max_attempts
         self._shared = shared
         self._scheduler = shared.scheduler
         self._lock = shared.lock
@@ -32,11 +42,6 @@ class Dispatcher:
     def closed(self) -> bool:
         """Whether the queue has been closed."""
         return self._shared.closed
-
-    @property
-    def journal(self) -> Journal:
-        """The journal in which workers record their calls."""
-        return self._shared.journal
 
     @property
     def queued(self) -> int:
@@ -102,7 +107,7 @@ class Dispatcher:
             rest = list(call[len(report.results) :])
             if report.lost:
                 worker = call[0].worker
-                if error := scheduler.put_back_lost(rest, report.lost, shared.max_attempts):
+                if error := scheduler.put_back_lost(rest, report.lost, self._max_attempts):
                     self.journal.note_error(call[0].stats.name, error, worker)
                 rest = []
             elif rest and report.error is not None:
@@ -129,9 +134,10 @@ class Dispatcher:
                 scheduler.expire(closure, error)
 
     def abort(self, error: BaseException) -> None:
-        """Reports an error that a worker met outside any call. It cancels every closure."""
+        """Makes `error` pending and cancels every closure, unless an error is pending already."""
         with self._lock:
-            self._shared.abort(error)
+            self._scheduler.abort(Failure.of(error))
+            self._shared.changed.notify_all()
 
     def abort_after_bug(self, worker: int, error: BaseException) -> None:
         """Reports an error that the queue's own code raised on a worker's thread.

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
-from psclient.core.journal import Journal
-from psclient.core.outcome import Failure
 from psclient.core.scheduler.idle_workers import IdleWorkers
 from psclient.core.scheduler.state import SchedulerState
 
@@ -21,18 +19,14 @@ class SharedState:
 
     Attributes:
         scheduler: Every closure that has not settled. Change it only under `lock`.
-        journal: The record of calls and events. It needs no lock.
-        max_attempts: How many workers a closure may lose before it fails.
         closed: Set by the queue's `close`, and never cleared.
         idle_workers: Where workers wait for a call.
         changed: Where every other thread waits. It is notified when closures start or end.
         wake_requests: The workers whose current or next `get_call` must return no call.
     """
 
-    def __init__(self, scheduler: SchedulerState, journal: Journal, max_attempts: int) -> None:
+    def __init__(self, scheduler: SchedulerState) -> None:
         self.scheduler = scheduler
-        self.journal = journal
-        self.max_attempts = max_attempts
         self.closed = False
         # Always write `with lock`, never `with changed`. A condition's `__enter__` is Python code,
         # so Ctrl-C can strike after it has taken the lock and before the block has begun. The lock
@@ -53,11 +47,6 @@ class SharedState:
             raise
         finally:
             self.notify_change()
-
-    def abort(self, error: BaseException) -> None:
-        """Makes `error` pending and cancels every closure, unless an error is pending already."""
-        self.scheduler.abort(Failure.of(error))
-        self.changed.notify_all()
 
     def check_open(self) -> None:
         """Raises `RuntimeError` if the queue is closed."""

@@ -20,7 +20,7 @@ def test_stop_is_called_once_whichever_comes_first(cancel_first):
 
 def test_the_manager_cancels_one_workers_scope_or_all():
     manager = CancellationManager()
-    with manager.scope(0) as first, manager.scope(1) as second:
+    with manager.scope(0, bool) as first, manager.scope(1, bool) as second:
         manager.start_cancel(0)
         assert first.cancelled and not second.cancelled
         manager.start_cancel()
@@ -29,8 +29,8 @@ def test_the_manager_cancels_one_workers_scope_or_all():
 
 def test_a_cancellation_reaches_neither_past_nor_future_scopes():
     manager = CancellationManager()
-    with pytest.raises(Boom), manager.scope(0) as past:
+    with pytest.raises(Boom), manager.scope(0, bool) as past:
         raise Boom
     manager.start_cancel()
-    with manager.scope(0) as future:
+    with manager.scope(0, bool) as future:
         assert not past.cancelled and not future.cancelled
