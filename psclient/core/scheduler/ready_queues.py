@@ -190,19 +190,6 @@ class ReadyQueues:
             if not resources.lacks(first.placement.needs, first.memory):
                 yield heap
 
-    def validate(self) -> None:
-        """Checks every invariant, for tests."""
-        heaps = [*self._shared.values(), *self._pinned.values(), *self._preferred.values()]
-        assert all(heap.count == len([*heap]) for heap in heaps)
-        assert self._count == sum(heap.count for heap in heaps)
-        assert all(
-            heap.count and worker in self.attached for worker, heap in self._preferred.items()
-        )
-        assert self._overdue.keys() <= self._ticks.keys() <= self._preferred.keys()
-        for worker, cache in self.attached.items():
-            assert cache.cached_bytes == sum(cached.size for cached in cache.cached_values)
-            assert all(worker in cached.holders for cached in cache.cached_values)
-
 
 def _heap_in(heaps: dict, key: object) -> ClosureHeap:
     return heaps.get(key) or heaps.setdefault(key, ClosureHeap())

@@ -374,24 +374,6 @@ class SchedulerState:
         closure.inputs = closure.cached_values = ()
         return dependants
 
-    def validate(self) -> None:
-        """Checks every invariant. Tests call it after each transition."""
-        self.ready.validate()
-        phases = [closure.phase for closure in self.unsettled]
-        assert phases.count(Phase.QUEUED) == len(self.ready)
-        assert phases.count(Phase.INFLIGHT) == len(self.inflight)
-        assert all(closure.phase is Phase.INFLIGHT for closure in self.inflight)
-        for closure in self.unsettled:
-            assert closure.phase is not Phase.NEW
-            assert not closure.settled or (closure.pending_failure and closure in self.inflight)
-            assert not any(source.failure for source in closure.inputs)
-            assert closure.unsettled_inputs == sum(not source.settled for source in closure.inputs)
-            assert (closure.phase is Phase.WAITING) == (closure.unsettled_inputs > 0)
-        for join in self.joins:
-            assert join.remaining == sum(c.number < join.cutoff for c in self.unsettled)
-        if self.error:
-            assert not self.queued and all(closure.pending_failure for closure in self.inflight)
-
 
 def _inherited(failure: Failure) -> Failure:
     """Returns the failure of a closure whose input has ended with `failure`."""

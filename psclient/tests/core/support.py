@@ -10,7 +10,7 @@ import time
 
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
-from psclient.core.closure import Closure, FunctionStats
+from psclient.core.closure import Closure, FunctionStats, Phase
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 
@@ -109,9 +109,42 @@ def is_cancelled(closure, cause=None):
     )
 
 
+def validate(queue):
+    """Checks every invariant of the queue's scheduler."""
+    scheduler = scheduler_of(queue)
+    _validate_ready(scheduler.ready)
+    phases = [closure.phase for closure in scheduler.unsettled]
+    assert phases.count(Phase.QUEUED) == len(scheduler.ready)
+    assert phases.count(Phase.INFLIGHT) == len(scheduler.inflight)
+    assert all(closure.phase is Phase.INFLIGHT for closure in scheduler.inflight)
+    for closure in scheduler.unsettled:
+        assert closure.phase is not Phase.NEW
+        assert not closure.settled or (closure.pending_failure and closure in scheduler.inflight)
+        assert not any(source.failure for source in closure.inputs)
+        assert closure.unsettled_inputs == sum(not source.settled for source in closure.inputs)
+        assert (closure.phase is Phase.WAITING) == (closure.unsettled_inputs > 0)
+    for join in scheduler.joins:
+        assert join.remaining == sum(c.number < join.cutoff for c in scheduler.unsettled)
+    if scheduler.error:
+        assert not scheduler.queued and all(
+            closure.pending_failure for closure in scheduler.inflight
+        )
+
+
+def _validate_ready(ready):
+    heaps = [*ready._shared.values(), *ready._pinned.values(), *ready._preferred.values()]
+    assert all(heap.count == len([*heap]) for heap in heaps)
+    assert ready._count == sum(heap.count for heap in heaps)
+    assert all(heap.count and worker in ready.attached for worker, heap in ready._preferred.items())
+    assert ready._overdue.keys() <= ready._ticks.keys() <= ready._preferred.keys()
+    for worker, cache in ready.attached.items():
+        assert cache.cached_bytes == sum(cached.size for cached in cache.cached_values)
+        assert all(worker in cached.holders for cached in cache.cached_values)
+
+
 def assert_usable(queue):
     """Checks that the queue is idle and sound, and carries one more closure through it."""
-    scheduler_of(queue).validate()
+    validate(queue)
     assert not scheduler_of(queue).joins
     assert queue.done()
     closure = dispatch(queue)

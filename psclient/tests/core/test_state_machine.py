@@ -25,6 +25,7 @@ from psclient.tests.core.support import (
     is_cancelled,
     make_queue,
     scheduler_of,
+    validate,
 )
 from psclient.timings import TIMINGS
 
@@ -360,7 +361,7 @@ class QueueMachine(RuleBasedStateMachine):
 
     @invariant()
     def schedule_is_valid(self):
-        self.scheduler.validate()
+        validate(self.queue)
 
     @invariant()
     def totals_agree(self):

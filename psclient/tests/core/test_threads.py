@@ -13,7 +13,7 @@ from psclient.tests.core.support import (
     QueueWithWorkers,
     eager_switching,
     put,
-    scheduler_of,
+    validate,
 )
 
 
@@ -65,7 +65,7 @@ def test_errors_that_race_with_producers_are_raised_once_and_strand_nothing():
         for producer in [Background(produce) for _ in range(4)]:
             producer.result()
         noting_errors(pool.queue.wait, PATIENCE)
-        scheduler_of(pool.queue).validate()
+        validate(pool.queue)
         assert pool.queue.done() and all(closure.settled for closure in closures)
     assert len(raised) == len(set(raised)) > 0
     causes = {c.failure.error.__cause__ for c in closures if c.failure and c.failure.cancelled}

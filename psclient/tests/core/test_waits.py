@@ -22,8 +22,8 @@ from psclient.tests.core.support import (
     make_queue,
     put,
     put_back,
-    scheduler_of,
     take,
+    validate,
     wait_until,
 )
 
@@ -119,7 +119,7 @@ def test_close_ends_the_wait(arrange, call_stops):
         assert not waiter.result()
     assert running.failure.cancelled
     assert queue.counts() == (0, 0)
-    scheduler_of(queue).validate()
+    validate(queue)
 
 
 def test_a_report_that_comes_after_close_gave_up_is_ignored():
