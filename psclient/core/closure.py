@@ -1,11 +1,12 @@
-"""The closure, which is one scheduled piece of work, and the phases that it goes through."""
+"""The closure, which is one scheduled piece of work, its phases, and the heap that it waits in."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import heapq
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from psclient.core.cached_values import CachedValue
 from psclient.core.outcome import Failure, Outcome
@@ -26,17 +27,6 @@ HeapEntry = tuple[float, int, "Closure"]
 """A closure in a heap, after its sort key: its negated priority and its number."""
 
 
-class Heap(Protocol):
-    """The interface of the `ClosureHeap` in which a queued closure waits.
-
-    It is declared here because the module of `ClosureHeap` imports this one.
-    """
-
-    count: int
-
-    def remove(self, closure: Closure) -> None: ...
-
-
 @dataclass
 class FunctionStats:
     """The measured cost of one closure of a function, from which calls are sized.
@@ -55,6 +45,7 @@ class FunctionStats:
     call_scale: int = 1
 
 
+@dataclass(eq=False, slots=True)
 class Closure(Outcome):
     """One scheduled piece of work, with its state in the scheduler and its outcome.
 
@@ -91,70 +82,33 @@ class Closure(Outcome):
             failure unless its call reports a result or an error for it first.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "attempts",
-        "cached_values",
-        "dependants",
-        "pending_failure",
-        "preferred_worker",
-        "inputs",
-        "fusion_key",
-        "late_size",
-        "heap",
-        "workers_lost",
-        "stats",
-        "unsettled_inputs",
-        "number",
-        "phase",
-        "placement",
-        "priority",
-        "queued_at",
-        "size",
-        "heap_entry",
-        "timeout",
-        "work",
-        "worker",
-    )
+    work: Any = None
+    inputs: Sequence[Closure] = ()
+    stats: FunctionStats = field(default_factory=FunctionStats)
+    fusion_key: Hashable | None = None
+    size: int = 0
+    cached_values: Sequence[CachedValue] = ()
+    late_size: Callable[[], int] | None = None
+    priority: float = 0
+    placement: Placement = ANYWHERE
+    timeout: float | None = None
 
-    def __init__(
-        self,
-        work: Any = None,
-        inputs: Sequence[Closure] = (),
-        stats: FunctionStats | None = None,
-        fusion_key: Hashable | None = None,
-        size: int = 0,
-        cached_values: Sequence[CachedValue] = (),
-        late_size: Callable[[], int] | None = None,
-        priority: float = 0,
-        placement: Placement = ANYWHERE,
-        timeout: float | None = None,
-    ) -> None:
-        super().__init__()
-        self.work = work
-        self.inputs = inputs
-        self.stats = stats or FunctionStats()
-        self.fusion_key = fusion_key
-        self.size = size
-        self.cached_values = cached_values
-        self.late_size = late_size
-        self.priority = priority
-        self.placement = placement
-        self.timeout = timeout
+    # The queue sets the rest, as the class's docstring describes.
+    phase: Phase = Phase.NEW
+    number: int = -1
+    queued_at: float = 0.0
+    unsettled_inputs: int = 0
+    dependants: list[Closure] | None = None
+    attempts: int = 0
+    workers_lost: int = 0
+    heap: ClosureHeap | None = None
+    heap_entry: HeapEntry | None = None
+    preferred_worker: int | None = None
+    worker: int | None = None
+    pending_failure: Failure | None = None
 
-        # The queue sets the rest, as the class's docstring describes.
-        self.phase = Phase.NEW
-        self.number = -1
-        self.queued_at = 0.0
-        self.unsettled_inputs = 0
-        self.dependants: list[Closure] | None = None
-        self.attempts = 0
-        self.workers_lost = 0
-        self.heap: Heap | None = None
-        self.heap_entry: HeapEntry | None = None
-        self.preferred_worker: int | None = None
-        self.worker: int | None = None
-        self.pending_failure: Failure | None = None
+    def __post_init__(self) -> None:
+        Outcome.__init__(self)  # a bare `super()` fails in a dataclass with slots
 
     def __repr__(self) -> str:
         words = ["Closure"]
@@ -179,3 +133,42 @@ class Closure(Outcome):
             sum(cached.size for cached in self.cached_values) if self.cached_values else 0
         )
         return max(self.size + cached_bytes, self.placement.needs.memory or 0)
+
+
+class ClosureHeap:
+    """Orders closures by priority, and then by arrival. One that comes back keeps its place.
+
+    Removing a closure leaves its entry in the list until it reaches the top or the list is
+    compacted. An entry is valid only while it is its closure's `heap_entry`. The top one always is.
+
+    Attributes:
+        count: How many closures it has, which is the number of valid entries.
+    """
+
+    __slots__ = ("_entries", "count")
+
+    def __init__(self) -> None:
+        self._entries: list[HeapEntry] = []
+        self.count = 0
+
+    def __iter__(self) -> Iterator[Closure]:
+        return iter([entry[2] for entry in self._entries if entry[2].heap_entry is entry])
+
+    def add(self, closure: Closure) -> None:
+        closure.heap, closure.heap_entry = self, (-closure.priority, closure.number, closure)
+        heapq.heappush(self._entries, closure.heap_entry)
+        self.count += 1
+
+    def first(self) -> HeapEntry:
+        """Returns the entry of the next closure. The heap must not be empty."""
+        return self._entries[0]
+
+    def remove(self, closure: Closure) -> None:
+        closure.heap = closure.heap_entry = None
+        self.count -= 1
+        entries = self._entries
+        if len(entries) > 2 * self.count:
+            entries[:] = [entry for entry in entries if entry[2].heap_entry is entry]
+            heapq.heapify(entries)
+        while entries and entries[0][2].heap_entry is not entries[0]:
+            heapq.heappop(entries)

@@ -40,7 +40,7 @@ class Outcome:
         failure: The failure, or `None` if there is a result or it has not settled.
     """
 
-    __slots__ = ("_listeners", "failure", "result", "settled")
+    __slots__ = ("__weakref__", "_listeners", "failure", "result", "settled")
 
     def __init__(self) -> None:
         self.settled = False

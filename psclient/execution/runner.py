@@ -7,19 +7,20 @@ import itertools
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.cluster.spec import Task
+from psclient.core.cached_values import CachedValue
 from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
 from psclient.execution.controls import CallCanceller, CallControls
 from psclient.execution.iterators import END_ERRORS, IteratorDoubts
 from psclient.execution.plain_calls import Abandoned, PlainCall
-from psclient.execution.worker_cache import WorkerCache
 from psclient.graphs.eager_seeds import own_numbers
 from psclient.graphs.iterator_reads import IteratorReads
 from psclient.graphs.locate import locate
@@ -54,6 +55,32 @@ class StepSource(NamedTuple):
     limit: int
     operand: Operand
     element: tuple[tf.TensorSpec, ...] | None = None
+
+
+class WorkerCache:
+    """Sends cached values to one worker, and frees them there.
+
+    The scheduler decides which values the worker should keep, and this class carries that out.
+    Only the worker's own thread uses it.
+
+    Attributes:
+        handles: For each value that the worker has, the name by which a call refers to its copy.
+    """
+
+    def __init__(self, channel: EagerChannel) -> None:
+        self._channel = channel
+        self.handles: dict[CachedValue, RemoteTensorHandle] = {}
+
+    def keep_only(self, wanted: Collection[CachedValue]) -> None:
+        """Frees the worker's copy of every value that is not in `wanted`."""
+        for cached in self.handles.keys() - wanted:
+            self._channel.release(self.handles.pop(cached))
+
+    def send_missing(self, cached_values: Collection[Any]) -> None:
+        """Sends each value that the worker lacks, unless the user has dropped that value."""
+        for cached in cached_values:
+            if cached not in self.handles and (tensor := cached.tensor()) is not None:
+                self.handles[cached] = large_tensors.send(self._channel, tensor)
 
 
 class RemoteRunner:

@@ -19,8 +19,7 @@ from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 from psclient.errors import ClusterUnavailableError
-from psclient.execution.runner import RemoteRunner
-from psclient.execution.worker_cache import WorkerCache
+from psclient.execution.runner import RemoteRunner, WorkerCache
 from psclient.rpc import health
 from psclient.rpc.channel import ChannelError, EagerChannel, is_token_refusal
 from psclient.rpc.health import ProbedChannel

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from psclient.core.cached_values import CachedValue, WorkerCacheState, holders_by_bytes
-from psclient.core.closure import Closure
+from psclient.core.closure import Closure, ClosureHeap
 from psclient.core.placement import (
     NO_RESOURCES,
     DeclaredWorkers,
     EligibleResources,
     ResourceAmounts,
 )
-from psclient.core.scheduler.closure_heap import ClosureHeap
 from psclient.core.scheduler.fusion import FusionBudget, Streak
 
 OVERDUE_TICKS = 4
