@@ -338,10 +338,8 @@ class Client(CoordinatorHooks):
             ```
         """
         self._check_open()
-        registry, moments = (
-            self._membership.per_worker_registry,
-            self._internals.checkpoints.moments,
-        )
+        registry = self._membership.per_worker_registry
+        moments = self._internals.checkpoints.moments
         return PerWorkerDataset(dataset_fn, self._internals.strategy, registry, moments)
 
     def create_per_worker_resource(

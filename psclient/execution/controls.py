@@ -18,6 +18,7 @@ import contextlib
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
@@ -148,6 +149,7 @@ class CallControls:
         return fences
 
 
+@dataclass(eq=False)
 class CallCanceller:
     """Stops one call from another thread: by the brake, then the tripwire, then by force.
 
@@ -160,21 +162,13 @@ class CallCanceller:
         aborted_step: The index of the step that was running. It is set just before the abort.
     """
 
-    def __init__(
-        self,
-        controls: CallControls,
-        number: int,
-        grace: float,
-        spares: Callable[[int], bool],
-        escalate: Callable[[threading.Event], None],
-    ) -> None:
-        self.aborted_step: int | None = None
-        self._controls = controls
-        self._number = number
-        self._grace = grace
-        self._spares = spares
-        self._escalate = escalate
-        self._ended = threading.Event()
+    controls: CallControls
+    number: int
+    grace: float
+    spares: Callable[[int], bool]
+    escalate: Callable[[threading.Event], None]
+    aborted_step: int | None = None
+    _ended: threading.Event = field(default_factory=threading.Event)
 
     def start(self, running_step: Callable[[], int]) -> None:
         """Starts the thread that stops the call. `running_step` gives the index of its step."""
@@ -187,23 +181,23 @@ class CallCanceller:
     def _stop(self, running_step: Callable[[], int]) -> None:
         with background.reporting_errors():
             self._brake_and_trip(running_step)
-        self._escalate(self._ended)
+        self.escalate(self._ended)
 
     def _brake_and_trip(self, running_step: Callable[[], int]) -> None:
-        self._retry(lambda: self._controls.apply_brake(self._number))
-        if self._ended.wait(self._grace):
+        self._retry(lambda: self.controls.apply_brake(self.number))
+        if self._ended.wait(self.grace):
             return
         step = self._retry(running_step) or 0  # no later one can start, as the brake is on
-        while self._spares(step):
-            if self._ended.wait(self._grace):
+        while self.spares(step):
+            if self._ended.wait(self.grace):
                 return
         self.aborted_step = step
-        self._retry(lambda: self._controls.trip(self._number))
+        self._retry(lambda: self.controls.trip(self.number))
 
     def _retry(self, action: Callable[[], Any]) -> Any:
         """Repeats `action` until it works or the call ends. An eviction ends the call too."""
         while True:
             with contextlib.suppress(tf.errors.OpError):
                 return action()
-            if self._ended.wait(self._grace):
+            if self._ended.wait(self.grace):
                 return None

@@ -31,6 +31,7 @@ from psclient.rpc.channel import EagerChannel, Operand
 from psclient.rpc.health import ProbedChannel
 from psclient.rpc.operands import OperandCache
 from psclient.submit.arguments import DeferredTensor
+from psclient.submit.cached_tensors import tensor_of
 from psclient.submit.closures import PlainWork, TracedWork
 from psclient.tfcompat.coordinator import dispatching_to
 from psclient.values import per_worker, remote_value
@@ -206,7 +207,7 @@ class RemoteRunner:
             finished[:] = _report_from_log(controls.read_log(number), wrapper).results
             return len(finished)
 
-        finished = self.finished
+        finished, in_shard = self.finished, bool(source and source.element)
         grace = _grace(traced.stats.seconds, first_call=wrapper not in self._called_before)
         self._called_before.add(wrapper)
         canceller = CallCanceller(controls, number, grace, scope.spares, self._escalate)
@@ -216,21 +217,16 @@ class RemoteRunner:
         except tf.errors.OpError as error:
             if health.is_transport_error(error):
                 raise  # the session finds out which machine has failed, and fences the rest
-            raised, failure = (
-                error,
-                locate(error, traced.name, wrapper.user_ops, wrapper.table_names),
-            )
+            raised = error
+            failure = locate(error, traced.name, wrapper.user_ops, wrapper.table_names)
         else:
             canceller.call_ended()  # before any entry is taken from the log
             seconds = max(0.0, float(tensors.decode_array(timing)))  # its clock may be set back
-            if not wrapper.logged:
-                return _report([outputs], wrapper)._replace(
-                    seconds=seconds, whole_tables=traced.whole_tables
-                )
-            report = _report_from_log(self._entries_of(outputs[0], wrapper), wrapper)
-            has_more_steps = bool(source and source.element) and not tensors.decode_array(
-                outputs[1]
-            )
+            if wrapper.logged:
+                report = _report_from_log(self._entries_of(outputs[0], wrapper), wrapper)
+            else:
+                report = _report([outputs], wrapper)
+            has_more_steps = in_shard and not tensors.decode_array(outputs[1])
             return report._replace(
                 has_more_steps=has_more_steps, seconds=seconds, whole_tables=traced.whole_tables
             )
@@ -244,7 +240,6 @@ class RemoteRunner:
         if canceller.aborted_step is None:
             return report._replace(error=failure)
         # That step may have finished after all, and the next has then not begun.
-        in_shard = bool(source and source.element)
         return report._replace(
             interrupted=in_shard or canceller.aborted_step == len(report.results)
         )
@@ -304,7 +299,7 @@ class RemoteRunner:
             return tensor
         if isinstance(tensor.source, PerWorkerValues):
             return self._store.replica(tensor.source).flat_tensors()[tensor.position]
-        return per_worker.flat_tensors(remote_value.tensors_of(tensor.source))[tensor.position]
+        return tensor_of(tensor)
 
     def _note_failure(self, wrapper: Wrapper, error: tf.errors.OpError, *, aborted: bool) -> None:
         """Notes what a failed call may have done to the iterators of the running closure."""

@@ -155,10 +155,8 @@ class WorkerSession:
     def _update_cache(self, cache: WorkerCache, closure: Closure) -> None:
         """Frees the cached values that the scheduler has dropped, and sends those for `closure`."""
         if cache.handles:
-            cache.keep_only(
-                self._context.queue.workers.cached_on(self.channel.task.index)
-                | {*closure.cached_values}
-            )
+            wanted = self._context.queue.workers.cached_on(self.channel.task.index)
+            cache.keep_only(wanted | {*closure.cached_values})
         cache.send_missing(closure.cached_values)
 
     def _escalate(self, ended: threading.Event) -> None:

@@ -20,6 +20,7 @@ from psclient.tfcompat.eager import array_view, tensor_type
 CLIENT = Task("chief", 0)
 # Tensors of these types stand for objects in one process, so a copy of their bytes is not enough.
 OPAQUE = (tf.resource, tf.variant)
+COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
 # The types for which a graph can turn a tensor into a string and back.
 SERIALIZABLE = frozenset(
     {tf.bool, tf.string, tf.complex64, tf.complex128}
@@ -171,7 +172,7 @@ def size_in(structure: Structure) -> int:
     for leaf in tf.nest.flatten(structure):
         if isinstance(leaf, np.ndarray):
             size += leaf.nbytes
-        elif isinstance(leaf, tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices):
+        elif isinstance(leaf, COMPOSITES):
             size += size_in(tf.nest.flatten(leaf, expand_composites=True))
         elif isinstance(leaf, tf.Tensor | tf.Variable):
             local = isinstance(leaf, tf.Tensor) and task_of(leaf.device) == CLIENT
@@ -199,7 +200,7 @@ def to_client(structure: Structure) -> Any:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, tf.Variable | tf.Tensor):
             return leaf if leaf.dtype in OPAQUE else tf.identity(leaf)
-        if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices):
+        if isinstance(leaf, COMPOSITES):
             return tf.nest.map_structure(tf.identity, leaf, expand_composites=True)
         return leaf
 

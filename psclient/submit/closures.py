@@ -146,10 +146,8 @@ class ClosureMaker:
         work = TracedWork(concrete, traced, inputs, tuple(varying), cached_inputs)
         closure = Closure(work, (), traced.stats, fusion_key, size)
         if input_closures:
-            closure.inputs, closure.cached_values = (
-                _distinct(input_closures),
-                _distinct(cached_inputs.values()),
-            )
+            closure.inputs = _distinct(input_closures)
+            closure.cached_values = _distinct(cached_inputs.values())
         if unknown_sizes:
             closure.late_size = lambda: sum(map(size_of_result, unknown_sizes))
         return closure, traced.decoder

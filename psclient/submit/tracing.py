@@ -122,14 +122,10 @@ class Tracer:
         self._strategy = strategy
         self._lock = threading.RLock()
         self._tables_warned_of: set[str] = set()
-        self._by_concrete: weakref.WeakKeyDictionary[Any, TracedFunction] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._called_plainly: weakref.WeakKeyDictionary[Any, TracedFunction]
-        self._called_plainly = weakref.WeakKeyDictionary()
+        self._by_concrete = weakref.WeakKeyDictionary[Any, TracedFunction]()
+        self._called_plainly = weakref.WeakKeyDictionary[Any, TracedFunction]()
         # What `find` has returned, by `tf.function` and then by the trace key of the arguments.
-        self._by_arguments: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]
-        self._by_arguments = weakref.WeakKeyDictionary()
+        self._by_arguments = weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]()
 
     def find(
         self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]

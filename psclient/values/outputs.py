@@ -41,8 +41,8 @@ class OutputDecoder:
         return tensors.to_numpy(self.as_tensors(result))
 
 
-class PutOutputDecoder(OutputDecoder):
-    """The decoder of a value from `Client.put`, which is a known structure of tensors."""
+class TypedOutputDecoder(OutputDecoder):
+    """The decoder of a known structure of tensors, such as a value from `Client.put`."""
 
     has_spec = True
 
@@ -51,7 +51,7 @@ class PutOutputDecoder(OutputDecoder):
         self.spec = tf.nest.map_structure(_without_name, specs_of(structure))
 
 
-class TracedOutputDecoder(OutputDecoder):
+class TracedOutputDecoder(TypedOutputDecoder):
     """The decoder of a concrete function's outputs.
 
     The result of such a closure is a flat list of serialized tensors. They are decoded only when
@@ -61,11 +61,8 @@ class TracedOutputDecoder(OutputDecoder):
         dtypes: The type of each tensor in that list.
     """
 
-    has_spec = True
-
     def __init__(self, concrete: ConcreteFunction) -> None:
-        super().__init__()
-        self.spec = tf.nest.map_structure(_without_name, specs_of(concrete.structured_outputs))
+        super().__init__(concrete.structured_outputs)
         self._output_type = concrete.function_type.output
         self.dtypes = [tensor.dtype for tensor in outputs_of(concrete)]
         leaves = tf.nest.flatten(self.spec)

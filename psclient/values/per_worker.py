@@ -266,11 +266,9 @@ class ReplicaStore:
         self.device = f"/job:{task.job}/replica:0/task:{task.index}"
         self._registry = registry
         self._wake = wake
-        self._replicas: weakref.WeakKeyDictionary[PerWorkerValues, Replica]
-        self._replicas = weakref.WeakKeyDictionary()
+        self._replicas = weakref.WeakKeyDictionary[PerWorkerValues, Replica]()
         # The replicas of a dataset's other shares, in the order of their turns.
-        self._waiting: weakref.WeakKeyDictionary[PerWorkerValues, list[Replica]]
-        self._waiting = weakref.WeakKeyDictionary()
+        self._waiting = weakref.WeakKeyDictionary[PerWorkerValues, list[Replica]]()
         self._all_built = False
         self.python_iterators: list[tuple[weakref.ref[Replica], Any]] = []
         self.closed: Failure | None = None
@@ -403,10 +401,8 @@ class PerWorkerRegistry:
     def add(self, per_worker: PerWorkerValues) -> None:
         """Lists a new per-worker value, and asks each live worker to build it."""
         with self._lock:
-            self._references = [
-                *(ref for ref in self._references if ref()),
-                weakref.ref(per_worker),
-            ]
+            live = [ref for ref in self._references if ref()]
+            self._references = [*live, weakref.ref(per_worker)]
         self.request_builds()
 
     def all(self) -> list[PerWorkerValues]:

@@ -91,15 +91,14 @@ class ReadyQueues:
         """Puts a closure in its heap, or raises `NoMatchingWorkerError` and changes nothing."""
         eligible = self.declared.eligible_resources(closure.placement, closure.memory)
         worker = closure.placement.worker
-        closure.preferred_worker = (
-            self._choose_preferred_worker(closure, eligible) if worker is None else None
-        )
+        closure.preferred_worker = None
         if worker is not None:
             heap = _heap_in(self._pinned, worker)
             self.to_wake.add(worker)
-        elif closure.preferred_worker is not None:
-            heap = _heap_in(self._preferred, closure.preferred_worker)
-            self.to_wake.add(closure.preferred_worker)
+        elif (preferred := self._choose_preferred_worker(closure, eligible)) is not None:
+            closure.preferred_worker = preferred
+            heap = _heap_in(self._preferred, preferred)
+            self.to_wake.add(preferred)
         else:
             heap = _heap_in(self._shared, eligible)
         heap.add(closure)
@@ -162,11 +161,9 @@ class ReadyQueues:
         prefer = closure.placement.prefer
         if prefer is not None and suits(prefer):
             return prefer
-        for holders in (
-            holders_by_bytes(closure.cached_values, len(self.attached))
-            if closure.cached_values
-            else ()
-        ):
+        if not closure.cached_values:
+            return None
+        for holders in holders_by_bytes(closure.cached_values, len(self.attached)):
             if candidates := [*filter(suits, holders)]:
                 return min(candidates, key=load)
         return None

@@ -88,12 +88,8 @@ class SchedulerState:
         """How many more steps may begin before the lowest dispatch limit is reached."""
         if not self.dispatch_limits:
             return 1 << 31
-        return max(
-            0,
-            min(each.limit for each in self.dispatch_limits)
-            - self.finished_steps
-            - len(self.inflight),
-        )
+        lowest = min(each.limit for each in self.dispatch_limits)
+        return max(0, lowest - self.finished_steps - len(self.inflight))
 
     def has_work_for(self, worker: int) -> bool:
         return bool(self.steps_allowed) and self.ready.has_work_for(worker)
