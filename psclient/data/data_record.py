@@ -104,7 +104,7 @@ class DataRecorder:
 
     def _reader(self, position: Mapping[str, Any]) -> str:
         """Returns what makes the batches. A release that cannot mix rows sees a change in this."""
-        source, is_mixed = self._source, (position.get("plan") or {}).get("groups")
+        source, is_mixed = self._source, position["plan"] and position["plan"]["groups"]
         return f"{source.reader}, mixing {source.mixes or 'nothing'}" if is_mixed else source.reader
 
     def _shard_changes(

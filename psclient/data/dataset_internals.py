@@ -44,13 +44,13 @@ class EpochState:
         """Goes to the start of the next epoch."""
         with self.lock:
             self.positions.next_epoch()
-            self._start(self._layouts.after(self.layout))
+            self._start(self._layouts.of_position(self.layout.saved, begun=False, ended=True))
 
     def rewind(self) -> None:
         """Goes back to the start of the current epoch."""
         with self.lock:
             self.positions.rewind()
-            self._start(self._layouts.of_position(self.layout.saved, False, False))
+            self._start(self._layouts.of_position(self.layout.saved, begun=False, ended=False))
 
     def has_shards(self) -> bool:
         """Returns whether the epoch has its shards. One that follows files looks for new ones."""
@@ -155,12 +155,7 @@ class DatasetInternals:
     def deserialize(self, string_value: str | bytes) -> None:
         """Goes to a position that `serialize` returned, or raises and changes nothing."""
         text = string_value if isinstance(string_value, str) else string_value.decode()
-        saved = json.loads(text)
-        if saved["version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"This checkpoint holds an epoch position of format {saved['version']}, which "
-                "needs a newer psclient."
-            )
+        saved = _in_current_format(json.loads(text))
         positions = ShardPositions.from_json(saved)
         layout = self.layouts.of_position(saved, positions.begun, positions.at_end)
         restored = EpochState(positions, self.layouts, layout)
@@ -189,11 +184,9 @@ class DatasetInternals:
 
     def _changes(self, saved: dict[str, Any], layout: ShardLayout) -> list[str]:
         """Returns a sentence for each change to the data that makes a saved position wrong."""
-        if saved["version"] == 1:  # which records only the number of shards
+        if saved["data"] is None:
             return count_change(saved["shards"], len(layout.shards))
-        recorder = DataRecorder(
-            layout.shards, layout.source
-        )  # a new one sees the data as it is now
+        recorder = DataRecorder(layout.shards, layout.source)  # a new one sees the data as it is
         return recorder.changes(saved, saved["data"], self._batch_sizes(saved, layout))
 
     def _batch_sizes(self, position: dict[str, Any], layout: ShardLayout) -> list[int | None]:
@@ -211,3 +204,15 @@ class DatasetInternals:
             ShardLayout([layout.shards[i] for i in indexes]), self.read_fn, warn=False
         )
         return [*map(reader.batch_size, range(len(indexes)))]
+
+
+def _in_current_format(saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored position with the fields that an earlier release did not write."""
+    if saved["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint holds an epoch position of format {saved['version']}, which "
+            "needs a newer psclient."
+        )
+    if saved["version"] == 1:  # which records only the number of shards
+        saved["data"] = None
+    return {"range_bytes": None, "plan": None, "sizes": [], **saved}

@@ -146,8 +146,8 @@ class ShardPositions:
         positions = cls(saved["shards"], saved["seed"])
         positions.epoch, positions.batches = saved["epoch"], saved["batches"]
         positions._finished, positions._positions = set(saved["finished"]), dict(saved["positions"])
-        positions.plan = Plan(**saved["plan"]) if saved.get("plan") else None
-        positions.sizes = dict(saved.get("sizes", ()))
+        positions.plan = Plan(**saved["plan"]) if saved["plan"] else None
+        positions.sizes = dict(saved["sizes"])
         return positions
 
     def _begun_sizes(self) -> dict[int, int]:

@@ -52,11 +52,10 @@ class Layouts:
         self.usual = usual
 
     def of_position(self, position: dict[str, Any], begun: bool, ended: bool) -> ShardLayout:
-        """Returns the layout in which a saved position counts."""
-        return self.usual
+        """Returns the layout in which a saved position counts.
 
-    def after(self, layout: ShardLayout) -> ShardLayout:
-        """Returns the layout of the next epoch, which has no shards if it must wait for them."""
+        With `ended` and not `begun` it is that of the next epoch, which may have no shards yet.
+        """
         return self.usual
 
     def filled(self, layout: ShardLayout) -> ShardLayout:

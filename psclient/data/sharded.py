@@ -17,7 +17,7 @@ from psclient.data.dataset_internals import DatasetInternals
 from psclient.data.readers import generators
 from psclient.data.readers.arrays import array_layout, read_rows
 from psclient.data.readers.csv.csv_format import CsvFormat
-from psclient.data.readers.file_layouts import FixedFiles, WholeFiles
+from psclient.data.readers.file_layouts import FileFormat, FixedFiles, WholeFiles
 from psclient.data.readers.files import Pattern
 from psclient.data.readers.following import FollowedFiles
 from psclient.data.readers.parquet import ParquetFormat
@@ -310,7 +310,7 @@ class ShardedDataset(CheckedState):
 
     @classmethod
     def _of_files(
-        cls, pattern: Pattern, file_format: Any, follow: bool, order: Any
+        cls, pattern: Pattern, file_format: FileFormat, follow: bool, order: Any
     ) -> ShardedDataset:
         layouts = (FollowedFiles if follow else FixedFiles)(pattern, file_format)
         return cls._of(layouts, file_format.read_fn(), order)

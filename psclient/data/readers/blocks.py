@@ -21,7 +21,7 @@ from psclient.data.readers.columns import Column, Label, label_splitter
 from psclient.data.readers.python_source import python_read_fn
 from psclient.tfcompat.data import dataset_steps
 
-ReadArrays = Callable[..., Iterator[list[pa.Array]]]
+ReadArrays = Callable[[Any], Iterator[list[pa.Array]]]
 """Yields the converted columns of one shard, some rows at a time."""
 
 # The most rows that are mixed at a time, and the most that they may hold at 8 bytes a value.
@@ -47,7 +47,7 @@ class Blocks:
                 self._plain.setdefault(column.dtype, []).append(index)
 
     def read_fn(self, read: ReadArrays) -> Callable[[tf.Tensor], tf.data.Dataset]:
-        """Returns the `read_fn` of a pickled tuple of shards, a seed and any options for `read`."""
+        """Returns the `read_fn` of a pickled pair of some shards and a seed."""
         dtypes = [tf.string, tf.int32, tf.int32, *list(self._plain)[1:]]
         for column in (self.columns[index] for index in self._lists):
             dtypes += [tf.int64] * len(column.lists)
@@ -69,14 +69,12 @@ class Blocks:
 
         Each shard has a part of the buffer that matches its `weight`, so that all end together.
         """
-        shards, seed, *options = reading
+        shards, seed = reading
         random = None if seed is None else np.random.RandomState(seed)
         total, sources = sum(shard.weight for shard in shards) or 1, []
         names = [column.name for column in self.columns]
         for shard in shards:
-            pieces = (
-                pa.record_batch(a, names) for a in file_systems.resumed(read, shard, *options)
-            )
+            pieces = (pa.record_batch(a, names) for a in file_systems.resumed(read, shard))
             unmixed = (([piece], True) for piece in pieces)
             sources.append(_runs(filter(len, pieces), shard.weight / total) if random else unmixed)
         held: list[pa.RecordBatch] = []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
@@ -16,14 +17,18 @@ ANY_RANGES = -1
 """The `range_bytes` that leaves the size of a range to the format."""
 
 
-class FileFormat(Protocol):
+class FileFormat(abc.ABC):
     """A kind of file, as one dataset reads it. With `needs_a_file`, only files show its types."""
 
-    needs_a_file: bool
+    needs_a_file = False
+    by_tensorflow = True  # whether TensorFlow's ops may have to open the files
 
     def find(self, pattern: str, hidden: bool) -> tuple[Search, list[File]]:
         """Searches for one pattern, and returns the files to read."""
+        search = Search(pattern, by_tensorflow=self.by_tensorflow, hidden=hidden)
+        return search, search.named
 
+    @abc.abstractmethod
     def divide(self, files: Sequence[File], range_bytes: int | None) -> ShardLayout:
         """Checks some files, and returns their shards.
 
@@ -32,20 +37,19 @@ class FileFormat(Protocol):
                 none is cut, and `None` for a position of format 1, where even a hidden file counts.
         """
 
+    @abc.abstractmethod
     def read_fn(self) -> Callable[[Any], tf.data.Dataset]:
         """Returns the function that reads what a layout loads. Call it after `divide`."""
 
 
-class WholeFiles:
+class WholeFiles(FileFormat):
     """The `FileFormat` in which each shard is a path, for the user's own `read_fn`."""
 
-    needs_a_file = False
-
     def __init__(self, read_fn: Callable[[Any], Any]) -> None:
-        self.read_fn = lambda: read_fn
+        self._read_fn = read_fn
 
-    def find(self, pattern: str, hidden: bool) -> tuple[Search, list[File]]:
-        return (search := Search(pattern, by_tensorflow=True, hidden=hidden)), search.named
+    def read_fn(self) -> Callable[[Any], tf.data.Dataset]:
+        return self._read_fn
 
     def divide(self, files: Sequence[File], range_bytes: int | None) -> ShardLayout:
         sizes = {file.name: file.size for file in files}
@@ -56,13 +60,13 @@ class WholeFiles:
 class FixedFiles(Layouts):
     """The layouts of the files that match now. A restored epoch keeps the ranges that it had."""
 
-    def __init__(self, pattern: Pattern, file_format: Any) -> None:
+    def __init__(self, pattern: Pattern, file_format: FileFormat) -> None:
         self._patterns, self._format = absolute_patterns(pattern), file_format
         self._files = find_files(self._patterns, file_format)
         super().__init__(file_format.divide(self._files, ANY_RANGES))
 
     def of_position(self, position: dict[str, Any], begun: bool, ended: bool) -> ShardLayout:
-        range_bytes = position.get("range_bytes")
+        range_bytes = position["range_bytes"]
         if not begun or range_bytes == self.usual.saved["range_bytes"]:
             return self.usual
         files = (

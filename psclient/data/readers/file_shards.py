@@ -18,8 +18,8 @@ import tensorflow as tf
 from psclient import paths
 from psclient.data.data_record import DataSource
 from psclient.data.readers import file_systems
-from psclient.data.readers.file_layouts import ANY_RANGES
-from psclient.data.readers.files import File, Search
+from psclient.data.readers.file_layouts import ANY_RANGES, FileFormat
+from psclient.data.readers.files import File
 from psclient.data.readers.storage import HEAD_BYTES, Storage, read_head, storage_of
 from psclient.data.shard_layout import Reading, ShardLayout
 from psclient.units import check_size
@@ -43,6 +43,7 @@ class FileShard(NamedTuple):
     """Range number `part` of the `parts` of a file.
 
     Attributes:
+        in_format_1: Whether it is read for a position of format 1.
         start: The offset of its first byte. It is set when the shard is opened, as are these:
         end: The offset after its last byte, or `WHOLE_FILE`.
         size: The bytes in the file, if `end` is an offset.
@@ -52,6 +53,7 @@ class FileShard(NamedTuple):
     storage: Storage
     part: int = 0
     parts: int = 1
+    in_format_1: bool = False
     start: int = 0
     end: int = WHOLE_FILE
     size: int = 0
@@ -64,11 +66,9 @@ class FileShard(NamedTuple):
         return self.file.name
 
 
-class RangedFormat(abc.ABC):
+class RangedFormat(FileFormat):
     """The base of each `FileFormat` whose large files are cut into ranges of bytes."""
 
-    needs_a_file = False
-    by_tensorflow = True  # whether TensorFlow's ops may have to open the files
     mixes = "records"
 
     def __init__(self, reader: str, batch_size: int, compression: str | None) -> None:
@@ -81,16 +81,12 @@ class RangedFormat(abc.ABC):
         """Checks some files, and returns each as a whole shard, and what finds their records."""
 
     @abc.abstractmethod
-    def pack(self, shards: list[FileShard], seed: int | None, for_format_1: bool) -> Any:
+    def pack(self, shards: list[FileShard], seed: int | None) -> Any:
         """Returns what `read_fn` takes to read some shards, and to mix them if there is a seed."""
 
     def record_bytes(self, head: bytes) -> int:
         """Returns the usual size of a record in a file that begins with `head`."""
         return len(head) // max(1, head.count(b"\n"))
-
-    def find(self, pattern: str, hidden: bool) -> tuple[Search, list[File]]:
-        search = Search(pattern, by_tensorflow=self.by_tensorflow, hidden=hidden)
-        return search, search.named
 
     def divide(self, files: Sequence[File], range_bytes: int | None) -> ShardLayout:
         wholes, record_start = self.inspect(files)
@@ -99,12 +95,13 @@ class RangedFormat(abc.ABC):
         for whole in wholes:
             can_cut = range_bytes and whole.storage == Storage.PLAIN
             parts = max(1, (whole.file.size or 0) // (range_bytes or 1)) if can_cut else 1
-            shards += [whole._replace(part=part, parts=parts) for part in range(parts)]
+            whole = whole._replace(parts=parts, in_format_1=range_bytes is None)
+            shards += [whole._replace(part=part) for part in range(parts)]
         ranges = _Ranges(shards, record_start)
 
         def load(reading: Reading) -> Any:
             opened = [file_systems.patiently(ranges.at, index, reading) for index in reading.shards]
-            return self.pack(opened, reading.seed, range_bytes is None)
+            return self.pack(opened, reading.seed)
 
         keys = [(s.file.name, s.part, s.parts) if s.parts > 1 else s.file.name for s in shards]
         sizes = {file.name: file.size for file in files}

@@ -48,7 +48,7 @@ class FollowedFiles(Layouts):
             return dataclasses.replace(self.usual, saved=saved)
         present = self._look(sizes)
         files = [present[key] for key in sizes if key in present]
-        layout = self._layout(files, done, position.get("range_bytes"), current)
+        layout = self._layout(files, done, position["range_bytes"], current)
         if not current or layout.saved["current"] != current:
             raise ValueError(
                 "This checkpoint was saved in the middle of an epoch, with another batch size or "
@@ -56,9 +56,6 @@ class FollowedFiles(Layouts):
             )
         layout.saved["stamps"].update(stamps)
         return layout
-
-    def after(self, layout: ShardLayout) -> ShardLayout:
-        return self.of_position(layout.saved, True, True)
 
     def filled(self, layout: ShardLayout) -> ShardLayout:
         if (began := time.monotonic()) < self._next_look:

@@ -10,6 +10,7 @@ from psclient.data.data_record import DataSource
 from psclient.data.readers import parquet_blocks, parquet_columns, parquet_tables
 from psclient.data.readers.blocks import Blocks
 from psclient.data.readers.columns import Label
+from psclient.data.readers.file_layouts import FileFormat
 from psclient.data.readers.files import File, Search, map_files
 from psclient.data.readers.python_source import PickledShard
 from psclient.data.shard_layout import Reading, ShardLayout
@@ -21,7 +22,7 @@ _SHARD_ROWS = 1 << 16
 _SHARDS_PER_FILE = 16
 
 
-class ParquetFormat:
+class ParquetFormat(FileFormat):
     """The `FileFormat` of Parquet files. The first files that it divides fix the columns' types."""
 
     def __init__(self, batch_size: int, columns: Any, label: Label, follow: bool) -> None:

@@ -59,7 +59,7 @@ class RecordFormat(RangedFormat):
     def parsed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         return batches
 
-    def pack(self, shards: list[FileShard], seed: int | None, for_format_1: bool) -> Any:
+    def pack(self, shards: list[FileShard], seed: int | None) -> Any:
         fields = np.empty((len(ShardTensors._fields), len(shards)), object)
         for index, shard in enumerate(shards):
             compression = _COMPRESSION.get(shard.storage, "")

@@ -69,8 +69,8 @@ class CsvFormat(RangedFormat):
         widths = {key: max(getattr(h, key) for h in headers.values()) for key in _WIDTHS if headers}
         return wholes, lambda data: rows.row_start(headers[first]._replace(**widths), data)
 
-    def pack(self, shards: list[FileShard], seed: int | None, for_format_1: bool) -> PickledShard:
-        return PickledShard((shards, seed, for_format_1))
+    def pack(self, shards: list[FileShard], seed: int | None) -> PickledShard:
+        return PickledShard((shards, seed))
 
     def read_fn(self) -> Any:
         read = functools.partial(_read, self._blocks.columns, self._finder, self._decimal)
@@ -78,16 +78,15 @@ class CsvFormat(RangedFormat):
 
 
 def _read(
-    columns: Sequence[Column], finder: HeaderFinder, decimal: str, shard: FileShard, format_1: bool
+    columns: Sequence[Column], finder: HeaderFinder, decimal: str, shard: FileShard
 ) -> Iterator[list[pa.Array]]:
     """Yields the converted columns of a shard. It finds the header anew, as the file is now."""
     header: Header | None = finder.find(shard.file)[1]
     if not header:
         return
     # Files that were joined end to end repeat their header. But a single name may be a value.
-    if all(column.dtype == tf.string for column in columns) and (
-        format_1 or len(header.names) == 1
-    ):
+    only_strings = all(column.dtype == tf.string for column in columns)
+    if only_strings and (shard.in_format_1 or len(header.names) == 1):
         header = header._replace(text=None)
     try:
         skip = 0 if shard.part else header.lines
