@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from psclient.checkpoints.moments import Moments
 from psclient.data.dataset_traces import DATASET_TYPES, DatasetTraces
-from psclient.data.python_ops import warn_of_python_ops
+from psclient.data.readers.python_source import warn_of_python_ops
 from psclient.tfcompat.coordinator import dispatch_target
 from psclient.tfcompat.data.datasets import iterator_spec
 from psclient.values.per_worker import PerWorkerRegistry, PerWorkerValues

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -12,11 +13,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from psclient.data.batch_size import traced_batch_size
 from psclient.data.positions import ShardPositions
-from psclient.data.python_ops import warn_of_python_ops
 from psclient.data.readers.arrays import map_tuple
-from psclient.data.readers.python_source import PickledShard
+from psclient.data.readers.python_source import PickledShard, warn_of_python_ops
 from psclient.data.shard_layout import Reading, ShardLayout
 from psclient.graphs.dataset_orders import OWN_SCOPE
 from psclient.graphs.dataset_seeds import Draw, Reseeded, reseeded
@@ -25,6 +24,15 @@ from psclient.tfcompat.data.dataset_steps import without_empty
 from psclient.tfcompat.data.datasets import iterator_handle, iterator_of
 
 _FIRST_ARGUMENTS = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.bool)
+
+# Both hold names from `tf.raw_ops`. See `test_the_batch_size_inside_a_read_fn_is_checked`.
+# The second input of each of these is the batch size.
+_BATCHING_OPS = re.compile(r"(Batch|PaddedBatch|ParallelBatch|Rebatch)Dataset(V2)?")
+# These neither split nor join the elements of their first input.
+_ELEMENT_KEEPING_OPS = re.compile(
+    r"(AssertCardinality|Cache|Filter|IgnoreErrors|Map|Options|ParallelMap|Prefetch|Repeat|Shard"
+    r"|Shuffle|Skip|Take|TakeWhile)Dataset(V\d)?"
+)
 
 
 class ShardOpener(NamedTuple):
@@ -163,6 +171,22 @@ class ShardReader:
             function = tf.function(open_shard).get_concrete_function(*_FIRST_ARGUMENTS, *specs)
         self._warned = self._warned or warn_of_python_ops(function.graph.as_graph_def())
         return ShardOpener(function, reseeded(function), element_specs[-1], batch_sizes[-1])
+
+
+def traced_batch_size(dataset: tf.data.Dataset) -> int | None:
+    """Returns the size of the last `batch` in a dataset that is being traced, if that is certain.
+
+    It returns `None` if the size is not a constant, or if a later step may regroup the batches.
+    The static shape of an element is no guide, because its first axis need not be the batch.
+    """
+    variant = tf.data.experimental.to_variant(dataset)
+    if not tf.is_symbolic_tensor(variant):  # the dataset was built outside the trace
+        return None
+    op = variant.op
+    while _ELEMENT_KEEPING_OPS.fullmatch(op.type):
+        op = op.inputs[0].op
+    size = tf.get_static_value(op.inputs[1]) if _BATCHING_OPS.fullmatch(op.type) else None
+    return int(size.item()) if size is not None and size.size == 1 else None
 
 
 def _read_flat(read_fn: Callable[[Any], Any], structure: Structure, *flat: tf.Tensor) -> Any:

@@ -11,7 +11,6 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.checkpoints.restoring import CheckedState
-from psclient.data.batch_size import traced_batch_size
 from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
 from psclient.data.readers import generators
@@ -24,6 +23,7 @@ from psclient.data.readers.parquet import ParquetFormat
 from psclient.data.readers.text import TextFormat
 from psclient.data.readers.tfrecords import TFRecordFormat
 from psclient.data.shard_layout import Layouts, ShardLayout
+from psclient.data.shard_reader import traced_batch_size
 from psclient.tfcompat.data import dataset_steps
 
 

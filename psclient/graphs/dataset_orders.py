@@ -38,11 +38,6 @@ def is_own(node: Any) -> bool:
     return OWN_SCOPE in node.name
 
 
-def cuts_within(node: Any, cuts: Collection[str]) -> Collection[str]:
-    """Returns the kinds of op that are cuts in the functions that `node` runs."""
-    return dataset_ops.CUTS if dataset_ops.is_dataset_op(node.op) else cuts
-
-
 def reliances(
     nodes: Sequence[Any],
     library: Mapping[str, Any],

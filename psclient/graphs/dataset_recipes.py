@@ -8,13 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.graphs import dataset_passes, dataset_seeds
-from psclient.graphs.dataset_orders import CUTS, CUTS_BY_WORKER
+from psclient.graphs import dataset_seeds
+from psclient.graphs.dataset_orders import CUTS, CUTS_BY_WORKER, reliances
 from psclient.graphs.dataset_seeds import Draw, Reseeded
+from psclient.graphs.definitions import Body, Library, constant_value, copy_of
 from psclient.tfcompat.data import datasets
-from psclient.tfcompat.tracing.dataset_ops import allows_any_order
+from psclient.tfcompat.tracing.dataset_ops import allows_any_order, repeat_count_input
 from psclient.tfcompat.tracing.graph_defs import bodies_of
 from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
+
+_LIMITS = frozenset({"TakeDataset", "TakeWhileDataset"})
 
 
 class DatasetRecipe:
@@ -34,7 +37,7 @@ class DatasetRecipe:
         is_repeatable: Whether it always gives the same elements in the same order.
     """
 
-    def __init__(self, source: Any, is_by_worker: Callable[[], bool] = bool) -> None:
+    def __init__(self, source: Any, is_by_worker: Callable[[], bool]) -> None:
         self._function, self._serialized = datasets.dataset_function(source)
         if any(each.dtype == tf.variant for each in self._function.graph.internal_captures):
             raise ValueError(
@@ -114,9 +117,13 @@ class DatasetRecipe:
         """Takes an owner, and returns one pass of the dataset. `None` if it does not repeat."""
         function = self._function
         if self._serialized is None:
-            once = dataset_passes.one_pass(function)
-            return once and (lambda owner: once(datasets.captured_inputs(function, owner)))
-        if not dataset_passes.end_after_one_pass(graph := self.graph()):
+            library, root = Library(function), copy_of(function.function_def)
+            if not _stop_repeats(Body(root), library):
+                return None
+            once = library.register(root).call_preflattened
+            return lambda owner: once(datasets.captured_inputs(function, owner))
+        graph = self.graph()
+        if not _stop_repeats(Body(graph), Library(graph)):
             return None
         return lambda _: function(tf.constant(graph.SerializeToString()))
 
@@ -126,3 +133,15 @@ class DatasetRecipe:
             return dataset.take(most).reduce(tf.constant(0, tf.int64), lambda total, _: total + 1)
 
         return tf.function(count, autograph=False)
+
+
+def _stop_repeats(body: Body, library: Library) -> bool:
+    """Has each endless `repeat` go through its data once, unless a `take` ends it."""
+    limited = reliances(body.nodes, library.definitions, _LIMITS)
+    changed = False
+    for node in [node for node in body.nodes if not limited.get(node.name)]:
+        index = repeat_count_input(node)
+        if index and constant_value(node.input[index], body.by_name) == -1:
+            node.input[index], changed = body.constant(node, 1), True
+        changed |= library.change_callees(body, node, lambda f: _stop_repeats(Body(f), library))
+    return changed

@@ -188,9 +188,9 @@ class _Context(NamedTuple):
         is_map = node.op in dataset_ops.MAPS
         if is_map and reliance < Reliance.ROWS:
             reliance = Reliance.NONE
-        cuts = dataset_orders.cuts_within(node, self.cuts)
-        in_step = self.in_step and not dataset_ops.is_dataset_op(node.op)
-        return _Context(cuts, reliance, self.in_map or is_map, in_step)
+        is_dataset = dataset_ops.is_dataset_op(node.op)
+        cuts = dataset_ops.CUTS if is_dataset else self.cuts
+        return _Context(cuts, reliance, self.in_map or is_map, self.in_step and not is_dataset)
 
 
 class _Reseeder:
@@ -258,11 +258,10 @@ class _Reseeder:
 
     def _change_callees(self, node: Any, body: Body, context: _Context) -> bool:
         """Gives `node` its own copies, so that two calls of an unseeded function still differ."""
-        changed, before = False, self._stateful_ops
-        for reference, copy in self._library.copies_for(node):
-            if self.change_function(copy, context):
-                self._library.replace(body, node, reference, copy)
-                changed = True
+        before = self._stateful_ops
+        changed = self._library.change_callees(
+            body, node, lambda copy: self.change_function(copy, context)
+        )
         if self._exact and self._stateful_ops > before:
             dataset_ops.run_in_turn(node)
             return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -122,19 +122,23 @@ class Library:
         if self._is_graph:
             self.definitions = {f.signature.name: f for f in owner.library.function}
 
-    def copies_for(self, node: Any) -> list[tuple[Any, Any]]:
-        """Returns each of a node's references to a function, with a new copy of that function."""
-        known = [each for each in references_in(node) if each.name in self.definitions]
-        return [(each, copy_of(self.definitions[each.name])) for each in known]
+    def change_callees(self, body: Body, node: Any, change: Callable[[Any], bool]) -> bool:
+        """Has `change` try a new copy of each function of `node`. Returns whether any changed.
 
-    def replace(self, body: Body, node: Any, reference: Any, copy: Any) -> None:
-        """Adds a changed copy under a new name, and points the reference of `node` at it."""
-        if self._is_graph:
-            copy.signature.name += f"_{len(self._owner.library.function)}"
-            self._owner.library.function.append(copy)
-        else:
-            self._copies.append(register_copy(self._originals[reference.name], copy, []))
-        redirect(body.owner, node, reference, copy)
+        Each copy that has changed is added under a new name, and `node` is pointed at it.
+        """
+        changed = False
+        for reference in [each for each in references_in(node) if each.name in self.definitions]:
+            if not change(copy := copy_of(self.definitions[reference.name])):
+                continue
+            if self._is_graph:
+                copy.signature.name += f"_{len(self._owner.library.function)}"
+                self._owner.library.function.append(copy)
+            else:
+                self._copies.append(register_copy(self._originals[reference.name], copy, []))
+            redirect(body.owner, node, reference, copy)
+            changed = True
+        return changed
 
     def register(self, root: Any) -> Any:
         """Registers the changed copy of the concrete function itself, which keeps the others."""

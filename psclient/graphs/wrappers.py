@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from psclient.cluster.spec import Task
-from psclient.graphs import result_sizes
 from psclient.graphs.dataflow import Dataflow
 from psclient.graphs.dataset_seeds import reseeded_step
 from psclient.graphs.emit import Emitter, placed_on
@@ -24,7 +23,7 @@ from psclient.graphs.loop import Loop
 from psclient.graphs.packing import parse_tensor
 from psclient.graphs.random_seeds import may_be_seeded, stream_attributes
 from psclient.graphs.routing import Location, Routes
-from psclient.rpc import tensors
+from psclient.rpc import large_tensors, tensors
 from psclient.tfcompat import error_texts
 from psclient.tfcompat.tracing.graphs import make_function
 
@@ -34,6 +33,7 @@ LOG_CALL_KEY = -1
 # A fused call that has run for this many times its planned length stops, and leaves its other
 # closures to any worker.
 _OVERRUN = 4
+_BYTES_PER_STRING = 6  # the most that its tag and its length take
 _HANDLE = tf.TensorSpec([], tf.resource)
 _NUMBER = tf.TensorSpec([], tf.int64)
 _ops = tf.raw_ops
@@ -111,7 +111,7 @@ class Wrapper:
         varying_inputs = layout.varying_inputs
         self._harmless_ops: set[str] = set()
         outputs = [output.spec for output in flow.outputs]
-        self.may_be_large = result_sizes.may_be_large(outputs)
+        self.may_be_large = _may_be_large(outputs)
         self.logged = varying_inputs is not None or (
             self.may_be_large and all(spec.dtype in tensors.SERIALIZABLE for spec in outputs)
         )
@@ -194,7 +194,7 @@ class Wrapper:
         keys = tf.range(self.log_width, dtype=tf.int64)
         logged = _ops.LookupTableImportV2(table_handle=inputs[0], keys=keys, values=texts)
         with tf.control_dependencies([logged]):
-            return closure.end, [result_sizes.without_large_entries(texts)]
+            return closure.end, [_without_large_entries(texts)]
 
     def _build_fused(
         self, number: tf.Tensor, brake: tf.Tensor, log: tf.Tensor, *rest: tf.Tensor
@@ -236,7 +236,7 @@ class Wrapper:
         keys = tf.range(ran * self.log_width)
         entries = _ops.LookupTableFindV2(table_handle=log, keys=keys, default_value="")
         if self.may_be_large:
-            entries = result_sizes.without_large_entries(entries)
+            entries = _without_large_entries(entries)
         return ran.op, [entries, loop.final(wanted)]
 
     def _next_row(self, loop: Loop, wanted: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
@@ -279,7 +279,7 @@ class Wrapper:
         return closure
 
     def _checked(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        return result_sizes.within_limit(outputs) if self.may_be_large else outputs
+        return _within_limit(outputs) if self.may_be_large else outputs
 
     def _measurements(self) -> list[tf.Tensor]:
         return [*self._loop_turns, *([tf.add_n(self._input_waits)] if self.timed else [])]
@@ -342,3 +342,34 @@ def _wait_on_tripwire(tripwire: tf.Tensor, all_clear: tf.Tensor) -> tf.Operation
         lambda token: token < all_clear, next_token, [all_clear - 1], parallel_iterations=1
     )
     return _ops.Assert(condition=tf.equal(token, all_clear), data=["Cancelled by psclient."])
+
+
+def _may_be_large(specs: Iterable[tf.TensorSpec]) -> bool:
+    """Returns whether tensors of these specs may together be more than one chunk."""
+    sizes = [tensors.size_of_spec(spec) for spec in specs if spec.dtype not in tensors.OPAQUE]
+    return None in sizes or sum(filter(None, sizes)) > large_tensors.CHUNK_BYTES
+
+
+def _within_limit(outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Adds ops that pass `outputs` on, or fail if those are past the limit.
+
+    A server that tried to send them would end itself. See `test_a_result_past_the_limit`.
+    """
+    size = tf.add_n([_bytes_of(t) for t in outputs if t.dtype not in tensors.OPAQUE])
+    message = ["The result is too large: it has", size, f"bytes, and {large_tensors.LIMIT_TEXT}."]
+    fits = _ops.Assert(condition=size <= large_tensors.LIMIT_BYTES, data=message)
+    with tf.control_dependencies([fits]):
+        return [tf.identity(output) for output in outputs]
+
+
+def _without_large_entries(entries: tf.Tensor) -> tf.Tensor:
+    """Adds ops that empty each large entry of the log. The client then fetches it in chunks."""
+    return tf.where(tf.strings.length(entries) > large_tensors.CHUNK_BYTES, "", entries)
+
+
+def _bytes_of(tensor: tf.Tensor) -> tf.Tensor:
+    count = _ops.Size(input=tensor, out_type=tf.int64)
+    if tensor.dtype != tf.string:
+        return count * tensor.dtype.size
+    lengths = tf.cast(tf.strings.length(tensor), tf.int64)
+    return tf.reduce_sum(lengths) + count * _BYTES_PER_STRING

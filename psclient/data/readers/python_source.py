@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import reprlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from psclient.cluster.python_readers import CLOSE, OPEN, TAKE
 from psclient.pickling import pickler
 from psclient.tfcompat.data.dataset_steps import filter_, map_
 from psclient.tfcompat.data.py_funcs import stateful_dataset
+from psclient.tfcompat.tracing.graph_defs import nodes_of
+from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
 
 _LONGEST_PATH = 500
 _SHORT = reprlib.Repr()
@@ -73,6 +76,23 @@ def python_read_fn(
         return map_(filter_(attempts, lambda ready, _: ready), lambda _, arrays: arrays)
 
     return read
+
+
+def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
+    """Warns if a dataset's graph calls Python in the client, and returns whether it did warn."""
+    found = any(
+        node.op in PYTHON_OPS and node.attr["token"].s != python_readers.TOKEN.encode()
+        for node in nodes_of(graph)
+    )
+    if found:
+        warnings.warn(
+            "This dataset holds a py_function, numpy_function or from_generator. That Python code "
+            "exists in the client only, so every worker's data has to come from this one process. "
+            "Use psclient.ShardedDataset.from_generator, which runs Python on the workers, or "
+            "read and parse with TensorFlow's own ops.",
+            stacklevel=4,
+        )
+    return found
 
 
 def _command(command: int, arguments: list[tf.Tensor], dtypes: list[tf.DType]) -> list[tf.Tensor]:
