@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.graphs.definitions import attribute
 from psclient.kinds import ConcreteFunction
 from psclient.tfcompat.tracing import op_conventions
 from psclient.tfcompat.tracing.functions import outputs_of
@@ -194,20 +195,18 @@ class Dataflow:
             if callee and _can_inline(callee.graph, callee.cached_definition):
                 waits = _union([controls, prerequisites])
                 outputs[op], effects = self._inline(callee.graph, inputs, waits, node.device)
-                ends[op] = [Node("NoOp", controls=_union([effects, waits, _nodes_of(outputs[op])]))]
+                returned = [value.node for value in outputs[op]]
+                ends[op] = [Node("NoOp", controls=_union([effects, waits, returned]))]
             else:
-                outputs[op], ends[op] = (
-                    [NodeOutput(node, i) for i in range(len(op.outputs))],
-                    [node],
-                )
+                outputs[op] = [NodeOutput(node, i) for i in range(len(op.outputs))]
+                ends[op] = [node]
         results = [outputs[t.op][t.value_index] for t in graph.outputs]
         return results, _union(ends[op] for op in graph.control_outputs)
 
 
 def identity(value: NodeOutput) -> Node:
     """Returns a new node that passes `value` on unchanged."""
-    attrs = {"T": tf.compat.v1.AttrValue(type=value.spec.dtype.as_datatype_enum)}
-    return Node("Identity", [value], [value.spec], attrs)
+    return Node("Identity", [value], [value.spec], {"T": attribute(value.spec.dtype)})
 
 
 def producer(value: NodeOutput) -> Node:
@@ -245,10 +244,6 @@ def _can_inline(graph: tf.Graph, definition: Any) -> bool:
 
 def _predecessors_of(op: tf.Operation) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-
-
-def _nodes_of(values: Iterable[NodeOutput]) -> list[Node]:
-    return [value.node for value in values]
 
 
 def _union(groups: Iterable[Iterable[Node]]) -> list[Node]:

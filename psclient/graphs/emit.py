@@ -62,8 +62,8 @@ class Emitter:
                     self._ops[node] = self._emit(node, routes.location[node], device)
             for parcel in parcels:
                 self._emit_parcel(parcel)
-        self.outputs = [self._tensor(value, None) for value in flow.outputs]
-        self.input_seconds = flow.input_seconds and self._tensor(flow.input_seconds, None)
+        self.outputs = [self.tensor_of(value) for value in flow.outputs]
+        self.input_seconds = flow.input_seconds and self.tensor_of(flow.input_seconds)
         self.end = self._ops[flow.end]
         self.table_names = {
             op.name: use.entry.name
@@ -72,16 +72,12 @@ class Emitter:
             and (use := flow.variables.get(producer(node.inputs[0])))
         }
 
-    def tensor_of(self, value: NodeOutput) -> tf.Tensor:
-        """Returns the tensor that ops on the worker use for one output of a node."""
-        return self._tensor(value, None)
-
     def names_of(self, nodes: Collection[Node]) -> set[str]:
         """Returns the names of the ops that were emitted for `nodes`."""
         return {op.name for node, op in self._ops.items() if node in nodes}
 
     def _emit(self, node: Node, location: Location, device: str) -> tf.Operation:
-        inputs = [self._tensor(value, location) for value in node.inputs]
+        inputs = [self.tensor_of(value, location) for value in node.inputs]
         controls = [
             self._control_op(control, location)
             for control in node.controls
@@ -99,8 +95,8 @@ class Emitter:
             self.user_ops[op.name] = node.user_op
         return op
 
-    def _tensor(self, value: NodeOutput, location: Location) -> tf.Tensor:
-        """Returns the tensor that ops at `location` use for `value`."""
+    def tensor_of(self, value: NodeOutput, location: Location = None) -> tf.Tensor:
+        """Returns the tensor that ops at `location` use for `value`, by default on the worker."""
         node = value.node
         if (value, location) in self._local_copies:
             return self._local_copies[value, location]
@@ -121,13 +117,13 @@ class Emitter:
         """Adds the ops that pack a parcel into one tensor, and unpack it at its destination."""
         origin, destination = parcel.origin, parcel.destination
         others, groups = _group_by_rows(parcel.values)
-        contents = [self._tensor(value, origin) for value in others]
+        contents = [self.tensor_of(value, origin) for value in others]
         signals = [self._ops[node] for node in parcel.signals if not node.exists_at_start]
         with placed_on(origin), tf.control_dependencies([self._start(origin), *signals]):
             ready = tf.no_op()  # since `pack` would lose a signal that is also among the contents
         with placed_on(origin), tf.control_dependencies([ready]):
             for group in groups:
-                contents += join_rows([self._tensor(value, origin) for value in group])
+                contents += join_rows([self.tensor_of(value, origin) for value in group])
             packed = pack(contents)
         with placed_on(destination):
             arrived = tf.identity(packed)

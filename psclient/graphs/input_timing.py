@@ -15,17 +15,15 @@ def time_input(flow: Dataflow) -> None:
 
     Reads within a loop or a branch are not timed. With no other reads, nothing is set.
     """
-    waits = []
+    stamps = []
     for node in flow.nodes():
         if reads_an_iterator(node.kind):
             started = Node("Timestamp", specs=[_SECONDS], controls=node.predecessors)
             node.controls = [*node.controls, started]
             ended = Node("Timestamp", specs=[_SECONDS], controls=[node])
-            waits.append([NodeOutput(started), NodeOutput(ended)])
-    if waits:
-        flow.input_seconds = flow.splice(
-            _total_seconds, [stamp for wait in waits for stamp in wait], ""
-        )
+            stamps += [NodeOutput(started), NodeOutput(ended)]
+    if stamps:
+        flow.input_seconds = flow.splice(_total_seconds, stamps, "")
         flow.end.controls.append(flow.input_seconds.node)
 
 

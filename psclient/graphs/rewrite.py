@@ -15,6 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity, producer
+from psclient.graphs.definitions import attribute, copy_of
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
 from psclient.graphs.unique_ids import send_rows_once
@@ -177,7 +178,7 @@ def _cast_after_lookup(gather: Node, flow: Dataflow) -> bool:
         return False
     table = cast.inputs[0]
     spec = tf.TensorSpec(gather.specs[0].shape, table.spec.dtype)
-    attrs = {**gather.attrs, "Tparams": _type_attr(spec.dtype)}
+    attrs = {**gather.attrs, "Tparams": attribute(spec.dtype)}
     controls = [*gather.controls, *cast.controls]
     rows = Node("GatherV2", [table, *gather.inputs[1:]], [spec], attrs, controls, gather.device)
     rows.user_op = gather.user_op
@@ -220,8 +221,7 @@ def _rewrite_bodies(node: Node, flow: Dataflow) -> bool:
     """Rewrites the functions that a loop or a branch runs, and points `node` at the new ones."""
     changed = False
     for name, attr in list(node.attrs.items()):
-        new_attr = tf.compat.v1.AttrValue()
-        new_attr.CopyFrom(attr)
+        new_attr = copy_of(attr)
         for reference in [new_attr.func] if new_attr.HasField("func") else new_attr.list.func:
             body = flow.body(node, reference.name)
             if body and rewrite(body):
@@ -310,12 +310,8 @@ def _broadcast(value: NodeOutput, shape: tf.TensorShape) -> NodeOutput:
     if certain and value.spec.shape.is_fully_defined() and value.spec.shape == shape:
         return value
     dims = tf.make_tensor_proto(shape.as_list(), tf.int64, [shape.rank])
-    attrs = {"dtype": _type_attr(tf.int64), "value": tf.compat.v1.AttrValue(tensor=dims)}
+    attrs = {"dtype": attribute(tf.int64), "value": attribute(dims)}
     constant = Node("Const", specs=[tf.TensorSpec([shape.rank], tf.int64)], attrs=attrs)
     spec = tf.TensorSpec(shape, value.spec.dtype)
-    attrs = {"T": _type_attr(spec.dtype), "Tidx": _type_attr(tf.int64)}
+    attrs = {"T": attribute(spec.dtype), "Tidx": attribute(tf.int64)}
     return NodeOutput(Node("BroadcastTo", [value, NodeOutput(constant)], [spec], attrs))
-
-
-def _type_attr(dtype: tf.DType) -> tf.compat.v1.AttrValue:
-    return tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)

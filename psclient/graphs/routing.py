@@ -60,7 +60,8 @@ class Routes:
 
     def __init__(self, flow: Dataflow, input_locations: Sequence[Location]) -> None:
         nodes = flow.nodes()
-        self._blocks = bool(flow.nodes_that_run(waits_for_other_ops))
+        # A parcel waits for all that it holds. If one of those can block, that may be a deadlock.
+        self._use_parcels = not flow.nodes_that_run(waits_for_other_ops)
         self.location: dict[Node, Location] = dict(
             zip(flow.parameters, input_locations, strict=True)
         )
@@ -104,8 +105,6 @@ class Routes:
             route = self.location[sender], destination
             return parcels[stage[sender]].setdefault(route, Parcel(*route))
 
-        # A parcel waits for all that it holds. If one of those can block, that may be a deadlock.
-        use_parcels = not self._blocks
         for node in nodes:
             here = self.location[node]
             earliest = max(
@@ -119,10 +118,10 @@ class Routes:
             stage[node] = earliest + (earliest + worker_turn + (here is not None)) % 2
             if node.kind != "Parameter":
                 by_stage[stage[node]].append(node)
-            for value in node.inputs if use_parcels else ():
+            for value in node.inputs if self._use_parcels else ():
                 if self._crosses(value.node, here) and _fits_parcel(value.spec):
                     parcel(value.node, here).values[value] = None
-            for control in node.controls if use_parcels else ():
+            for control in node.controls if self._use_parcels else ():
                 if self._crosses(control, here):
                     parcel(control, here).signals[control] = None
         return [(by_stage[n], [*parcels[n].values()]) for n in range(max(stage.values()) + 1)]

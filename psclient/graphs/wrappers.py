@@ -102,7 +102,6 @@ class Wrapper:
         self.traffic = self._routes.traffic()
         self.timed = bool(flow.input_seconds or layout.element)
         self._input_waits: list[tf.Tensor] = []
-        self._loop_turns: list[tf.Tensor] = []
         self.reads = IteratorReads(flow)
         measurements = len(self.reads.loop_counters) + self.timed
         self.log_width = max(1, len(flow.outputs) + measurements)  # 1 even with no outputs
@@ -186,7 +185,7 @@ class Wrapper:
     ) -> tuple[tf.Operation, list[tf.Tensor]]:
         """Builds the work of one closure, and returns its last op and its outputs."""
         closure = self._emit(inputs[self.logged :], lambda location: number.op)
-        outputs = [*self._portable(self._checked(closure.outputs)), *self._measurements()]
+        outputs = [*self._portable(self._checked(closure.outputs)), *self._measurements(closure)]
         if not self.logged:
             return closure.end, outputs
         with placed_on(None):
@@ -227,7 +226,7 @@ class Wrapper:
         closure = self._emit(inputs, loop.start)
         # The log waits for the closure's end, since its outputs can be ready before its writes are.
         with tf.control_dependencies([closure.end]):
-            outputs = [*self._checked(closure.outputs), *self._measurements()]
+            outputs = [*self._checked(closure.outputs), *self._measurements(closure)]
             texts = tf.stack([tf.io.serialize_tensor(t) for t in outputs] or [""])
             keys = loop.index * self.log_width + tf.constant([*range(self.log_width)], tf.int64)
             logged = _ops.LookupTableInsertV2(table_handle=log_in_loop, keys=keys, values=texts)
@@ -275,14 +274,14 @@ class Wrapper:
         if self.reads.exist:
             self._harmless_ops = closure.names_of(self.reads.harmless)
         self._input_waits += [] if closure.input_seconds is None else [closure.input_seconds]
-        self._loop_turns = [*map(closure.tensor_of, self.reads.loop_counters)]
         return closure
 
     def _checked(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
         return _within_limit(outputs) if self.may_be_large else outputs
 
-    def _measurements(self) -> list[tf.Tensor]:
-        return [*self._loop_turns, *([tf.add_n(self._input_waits)] if self.timed else [])]
+    def _measurements(self, closure: Emitter) -> list[tf.Tensor]:
+        loop_turns = map(closure.tensor_of, self.reads.loop_counters)
+        return [*loop_turns, *([tf.add_n(self._input_waits)] if self.timed else [])]
 
 
 class _FenceOps:

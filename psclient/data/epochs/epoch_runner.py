@@ -8,6 +8,7 @@ import inspect
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
@@ -40,21 +41,15 @@ _PROGRESS_SECONDS = 0.1
 _SHARDS_PER_WORKER = 2
 
 
+@dataclass(eq=False, repr=False)
 class EpochRunner:
     """Runs one client's epochs, each in its caller's thread."""
 
-    def __init__(
-        self,
-        queue: CoordinatedClosureQueue,
-        tracer: Tracer,
-        membership: Membership,
-        checkpoints: CheckpointerSet,
-    ) -> None:
-        self._checkpoints = checkpoints
-        self._queue = queue
-        self._tracer = tracer
-        self._membership = membership
-        self._traces_by_owner: dict[int, dict[Any, Any]] = {}  # see `_traces_of`
+    _queue: CoordinatedClosureQueue
+    _tracer: Tracer
+    _membership: Membership
+    _checkpoints: CheckpointerSet
+    _traces_by_owner: dict[int, dict[Any, Any]] = field(default_factory=dict)  # see `_traces_of`
 
     def run(
         self, step_fn: Any, dataset: ShardedDataset, on_progress: ProgressFn | None
@@ -108,10 +103,8 @@ class EpochRunner:
             self._follow(step_fn, dataset)
             results = BatchResults(epoch_state, ordered=False)
             limit = budget or BatchLimit()
-            yield from _taken(
-                results,
-                self._run_shards(step_fn, dataset, results.acknowledge, limit, kept, fit=True),
-            )
+            running = self._run_shards(step_fn, dataset, results.acknowledge, limit, kept, fit=True)
+            yield from _taken(results, running)
 
     def values_in_order(
         self, step_fn: Any, dataset: DatasetInternals, count: int | None
@@ -123,9 +116,8 @@ class EpochRunner:
         dataset = dataset.unshuffled_copy()
         results = BatchResults(dataset.epoch_state, ordered=True, most=count)
         limit = FirstBatches(count) if count else BatchLimit()
-        yield from _taken(
-            results, self._run_shards(step_fn, dataset, results.acknowledge, limit, fit=True)
-        )
+        running = self._run_shards(step_fn, dataset, results.acknowledge, limit, fit=True)
+        yield from _taken(results, running)
 
     def look_for_end(self, dataset: DatasetInternals, kept: OpenShards) -> None:
         """Marks every shard as finished if none has a batch left, and closes `kept`.

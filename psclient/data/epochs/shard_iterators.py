@@ -33,6 +33,7 @@ class ShardIterator:
         position: How many batches have been read. Whoever reads a batch adds to it.
         element_spec: The structure and types of one batch.
         element_layout: The flat tensors of one batch.
+        step_seconds: How long each batch took, with its step, in the open iterator's latest call.
     """
 
     def __init__(self, reader: ShardReader, epoch_state: EpochState, shard: int) -> None:
@@ -46,7 +47,7 @@ class ShardIterator:
         self._skips_empty = tf.constant(bool(positions.plan and positions.plan.skips_empty))
         # Set while the shard is open on a worker: that worker's channel, and the iterator there.
         self._open: tuple[EagerChannel, RemoteTensorHandle] | None = None
-        self._step_seconds: float | None = None  # in the latest call that read that iterator
+        self.step_seconds: float | None = None
         self._unchecked: Iterator[Any] | None = layout.check and itertools.chain.from_iterable(
             map(layout.check, positions.group(shard))
         )
@@ -79,19 +80,15 @@ class ShardIterator:
                 handle = reseeded.run_and_keep(runner.channel, operands, self._draw)
             else:
                 handle = runner.channel.run_and_keep(function, operands, tf.resource)
-            self._open, self._step_seconds = (runner.channel, handle), None
+            self._open, self.step_seconds = (runner.channel, handle), None
         return self._open[1]
-
-    def note_speed(self, step_seconds: float) -> None:
-        """Records how long each batch of the latest call took, with its step."""
-        self._step_seconds = step_seconds
 
     def batches_in(self, seconds: float) -> int:
         """Returns about how many batches would begin within `seconds`.
 
         It is 1 for a new iterator, whose first read does the skipping and may take any time.
         """
-        return 1 + int(seconds / self._step_seconds) if self._step_seconds else 1
+        return 1 + int(seconds / self.step_seconds) if self.step_seconds else 1
 
     def forget(self) -> None:
         """Drops an iterator that was lost with its worker, so that there is nothing to free."""

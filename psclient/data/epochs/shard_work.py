@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +24,7 @@ Acknowledge = Callable[[int, TracedOutputDecoder, Sequence[Any], bool], None]
 """Records batches that have run. It takes the shard, the output types, the results, and `last`."""
 
 
+@dataclass(eq=False, repr=False)
 class ShardWork:
     """The work of one shard's closure, which runs a step on each batch of the shard.
 
@@ -30,7 +32,7 @@ class ShardWork:
     limit is reached. No batch counts twice, because the closure is inflight on one worker at a
     time, and a batch is acknowledged only when the client has its outputs.
 
-    Args:
+    Attributes:
         iterator: The shard and its position. It is left open if the limit is reached.
         step: The traced step.
         acknowledge: Is called after each call, with the results.
@@ -39,24 +41,16 @@ class ShardWork:
             limit.
     """
 
-    def __init__(
-        self,
-        iterator: ShardIterator,
-        step: TracedWork,
-        acknowledge: Acknowledge,
-        limit: BatchLimit,
-        steps_allowed: Callable[[], int],
-    ) -> None:
-        self._iterator = iterator
-        self._step = step
-        self._acknowledge = acknowledge
-        self._limit = limit
-        self._steps_allowed = steps_allowed
+    iterator: ShardIterator
+    step: TracedWork
+    acknowledge: Acknowledge
+    limit: BatchLimit
+    steps_allowed: Callable[[], int]
 
     def run(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
         """Makes one call on a worker. An error in its report names the shard and the batch."""
-        iterator = self._iterator
-        if self._limit.is_reached(iterator.shard):
+        iterator = self.iterator
+        if self.limit.is_reached(iterator.shard):
             return CallReport([None], steps=0)
         try:
             report = self._run_one_call(runner, scope)
@@ -67,7 +61,7 @@ class ShardWork:
             report = CallReport(error=locate(error, "read_fn", {}, {}))
         if not report.has_more_steps:
             iterator.close()
-        elif self._limit.is_reached(iterator.shard):
+        elif self.limit.is_reached(iterator.shard):
             return report._replace(results=[None], has_more_steps=False)
         if isinstance(failure := report.error, tf.errors.OpError):
             message = f"At batch {iterator.position} of {iterator.name}: {failure.message}"
@@ -76,7 +70,7 @@ class ShardWork:
 
     def _run_one_call(self, runner: RemoteRunner, scope: CancelScope) -> CallReport:
         """Runs the next batches, acknowledges them, and moves the position past them."""
-        iterator, traced = self._iterator, self._step.traced
+        iterator, traced = self.iterator, self.step.traced
         began = time.perf_counter()
         if not iterator.is_checked_for(runner.channel, CALL_SECONDS):
             return CallReport(steps=0, has_more_steps=True)
@@ -84,22 +78,21 @@ class ShardWork:
         open_seconds = time.perf_counter() - began
         # Twice the planned length, so that it is the clock that ends a call of the usual speed.
         expected = iterator.batches_in(2 * CALL_SECONDS * traced.stats.call_scale)
-        reserved = self._limit.reserve(iterator.shard, self._steps_allowed(), expected)
+        reserved = self.limit.reserve(iterator.shard, self.steps_allowed(), expected)
         if not reserved:
             return CallReport(steps=0, has_more_steps=True)
         steps, finished = 0, False
         try:
             source = StepSource(reserved, handle, iterator.element_layout)
-            report = runner.call(self._step, source, scope)
+            report = runner.call(self.step, source, scope)
             last = not (report.has_more_steps or report.error or report.interrupted)
-            self._acknowledge(iterator.shard, traced.decoder, report.results, last)
+            self.acknowledge(iterator.shard, traced.decoder, report.results, last)
             steps, finished = len(report.results), last
         finally:
-            self._limit.settle(iterator.shard, reserved, steps, finished=finished)
+            self.limit.settle(iterator.shard, reserved, steps, finished=finished)
         iterator.position += steps
         if steps and report.seconds:
-            traced.stats.seconds = report.seconds / steps
-            iterator.note_speed(report.seconds / steps)
+            traced.stats.seconds = iterator.step_seconds = report.seconds / steps
         # The closure settles with one empty result, and not with those of its batches.
         results: Sequence[None] = [None] if finished else []
         return report._replace(

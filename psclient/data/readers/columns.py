@@ -52,10 +52,8 @@ def declared(name: Any, kind: Any, types: Any = tf.DType) -> Column:
         else:
             with tf.init_scope():
                 value = tf.convert_to_tensor(kind)
-            dtype, defaults = (
-                value.dtype,
-                [*np.ravel(np.array(value.numpy(), value.dtype.as_numpy_dtype))],
-            )
+            dtype = value.dtype
+            defaults = [*np.ravel(np.array(value.numpy(), dtype.as_numpy_dtype))]
         known = dtype in (tf.string, tf.bool, tf.float16, tf.float32, tf.float64)
         if isinstance(name, str) and len(defaults) < 2 and (known or dtype.is_integer):
             return Column(name, dtype, defaults[0] if defaults else None)

@@ -213,10 +213,8 @@ def _rebuilt(spec: Any, tensors: Iterator[tf.Tensor]) -> Any:
         if size is None:
             value = tf.RaggedTensor.from_row_splits(value, row_splits, validate=False)
         else:
-            length, rows = (
-                tf.constant(size, row_splits.dtype),
-                tf.size(row_splits, row_splits.dtype),
-            )
+            length = tf.constant(size, row_splits.dtype)
+            rows = tf.size(row_splits, row_splits.dtype)
             value = tf.RaggedTensor.from_uniform_row_length(value, length, rows - 1, validate=False)
     return value
 
