@@ -2,6 +2,6 @@
 
 `dataflow` copies the trace into a form that can be changed, and `rewrite` and `input_timing` change
 it. `routing` plans its transfers between tasks, `emit` turns it back into ops, and `wrappers` puts
-the call controls round it. `random_seeds` gives each worker its own random numbers, and `locate`
+the call controls round it. `dataset_seeds` gives each worker its own random numbers, and `locate`
 leads an error back to the user's line.
 """

@@ -1,18 +1,25 @@
-"""Gives the random ops and shuffles of a dataset other seeds for each shard, epoch or worker.
+"""Gives the random ops and shuffles of a dataset or a step new seeds by shard, epoch or worker.
 
 A seed is part of the graph, so every iterator of one trace would draw the same numbers. A function
 that builds such a dataset therefore gets one copy, in which the seeds are attributes that each call
-sets from a `Draw`, as `psclient.graphs.random_seeds` does for steps.
+sets from a `Draw`.
 
 - An op that has a seed keeps it, mixed with the epoch and the shard. Equal seeds stay equal.
 - An op that has none gets one from the whole `Draw` and from its place in the graph.
 - A seeded order that a split or a `shard` relies on is left alone. See `dataset_orders`.
 - A random op has one state for all its runs. So a parallel `map`, `interleave` or loop that holds
   one runs its function in turn, or else the same `Draw` could give other elements.
+
+A step with seeded ops gets one copy too, whose seed each call sets to its worker's *stream*. A
+server fills that in when it first runs the copy, so any number of workers share it, and a step
+costs no more. The seeds of Keras 3's generators get an offset in the same way. Ops that had equal
+seeds still draw equal numbers on one worker, as paired shuffles need, and a dataset within a step
+keeps its splits.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,6 +29,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.graphs import dataset_orders, definitions
+from psclient.graphs.dataflow import Dataflow
 from psclient.graphs.dataset_orders import CUTS, Reliance
 from psclient.graphs.definitions import Body, Library
 from psclient.rpc import tensors
@@ -31,6 +39,7 @@ from psclient.tfcompat.tracing import dataset_ops, function_definitions
 from psclient.tfcompat.tracing.functions import ConcreteFunction
 
 _STREAM, _OFFSET, _UNSEEDED = "psclient_stream", "psclient_offset", "psclient_unseeded"
+_OFFSET_STEP = 1_000_003  # so that layers with neighbouring seeds do not take each other's numbers
 
 
 class Draw(NamedTuple):
@@ -51,7 +60,7 @@ def combined(*seeds: int) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
 
-def seed_attributes(stream: int, offset: int, unseeded: int = 0) -> dict[str, Any]:
+def _seed_attributes(stream: int, offset: int, unseeded: int = 0) -> dict[str, Any]:
     """Returns the attributes that a call of a copy must set.
 
     Args:
@@ -62,9 +71,15 @@ def seed_attributes(stream: int, offset: int, unseeded: int = 0) -> dict[str, An
     return {_STREAM: stream, _OFFSET: tf.make_tensor_proto(offset, tf.int64), _UNSEEDED: unseeded}
 
 
+@functools.lru_cache(maxsize=1024)
+def stream_attributes(stream: int) -> dict[str, Any]:
+    """Returns the attributes that a call of a copy must set. `stream` is above zero."""
+    return _seed_attributes(stream, stream * _OFFSET_STEP)
+
+
 def _attributes(draw: Draw) -> dict[str, Any]:
     stream = combined(draw.epoch, draw.shard)
-    return seed_attributes(stream, stream, combined(*draw))
+    return _seed_attributes(stream, stream, combined(*draw))
 
 
 _DEFAULTS = _attributes(Draw(0, 0, 0))
@@ -149,6 +164,17 @@ def reseeded(
     if not _Reseeder(library, exact).change_function(root, _Context(cuts)):
         return None
     return Reseeded(function, library.register(root))
+
+
+def may_be_seeded(flow: Dataflow) -> bool:
+    """Returns `False` if `flow` plainly has no seed, which is cheaper to tell than to copy it."""
+    return any(
+        node.functions
+        or "seed" in node.attrs
+        or dataset_ops.is_dataset_op(node.kind)
+        or (node.user_op is not None and SEED_OFFSET_NODE in node.user_op.name)
+        for node in flow.nodes()
+    )
 
 
 def reseeded_step(function: Any) -> Any | None:

@@ -16,12 +16,11 @@ import tensorflow as tf
 
 from psclient.cluster.spec import Task
 from psclient.graphs.dataflow import Dataflow
-from psclient.graphs.dataset_seeds import reseeded_step
+from psclient.graphs.dataset_seeds import may_be_seeded, reseeded_step, stream_attributes
 from psclient.graphs.emit import Emitter, placed_on
 from psclient.graphs.iterator_reads import IteratorReads
 from psclient.graphs.loop import Loop
 from psclient.graphs.packing import parse_tensor
-from psclient.graphs.random_seeds import may_be_seeded, stream_attributes
 from psclient.graphs.routing import Location, Routes
 from psclient.rpc import large_tensors, tensors
 from psclient.tfcompat import error_texts

@@ -3,7 +3,7 @@
 It adds a named zero to each seed that the generator gives within a trace.
 
 A generator reads its state and then advances it, so two workers can read the same state, and drop
-the same units. `psclient.graphs.random_seeds` turns the zero into another number for each worker.
+the same units. `psclient.graphs.dataset_seeds` turns the zero into another number for each worker.
 See `test_keras_dropout_differs_though_workers_read_the_same_state`.
 """
 
