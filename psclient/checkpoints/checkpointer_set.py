@@ -22,16 +22,13 @@ from psclient.checkpoints.directory import CheckpointDirectory
 from psclient.checkpoints.export import take_over_exports
 from psclient.checkpoints.last_saves import SAVE_ERRORS, ending_all_calls, save_last
 from psclient.checkpoints.manifest import Manifest
-from psclient.checkpoints.moments import Moments
+from psclient.checkpoints.moments import Moments, Sources
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.restoring import Restoration
-from psclient.checkpoints.rollback import Sources, roll_back
-from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.saving import NotFiniteError
 from psclient.checkpoints.storage import JobStorage
 from psclient.checkpoints.warm_start import WarmStartReport, warm_start
-from psclient.cluster.spec import Task
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
@@ -79,7 +76,6 @@ class CheckpointerSet:
         self._unfinished: list[weakref.ref[Restoration]] = []  # of closed checkpointers
         self._progress: dict[str, Callable[[], Any]] = {}
         self._observers: list[Callable[[CheckpointedObjects], object]] = []
-        self._sources = Sources()  # of the latest `roll_back`
         self._changes = 0
         self._steps_at_restore: int | None = None  # until the next save
         self._clock = 0.0
@@ -169,7 +165,7 @@ class CheckpointerSet:
                 objects.directory.release()
             if not self.by_directory:
                 self.moments.unsaved.clear()
-                self._sources = Sources()
+                self.moments.sources = Sources()
 
     @property
     def version(self) -> tuple[int, int]:
@@ -260,27 +256,12 @@ class CheckpointerSet:
                 self.moments.unsaved.renew(saved, parts_in(item.thing for item in items))
             return report
 
-    def roll_back(self, emptied: Collection[Task]) -> None:
-        """Takes all state back to the newest checkpoints. No closure may be running."""
-        everything = list(self.by_directory.values())
-        self._sources = roll_back(everything, self.moments, emptied)
-        for objects in everything:
-            if objects.directory.has_own:
-                objects.saved_version, self.not_finite = self.version, None
-
     def holders_of(self, variables: Iterable[Variable]) -> list[CheckpointedObjects]:
         """Returns those whose newest checkpoint of this run has any of `variables`."""
         parts = parts_in(variables)
         return [
             each for each in self.by_directory.values() if not parts.isdisjoint(each.saved_parts)
         ]
-
-    def recovered_from(self, variables: Iterable[Variable]) -> SavedCheckpoint | None:
-        """Returns the newest checkpoint from which the latest `roll_back` took any of `variables`.
-
-        If it took none of them, that is the newest from which it took anything.
-        """
-        return self._sources.newest_of(parts_in(variables))
 
     @contextlib.contextmanager
     def saving_progress(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.variables.entries import Part
 from psclient.variables.unsaved import Snapshot, UnsavedState
 
@@ -37,11 +39,30 @@ class _Use(NamedTuple):
     trained: weakref.WeakSet[Part] | None
 
 
+class Sources:
+    """The checkpoints from which a rollback takes each part's value."""
+
+    def __init__(self, oldest_first: Sequence[tuple[SavedCheckpoint, set[Part]]] = ()) -> None:
+        self._newest_first = [saved for saved, _ in oldest_first[::-1]]
+        self.of_part = {part: saved for saved, parts in oldest_first for part in parts}
+
+    def newest_of(self, parts: Collection[Part]) -> SavedCheckpoint | None:
+        """Returns the newest source of any of `parts`, or else of anything."""
+        found = [self.of_part[part] for part in parts if part in self.of_part]
+        candidates = found or self.of_part.values() or self._newest_first
+        return max(candidates, key=lambda saved: saved.saved_at, default=None)
+
+    def path_of(self, parts: Collection[Part]) -> str:
+        """Returns the path of `newest_of(parts)`, or an empty one."""
+        return saved.path if (saved := self.newest_of(parts)) else ""
+
+
 class Moments:
     """The moments of one client's latest checkpoints, and the data that its epochs have read."""
 
     def __init__(self, check_ps: Callable[[], object]) -> None:
         self.unsaved = UnsavedState(check_ps)
+        self.sources = Sources()  # of the latest rollback
         self._lock = threading.Lock()
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._bookmarks: dict[str, weakref.WeakKeyDictionary[Rewindable, Any]] = {}
@@ -76,26 +97,22 @@ class Moments:
     def snapshot_at(self, path: str) -> Snapshot | None:
         return self._snapshots.get(path)
 
-    def with_data_taken_back(
-        self, source_of: Callable[[Collection[Part]], str], restore: Callable[[], object]
-    ) -> None:
-        """Calls `restore`, and puts each dataset where it was when what it trains was saved.
+    @contextlib.contextmanager
+    def taking_data_back(self, sources: Sources) -> Iterator[None]:
+        """Surrounds a restore, and puts each dataset where it was when what it trains was saved.
 
         An epoch that only reads starts again, so that all its results are of the same weights. A
         position in a checkpoint counts for such an epoch, and where no moment is known.
-
-        Args:
-            source_of: Returns the checkpoint that some parts go back to.
         """
         with self._lock:
             uses = list(self._uses.items())
-            moments = [self._bookmarks.get(source_of(use.trained or ())) for _, use in uses]
+            moments = [self._bookmarks.get(sources.path_of(use.trained or ())) for _, use in uses]
         for data, use in uses:
             if use.trained is None:
                 data.rewind()
             else:
                 data.go_back(use.first)
-        restore()
+        yield
         for (data, use), bookmarks in zip(uses, moments, strict=True):
             if use.trained is not None and bookmarks is not None:
                 data.go_back(bookmarks.get(data, use.first))

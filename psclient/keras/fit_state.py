@@ -27,6 +27,7 @@ from psclient.client import Client, internals_of
 from psclient.keras.backup import Backup, Interrupted
 from psclient.keras.source_protocol import BatchSource
 from psclient.tfcompat.keras import fitting
+from psclient.variables.unsaved import parts_in
 
 
 class FitState:
@@ -114,7 +115,7 @@ class FitState:
                 error = again
 
     def _follow_recovery(self) -> None:
-        saved = self._checkpoints.recovered_from(self._model.trainable_weights)
+        saved = self._checkpoints.moments.sources.newest_of(parts_in(self._model.trainable_weights))
         if not saved or self._key not in saved.progress:
             raise RuntimeError(
                 f"A ps failed, and the variables have gone back to {saved and saved.path}, which "

@@ -15,6 +15,7 @@ from psclient.errors import ParameterServerFailureError
 from psclient.membership import connection
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
+from psclient.recovery.rollback import roll_back
 from psclient.rpc import health, transport
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import ProbedChannel
@@ -90,7 +91,7 @@ def _attempt(membership: Membership, checkpoints: CheckpointerSet) -> None:
                 if member in emptied or not member.channel
             }
             membership.finish_evictions({member.task: new for member, new in channels.items()})
-            checkpoints.roll_back([member.task for member in emptied])
+            roll_back(checkpoints, [member.task for member in emptied])
             unless_done.pop_all()
     except tf.errors.OpError as error:
         if isinstance(error, ParameterServerFailureError) or not health.is_transport_error(error):

@@ -1,1 +1,1 @@
-"""Recording, partitioning and making again the variables and tables on the ps tasks."""
+"""Recording and partitioning the variables and tables on the ps tasks."""

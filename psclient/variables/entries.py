@@ -6,7 +6,6 @@ partitioned variable, a whole variable, or a table. Neither keeps its TensorFlow
 
 from __future__ import annotations
 
-import abc
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -17,13 +16,7 @@ import tensorflow as tf
 from psclient.kinds import Initializer, Variable
 from psclient.rpc import tensors
 from psclient.tfcompat.eager import EagerTensor
-from psclient.tfcompat.variables import (
-    ANONYMOUS_NAME,
-    create_table_handle,
-    handle_of,
-    initialize_table,
-    strategy_of,
-)
+from psclient.tfcompat.variables import handle_of, strategy_of
 from psclient.variables.partitioned import split_rows, whole_name
 
 RANGE_BYTES = 34_000_000
@@ -37,7 +30,7 @@ _RANGED_DTYPES = {tf.float32, tf.float64, tf.bfloat16, tf.int8, tf.uint8, tf.int
 _EMPTY_DTYPES = {tf.float16, tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64}  # of `Empty`
 
 
-class Part(abc.ABC):
+class Part:
     """One resource on one task.
 
     Attributes:
@@ -61,10 +54,6 @@ class Part(abc.ABC):
         """The `tf.Variable` or the table. It is `None` once the program has dropped that."""
         return self._owner()
 
-    @abc.abstractmethod
-    def create_handle(self) -> tf.Tensor:
-        """Makes a new resource, with no value yet, in place of one that its task has lost."""
-
 
 class VariablePart(Part):
     """A whole variable, or one part of a partitioned variable."""
@@ -74,12 +63,6 @@ class VariablePart(Part):
         self.shape: tf.TensorShape = variable.shape
         self.dtype: tf.DType = variable.dtype
         self.bytes = (self.shape.num_elements() or 0) * self.dtype.size
-
-    def create_handle(self) -> tf.Tensor:
-        with tf.device(self.device):
-            return tf.raw_ops.VarHandleOp(
-                dtype=self.dtype, shape=self.shape, shared_name=ANONYMOUS_NAME
-            )
 
     def has_value(self) -> bool:
         return bool(tf.raw_ops.VarIsInitializedOp(resource=self.owner.handle))
@@ -164,13 +147,6 @@ class TablePart(Part):
         """The plain tensors that it keeps, such as its default value."""
         found = [each for each in vars(self.owner).values() if isinstance(each, EagerTensor)]
         return [tensor for tensor in found if tensor.dtype not in tensors.OPAQUE]
-
-    def create_handle(self) -> tf.Tensor:
-        with tf.device(self.device):
-            return create_table_handle(self.owner)
-
-    def initialize(self) -> None:
-        initialize_table(self.owner)
 
 
 class Entry:
