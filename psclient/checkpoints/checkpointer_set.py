@@ -16,11 +16,10 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import units
-from psclient.checkpoints.autosave import Autosaver, check_every
+from psclient.checkpoints import autosave
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.directory import CheckpointDirectory
 from psclient.checkpoints.export import take_over_exports
-from psclient.checkpoints.last_saves import SAVE_ERRORS, ending_all_calls, save_last
 from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.moments import Moments, Sources
 from psclient.checkpoints.naming import name_objects
@@ -72,7 +71,7 @@ class CheckpointerSet:
         self._membership = membership
         self._drop_traces = drop_traces
         self._lock = threading.RLock()
-        self._autosavers: dict[str, Autosaver] = {}  # replaced and never changed, too
+        self._autosavers: dict[str, autosave.Autosaver] = {}  # replaced and never changed, too
         self._unfinished: list[weakref.ref[Restoration]] = []  # of closed checkpointers
         self._progress: dict[str, Callable[[], Any]] = {}
         self._observers: list[Callable[[CheckpointedObjects], object]] = []
@@ -110,7 +109,7 @@ class CheckpointerSet:
         trackables: dict[str, Trackable],
     ) -> CheckpointedObjects:
         """Checks the arguments of `Client.checkpoint`, and replaces any for that directory."""
-        every = check_every(every)
+        every = autosave.check_every(every)
         if keep is not None:
             keep = units.check_count("keep", keep)
         if not trackables:
@@ -130,7 +129,7 @@ class CheckpointerSet:
             self.by_directory = {**self.by_directory, path: objects}
             if every:
                 save = functools.partial(self._save_if_changed, objects)
-                autosaver = Autosaver(save, every, self._queue)
+                autosaver = autosave.Autosaver(save, every, self._queue)
                 self._autosavers = {**self._autosavers, path: autosaver}
         return objects
 
@@ -202,13 +201,13 @@ class CheckpointerSet:
                     is_idle_backup = objects.is_backup and not self._progress
                     if objects.saved_version != self.version and not is_idle_backup:
                         logging.warning("Saved %s.", self.save(objects))
-                except SAVE_ERRORS as error:  # others may still work
+                except autosave.SAVE_ERRORS as error:  # others may still work
                     logging.error("No last checkpoint could be saved: %s", error)
 
     def save_at_end(self) -> None:
         """Saves the last state of each directory with automatic saves, as the client closes."""
         if self._autosavers and self.is_open:
-            with ending_all_calls(self._queue):
+            with autosave.ending_all_calls(self._queue):
                 self._save_last(self.by_directory.values())
 
     def restore(self, objects: CheckpointedObjects) -> bool:
@@ -301,7 +300,7 @@ class CheckpointerSet:
         """Deals with the variables that are new at a trace. The newest restore wins."""
         found = [ref() for ref in self._unfinished]
         found += [objects.restoration for objects in self.by_directory.values()]
-        for restoration in sorted(filter(None, found), key=_saved_at):
+        for restoration in sorted(filter(None, found), key=lambda each: each.saved.saved_at):
             restoration.finish()
         self.moments.unsaved.note_trace(concrete)
         # What the program has loaded between a restore and its first step was there at the save.
@@ -372,7 +371,7 @@ class CheckpointerSet:
             automatic = [self.by_directory[path] for path in self._autosavers]
             due = [objects for objects in everything if objects in automatic and self.is_open]
             has_lost_ps = bool(self._membership.ps_failure)
-            save_last(due, self._save_if_changed, self._queue, has_lost_ps=has_lost_ps)
+            autosave.save_last(due, self._save_if_changed, self._queue, has_lost_ps=has_lost_ps)
 
     def _close(self, objects: CheckpointedObjects) -> None:
         """Ends one checkpointer. What it held then goes back in a recovery as unsaved state."""
@@ -400,7 +399,3 @@ class CheckpointerSet:
     def _check_ps(self) -> None:
         if failure := self._membership.check_ps():
             raise failure
-
-
-def _saved_at(restoration: Restoration) -> float:
-    return restoration.saved.saved_at

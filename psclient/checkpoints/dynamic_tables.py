@@ -58,7 +58,7 @@ def write_tables(
     keys: Mapping[LiveItem, str], new_prefix: Callable[[], str], io_device: str | None, check: Check
 ) -> None:
     """Writes each item under its key. The arguments are like those of `write_variables`."""
-    by_table: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
+    by_table: defaultdict[Any, dict[str, Variable]] = defaultdict(dict)
     for live, key in keys.items():
         by_table[table_with(live)][key] = storage_of(live.thing)
     run_by_device(
@@ -83,11 +83,10 @@ def _writing_jobs(
         k: variable_registry().entry_of(v).parts for k, v in variables.items() if k not in small
     }
     least = int(layout.least_mark(tf.constant(step), table.expire_after))
+    wholes = variable_registry().entry_of(table.rows).parts
     runs = [
         (part, rows, size)
-        for part, whole in zip(
-            table.parts, variable_registry().entry_of(table.rows).parts, strict=True
-        )
+        for part, whole in zip(table.parts, wholes, strict=True)
         for rows in whole.ranges(whole.rows)
         if (size := _count_in_use(part, rows, least))
     ]

@@ -24,9 +24,7 @@ from psclient.kinds import Trackable
 from psclient.process_state import PROCESS
 from psclient.tfcompat.checkpoints import GRAPH_KEY, is_mutable_table
 from psclient.tfcompat.export import intercept_export
-from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.patches import own_executor
-from psclient.tfcompat.variables import is_plain_variable
 from psclient.variables.entries import VariablePart
 from psclient.variables.registry import variable_registry
 
@@ -64,7 +62,7 @@ def _write(
         for thing, node in zip(graph.objects, graph.proto.nodes, strict=True):
             if id(thing) in ours and (key := manifest.variable_key(node)):
                 variables[key] = thing
-                node.attributes[0].full_name = variable_registry().entry_of(storage_of(thing)).name
+                node.attributes[0].full_name = variable_registry().entry_of(thing).name
         files.add_variables(variables, read_whole=True)
         _delete_former_export(path)
         files.finish(path, {GRAPH_KEY: graph.proto.SerializeToString()})
@@ -73,9 +71,7 @@ def _write(
 
 def _parts_on_ps(thing: Trackable) -> list[VariablePart]:
     """Returns the parts of a plain variable that lives on the ps tasks, and otherwise none."""
-    if not is_plain_variable(stored := storage_of(thing)):
-        return []
-    parts = variable_registry().entry_of(stored).parts
+    parts = [part for entry in variable_registry().entries_of([thing]) for part in entry.parts]
     return parts if all(part.task.job == "ps" for part in parts) else []
 
 

@@ -29,9 +29,7 @@ from typing import Any, NamedTuple
 from psclient.checkpoints.features import Feature
 from psclient.checkpoints.layouts import Layout
 from psclient.checkpoints.names import LiveItem, Name, SlotKind
-from psclient.tfcompat.checkpoints import (
-    VARIABLE_VALUE,
-)
+from psclient.tfcompat.checkpoints import VARIABLE_VALUE
 
 FORMAT_VERSION = 2
 MANIFEST_KEY = "_PSCLIENT_MANIFEST"

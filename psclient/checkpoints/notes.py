@@ -19,8 +19,8 @@ from psclient.checkpoints.transfers import CLIENT_DEVICE
 from psclient.tfcompat.keras import preprocessing
 from psclient.tfcompat.keras.preprocessing import Encoding
 from psclient.tfcompat.keras.schedules import schedule_start, start_schedule_at
-from psclient.tfcompat.keras.state import is_layer, is_optimizer, storage_of
-from psclient.tfcompat.variables import handle_of, is_plain_variable
+from psclient.tfcompat.keras.state import is_layer, is_optimizer
+from psclient.tfcompat.variables import handle_of
 from psclient.variables.registry import variable_registry
 
 
@@ -87,8 +87,5 @@ def load_notes(
             start_schedule_at(item.thing, start)
     if not changes:
         return []
-    variables = filter(is_plain_variable, (storage_of(i.thing) for i in items if i.is_variable))
-    parts = [
-        part for variable in variables for part in variable_registry().entry_of(variable).parts
-    ]
-    return [*constants, *(handle_of(part.owner) for part in parts)]
+    entries = variable_registry().entries_of(item.thing for item in items)
+    return [*constants, *(handle_of(part.owner) for entry in entries for part in entry.parts)]

@@ -47,8 +47,8 @@ class CheckpointFiles:
     def add_all_but(
         self,
         root: Any,
-        hidden: Sequence[Any],
-        is_left_out: Callable[[Any], bool],
+        hidden: Sequence[Trackable],
+        is_left_out: Callable[[Trackable], bool],
         options: tf.train.CheckpointOptions,
     ) -> ObjectGraph:
         """Has TensorFlow write the state under `root`, without some variables."""
@@ -59,9 +59,7 @@ class CheckpointFiles:
 
     def add_variables(self, variables: Mapping[str, Variable], *, read_whole: bool = False) -> None:
         """Writes each variable under its key. `write_variables` explains the option."""
-        entries = {
-            key: variable_registry().entry_of(storage_of(each)) for key, each in variables.items()
-        }
+        entries = {key: variable_registry().entry_of(each) for key, each in variables.items()}
         write_variables(
             entries, self._new_prefix, self._io_device, self.check, read_whole=read_whole
         )
@@ -108,7 +106,7 @@ class Leftovers(NamedTuple):
     saved: SavedCheckpoint
     items: list[SavedItem]
     notes: list[SavedNote]
-    owners: dict[str, Any]
+    owners: dict[str, Variable]
 
 
 def write_checkpoint(
@@ -122,9 +120,8 @@ def write_checkpoint(
 ) -> None:
     """Writes all that is under `root` to `path` by way of the folder `scratch`."""
 
-    def is_ours(
-        thing: Trackable,
-    ) -> bool:  # a user's own way of sharding needs every tensor at once
+    def is_ours(thing: Trackable) -> bool:
+        # A user's own way of sharding needs every tensor at once.
         return is_plain_variable(storage_of(thing)) and not options.experimental_sharding_callback
 
     files = CheckpointFiles(scratch, options.experimental_io_device)

@@ -25,7 +25,7 @@ from psclient.membership.membership import Membership
 from psclient.tfcompat.keras import preprocessing
 from psclient.tfcompat.keras.preprocessing import BINS, Encoding
 from psclient.tfcompat.keras.schedules import schedule_start, step_count
-from psclient.tfcompat.keras.state import is_average, storage_of
+from psclient.tfcompat.keras.state import is_average
 from psclient.variables.registry import variable_registry
 
 _KEEPS_RATE = "the optimizer keeps the rate that it was given"
@@ -167,9 +167,7 @@ def _start_averages(averages: Iterable[LiveItem]) -> None:
     """Sets moving averages to their variables. Keras 3 does so only at the very first step."""
     for live in averages:
         assert live.slot_of
-        entries = [
-            variable_registry().entry_of(storage_of(each.thing)) for each in (live, live.slot_of[0])
-        ]
+        entries = [variable_registry().entry_of(each.thing) for each in (live, live.slot_of[0])]
         for average, part in zip(*(entry.parts for entry in entries), strict=True):
             average.write(part.read())
 

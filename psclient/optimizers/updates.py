@@ -126,15 +126,13 @@ def _leaves_unused_rows(optimizer: Optimizer) -> bool:
     return step is _o.Adagrad.update_step or (step is _o.SGD.update_step and not optimizer.momentum)
 
 
-def _slots_by_variable(optimizer: keras.Optimizer) -> Mapping[int, dict[str, Any]]:
+def _slots_by_variable(optimizer: keras.Optimizer) -> Mapping[int, dict[str, Variable]]:
     """Returns the TensorFlow variables of the slots, by their variable's id and then by kind."""
-    found: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    found: defaultdict[int, dict[str, Variable]] = defaultdict(dict)
     for variable, kind, slot in slots_of(optimizer):
         if slot.shape == variable.shape:
             found[id(storage_of(variable))][kind] = storage_of(slot)
-            variable_registry().add_slot(
-                storage_of(variable), storage_of(slot)
-            )  # it may predate the client
+            variable_registry().add_slot(variable, slot)  # it may predate the client
     return found
 
 

@@ -26,13 +26,13 @@ from psclient.tfcompat.keras.state import pending_keras_variable
 from psclient.tfcompat.partitioning import VariableMaker, adopt_partitioned, initial_part
 from psclient.variables import initializers, placement
 from psclient.variables.capacity import PsCapacity, describe_bytes
+from psclient.variables.entries import unwritten_value
 from psclient.variables.partitioned import PartitionedVariable
 
 AUTO = "auto"
 """The `variable_partitioner` that has `placement.plan` split and place each variable."""
 
 _LARGE_BYTES = 32 << 20  # up to this size, the whole is built once and sliced
-_EMPTY_DTYPES = {tf.float16, tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64}  # of `Empty`
 
 
 @dataclasses.dataclass
@@ -152,12 +152,10 @@ class _NewVariable:
         """
 
         def initial() -> tf.Tensor:
-            dims = options["shape"].as_list()
-            if value is None and self.dtype in _EMPTY_DTYPES and max(dims) < 2**31:
-                return tf.raw_ops.Empty(shape=dims, dtype=self.dtype)
             if value is None:
-                return tf.zeros(dims, self.dtype)
-            return tf.broadcast_to(tf.cast(value, self.dtype), np.array(dims, np.int64))
+                return unwritten_value(options["shape"], self.dtype)
+            dims = np.array(options["shape"].as_list(), np.int64)
+            return tf.broadcast_to(tf.cast(value, self.dtype), dims)
 
         own = {"initial_value": initial, "experimental_enable_variable_lifting": False}
         with tf.init_scope():

@@ -102,7 +102,7 @@ class VariablePart(Part):
         """Replaces some rows in place. If it had no value, the other rows are then undefined."""
         with tf.device(self.device):
             if not self.has_value():
-                self.write(self._unwritten_value())
+                self.write(unwritten_value(self.shape, self.dtype))
             begin, end, strides = (tf.constant([n], tf.int64) for n in (rows.start, rows.stop, 1))
             tf.raw_ops.ResourceStridedSliceAssign(
                 ref=self.owner.handle, begin=begin, end=end, strides=strides, value=value
@@ -123,16 +123,6 @@ class VariablePart(Part):
             handle = self.owner.handle
             tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=numbers, updates=value)
             self._end_access_by_rows()
-
-    def _unwritten_value(self) -> tf.Tensor:
-        """Returns a tensor of its shape that, if possible, takes no memory until it is written.
-
-        The task frees a tensor a moment after the client has dropped it. A write within that moment
-        copies the variable, and zeros would then be in memory twice.
-        """
-        if self.dtype in _EMPTY_DTYPES and max(self.shape) < 2**31:
-            return tf.raw_ops.Empty(shape=self.shape.as_list(), dtype=self.dtype)
-        return tf.zeros(self.shape, self.dtype)
 
     def _end_access_by_rows(self) -> None:
         """Keeps TensorFlow from copying the variable at every later read of the whole."""
@@ -170,10 +160,6 @@ class Entry:
         self.initializer: Initializer = None
         self.slots: weakref.WeakSet[Entry] = weakref.WeakSet()
 
-    def __repr__(self) -> str:
-        tasks = ", ".join(str(part.task) for part in self.parts)
-        return f"<Entry {self.name}, shape {self.shape}, on {tasks}>"
-
     @property
     def bytes(self) -> int:
         """The size of its parts, without its slots."""
@@ -187,3 +173,14 @@ class Entry:
     def route(self, ids: tf.Tensor, rows: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
         """Returns for each part the `ids` in it, counted from its first row, and their `rows`."""
         return split_rows([part.shape[0] for part in self.parts], ids, rows)
+
+
+def unwritten_value(shape: tf.TensorShape, dtype: tf.DType) -> tf.Tensor:
+    """Returns a tensor that, if possible, takes no memory until it is written.
+
+    The task frees a tensor a moment after the client has dropped it. A write within that moment
+    copies the variable, and zeros would then be in memory twice.
+    """
+    if dtype in _EMPTY_DTYPES and max(shape) < 2**31:
+        return tf.raw_ops.Empty(shape=shape.as_list(), dtype=dtype)
+    return tf.zeros(shape, dtype)

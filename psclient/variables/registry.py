@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -15,14 +15,19 @@ from psclient.kinds import Trackable, Variable
 from psclient.process_state import PROCESS
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat.context import connected_spec
-from psclient.tfcompat.keras.state import pending_keras_variable
+from psclient.tfcompat.keras.state import pending_keras_variable, storage_of
 from psclient.tfcompat.partitioning import (
     VariableMaker,
     intercept_creation,
     intercept_mutable_tables,
     partitioner_of,
 )
-from psclient.tfcompat.variables import find_handle_owners, parts_of, unwrap_variable
+from psclient.tfcompat.variables import (
+    find_handle_owners,
+    is_plain_variable,
+    parts_of,
+    unwrap_variable,
+)
 from psclient.variables.capacity import PsCapacity
 from psclient.variables.creation import create_variable
 from psclient.variables.entries import Entry, Part, TablePart, VariablePart
@@ -82,19 +87,23 @@ class VariableRegistry:
             self.part_of(owner)
 
     def entry_of(self, variable: Variable) -> Entry:
-        """Returns the entry of a TensorFlow variable, whole or partitioned, wherever it lives."""
-        variable = unwrap_variable(variable)
+        """Returns the entry of a variable, whole or partitioned or Keras's, wherever it lives."""
+        variable = unwrap_variable(storage_of(variable))
         if entry := self._entries.get(id(variable)):
             return entry
         parts = [self.part_of(unwrap_variable(part)) for part in parts_of(variable) or [variable]]
         return _remember(self._entries, variable, Entry(variable, parts))
+
+    def entries_of(self, things: Iterable[Trackable]) -> list[Entry]:
+        """Returns the entries of those of `things` that are plain variables."""
+        return [self.entry_of(each) for each in things if is_plain_variable(storage_of(each))]
 
     def part_of(self, owner: Any) -> Any:
         """Returns the part of a table, or of a variable that is neither wrapped nor partitioned."""
         kind = VariablePart if isinstance(owner, tf.Variable) else TablePart
         return self._parts.get(id(owner)) or _remember(self._parts, owner, kind(owner))
 
-    def add_slot(self, variable: Variable, slot: Any) -> None:
+    def add_slot(self, variable: Variable, slot: Variable) -> None:
         """Records `slot` as optimizer state for `variable`, if it has a value for each element."""
         if slot.shape == variable.shape:
             self.entry_of(variable).slots.add(self.entry_of(slot))
@@ -122,7 +131,7 @@ class VariableRegistry:
             sizes.get(part.task.index, []).append(part.bytes)
         return [Load(sum(each), len(each)) for each in sizes.values()]
 
-    def _create(self, make: VariableMaker, **options: Any) -> Any:
+    def _create(self, make: VariableMaker, **options: Any) -> Variable:
         neighbour = options.get("colocate_with")
         variable = create_variable(make, self._capacity, options)
         entry = self.entry_of(variable)

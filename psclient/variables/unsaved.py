@@ -16,10 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.cluster.spec import Task
-from psclient.kinds import ConcreteFunction, Variable
+from psclient.kinds import ConcreteFunction, Trackable, Variable
 from psclient.tfcompat.checkpoints import is_mutable_table
-from psclient.tfcompat.keras.state import storage_of
-from psclient.tfcompat.variables import handle_of, is_plain_variable, serial_number
+from psclient.tfcompat.variables import handle_of, serial_number
 from psclient.variables import earlier_values
 from psclient.variables.dynamic.table import all_tables
 from psclient.variables.earlier_values import NOTHING, Copy, EarlierValue, Initial
@@ -146,11 +145,7 @@ class UnsavedState:
         """
         if not self._kept:
             return
-        handles = {
-            id(handle_of(o))
-            for part in variable_registry().parts_on()
-            if (o := part.owner) is not None
-        }
+        handles = set(_handle_ids().values())
         captured = [each for each in concrete.graph.external_captures if each.dtype == tf.resource]
         if any(id(each) not in handles and "/job:ps/" in each.device for each in captured):
             variable_registry().discover()
@@ -162,9 +157,7 @@ class UnsavedState:
 
     def reinitialize(self, variables: Iterable[Variable]) -> None:
         """Gives variables their initial values, where those are known."""
-        for entry in map(
-            variable_registry().entry_of, filter(is_plain_variable, map(storage_of, variables))
-        ):
+        for entry in variable_registry().entries_of(variables):
             initial = earlier_values.initial_values(entry)
             for part in entry.parts:
                 if value := initial.get(part) or self._initial.values.get(part):
@@ -268,15 +261,12 @@ def _groups() -> list[_Group]:
     """Returns every part on the ps tasks. Of those that share a handle, it gives one."""
     groups = []
     for table in all_tables():
-        own = [
-            variable_registry().entry_of(each) for each in (table.rows, table.entries, table.state)
-        ]
+        own = [*map(variable_registry().entry_of, (table.rows, table.entries, table.state))]
         groups.append(_Group(_names([*own, *own[0].slots]), by_id=True))
     entries = sorted(variable_registry().entries(), key=lambda entry: -len(entry.parts))
     groups += [_Group(_names([entry])) for entry in entries]
-    on_ps = variable_registry().parts_on()
-    groups += [_Group({part: part.name}) for part in on_ps]
-    unclaimed = {p: id(handle_of(owner)) for p in on_ps if (owner := p.owner) is not None}
+    unclaimed = _handle_ids()
+    groups += [_Group({part: part.name}) for part in unclaimed]
     handles: set[int] = set()
     for group in groups:
         for part in list(group.names):
@@ -287,19 +277,20 @@ def _groups() -> list[_Group]:
     return [group for group in groups if group.names]
 
 
+def _handle_ids() -> dict[Part, int]:
+    """Returns the id of the handle of each part on the ps tasks that the program still has."""
+    on_ps = variable_registry().parts_on()
+    return {part: id(handle_of(owner)) for part in on_ps if (owner := part.owner) is not None}
+
+
 def _names(entries: Iterable[Entry]) -> dict[Part, str]:
     return {part: entry.name for entry in entries for part in entry.parts}
 
 
-def parts_in(things: Iterable[Any]) -> set[Part]:
+def parts_in(things: Iterable[Trackable]) -> set[Part]:
     """Returns the parts of some variables and tables, and every part that shares a handle."""
-    handles: set[int] = set()
-    for thing in map(storage_of, things):
-        if is_plain_variable(thing):
-            handles.update(
-                id(handle_of(part.owner)) for part in variable_registry().entry_of(thing).parts
-            )
-        elif is_mutable_table(thing):
-            handles.add(id(handle_of(variable_registry().part_of(thing).owner)))
-    owners = ((part, part.owner) for part in variable_registry().parts_on())
-    return {part for part, owner in owners if owner is not None and id(handle_of(owner)) in handles}
+    registry, things = variable_registry(), list(things)
+    parts = [part for entry in registry.entries_of(things) for part in entry.parts]
+    parts += map(registry.part_of, filter(is_mutable_table, things))
+    handles = {id(handle_of(part.owner)) for part in parts}
+    return {part for part, handle in _handle_ids().items() if handle in handles}
