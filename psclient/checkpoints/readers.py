@@ -39,11 +39,8 @@ class Readers:
         self, encoders: Mapping[LiveItem, Sizes], tables: Mapping[LiveItem, Sizes]
     ) -> None:
         self._encoders, self._tables = encoders, tables
-        self._found = {encoder: self._fed_by(encoder) for encoder in encoders}
-        self._claimed = {table for found in self._found.values() for table in found}
-
-    def of(self, encoder: LiveItem) -> list[LiveItem]:
-        return self._found[encoder]
+        self.of = {encoder: self._fed_by(encoder) for encoder in encoders}
+        self._claimed = {table for found in self.of.values() for table in found}
 
     def sized_by(self, encoder: LiveItem) -> list[LiveItem]:
         ids = self._encoders[encoder]

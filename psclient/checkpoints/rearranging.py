@@ -155,7 +155,7 @@ class Rearrangement:
             self._follow_loose(encoder, earlier[encoder], sizes[encoder], readers)
         readers = Readers(sizes, unseen)  # a subclass may also call an encoder that is in a graph
         for encoder in followed:
-            for table in set(readers.of(encoder)).intersection(readers.sized_by(encoder)):
+            for table in set(readers.of[encoder]).intersection(readers.sized_by(encoder)):
                 ids = self._ids_before(encoder.name.path, earlier[encoder], table)
                 if ids is not None:
                     self._move_table(table, ids)
@@ -180,7 +180,7 @@ class Rearrangement:
 
     def _follow_loose(self, encoder: LiveItem, before: str, sizes: Sizes, readers: Readers) -> None:
         """Moves what reads an encoder that a subclass or a dataset calls, or else raises."""
-        gives_ids, found = encoder.thing.output_mode == "int", readers.of(encoder)
+        gives_ids, found = encoder.thing.output_mode == "int", readers.of[encoder]
         in_doubt = readers.in_doubt(encoder)
         fresh = [live for live in self._matching.unmatched_live() if _is_table(live)]
         is_renamed = any(Sizes(sizes.before, t.thing.shape[0]).are_sized_by(sizes) for t in fresh)

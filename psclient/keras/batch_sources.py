@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 import warnings
@@ -56,19 +57,13 @@ def make_source(
     if x is None:
         raise ValueError("x is None, so there is no data.")
     x = undistributed(x)
+    read_by_client = functools.partial(_ClientReadSource, client, steps, training)
     if fitting.are_arrays((x, y, sample_weight)):
         options = {"y": y, "sample_weight": sample_weight, "class_weight": class_weight}
         batches = fitting.DataAdapter(
             x, batch_size=batch_size, steps_per_epoch=limit, shuffle=shuffle, **options
         )
-        return _ClientReadSource(
-            client,
-            batches.begin_pass,
-            steps,
-            batches.end_pass if shuffle else None,
-            _ARRAYS,
-            training,
-        )
+        return read_by_client(_ARRAYS, batches.begin_pass, batches.end_pass if shuffle else None)
 
     for option, given in (("y", y), ("sample_weight", sample_weight)):
         if given is not None:
@@ -88,14 +83,12 @@ def make_source(
     if callable(x) or isinstance(x, tf.data.Dataset):
         dataset = _weighted(_call_dataset_fn(x) if callable(x) else x, class_weight)
         dataset = _on_the_cluster(dataset)
-        return _ClientReadSource(client, lambda seed: dataset, steps, None, _DATASET, training)
+        return read_by_client(_DATASET, lambda seed: dataset, None)
     shuffle = shuffle and hasattr(x, "__getitem__")  # Keras warns if asked to shuffle others
     batches = fitting.DataAdapter(x, class_weight=class_weight, shuffle=shuffle)
     if isinstance(x, Iterator):
-        return _ClientReadSource(client, batches.begin_pass, steps, None, _GENERATOR, training)
-    return _ClientReadSource(
-        client, batches.begin_pass, steps, batches.end_pass, _DATASET, training
-    )
+        return read_by_client(_GENERATOR, batches.begin_pass, None)
+    return read_by_client(_DATASET, batches.begin_pass, batches.end_pass)
 
 
 def _call_dataset_fn(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
@@ -179,21 +172,21 @@ class _ClientReadSource(_ClosurePerBatchSource):
 
     Args:
         client: Schedules the steps.
-        begin_pass: Takes a seed, and returns the dataset for one pass.
         steps: The name and the value of the argument that limits an epoch.
-        end_pass: Ends a pass. It is given if each pass needs a dataset of its own.
-        kind: What a second reading gives: `_ARRAYS`, `_DATASET` or `_GENERATOR`.
         training: Whether `fit` trains on it, so that it may have to go back.
+        kind: What a second reading gives: `_ARRAYS`, `_DATASET` or `_GENERATOR`.
+        begin_pass: Takes a seed, and returns the dataset for one pass.
+        end_pass: Ends a pass. It is given if each pass needs a dataset of its own.
     """
 
     def __init__(
         self,
         client: Client,
-        begin_pass: Callable[[int], tf.data.Dataset],
         steps: tuple[str, int | None],
-        end_pass: Callable[[], None] | None,
-        kind: str,
         training: bool,
+        kind: str,
+        begin_pass: Callable[[int], tf.data.Dataset],
+        end_pass: Callable[[], None] | None,
     ) -> None:
         super().__init__(client)
         self._kind, self._training = kind, training
@@ -304,11 +297,8 @@ class _ClientReadSource(_ClosurePerBatchSource):
             self._dataset = self._begin_pass(self._seed + passes)
         may_go_back = self._training and internals_of(self._client).checkpoints.by_directory
         room = 0 if self._kind == _ARRAYS else MOST_KEPT_BYTES
-        reader = PassReader(
-            itertools.filterfalse(is_empty, iter(self._dataset)),
-            passes,
-            room if may_go_back else None,
-        )
+        batches = itertools.filterfalse(is_empty, iter(self._dataset))
+        reader = PassReader(batches, passes, room if may_go_back else None)
         self._digests[passes] = reader.digests
         return reader
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from psclient.kinds import Optimizer
+from psclient.kinds import Optimizer, Variable
 from psclient.optimizers.row_rules import ROW_RULES
 from psclient.optimizers.used_rows import SummedGradients
 from psclient.tfcompat.tracing.one_task import one_task_function
@@ -40,7 +41,7 @@ def check_optimizer(optimizer: keras.Optimizer, table: DynamicTable, is_ordinary
 def update_table(
     optimizer: Optimizer,
     table: DynamicTable,
-    slots: Mapping[str, Any],
+    slots: Mapping[str, Variable],
     gradient: Any,
     rate: tf.Tensor,
     decays: bool,
@@ -91,36 +92,31 @@ def _trace(optimizer: Optimizer, dtype: tf.DType, kinds: Sequence[str], decays: 
     return one_task_function(function, [HANDLE] * (1 + len(kinds)), HANDLES, summed, [scalar] * 2)
 
 
+@dataclass(eq=False)
 class _RowsOfIds:
     """The `Rows` of some ids in one part. It reads each variable once, and writes it at the end."""
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        handles: Mapping[str | None, tf.Tensor],
-        summed: SummedGradients,
-        places: tf.Tensor,
-        marks: tf.Tensor,
-    ) -> None:
-        self._optimizer = optimizer
-        self._handles = handles
-        self._summed = summed
-        self._places = places
-        self._marks = marks
+    optimizer: Optimizer
+    handles: Mapping[str | None, tf.Tensor]
+    summed: SummedGradients
+    places: tf.Tensor
+    marks: tf.Tensor
+
+    def __post_init__(self) -> None:
         self._values: dict[str | None, tf.Tensor] = {}
-        self.sums = summed.sums
-        self.dtype = summed.sums.dtype
+        self.sums = self.summed.sums
+        self.dtype = self.sums.dtype
 
     @functools.cached_property
     def squares(self) -> tf.Tensor:
-        return self._summed.all_squares()
+        return self.summed.all_squares()
 
     def read(self, state: str | None) -> tf.Tensor:
         if state not in self._values:
-            rows = part_ops.gather(self._handles[state], self._places, self.dtype)
+            rows = part_ops.gather(self.handles[state], self.places, self.dtype)
             if state:  # a fresh row still has the state of the id that owned it before
-                start = self._optimizer.initial_accumulator_value if state == "_accumulators" else 0
-                is_fresh = tf.expand_dims(layout.has(self._marks, layout.FRESH), 1)
+                start = self.optimizer.initial_accumulator_value if state == "_accumulators" else 0
+                is_fresh = tf.expand_dims(layout.has(self.marks, layout.FRESH), 1)
                 rows = tf.where(is_fresh, tf.constant(start, self.dtype), rows)
             self._values[state] = rows
         return self._values[state]
@@ -133,10 +129,10 @@ class _RowsOfIds:
 
     def write_back(self, part: part_ops.Handles) -> None:
         """Stores the rows of the ids that are admitted, which are then no longer fresh."""
-        kept = tf.reshape(tf.where(layout.has(self._marks, layout.ADMITTED)), [-1])
-        places = tf.gather(self._places, kept)
+        kept = tf.reshape(tf.where(layout.has(self.marks, layout.ADMITTED)), [-1])
+        places = tf.gather(self.places, kept)
         for state, rows in self._values.items():
-            part_ops.scatter(self._handles[state], places, tf.gather(rows, kept))
-        fresh = tf.reshape(tf.where(layout.has(self._marks, layout.FRESH)), [-1])
-        entries = self._places, self._summed.ids, self._marks - layout.FRESH
+            part_ops.scatter(self.handles[state], places, tf.gather(rows, kept))
+        fresh = tf.reshape(tf.where(layout.has(self.marks, layout.FRESH)), [-1])
+        entries = self.places, self.summed.ids, self.marks - layout.FRESH
         part_ops.write_entries(part, *(tf.gather(each, fresh) for each in entries))
