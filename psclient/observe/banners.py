@@ -36,9 +36,7 @@ _VERDICTS = {
 }
 
 
-def while_running(
-    monitor: Monitor, status: Status, faults: list[Diagnosis], diagnosis: Diagnosis
-) -> list[Banner]:
+def while_running(status: Status, faults: list[Diagnosis], diagnosis: Diagnosis) -> list[Banner]:
     """Returns the faults, and then `diagnosis` unless a fault has stopped the job."""
     banners = [_of_fault(fault, status) for fault in faults]
     if all(fault.bottleneck == "lost workers" for fault in faults):

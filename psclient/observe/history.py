@@ -29,16 +29,20 @@ class _Sample(NamedTuple):
 
 
 class History:
-    """Samples one queue on a thread of its own, until `stopped` is set. It takes no lock."""
+    """Samples one queue on a thread of its own, until `close`. It takes no lock."""
 
-    def __init__(self, queue: CoordinatedClosureQueue, stopped: threading.Event) -> None:
+    def __init__(self, queue: CoordinatedClosureQueue) -> None:
         self._queue = queue
+        self._closed = threading.Event()
         began = queue.journal.began
         self._samples = collections.deque([_Sample(began, 0, 0)], maxlen=SECONDS_KEPT + 10)
         self._steps_by_worker = collections.deque[tuple[float, dict[int, int]]](
             [(began, {})], maxlen=_RATE_SECONDS
         )
-        background.thread("history", self._loop, stopped).start()
+        background.thread("history", self._loop).start()
+
+    def close(self) -> None:
+        self._closed.set()
 
     def rates(self) -> dict[int, float]:
         """Returns each worker's steps a second, over about the last 10 s."""
@@ -62,8 +66,8 @@ class History:
             queued.append(last.queued)
         return rates, queued
 
-    def _loop(self, stopped: threading.Event) -> None:
-        while not stopped.wait(1):
+    def _loop(self) -> None:
+        while not self._closed.wait(1):
             sample = self._sample(steps := self._queue.journal.steps_by_worker())
             self._samples.append(sample)
             self._steps_by_worker.append((sample.at, steps))

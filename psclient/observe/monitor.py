@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -19,7 +17,6 @@ from psclient.observe.status import Status, take_status
 from psclient.observe.tables import TableCounter
 from psclient.observe.training import TrainingRecord
 from psclient.program_end import is_clean_exit
-from psclient.variables.registry import variable_registry
 
 _USAGE_SECONDS = 10.0
 
@@ -49,15 +46,11 @@ class Monitor:
         self.tables = TableCounter(membership)
         self.training = TrainingRecord()
         self._queue = queue
-        self._cleanup = contextlib.ExitStack()
-        self._cleanup.callback((stopped := threading.Event()).set)
-        self.history = History(queue, stopped)
+        self.history = History(queue)
         self.ps_usage = PsUsageReader(membership)
 
     def status(self) -> Status:
-        return take_status(
-            self._queue, self.membership, variable_registry(), self.tables, self.history
-        )
+        return take_status(self._queue, self.membership, self.tables, self.history)
 
     def diagnose(self, seconds: float) -> Diagnosis:
         """Returns what has stopped the job, or else what slowed its last `seconds` of work."""
@@ -110,4 +103,4 @@ class Monitor:
             listener()
 
     def close(self) -> None:
-        self._cleanup.close()
+        self.history.close()

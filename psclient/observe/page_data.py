@@ -14,7 +14,7 @@ from psclient.observe import banners, history
 from psclient.observe.lanes import recent_lanes
 from psclient.observe.largest import largest_variables
 from psclient.observe.monitor import Monitor
-from psclient.observe.status import STATES, Status, tables
+from psclient.observe.status import STATES, Status
 from psclient.variables.registry import variable_registry
 
 _T = TypeVar("_T")
@@ -59,7 +59,7 @@ class PageData:
     def take(self, *, ended: bool = False) -> dict[str, Any]:
         """Returns the data of this moment. With `ended`, the client is about to close.
 
-        "rate" has the steps, and "depth" the queued closures, of each of the last "seconds".
+        "rate" has the steps, and "depth" the queued closures, of each recent second.
         "lanes" has each worker's calls as spans of `[began, ended, function, ending]`, and
         "problems" has the latest errors and faults as `[time, worker, text]`.
         """
@@ -76,7 +76,7 @@ class PageData:
             counts["cancelled"] += status.queued + status.inflight
             counts.update(queued=0, waiting=0, inflight=0)
         else:
-            messages = banners.while_running(monitor, status, faults, diagnosis)
+            messages = banners.while_running(status, faults, diagnosis)
         workers = _workers(status)
         events = monitor.journal.events
         problems = [
@@ -92,7 +92,6 @@ class PageData:
             "ended": ended,
             "age": age,
             "banners": [banner._asdict() for banner in messages],
-            "diagnosis": dataclasses.asdict(faults[0] if faults else diagnosis),
             "closures": counts,
             "steps": sum(monitor.journal.steps_by_worker().values()),
             "checkpoint": {
@@ -100,7 +99,6 @@ class PageData:
                 "set_up": bool(monitor.checkpoints.by_directory),
             },
             **self._training(ago),
-            "seconds": seconds,
             "rate": rate,
             "depth": depth,
             "workers": workers,
@@ -117,7 +115,6 @@ class PageData:
             "errors": self._errors(ago),
             "events": self._cluster_events(events, ago),
             "problems": [[ago(e.ended), e.worker, e.text] for e in problems],
-            "tables": tables(status),
         }
 
     def _training(self, ago: Callable[[float], float]) -> dict[str, Any]:

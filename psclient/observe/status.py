@@ -18,7 +18,7 @@ from psclient.membership.membership import Membership
 from psclient.observe.faults import worker_state
 from psclient.observe.history import History
 from psclient.observe.tables import TableCounter, TableStatus
-from psclient.variables.registry import VariableRegistry
+from psclient.variables.registry import variable_registry
 
 _LONGEST_CELL = 60
 
@@ -116,7 +116,7 @@ class Status:
     def __repr__(self) -> str:
         console = rich.console.Console(width=200, color_system=None, force_jupyter=False)
         with console.capture() as captured:
-            for heading, *rows in tables(self):
+            for heading, *rows in _tables(self):
                 table = rich.table.Table(*heading, box=rich.box.SIMPLE_HEAD, show_edge=False)
                 for row in rows:
                     table.add_row(*(rich.text.Text(_on_one_line(cell)) for cell in row))
@@ -129,7 +129,7 @@ class Status:
 
         return "".join(
             f"<table>{line('th', heading)}{''.join(line('td', row) for row in rows)}</table>"
-            for heading, *rows in tables(self)
+            for heading, *rows in _tables(self)
         )
 
 
@@ -138,11 +138,7 @@ STATES = "queued", "waiting", "inflight", "finished", "failed", "cancelled"
 
 
 def take_status(
-    queue: CoordinatedClosureQueue,
-    membership: Membership,
-    registry: VariableRegistry,
-    counter: TableCounter,
-    history: History,
+    queue: CoordinatedClosureQueue, membership: Membership, counter: TableCounter, history: History
 ) -> Status:
     """Returns a `Status` from the queue's counts and journal, the members and the variables."""
     journal, worker_totals = queue.journal, queue.journal.worker_totals.copy()
@@ -162,7 +158,7 @@ def take_status(
             totals.last_error,
         )
     for member in membership.of_job("ps"):
-        sizes = registry.sizes_on(member.task)
+        sizes = variable_registry().sizes_on(member.task)
         ps[member.task.index] = PsStatus(member.address, member.state, len(sizes), sum(sizes))
     timers = Timers(
         journal.tracing,
@@ -175,7 +171,7 @@ def take_status(
     )
 
 
-def tables(status: Status) -> list[list[list[str]]]:
+def _tables(status: Status) -> list[list[list[str]]]:
     """Returns tables of text: the closures, workers, ps tasks and timers, and any dynamic tables.
 
     The first row of each table is its heading.
@@ -195,17 +191,15 @@ def tables(status: Status) -> list[list[list[str]]]:
         [name, *(f"{count:,}" for count in dataclasses.astuple(table))]
         for name, table in status.tables.items()
     ]
-    return [
+    tables = [
         [[*STATES], [f"{getattr(status, state):,}" for state in STATES]],
         [[*headings], *workers],
         [["ps", "address", "state", "variables", "size"], *ps],
         [[*timers], [f"{seconds:,.2f} s" for seconds in timers.values()]],
-        *(
-            [[["table", "rows", "capacity", "admissions", "evictions"], *dynamic]]
-            if dynamic
-            else []
-        ),
     ]
+    if dynamic:
+        tables.append([["table", "rows", "capacity", "admissions", "evictions"], *dynamic])
+    return tables
 
 
 def _on_one_line(text: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from psclient.core.journal import Journal
 
 _CLIENT_TRACK = 1
+_Event = dict[str, Any]
 
 
 def timeline_json(journal: Journal) -> str:
@@ -17,34 +18,19 @@ def timeline_json(journal: Journal) -> str:
     and "M" the name of a track or a process.
     """
 
-    def event(
-        name: str, kind: str, worker: int | None, began: float, **fields: Any
-    ) -> dict[str, Any]:
-        track = _CLIENT_TRACK if worker is None else _CLIENT_TRACK + 1 + worker
-        return {
-            "name": name,
-            "cat": kind,
-            "pid": 1,
-            "tid": track,
-            "ts": microseconds(began),
-            **fields,
-        }
-
     def microseconds(moment: float) -> int:
         return round((moment - journal.began) * 1e6)
 
+    def event(name: str, kind: str, worker: int | None, began: float, **fields: Any) -> _Event:
+        track = _CLIENT_TRACK if worker is None else _CLIENT_TRACK + 1 + worker
+        place = {"pid": 1, "tid": track, "ts": microseconds(began)}
+        return {"name": name, "cat": kind, **place, **fields}
+
     def span(
         name: str, kind: str, worker: int | None, began: float, ended: float, **args: Any
-    ) -> Any:
-        return event(
-            name,
-            kind,
-            worker,
-            began,
-            ph="X",
-            dur=microseconds(ended) - microseconds(began),
-            args=args,
-        )
+    ) -> _Event:
+        length = microseconds(ended) - microseconds(began)
+        return event(name, kind, worker, began, ph="X", dur=length, args=args)
 
     events = []
     for call in journal.since(journal.began):

@@ -12,10 +12,7 @@ import tensorflow as tf
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.function.trace_type import default_types
-from tensorflow.python.eager.polymorphic_function import (
-    concrete_function,
-    polymorphic_function,
-)
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import func_graph
 
 Function = polymorphic_function.Function
