@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from psclient.core.journal import JournalEvent
+import tensorflow as tf
+
+from psclient.core.journal import Journal, JournalEvent
 from psclient.observe import banners, history
-from psclient.observe.lanes import recent_lanes
-from psclient.observe.largest import largest_variables
 from psclient.observe.monitor import Monitor
 from psclient.observe.status import STATES, Status
+from psclient.variables.entries import Entry
 from psclient.variables.registry import variable_registry
 
 _T = TypeVar("_T")
@@ -23,8 +26,37 @@ _IDLE_SECONDS = 10.0
 _LEAST_SECONDS_SHOWN = 60
 _LINES_SHOWN = 10  # of errors, of faults and of changes, each
 _WORKERS_SHOWN = 64
+_LANE_SECONDS = 60
+_SPANS_IN_A_LANE = 500  # about one for each pixel
+_VARIABLES_SHOWN = 4  # for each ps
+_LEAST_SHARE = 0.001  # of the largest variable's bytes
 _REST_FACTOR = 100
 _LONGEST_REST_SECONDS = 5.0
+
+
+class _Span(NamedTuple):
+    """One call, or several that follow one another. The fields are those of a `CallRecord`."""
+
+    began: float
+    ended: float
+    function: str
+    ending: str
+
+
+class _Lanes(NamedTuple):
+    """The spans of each worker from `start` to `end`, which are times of `time.perf_counter`."""
+
+    start: float
+    end: float
+    spans: dict[int, list[_Span]]
+
+
+class _VariableSize(NamedTuple):
+    """The bytes that one ps holds of one variable, and of its optimizers' slots."""
+
+    name: str
+    bytes: int
+    slot_bytes: int
 
 
 class _Rested(Generic[_T]):
@@ -50,11 +82,9 @@ class PageData:
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._lanes = _Rested(lambda: recent_lanes(monitor.journal))
+        self._lanes = _Rested(lambda: _recent_lanes(monitor.journal))
         self._bottleneck = _Rested(lambda: monitor.bottleneck(_DIAGNOSIS_SECONDS))
-        self._largest = _Rested(
-            lambda: largest_variables(variable_registry(), monitor.membership.strategy)
-        )
+        self._largest = _Rested(lambda: _largest_variables(monitor.membership.strategy))
 
     def take(self, *, ended: bool = False) -> dict[str, Any]:
         """Returns the data of this moment. With `ended`, the client is about to close.
@@ -195,3 +225,53 @@ def _workers(status: Status) -> dict[str, Any]:
             for index in sorted(by_concern[:_WORKERS_SHOWN])
         ],
     }
+
+
+def _recent_lanes(journal: Journal) -> _Lanes:
+    """Returns the lanes of the last minute, or of as much of it as the journal still has.
+
+    Each worker's calls are merged into as few spans as the page's timeline can show.
+    """
+    now = time.perf_counter()
+    start = max(now - _LANE_SECONDS, journal.complete_since())
+    finest = (now - start) / _SPANS_IN_A_LANE
+    lanes = collections.defaultdict[int, list[_Span]](list)
+    for call in journal.since(start):
+        spans = lanes[call.worker]
+        if spans:
+            began, ended, function, ending = spans[-1]
+            looks_alike = function == call.function or call.ended - began < finest
+            if looks_alike and ending == call.ending and call.began - ended < finest:
+                spans[-1] = _Span(began, call.ended, function, ending)
+                continue
+        spans.append(_Span(call.began, call.ended, call.function, call.ending))
+    return _Lanes(start, now, dict(lanes))
+
+
+def _largest_variables(strategy: tf.distribute.Strategy) -> dict[int, list[_VariableSize]]:
+    """Returns the largest few variables of `strategy` on each ps, by index, the largest first."""
+
+    def bytes_by_ps(*entries: Entry) -> collections.Counter[int]:
+        sizes = collections.Counter[int]()
+        for part in (part for entry in entries for part in entry.parts):
+            if part.task.job == "ps" and part.strategy is strategy:
+                sizes[part.task.index] += part.bytes
+        return sizes
+
+    slots_of: dict[Entry, list[Entry]] = {}
+    for entry in variable_registry().entries():
+        with contextlib.suppress(RuntimeError):  # another thread is adding a slot to it
+            slots_of[entry] = list(entry.slots)
+    every_slot = {slot for slots in slots_of.values() for slot in slots}
+    found = collections.defaultdict[int, list[_VariableSize]](list)
+    for entry, slots in slots_of.items():
+        if entry not in every_slot:
+            slot_bytes = bytes_by_ps(*slots)
+            for index, size in bytes_by_ps(entry).items():
+                found[index].append(_VariableSize(entry.name, size, slot_bytes[index]))
+    return {index: _largest_few(sizes) for index, sizes in found.items()}
+
+
+def _largest_few(sizes: list[_VariableSize]) -> list[_VariableSize]:
+    sizes = sorted(sizes, key=lambda size: -size.bytes - size.slot_bytes)[:_VARIABLES_SHOWN]
+    return [size for size in sizes if size.bytes >= _LEAST_SHARE * sizes[0].bytes]
