@@ -24,6 +24,7 @@ def start_own_worker(spec: Spec) -> None:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # the two share the GPUs
         PROCESS.own_workers.add(address)
         supervisor = TaskSupervisor(LocalEngine, beside_this_process({}), log_replacement)
-        atexit.register(supervisor.close)
+        owner_pid = os.getpid()  # a fork runs the exit handlers too, and must not end the server
+        atexit.register(lambda: supervisor.close() if os.getpid() == owner_pid else None)
         supervisor.open()
         supervisor.start(_WORKER, lambda _: server_at(_WORKER, address), restart=True)

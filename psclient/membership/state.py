@@ -263,9 +263,10 @@ class MembershipState:
         return [*self.declare(record, None), Announce(news, record.task), StartSession(record.task)]
 
     def finish_setup(self, record: TaskRecord) -> None:
-        """Notes that a worker has reached every ps, and forgets its refusals."""
+        """Notes that a worker has reached every ps, and forgets its refusals and any bar."""
         if record.state is TaskState.SETTING_UP:
             record.state, record.refusals = TaskState.LIVE, 0
+            _forget_bar(record)
 
     def attach_ps(self, record: TaskRecord) -> None:
         """Notes that a ps has a new channel. A ps failure lasts until `finish_recovery`."""

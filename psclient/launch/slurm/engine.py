@@ -64,9 +64,12 @@ class SlurmEngine(LocalEngine):
     def open(self) -> None:
         super().open()
         for task, rank in self._ranks.copy().items():
+            # SIGTERM may raise at any line here. In this order, `close` joins only threads that
+            # have started, and reaches every rank that has begun the attempt.
+            follower = background.thread("rank", self._follow, task, rank)
+            follower.start()
+            self._followers[rank] = follower
             rank.connection.send(host=rank.host, salt=self._salt)
-            self._followers[rank] = background.thread("rank", self._follow, task, rank)
-            self._followers[rank].start()
 
     def launch(self, launch_id: int, entry_point: EntryPoint) -> None:
         if entry_point.task.job == "chief":
