@@ -5,17 +5,16 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Callable
-from typing import TypeVar
 
 from psclient.cluster.spec import Spec, Task
 
-_Self = TypeVar("_Self", bound="Cluster")
-
 
 class Cluster(abc.ABC):
-    """A set of servers that psclient has started. Leaving its `with` block ends them."""
+    """A set of servers that psclient has started, and what is declared of their sizes."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker_resources: dict[str, float], ps_memory: int | None) -> None:
+        self._worker_resources = worker_resources
+        self._ps_memory = ps_memory
         self._listeners: list[Callable[[Spec], object]] = []
 
     @property
@@ -24,26 +23,8 @@ class Cluster(abc.ABC):
         """The address of each task, as `{job: {index: "host:port"}}`."""
 
     @abc.abstractmethod
-    def close(self) -> None:
-        """Ends every task. A second call does nothing."""
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
-        self.close()
-
-    @abc.abstractmethod
     def _replace(self, task: Task) -> None:
         """Kills a task's process, and asks for a new one."""
-
-    def _worker_resources(self) -> dict[str, float]:
-        """Returns the resources that each worker declares."""
-        return {}
-
-    def _ps_memory(self) -> int | None:
-        """Returns the bytes that each ps task may use, or `None` if no limit was declared."""
-        return None
 
     def _notify_listeners(self, spec: Spec) -> None:
         for listener in self._listeners[::-1]:
@@ -60,12 +41,12 @@ def replace_task(cluster: Cluster, task: Task) -> None:
 
 def worker_resources(cluster: Cluster) -> dict[str, float]:
     """Returns the resources that each of the cluster's workers declares."""
-    return cluster._worker_resources()
+    return cluster._worker_resources
 
 
 def ps_memory(cluster: Cluster) -> int | None:
     """Returns the bytes that each of the cluster's ps tasks may use, or `None` for no limit."""
-    return cluster._ps_memory()
+    return cluster._ps_memory
 
 
 def subscribe_to_spec(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:

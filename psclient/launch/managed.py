@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from psclient import units
 from psclient.cluster.gate import tokens
@@ -16,6 +16,8 @@ from psclient.launch.engine import START_TIMEOUT, ClusterSetup, engine_maker
 from psclient.launch.shipped_files import ShippedFiles
 from psclient.launch.supervisor import TaskSupervisor
 from psclient.launch.task_spec import TaskSpec, as_task_spec, declared_resources, memory_limit
+
+_Self = TypeVar("_Self", bound="ManagedCluster")
 
 
 class ManagedCluster(Cluster):
@@ -40,7 +42,6 @@ class ManagedCluster(Cluster):
         start_timeout: float = START_TIMEOUT,
         **options: Any,
     ) -> None:
-        super().__init__()
         tasks = {"worker": as_task_spec("workers", workers), "ps": as_task_spec("ps", ps)}
         setup = ClusterSetup(
             tasks,
@@ -50,11 +51,9 @@ class ManagedCluster(Cluster):
             queue,
             start_timeout,
         )
-        self._declared_resources = (
-            declared_resources(workers) if isinstance(workers, TaskSpec) else {}
-        )
         self._supervisor = TaskSupervisor(engine_maker(engine, options), setup)
-        self._ps_memory_limit = memory_limit(tasks["ps"], engine)
+        resources = declared_resources(workers) if isinstance(workers, TaskSpec) else {}
+        super().__init__(resources, memory_limit(tasks["ps"], engine))
         self._restart = restart
         self._owner_pid = os.getpid()
         self._closed = False
@@ -131,6 +130,9 @@ class ManagedCluster(Cluster):
         """
         self._close(None)
 
+    def __enter__(self: _Self) -> _Self:
+        return self
+
     def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
         self._close(error)
 
@@ -167,12 +169,6 @@ class ManagedCluster(Cluster):
 
     def _replace(self, task: Task) -> None:
         self._supervisor.replace(task)
-
-    def _worker_resources(self) -> dict[str, float]:
-        return self._declared_resources
-
-    def _ps_memory(self) -> int | None:
-        return self._ps_memory_limit
 
     def _check_open(self) -> None:
         if self._closed:

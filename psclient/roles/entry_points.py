@@ -46,20 +46,15 @@ class _ChiefCluster(Cluster):
         ps_memory: int | None,
         evaluated: set[str],
     ) -> None:
-        super().__init__()
+        super().__init__(resources, ps_memory)
         self._evaluated = evaluated
         self._pipe = pipe
-        self._resources = resources
-        self._ps_memory_limit = ps_memory
         self._spec = pipe.receive()
         background.thread("spec", self._follow_spec).start()
 
     @property
     def spec(self) -> Spec:
         return self._spec
-
-    def close(self) -> None:
-        """Does nothing, because the caller of `run` ends the tasks."""
 
     def _follow_spec(self) -> None:
         while True:
@@ -72,12 +67,6 @@ class _ChiefCluster(Cluster):
 
     def _replace(self, task: Task) -> None:
         self._pipe.send("replace", task)
-
-    def _worker_resources(self) -> dict[str, float]:
-        return self._resources
-
-    def _ps_memory(self) -> int | None:
-        return self._ps_memory_limit
 
 
 def run_chief(
