@@ -9,13 +9,17 @@ from typing import Any
 from absl import logging
 
 import psclient
-from psclient.cli import flags, slurm_rank, tf_config_task
+from psclient.cli import flags, tf_config_task
 from psclient.cli.function import FunctionName, print_result
+from psclient.cluster.gate.port import check_system
 from psclient.cluster.spec import read_tf_config
+from psclient.launch.slurm import step as slurm
+from psclient.launch.slurm.ranks import SlurmJob, play_part
 
 _DESCRIPTION = """Runs FUNCTION(client) as a job. If TF_CONFIG is set or srun has started this
 process, and --on is left out, it is one task of the job: a worker or ps serves until the job is
 over, and the chief runs FUNCTION."""
+_LOCAL = "To run the whole job on this machine alone, add --on local."
 
 
 def add_command(commands: argparse._SubParsersAction) -> None:
@@ -34,8 +38,8 @@ def add_command(commands: argparse._SubParsersAction) -> None:
 def _run(options: argparse.Namespace) -> int:
     if not options.on and (configured := read_tf_config()):
         return tf_config_task.run(options, *configured)
-    if not options.on and slurm_rank.applies():
-        return slurm_rank.run(options)
+    if not options.on and (slurm.current_step() or slurm.allocated_tasks() > 1):
+        return _run_as_rank(options)
     _start_job(options)
     return 0
 
@@ -67,3 +71,44 @@ def _environment(options: argparse.Namespace) -> Any:
         return json.loads(options.environment)
     except ValueError as error:
         raise ValueError(f"On Ray, --environment takes a runtime_env in JSON: {error}.") from None
+
+
+def _run_as_rank(options: argparse.Namespace) -> int:
+    """Plays this process's part in a Slurm step, and returns the exit status."""
+    if not (step := slurm.current_step()):
+        raise ValueError(
+            f"Slurm has granted {slurm.allocated_tasks()} tasks, but only srun starts them. Use "
+            f"`srun psclient run`. {_LOCAL}"
+        )
+    flags.refuse(
+        options,
+        "under srun",
+        {
+            flags.SIZE_FLAGS: "Slurm sizes the tasks, so give srun --mem-per-cpu, --cpus-per-task "
+            "or --gpus-per-task.",
+            flags.SHIPPING_FLAGS: "Every node must have your files and your Python already.",
+            ("--queue",): "Give srun or sbatch --partition.",
+        },
+    )
+    job = SlurmJob(
+        flags.chief_arguments(options),
+        _count_ps(options, step.size),
+        flags.retries(options),
+        flags.scheduled_environment(options),
+    )
+    check_system()  # now, and not in each attempt
+    FunctionName.parse(options.function).make_importable()
+    return play_part(step, job)
+
+
+def _count_ps(options: argparse.Namespace, ranks: int) -> int:
+    """Returns the number of ps tasks, after checking that the flags agree with that of ranks."""
+    tasks = flags.task_specs(options)
+    ps, exact = tasks["ps"].instances, flags.is_given(options, "--workers")
+    workers = tasks["worker"].instances if exact else max(ranks - 1 - ps, 1)
+    if ranks != 1 + ps + workers:
+        raise ValueError(
+            f"A chief, {ps} ps and {workers} worker tasks need srun --ntasks={1 + ps + workers}, "
+            f"but it has started {ranks}. {_LOCAL}"
+        )
+    return ps

@@ -13,7 +13,7 @@ from psclient.cli import flags
 from psclient.cli.function import FunctionName, print_result
 from psclient.cluster.spec import Spec, Task, acts_as_chief, parse_spec, tf_config_is_sparse
 from psclient.launch import context
-from psclient.launch.own_worker import start_own_worker
+from psclient.launch.engines.local import start_own_worker
 
 # How long the chief waits for its servers. A pod may need a new node, and then its image.
 _WAIT_SECONDS = 1800.0

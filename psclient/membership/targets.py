@@ -22,8 +22,8 @@ from psclient.cluster.spec import (
     tf_config_is_sparse,
 )
 from psclient.launch.base import Cluster, subscribe_to_spec
+from psclient.launch.engines.local import start_own_worker
 from psclient.launch.local import LocalCluster
-from psclient.launch.own_worker import start_own_worker
 from psclient.launch.slurm import step as slurm
 from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches
@@ -138,14 +138,13 @@ def _spec_from(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Spec
 
 def _take_role(spec: Spec, task: Task | None) -> None:
     """Checks that `task` may have a client. If it is also a worker, starts that server."""
-    is_server = task and task.job in ("worker", "ps")
-    if task and is_server and not acts_as_chief(spec, task):
+    if task and task.job in ("worker", "ps") and not acts_as_chief(spec, task):
         raise ValueError(
             f'This process is configured as a "{task.job}" task, which should run a server. Make '
             'the client in the "chief" task or, if there is none, in worker 0.'
         )
     parse_spec(spec)
-    if task and is_server:
+    if task and task.job == "worker":
         start_own_worker(spec)
 
 

@@ -1,7 +1,8 @@
-"""The engine that runs tasks on this machine."""
+"""The engine that runs tasks on this machine, whether a whole cluster or one task of a job."""
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
 import sys
@@ -10,11 +11,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from psclient.cluster.spec import Task
+from psclient.cluster.spec import Spec, Task
 from psclient.launch.engine import ClusterSetup, Engine
 from psclient.launch.process.fork_client import ForkServerClient
 from psclient.launch.process.messages import EntryPoint, ProcessEvent
 from psclient.launch.shipped_files import ShippedFiles
+from psclient.launch.supervisor import TaskSupervisor, log_replacement
+from psclient.process_state import PROCESS
 
 
 class LocalEngine(Engine):
@@ -101,3 +104,22 @@ def beside_this_process(env: Mapping[str, str]) -> ClusterSetup:
 def server_at(task: Task, address: str) -> EntryPoint:
     """Returns the entry point of a worker or ps whose every process has the same address."""
     return EntryPoint(task, "psclient.roles.server:run_server_at", (address,))
+
+
+def start_own_worker(spec: Spec) -> None:
+    """Starts the server of worker 0 beside its client, unless that has been done already.
+
+    That is for a cluster with no chief. It lasts as long as this process, so that later clients
+    find it too.
+    """
+    task = Task("worker", 0)
+    if not (address := spec["worker"].get(0)):
+        raise ValueError(f"The cluster has no {task}. It has {spec}.")
+    if address not in PROCESS.own_workers:
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # the two share the GPUs
+        PROCESS.own_workers.add(address)
+        supervisor = TaskSupervisor(LocalEngine, beside_this_process({}), log_replacement)
+        owner_pid = os.getpid()  # a fork runs the exit handlers too, and must not end the server
+        atexit.register(lambda: supervisor.close() if os.getpid() == owner_pid else None)
+        supervisor.open()
+        supervisor.start(task, lambda _: server_at(task, address), restart=True)
