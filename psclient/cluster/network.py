@@ -93,9 +93,7 @@ def _endpoint(host: object, port: object, *_: object) -> _Endpoint:
 
 def own_address_towards(address: str) -> str:
     """Returns this machine's own address on the route to `address`. It sends no packet."""
-    family, kind, _, _, peer = socket.getaddrinfo(*split_address(address), type=socket.SOCK_DGRAM)[
-        0
-    ]
-    with socket.socket(family, kind) as probe:
+    family, *_, peer = socket.getaddrinfo(*split_address(address), type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(peer)
         return probe.getsockname()[0]

@@ -88,6 +88,11 @@ def _parse_job(job: str, tasks: object) -> dict[int, str]:
     return dict(sorted(parsed.items()))
 
 
+def server_addresses(spec: Spec) -> dict[Task, str]:
+    """Returns the address of each ps, and then of each worker."""
+    return {Task(job, i): at for job in ("ps", "worker") for i, at in spec.get(job, {}).items()}
+
+
 def acts_as_chief(spec: Spec, task: Task) -> bool:
     """Returns whether `task` has the client. In a cluster with no chief, worker 0 has it."""
     if task.job == "worker":

@@ -105,12 +105,8 @@ class TaskSupervisor:
 
     def spec(self, jobs: Collection[str] = ("worker", "ps")) -> Spec:
         """Returns the latest address of each task in `jobs` that has ever started, by index."""
-        supervised_tasks = sorted(self.supervised_tasks.copy().items())
-        started = [
-            (task, supervised.address)
-            for task, supervised in supervised_tasks
-            if supervised.address
-        ]
+        tasks = sorted(self.supervised_tasks.copy().items())
+        started = [(task, supervised.address) for task, supervised in tasks if supervised.address]
         return {job: {task.index: at for task, at in started if task.job == job} for job in jobs}
 
     def server_entry_point(self, supervised: SupervisedTask) -> EntryPoint:
@@ -144,18 +140,15 @@ class TaskSupervisor:
             on_poll()
             with self._lock:
                 missing = [
-                    supervised
-                    for supervised in supervised_tasks
-                    if not supervised.pid
-                    and not (
-                        supervised.task.job == "worker" and self._engine.has_lost(supervised.task)
-                    )
+                    each
+                    for each in supervised_tasks
+                    if not each.pid
+                    and not (each.task.job == "worker" and self._engine.has_lost(each.task))
                 ]
                 failed = [
-                    supervised
-                    for supervised in missing
-                    if supervised.failed_starts
-                    or (supervised.exit_reason and not supervised.relaunch_at)
+                    each
+                    for each in missing
+                    if each.failed_starts or (each.exit_reason and not each.relaunch_at)
                 ]
                 if not missing:
                     return
@@ -217,11 +210,7 @@ class TaskSupervisor:
     def _event_loop(self) -> None:
         """Handles the engine's events, and launches each replacement when it is due."""
         while True:
-            due = [
-                supervised
-                for supervised in self.supervised_tasks.copy().values()
-                if supervised.relaunch_at
-            ]
+            due = any(each.relaunch_at for each in self.supervised_tasks.copy().values())
             with background.reporting_errors(), contextlib.suppress(queue.Empty):
                 if not (event := self._events.get(timeout=0.1 if due else None)):
                     return
@@ -236,15 +225,9 @@ class TaskSupervisor:
         interval, logged_at = self._engine.reminder_seconds, -math.inf
         while not self._closing.wait(interval / 30):
             with self._lock:
-                waiting = [
-                    supervised
-                    for supervised in self.supervised_tasks.values()
-                    if supervised.waiting_since
-                ]
+                waiting = [each for each in self.supervised_tasks.values() if each.waiting_since]
                 now = time.monotonic()
-                since = min(
-                    (supervised.waiting_since or now for supervised in waiting), default=now
-                )
+                since = min((each.waiting_since or now for each in waiting), default=now)
             if now >= max(since, logged_at) + interval:
                 logged_at = now
                 names = ", ".join(str(supervised.task) for supervised in waiting)

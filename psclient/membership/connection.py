@@ -16,7 +16,7 @@ from absl import logging
 from psclient import background
 from psclient.cluster import network
 from psclient.cluster.gate import tokens, user_agent
-from psclient.cluster.spec import Spec, Task, join_address, split_address
+from psclient.cluster.spec import Spec, Task, join_address, server_addresses, split_address
 from psclient.core.deadline import Deadline
 from psclient.errors import ClusterUnavailableError
 from psclient.membership.invitations import Invitations
@@ -147,8 +147,7 @@ def _own_address(spec: Spec) -> str:
     """Returns an address at which the servers can reach this process, as `py_function` needs."""
     if spec.get(CLIENT.job):
         return spec[CLIENT.job][0]
-    addresses = [*spec["ps"].values(), *spec["worker"].values()]
-    remote = [address for address in addresses if not network.is_loopback(address)]
+    remote = [at for at in server_addresses(spec).values() if not network.is_loopback(at)]
     # A host name may resolve to loopback on its own machine, as on Debian. Skip such a host.
     hosts = (
         host
@@ -175,9 +174,8 @@ def _await_servers(
     warning_due, pause = Deadline(_SECONDS_BEFORE_WARNING), _RETRY_SECONDS
     with ThreadPoolExecutor(64) as pool, contextlib.ExitStack() as probes:
         silent = [
-            probes.enter_context(contextlib.closing(_Probe(Task(job, index), address)))
-            for job in ("ps", "worker")
-            for index, address in spec[job].items()
+            probes.enter_context(contextlib.closing(_Probe(task, address)))
+            for task, address in server_addresses(spec).items()
         ]
         while True:
             answers = pool.map(lambda probe: probe.answers(min(timeout, TIMINGS.probe)), silent)

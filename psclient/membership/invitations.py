@@ -17,7 +17,7 @@ from absl import logging
 
 from psclient.cluster import network
 from psclient.cluster.gate import greeting, tokens
-from psclient.cluster.spec import Spec, Task, join_address, split_address
+from psclient.cluster.spec import Spec, Task, join_address, server_addresses, split_address
 from psclient.rpc.channel import Channel
 from psclient.rpc.tensors import CLIENT
 from psclient.timings import TIMINGS
@@ -66,11 +66,7 @@ class Invitations:
 
     def update(self, spec: Spec) -> None:
         """Invites the plain servers of `spec`, and no others. A silent task is left as it was."""
-        servers = [
-            _Server(Task(job, index), address)
-            for job in ("ps", "worker")
-            for index, address in spec.get(job, {}).items()
-        ]
+        servers = [_Server(*each) for each in server_addresses(spec).items()]
         with self._lock:
             # A worker that restarts leaves the spec meanwhile, and a ps does not.
             asked = [each for each in servers if each.task.job == "ps" or each not in self._found]

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import tensorflow as tf
 from absl import logging
@@ -29,6 +28,7 @@ from psclient.errors import (
 )
 from psclient.execution.fences import RetiredFences, pass_fences
 from psclient.execution.session import SessionContext, WorkerSession
+from psclient.kinds import ConcreteFunction
 from psclient.launch.base import Cluster, replace_task, worker_resources
 from psclient.membership import effects
 from psclient.membership.member import Member
@@ -512,7 +512,7 @@ class Membership:
         session.worker.start()
 
 
-def _function_that_reaches(tasks: list[Task]) -> Any:
+def _function_that_reaches(tasks: list[Task]) -> ConcreteFunction:
     """Returns a function that succeeds only on a worker that can reach all of `tasks`."""
 
     def read_each_clock() -> tuple[list[tf.Tensor], tf.Operation]:

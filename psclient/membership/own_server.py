@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from psclient.cluster import network
 from psclient.cluster.gate.port import SharedPort
 from psclient.cluster.gate.task_gate import Gate
-from psclient.cluster.spec import Spec, split_address
+from psclient.cluster.spec import Spec, server_addresses, split_address
 from psclient.rpc.tensors import CLIENT
 
 
@@ -54,10 +54,8 @@ class OwnServer:
             self._ports[number] = network.claim_port("The client", host, number, adopt=True)
         self._open_gate(number)
         if was_open:
-            tasks = [at for job in ("ps", "worker") for at in connected.get(job, {}).values()]
-            network.shut_connections_at(
-                number, unless_from=set().union(*map(network.machine, tasks))
-            )
+            machines = map(network.machine, server_addresses(connected).values())
+            network.shut_connections_at(number, unless_from=set().union(*machines))
 
     def close_gates(self) -> None:
         """Ends the gates, until TensorFlow is next connected."""

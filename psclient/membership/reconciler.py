@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import background
-from psclient.cluster.spec import Spec, Task, split_address
+from psclient.cluster.spec import Spec, Task, server_addresses, split_address
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import (
@@ -55,7 +55,7 @@ class ClusterReconciler:
     ) -> None:
         self._membership = membership
         self._queue = queue
-        self._addresses = _addresses(spec)
+        self._addresses = server_addresses(spec)
         self._lookup = lookup
         self._next_lookup = Deadline(0)
         self._min_workers = min_workers
@@ -109,7 +109,7 @@ class ClusterReconciler:
     def follow(self, spec: Spec) -> None:
         """Adds, moves and removes tasks to match a psclient cluster's new spec, and waits."""
         membership, deadline = self._membership, Deadline(self._connect_timeout)
-        wanted = _addresses(spec)
+        wanted = server_addresses(spec)
         for member in membership.of_job("worker"):
             if member.leaving and member.task in wanted:  # an earlier change was interrupted
                 member.gone.wait()
@@ -182,7 +182,7 @@ class ClusterReconciler:
             return
         self._next_lookup = Deadline(TIMINGS.lookup)
         try:
-            found = _addresses(self._lookup())
+            found = server_addresses(self._lookup())
         except Exception as error:  # a resolver may refuse to answer while a task is down
             return logging.debug("Could not look up the cluster: %s", error)
         with self._addresses_lock:
@@ -263,7 +263,3 @@ class ClusterReconciler:
 
     def _check_min_workers(self) -> None:
         self._membership.check_min_workers(self._min_workers, self._worker_timeout)
-
-
-def _addresses(spec: Spec) -> dict[Task, str]:
-    return {Task(job, i): at for job in ("ps", "worker") for i, at in spec.get(job, {}).items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from psclient import background
 from psclient.cluster import network
@@ -22,12 +23,13 @@ _BACKOFF_SHARE = 0.1  # of the time for which a task has been lost
 _CHECKS_PER_PING_RESET = 15
 
 
+@dataclass(eq=False)
 class TaskWatcher:
     """Probes one member for as long as it is a member, and reports what it finds.
 
     The longer a task has been lost, the less often it is probed.
 
-    Args:
+    Attributes:
         evict: Called with the member's channel and what is wrong, when the task has failed.
         report_probe: Called after each probe of a member that has no channel, with the address
             that was probed and the task that answered there, if any did.
@@ -38,30 +40,23 @@ class TaskWatcher:
             then shown no other.
     """
 
-    def __init__(
-        self,
-        member: Member,
-        evict: Callable[[ProbedChannel, str], None],
-        report_probe: Callable[[Member, str, Task | None], None],
-        report_refusal: Callable[[Member, str, str], None],
-        report_notice: Callable[[ProbedChannel], None],
-        token: str | None = None,
-    ) -> None:
-        self._member = member
-        self._token = token
-        self._evict = evict
-        self._report_probe = report_probe
-        self._report_refusal = report_refusal
-        self._report_notice = report_notice
+    member: Member
+    evict: Callable[[ProbedChannel, str], None]
+    report_probe: Callable[[Member, str, Task | None], None]
+    report_refusal: Callable[[Member, str, str], None]
+    report_notice: Callable[[ProbedChannel], None]
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
         self._lost_at: float | None = None
         self._next_probe = Deadline(0)
 
     def start(self) -> None:
-        task = self._member.task
+        task = self.member.task
         background.thread(f"watch-{task.job}-{task.index}", self._loop).start()
 
     def _loop(self) -> None:
-        member = self._member
+        member = self.member
         for count in itertools.count(1):
             steady = (channel := member.channel) and not channel.exchange.notice_seen
             if member.gone.wait(TIMINGS.check if steady else TIMINGS.lost_check):
@@ -75,8 +70,8 @@ class TaskWatcher:
     def _check(self, channel: ProbedChannel, count: int) -> None:
         self._lost_at = None
         if problem := channel.problem():
-            if not self._member.gone.is_set():  # otherwise the client has closed the channel
-                self._evict(channel, problem)
+            if not self.member.gone.is_set():  # otherwise the client has closed the channel
+                self.evict(channel, problem)
         elif channel.exchange.notice_seen:
             self._let_worker_go(channel)
         else:
@@ -86,7 +81,7 @@ class TaskWatcher:
         channel.exchange.read_status()
         if channel.exchange.notice_seen:
             channel.exchange.tell(Need.FINISHING)
-            self._report_notice(channel)
+            self.report_notice(channel)
         elif count % _CHECKS_PER_PING_RESET == 0 and patches.has_keepalive():
             # A server hangs up on a connection that carries only keepalive pings, so use
             # TensorFlow's now and then. That has no time limit, so it gets its own thread.
@@ -94,14 +89,14 @@ class TaskWatcher:
 
     def _let_worker_go(self, channel: ProbedChannel) -> None:
         """Lets a worker that has got SIGTERM exit, if its last call has ended."""
-        if (session := self._member.session) and session.worker.join(0):
-            self._evict(channel, STOPPED)
+        if (session := self.member.session) and session.worker.join(0):
+            self.evict(channel, STOPPED)
 
     def _probe_is_due(self) -> bool:
         """Returns whether to probe the lost task now. If so, it sets the time of the next probe."""
         now = time.monotonic()
-        if self._lost_at is None or self._member.expected.is_set():
-            self._member.expected.clear()
+        if self._lost_at is None or self.member.expected.is_set():
+            self.member.expected.clear()
             self._lost_at = now
         elif not self._next_probe.passed():
             return False
@@ -110,14 +105,14 @@ class TaskWatcher:
         return True
 
     def _probe_lost_task(self) -> None:
-        member = self._member
+        member = self.member
         address, deadline = member.address, Deadline(TIMINGS.probe)
         try:
-            with Channel(member.task, address, token=self._token) as channel:
+            with Channel(member.task, address, token=self.token) as channel:
                 identity = channel.identity(TIMINGS.probe)
         except PermissionError:
-            return self._report_refusal(member, address, token_problem())
-        self._report_probe(member, address, identity)
+            return self.report_refusal(member, address, token_problem())
+        self.report_probe(member, address, identity)
         if not identity and deadline.passed() and not member.channel:
             # The task is frozen. TensorFlow may have connected to it again, and would wait with no
             # limit. See test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.

@@ -1,1 +1,1 @@
-"""The engines that start tasks: this machine, Ray and YARN. `base.py` has their interface."""
+"""The engines that start tasks: this machine, Ray and YARN. `Engine` is their interface."""

@@ -104,15 +104,14 @@ class YarnEngine(Engine):
         with tempfile.TemporaryDirectory(prefix="psclient-") as directory:
             self.setup.shipped.zip_into(shipped := os.path.join(directory, "shipped.zip"))
             self._app_id = self._client.submit(self._application_spec(shipped))
+        application = f"The YARN application {self._app_id}"
         began = logged_at = time.monotonic()
         while (state := (status := self._fetch_status()).state) != "RUNNING":
             if state in ("FINISHED", "FAILED", "KILLED"):
-                raise RuntimeError(
-                    f"The YARN application {self._app_id} failed: {status.diagnostics}"
-                )
+                raise RuntimeError(f"{application} failed: {status.diagnostics}")
             if (now := time.monotonic()) > began + self.setup.start_timeout:
                 raise TimeoutError(
-                    f"The YARN application {self._app_id} was still {state} in {status.queue} "
+                    f"{application} was still {state} in {status.queue} "
                     f"after start_timeout={self.setup.start_timeout} s. {status.diagnostics}"
                 )
             if now >= logged_at + self.reminder_seconds:
@@ -127,9 +126,7 @@ class YarnEngine(Engine):
             self._app = self._client.connect(self._app_id)
         except self._skein.SkeinError as error:  # as when YARN has refused the first containers
             diagnostics = self._fetch_status().diagnostics or error
-            raise RuntimeError(
-                f"The YARN application {self._app_id} failed: {diagnostics}"
-            ) from None
+            raise RuntimeError(f"{application} failed: {diagnostics}") from None
         self._mailboxes = Mailboxes(self._app.kv)
         self._containers = Containers(self._app, self._mailboxes, self.setup.tasks)
         self._thread.start()
@@ -287,10 +284,6 @@ def _log_tail(container: Any) -> list[str]:
         if container.yarn_container_id:
             with DIRECT_OPENER.open(url, timeout=2) as response:
                 text = response.read().decode(errors="replace")
-            return (
-                text.partition("LogContents:")[2]
-                .partition("End of LogType")[0]
-                .strip()
-                .splitlines()
-            )
+            contents = text.partition("LogContents:")[2].partition("End of LogType")[0]
+            return contents.strip().splitlines()
     return []

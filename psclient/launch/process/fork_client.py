@@ -70,8 +70,10 @@ class ForkServerClient:
                 env=env,
                 start_new_session=True,  # Ctrl-C is for the program, which may want to carry on
             )
-        self._output_thread = _thread(self._forward_output)
-        self._event_thread = _thread(self._forward_events)
+        self._output_thread = background.thread("fork-client", self._forward_output)
+        self._event_thread = background.thread("fork-client", self._forward_events)
+        self._output_thread.start()
+        self._event_thread.start()
 
     def send_command(self, command: str, launch_id: int, *args: Any) -> None:
         """Asks the fork server to call its method named `command`, and does not wait for that."""
@@ -107,9 +109,3 @@ class ForkServerClient:
         self._on_event(
             ProcessEvent(None, "exit", f"lost its parent process, which {describe_exit(status)}")
         )
-
-
-def _thread(target: Callable[[], None]) -> threading.Thread:
-    thread = background.thread("fork-client", target)
-    thread.start()
-    return thread

@@ -29,7 +29,6 @@ from typing import Any, NoReturn
 
 from psclient import termination
 from psclient.launch.process.messages import EntryPoint, ProcessEvent, TaskPipe
-from psclient.termination import describe_exit
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.1
@@ -161,12 +160,8 @@ class ForkServer:
             if not self._shares_streams:
                 os.dup2(stdout[1], 1)
                 os.dup2(stderr[1], 2)
-            _run_task(
-                entry_point,
-                TaskPipe(entry_point.task, self._host, theirs),
-                server_pid,
-                kill_pipe[0],
-            )
+            pipe = TaskPipe(entry_point.task, self._host, theirs)
+            _run_task(entry_point, pipe, server_pid, kill_pipe[0])
         theirs.close()
         for descriptor in stdout[1], stderr[1], kill_pipe[0]:
             os.close(descriptor)
@@ -182,9 +177,8 @@ class ForkServer:
             while ready := wait(child.sources, 0):
                 self._forward_events(launch_id, child, ready)
             child.close()
-            self._connection.send(
-                ProcessEvent(launch_id, "exit", describe_exit(status) if status else None)
-            )
+            how = termination.describe_exit(status) if status else None
+            self._connection.send(ProcessEvent(launch_id, "exit", how))
 
     def _reap_orphans(self) -> None:
         """Waits for the processes that tasks have left behind, if those have ended."""
