@@ -155,7 +155,8 @@ class Attempt:
             # Only a client can take in a replacement, so without one every task is needed.
             needed = task == CHIEF or (task in self._cluster_tasks and not plan.has_client)
             supervisor.start(task, self._entry_point, restart=not needed)
-        must_start = {*self._cluster_tasks, *self._must_finish}
+        # A command waits for its servers by itself, at the addresses that the engine has fixed.
+        must_start = {CHIEF} if plan.chief_command else {*self._cluster_tasks, *self._must_finish}
         supervisor.wait_until_started(sorted(must_start), self._handle_pending_events)
         self._handle_pending_events()
         self._phase = "training"

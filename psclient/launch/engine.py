@@ -85,6 +85,10 @@ class Engine(abc.ABC):
         `error` is the reason for closing, or `None` after success.
         """
 
+    def fixed_address(self, task: Task) -> str | None:
+        """Returns the address that every process of `task` will have, if that is known already."""
+        return None
+
     def has_lost(self, task: Task) -> bool:
         """Returns whether no process can ever be launched for `task` again."""
         return False

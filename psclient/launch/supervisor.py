@@ -104,7 +104,7 @@ class TaskSupervisor:
         self._reminder.start()
 
     def spec(self, jobs: Collection[str] = ("worker", "ps")) -> Spec:
-        """Returns the latest address of each task in `jobs` that has ever started, by index."""
+        """Returns the latest address of each task in `jobs` that has ever had one, by index."""
         tasks = sorted(self.supervised_tasks.copy().items())
         started = [(task, supervised.address) for task, supervised in tasks if supervised.address]
         return {job: {task.index: at for task, at in started if task.job == job} for job in jobs}
@@ -123,6 +123,7 @@ class TaskSupervisor:
                 task, SupervisedTask(task, make_entry_point, restart)
             )
             if supervised.launch_id is None:
+                supervised.address = supervised.address or self._engine.fixed_address(task)
                 supervised.failed_starts = 0
                 self._launch(supervised)
 
@@ -132,19 +133,13 @@ class TaskSupervisor:
         """Waits until all of `tasks` are up, and calls `on_poll` regularly meanwhile.
 
         It raises as soon as one of them dies at its start, or when `start_timeout` has passed.
-        A worker that the engine has lost for good is not waited for.
         """
         began = time.monotonic()
         supervised_tasks = [self.supervised_tasks[task] for task in tasks]
         while True:
             on_poll()
             with self._lock:
-                missing = [
-                    each
-                    for each in supervised_tasks
-                    if not each.pid
-                    and not (each.task.job == "worker" and self._engine.has_lost(each.task))
-                ]
+                missing = [each for each in supervised_tasks if not each.pid]
                 failed = [
                     each
                     for each in missing

@@ -28,6 +28,8 @@ class Member:
             whether the ps has restarted.
         session: A worker's latest session, kept after an eviction so that what it left on the
             servers can be freed.
+        turned_away: The incarnation of its server, if that is of another version. It is not tried
+            again, since TensorFlow leaks threads at each try.
         expected: Set when there is reason to expect it back, so that it is probed at once.
         gone: Set when it is no longer a member, and TensorFlow has been told so if possible.
     """
@@ -38,6 +40,7 @@ class Member:
         self.channel: ProbedChannel | None = None
         self.last_channel: ProbedChannel | None = None
         self.session: WorkerSession | None = None
+        self.turned_away: int | None = None
         self.expected = threading.Event()
         self.gone = threading.Event()
 

@@ -194,6 +194,7 @@ class Membership:
             if member.address != address:
                 self._state.move(member.record, address)
                 old_channel = member.channel
+            member.turned_away = None
             member.expected.set()
         if old_channel:
             self.evict(old_channel, f"has moved to {address}")
@@ -223,6 +224,9 @@ class Membership:
             channel = ProbedChannel(member.task, member.address)
         except tf.errors.OpError as error:
             return self.refuse(member, error.message)
+        except VersionMismatchError:
+            member.turned_away = devices[0].incarnation
+            raise
         if channel.exchange.was_stopping:
             channel.close()
             return self.refuse(member, f"it {STOPPED}")
@@ -242,11 +246,10 @@ class Membership:
             self._state.refuse(member.record, f"could not be admitted: {why}", time.monotonic())
 
     def turn_away(self, member: Member, error: VersionMismatchError) -> None:
-        """Notes that a worker is of another version, and puts off the next try."""
+        """Notes that a worker is of another version."""
         problem, bar = str(error).removeprefix(f"{member} ").removesuffix("."), type(error)
         with self._lock:
             self._apply(self._state.shut_out(member.record, member.address, problem, bar))
-            self._state.refuse(member.record, problem, time.monotonic(), bar)
 
     def attach_ps(self, member: Member, channel: ProbedChannel) -> None:
         """Gives a ps a new channel, and closes the one that it had."""

@@ -246,10 +246,10 @@ class MembershipState:
         record.state, record.problem, record.bar = TaskState.ABSENT, problem, bar
         return [Announce(f"{record} {problem}.", record.task, "error")] if is_news else []
 
-    def refuse(self, record: TaskRecord, problem: str, now: float, bar: Bar = None) -> None:
+    def refuse(self, record: TaskRecord, problem: str, now: float) -> None:
         """Notes that a worker could not be admitted, and doubles the wait before the next try."""
         backoff = min(_FIRST_BACKOFF_SECONDS * 2**record.refusals, _LONGEST_BACKOFF_SECONDS)
-        record.problem, record.bar, record.retry_at = problem, bar, now + backoff
+        record.problem, record.bar, record.retry_at = problem, None, now + backoff
         record.refusals = min(record.refusals + 1, _MOST_REFUSALS_COUNTED)
         if record.state is TaskState.ANSWERING:
             record.state = TaskState.ABSENT

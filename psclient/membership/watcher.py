@@ -112,7 +112,8 @@ class TaskWatcher:
                 identity = channel.identity(TIMINGS.probe)
         except PermissionError:
             return self.report_refusal(member, address, token_problem())
-        self.report_probe(member, address, identity)
+        if channel.incarnation != member.turned_away:
+            self.report_probe(member, address, identity)
         if not identity and deadline.passed() and not member.channel:
             # The task is frozen. TensorFlow may have connected to it again, and would wait with no
             # limit. See test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.

@@ -74,12 +74,16 @@ class Channel:
     Args:
         token: The only token to show, as for a cluster that psclient has started. By default it
             shows all that this process has.
+
+    Attributes:
+        incarnation: A random number of the server's process, once `identity` has had an answer.
     """
 
     def __init__(self, task: Task, address: str, *, token: str | None = None) -> None:
         self.task = task
         self.address = address
         self.token = token
+        self.incarnation = 0
         proofs = user_agent.GRPC_OPTION, tokens.proof(token) if token else user_agent.text()
         self._grpc_channel = grpc.insecure_channel(address, [*_GRPC_OPTIONS.items(), proofs])
         self._ping: Any = self._grpc_channel.unary_unary(eager_service.UNKNOWN_METHOD)
@@ -115,7 +119,9 @@ class Channel:
             PermissionError: The server has another token.
         """
         try:
-            return task_of(self.devices(timeout)[0].name)
+            device = self.devices(timeout)[0]
+            self.incarnation = device.incarnation
+            return task_of(device.name)
         except tf.errors.OpError as error:
             if is_token_refusal(error):
                 name = f"The server at {self.address}" if self.task.index < 0 else self

@@ -53,7 +53,7 @@ def _no_global_seed():
 
 @pytest.fixture(autouse=True)
 def _no_garbage_of_earlier_tests(request):
-    """Frees earlier tests' variables and functions, which every save and restart would deal with."""
+    """Frees earlier tests' variables and functions, which each save and restart would handle."""
     if {"connect", "cluster", "servers"} & {*request.fixturenames}:
         gc.collect()
 

@@ -19,6 +19,7 @@ def _serve(job, index, address, env, ready):
 
     import tensorflow as tf
 
+    from psclient.cluster import exchange
     from psclient.cluster import server as ours
 
     def end_with_parent():
@@ -28,6 +29,7 @@ def _serve(job, index, address, env, ready):
     threading.Thread(target=end_with_parent, daemon=True).start()
     if env:
         os.environ.update(env)
+        exchange.__version__ = os.environ.get("VERSION_TO_CLAIM") or exchange.__version__
         tokens.require_shared()
         try:
             ours.serve_at(Task(job, index), *split_address(address), on_start=ready.send)
@@ -62,12 +64,13 @@ class Farm:
                     self.start(job, index, token=token)
         return {job: dict(tasks) for job, tasks in self.spec.items()}
 
-    def start(self, job, index, address=None, token=None):
+    def start(self, job, index, address=None, token=None, version=""):
         address = self.spec[job][index] = address or self.spec[job].get(index) or free_address()
         ours, theirs = self._context.Pipe()
         env = token is not None and {
             "PSCLIENT_TOKEN": token,
             "PSCLIENT_MADE_TOKEN": "",
+            "VERSION_TO_CLAIM": version,
             "XDG_CONFIG_HOME": os.environ["XDG_CONFIG_HOME"],
         }
         process = self._context.Process(target=_serve, args=(job, index, address, env, theirs))
@@ -85,9 +88,9 @@ class Farm:
         process.kill()
         process.join()
 
-    def restart(self, job, index, address=None, token=None):
+    def restart(self, job, index, address=None, token=None, version=""):
         self.kill(job, index)
-        return self.start(job, index, address, token)
+        return self.start(job, index, address, token, version)
 
     def freeze(self, job, index):
         freeze_process(self.pid(job, index))

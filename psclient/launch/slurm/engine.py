@@ -1,8 +1,9 @@
 """The engine whose machines are the ranks of a Slurm step. It runs in rank 0.
 
-An attempt begins with a message that has `host` and `salt`, and ends with `close`, which the rank
-answers with `closed`. In between, `launch` and `release` go out, and each `event` comes back.
-No message says what to run, since a rank runs nothing but its own server.
+A rank first says which `port` it has reserved. An attempt then begins with a message with `host`
+and `salt`, and ends with `close`, which the rank answers with `closed`. In between, `launch` and
+`release` go out, and each `event` comes back. No message says what to run, since a rank runs
+nothing but its own server.
 """
 
 from __future__ import annotations
@@ -16,14 +17,15 @@ from absl import logging
 
 from psclient import background
 from psclient.cluster.gate import tokens
-from psclient.cluster.spec import Task
+from psclient.cluster.spec import Task, join_address
 from psclient.core.deadline import Deadline
 from psclient.launch.engine import ClusterSetup
 from psclient.launch.engines.local import LocalEngine
 from psclient.launch.process.messages import EntryPoint, ProcessEvent
 from psclient.launch.slurm.rendezvous import RankConnection
 
-_CLOSING_SECONDS = 60.0  # for a rank to end its server
+ANSWER_SECONDS = 60.0
+"""How long a rank may take to answer, before the job goes on without it."""
 
 
 class ServerRank(NamedTuple):
@@ -31,6 +33,7 @@ class ServerRank(NamedTuple):
 
     number: int
     host: str
+    port: int
     connection: RankConnection
 
 
@@ -57,6 +60,9 @@ class SlurmEngine(LocalEngine):
 
     def cores_for(self, job: str) -> int:
         return 0  # Slurm has bound each rank to its share already
+
+    def fixed_address(self, task: Task) -> str | None:
+        return join_address(rank.host, rank.port) if (rank := self._ranks.get(task)) else None
 
     def has_lost(self, task: Task) -> bool:
         return task.job != "chief" and task not in self._ranks
@@ -89,7 +95,7 @@ class SlurmEngine(LocalEngine):
         super().close(error)
         for rank in self._followers:
             rank.connection.send(close=True)
-        deadline = Deadline(_CLOSING_SECONDS)
+        deadline = Deadline(ANSWER_SECONDS)
         for rank, follower in self._followers.items():
             follower.join(deadline.remaining())
             if follower.is_alive():

@@ -21,12 +21,13 @@ from absl import logging
 from psclient import termination
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import Task, join_address
+from psclient.core.deadline import Deadline
 from psclient.launch.attempt import JobEvent, make_attempts
 from psclient.launch.engines.local import LocalEngine, beside_this_process, server_at
 from psclient.launch.plan import JobPlan
 from psclient.launch.process.messages import CommandFailed, ProcessEvent
 from psclient.launch.slurm import rendezvous
-from psclient.launch.slurm.engine import ServerRank, SlurmEngine, with_token
+from psclient.launch.slurm.engine import ANSWER_SECONDS, ServerRank, SlurmEngine, with_token
 from psclient.launch.slurm.rendezvous import RankConnection
 from psclient.launch.slurm.step import Step
 from psclient.launch.supervisor import log_replacement
@@ -78,18 +79,36 @@ def play_part(step: Step, job: SlurmJob) -> int:
 
 
 def _lead(job: SlurmJob, others: dict[int, RankConnection]) -> int:
-    hosts = rendezvous.hosts_of(others)
-    ranks = {job.task_of(n): ServerRank(n, hosts[n], each) for n, each in others.items()}
+    hosts, deadline = rendezvous.hosts_of(others), Deadline(ANSWER_SECONDS)
+    ranks = {
+        job.task_of(number): ServerRank(number, hosts[number], port, connection)
+        for number, connection in others.items()
+        if (port := connection.receive(deadline.remaining()).get("port"))
+    }
     counts = {"chief": 1, "worker": len(others) - job.ps, "ps": job.ps}
     tasks = {name: TaskSpec(count) for name, count in counts.items()}
     plan = JobPlan(tasks, chief_command=job.chief_arguments)
     make_engine = functools.partial(SlurmEngine, ranks=ranks)
 
+    def check_ranks() -> None:
+        for number in range(1, job.ps + 1):
+            if (task := job.task_of(number)) not in ranks:
+                raise OSError(
+                    f"The job cannot go on without rank {number}, which had {task}."
+                ) from None
+        if len(ranks) == job.ps:
+            raise OSError(
+                "The job cannot go on, since the ranks of all its workers have ended."
+            ) from None
+
     def monitor(event: JobEvent) -> None:
-        if event.task:
+        if event.kind == "failed":
+            check_ranks()  # an error of the monitor's is not retried
+        elif event.task:
             name, _, index = event.task.partition(":")
             log_replacement(Task(name, int(index)), event.kind, event.detail)
 
+    check_ranks()
     try:
         make_attempts(plan, make_engine, beside_this_process(job.env), job.retries, monitor)
     except CommandFailed as failure:
@@ -110,6 +129,7 @@ class _Relay:
     def run(self) -> int:
         signal.signal(signal.SIGTERM, self._pass_sigterm_on)
         with rendezvous.reserved_port() as port:
+            self._to_rank_0.send(port=port)
             while "salt" in (message := self._to_rank_0.receive(None)) and not self._terminated:
                 self._take_part(join_address(message["host"], port), message["salt"])
         if message or self._terminated:

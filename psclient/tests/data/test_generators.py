@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.data.readers.signatures import Signature
+from psclient.data.readers.generators import Signature
 from psclient.data.sharded import dataset_internals
 from psclient.tests.support import LIMIT, in_background, states, until
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
 from psclient.data.positions import ShardPositions
-from psclient.tests.core.support import is_cancelled, make_queue, scheduler_of
+from psclient.tests.core.support import is_cancelled, make_queue, validate
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -48,7 +48,7 @@ def queue_with_a_job():
     queue.dispatcher.report(
         queue.dispatcher.get_call(0, 0), CallReport(steps=7, has_more_steps=True)
     )
-    scheduler_of(queue).validate()
+    validate(queue)
     return queue, job
 
 
@@ -76,5 +76,5 @@ def test_cancelling_a_job_leaves_other_closures_alone():
     other = Closure()
     queue.put(other)
     queue.cancel([job])
-    scheduler_of(queue).validate()
+    validate(queue)
     assert is_cancelled(job) and queue.dispatcher.get_call(0, 0) == [other]

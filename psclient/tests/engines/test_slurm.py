@@ -70,9 +70,14 @@ def manual_block(text):
     return next(block for block in blocks if text in block)
 
 
-def server_process(engine, job, index):
-    wanted = ["--job", job, "--index", str(index)]
-    return next(p for p in map(psutil.Process, engine.processes()) if p.cmdline()[-4:] == wanted)
+def server_process(engine, rank):
+    """The server that a rank runs, under its fork server."""
+    forks = [
+        p for p in map(psutil.Process, engine.processes()) if "fork_server" in str(p.cmdline())
+    ]
+    return next(
+        p for p in forks if p.parent() in forks and p.environ()["SLURM_PROCID"] == str(rank)
+    )
 
 
 MOVIELENS = """
@@ -107,9 +112,9 @@ def test_movielens_trains_through_a_killed_worker(slurm, engine, tmp_path):
     job.wait_for("In the third epoch")
     ours = [pid for pid in engine.processes() if "python" in psutil.Process(pid).exe()]  # not srun
     assert not open_ports(ours, at_least=5)
-    token = server_process(engine, "worker", 1).environ()["PSCLIENT_TOKEN"]
+    token = server_process(engine, 4).environ()["PSCLIENT_TOKEN"]
     assert token != tokens.shared() and not engine.shows(token) and token not in job.log()
-    server_process(engine, "worker", 1).kill()
+    server_process(engine, 4).kill()
     (tmp_path / "killed").touch()
     job.wait_for("RMSE: ")
     until(lambda: not engine.leftovers())
@@ -157,9 +162,10 @@ def train(client, word):
     given = word, os.environ["N"], os.environ["SLURMD_NODENAME"]
     print("Result:", value, *given, list(task.spec["worker"]))
     if not task.attempt:
-        last = ["--job", "worker", "--index", "0"]
-        server = next(p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"][-4:] == last)
-        server.parent().kill()
+        for each in psutil.process_iter(["cmdline", "environ"]):
+            env, words = each.info["environ"] or {}, each.info["cmdline"]
+            if env.get("SLURM_PROCID") == "2" and "--retries" in words:
+                each.kill()
         raise KeyError("the first attempt fails")
 """
 

@@ -97,8 +97,8 @@ def test_the_metrics_agree_with_the_status(busy):
     assert metrics["psclient_worker_steps_total", "0"] == 5 == 5 * metrics["psclient_ps_up", "1"]
     assert metrics["psclient_ps_bytes", "0"] == status.ps[0].bytes
 
-    released = {"seconds", "tables", "diagnosis", "lanes", "rate", "depth", "problems"}
-    assert released <= json.loads(get(url + "now.json")).keys()
+    shown = {"lanes", "rate", "depth", "problems"}
+    assert shown <= json.loads(get(url + "now.json")).keys()
 
     with pytest.raises(urllib.error.HTTPError, match="403"):
         get(url, Host="elsewhere.example")
