@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 from benchmarks import silence, workloads
 from benchmarks.harness import Contender, Rig, Row, interleave
-from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
 from psclient.core.closure import Closure
+from psclient.core.outcome import CallReport
 from psclient.core.placement import Placement, ResourceAmounts
 from psclient.core.queue import CoordinatedClosureQueue
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from psclient.client import Client as Client
     from psclient.client import ParameterServerClient as ParameterServerClient
     from psclient.cluster.server import serve as serve
-    from psclient.data.epochs.epoch_progress import EpochProgress as EpochProgress
+    from psclient.data.epochs.totals import EpochProgress as EpochProgress
     from psclient.data.epochs.totals import EpochResult as EpochResult
     from psclient.data.sharded import ShardedDataset as ShardedDataset
     from psclient.errors import ClusterUnavailableError as ClusterUnavailableError
@@ -50,7 +50,7 @@ _HOMES = {
     "Client": "client",
     "ClusterUnavailableError": "errors",
     "Diagnosis": "observe.diagnosis",
-    "EpochProgress": "data.epochs.epoch_progress",
+    "EpochProgress": "data.epochs.totals",
     "EpochResult": "data.epochs.totals",
     "FunctionRetryableError": "errors",
     "InputError": "errors",

@@ -16,16 +16,14 @@ import tensorflow as tf
 from psclient import paths, units
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.warm_start import WarmStartReport
-from psclient.client_options import ClientOptions
 from psclient.core.callbacks import CallbackRunner
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
-from psclient.data.epochs.epoch_progress import EpochProgress
-from psclient.data.epochs.totals import EpochResult
+from psclient.data.epochs.totals import EpochProgress, EpochResult
 from psclient.data.per_worker_dataset import PerWorkerDataset
 from psclient.data.sharded import ShardedDataset
 from psclient.errors import ParameterServerFailureError
-from psclient.internals import ClientInternals
+from psclient.internals import ClientInternals, ClientOptions
 from psclient.membership import targets
 from psclient.membership.job_outcome import Ending
 from psclient.observe import timeline

@@ -1,10 +1,12 @@
-"""Changing an environment variable only while TensorFlow reads it."""
+"""The environment variables through which TensorFlow's connections are set up."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterator
+
+GRPC_OPTIONS = "TF_GRPC_DEFAULT_OPTIONS"
 
 
 @contextlib.contextmanager
@@ -18,3 +20,12 @@ def restored(name: str) -> Iterator[None]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = before
+
+
+def add_grpc_options(options: str, *, replace: bool = False) -> None:
+    """Adds options such as "a=1,b=2". One that is set already stays, unless `replace` is true."""
+    present, new = (
+        {option.partition("=")[0]: option for option in text.split(",") if option}
+        for text in (os.environ.get(GRPC_OPTIONS, ""), options)
+    )
+    os.environ[GRPC_OPTIONS] = ",".join((present | new if replace else new | present).values())

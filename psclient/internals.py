@@ -1,18 +1,19 @@
-"""The components of a client: what they are, how they are joined, and the order of their ends."""
+"""The options and components of a client: how they are joined, and the order of their ends."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 from absl import logging
 
-from psclient import termination
+from psclient import termination, units
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
-from psclient.client_options import ClientOptions
 from psclient.core.callbacks import CallbackRunner
 from psclient.core.cancellation import CancellationManager
 from psclient.core.errors import closed_error
@@ -20,7 +21,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
 from psclient.kinds import ConcreteFunction
-from psclient.launch.base import ps_memory
+from psclient.launch.managed import ps_memory
 from psclient.membership.job_outcome import Ending, JobOutcome
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
@@ -35,9 +36,46 @@ from psclient.tfcompat.keras.names import record_automatic_names
 from psclient.tfcompat.keras.seeds import add_offsets_to_seeds
 from psclient.tfcompat.partitioning import PartitionedHooks
 from psclient.tfcompat.patches import function_removal_deferred
-from psclient.tfcompat.tracing.traced_functions import drop_traces_that_capture
+from psclient.tfcompat.tracing.functions import drop_traces_that_capture
 from psclient.timings import TIMINGS
+from psclient.variables.creation import AUTO
 from psclient.variables.registry import variable_registry
+
+
+@dataclass(kw_only=True)
+class ClientOptions:
+    """The keyword arguments of `Client`, which describes them. A bad one raises here."""
+
+    variable_partitioner: Callable[..., Sequence[int]] | str | None
+    fuse: bool
+    rewrite: bool
+    lazy_updates: bool
+    on_error: str
+    max_queued: int
+    max_attempts: int
+    min_workers: int
+    connect_timeout: float
+    worker_timeout: float
+    kill_timeout: float
+    ps_timeout: float
+
+    def __post_init__(self) -> None:
+        partitioner = self.variable_partitioner
+        if not callable(partitioner) and partitioner not in (None, AUTO):
+            raise ValueError(
+                f'variable_partitioner must be "auto" or a callable, not {partitioner!r}.'
+            )
+        if self.lazy_updates and not self.rewrite:
+            raise ValueError("lazy_updates=True needs rewrite=True.")
+        if self.on_error not in ("cancel", "continue"):
+            raise ValueError(f'on_error must be "cancel" or "continue", not {self.on_error!r}.')
+        self.max_queued = units.check_count("max_queued", self.max_queued)
+        self.max_attempts = units.check_count("max_attempts", self.max_attempts)
+        self.min_workers = units.check_count("min_workers", self.min_workers)
+        self.connect_timeout = units.check_seconds("connect_timeout", self.connect_timeout)
+        self.worker_timeout = units.check_seconds("worker_timeout", self.worker_timeout)
+        self.kill_timeout = units.check_seconds("kill_timeout", self.kill_timeout)
+        self.ps_timeout = units.check_seconds("ps_timeout", self.ps_timeout)
 
 
 class ClientInternals:

@@ -18,7 +18,7 @@ from absl import logging
 from psclient import units
 from psclient.checkpoints import autosave
 from psclient.checkpoints.checkpointer import Checkpointer
-from psclient.checkpoints.directory import CheckpointDirectory
+from psclient.checkpoints.directory import CheckpointDirectory, JobStorage
 from psclient.checkpoints.export import take_over_exports
 from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.moments import Moments, Sources
@@ -26,12 +26,11 @@ from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.restoring import Restoration
 from psclient.checkpoints.saving import NotFiniteError
-from psclient.checkpoints.storage import JobStorage
 from psclient.checkpoints.warm_start import WarmStartReport, warm_start
+from psclient.core.callbacks import refuse_on_worker_thread
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.queue import CoordinatedClosureQueue
-from psclient.core.thread_roles import refuse_on_worker_thread
 from psclient.errors import ParameterServerFailureError
 from psclient.kinds import ConcreteFunction, Trackable, Variable
 from psclient.membership.membership import Membership

@@ -195,3 +195,15 @@ def check_readable_name(path: str) -> None:
             f"TensorFlow cannot read checkpoints from {path!r}, because of the {unusable[0]!r} in "
             "it. Use another name, or a symbolic link to it."
         )
+
+
+class JobStorage:
+    """The rules for a client that is in no job. The chief of `run` has rules of its own."""
+
+    def locate(self, path: str | os.PathLike[str], *, to_save: bool) -> str:
+        """Returns the absolute path of a checkpoint or a directory that the user has named."""
+        return paths.for_tensorflow(path)
+
+    def deletable(self, surplus: list[str]) -> list[str]:
+        """Returns which of one directory's old checkpoints nobody has yet to read."""
+        return surplus

@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import termination
-from psclient.cluster import network, python_readers, resolvers, tuning
+from psclient.cluster import network, python_readers, tuning
 from psclient.cluster.exchange import ServerExchange
 from psclient.cluster.gate import tokens, user_agent
 from psclient.cluster.gate.task_gate import Gate
@@ -22,6 +22,7 @@ from psclient.cluster.spec import (
     Task,
     join_address,
     parse_spec,
+    read_resolver,
     read_tf_config,
     split_address,
 )
@@ -129,7 +130,7 @@ def _own_task_and_address(spec: Any, job: str | None, index: int | None) -> tupl
     """Works out which task this process is, from the arguments of `serve` and from `TF_CONFIG`."""
     configured: Spec | None
     if isinstance(spec, tf.distribute.cluster_resolver.ClusterResolver):
-        (configured, own), spec = resolvers.read(spec), None
+        (configured, own), spec = read_resolver(spec), None
     else:
         configured, own = (read_tf_config() if None in (spec, job, index) else None) or (None, None)
     if spec is None and configured is None:

@@ -148,3 +148,18 @@ def _parse_task(task: Any) -> Task | None:
     if not (isinstance(task, dict) and "type" in task and str(task.get("index", 0)).isdecimal()):
         raise ValueError('"task" must look like {"type": "worker", "index": 0}.')
     return Task(task["type"], int(task.get("index", 0)))
+
+
+def read_resolver(resolver: Any) -> tuple[Spec, Task | None]:
+    """Returns a resolver's cluster, which may be incomplete, and any task that it has."""
+    import tensorflow as tf  # only here, because a task's launcher does without it
+
+    is_slurm = isinstance(resolver, tf.distribute.cluster_resolver.SlurmClusterResolver)
+    if is_slurm and not resolver.num_accelerators()["GPU"]:
+        raise ValueError(
+            "SlurmClusterResolver gives a task an address only if it has a GPU. Make it with "
+            "gpus_per_task=1, auto_set_gpu=False, and gpus_per_node= the most tasks on any node."
+        )
+    spec = parse_spec(resolver.cluster_spec().as_dict(), whole=False)
+    # SlurmClusterResolver knows its task only after `cluster_spec`.
+    return spec, Task(resolver.task_type, resolver.task_id or 0) if resolver.task_type else None

@@ -1,4 +1,4 @@
-"""Runs the callbacks given to `add_done_callback` on a thread of their own."""
+"""Runs the callbacks of `add_done_callback`, and says when psclient has called a user's code."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Callable
 from absl import logging
 
 from psclient.core.deadline import Deadline
-from psclient.core.thread_roles import THREAD_ROLE
 
 
 class CallbackRunner:
@@ -64,3 +63,27 @@ def run_isolated(callback: Callable[[], object]) -> None:
         logging.exception("A callback given to add_done_callback raised.")
     finally:
         THREAD_ROLE.in_callback = outer
+
+
+class _ThreadRole(threading.local):
+    """What the current thread is doing.
+
+    An error that is raised in a callback or in a plain callable never reaches the user's own
+    thread. So the queue does not count it as delivered there.
+
+    Attributes:
+        in_callback: Whether it is running a function that was given to `add_done_callback`.
+        is_worker: Whether it is the client's thread for a worker, which runs plain callables.
+    """
+
+    in_callback = False
+    is_worker = False
+
+
+THREAD_ROLE = _ThreadRole()
+
+
+def refuse_on_worker_thread(method: str) -> None:
+    """Raises in a plain callable, where a wait for all closures would include its own."""
+    if THREAD_ROLE.is_worker:
+        raise RuntimeError(f"A scheduled function cannot call {method}: it would wait for itself.")

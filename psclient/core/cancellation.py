@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from psclient.core.call_report import CallReport
+from psclient.core.outcome import CallReport
 
 
 class CancelScope:

@@ -12,8 +12,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
+from psclient.core.outcome import CallReport
 
 _CALLS_KEPT = 20_000
 _EVENTS_KEPT = 1_000  # of each kind, so that many of one kind do not push out the others

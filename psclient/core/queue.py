@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from psclient.core.callbacks import THREAD_ROLE, refuse_on_worker_thread
 from psclient.core.cancellation import CancellationManager
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
@@ -19,7 +20,6 @@ from psclient.core.queue_parts.dispatcher import Dispatcher
 from psclient.core.queue_parts.shared_state import SharedState
 from psclient.core.queue_parts.worker_registry import WorkerRegistry
 from psclient.core.scheduler.state import JoinWait, SchedulerState
-from psclient.core.thread_roles import THREAD_ROLE, refuse_on_worker_thread
 from psclient.timings import TIMINGS
 
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from psclient import background
-from psclient.core.call_report import CallReport
+from psclient.core.callbacks import THREAD_ROLE
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
+from psclient.core.outcome import CallReport
 from psclient.core.queue_parts.dispatcher import Dispatcher
-from psclient.core.thread_roles import THREAD_ROLE
 
 
 class Runner(Protocol):

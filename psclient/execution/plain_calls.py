@@ -15,8 +15,8 @@ from typing import Any
 import tensorflow as tf
 
 from psclient import background
-from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
+from psclient.core.outcome import CallReport
 from psclient.kinds import ConcreteFunction
 from psclient.rpc import large_tensors, tensors
 from psclient.submit.closures import PlainWork, TracedWork

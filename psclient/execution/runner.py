@@ -15,9 +15,9 @@ from tensorflow.core.protobuf.remote_tensor_handle_pb2 import RemoteTensorHandle
 
 from psclient.cluster.spec import Task
 from psclient.core.cached_values import CachedValue
-from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
+from psclient.core.outcome import CallReport
 from psclient.execution.controls import CallCanceller, CallControls
 from psclient.execution.iterators import END_ERRORS, IteratorDoubts
 from psclient.execution.plain_calls import Abandoned, PlainCall

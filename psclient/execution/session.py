@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import Task
-from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager, CancelScope
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
+from psclient.core.outcome import CallReport
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 from psclient.errors import ClusterUnavailableError

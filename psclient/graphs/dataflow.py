@@ -14,9 +14,13 @@ from psclient.graphs.definitions import attribute
 from psclient.kinds import ConcreteFunction
 from psclient.tfcompat.tracing import op_conventions
 from psclient.tfcompat.tracing.functions import outputs_of
-from psclient.tfcompat.tracing.graphs import functions_of, graph_of, graph_that_calls
-from psclient.tfcompat.tracing.one_task import is_one_task_function
-from psclient.variables.captures import EntryPart, captured_parts
+from psclient.tfcompat.tracing.graphs import (
+    functions_of,
+    graph_of,
+    graph_that_calls,
+    is_one_task_function,
+)
+from psclient.variables.registry import EntryPart, captured_parts
 
 
 class NodeOutput(NamedTuple):

@@ -14,7 +14,7 @@ from psclient.graphs.dataset_seeds import Draw, Reseeded
 from psclient.graphs.definitions import Body, Library, constant_value, copy_of
 from psclient.tfcompat.data import datasets
 from psclient.tfcompat.tracing.dataset_ops import allows_any_order, repeat_count_input
-from psclient.tfcompat.tracing.graph_defs import bodies_of
+from psclient.tfcompat.tracing.function_definitions import bodies_of
 from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
 
 _LIMITS = frozenset({"TakeDataset", "TakeWhileDataset"})

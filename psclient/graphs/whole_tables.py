@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from psclient.graphs.dataflow import Dataflow, Node, producer
 from psclient.tfcompat.tracing.op_conventions import POOLING_OPS, STATEFUL_CONTROL_FLOW_OPS
-from psclient.variables.captures import EntryPart
+from psclient.variables.registry import EntryPart
 
 LEAST_BYTES = 1 << 20
 """A smaller table costs too little to be worth a word."""

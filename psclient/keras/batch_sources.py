@@ -24,7 +24,7 @@ from psclient.rpc import tensors
 from psclient.tfcompat.data.dataset_steps import is_empty, without_empty
 from psclient.tfcompat.data.datasets import functions_of_dataset, undistributed
 from psclient.tfcompat.keras import fitting
-from psclient.tfcompat.tracing.graph_defs import nodes_of
+from psclient.tfcompat.tracing.function_definitions import nodes_of
 from psclient.variables.capacity import describe_bytes
 
 MOST_KEPT_BYTES = 256 << 20

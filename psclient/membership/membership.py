@@ -29,7 +29,7 @@ from psclient.errors import (
 from psclient.execution.fences import RetiredFences, pass_fences
 from psclient.execution.session import SessionContext, WorkerSession
 from psclient.kinds import ConcreteFunction
-from psclient.launch.base import Cluster, replace_task, worker_resources
+from psclient.launch.managed import Cluster, replace_task, worker_resources
 from psclient.membership import effects
 from psclient.membership.member import Member
 from psclient.membership.state import Bar, MembershipState

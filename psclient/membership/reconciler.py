@@ -24,7 +24,7 @@ from psclient.membership.invitations import Invitations
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
 from psclient.process_state import PROCESS
-from psclient.rpc import transport
+from psclient.rpc import health
 from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.patches import remove_dropped_functions
 from psclient.timings import TIMINGS
@@ -250,7 +250,7 @@ class ClusterReconciler:
         """Connects TensorFlow to the tasks of `spec`. Returns what went wrong, if anything did."""
         # TensorFlow gives a task that it cannot reach a new context, which would empty a ps.
         # See test_a_frozen_ps_is_reported_and_keeps_its_values_when_it_thaws.
-        reachable = all(transport.tensorflow_reaches(Task("ps", index)) for index in spec["ps"])
+        reachable = all(health.tensorflow_reaches(Task("ps", index)) for index in spec["ps"])
         if self._membership.check_ps() or not reachable:
             return "a ps is not reachable"
         self._last_update_failed = True

@@ -11,19 +11,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.cluster import resolvers
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import (
     Spec,
     Task,
     acts_as_chief,
     parse_spec,
+    read_resolver,
     read_tf_config,
     tf_config_is_sparse,
 )
-from psclient.launch.base import Cluster, subscribe_to_spec
 from psclient.launch.engines.local import start_own_worker
 from psclient.launch.local import LocalCluster
+from psclient.launch.managed import Cluster, subscribe_to_spec
 from psclient.launch.slurm import step as slurm
 from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches
@@ -108,7 +108,7 @@ def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
     if isinstance(target, tf.distribute.ParameterServerStrategy):
         return _target_from_strategy(target)
     if isinstance(target, tf.distribute.cluster_resolver.ClusterResolver):
-        spec, task = resolvers.read(target)
+        spec, task = read_resolver(target)
         _take_role(spec, task)
         return Target(parse_spec(spec), functools.partial(_spec_from, target))
     if isinstance(target, tf.train.ClusterSpec):

@@ -13,7 +13,7 @@ from psclient.cluster.exchange import Need
 from psclient.cluster.spec import Task
 from psclient.core.deadline import Deadline
 from psclient.membership.member import Member
-from psclient.rpc import transport
+from psclient.rpc import health
 from psclient.rpc.channel import Channel, token_problem
 from psclient.rpc.health import STOPPED, ProbedChannel
 from psclient.tfcompat import patches
@@ -85,7 +85,7 @@ class TaskWatcher:
         elif count % _CHECKS_PER_PING_RESET == 0 and patches.has_keepalive():
             # A server hangs up on a connection that carries only keepalive pings, so use
             # TensorFlow's now and then. That has no time limit, so it gets its own thread.
-            background.thread("ping", transport.tensorflow_reaches, channel.task).start()
+            background.thread("ping", health.tensorflow_reaches, channel.task).start()
 
     def _let_worker_go(self, channel: ProbedChannel) -> None:
         """Lets a worker that has got SIGTERM exit, if its last call has ended."""

@@ -6,10 +6,9 @@ import time
 from typing import NamedTuple
 
 from psclient.core.journal import shorten
-from psclient.observe.diagnosis import ASK_AGAIN, Diagnosis
+from psclient.observe.diagnosis import ASK_AGAIN, Diagnosis, counted, duration
 from psclient.observe.monitor import Monitor
 from psclient.observe.status import Status
-from psclient.observe.wording import counted, duration
 
 _LONGEST_REASON = 600
 

@@ -8,14 +8,13 @@ from __future__ import annotations
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from psclient.cluster.spec import Task
 from psclient.core.journal import CallRecord, Journal
 from psclient.graphs import whole_tables
 from psclient.observe.ps_usage import PsUsageReader
-from psclient.observe.wording import counted, duration
 
 ASK_AGAIN = "Ask again after some more."
 """The advice of a diagnosis that had too few calls to judge by."""
@@ -25,6 +24,7 @@ _PAUSE_SECONDS = 5.0  # after so long with no call, a diagnosis says that it is 
 _IDLE_WORKERS_SHARE = 0.6  # workers that are busy for less of the time count as idle
 _BUSY_PS_SHARE = 0.8  # of its cores
 _FULL_MACHINE_SHARE = 0.9
+_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -367,3 +367,22 @@ def _round_trips(summary: _CallSummary) -> Diagnosis | None:
             "Use put for large arguments, or do more in each step.",
         )
     return None
+
+
+def duration(seconds: float) -> str:
+    """Returns a time such as "35 s", "4 min" or "2 h 5 min"."""
+    if seconds < 120:
+        return f"{max(seconds, 0):.0f} s"
+    hours, minutes = divmod(int(seconds // 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
+
+
+def counted(count: float, one: str, many: str | None = None) -> str:
+    """Returns a count with its noun, such as "1 closure" or "1,200 closures"."""
+    return f"{round(count, 2):,.10g} {one if count == 1 else many or one + 's'}"
+
+
+def first_few(sentences: Sequence[str]) -> str:
+    """Puts each of the first few sentences on a line, and says how many more there are."""
+    rest = len(sentences) - _NAMED
+    return "\n".join([*sentences[:_NAMED], *([f"And {rest:,} more."] if rest > 0 else [])])

@@ -6,8 +6,7 @@ import time
 
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
-from psclient.observe.diagnosis import Diagnosis
-from psclient.observe.wording import counted, duration, first_few
+from psclient.observe.diagnosis import Diagnosis, counted, duration, first_few
 
 _FIRST_PROBE_SECONDS = 4.0  # by then, a healthy worker that was evicted has answered a probe
 

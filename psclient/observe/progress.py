@@ -17,7 +17,7 @@ import rich.table
 
 from psclient import background
 from psclient.core.scheduler.state import JoinWait
-from psclient.data.epochs.epoch_progress import ProgressFn
+from psclient.data.epochs.totals import ProgressFn
 
 _FRAME_SECONDS = 0.1  # between two drawings of a bar
 _LINE_SECONDS = 10.0  # between two plain lines, when stderr is not a terminal

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from psclient.data.epochs.epoch_progress import EpochProgress, ProgressFn
+from psclient.data.epochs.totals import EpochProgress, ProgressFn
 
 _POINTS_KEPT = 300
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from psclient.kinds import Optimizer, Variable
 from psclient.optimizers.row_rules import ROW_RULES
 from psclient.optimizers.used_rows import SummedGradients
-from psclient.tfcompat.tracing.one_task import one_task_function
+from psclient.tfcompat.tracing.graphs import one_task_function
 from psclient.tfcompat.variables import parts_of
 from psclient.variables.dynamic import layout, part_ops
 from psclient.variables.dynamic.part_ops import HANDLE, HANDLES, IDS

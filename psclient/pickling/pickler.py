@@ -36,7 +36,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):
             return _load_code, (marshal.dumps(value), sources.source_of(value))
         if type(value).__module__.startswith("tensorflow."):
-            from psclient.tfcompat.tracing.traced_functions import untraced_copy
+            from psclient.tfcompat.tracing.functions import untraced_copy
 
             if copy := untraced_copy(value):  # graphs cannot be pickled
                 return copy.__reduce_ex__(self.proto)

@@ -16,7 +16,7 @@ from psclient.membership import connection
 from psclient.membership.member import Member
 from psclient.membership.membership import Membership
 from psclient.recovery.rollback import roll_back
-from psclient.rpc import health, transport
+from psclient.rpc import health
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import ProbedChannel
 from psclient.timings import TIMINGS
@@ -76,7 +76,7 @@ def _attempt(membership: Membership, checkpoints: CheckpointerSet) -> None:
         if has_failed := bool(membership.ps_failure):
             # TensorFlow gives a task that it cannot reach a new context, which would empty it.
             for member in servers:
-                if not transport.tensorflow_reaches(member.task) and member not in emptied:
+                if not health.tensorflow_reaches(member.task) and member not in emptied:
                     raise PsNotBackError(f"{member} is not reachable")
             membership.evict_all_workers()
             connection.change_tasks(membership.wanted_spec())

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from psclient import paths
-from psclient.checkpoints.storage import JobStorage
+from psclient.checkpoints.directory import JobStorage
 
 
 class ChiefStorage(JobStorage):

@@ -12,6 +12,7 @@ from psclient.rpc.channel import ChannelError, EagerChannel, Operand
 from psclient.rpc.exchange import ClientExchange
 from psclient.tfcompat import error_texts
 from psclient.tfcompat.context import context_id
+from psclient.tfcompat.patches import own_executor
 from psclient.timings import TIMINGS
 
 DEFAULT_PS_TIMEOUT_SECONDS = 11
@@ -105,3 +106,20 @@ def is_transport_error(error: BaseException | None) -> bool:
         return True
     broken = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError)
     return broken and error_texts.says_request_failed(error.message)
+
+
+def tensorflow_reaches(task: Task) -> bool:
+    """Runs an empty op on `task` through TensorFlow, and returns whether the connection works.
+
+    Tracing, variables and the building of datasets use it, and it can be broken while our channel
+    works.
+
+    The answer also resets the server's count of keepalive pings. They go on at one a minute during
+    a long call, and a server hangs up after too many.
+    """
+    try:
+        with own_executor(), tf.device(tensors.device_of(task)):
+            tf.raw_ops.NoOp()
+    except tf.errors.OpError as error:
+        return not isinstance(error, tf.errors.UnavailableError)
+    return True

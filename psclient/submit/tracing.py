@@ -15,7 +15,7 @@ from psclient.core.closure import FunctionStats
 from psclient.core.journal import Journal
 from psclient.core.scheduler.fusion import CALL_SECONDS
 from psclient.graphs.dataflow import Dataflow, spec_of
-from psclient.graphs.input_timing import time_input
+from psclient.graphs.iterator_reads import time_input
 from psclient.graphs.rewrite import rewrite
 from psclient.graphs.routing import location_of_device
 from psclient.graphs.whole_tables import LEAST_BYTES, WAY_OUT, describe, whole_tables
@@ -23,10 +23,10 @@ from psclient.graphs.wrappers import Wrapper, WrapperLayout
 from psclient.rpc import large_tensors, tensors
 from psclient.submit import arguments
 from psclient.tfcompat.coordinator import tracing_scope
+from psclient.tfcompat.tracing.function_definitions import nodes_of
 from psclient.tfcompat.tracing.functions import ConcreteFunction, has_one_trace, outputs_of
-from psclient.tfcompat.tracing.graph_defs import nodes_of
 from psclient.values.outputs import TracedOutputDecoder
-from psclient.variables.captures import captured_parts
+from psclient.variables.registry import captured_parts
 
 # A function with more ops than this is *large*. To start and end one of its calls costs several
 # milliseconds, on the ps tasks too, so each call may be several times as long as usual.

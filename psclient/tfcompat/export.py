@@ -24,7 +24,7 @@ from tensorflow.python.training.saving import saveable_object, saveable_object_u
 from psclient.kinds import Trackable
 from psclient.tfcompat.heap import instances_of
 from psclient.tfcompat.keras.state import storage_of
-from psclient.tfcompat.tracing.traced_functions import traces_of
+from psclient.tfcompat.tracing.functions import traces_of
 from psclient.tfcompat.variables import handle_of, strategy_of, unwrap_variable
 
 VariablesWriter = Callable[

@@ -40,7 +40,6 @@ _DIRECT = (
     # By default it keeps to the old address of a name for 30 s, though nothing answers there.
     "grpc.dns_min_time_between_resolutions_ms=500"
 )
-_GRPC_OPTIONS = "TF_GRPC_DEFAULT_OPTIONS"
 # A server forgets a client, and its variables, when it has heard nothing from it for 600 s.
 _LONGEST_PAUSE_SECONDS = 540
 _keepalive_seconds: float | None = None  # set once our keepalive has taken effect
@@ -65,10 +64,10 @@ def keepalive(pause_seconds: float) -> Iterator[None]:
         yield
         return
     is_ours = not has_keepalive()
-    with environment.restored(_GRPC_OPTIONS):
+    with environment.restored(environment.GRPC_OPTIONS):
         connect_directly()
         if is_ours:
-            _add_grpc_options(_KEEPALIVE.format(round(1000 * (pause_seconds + 1))))
+            environment.add_grpc_options(_KEEPALIVE.format(round(1000 * (pause_seconds + 1))))
         try:
             yield
         finally:
@@ -82,15 +81,7 @@ def connect_directly() -> None:
     It must precede the first of them. No other traffic of the process is affected.
     See `test_cluster_traffic_stays_off_the_proxy` and `test_names_that_come_late_and_move`.
     """
-    _add_grpc_options(_DIRECT)
-
-
-def _add_grpc_options(options: str) -> None:
-    """Adds those of these options that have not been set already."""
-    present = [*filter(None, os.environ.get(_GRPC_OPTIONS, "").split(","))]
-    names = {option.partition("=")[0] for option in present}
-    new = [option for option in options.split(",") if option.partition("=")[0] not in names]
-    os.environ[_GRPC_OPTIONS] = ",".join([*new, *present])
+    environment.add_grpc_options(_DIRECT)
 
 
 @contextlib.contextmanager
@@ -111,7 +102,9 @@ def servers_without_spinning() -> Iterator[None]:
 
 def has_keepalive() -> bool:
     """Returns whether TensorFlow's connections have keepalive, by our setting or the user's."""
-    return bool(_keepalive_seconds) or "keepalive_time_ms" in os.environ.get(_GRPC_OPTIONS, "")
+    return bool(_keepalive_seconds) or "keepalive_time_ms" in os.environ.get(
+        environment.GRPC_OPTIONS, ""
+    )
 
 
 def check_pause_is_tolerated(ps_timeout: float) -> None:

@@ -6,12 +6,12 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from psclient.cluster.spec import Spec, Task
-from psclient.kinds import Trackable, Variable
+from psclient.kinds import ConcreteFunction, Trackable, Variable
 from psclient.process_state import PROCESS
 from psclient.rpc.tensors import CLIENT
 from psclient.tfcompat.context import connected_spec
@@ -22,8 +22,10 @@ from psclient.tfcompat.partitioning import (
     intercept_mutable_tables,
     partitioner_of,
 )
+from psclient.tfcompat.tracing.functions import written_inputs
 from psclient.tfcompat.variables import (
     find_handle_owners,
+    handle_of,
     is_plain_variable,
     parts_of,
     unwrap_variable,
@@ -172,3 +174,33 @@ def _remember(records: dict[int, Any], thing: Trackable, record: Any) -> Any:
 def variable_registry() -> VariableRegistry:
     """Returns the process's registry. Its variables outlive a client, as its connection does."""
     return PROCESS.part(VariableRegistry)
+
+
+class EntryPart(NamedTuple):
+    """One part of a variable, with the entry of that whole variable."""
+
+    entry: Entry
+    part: VariablePart
+
+
+def captured_parts(concrete: ConcreteFunction) -> dict[int, EntryPart]:
+    """Returns the parts that a concrete function has captured, by their index among its inputs."""
+    indexes = {id(tensor): index for index, tensor in enumerate(concrete.inputs)}
+    by_handle = {id(handle): indexes.get(id(inner)) for handle, inner in concrete.graph.captures}
+    found = {}
+    # A part may have an entry of its own too, and that of the whole must come last.
+    for entry in sorted(
+        variable_registry().entries() if by_handle else (), key=lambda e: len(e.parts)
+    ):
+        for part in entry.parts:
+            owner = part.owner
+            if owner is not None and (index := by_handle.get(id(handle_of(owner)))) is not None:
+                found[index] = EntryPart(entry, part)
+    return found
+
+
+def written_parts(concrete: ConcreteFunction) -> set[Part] | None:
+    """Returns the parts that a concrete function may write to, or `None` if it only reads."""
+    written = written_inputs(concrete)
+    parts: set[Part] = {use.part for i, use in captured_parts(concrete).items() if i in written}
+    return parts if written else None

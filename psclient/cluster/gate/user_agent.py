@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.machinery
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +17,6 @@ from psclient import environment
 
 GRPC_OPTION = "grpc.secondary_user_agent"
 
-_VARIABLE = "TF_GRPC_DEFAULT_OPTIONS"
 _is_shown = False
 
 
@@ -31,9 +29,7 @@ def text(*, store: bool = False) -> str:
 
 def show(*, store: bool = False) -> None:
     """Sets the variable for good, as a server must: it first connects at some later time."""
-    options = os.environ.get(_VARIABLE, "").split(",")
-    others = [option for option in options if option and not option.startswith(GRPC_OPTION)]
-    os.environ[_VARIABLE] = ",".join([*others, f'{GRPC_OPTION}="{text(store=store)}"'])
+    environment.add_grpc_options(f'{GRPC_OPTION}="{text(store=store)}"', replace=True)
 
 
 @contextlib.contextmanager
@@ -43,7 +39,7 @@ def shown(*, store: bool = False) -> Iterator[None]:
     if _is_shown:
         yield
         return
-    with environment.restored(_VARIABLE):
+    with environment.restored(environment.GRPC_OPTIONS):
         show(store=store)
         _is_shown = True
         try:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure, Phase
 from psclient.core.deadline import Deadline
 from psclient.core.journal import Journal
-from psclient.core.outcome import Failure
+from psclient.core.outcome import CallReport, Failure
 from psclient.core.placement import NO_RESOURCES
 from psclient.core.queue_parts.shared_state import SharedState
 

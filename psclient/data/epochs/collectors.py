@@ -14,10 +14,10 @@ from typing import Any
 from psclient.core.closure import Closure
 from psclient.data.dataset_internals import EpochState
 from psclient.data.epochs import totals
-from psclient.data.epochs.epoch_progress import EpochProgress
+from psclient.data.epochs.totals import EpochProgress
 from psclient.rpc import tensors
 from psclient.submit.closures import TracedWork
-from psclient.tfcompat.tracing.graph_defs import nodes_of
+from psclient.tfcompat.tracing.function_definitions import nodes_of
 from psclient.values.outputs import TracedOutputDecoder
 from psclient.values.remote_value import RemoteValue
 

@@ -22,10 +22,9 @@ from psclient.data.closure_window import ClosureWindow
 from psclient.data.dataset_internals import DatasetInternals, EpochState
 from psclient.data.epochs.batch_limits import BatchBudget, BatchLimit, FirstBatches
 from psclient.data.epochs.collectors import BatchResults, OutputSummer
-from psclient.data.epochs.epoch_progress import ProgressFn
 from psclient.data.epochs.shard_iterators import OpenShards, ShardIterator
 from psclient.data.epochs.shard_work import Acknowledge, ShardWork
-from psclient.data.epochs.totals import EpochResult
+from psclient.data.epochs.totals import EpochResult, ProgressFn
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.errors import ParameterServerFailureError
 from psclient.kinds import Structure
@@ -34,7 +33,7 @@ from psclient.submit.closures import TracedWork
 from psclient.submit.tracing import Tracer
 from psclient.tfcompat.tracing.functions import Function
 from psclient.values.remote_value import RemoteValue
-from psclient.variables.captures import written_parts
+from psclient.variables.registry import written_parts
 
 _PROGRESS_SECONDS = 0.1
 # Each worker has one shard to run and one queued, so that it never waits for the caller's thread.

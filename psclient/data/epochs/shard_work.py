@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancelScope
+from psclient.core.outcome import CallReport
 from psclient.core.scheduler.fusion import CALL_SECONDS
 from psclient.data.epochs.batch_limits import BatchLimit
 from psclient.data.epochs.shard_iterators import ShardIterator

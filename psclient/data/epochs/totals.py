@@ -1,4 +1,4 @@
-"""`EpochResult`, and the arithmetic that sums the outputs of an epoch's steps.
+"""What an epoch reports: how far it has got, and the sums of its steps' outputs.
 
 Here `spec` is the structure and types of a step's outputs, and `sums` is a flat list with one array
 for each output that is not `None`.
@@ -6,7 +6,7 @@ for each output that is not `None`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,3 +85,25 @@ def pack(sums: Sequence[np.ndarray], spec: Any) -> Any:
 def _widened(array: Any) -> np.ndarray:
     """Converts to int64 or float64, so that a long sum neither overflows nor loses precision."""
     return np.asarray(array, np.int64 if array.dtype.kind in "biu" else np.float64)
+
+
+@dataclass(frozen=True)
+class EpochProgress:
+    """How far an epoch has got. The `progress` function of `Client.run_epoch` is given one.
+
+    Attributes:
+        epoch: Which epoch this is, counting from 0.
+        shards: How many shards there are.
+        finished_shards: How many of them have been read to the end.
+        batches: How many batches have been run.
+        total: The sum of their outputs.
+    """
+
+    epoch: int
+    shards: int
+    finished_shards: int
+    batches: int
+    total: Any
+
+
+ProgressFn = Callable[[EpochProgress], object]

@@ -19,7 +19,7 @@ from psclient.cluster.python_readers import CLOSE, OPEN, TAKE
 from psclient.pickling import pickler
 from psclient.tfcompat.data.dataset_steps import filter_, map_
 from psclient.tfcompat.data.py_funcs import stateful_dataset
-from psclient.tfcompat.tracing.graph_defs import nodes_of
+from psclient.tfcompat.tracing.function_definitions import nodes_of
 from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
 
 _LONGEST_PATH = 500

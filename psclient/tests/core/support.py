@@ -8,9 +8,9 @@ import sys
 import threading
 import time
 
-from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
 from psclient.core.closure import Closure, FunctionStats, Phase
+from psclient.core.outcome import CallReport
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 

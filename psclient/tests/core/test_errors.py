@@ -2,9 +2,9 @@
 
 import pytest
 
-from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
 from psclient.core.errors import WorkerLostError
+from psclient.core.outcome import CallReport
 from psclient.tests.core.support import (
     Background,
     Boom,

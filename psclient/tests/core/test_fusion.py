@@ -2,8 +2,8 @@
 
 import pytest
 
-from psclient.core.call_report import CallReport
 from psclient.core.closure import FunctionStats
+from psclient.core.outcome import CallReport
 from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS, SMALL_CALL_SECONDS
 from psclient.tests.core.support import (
     Background,

@@ -3,8 +3,8 @@
 import pytest
 
 from psclient.core.cached_values import CachedValue
-from psclient.core.call_report import CallReport
 from psclient.core.errors import NoMatchingWorkerError
+from psclient.core.outcome import CallReport
 from psclient.core.placement import Placement, ResourceAmounts
 from psclient.core.scheduler.ready_queues import OVERDUE_TICKS
 from psclient.tests.core.support import (

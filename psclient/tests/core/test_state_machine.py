@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from psclient.core.cached_values import CachedValue
-from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure, FunctionStats
 from psclient.core.errors import InputError, NoMatchingWorkerError, WorkerLostError
+from psclient.core.outcome import CallReport
 from psclient.core.placement import Placement, ResourceAmounts
 from psclient.core.scheduler.fusion import CALL_BYTES, CALL_SECONDS
 from psclient.tests.core.model import Entry, Model

@@ -1,7 +1,7 @@
 """The faults of the stock coordinator's queue, none of which this one may have."""
 
-from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
+from psclient.core.outcome import CallReport
 from psclient.tests.core.support import (
     PATIENCE,
     Background,

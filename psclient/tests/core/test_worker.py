@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from psclient.core.call_report import CallReport
 from psclient.core.cancellation import CancellationManager
+from psclient.core.outcome import CallReport
 from psclient.tests.core.support import (
     PATIENCE,
     Background,

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psclient.core.call_report import CallReport
 from psclient.core.closure import Closure
+from psclient.core.outcome import CallReport
 from psclient.data.positions import ShardPositions
 from psclient.tests.core.support import is_cancelled, make_queue, validate
 

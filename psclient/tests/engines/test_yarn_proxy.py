@@ -10,9 +10,9 @@ from psclient.tests.support import LIMIT, python
 
 SCRIPT = """
 import sys
-from psclient.launch import engine as base
+from psclient.launch import engine as managed
 from psclient.launch.engines import yarn_proxy
-skein = base.import_optional("skein", "yarn")
+skein = managed.import_optional("skein", "yarn")
 yarn_proxy.connect_directly(skein)
 security = skein.Security.new_credentials()
 skein.ApplicationClient(sys.argv[1], "id", security=security).get_containers()

@@ -13,7 +13,7 @@ from psclient.graphs.dataset_seeds import Draw, reseeded
 from psclient.rpc import tensors
 from psclient.tfcompat.data.datasets import iterator_handle, iterator_of
 from psclient.tfcompat.tracing import dataset_ops
-from psclient.tfcompat.tracing.graph_defs import nodes_of
+from psclient.tfcompat.tracing.function_definitions import nodes_of
 
 Dataset = tf.data.Dataset
 SIZE = 40

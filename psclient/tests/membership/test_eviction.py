@@ -15,7 +15,7 @@ import psclient
 from psclient.cluster.spec import Task
 from psclient.execution.fences import RetiredFences, pass_fences
 from psclient.process_state import PROCESS
-from psclient.rpc import transport
+from psclient.rpc import health
 from psclient.rpc.channel import ChannelError, EagerChannel
 from psclient.rpc.health import ProbedChannel
 from psclient.tests.records import spans
@@ -298,7 +298,7 @@ def test_a_ps_that_was_frozen_at_the_eviction_is_fenced_later(connect, servers, 
 
         with membership.reconnect_lock, contextlib.ExitStack() as opened:
             membership.evict_all_workers()
-            until(lambda: all(transport.tensorflow_reaches(ps.task) for ps in ps_tasks))
+            until(lambda: all(health.tensorflow_reaches(ps.task) for ps in ps_tasks))
             update_cluster(membership.wanted_spec())
             channels = [opened.enter_context(ProbedChannel(ps.task, ps.address)) for ps in ps_tasks]
             membership.finish_evictions({channel.task: channel for channel in channels})

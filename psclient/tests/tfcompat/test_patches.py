@@ -13,7 +13,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 
 from psclient.cluster.spec import Task
-from psclient.rpc.transport import tensorflow_reaches
+from psclient.rpc.health import tensorflow_reaches
 from psclient.tests.support import LIMIT, in_background, run_python
 from psclient.tfcompat import patches
 from psclient.tfcompat.context import connected_spec, update_cluster

@@ -3,7 +3,7 @@
 import cloudpickle
 import tensorflow as tf
 
-from psclient.tfcompat.tracing.traced_functions import untraced_copy
+from psclient.tfcompat.tracing.functions import untraced_copy
 
 
 def test_a_traced_function_is_copied_with_its_options():

@@ -13,8 +13,7 @@ from tensorflow.python.distribute.coordinator import values
 
 from psclient.kinds import Structure
 from psclient.tfcompat.tracing.dataset_ops import seed_inputs
-from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed
-from psclient.tfcompat.tracing.graph_defs import nodes_of
+from psclient.tfcompat.tracing.function_definitions import draws_from_a_seed, nodes_of
 
 # Takes a strategy and a dataset, and returns the type spec of an iterator over that dataset.
 iterator_spec = input_lib.get_iterator_spec_from_dataset

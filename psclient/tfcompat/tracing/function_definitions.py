@@ -1,4 +1,4 @@
-"""Registers a function from its `FunctionDef`, and says which ops in one draw random numbers."""
+"""Reads the nodes of `GraphDef`s and `FunctionDef`s, and registers a function from the latter."""
 
 from __future__ import annotations
 
@@ -118,3 +118,13 @@ def register_copy(original: Any, definition: Any, callees: Sequence[Any], suffix
     return atomic_function.AtomicFunction(
         definition.signature.name, context.context(), original.function_type, [original, *callees]
     )
+
+
+def bodies_of(graph: Any) -> list[Any]:
+    """Returns the graph's own nodes, and then those of each function in its library."""
+    return [graph.node, *(function.node_def for function in graph.library.function)]
+
+
+def nodes_of(graph: Any) -> list[Any]:
+    """Returns every node, at any depth."""
+    return [node for body in bodies_of(graph) for node in body]

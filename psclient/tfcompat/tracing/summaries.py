@@ -22,7 +22,7 @@ from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.ops import gen_summary_ops, summary_ops_v2
 
 from psclient.kinds import ConcreteFunction
-from psclient.tfcompat.tracing.graph_defs import nodes_of
+from psclient.tfcompat.tracing.function_definitions import nodes_of
 
 _state = summary_ops_v2._summary_state  # this thread's default writer, step and condition
 _DEFAULT_STEP = -(2**63)  # stands for the client's default step at the time of writing

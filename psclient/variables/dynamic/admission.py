@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.tfcompat.tracing.one_task import one_task_function
+from psclient.tfcompat.tracing.graphs import one_task_function
 from psclient.variables.dynamic import layout, part_ops
 from psclient.variables.dynamic.part_ops import HANDLE, HANDLES, IDS, SETTINGS, Handles, Settings
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.tfcompat.tracing.one_task import one_task_function
+from psclient.tfcompat.tracing.graphs import one_task_function
 from psclient.variables.dynamic import layout
 
 HANDLE = tf.TensorSpec(None, tf.resource)  # a scatter would take a shape for its variable's
