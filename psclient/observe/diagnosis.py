@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from psclient.cluster.spec import Task
 from psclient.core.journal import CallRecord, Journal
 from psclient.graphs import whole_tables
-from psclient.observe.ps_usage import PsUsageReader
+from psclient.membership.membership import Membership
+from psclient.observe.ps_usage import usage_between
 
 ASK_AGAIN = "Ask again after some more."
 """The advice of a diagnosis that had too few calls to judge by."""
@@ -72,13 +73,13 @@ def idleness(journal: Journal, queued: int, seconds: float) -> Diagnosis | None:
 
 
 def bottleneck(
-    journal: Journal, workers: Collection[int], ps: int, usage: PsUsageReader, seconds: float
+    journal: Journal, workers: Collection[int], membership: Membership, seconds: float
 ) -> Diagnosis:
     """Returns the first bottleneck found in the last `seconds` in which anything ran.
 
     The checks run in order of cause: an earlier bottleneck can produce the signs of a later one.
     With slow steps it looks further back, until it has enough calls.
-    `workers` has the indexes of the workers to look at, and `ps` is the number of ps tasks.
+    `workers` has the indexes of the workers to look at.
     """
     latest = journal.last_ran() or journal.began
     changes = [e.ended for e in journal.events if e.kind == "change" and e.ended < latest]
@@ -90,7 +91,7 @@ def bottleneck(
     calls = [call for call in journal.since(start) if call.worker in workers]
     if sum(call.ending != "running" for call in calls) < _MIN_CALLS:
         return _too_few_calls(journal, calls, start)
-    summary = _CallSummary(journal, calls, start, len(workers), ps, usage)
+    summary = _CallSummary(journal, calls, start, len(workers), membership)
     checks = (
         _errors,
         _retracing,
@@ -149,13 +150,12 @@ class _CallSummary:
         calls: list[CallRecord],
         start: float,
         workers: int,
-        ps: int,
-        usage: PsUsageReader,
+        membership: Membership,
     ) -> None:
-        self.calls, self.workers, self.ps = calls, workers, ps
+        self.calls, self.workers, self.ps = calls, workers, len(membership.of_job("ps"))
         start, end = max(start, min(c.began for c in calls)), max(c.ended for c in calls)
         self.seconds = max(end - start, 1e-9)
-        self.ps_usage = usage.between(start, end)
+        self.ps_usage = usage_between(membership, start, end)
         self.steps = sum(call.steps for call in calls)
         self.busy_share = sum(c.ended - max(c.began, start) for c in calls) / (
             workers * self.seconds

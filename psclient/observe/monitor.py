@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import time
 import traceback
 from collections.abc import Callable
 
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
+from psclient.core.journal import WorkerTotals
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.membership.membership import Membership
 from psclient.observe import diagnosis, faults
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.history import History
-from psclient.observe.ps_usage import PsUsage, PsUsageReader
-from psclient.observe.status import Status, take_status
+from psclient.observe.ps_usage import PsUsage, usage_between
+from psclient.observe.status import PsStatus, Status, Timers, WorkerStatus
 from psclient.observe.tables import TableCounter
 from psclient.observe.training import TrainingRecord
 from psclient.program_end import is_clean_exit
+from psclient.variables.registry import variable_registry
 
 _USAGE_SECONDS = 10.0
 
@@ -47,10 +50,37 @@ class Monitor:
         self.training = TrainingRecord()
         self._queue = queue
         self.history = History(queue)
-        self.ps_usage = PsUsageReader(membership)
 
     def status(self) -> Status:
-        return take_status(self._queue, self.membership, self.tables, self.history)
+        """Returns a `Status` from the queue's counts and journal, the members and the variables."""
+        queue, membership, journal = self._queue, self.membership, self.journal
+        worker_totals = journal.worker_totals.copy()
+        rates, workers, ps = self.history.rates(), {}, {}
+        for member in membership.of_job("worker"):
+            index = member.task.index
+            totals = worker_totals.get(index, WorkerTotals())
+            running = totals.running
+            workers[index] = WorkerStatus(
+                member.address,
+                faults.worker_state(member, membership),
+                member.resources,
+                queue.workers.memory_used(index),
+                totals.steps,
+                rates.get(index, 0.0),
+                running.function if running else None,
+                totals.last_error,
+            )
+        for member in membership.of_job("ps"):
+            sizes = variable_registry().sizes_on(member.task)
+            ps[member.task.index] = PsStatus(member.address, member.state, len(sizes), sum(sizes))
+        timers = Timers(
+            journal.tracing,
+            sum(totals.queueing for totals in worker_totals.values()),
+            sum(totals.execution for totals in worker_totals.values()),
+            journal.fetching,
+        )
+        counts = queue.counts_by_state()
+        return Status(**counts, workers=workers, ps=ps, timers=timers, tables=self.tables.status())
 
     def diagnose(self, seconds: float) -> Diagnosis:
         """Returns what has stopped the job, or else what slowed its last `seconds` of work."""
@@ -76,12 +106,11 @@ class Monitor:
     def bottleneck(self, seconds: float) -> Diagnosis:
         """Returns a diagnosis of the last `seconds` of work. It reads each call of that time."""
         workers = {m.task.index for m in self.membership.of_job("worker") if m.state == "live"}
-        ps = len(self.membership.of_job("ps"))
-        return diagnosis.bottleneck(self.journal, workers, ps, self.ps_usage, seconds)
+        return diagnosis.bottleneck(self.journal, workers, self.membership, seconds)
 
     def recent_ps_usage(self) -> dict[int, PsUsage]:
         """Returns the usage over the last 10 s of each live ps for which that is known."""
-        usage = self.ps_usage.between(time.perf_counter() - _USAGE_SECONDS)
+        usage = usage_between(self.membership, time.perf_counter() - _USAGE_SECONDS, math.inf)
         live = [m.task.index for m in self.membership.of_job("ps") if m.state == "live"]
         return {index: usage[index] for index in live if index in usage}
 

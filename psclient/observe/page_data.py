@@ -16,6 +16,7 @@ import tensorflow as tf
 from psclient.core.journal import Journal, JournalEvent
 from psclient.observe import banners, history
 from psclient.observe.monitor import Monitor
+from psclient.observe.ps_usage import is_plain
 from psclient.observe.status import STATES, Status
 from psclient.variables.entries import Entry
 from psclient.variables.registry import variable_registry
@@ -165,7 +166,7 @@ class PageData:
         usage, largest, rows = self._monitor.recent_ps_usage(), self._largest.get(), []
         for index, ps in status.ps.items():
             row = {"index": index, **dataclasses.asdict(ps), "usage": None}
-            row["plain"] = self._monitor.ps_usage.is_plain(index)
+            row["plain"] = is_plain(self._monitor.membership, index)
             row["largest"] = [each._asdict() for each in largest.get(index, ())]
             if used := usage.get(index):
                 row["usage"] = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from psclient.cluster.spec import Task
@@ -33,25 +32,23 @@ class PsUsage(NamedTuple):
         return self.cpu / self.totals.cores
 
 
-class PsUsageReader:
-    """Reads what the watchers have learnt of each ps, and so never waits for a server."""
+def is_plain(membership: Membership, index: int) -> bool:
+    """Returns whether a ps is known to be a server that psclient did not start."""
+    channel = membership.members[Task("ps", index)].last_channel
+    return bool(channel and channel.exchange.is_plain)
 
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
 
-    def is_plain(self, index: int) -> bool:
-        """Returns whether a ps is known to be a server that psclient did not start."""
-        channel = self._membership.members[Task("ps", index)].last_channel
-        return bool(channel and channel.exchange.is_plain)
+def usage_between(membership: Membership, start: float, end: float) -> dict[int, PsUsage]:
+    """Returns the usage, by index, of each ps that has been read twice within that time.
 
-    def between(self, start: float, end: float = math.inf) -> dict[int, PsUsage]:
-        """Returns the usage, by index, of each ps that has been read twice within that time."""
-        found = {}
-        for member in self._membership.of_job("ps"):
-            readings = member.last_channel.exchange.usage.copy() if member.last_channel else ()
-            if len(within := [totals for at, totals in readings if start <= at <= end]) > 1:
-                found[member.task.index] = _usage(within[0], within[-1])
-        return found
+    It reads what the watchers have learnt, and so never waits for a server.
+    """
+    found = {}
+    for member in membership.of_job("ps"):
+        readings = member.last_channel.exchange.usage.copy() if member.last_channel else ()
+        if len(within := [totals for at, totals in readings if start <= at <= end]) > 1:
+            found[member.task.index] = _usage(within[0], within[-1])
+    return found
 
 
 def _usage(first: UsageTotals, last: UsageTotals) -> PsUsage:

@@ -12,13 +12,7 @@ import rich.filesize
 import rich.table
 import rich.text
 
-from psclient.core.journal import WorkerTotals
-from psclient.core.queue import CoordinatedClosureQueue
-from psclient.membership.membership import Membership
-from psclient.observe.faults import worker_state
-from psclient.observe.history import History
-from psclient.observe.tables import TableCounter, TableStatus
-from psclient.variables.registry import variable_registry
+from psclient.observe.tables import TableStatus
 
 _LONGEST_CELL = 60
 
@@ -135,40 +129,6 @@ class Status:
 
 # The fields of `Status` that count closures. The first three count those that have not ended.
 STATES = "queued", "waiting", "inflight", "finished", "failed", "cancelled"
-
-
-def take_status(
-    queue: CoordinatedClosureQueue, membership: Membership, counter: TableCounter, history: History
-) -> Status:
-    """Returns a `Status` from the queue's counts and journal, the members and the variables."""
-    journal, worker_totals = queue.journal, queue.journal.worker_totals.copy()
-    rates, workers, ps = history.rates(), {}, {}
-    for member in membership.of_job("worker"):
-        index = member.task.index
-        totals = worker_totals.get(index, WorkerTotals())
-        running = totals.running
-        workers[index] = WorkerStatus(
-            member.address,
-            worker_state(member, membership),
-            member.resources,
-            queue.workers.memory_used(index),
-            totals.steps,
-            rates.get(index, 0.0),
-            running.function if running else None,
-            totals.last_error,
-        )
-    for member in membership.of_job("ps"):
-        sizes = variable_registry().sizes_on(member.task)
-        ps[member.task.index] = PsStatus(member.address, member.state, len(sizes), sum(sizes))
-    timers = Timers(
-        journal.tracing,
-        sum(totals.queueing for totals in worker_totals.values()),
-        sum(totals.execution for totals in worker_totals.values()),
-        journal.fetching,
-    )
-    return Status(
-        **queue.counts_by_state(), workers=workers, ps=ps, timers=timers, tables=counter.status()
-    )
 
 
 def _tables(status: Status) -> list[list[list[str]]]:

@@ -81,10 +81,6 @@ class TrainingRecord:
             self._pace_from = time.perf_counter(), report.done
         self.epoch = report
 
-    def note_stage(self, stage: str) -> None:
-        if report := self.epoch:
-            self.epoch = report._replace(stage=stage)
-
     def note_logs(self, logs: Mapping[str, Any]) -> None:
         """Adds a point for each of `logs` that is one number."""
         now = time.perf_counter()
@@ -115,13 +111,13 @@ class TrainingRecord:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Marks the epoch as finished when the block ends, or as stopped if it raises."""
+        stage = "stopped"
         try:
             yield
-        except BaseException:
-            if self.epoch and self.epoch.stage != "finished":
-                self.note_stage("stopped")
-            raise
-        self.note_stage("finished")
+            stage = "finished"
+        finally:
+            if (report := self.epoch) and report.stage != "finished":
+                self.epoch = report._replace(stage=stage)
 
     @contextlib.contextmanager
     def following_epoch(self, progress: ProgressFn | None) -> Iterator[ProgressFn]:
