@@ -18,19 +18,19 @@ def is_number(value: object, kind: type = numbers.Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and value == value
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    """Returns a whole number of at least `least` as an `int`. The error mentions `name`."""
+def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    """Returns a whole number from `least` to `most` as an `int`. The error mentions `name`."""
     if not is_number(value, numbers.Integral) or value < least:
         bound = "above 0" if least == 1 else f"of at least {least}"
         raise ValueError(f"{name} must be a whole number {bound}, not {value!r}.")
-    return int(value)
+    if (count := int(value)) > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {count:,}.")
+    return count
 
 
 def check_size(name: str, value: Any) -> int:
     """Returns a number of records as an `int`, if it is above 0 and TensorFlow can count to it."""
-    if (size := check_count(name, value)) > _LARGEST_SIZE:
-        raise ValueError(f"{name} must be at most {_LARGEST_SIZE:,}, not {size:,}.")
-    return size
+    return check_count(name, value, most=_LARGEST_SIZE)
 
 
 def check_seconds(name: str, value: Any) -> float:

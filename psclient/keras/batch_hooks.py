@@ -10,12 +10,12 @@ import contextlib
 import itertools
 import numbers
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from psclient.keras.source_protocol import FinishedValues
+from psclient.keras.source_protocol import FinishedValues, Flags
 from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.tracing import summaries
 from psclient.values.remote_value import RemoteValue
@@ -63,15 +63,23 @@ class BatchHooks:
         callbacks: The callbacks whose hooks are called.
         mode: "train", "test" or "predict", as in the names of the hooks.
         first: The number of the first batch.
+        with_summaries: Whether each batch's value is a pair of its outputs and some summaries.
+            They are written between the two hooks, where local Keras runs the step.
     """
 
     def __init__(
-        self, model: keras.Model, callbacks: keras.callbacks.CallbackList, mode: str, first: int = 0
+        self,
+        model: keras.Model,
+        callbacks: keras.callbacks.CallbackList,
+        mode: str,
+        first: int = 0,
+        with_summaries: bool = False,
     ) -> None:
         self._model = model
         self._callbacks = callbacks
         self._mode = mode
         self._first = first
+        self._with_summaries = with_summaries
         self._group_size = int(model.steps_per_execution)
         self._boards = batch_boards(callbacks)
         self._timed_boards = [
@@ -79,8 +87,10 @@ class BatchHooks:
         ]
         self._end_times: collections.deque[float] = collections.deque()  # of the latest groups
 
-    def summaries_wanted(self) -> Iterator[bool]:
-        """Says for each batch to come whether its summaries may be written."""
+    def summaries_wanted(self) -> Flags:
+        """Says for each batch to come whether its summaries may be written, if it has any."""
+        if not self._with_summaries:
+            return None
         if not self._boards:
             return itertools.repeat(True)
         counts = [(fitting.groups_seen(b, self._mode), b.update_freq) for b in self._boards]
@@ -89,7 +99,7 @@ class BatchHooks:
             for batch in itertools.count()
         )
 
-    def saves(self) -> Iterator[bool] | None:
+    def saves(self) -> Flags:
         """Says for each batch to come whether a callback saves after it, or is `None` for never."""
         tests = [*map(fitting.save_forecast, fitting.batch_savers(self._callbacks))]
         if not tests:
@@ -104,16 +114,13 @@ class BatchHooks:
         self,
         values: FinishedValues,
         read: Callable[[RemoteValue], Logs],
-        with_summaries: bool = False,
         report: Callable[[int, Logs | None], None] | None = None,
     ) -> Logs | None:
         """Calls the hooks as the values finish, and returns the last logs.
 
         Args:
             values: The finished value of each batch. It is closed at the end.
-            read: Turns one value into logs.
-            with_summaries: Whether each value is a pair of what `read` takes and some summaries.
-                They are written between the two hooks, where local Keras runs the step.
+            read: Turns one batch's outputs into logs.
             report: Is told after each group how many batches have run, and the latest logs.
         """
         begin = getattr(self._callbacks, f"on_{self._mode}_batch_begin")
@@ -125,10 +132,10 @@ class BatchHooks:
                 if not (group := [*itertools.islice(values, self._group_size)]):
                     break
                 for value in group:
-                    logs = read(value[0] if with_summaries else value)
+                    logs = read(value[0] if self._with_summaries else value)
                 begin(done)
                 with fitting.numbering_summaries(self._boards, self._mode):
-                    for value in group if with_summaries else ():
+                    for value in group if self._with_summaries else ():
                         summaries.write_rows(value[1].fetch())
                     if self._timed_boards:
                         self._report_speed()

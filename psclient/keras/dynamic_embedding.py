@@ -13,14 +13,13 @@ from psclient.optimizers.custom_loops import watch_optimizers
 from psclient.process_state import PROCESS
 from psclient.tfcompat.keras import layers as keras_layers
 from psclient.tfcompat.keras.state import storage_of
-from psclient.units import check_count
+from psclient.units import check_count, check_size
 from psclient.variables.creation import spread_over_ps
 from psclient.variables.dynamic import admission, layout, loading
 from psclient.variables.dynamic.table import DynamicTable
 
 _LEAST_PART_ROWS = 1024  # ids would spread too unevenly over smaller parts
 _MOST_PARTS = 64
-_MOST_ROWS = 2**31 - 1
 
 
 @keras.saving.register_keras_serializable("psclient")
@@ -62,12 +61,12 @@ class DynamicEmbedding(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.output_dim = check_count("output_dim", output_dim)
-        self.capacity = _at_most("capacity", capacity, _MOST_ROWS)
+        self.capacity = check_size("capacity", capacity)
         self.combiner = pooling.check_combiner(combiner)
-        self.admit_after = _at_most("admit_after", admit_after, layout.MOST_SIGHTINGS)
+        self.admit_after = check_count("admit_after", admit_after, most=layout.MOST_SIGHTINGS)
         self.expire_after = None
         if expire_after is not None:
-            self.expire_after = _at_most("expire_after", expire_after, layout.NEVER)
+            self.expire_after = check_count("expire_after", expire_after, most=layout.NEVER)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.supports_jit = False
         keras_layers.take_inputs_as_given(self)
@@ -180,9 +179,3 @@ class DynamicEmbedding(keras.layers.Layer):
                 'keras.Input((), dtype="int64"). To export a subclass, pass input_signature.'
             )
         return tf.cast(ids, tf.int64)
-
-
-def _at_most(name: str, value: Any, most: int) -> int:
-    if (count := check_count(name, value)) > most:
-        raise ValueError(f"{name} must be at most {most:,}, not {count:,}.")
-    return count

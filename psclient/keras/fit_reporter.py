@@ -9,7 +9,7 @@ import numpy as np
 
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.keras.batch_hooks import Logs
-from psclient.keras.source_protocol import BatchSource
+from psclient.keras.fit_state import FitState
 from psclient.observe.training import EpochReport, TrainingRecord
 
 _REPORT_SECONDS = 0.25
@@ -21,27 +21,25 @@ class FitReporter:
     """Writes the progress of one `fit` to a `TrainingRecord`, a few times a second at most.
 
     Args:
-        x: The data that `source` reads. Its shards measure an epoch whose length is not known.
-        epochs: The argument of `fit`.
+        x: The data of the `fit`. Its shards measure an epoch whose length is not known.
     """
 
-    def __init__(self, record: TrainingRecord, source: BatchSource, x: Any, epochs: int) -> None:
+    def __init__(self, record: TrainingRecord, state: FitState, x: Any) -> None:
         self._record = record
-        self._source = source
+        self._state = state
         self._dataset = dataset_internals(x) if isinstance(x, ShardedDataset) else None
-        self._epochs = epochs
-        self._epoch = self._batches = 0
+        self._batches = 0
         self._next_report = 0.0
 
-    def begin_epoch(self, epoch: int, batches_done: int) -> None:
-        self._epoch, self._batches = epoch, batches_done
+    def begin_epoch(self, batches_done: int) -> None:
+        self._batches = batches_done
         self._report("training")
 
     def end_batch(self, batches_done: int, logs: Logs | None) -> None:
         self._batches = batches_done
         loss = logs.get("loss") if logs else None
         if loss is not None and (self._record.not_finite or not np.isfinite(loss).all()):
-            self._record.note_loss(loss, self._epoch, batches_done)
+            self._record.note_loss(loss, self._state.epoch, batches_done)
         if (now := time.monotonic()) >= self._next_report:
             self._next_report = now + _REPORT_SECONDS
             self._report("training")
@@ -53,14 +51,14 @@ class FitReporter:
 
     def end_epoch(self, logs: Logs) -> None:
         self._report("finished")
-        self._record.note_loss(logs.get("loss"), self._epoch, self._batches)
+        self._record.note_loss(logs.get("loss"), self._state.epoch, self._batches)
         self._record.note_logs(logs)
 
     def _report(self, stage: str) -> None:
-        done, total, unit = self._batches, self._source.length, "batches"
+        state = self._state
+        done, total, unit = self._batches, state.source.length, "batches"
         if total is None and self._dataset:
             positions = self._dataset.epoch_state.positions
             done, total, unit = positions.finished_count, positions.count, "shards"
-        self._record.note_epoch(
-            EpochReport(self._epoch, self._epochs, self._batches, done, total, unit, stage)
-        )
+        report = EpochReport(state.epoch, state.epochs, self._batches, done, total, unit, stage)
+        self._record.note_epoch(report)

@@ -34,6 +34,9 @@ class FitState:
     """How far a `fit` has got.
 
     Attributes:
+        source: The data that it trains on.
+        callbacks: Its callbacks.
+        epochs: The epoch to stop after, counting from 1.
         epoch: The current epoch, counting from 0.
         logs: This epoch's training logs. It is `None` until all the epoch's batches have run.
     """
@@ -45,14 +48,15 @@ class FitState:
         source: BatchSource,
         callbacks: keras.callbacks.CallbackList,
         epoch: int,
+        epochs: int,
     ) -> None:
+        self.source, self.callbacks, self.epochs = source, callbacks, epochs
         self.epoch = epoch
         self.logs: dict[str, Any] | None = None
         self._client = client
         self._internals = internals_of(client)
         self._checkpoints = self._internals.checkpoints
         self._model = model
-        self._source = source
         self._key = uuid.uuid4().hex
         self._number = 0
         self._lock = threading.Lock()
@@ -86,7 +90,7 @@ class FitState:
         """Goes to the next epoch, and saves a checkpoint if `BackupAndRestore` is in use."""
         self._note_history_sizes(self.epoch + 1)
         with self._lock:
-            self._source.next_epoch()
+            self.source.next_epoch()
             self.epoch, self.logs = self.epoch + 1, None
         self._checkpoints.note_change()
         if self._backup:
@@ -148,16 +152,16 @@ class FitState:
     def _go_to(self, progress: dict[str, Any]) -> None:
         with self._lock:
             if "position" in progress:
-                self._source.go_back(progress["position"])
+                self.source.go_back(progress["position"])
             self.epoch, self.logs = progress["epoch"], progress.get("logs")
         for swap, swapped in zip(self._swaps, progress.get("swapped", ()), strict=False):
             fitting.set_swapped(swap, swapped)
         text = "fit goes on from epoch %d, batch %d."
-        logging.warning(text, self.epoch + 1, self._source.batches_done)
+        logging.warning(text, self.epoch + 1, self.source.batches_done)
 
     def _progress(self) -> dict[str, Any]:
         with self._lock:
-            epoch, logs, position = self.epoch, self.logs, self._source.bookmark()
+            epoch, logs, position = self.epoch, self.logs, self.source.bookmark()
             self._number = number = self._number + 1
         arrays = {name: np.asarray(value) for name, value in (logs or {}).items()}
         numbers = {
@@ -177,7 +181,7 @@ class FitState:
         holders = self._checkpoints.holders_of(self._model.trainable_weights)
         if objects in holders or not holders:
             self._failures_since_save = 0
-            self._source.note_save()
+            self.source.note_save()
 
     def _note_history_sizes(self, epoch: int) -> None:
         """Notes how long each column is, since not every epoch adds to every column."""

@@ -87,12 +87,8 @@ class ShardedSource(BatchSource):
         return self._run_rest_of_pass(step) if self._training else self._run_from_start(step)
 
     def read_in_client(self) -> Iterator[Any]:
-        count = 0
         batches = itertools.filterfalse(is_empty, self._dataset.read_in_client())
-        for batch in itertools.islice(batches, self._limit):
-            count += 1
-            yield batch
-        self._note_length(count)
+        return self._measured(itertools.islice(batches, self._limit))
 
     def look_for_end(self) -> None:
         if self._budget:
@@ -124,7 +120,7 @@ class ShardedSource(BatchSource):
 
     def _run_rest_of_pass(self, step: Any) -> FinishedValues:
         yield from self._epochs.values(step, self._dataset)
-        self._note_length(self.batches_done)
+        self.length = self.batches_done
 
     def _run_part_of_pass(self, step: Any, budget: BatchBudget) -> FinishedValues:
         """Runs batches until the budget is spent or the pass ends."""
@@ -145,15 +141,16 @@ class ShardedSource(BatchSource):
             )
 
     def _run_from_start(self, step: Any) -> FinishedValues:
-        values, count = self._epochs.values_in_order(step, self._dataset, self._limit), 0
+        values = self._epochs.values_in_order(step, self._dataset, self._limit)
         with contextlib.closing(values):
-            for value in values:
-                count += 1
-                yield value
-        self._note_length(count)
+            yield from self._measured(values)
 
-    def _note_length(self, count: int) -> None:
-        """Records how many batches a reading from the start had, or warns if they were too few."""
+    def _measured(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yields a reading from the start, and records its length or warns if it is too short."""
+        count = 0
+        for batch in batches:
+            count += 1
+            yield batch
         if not self._limit:
             self.length = count
         elif 0 < count < self._limit:

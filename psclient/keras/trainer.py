@@ -20,7 +20,7 @@ from psclient.keras.fit_reporter import FitReporter
 from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
-from psclient.keras.source_protocol import BatchSource, Flags, with_flags
+from psclient.keras.source_protocol import BatchSource, with_flags
 from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.tracing.summaries import has_summaries
 from psclient.values.remote_value import RemoteValue
@@ -180,15 +180,15 @@ class Trainer:
             targets.check_target(model, "test_step", validation.element_spec)
 
         with self._writers.during_call(restore=bool(batch_boards(callbacks))):
-            self._trace(self._build_model(source).train, source)
+            self._prepare("train", source)
             if self._last_fit_had_steps:
                 model.reset_metrics()
             self._last_fit_had_steps = steps_per_epoch is not None
             callbacks = self._callback_list(callbacks, verbose, source, epochs, add_history=True)
             model.stop_training, logs = False, None
-            state = FitState(self._client, model, source, callbacks, initial_epoch)
+            state = FitState(self._client, model, source, callbacks, initial_epoch, epochs)
             record = self._internals.monitor.training
-            reporter = FitReporter(record, source, x, epochs)
+            reporter = FitReporter(record, state, x)
             with state.backing_up(), _stop_reading_after(source, validation):
                 callbacks.on_train_begin()
                 state.epoch = fitting.take_restored_epoch(model) or state.epoch
@@ -200,9 +200,7 @@ class Trainer:
                     while state.epoch < epochs and not model.stop_training:
                         validation_now = validation if validates_after(state.epoch + 1) else None
                         try:
-                            logs = self._fit_epoch(
-                                state, source, validation_now, callbacks, epochs, reporter
-                            )
+                            logs = self._fit_epoch(state, validation_now, reporter)
                         except tf.errors.OpError as error:
                             state.recover_from(error)
                     if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
@@ -300,40 +298,35 @@ class Trainer:
         return fitting.join_predictions(batches)
 
     def _fit_epoch(
-        self,
-        fit_state: FitState,
-        source: BatchSource,
-        validation: BatchSource | None,
-        callbacks: Callbacks,
-        epochs: int,
-        reporter: FitReporter,
+        self, state: FitState, validation: BatchSource | None, reporter: FitReporter
     ) -> Logs:
         """Trains on the rest of one epoch, validates if asked to, and returns the logs.
 
         After a recovery the epoch may be partly done, or have only its validation left.
         """
+        source, callbacks = state.source, state.callbacks
         first = source.batches_done
         if not first:
             self._model.reset_metrics()
-        reporter.begin_epoch(fit_state.epoch, first)
-        callbacks.on_epoch_begin(fit_state.epoch)
-        if fit_state.logs is None:
+        reporter.begin_epoch(first)
+        callbacks.on_epoch_begin(state.epoch)
+        if state.logs is None:
             last = self._train(source, callbacks, first, reporter)
             self._internals.checkpoints.catch_up(Deadline(None))
-            fit_state.logs = self._final_logs(last)
-        logs = dict(fit_state.logs)
+            state.logs = self._final_logs(last)
+        logs = dict(state.logs)
         if validation:
             reporter.begin_validation()
             logs.update({f"val_{k}": v for k, v in self._evaluate(validation, callbacks).items()})
-        is_last = fit_state.epoch + 1 == epochs
+        is_last = state.epoch + 1 == state.epochs
         if is_last:  # before the callbacks, so that what they save shows a pass that has ended
             source.look_for_end()
         reporter.end_epoch(logs)
         self._internals.monitor.tables.status()  # which warns of a table that is too small
-        callbacks.on_epoch_end(fit_state.epoch, logs)
+        callbacks.on_epoch_end(state.epoch, logs)
         if self._model.stop_training and not is_last:
             source.look_for_end()
-        fit_state.next_epoch()
+        state.next_epoch()
         return logs
 
     def _train(
@@ -344,35 +337,30 @@ class Trainer:
         No step runs while a callback saves. If the source knows its order, the steps stop at the
         very batch that the callback is told of.
         """
-        step, hooks = self._steps.train, BatchHooks(self._model, callbacks, "train", first)
-        wanted = self._summaries_wanted(step, source, hooks)
+        step = self._steps.train
+        hooks = BatchHooks(self._model, callbacks, "train", first, self._summarizes(step, source))
         savers = [] if source.knows_order else fitting.batch_savers(callbacks)
         with fitting.saving_within(savers, self._internals.queue.barrier.paused):
-            values = source.run(step, wanted, hooks.saves())
-            return hooks.call(values, RemoteValue.fetch, wanted is not None, reporter.end_batch)
+            values = source.run(step, hooks.summaries_wanted(), hooks.saves())
+            return hooks.call(values, RemoteValue.fetch, reporter.end_batch)
 
     def _evaluate(self, source: BatchSource, callbacks: Callbacks) -> Logs:
         """Runs one evaluation with its callbacks, and then puts `source` back at its start."""
-        model, compiled = self._model, self._build_model(source)
-        self._trace(compiled.metric_increments, source)
+        model, step = self._model, self._prepare("metric_increments", source)
+        by_sums = self._steps.metrics_are_sums
         model.stop_evaluating = False
         callbacks.on_test_begin()
         model.reset_metrics()
         try:
-            evaluate = (
-                self._evaluate_by_sums if compiled.metrics_are_sums else self._evaluate_in_sequence
-            )
-            hooks = BatchHooks(model, callbacks, "test")
-            wanted = self._summaries_wanted(compiled.metric_increments, source, hooks)
-            logs = self._final_logs(evaluate(source, hooks, wanted))
+            evaluate = self._evaluate_by_sums if by_sums else self._evaluate_in_sequence
+            hooks = BatchHooks(model, callbacks, "test", 0, self._summarizes(step, source))
+            logs = self._final_logs(evaluate(source, hooks))
         finally:
             source.rewind()
         callbacks.on_test_end(logs)
         return logs
 
-    def _evaluate_by_sums(
-        self, source: BatchSource, hooks: BatchHooks, wanted: Flags
-    ) -> Logs | None:
+    def _evaluate_by_sums(self, source: BatchSource, hooks: BatchHooks) -> Logs | None:
         """Evaluates batches in parallel, and stores the sum of their increments in the metrics."""
         sums, logs, next_refresh = MetricSums(self._model), {}, Deadline(0)
 
@@ -383,18 +371,17 @@ class Trainer:
                 logs, next_refresh = fitting.plain_logs(sums.results()), Deadline(_RESULT_SECONDS)
             return logs
 
-        hooks.call(source.run(self._steps.metric_increments, wanted), add_batch, wanted is not None)
+        hooks.call(source.run(self._steps.metric_increments, hooks.summaries_wanted()), add_batch)
         sums.store()
         return None
 
-    def _evaluate_in_sequence(
-        self, source: BatchSource, hooks: BatchHooks, wanted: Flags
-    ) -> Logs | None:
+    def _evaluate_in_sequence(self, source: BatchSource, hooks: BatchHooks) -> Logs | None:
         """Evaluates one batch after another, and returns the last batch's logs.
 
         This is for metrics that are not sums. Each batch takes the metric values that the one
         before it returned.
         """
+        wanted = hooks.summaries_wanted()
 
         def chain() -> Iterator[RemoteValue]:
             metric_values: Any = [tf.constant(v.numpy()) for v in self._model.metrics_variables]
@@ -404,21 +391,19 @@ class Trainer:
                 metric_values, logs = self._client.schedule(step, (metric_values, *args))
                 yield logs
 
-        values = OrderedValues(self._internals).run(chain())
-        return hooks.call(values, RemoteValue.fetch, wanted is not None)
+        return hooks.call(OrderedValues(self._internals).run(chain()), RemoteValue.fetch)
 
-    def _summaries_wanted(self, step: Any, source: BatchSource, hooks: BatchHooks) -> Flags:
-        """Says for each batch whether `step` is to return its summaries.
+    def _summarizes(self, step: Any, source: BatchSource) -> bool:
+        """Returns whether `step` has summaries that a callback would write.
 
-        It is `None` if the step has none or no callback would write them. The step then runs
-        without that argument, and needs no second trace.
+        If not, it runs without the argument that asks for them, and needs no second trace.
         """
         if not self._writers.set_by_callback:
-            return None
+            return False
         concrete, _ = self._internals.tracer.find(step, (source.element_spec,), {})
         if concrete not in self._has_summaries:
             self._has_summaries[concrete] = has_summaries(concrete)
-        return hooks.summaries_wanted() if self._has_summaries[concrete] else None
+        return self._has_summaries[concrete]
 
     def _final_logs(self, last: Logs | None) -> Logs:
         """Returns the metrics' results, or the `last` logs if a custom step has other keys."""
@@ -439,17 +424,17 @@ class Trainer:
             self._steps = steps.ModelSteps(self._model, self._client.strategy, self._writers)
         return self._steps
 
-    def _build_model(self, source: BatchSource) -> steps.ModelSteps:
-        """Creates the model's variables for the batches of `source`, and returns its steps."""
-        current = self._current_steps()
+    def _prepare(self, name: str, source: BatchSource) -> Any:
+        """Creates the model's variables for the batches of `source`, and returns the step `name`.
+
+        It traces that now, so that a variable that is not on a ps is refused before any step.
+        """
+        step = getattr(self._current_steps(), name)
         with self._client.strategy.scope():
             targets.build(self._model, source.element_spec)
-        return current
-
-    def _trace(self, step: Any, source: BatchSource) -> None:
-        """Traces `step` now, so that a variable that is not on a ps is refused before any step."""
         self._internals.tracer.find(step, (source.element_spec,), {})
         steps.check_model(self._model)  # again, now that the metrics and all variables exist
+        return step
 
     def _callback_list(
         self, given: Any, verbose: int | str, source: BatchSource, epochs: int = 1, **options: Any
