@@ -7,14 +7,14 @@ import functools
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
 from psclient.data.positions import ShardPositions
-from psclient.data.readers.arrays import map_tuple
+from psclient.data.readers.arrays import map_items
 from psclient.data.readers.python_source import PickledShard, warn_of_python_ops
 from psclient.data.shard_layout import Reading, ShardLayout
 from psclient.graphs.dataset_orders import OWN_SCOPE
@@ -128,7 +128,7 @@ class ShardReader:
         reading = Reading(shards, positions.row_seed(index), positions.sizes)
         value = layout.load(reading) if layout.load else layout.shards[index]
         with tf.device(None):
-            return tf.nest.map_structure(tf.convert_to_tensor, _as_arrays(value))
+            return tf.nest.map_structure(tf.convert_to_tensor, map_items(_as_array, value))
 
     def _trace_shared_opener(self) -> ShardOpener | None:
         """Traces `read_fn` with the shard as tensors, and raises if that cannot be done.
@@ -136,10 +136,10 @@ class ShardReader:
         It returns `None` if the graph does not use those tensors, because then every shard would
         read the same data.
         """
-        first = _as_arrays(self._layout.shards[0])
+        first = map_items(_as_array, self._layout.shards[0])
         specs = [tf.type_spec_from_value(array) for array in tf.nest.flatten(first)]
         for shard in self._layout.shards:
-            arrays = _as_arrays(shard)
+            arrays = map_items(_as_array, shard)
             tf.nest.assert_same_structure(first, arrays)
             specs = list(map(_widen_spec, specs, tf.nest.flatten(arrays)))
 
@@ -204,17 +204,13 @@ def describe_shard(layout: ShardLayout, index: int) -> str:
     return f"shard {index} ({detail})" if detail else f"shard {index}"
 
 
-def _as_arrays(shard: Any) -> Any:
-    """Converts a shard to numpy arrays, and keeps the tuples and dicts around them.
+def _as_array(shard: Any) -> np.ndarray:
+    """Converts a shard, or one item of its tuples and dicts, to a numpy array.
 
     It raises `TypeError` if that would change a value, as in a list that mixes integers and floats.
     """
     if isinstance(shard, PickledShard):
         return np.array(shard.pickled, object)
-    if isinstance(shard, Mapping):
-        return {key: _as_arrays(item) for key, item in shard.items()}
-    if isinstance(shard, tuple):
-        return map_tuple(_as_arrays, shard)
     if hasattr(shard, "dtype"):
         array = np.asarray(shard)
         return array.astype(object) if array.dtype.kind in "US" else array

@@ -77,7 +77,7 @@ class PerWorkerValues(PerWorkerHooks):
             assert ones.replicas[0].fetch().tolist() == [1, 1]
             ```
         """
-        return Replicas(self, self._registry)
+        return Replicas(self)
 
 
 def spec_key(per_worker: PerWorkerValues) -> int:
@@ -418,10 +418,9 @@ class PerWorkerRegistry:
 class Replicas:
     """The replicas of one per-worker value on the workers that are live now, by worker index."""
 
-    def __init__(self, per_worker: PerWorkerValues, registry: PerWorkerRegistry) -> None:
+    def __init__(self, per_worker: PerWorkerValues) -> None:
         self._per_worker = per_worker
-        self._stores = registry.stores
-        self._check = registry.check
+        self._stores = per_worker._registry.stores
 
     def __getitem__(self, worker: int) -> Replica:
         replica_store = dispatch_target()
@@ -438,7 +437,7 @@ class Replicas:
     def first_built(self) -> Replica:
         """Waits for the first replica whose build ends, since other workers may be busy."""
         while True:
-            self._check()
+            self._per_worker._registry.check()
             for replica_store in self._stores.copy().values():
                 replica = replica_store.replica(self._per_worker)
                 if replica.outcome.settled and not replica_store.closed:

@@ -48,7 +48,7 @@ class EpochRunner:
     _tracer: Tracer
     _membership: Membership
     _checkpoints: CheckpointerSet
-    _traces_by_owner: dict[int, dict[Any, Any]] = field(default_factory=dict)  # see `_traces_of`
+    _traces: dict[Any, Any] = field(default_factory=dict)  # see `_traced_step`
 
     def run(
         self, step_fn: Any, dataset: ShardedDataset, on_progress: ProgressFn | None
@@ -143,9 +143,7 @@ class EpochRunner:
 
     def forget_traces(self) -> None:
         """Has each step traced again when it is next used."""
-        for traces in self._traces_by_owner.copy().values():
-            for key in [key for key in traces.copy() if key != "owner"]:
-                traces.pop(key, None)
+        self._traces.clear()
 
     def _follow(self, step_fn: Any, dataset: DatasetInternals) -> TracedWork:
         """Traces a step, and has the dataset go back in a recovery with what that step trains."""
@@ -221,32 +219,24 @@ class EpochRunner:
         That is the form in which a worker's loop gets a batch from the shard's iterator.
         """
         # Python makes a new bound method at each access, so traces are kept by the method's owner.
+        # That is found by id, because it may not be hashable, and its traces are dropped with it.
         owner, method = getattr(step_fn, "__self__", step_fn), getattr(step_fn, "__func__", None)
         spec = tf.OptionalSpec(element_spec)
-        traces = self._traces_of(owner)
-        if not (found := traces.get((method, spec))):
+        if not (found := self._traces.get(key := (id(owner), method, spec))):
 
             def step(optional: tf.experimental.Optional) -> Any:
                 return _call_step(step_fn, optional.get_value())
 
             # AutoGraph would look for a lambda in this file if it were called "<lambda>".
             step.__name__ = getattr(step_fn, "__name__", "step").replace("<lambda>", "lambda")
-            found = traces[method, spec] = self._tracer.find(tf.function(step), (spec,), {})
-        concrete, traced = found
-        return TracedWork(concrete, traced, [None], (0,))
-
-    def _traces_of(self, owner: Any) -> dict[Any, Any]:
-        """Returns the cache of traces for a step function, or for the object of a bound method.
-
-        It is found by id, because `owner` may not be hashable, and it is dropped with `owner`.
-        """
-        if id(owner) not in self._traces_by_owner:
-            traces = self._traces_by_owner.setdefault(id(owner), {})
+            found = self._tracer.find(tf.function(step), (spec,), {})
             try:
-                weakref.finalize(owner, self._traces_by_owner.pop, id(owner), None).atexit = False
+                weakref.finalize(owner, self._traces.pop, key, None).atexit = False
             except TypeError:
-                traces["owner"] = owner  # keeps it alive, so that no other object gets its id
-        return self._traces_by_owner[id(owner)]
+                found = *found, owner  # keeps it alive, so that no other object gets its id
+            self._traces[key] = found
+        concrete, traced, *_ = found
+        return TracedWork(concrete, traced, [None], (0,))
 
 
 def _check_not_restored(dataset: DatasetInternals, epoch_state: EpochState) -> None:

@@ -22,7 +22,7 @@ _DEFAULT_SHARD_BYTES = 16 << 20
 def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> ShardLayout:
     """Returns shards of consecutive rows. They are views, so only mixing copies them."""
     batch_size = check_size("batch_size", batch_size)
-    arrays = _as_numpy(arrays)
+    arrays = map_items(np.asarray, arrays)
     leaves = tf.nest.flatten(arrays)
     lengths = {len(leaf) if leaf.ndim else None for leaf in leaves}
     if len(lengths) != 1 or not all(lengths):
@@ -65,13 +65,10 @@ def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
     )
 
 
-def _as_numpy(arrays: Any) -> Any:
-    """Converts each array to numpy, and keeps the tuples and dicts around them."""
-    if isinstance(arrays, Mapping):
-        return {key: _as_numpy(item) for key, item in arrays.items()}
-    return map_tuple(_as_numpy, arrays) if isinstance(arrays, tuple) else np.asarray(arrays)
-
-
-def map_tuple(fn: Callable[[Any], Any], items: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Applies `fn` to each item of a tuple. A named tuple keeps its type."""
-    return getattr(type(items), "_make", tuple)(map(fn, items))
+def map_items(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `fn` to each item within tuples and dicts. A named tuple keeps its type."""
+    if isinstance(value, Mapping):
+        return {key: map_items(fn, item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map_items(fn, item) for item in value)
+    return fn(value)
