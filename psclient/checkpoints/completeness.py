@@ -7,14 +7,12 @@ from typing import Any
 
 from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem, Name, listed
-from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tfcompat.keras.preprocessing import encoding_of
 from psclient.tfcompat.keras.state import is_layer
 
 
 def incompleteness(
     matching: Matching,
-    saved: SavedCheckpoint,
     unbuilt: Collection[Name],
     within: Collection[Name] | None,
 ) -> str | None:
@@ -25,18 +23,18 @@ def incompleteness(
         within: If given, only state inside these is required, since the rest has been checked.
     """
     return (
-        _lacking(matching, saved, within)
+        _lacking(matching, within)
         or _surplus(matching, unbuilt)
-        or _other_encoding(matching, saved)
-        or _other_optimizer(matching, saved)
+        or _other_encoding(matching)
+        or _other_optimizer(matching)
     )
 
 
-def swapped_layer(matching: Matching, saved: SavedCheckpoint) -> str | None:
+def swapped_layer(matching: Matching) -> str | None:
     """Returns what is in the place of an unbuilt layer, if that has another name."""
     awaited = {item.node: item for item in matching.unmatched_saved()}
     for number, layer in matching.at_place.items():
-        for child in saved.graph.nodes[number].children if is_layer(layer.thing) else ():
+        for child in matching.saved.graph.nodes[number].children if is_layer(layer.thing) else ():
             item = awaited.get(child.node_id)
             if item and not layer.thing.built and layer.name.contradicts(item.name):
                 return (
@@ -50,11 +48,9 @@ def is_within(name: Name, holders: Iterable[Name]) -> bool:
     return any(map(name.is_inside, holders))
 
 
-def _lacking(
-    matching: Matching, saved: SavedCheckpoint, within: Collection[Name] | None
-) -> str | None:
+def _lacking(matching: Matching, within: Collection[Name] | None) -> str | None:
     missing = [live for live in matching.unmatched_live() if live.is_model_state]
-    if saved.describes_layers:
+    if matching.saved.describes_layers:
         noted = {live for live, note in matching.notes.items() if note.encoding}
         missing += [live for live in matching.live if live not in noted and encoding_of(live.thing)]
     # What had no variables when it was saved starts as it would have then.
@@ -63,7 +59,7 @@ def _lacking(
         live
         for live in missing
         if live.name.path != "save_counter" and not is_within(live.name, was_empty)
-        if within is None or (is_within(live.name, within) and _had_weights(live, matching, saved))
+        if within is None or (is_within(live.name, within) and _had_weights(live, matching))
     ]
     if not missing:
         return None
@@ -75,12 +71,16 @@ def _lacking(
     )
 
 
-def _had_weights(live: LiveItem, matching: Matching, saved: SavedCheckpoint) -> bool:
+def _had_weights(live: LiveItem, matching: Matching) -> bool:
     """Returns whether a variable's model had been built when it was saved, or may have been."""
-    if saved.describes_layers:
+    if matching.saved.describes_layers:
         return True
     own = {item for each, item in matching.pairs.items() if each.in_optimizer}
-    items = [item for item in saved.items if item.key and not item.incidental and item not in own]
+    items = [
+        item
+        for item in matching.saved.items
+        if item.key and not item.incidental and item not in own
+    ]
     return _keyword(live.name) in {_keyword(item.name) for item in items}
 
 
@@ -94,21 +94,21 @@ def _surplus(matching: Matching, unbuilt: Collection[Name]) -> str | None:
     return f"has {_names(spare)}, which this model lacks." if spare else None
 
 
-def _other_encoding(matching: Matching, saved: SavedCheckpoint) -> str | None:
+def _other_encoding(matching: Matching) -> str | None:
     for live, note in matching.notes.items():
         if note.encoding and (now := encoding_of(live.thing)):
-            if change := now.changed_settings(saved.encoding_of(note.name.path)):
+            if change := now.changed_settings(matching.saved.encoding_of(note.name.path)):
                 return f"has {note.name.path} with other settings: {change}."
     return None
 
 
-def _other_optimizer(matching: Matching, saved: SavedCheckpoint) -> str | None:
+def _other_optimizer(matching: Matching) -> str | None:
     """Finds a slot that has no value, although another kind of optimizer has trained its variable.
 
     If none has, the slot rightly starts from its initial value.
     """
     kinds = dict(item.slot_of for item in matching.unmatched_saved() if item.slot_of)
-    for live in matching.unmatched_live() if saved.rules.knows_slots else ():
+    for live in matching.unmatched_live() if matching.saved.rules.knows_slots else ():
         if live.slot_of and (owner := matching.pairs.get(live.slot_of[0])) and owner.key in kinds:
             kind = ".".join(filter(None, kinds[owner.key]))
             return f"has no value for {live.name.path}, since it was saved with {kind} instead."

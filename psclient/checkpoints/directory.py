@@ -8,7 +8,7 @@ import re
 import threading
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 from absl import logging
@@ -87,12 +87,12 @@ class CheckpointDirectory:
         self._own = set()
 
     def open_newest(
-        self, devices: Callable[[str], Sequence[str]] | None, *, own: bool = False
+        self, verify: Callable[[SavedCheckpoint], object] | None, *, own: bool = False
     ) -> SavedCheckpoint | None:
         """Returns the newest whole checkpoint, or `None` if nothing was ever saved.
 
         Args:
-            devices: Where to read each candidate through. With `None` only the lengths of its
+            verify: Reads each candidate through. With `None` only the lengths of its
                 files are checked, and there is no warning of those that are passed over.
             own: Whether to consider only this run's own.
 
@@ -108,13 +108,13 @@ class CheckpointDirectory:
                 continue
             try:
                 saved = SavedCheckpoint(path)
-                if devices:
-                    saved.verify(devices(path))
+                if verify:
+                    verify(saved)
             except DamagedCheckpoint as damage:
                 problems.append(str(damage))
                 self._damaged.add(path)
                 continue
-            if problems and devices:
+            if problems and verify:
                 text = f"Using the older checkpoint {path}, because {'; '.join(problems)}."
                 warnings.warn(text, stacklevel=2)
             return saved

@@ -135,9 +135,7 @@ def table_misfit(live: LiveItem, keys: TableKeys, saved: SavedCheckpoint) -> str
     return None
 
 
-def overflow(
-    live: LiveItem, item: SavedItem, saved: SavedCheckpoint, io_device: str | None
-) -> str | None:
+def overflow(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> str | None:
     """Returns why not all saved ids find room, if `live` is the rows of a dynamic table."""
     table, keys = table_with(live), item.table
     if not table or not keys or item.key != keys.rows:
@@ -146,14 +144,13 @@ def overflow(
         return f"with {count:,} ids, but the table has a capacity of {table.capacity:,}"
     if count <= min(part.settings.capacity for part in table.parts):
         return None
-    pieces = _pieces(table, saved, io_device, None, keys.entries)
+    pieces = _pieces(table, saved, None, keys.entries)
     return loading.lack_of_room(table, (entries for (entries,) in pieces))
 
 
 def read_tables(
     pairs: Mapping[LiveItem, SavedItem],
     saved: SavedCheckpoint,
-    io_device: str | None,
     new_ids: Mapping[DynamicTable, np.ndarray],
 ) -> None:
     """Reads saved rows in use into the variables and slots of dynamic tables.
@@ -164,7 +161,7 @@ def read_tables(
     """
 
     def pieces(table: DynamicTable, *keys: str) -> Iterator[list[tf.Tensor]]:
-        return _pieces(table, saved, io_device, new_ids.get(table), *keys)
+        return _pieces(table, saved, new_ids.get(table), *keys)
 
     def with_ids(table: DynamicTable, entries_key: str, key: str) -> Iterator[Any]:
         for entries, values in pieces(table, entries_key, key):
@@ -186,17 +183,13 @@ def read_tables(
 
 
 def _pieces(
-    table: DynamicTable,
-    saved: SavedCheckpoint,
-    io_device: str | None,
-    new_ids: np.ndarray | None,
-    *keys: str,
+    table: DynamicTable, saved: SavedCheckpoint, new_ids: np.ndarray | None, *keys: str
 ) -> Iterator[list[tf.Tensor]]:
     """Yields the same rows of each saved tensor in `keys`, of which the entries come first."""
     stored = zip(*map(saved.slices_of, keys), strict=True)
     for part, slices in zip(itertools.cycle(table.parts), stored):
         if slices[0].rows:
-            with tf.device(io_device or part.device):
+            with tf.device(saved.io_device or part.device):
                 values = saved.read(list(slices))
                 if new_ids is not None:
                     entries = values[0].numpy()

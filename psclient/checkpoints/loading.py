@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.rearranging import Move
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import Job, reading_jobs, run_by_device
+from psclient.checkpoints.transfers import Job, StoredTensor, rows_spec, run_by_device, shifted
 from psclient.kinds import Optimizer
 from psclient.tfcompat.checkpoints import restore_objects
 from psclient.tfcompat.keras.state import build_optimizer, is_keras, storage_of, wraps_optimizers
@@ -48,9 +50,7 @@ def misfit(
     return None
 
 
-def build_optimizers(
-    matching: Matching, saved: SavedCheckpoint, enough: Callable[[Iterator[bool]], bool]
-) -> bool:
+def build_optimizers(matching: Matching, enough: Callable[[Iterator[bool]], bool]) -> bool:
     """Builds the optimizers of compiled Keras 3 models, so that their slots can be loaded now.
 
     Args:
@@ -59,7 +59,7 @@ def build_optimizers(
     Returns:
         Whether it built any.
     """
-    slots = [item.slot_of for item in saved.items if item.slot_of]
+    slots = [item.slot_of for item in matching.saved.items if item.slot_of]
     keys = {id(live.thing): item.key for live, item in matching.pairs.items()}
     built = False
     for model in [live.thing for live in matching.live if is_keras(live.thing, "Model")]:
@@ -77,14 +77,13 @@ def build_optimizers(
 
 
 def load(
-    root: tf.train.Checkpoint,
-    saved: SavedCheckpoint,
+    matching: Matching,
     pairs: Pairs,
     moves: Mapping[LiveItem, Move],
     options: tf.train.CheckpointOptions,
 ) -> None:
     """Reads saved items into live objects. Each part of a variable is read where it lives."""
-    io_device, others, new_ids = options.experimental_io_device, {}, {}
+    saved, others, new_ids = matching.saved, {}, {}
     jobs: list[Job] = []
     for live, item in pairs.items():
         move = moves.get(live)
@@ -94,18 +93,70 @@ def load(
         elif item.key and is_plain_variable(stored := storage_of(live.thing)):
             entry = variable_registry().entry_of(stored)
             if move:
-                read = functools.partial(_read_moved, entry, saved, item.key, move, io_device)
-                jobs.append((io_device or entry.parts[0].device, read))
+                read = functools.partial(_read_moved, entry, saved, item.key, move)
+                jobs.append((saved.io_device or entry.parts[0].device, read))
             else:
-                shape, slices = saved.shape_of(item.key), saved.slices_of(item.key)
-                jobs += reading_jobs(entry, saved.path, shape, slices, io_device)
+                jobs += _reading_jobs(entry, saved, item.key)
         elif item.node is not None:
             others[item.node] = live.thing
     if others:  # first, since a user's own code may refuse its state
-        restore_objects(root, saved.path, saved.graph, others, options)
+        restore_objects(matching.root, saved.path, saved.graph, others, options)
     run_by_device(jobs)
     tables = {live: item for live, item in pairs.items() if item.table}
-    read_tables(tables, saved, io_device, new_ids)
+    read_tables(tables, saved, new_ids)
+
+
+def _reading_jobs(entry: Entry, saved: SavedCheckpoint, key: str) -> Iterator[Job]:
+    """Yields the jobs that fill a variable from the slices of a saved tensor.
+
+    Each device reads each slice at most once. Rows beyond the saved ones keep their values, and
+    saved rows beyond the variable's are left out.
+    """
+    path, io_device = saved.path, saved.io_device
+    shape, slices = saved.shape_of(key), saved.slices_of(key)
+    if not any(part.rows for part in entry.parts):
+        for part in entry.parts if entry.shape.is_compatible_with(shape) else ():
+            whole = slices[0]._replace(slice_spec="", rows=None)
+            device = io_device or part.device
+            yield device, functools.partial(_read, path, whole, device, [(part, 0)])
+        return
+    firsts = entry.first_rows
+    if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
+        spans = [range(a, min(b, shape[0])) for a, b in itertools.pairwise([*firsts, shape[0]])]
+        slices = [slices[0]._replace(slice_spec=rows_spec(shape, r), rows=r) for r in spans if r]
+    for stored in slices:
+        if not stored.rows or stored.rows.start >= entry.shape[0]:
+            continue
+        takers: dict[str, list[tuple[VariablePart, int]]] = {}
+        low = bisect.bisect_right(firsts, stored.rows.start) - 1
+        for number in range(low, bisect.bisect_left(firsts, stored.rows.stop)):
+            if (part := entry.parts[number]).rows:
+                takers.setdefault(io_device or part.device, []).append((part, firsts[number]))
+        for device, parts in takers.items():
+            yield device, functools.partial(_read, path, stored, device, parts)
+
+
+def _read(
+    path: str, stored: StoredTensor, device: str, parts: Sequence[tuple[VariablePart, int]]
+) -> None:
+    """Reads one slice, and gives its rows to these parts, each listed with its first row."""
+    with tf.device(device):
+        (value,) = tf.raw_ops.RestoreV2(
+            prefix=path,
+            tensor_names=[stored.key],
+            shape_and_slices=[stored.slice_spec],
+            dtypes=[stored.dtype],
+        )
+    for part, first in parts:
+        held = stored.rows and shifted(stored.rows, -first)  # counted from the part's first row
+        if not held or (held == part.rows and len(part.ranges(held)) == 1):
+            part.write(value)
+            continue
+        for rows in part.ranges(part.rows[max(held.start, 0) : held.stop]):
+            with tf.device(device):
+                at = shifted(rows, -held.start)
+                piece = value if rows == held else value[at.start : at.stop]
+            part.write_rows(rows, piece)
 
 
 def _inverse(saved_ids: np.ndarray) -> np.ndarray:
@@ -115,11 +166,9 @@ def _inverse(saved_ids: np.ndarray) -> np.ndarray:
     return ids
 
 
-def _read_moved(
-    entry: Entry, saved: SavedCheckpoint, key: str, move: Move, io_device: str | None
-) -> None:
+def _read_moved(entry: Entry, saved: SavedCheckpoint, key: str, move: Move) -> None:
     """Reads each saved slice once, and sends each of its rows to the part that has it now."""
-    slices, device = saved.slices_of(key), io_device or entry.parts[0].device
+    slices, device = saved.slices_of(key), saved.io_device or entry.parts[0].device
     if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
         slices = [slices[0]._replace(slice_spec="", rows=range(saved.shape_of(key)[0]))]
     targets = []  # each part, its saved rows in order, and its own rows in the same order

@@ -36,7 +36,7 @@ class Matching:
     """
 
     def __init__(self, root: tf.train.Checkpoint, saved: SavedCheckpoint) -> None:
-        self._saved = saved
+        self.root, self.saved = root, saved
         graph, _, self.live = name_objects(root)
         self.layouts = layouts_of(self.live)
         self.pairs: dict[LiveItem, SavedItem] = {}
@@ -68,7 +68,7 @@ class Matching:
 
     def unmatched_saved(self) -> list[SavedItem]:
         taken = set(self.pairs.values())
-        return [item for item in self._saved.items if item not in taken]
+        return [item for item in self.saved.items if item not in taken]
 
     def unmatched_live(self) -> list[LiveItem]:
         """Returns the variables and mutable tables that have no saved item."""
@@ -112,7 +112,7 @@ class Matching:
         the other, and no table that is left over may be a saved one with other rows. Otherwise none
         is paired, because a guess could load the wrong table.
         """
-        saved, stem_of = self._saved, self._saved.rules.stem_of
+        saved, stem_of = self.saved, self.saved.rules.stem_of
         ours = _grouped(_without_slots(v for v in self.unmatched_live() if v.is_variable), stem_of)
         theirs = _grouped(_without_slots(i for i in self.unmatched_saved() if i.key), stem_of)
         for stem in ours.keys() & theirs.keys():
@@ -139,7 +139,7 @@ class Matching:
         TensorFlow does not see the layers that a Keras 3 model keeps in a list or a dict. It
         reaches their weights only through the optimizer, and only once that has been built.
         """
-        nodes, items = self._saved.graph.nodes, {id(live.thing): live for live in self.live}
+        nodes, items = self.saved.graph.nodes, {id(live.thing): live for live in self.live}
         for number, model in list(self.at_place.items()):
             optimizer = children_of(nodes[number]).get("optimizer")
             if (
@@ -171,7 +171,7 @@ class Matching:
         found: dict[LiveItem, SavedNote] = {}
         by_path = {live.name.path: live for live in self.live}
         left = []
-        for note in self._saved.notes:
+        for note in self.saved.notes:
             if live := by_path.get(note.name.path):
                 found[live] = note
             else:
@@ -189,7 +189,7 @@ class Matching:
         """Returns whether names that the user chose show that these two are not one."""
         if live.name.contradicts(item.name) or self._reads_other_inputs(live, item):
             return True
-        return self._saved.rules.tell_apart(live, item, hints_paired=self._hints_paired)
+        return self.saved.rules.tell_apart(live, item, hints_paired=self._hints_paired)
 
 
 def is_resized(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:

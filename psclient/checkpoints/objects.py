@@ -15,7 +15,7 @@ from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.restoring import Destination, Restoration
 from psclient.checkpoints.saving import write_checkpoint
-from psclient.checkpoints.transfers import CLIENT_DEVICE, choose_io_device, reading_devices
+from psclient.checkpoints.transfers import CLIENT_DEVICE, choose_io_device
 from psclient.kinds import Trackable
 from psclient.membership.membership import Membership
 from psclient.tfcompat.keras.state import is_layer
@@ -104,8 +104,10 @@ class CheckpointedObjects:
 
     def prepare_restore(self, *, is_recovery: bool) -> Restoration | None:
         """Finds the newest whole checkpoint and checks that it fits, but changes nothing."""
-        devices = reading_devices(self._membership, self._options.experimental_io_device)
-        saved = self.directory.open_newest(lambda path: devices, own=is_recovery)
+        membership, io_device = self._membership, self._options.experimental_io_device
+        saved = self.directory.open_newest(
+            lambda s: s.verify(membership, io_device), own=is_recovery
+        )
         return Restoration(self._destination, saved, is_recovery=is_recovery) if saved else None
 
     def restore(self, restoration: Restoration) -> None:

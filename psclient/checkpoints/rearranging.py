@@ -14,7 +14,6 @@ from psclient.checkpoints.manifest import SavedItem
 from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.readers import Readers, Sizes
-from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tfcompat.keras import preprocessing
 from psclient.tfcompat.keras.preprocessing import BINS, HASHING, VOCABULARY, Encoding
 from psclient.tfcompat.keras.state import built_in_kinds, is_average
@@ -61,19 +60,17 @@ class Rearrangement:
         ValueError: Ids have changed, and their rows cannot follow them.
     """
 
-    def __init__(
-        self, matching: Matching, saved: SavedCheckpoint, encodings: Mapping[str, Encoding] | None
-    ) -> None:
+    def __init__(self, matching: Matching, encodings: Mapping[str, Encoding] | None) -> None:
         self.moves: dict[LiveItem, Move] = {}
         self.unfit: dict[LiveItem, str] = {}
-        self._matching, self._saved, self._encodings = matching, saved, encodings
+        self._matching, self._saved, self._encodings = matching, matching.saved, encodings
         self._layouts = matching.layouts
         self._saved_names = {
             live.name.path: item.name.path for live, item in matching.pairs.items()
         }
         self._noted_as = {live.name.path: note.name.path for live, note in matching.notes.items()}
         self._saved_ids: dict[tuple[str, str], np.ndarray | None] = {}
-        if encodings is not None and not saved.describes_layers:
+        if encodings is not None and not self._saved.describes_layers:
             self._check_without_encodings()
         for live, layout in self._layouts.of.items():
             if (item := matching.pairs.get(live)) and item.key:

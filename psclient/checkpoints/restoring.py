@@ -83,10 +83,10 @@ class Restoration:
         with self._lock:
             matching, self._matching = self._matching, None
             assert matching
-            if build_optimizers(matching, self.saved, all):
+            if build_optimizers(matching, all):
                 matching = self._match()
                 self._moves = self._check(matching, matching.pairs, first=True)
-            load(self._to.root, self.saved, matching.pairs, self._moves, self._to.options)
+            load(matching, matching.pairs, self._moves, self._to.options)
             self._awaited = set(matching.unmatched_saved())
             self.restored = [live.thing for live in matching.pairs]
             self._await_the_rest(matching)
@@ -108,7 +108,7 @@ class Restoration:
                 return item in self._left_to_tensorflow and placed and not parts_of(live.thing)
 
             todo = {k: item for k, item in arrived.items() if k in moves or not is_restored(k)}
-            load(self._to.root, self.saved, todo, moves, self._to.options)
+            load(matching, todo, moves, self._to.options)
             self._awaited -= set(arrived.values())
             self.restored += [live.thing for live in arrived]
             self._settle(matching, arrived)
@@ -209,23 +209,21 @@ class Restoration:
 
     def _check(self, matching: Matching, pairs: Pairs, *, first: bool) -> dict[LiveItem, Move]:
         """Raises unless `pairs` fit and leave nothing out. Returns where their values go."""
-        rearranged = Rearrangement(matching, self.saved, None)
-        problem, io_device = None, self._to.options.experimental_io_device
+        rearranged = Rearrangement(matching, None)
+        problem = None
         for live, item in pairs.items():
             unfit = rearranged.unfit.get(live)
             if found := (
                 misfit(live, item, self.saved)
                 or (unfit and f"in another order: {unfit}")
-                or (not self._is_recovery and overflow(live, item, self.saved, io_device))
+                or (not self._is_recovery and overflow(live, item, self.saved))
             ):
                 problem = f"has {item.name.path} {found}."
                 break
         if not problem and not self._is_recovery:
             unbuilt = [live.name for live in _unbuilt_in(matching)]
-            problem = swapped_layer(matching, self.saved) if first else None
-            problem = problem or incompleteness(
-                matching, self.saved, unbuilt, None if first else self._unbuilt
-            )
+            problem = swapped_layer(matching) if first else None
+            problem = problem or incompleteness(matching, unbuilt, None if first else self._unbuilt)
         if problem:
             unchanged = " Nothing has been restored." if first else ""
             raise ValueError(f"{self.saved.path} does not fit: it {problem}{unchanged} {_ADVICE}")

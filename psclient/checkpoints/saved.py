@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +14,8 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from psclient.checkpoints import manifest, older_formats
 from psclient.checkpoints.index_file import parse_index
 from psclient.checkpoints.transfers import StoredTensor, in_batches, run_by_device
+from psclient.membership.membership import Membership
+from psclient.rpc.tensors import device_of
 from psclient.tfcompat.checkpoints import GRAPH_KEY, bad_data_file
 from psclient.tfcompat.keras.preprocessing import Encoding
 
@@ -44,10 +45,12 @@ class SavedCheckpoint:
         notes: What it knows of layers, modules and optimizers besides their variables.
         progress: How far each running `fit` had got.
         saved_at: When it was saved, in seconds since 1970.
+        io_device: Where its files are read, unless each ps reads them itself. `verify` sets it.
     """
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.io_device: str | None = None
         index_file = f"{path}.index"
         self._check_file(index_file, 1)
         with tf.io.gfile.GFile(index_file, "rb") as opened:
@@ -112,8 +115,10 @@ class SavedCheckpoint:
         with tf.device("CPU:0"):
             return self.read([StoredTensor(key, "", tf.string, 0)])[0].numpy()
 
-    def verify(self, devices: Sequence[str]) -> None:
-        """Reads all its data on `devices`, a little at a time, and so checks every checksum."""
+    def verify(self, membership: Membership, io_device: str | None) -> None:
+        """Reads all its data, a little at a time, and so checks every checksum."""
+        self.io_device = io_device
+        on_ps = [device_of(member.task) for member in membership.of_job("ps")]
         stored = (piece for key in self._index.entries for piece in self.slices_of(key))
         batches = in_batches(stored, lambda tensor: tensor.bytes)
 
@@ -121,7 +126,7 @@ class SavedCheckpoint:
             with tf.device(device):
                 self.read(batch)
 
-        pairs = zip(itertools.cycle(devices), batches)
+        pairs = zip(itertools.cycle([io_device] if io_device else on_ps), batches)
         run_by_device((device, functools.partial(read, device, batch)) for device, batch in pairs)
 
     def read(self, batch: list[StoredTensor]) -> Any:

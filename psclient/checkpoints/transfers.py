@@ -6,9 +6,7 @@ in order to give any of it. So a large part is written as many slices, and each 
 
 from __future__ import annotations
 
-import bisect
 import functools
-import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -105,7 +103,7 @@ def _slices(key: str, entry: Entry) -> Iterator[_Slice]:
     for part, first in zip(entry.parts, entry.first_rows, strict=True):
         if part.is_large and len(part.rows) > 1:
             for rows in part.ranges(part.rows):
-                spec = rows_spec(entry.shape, _shifted(rows, first))
+                spec = rows_spec(entry.shape, shifted(rows, first))
                 yield _Slice(part, rows, key, spec, first + rows.start)
         elif len(entry.parts) > 1:
             spec = rows_spec(entry.shape, range(first, first + part.shape[0]))
@@ -143,64 +141,7 @@ def save_tensors(
         tf.raw_ops.SaveV2(prefix=prefix, tensor_names=keys, shape_and_slices=specs, tensors=values)
 
 
-def reading_jobs(
-    entry: Entry,
-    path: str,
-    shape: Sequence[int],
-    slices: Sequence[StoredTensor],
-    io_device: str | None,
-) -> Iterator[Job]:
-    """Yields the jobs that fill a variable from the `slices` of a saved tensor of `shape`.
-
-    Each device reads each slice at most once. Rows beyond the saved ones keep their values, and
-    saved rows beyond the variable's are left out.
-    """
-    if not any(part.rows for part in entry.parts):
-        for part in entry.parts if entry.shape.is_compatible_with(shape) else ():
-            whole = slices[0]._replace(slice_spec="", rows=None)
-            device = io_device or part.device
-            yield device, functools.partial(_read, path, whole, device, [(part, 0)])
-        return
-    firsts = entry.first_rows
-    if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
-        spans = [range(a, min(b, shape[0])) for a, b in itertools.pairwise([*firsts, shape[0]])]
-        slices = [slices[0]._replace(slice_spec=rows_spec(shape, r), rows=r) for r in spans if r]
-    for stored in slices:
-        if not stored.rows or stored.rows.start >= entry.shape[0]:
-            continue
-        takers: dict[str, list[tuple[VariablePart, int]]] = {}
-        low = bisect.bisect_right(firsts, stored.rows.start) - 1
-        for number in range(low, bisect.bisect_left(firsts, stored.rows.stop)):
-            if (part := entry.parts[number]).rows:
-                takers.setdefault(io_device or part.device, []).append((part, firsts[number]))
-        for device, parts in takers.items():
-            yield device, functools.partial(_read, path, stored, device, parts)
-
-
-def _read(
-    path: str, stored: StoredTensor, device: str, parts: Sequence[tuple[VariablePart, int]]
-) -> None:
-    """Reads one slice, and gives its rows to these parts, each listed with its first row."""
-    with tf.device(device):
-        (value,) = tf.raw_ops.RestoreV2(
-            prefix=path,
-            tensor_names=[stored.key],
-            shape_and_slices=[stored.slice_spec],
-            dtypes=[stored.dtype],
-        )
-    for part, first in parts:
-        held = stored.rows and _shifted(stored.rows, -first)  # counted from the part's first row
-        if not held or (held == part.rows and len(part.ranges(held)) == 1):
-            part.write(value)
-            continue
-        for rows in part.ranges(part.rows[max(held.start, 0) : held.stop]):
-            with tf.device(device):
-                at = _shifted(rows, -held.start)
-                piece = value if rows == held else value[at.start : at.stop]
-            part.write_rows(rows, piece)
-
-
-def _shifted(rows: range, by: int) -> range:
+def shifted(rows: range, by: int) -> range:
     return range(rows.start + by, rows.stop + by)
 
 
@@ -221,12 +162,6 @@ def choose_io_device(membership: Membership, file: str) -> str | None:
             logging.warning(text, member, os.path.dirname(file))
             return CLIENT_DEVICE
     return None
-
-
-def reading_devices(membership: Membership, io_device: str | None) -> list[str]:
-    """Returns the devices on which a checkpoint's files are read."""
-    ps_devices = [tensors.device_of(member.task) for member in membership.of_job("ps")]
-    return [io_device] if io_device else ps_devices
 
 
 def in_batches(pieces: Iterable[_Piece], size: Callable[[_Piece], int]) -> Iterator[list[_Piece]]:

@@ -19,7 +19,7 @@ from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.notes import load_notes
 from psclient.checkpoints.rearranging import Rearrangement
 from psclient.checkpoints.saved import DamagedCheckpoint, SavedCheckpoint
-from psclient.checkpoints.transfers import choose_io_device, reading_devices
+from psclient.checkpoints.transfers import choose_io_device
 from psclient.kinds import Trackable
 from psclient.membership.membership import Membership
 from psclient.tfcompat.keras import preprocessing
@@ -68,29 +68,29 @@ def warm_start(
 ) -> WarmStartReport:
     """Loads what matches from a checkpoint, or a directory's newest. No closure may be running."""
     root, strategy = tf.train.Checkpoint(**trackables), membership.strategy
-    saved, io_device = _open(path, membership)
+    saved = _open(path, membership)
     matching = _match(root, saved)
-    if build_optimizers(matching, saved, any):
+    if build_optimizers(matching, any):
         matching = _match(root, saved)
-    taken = _encodings_to_take(matching, saved)
+    taken = _encodings_to_take(matching)
     encodings = {
         live.name.path: found
         for live in matching.live
         if (found := taken.get(live) or preprocessing.encoding_of(live.thing))
     }
-    rearranged = Rearrangement(matching, saved, encodings)
+    rearranged = Rearrangement(matching, encodings)
 
     report = WarmStartReport(saved.path)
-    chosen = _choose(matching, saved, rearranged, io_device, report)
+    chosen = _choose(matching, rearranged, report)
     report.loaded.update({live.name.path: "" for live in taken})
-    _report_unmatched(matching, saved, report)
+    _report_unmatched(matching, report)
     _check_any_weight_matches([*chosen, *taken], report)
-    options = tf.train.CheckpointOptions(experimental_io_device=io_device)
+    options = tf.train.CheckpointOptions(experimental_io_device=saved.io_device)
     averages = [live for live in matching.live if live.slot_of and is_average(live.slot_of[1].name)]
     _start_averages(
         live for live in averages if report.loaded.get(live.name.path) or live in rearranged.moves
     )
-    load(root, saved, chosen, rearranged.moves, options)
+    load(matching, chosen, rearranged.moves, options)
     _start_averages(live for live in averages if live not in chosen)
     starts = _schedule_starts(matching, chosen, continue_schedules)
     if stale := load_notes(matching.live, chosen, taken, starts, strategy):
@@ -99,7 +99,7 @@ def warm_start(
     return report
 
 
-def _encodings_to_take(matching: Matching, saved: SavedCheckpoint) -> dict[LiveItem, Encoding]:
+def _encodings_to_take(matching: Matching) -> dict[LiveItem, Encoding]:
     """Returns the saved encodings that replace today's.
 
     Those are for a layer that has not been adapted, and for adapted bins of the same number, whose
@@ -108,7 +108,7 @@ def _encodings_to_take(matching: Matching, saved: SavedCheckpoint) -> dict[LiveI
     taken = {}
     for live, note in matching.notes.items():
         if note.encoding and (now := preprocessing.encoding_of(live.thing)):
-            before = saved.encoding_of(note.name.path)
+            before = matching.saved.encoding_of(note.name.path)
             same_bins = now.kind == BINS and now.size == before.size
             if before.values is not None and not now.changed_settings(before):
                 if now.values is None or (same_bins and preprocessing.is_adapted(live.thing)):
@@ -117,14 +117,10 @@ def _encodings_to_take(matching: Matching, saved: SavedCheckpoint) -> dict[LiveI
 
 
 def _choose(
-    matching: Matching,
-    saved: SavedCheckpoint,
-    rearranged: Rearrangement,
-    io_device: str | None,
-    report: WarmStartReport,
+    matching: Matching, rearranged: Rearrangement, report: WarmStartReport
 ) -> dict[LiveItem, SavedItem]:
     """Returns the pairs to load, and reports each pair as loaded or skipped."""
-    chosen = {}
+    saved, chosen = matching.saved, {}
     for live, item in sorted(matching.pairs.items(), key=lambda pair: pair[0].name.path):
         if live.incidental:
             continue
@@ -141,7 +137,7 @@ def _choose(
             remark = grown if now > before else f"the first {now:,} of {before:,} saved rows"
         elif problem := misfit(live, item, saved, move):
             skipped = f"it was saved {problem}"
-        elif problem := overflow(live, item, saved, io_device):
+        elif problem := overflow(live, item, saved):
             remark = f"the ids that were used last, since it was saved {problem}"
         if skipped:
             report.skipped[live.name.path] = skipped
@@ -183,29 +179,26 @@ def _log(report: WarmStartReport) -> None:
         logging.warning("In the warm start from %s:\n  %s", report.path, "\n  ".join(lines))
 
 
-def _open(path: str, membership: Membership) -> tuple[SavedCheckpoint, str | None]:
-    """Returns the checkpoint that `path` stands for, and the device to read it on, if any."""
+def _open(path: str, membership: Membership) -> SavedCheckpoint:
+    """Returns the checkpoint that `path` stands for."""
     check_readable_name(path)
-    io_device: str | None = None
 
-    def devices(checkpoint: str) -> list[str]:
-        nonlocal io_device
-        io_device = choose_io_device(membership, f"{checkpoint}.index")
-        return reading_devices(membership, io_device)
+    def verify(saved: SavedCheckpoint) -> None:
+        saved.verify(membership, choose_io_device(membership, f"{saved.path}.index"))
 
     if is_there(path) and tf.io.gfile.stat(path).is_directory:
-        if saved := CheckpointDirectory(path).open_newest(devices):
-            return saved, io_device
+        if saved := CheckpointDirectory(path).open_newest(verify):
+            return saved
         raise FileNotFoundError(f"There is no checkpoint in {path}.")
     path = path.removesuffix(".index")
     if not is_there(f"{path}.index"):
         raise FileNotFoundError(f"{path} is neither a directory nor a checkpoint, such as ckpt-3.")
     try:
         saved = SavedCheckpoint(path)
-        saved.verify(devices(path))
+        verify(saved)
     except DamagedCheckpoint as damage:
         raise tf.errors.DataLossError(None, None, f"Nothing was loaded: {damage}.") from None
-    return saved, io_device
+    return saved
 
 
 def _match(root: tf.train.Checkpoint, saved: SavedCheckpoint) -> Matching:
@@ -225,7 +218,7 @@ def _has_same_layout(matching: Matching) -> bool:
     return matching.same_layers and names_agree and placed.issuperset(weights)
 
 
-def _report_unmatched(matching: Matching, saved: SavedCheckpoint, report: WarmStartReport) -> None:
+def _report_unmatched(matching: Matching, report: WarmStartReport) -> None:
     missing = [live for live in matching.unmatched_live() if not live.incidental]
     report.not_found.extend(sorted(live.name.path for live in missing))
     weights = [live for live in missing if live.is_weight]
@@ -233,13 +226,12 @@ def _report_unmatched(matching: Matching, saved: SavedCheckpoint, report: WarmSt
         if not item.incidental and item.name.path != "save_counter":
             report.skipped[item.name.path] = "nothing here matches it"
             if item.key and not item.slot_of:
-                _check_not_in_doubt(item, weights, matching, saved)
+                _check_not_in_doubt(item, weights, matching)
 
 
-def _check_not_in_doubt(
-    item: SavedItem, weights: list[LiveItem], matching: Matching, saved: SavedCheckpoint
-) -> None:
+def _check_not_in_doubt(item: SavedItem, weights: list[LiveItem], matching: Matching) -> None:
     """Raises if a saved weight that has no match may well be one of `weights`."""
+    saved = matching.saved
     is_nameless = saved.rules.is_nameless(item)
     for live in weights:
         if is_nameless or (
