@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import (
     CLIENT_DEVICE,
-    Check,
+    CheckpointFiles,
     Job,
     rows_spec,
     run_by_device,
@@ -54,26 +54,16 @@ def keys_of_tables(keys: Mapping[LiveItem, str | None]) -> dict[LiveItem, TableK
     return found
 
 
-def write_tables(
-    keys: Mapping[LiveItem, str], new_prefix: Callable[[], str], io_device: str | None, check: Check
-) -> None:
-    """Writes each item under its key. The arguments are like those of `write_variables`."""
+def write_tables(files: CheckpointFiles, keys: Mapping[LiveItem, str]) -> None:
+    """Writes the rows in use of each variable or slot of a dynamic table, under its key."""
     by_table: defaultdict[Any, dict[str, Variable]] = defaultdict(dict)
     for live, key in keys.items():
         by_table[table_with(live)][key] = storage_of(live.thing)
-    run_by_device(
-        job
-        for table, variables in by_table.items()
-        for job in _writing_jobs(table, variables, new_prefix, io_device, check)
-    )
+    run_by_device(job for pair in by_table.items() for job in _writing_jobs(files, *pair))
 
 
 def _writing_jobs(
-    table: DynamicTable,
-    variables: dict[str, Variable],
-    new_prefix: Callable[[], str],
-    io_device: str | None,
-    check: Check,
+    files: CheckpointFiles, table: DynamicTable, variables: dict[str, Variable]
 ) -> Iterator[Job]:
     state = np.asarray(table.state)
     merged = state.sum(0, keepdims=True)
@@ -101,16 +91,18 @@ def _writing_jobs(
             places = _places_in_use(part, rows, least)
             values = [part_ops.gather(each.owner.handle, places, each.dtype) for each in pieces]
         specs = [rows_spec([total, each.shape[1]], span) for each in pieces]
-        check([*parts_by_key], values)
-        save_tensors(io_device or part.device, prefix, [*parts_by_key], specs, values)
+        files.check([*parts_by_key], values)
+        save_tensors(files.io_device or part.device, prefix, [*parts_by_key], specs, values)
 
-    device, specs = io_device or CLIENT_DEVICE, [""] * len(small)
-    write_small = functools.partial(save_tensors, device, new_prefix(), [*small], specs)
+    device, specs = files.device, [""] * len(small)
+    write_small = functools.partial(save_tensors, device, files.new_prefix(), [*small], specs)
     yield device, functools.partial(write_small, [*small.values()])
     starts = itertools.accumulate((size for *_, size in runs), initial=0)
     for (part, rows, size), start in zip(runs, starts, strict=False):
-        job = functools.partial(write_run, part, rows, range(start, start + size), new_prefix())
-        yield io_device or part.device, job
+        job = functools.partial(
+            write_run, part, rows, range(start, start + size), files.new_prefix()
+        )
+        yield files.io_device or part.device, job
 
 
 def _count_in_use(part: DynamicPart, rows: range, least_mark: int) -> int:

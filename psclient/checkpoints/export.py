@@ -18,8 +18,7 @@ from absl import logging
 
 from psclient import paths
 from psclient.checkpoints import manifest
-from psclient.checkpoints.saving import CheckpointFiles
-from psclient.checkpoints.transfers import CLIENT_DEVICE
+from psclient.checkpoints.transfers import CLIENT_DEVICE, CheckpointFiles, write_variables
 from psclient.kinds import Trackable
 from psclient.process_state import PROCESS
 from psclient.tfcompat.checkpoints import GRAPH_KEY, is_mutable_table
@@ -63,7 +62,7 @@ def _write(
             if id(thing) in ours and (key := manifest.variable_key(node)):
                 variables[key] = thing
                 node.attributes[0].full_name = variable_registry().entry_of(thing).name
-        files.add_variables(variables, read_whole=True)
+        write_variables(files, variables, read_whole=True)
         _delete_former_export(path)
         files.finish(path, {GRAPH_KEY: graph.proto.SerializeToString()})
     return True

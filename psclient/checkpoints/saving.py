@@ -10,9 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -25,71 +23,13 @@ from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.naming import NamedObjects
 from psclient.checkpoints.notes import take_notes
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import CLIENT_DEVICE, Check, save_tensors, write_variables
+from psclient.checkpoints.transfers import CheckpointFiles, save_tensors, write_variables
 from psclient.kinds import Trackable, Variable
-from psclient.tfcompat.checkpoints import GRAPH_KEY, ObjectGraph, has_state, save_all_but
+from psclient.tfcompat.checkpoints import GRAPH_KEY, has_state
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import is_plain_variable, parts_of
-from psclient.variables.registry import variable_registry
 
 _CHECKED_BY_SUM = 1 << 18  # elements, above which a sum saves more than its further ops cost
-
-
-class CheckpointFiles:
-    """The files of one checkpoint while it is written in the folder `scratch`."""
-
-    def __init__(self, scratch: str, io_device: str | None) -> None:
-        self.check: Check = lambda keys, values: None  # sees each variable before it is written
-        self._scratch = scratch
-        self._io_device = io_device
-        self._prefixes: list[str] = []
-
-    def add_all_but(
-        self,
-        root: Any,
-        hidden: Sequence[Trackable],
-        is_left_out: Callable[[Trackable], bool],
-        options: tf.train.CheckpointOptions,
-    ) -> ObjectGraph:
-        """Has TensorFlow write the state under `root`, without some variables."""
-        graph, wrote_any = save_all_but(root, hidden, is_left_out, self._new_prefix(), options)
-        if not wrote_any:
-            self._prefixes.pop()
-        return graph
-
-    def add_variables(self, variables: Mapping[str, Variable], *, read_whole: bool = False) -> None:
-        """Writes each variable under its key. `write_variables` explains the option."""
-        entries = {key: variable_registry().entry_of(each) for key, each in variables.items()}
-        write_variables(
-            entries, self._new_prefix, self._io_device, self.check, read_whole=read_whole
-        )
-
-    def add_tables(self, keys: Mapping[LiveItem, str]) -> None:
-        """Writes the rows in use of each variable or slot of a dynamic table, under its key."""
-        write_tables(keys, self._new_prefix, self._io_device, self.check)
-
-    def add_copies(self, saved: SavedCheckpoint, new_keys: Mapping[str, str]) -> None:
-        """Writes some tensors of another checkpoint under new keys, a slice at a time."""
-        device = self._io_device or CLIENT_DEVICE
-        for key, new_key in new_keys.items():
-            for stored in saved.slices_of(key):
-                with tf.device(device):
-                    values = saved.read([stored])
-                save_tensors(device, self._new_prefix(), [new_key], [stored.slice_spec], values)
-
-    def finish(self, path: str, constants: Mapping[str, Any]) -> None:
-        """Writes each text or array under its key, and makes all the files into `path`."""
-        device = self._io_device or CLIENT_DEVICE
-        with tf.device(device):
-            values = [tf.constant(each) for each in constants.values()]
-            save_tensors(device, self._new_prefix(), [*constants], [""] * len(values), values)
-            tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=self._prefixes, destination_prefix=path, delete_old_dirs=False
-            )
-
-    def _new_prefix(self) -> str:
-        self._prefixes.append(os.path.join(self._scratch, uuid.uuid4().hex))
-        return self._prefixes[-1]
 
 
 class NotFiniteError(ValueError):
@@ -141,8 +81,8 @@ def write_checkpoint(
                 with tf.device(part.device):
                     files.check([key], [tf.convert_to_tensor(part)])
     tables = keys_of_tables(ours)
-    files.add_variables({key: item.thing for item, key in ours.items() if item not in tables})
-    files.add_tables({item: ours[item] for item in tables})
+    write_variables(files, {key: item.thing for item, key in ours.items() if item not in tables})
+    write_tables(files, {item: ours[item] for item in tables})
     described, (noted, arrays) = _describe(keys, tables, layouts_of(items).of), take_notes(items)
     if leftovers:
         kept, kept_notes = _carry_over(leftovers, files, keys)
@@ -194,7 +134,11 @@ def _carry_over(
     wanted = [key for item in items for key in (item.key, *(item.table or ()))]
     wanted += [key for note in notes if note.encoding for key in note.encoding[2:]]
     copies = {key: f"_PSCLIENT_KEPT/{n}" for n, key in enumerate({*filter(None, wanted)})}
-    files.add_copies(saved, copies)
+    for key, new_key in copies.items():
+        for stored in saved.slices_of(key):
+            with tf.device(files.device):
+                piece = saved.read([stored])
+            save_tensors(files.device, files.new_prefix(), [new_key], [stored.slice_spec], piece)
     by_variable = {id(item.thing): key for item, key in keys.items()}
     new_keys = {**copies, **{key: by_variable.get(id(each)) for key, each in owners.items()}}
     kept = [

@@ -1,4 +1,4 @@
-"""Moving a checkpoint's data between its files and the ps tasks.
+"""Writing a checkpoint's files from the ps tasks, and what that shares with reading them.
 
 A *slice* is some rows of a tensor that a checkpoint stores together. TensorFlow reads a slice whole
 in order to give any of it. So a large part is written as many slices, and each is read as it lies.
@@ -9,16 +9,20 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 from absl import logging
 
+from psclient.kinds import Trackable, Variable
 from psclient.membership.membership import Membership
 from psclient.rpc import tensors
+from psclient.tfcompat.checkpoints import ObjectGraph, save_all_but
 from psclient.tfcompat.patches import own_executor
 from psclient.variables.entries import RANGE_BYTES, Entry, VariablePart
+from psclient.variables.registry import variable_registry
 
 CLIENT_DEVICE = tensors.device_of(tensors.CLIENT)
 # One op reads or writes this much at most, unless a single slice is larger.
@@ -64,37 +68,74 @@ class _Slice(NamedTuple):
         return whole * len(self.rows) // len(self.part.rows) if self.rows else whole
 
 
+class CheckpointFiles:
+    """The files of one checkpoint while it is written in the folder `scratch`.
+
+    Attributes:
+        io_device: Where to write. By default each part is written by its own task.
+        device: Where to write what belongs to no task.
+        check: Sees each variable before it is written.
+    """
+
+    def __init__(self, scratch: str, io_device: str | None) -> None:
+        self.io_device, self.device = io_device, io_device or CLIENT_DEVICE
+        self.check: Check = lambda keys, values: None
+        self._scratch = scratch
+        self._prefixes: list[str] = []
+
+    def new_prefix(self) -> str:
+        """Names one more file. They are merged in the order of naming."""
+        self._prefixes.append(os.path.join(self._scratch, uuid.uuid4().hex))
+        return self._prefixes[-1]
+
+    def add_all_but(
+        self,
+        root: Any,
+        hidden: Sequence[Trackable],
+        is_left_out: Callable[[Trackable], bool],
+        options: tf.train.CheckpointOptions,
+    ) -> ObjectGraph:
+        """Has TensorFlow write the state under `root`, without some variables."""
+        graph, wrote_any = save_all_but(root, hidden, is_left_out, self.new_prefix(), options)
+        if not wrote_any:
+            self._prefixes.pop()
+        return graph
+
+    def finish(self, path: str, constants: Mapping[str, Any]) -> None:
+        """Writes each text or array under its key, and makes all the files into `path`."""
+        with tf.device(self.device):
+            values = [tf.constant(each) for each in constants.values()]
+            save_tensors(self.device, self.new_prefix(), [*constants], [""] * len(values), values)
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=self._prefixes, destination_prefix=path, delete_old_dirs=False
+            )
+
+
 def write_variables(
-    entries: Mapping[str, Entry],
-    new_prefix: Callable[[], str],
-    io_device: str | None,
-    check: Check,
-    *,
-    read_whole: bool,
+    files: CheckpointFiles, variables: Mapping[str, Variable], *, read_whole: bool = False
 ) -> None:
-    """Writes each variable under its key, into files that are to be merged in the order of naming.
+    """Writes each variable under its key.
 
     Args:
-        new_prefix: Names one more file.
-        io_device: Where to write. By default each part is written by its own task.
         read_whole: Whether TensorFlow must be able to read each variable in one piece.
     """
     by_device: dict[str, list[_Slice]] = {}
-    for key, entry in entries.items():
+    for key, variable in variables.items():
+        entry = variable_registry().entry_of(variable)
         if read_whole and entry.dtype in _UNJOINABLE and len(entry.parts) > 1:
-            _write_joined(key, entry, new_prefix(), io_device or entry.parts[0].device)
+            _write_joined(key, entry, files.new_prefix(), files.io_device or entry.parts[0].device)
             continue
         for piece in _slices(key, entry):
             by_device.setdefault(tensors.device_of(piece.part.task), []).append(piece)
     batches = [
-        (io_device or device, batch)
+        (files.io_device or device, batch)
         for device, slices in by_device.items()
         for batch in in_batches(slices, lambda piece: piece.bytes)
     ]
     # At every read, TensorFlow compares each slice that is out of order with all the others.
     batches.sort(key=lambda pair: max(pair[1], key=lambda piece: piece.bytes).first_row)
     run_by_device(
-        (device, functools.partial(_write, batch, new_prefix(), device, check))
+        (device, functools.partial(_write, batch, files.new_prefix(), device, files.check))
         for device, batch in batches
     )
 
