@@ -7,14 +7,12 @@ import datetime
 import numbers
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
 from psclient import background, units
-from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.core.deadline import Deadline
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.scheduler.state import DispatchLimit
@@ -107,28 +105,6 @@ def check_every(every: Any) -> int | datetime.timedelta | None:
     return int(every) if is_count else every
 
 
-def save_last(
-    everything: Collection[CheckpointedObjects],
-    save_if_changed: Callable[[CheckpointedObjects], object],
-    queue: CoordinatedClosureQueue,
-    *,
-    has_lost_ps: bool,
-) -> None:
-    """Saves each of `everything`. It raises the first error, unless the user has had it already."""
-    errors: list[BaseException] = []
-    for objects in everything:
-        is_known = has_lost_ps or objects.save_failed
-        try:
-            save_if_changed(objects)
-        except SAVE_ERRORS as error:
-            if queue.closed:  # by another thread, which has saved
-                return
-            logging.error("No last checkpoint could be saved: %s", error)
-            errors += _pending_error(queue) if is_known else [error]
-    if errors:
-        raise errors[0]
-
-
 @contextlib.contextmanager
 def ending_all_calls(queue: CoordinatedClosureQueue) -> Iterator[None]:
     """Cancels the calls that do not end soon, and starts no others until the end of the block."""
@@ -140,7 +116,7 @@ def ending_all_calls(queue: CoordinatedClosureQueue) -> Iterator[None]:
         yield
 
 
-def _pending_error(queue: CoordinatedClosureQueue) -> list[BaseException]:
+def pending_error(queue: CoordinatedClosureQueue) -> list[BaseException]:
     try:
         queue.done()
     except Exception as error:

@@ -40,7 +40,7 @@ from psclient.variables.unsaved import Snapshot, parts_in
 
 
 class CheckpointerSet:
-    """One client's checkpointed objects, by directory, and the autosavers of some.
+    """One client's checkpointed objects, by directory.
 
     Args:
         drop_traces: Has the functions that captured some tensors traced again.
@@ -70,7 +70,6 @@ class CheckpointerSet:
         self._membership = membership
         self._drop_traces = drop_traces
         self._lock = threading.RLock()
-        self._autosavers: dict[str, autosave.Autosaver] = {}  # replaced and never changed, too
         self._unfinished: list[weakref.ref[Restoration]] = []  # of closed checkpointers
         self._progress: dict[str, Callable[[], Any]] = {}
         self._observers: list[Callable[[CheckpointedObjects], object]] = []
@@ -122,14 +121,13 @@ class CheckpointerSet:
             )
             objects.saved_version = self.version
             if replaced:
-                self._stop_autosaver(path)
+                replaced.stop_autosaver()
                 objects.succeed(replaced)
                 self._keep_unfinished(replaced, objects.restoration)
             self.by_directory = {**self.by_directory, path: objects}
             if every:
                 save = functools.partial(self._save_if_changed, objects)
-                autosaver = autosave.Autosaver(save, every, self._queue)
-                self._autosavers = {**self._autosavers, path: autosaver}
+                objects.autosaver = autosave.Autosaver(save, every, self._queue)
         return objects
 
     def checkpointer_of(self, objects: CheckpointedObjects) -> Checkpointer:
@@ -156,7 +154,7 @@ class CheckpointerSet:
         path = objects.directory.path
         with self._lock:
             if self.by_directory.get(path) is objects:
-                self._stop_autosaver(path)
+                objects.stop_autosaver()
                 self.by_directory = {at: o for at, o in self.by_directory.items() if at != path}
                 self._keep_unfinished(objects, None)
             if path not in self.by_directory:
@@ -205,7 +203,7 @@ class CheckpointerSet:
 
     def save_at_end(self) -> None:
         """Saves the last state of each directory with automatic saves, as the client closes."""
-        if self._autosavers and self.is_open:
+        if any(each.autosaver for each in self.by_directory.values()) and self.is_open:
             with autosave.ending_all_calls(self._queue):
                 self._save_last(self.by_directory.values())
 
@@ -289,7 +287,7 @@ class CheckpointerSet:
 
     def catch_up(self, deadline: Deadline) -> None:
         """Waits for the saves that are due, and raises the error of one that has failed."""
-        autosavers = self._autosavers.values()
+        autosavers = [*filter(None, (each.autosaver for each in self.by_directory.values()))]
         for autosaver in autosavers:
             autosaver.catch_up(deadline)
         if autosavers:
@@ -366,11 +364,21 @@ class CheckpointerSet:
                     self._save_at_rest(objects)
 
     def _save_last(self, everything: Collection[CheckpointedObjects]) -> None:
+        """Saves those with automatic saves. Raises the first error, unless the user has had it."""
+        errors: list[BaseException] = []
         with self._lock:
-            automatic = [self.by_directory[path] for path in self._autosavers]
-            due = [objects for objects in everything if objects in automatic and self.is_open]
             has_lost_ps = bool(self._membership.ps_failure)
-            autosave.save_last(due, self._save_if_changed, self._queue, has_lost_ps=has_lost_ps)
+            for objects in [each for each in everything if each.autosaver and self.is_open]:
+                is_known = has_lost_ps or objects.save_failed
+                try:
+                    self._save_if_changed(objects)
+                except autosave.SAVE_ERRORS as error:
+                    if self._queue.closed:  # by another thread, which has saved
+                        return
+                    logging.error("No last checkpoint could be saved: %s", error)
+                    errors += autosave.pending_error(self._queue) if is_known else [error]
+        if errors:
+            raise errors[0]
 
     def _close(self, objects: CheckpointedObjects) -> None:
         """Ends one checkpointer. What it held then goes back in a recovery as unsaved state."""
@@ -381,12 +389,6 @@ class CheckpointerSet:
             if self.is_open and self.by_directory and not self._membership.ps_failure:
                 with contextlib.suppress(ParameterServerFailureError), self.at_rest():
                     self.moments.unsaved.renew(self._saved_parts(), set(objects.saved_parts))
-
-    def _stop_autosaver(self, path: str) -> None:
-        autosaver = self._autosavers.get(path)
-        self._autosavers = {at: kept for at, kept in self._autosavers.items() if at != path}
-        if autosaver:
-            autosaver.stop()
 
     def _keep_unfinished(self, objects: CheckpointedObjects, heir: Restoration | None) -> None:
         """Goes on with a restore whose checkpointer has ended, while it has values to give."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.checkpoints.autosave import Autosaver
 from psclient.checkpoints.directory import CheckpointDirectory
 from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.naming import name_objects
@@ -27,6 +28,7 @@ class CheckpointedObjects:
     """Some objects and their directory. Saving and restoring need the client to be at rest.
 
     Attributes:
+        autosaver: What saves them automatically, until they are closed or replaced.
         restoration: The latest restore, which may have values for variables yet to be made.
         saved_parts: What the run's newest checkpoint here has a value for.
         saved_at: The time of that checkpoint, or 0.
@@ -48,6 +50,7 @@ class CheckpointedObjects:
         drop_traces: Callable[[list[Any]], object],
     ) -> None:
         self.directory = directory
+        self.autosaver: Autosaver | None = None
         self.restoration: Restoration | None = None
         self.saved_parts: weakref.WeakSet[Part] = weakref.WeakSet()
         self.saved_at = 0.0
@@ -77,6 +80,11 @@ class CheckpointedObjects:
             self.has_restored = earlier.has_restored
         else:
             self.directory.disown()
+
+    def stop_autosaver(self) -> None:
+        autosaver, self.autosaver = self.autosaver, None
+        if autosaver:
+            autosaver.stop()
 
     def save(
         self, fields: Manifest, take_snapshot: Callable[[set[Part]], Snapshot]
