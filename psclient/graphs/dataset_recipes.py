@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +12,7 @@ import tensorflow as tf
 from psclient.graphs import dataset_seeds
 from psclient.graphs.dataset_orders import CUTS, CUTS_BY_WORKER, reliances
 from psclient.graphs.dataset_seeds import Draw, Reseeded
-from psclient.graphs.definitions import Body, Library, constant_value, copy_of
+from psclient.graphs.definitions import Body, Library, constant_value
 from psclient.tfcompat.data import datasets
 from psclient.tfcompat.tracing.dataset_ops import allows_any_order, repeat_count_input
 from psclient.tfcompat.tracing.function_definitions import bodies_of
@@ -117,7 +118,7 @@ class DatasetRecipe:
         """Takes an owner, and returns one pass of the dataset. `None` if it does not repeat."""
         function = self._function
         if self._serialized is None:
-            library, root = Library(function), copy_of(function.function_def)
+            library, root = Library(function), deepcopy(function.function_def)
             if not _stop_repeats(Body(root), library):
                 return None
             once = library.register(root).call_preflattened

@@ -23,6 +23,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -160,7 +161,7 @@ def reseeded(
             stay so, and what is parallel stays so.
         cuts: The kinds of op that rely on an order.
     """
-    library, root = Library(function), definitions.copy_of(function.function_def)
+    library, root = Library(function), deepcopy(function.function_def)
     if not _Reseeder(library, exact).change_function(root, _Context(cuts)):
         return None
     return Reseeded(function, library.register(root))
@@ -179,7 +180,7 @@ def may_be_seeded(flow: Dataflow) -> bool:
 
 def reseeded_step(function: Any) -> Any | None:
     """Returns the copy of a step's registered function, or `None` if nothing in it has a seed."""
-    library, root = Library(function), definitions.copy_of(function.cached_definition)
+    library, root = Library(function), deepcopy(function.cached_definition)
     context = _Context(dataset_ops.CUTS, in_step=True)
     changed = _Reseeder(library, exact=False).change_function(root, context)
     return library.register(root) if changed else None

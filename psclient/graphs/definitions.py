@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -72,13 +73,6 @@ def fill_placeholders(nodes: Iterable[Any], values: Mapping[str, Any]) -> None:
                     attr.CopyFrom(attribute(values[attr.placeholder]))
 
 
-def copy_of(message: Any) -> Any:
-    """Returns a copy of a protocol buffer."""
-    duplicate = type(message)()
-    duplicate.CopyFrom(message)
-    return duplicate
-
-
 class Body:
     """The nodes of a `FunctionDef` or a `GraphDef`, to which it can add int64 ones."""
 
@@ -129,7 +123,7 @@ class Library:
         """
         changed = False
         for reference in [each for each in references_in(node) if each.name in self.definitions]:
-            if not change(copy := copy_of(self.definitions[reference.name])):
+            if not change(copy := deepcopy(self.definitions[reference.name])):
                 continue
             if self._is_graph:
                 copy.signature.name += f"_{len(self._owner.library.function)}"

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from copy import deepcopy
 from typing import Any
 
 import tensorflow as tf
 
 from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity, producer
-from psclient.graphs.definitions import attribute, copy_of
+from psclient.graphs.definitions import attribute
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
 from psclient.graphs.unique_ids import send_rows_once
@@ -221,7 +222,7 @@ def _rewrite_bodies(node: Node, flow: Dataflow) -> bool:
     """Rewrites the functions that a loop or a branch runs, and points `node` at the new ones."""
     changed = False
     for name, attr in list(node.attrs.items()):
-        new_attr = copy_of(attr)
+        new_attr = deepcopy(attr)
         for reference in [new_attr.func] if new_attr.HasField("func") else new_attr.list.func:
             body = flow.body(node, reference.name)
             if body and rewrite(body):

@@ -11,7 +11,7 @@ from tensorflow.python.distribute import ps_values
 from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
 
 from psclient.tfcompat.heap import instances_of
-from psclient.tfcompat.patches import own_executor
+from psclient.tfcompat.patches import attributes_set, own_executor
 
 
 class CoordinatorHooks:
@@ -97,13 +97,8 @@ def tracing_scope(strategy: Any) -> Iterator[None]:
     `strategy.run` warns unless a private flag says that it is being scheduled. See
     `test_run_warns_only_outside_the_tracing_scope`.
     """
-    extended = strategy.extended
-    outer, extended._being_scheduled = extended._being_scheduled, True
-    try:
-        with strategy.scope():
-            yield
-    finally:
-        extended._being_scheduled = outer
+    with attributes_set(strategy.extended, _being_scheduled=True), strategy.scope():
+        yield
 
 
 @contextlib.contextmanager

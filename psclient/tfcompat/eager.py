@@ -16,6 +16,7 @@ import tensorflow as tf
 from tensorflow.python.eager import cancellation, context, record
 from tensorflow.python.framework import ops
 
+from psclient.tfcompat.patches import attributes_set
 from psclient.tfcompat.tracing.functions import ConcreteFunction
 
 EagerTensor = ops.EagerTensor
@@ -65,8 +66,9 @@ class _FunctionCalls(threading.local):
 _function_calls = _FunctionCalls()
 
 
-@contextlib.contextmanager
-def function_calls_sent_to(handler: Callable[[Any, list[tf.Tensor]], Any] | None) -> Iterator[None]:
+def function_calls_sent_to(
+    handler: Callable[[Any, list[tf.Tensor]], Any] | None,
+) -> contextlib.AbstractContextManager[None]:
     """Has `handler(concrete, inputs)` run each `tf.function` that this thread calls eagerly.
 
     `inputs` include the captured ones. It returns the outputs, or `NotImplemented` to leave the
@@ -75,12 +77,7 @@ def function_calls_sent_to(handler: Callable[[Any, list[tf.Tensor]], Any] | None
     """
     if handler:
         _install_call_handling()
-    outer = _function_calls.handler, _function_calls.device
-    _function_calls.handler, _function_calls.device = handler, context.context().device_name
-    try:
-        yield
-    finally:
-        _function_calls.handler, _function_calls.device = outer
+    return attributes_set(_function_calls, handler=handler, device=context.context().device_name)
 
 
 @functools.cache

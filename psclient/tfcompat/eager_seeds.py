@@ -8,12 +8,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.data.util import random_seed as data_seed
 from tensorflow.python.framework import random_seed
+
+from psclient.tfcompat.patches import attributes_set
 
 
 class SeedChanges(NamedTuple):
@@ -36,16 +38,11 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
-@contextlib.contextmanager
-def seeds_changed_by(changes: SeedChanges | None) -> Iterator[None]:
+def seeds_changed_by(changes: SeedChanges | None) -> contextlib.AbstractContextManager[None]:
     """Applies `changes` in this thread, in place of any others, until the block ends."""
     if changes:
         _install()
-    outer, _state.changes = _state.changes, changes
-    try:
-        yield
-    finally:
-        _state.changes = outer
+    return attributes_set(_state, changes=changes)
 
 
 @functools.cache

@@ -46,6 +46,19 @@ _keepalive_seconds: float | None = None  # set once our keepalive has taken effe
 
 
 @contextlib.contextmanager
+def attributes_set(holder: object, **values: Any) -> Iterator[None]:
+    """Gives some attributes of `holder` other values, and puts the earlier ones back afterwards."""
+    before = {name: getattr(holder, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(holder, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(holder, name, value)
+
+
+@contextlib.contextmanager
 def keepalive(pause_seconds: float) -> Iterator[None]:
     """Turns on gRPC's keepalive, if TensorFlow makes its first connection within this block.
 
@@ -84,20 +97,15 @@ def connect_directly() -> None:
     environment.add_grpc_options(_DIRECT)
 
 
-@contextlib.contextmanager
-def servers_without_spinning() -> Iterator[None]:
+def servers_without_spinning() -> contextlib.AbstractContextManager[None]:
     """Has a connection that is made in this block tell each server to let idle threads sleep.
 
     By default they spin for a while, which takes CPU from the tasks that have work.
     TensorFlow sends its own config to the servers. See `test_servers_are_told_not_to_spin`.
     """
-    eager_context = context.context()
-    users, eager_context._config = eager_context._config, eager_context.config
-    eager_context._config.experimental.disable_thread_spinning = True
-    try:
-        yield
-    finally:
-        eager_context._config = users
+    config = context.context().config
+    config.experimental.disable_thread_spinning = True
+    return attributes_set(context.context(), _config=config)
 
 
 def has_keepalive() -> bool:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import input_lib
-from tensorflow.python.eager.polymorphic_function import function_context
+
+from psclient.tfcompat.patches import attributes_set
+from psclient.tfcompat.tracing.functions import key_traces_by
 
 ContextMaker = Callable[[int], tf.distribute.InputContext]
 """Takes the number of replicas in sync, and returns the context to pass."""
@@ -30,20 +32,14 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
-@contextlib.contextmanager
-def input_contexts_from(make_context: ContextMaker) -> Iterator[None]:
+def input_contexts_from(make_context: ContextMaker) -> contextlib.AbstractContextManager[None]:
     """Has each dataset function that this thread calls get its context from `make_context`.
 
     A `tf.function` that is called in the block is traced afresh, since an earlier trace may have
     had another context. That does not apply within the functions of a dataset, such as a `map`'s.
     """
     _install()
-    outer = _state.make_context, _state.trace_key
-    _state.make_context, _state.trace_key = make_context, object()
-    try:
-        yield
-    finally:
-        _state.make_context, _state.trace_key = outer
+    return attributes_set(_state, make_context=make_context, trace_key=object())
 
 
 def current_input_context() -> tf.distribute.InputContext:
@@ -54,21 +50,18 @@ def current_input_context() -> tf.distribute.InputContext:
 @functools.cache
 def _install() -> None:
     create = input_lib._create_datasets_from_function_with_input_context
-    make_key = function_context.make_function_context
 
     def create_datasets(contexts: Any, *args: Any) -> Any:
         if make_context := _state.make_context:
             contexts = [make_context(context.num_replicas_in_sync) for context in contexts]
         return create(contexts, *args)
 
-    def make_function_context(*args: Any, **options: Any) -> Any:
-        key = make_key(*args, **options)
-        if _state.trace_key is None or _in_a_datasets_function():
-            return key
-        return key._replace(context=(key.context, _state.trace_key))
-
     input_lib._create_datasets_from_function_with_input_context = create_datasets
-    function_context.make_function_context = make_function_context
+    key_traces_by(_trace_key)
+
+
+def _trace_key() -> object:
+    return None if _state.trace_key is None or _in_a_datasets_function() else _state.trace_key
 
 
 def _in_a_datasets_function() -> bool:

@@ -5,14 +5,19 @@ A *constraint* is TensorFlow's record of the values that one parameter of a trac
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.function.trace_type import default_types
-from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
+    function_context,
+    polymorphic_function,
+)
 from tensorflow.python.framework import auto_control_deps_utils, func_graph
 from tensorflow.python.util import tf_decorator
 
@@ -100,6 +105,18 @@ def untraced_copy(value: Any) -> Any:
         return None
     target = value.python_function
     return tf_decorator.make_decorator(target, value._clone(target), "tf.function")
+
+
+@functools.cache
+def key_traces_by(current: Callable[[], object]) -> None:
+    """Makes each `tf.function` keep a trace of its own for each `current()` that is not `None`."""
+    original = function_context.make_function_context
+
+    def make_function_context(*args: Any, **options: Any) -> Any:
+        key, extra = original(*args, **options), current()
+        return key if extra is None else key._replace(context=(key.context, extra))
+
+    function_context.make_function_context = make_function_context
 
 
 def traces_of(function: Any) -> list[Any]:

@@ -12,17 +12,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.ops import gen_summary_ops, summary_ops_v2
 
 from psclient.kinds import ConcreteFunction
+from psclient.tfcompat.patches import attributes_set
 from psclient.tfcompat.tracing.function_definitions import nodes_of
+from psclient.tfcompat.tracing.functions import key_traces_by
 
 _state = summary_ops_v2._summary_state  # this thread's default writer, step and condition
 _DEFAULT_STEP = -(2**63)  # stands for the client's default step at the time of writing
@@ -35,22 +36,18 @@ def default_writer() -> Any:
     return _state.writer
 
 
-@contextlib.contextmanager
-def defaults_restored() -> Iterator[None]:
+def defaults_restored() -> contextlib.AbstractContextManager[None]:
     """Puts back this thread's default writer, step and condition when the block ends."""
-    before = _state.writer, _state.step, _state.is_recording
-    try:
-        yield
-    finally:
-        _state.writer, _state.step, _state.is_recording = before
+    return _defaults(_state.writer, _state.step, _state.is_recording)
 
 
-@contextlib.contextmanager
-def no_default_writer() -> Iterator[None]:
+def no_default_writer() -> contextlib.AbstractContextManager[None]:
     """Hides this thread's default writer, step and condition within the block."""
-    with defaults_restored():
-        _state.writer = _state.step = _state.is_recording = None
-        yield
+    return _defaults(None, None, None)
+
+
+def _defaults(writer: Any, step: Any, condition: Any) -> contextlib.AbstractContextManager[None]:
+    return attributes_set(_state, writer=writer, step=step, is_recording=condition)
 
 
 def has_summaries(concrete: ConcreteFunction) -> bool:
@@ -78,7 +75,7 @@ class SummaryCollector(tf.summary.SummaryWriter):
 
     def __init__(self, wanted: tf.Tensor) -> None:
         _patch_writing()
-        _patch_trace_keys()
+        key_traces_by(_collector)
         self._resource = self
         self._wanted = wanted
         with tf.device("cpu:0"):
@@ -88,12 +85,9 @@ class SummaryCollector(tf.summary.SummaryWriter):
             empty = tf.zeros([0, _ROW_LENGTH], tf.string)
             tf.raw_ops.AssignVariableOp(resource=self._handle, value=empty)
 
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self) -> contextlib.AbstractContextManager[None]:
         """Makes this the default writer within the block."""
-        with defaults_restored():
-            _state.writer, _state.step, _state.is_recording = self, _DEFAULT_STEP, self._wanted
-            yield
+        return _defaults(self, _DEFAULT_STEP, self._wanted)
 
     def rows(self) -> tf.Tensor:
         """Returns the rows that have been collected so far."""
@@ -143,18 +137,10 @@ def _patch_writing() -> None:
     ops.write_raw_proto_summary = redirected(ops.write_raw_proto_summary, "raw")
 
 
-@functools.cache
-def _patch_trace_keys() -> None:
-    """Makes a nested `tf.function` keep a trace of its own for each `SummaryCollector`.
+def _collector() -> SummaryCollector | None:
+    """Returns the collector in use, for which a nested `tf.function` needs a trace of its own.
 
     TensorFlow would reuse a trace that was made with another writer, or with none. See
     `test_summaries_come_out_of_branches_loops_and_nested_functions`.
     """
-    original = function_context.make_function_context
-
-    def make_function_context(*args: Any, **options: Any) -> Any:
-        key, writer = original(*args, **options), _state.writer
-        collecting = isinstance(writer, SummaryCollector)
-        return key._replace(context=(key.context, writer)) if collecting else key
-
-    function_context.make_function_context = make_function_context
+    return _state.writer if isinstance(_state.writer, SummaryCollector) else None
