@@ -12,9 +12,7 @@ from psclient.tfcompat.keras.state import is_layer
 
 
 def incompleteness(
-    matching: Matching,
-    unbuilt: Collection[Name],
-    within: Collection[Name] | None,
+    matching: Matching, unbuilt: Collection[Name], within: Collection[Name] | None
 ) -> str | None:
     """Returns why a restore would not give the saved model, in words that follow "it".
 
@@ -73,14 +71,11 @@ def _lacking(matching: Matching, within: Collection[Name] | None) -> str | None:
 
 def _had_weights(live: LiveItem, matching: Matching) -> bool:
     """Returns whether a variable's model had been built when it was saved, or may have been."""
-    if matching.saved.describes_layers:
+    saved = matching.saved
+    if saved.describes_layers:
         return True
     own = {item for each, item in matching.pairs.items() if each.in_optimizer}
-    items = [
-        item
-        for item in matching.saved.items
-        if item.key and not item.incidental and item not in own
-    ]
+    items = [item for item in saved.items if item.key and not item.incidental and item not in own]
     return _keyword(live.name) in {_keyword(item.name) for item in items}
 
 

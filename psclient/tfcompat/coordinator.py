@@ -10,8 +10,9 @@ import tensorflow as tf
 from tensorflow.python.distribute import ps_values
 from tensorflow.python.distribute.coordinator import coordinator_context, remote_value, values
 
+from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.heap import instances_of
-from psclient.tfcompat.patches import attributes_set, own_executor
+from psclient.tfcompat.patches import own_executor
 
 
 class CoordinatorHooks:

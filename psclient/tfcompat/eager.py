@@ -16,7 +16,7 @@ import tensorflow as tf
 from tensorflow.python.eager import cancellation, context, record
 from tensorflow.python.framework import ops
 
-from psclient.tfcompat.patches import attributes_set
+from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.tracing.functions import ConcreteFunction
 
 EagerTensor = ops.EagerTensor

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.data.util import random_seed as data_seed
 from tensorflow.python.framework import random_seed
 
-from psclient.tfcompat.patches import attributes_set
+from psclient.tfcompat.attributes import attributes_set
 
 
 class SeedChanges(NamedTuple):

@@ -26,6 +26,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, executor
 
 from psclient import environment
+from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.tracing import function_library
 
 _KEEPALIVE = (
@@ -43,19 +44,6 @@ _DIRECT = (
 # A server forgets a client, and its variables, when it has heard nothing from it for 600 s.
 _LONGEST_PAUSE_SECONDS = 540
 _keepalive_seconds: float | None = None  # set once our keepalive has taken effect
-
-
-@contextlib.contextmanager
-def attributes_set(holder: object, **values: Any) -> Iterator[None]:
-    """Gives some attributes of `holder` other values, and puts the earlier ones back afterwards."""
-    before = {name: getattr(holder, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(holder, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(holder, name, value)
 
 
 @contextlib.contextmanager

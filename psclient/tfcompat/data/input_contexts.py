@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import input_lib
 
-from psclient.tfcompat.patches import attributes_set
+from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.tracing.functions import key_traces_by
 
 ContextMaker = Callable[[int], tf.distribute.InputContext]

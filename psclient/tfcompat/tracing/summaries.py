@@ -21,7 +21,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.ops import gen_summary_ops, summary_ops_v2
 
 from psclient.kinds import ConcreteFunction
-from psclient.tfcompat.patches import attributes_set
+from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.tracing.function_definitions import nodes_of
 from psclient.tfcompat.tracing.functions import key_traces_by
 
