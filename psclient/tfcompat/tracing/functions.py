@@ -137,7 +137,7 @@ def drop_traces_that_capture(tensors: Collection[Any]) -> None:
             function._function_cache.clear()
 
 
-def written_inputs(concrete: ConcreteFunction) -> set[int]:
+def written_inputs(concrete: Any) -> set[int]:
     """Returns the index of each resource among a trace's inputs that it may write to."""
     read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(concrete.graph)
     inputs = enumerate(concrete.inputs)
