@@ -183,16 +183,16 @@ class Membership:
         with self._lock:
             if self.closed:
                 raise closed_error()
-            if task not in self.members:
-                self.members[task] = Member(self._state.register(task, address, time.monotonic()))
+            if not (member := self.members.get(task)):
+                member = self.members[task] = Member(task, address, lost_at=time.monotonic())
+                self._state.register(member)
                 reports = self.evict, self._report_probe, self._report_refusal, self._report_notice
-                TaskWatcher(self.members[task], *reports, self.token).start()
+                TaskWatcher(member, *reports, self.token).start()
                 if task.job == "worker":
-                    resources = worker_resources(self._cluster) if self._cluster else {}
-                    self.declare(self.members[task], resources)
-            member, old_channel = self.members[task], None
+                    self.declare(member, worker_resources(self._cluster) if self._cluster else {})
+            old_channel = None
             if member.address != address:
-                self._state.move(member.record, address)
+                self._state.move(member, address)
                 old_channel = member.channel
             member.turned_away = None
             member.expected.set()
@@ -203,8 +203,8 @@ class Membership:
     def declare(self, member: Member, resources: dict[str, float] | None) -> None:
         """Lets closures wait for a worker. `resources`, if given, replace those declared before."""
         with self._lock:
-            self._state.expect(member.record, time.monotonic())
-            self._apply(self._state.declare(member.record, resources))
+            self._state.expect(member, time.monotonic())
+            self._apply(self._state.declare(member, resources))
 
     def next_to_admit(self, known_to_tensorflow: Collection[int]) -> list[Member]:
         """Returns the workers to try to admit now, given the indexes that TensorFlow knows."""
@@ -234,22 +234,22 @@ class Membership:
         if member.session:
             member.session.free(channel)
         with self._lock:
-            if not self._state.can_admit(member.record, channel.address):
+            if not self._state.can_admit(member, channel.address):
                 return channel.close()
             member.channel = self.channels[member.task] = channel
             gpus = sum(device.device_type == "GPU" for device in devices)
-            self._apply(self._state.admit(member.record, gpus))
+            self._apply(self._state.admit(member, gpus))
 
     def refuse(self, member: Member, why: str) -> None:
         """Notes that a worker could not be admitted, and puts off the next try."""
         with self._lock:
-            self._state.refuse(member.record, f"could not be admitted: {why}", time.monotonic())
+            self._state.refuse(member, f"could not be admitted: {why}", time.monotonic())
 
     def turn_away(self, member: Member, error: VersionMismatchError) -> None:
         """Notes that a worker is of another version."""
         problem, bar = str(error).removeprefix(f"{member} ").removesuffix("."), type(error)
         with self._lock:
-            self._apply(self._state.shut_out(member.record, member.address, problem, bar))
+            self._apply(self._state.shut_out(member, member.address, problem, bar))
 
     def attach_ps(self, member: Member, channel: ProbedChannel) -> None:
         """Gives a ps a new channel, and closes the one that it had."""
@@ -257,13 +257,13 @@ class Membership:
         with self._lock:
             old_channel, member.channel = member.channel, channel
             member.last_channel = self.channels[member.task] = channel
-            self._state.attach_ps(member.record)
+            self._state.attach_ps(member)
         if old_channel:
             old_channel.close()
 
     def _report_probe(self, member: Member, address: str, identity: Task | None) -> None:
         with self._lock:
-            self._state.probed(member.record, address, identity)
+            self._state.probed(member, address, identity)
         if member.answering:
             self.changed.set()
 
@@ -271,19 +271,19 @@ class Membership:
         if self._cluster:  # its tasks have the token, so another job has taken a lost one's port
             return self._report_probe(member, address, None)
         with self._lock:
-            self._apply(self._state.shut_out(member.record, address, problem, PermissionError))
+            self._apply(self._state.shut_out(member, address, problem, PermissionError))
 
     def _report_notice(self, channel: ProbedChannel) -> None:
         if channel.task.job == "ps":
             return self._ps_is_stopping(channel)
         with self._lock:
             if member := self._member_using(channel):
-                self._apply(self._state.begin_stop(member.record))
+                self._apply(self._state.begin_stop(member))
 
     def _finish_setup(self, channel: ProbedChannel) -> None:
         with self._lock:
             if member := self._member_using(channel):
-                self._state.finish_setup(member.record)
+                self._state.finish_setup(member)
 
     # Failing and recovering.
 
@@ -308,7 +308,7 @@ class Membership:
             # Other threads read without the lock. One that sees a ps failure must not find that ps
             # in `channels`, and one that sees a ps with no channel must also see the failure.
             self.channels.pop(member.task, None)
-            todo = self._state.evict(member.record, channel.address, problem, time.monotonic(), bar)
+            todo = self._state.evict(member, channel.address, problem, time.monotonic(), bar)
             member.channel = None
             self._apply(todo)
         channel.exchange.let_go_if_waiting()
@@ -403,7 +403,7 @@ class Membership:
     def begin_removal(self, member: Member, *, drain: bool) -> None:
         """Has a worker finish its call, or hand it back, and then leave. It does not wait."""
         with self._lock:
-            self._apply(self._state.begin_removal(member.record, drain=drain))
+            self._apply(self._state.begin_removal(member, drain=drain))
         self.changed.set()
 
     def finish_removal(self, member: Member) -> None:
@@ -418,7 +418,7 @@ class Membership:
             if member.channel:
                 member.channel = None
                 self.channels.pop(member.task, None)
-            self._apply(self._state.finish_removal(member.record, time.monotonic()))
+            self._apply(self._state.finish_removal(member, time.monotonic()))
             if self.members.get(member.task) is member:
                 del self.members[member.task]
         if channel:

@@ -132,14 +132,14 @@ class ClusterReconciler:
         return [self._membership.register(task, address) for task, address in changes.items()]
 
     def _await_admission(self, member: Member, deadline: Deadline) -> None:
-        while not member.record.working:
+        while not member.working:
             # This worker may end a shortage.
             with contextlib.suppress(
                 ClusterUnavailableError, PermissionError, VersionMismatchError
             ):
                 self._membership.raise_if_unusable()
-            if deadline.passed() or member.leaving or member.record.is_barred:
-                raise (member.record.bar or ClusterUnavailableError)(f"{member} {member.problem}.")
+            if deadline.passed() or member.leaving or member.is_barred:
+                raise (member.bar or ClusterUnavailableError)(f"{member} {member.problem}.")
             time.sleep(_POLL_SECONDS)
         self._check_min_workers()
 

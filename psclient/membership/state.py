@@ -89,7 +89,7 @@ _DEPARTING = TaskState.DRAINING, TaskState.LEAVING, TaskState.REMOVED
 class TaskRecord:
     """One member's address, state and resources, as plain data.
 
-    Only `MembershipState` writes to it. The `Member` adds the channel and the session.
+    Only `MembershipState` writes to it. Its subclass `Member` adds the channel and the session.
 
     Attributes:
         problem: Why it last had no channel, in words that follow its name.
@@ -106,7 +106,7 @@ class TaskRecord:
     task: Task
     address: str
     lost_at: float | None
-    state: TaskState = TaskState.ABSENT
+    stage: TaskState = TaskState.ABSENT
     problem: str = _NO_ANSWER
     bar: Bar = None
     refusals: int = 0
@@ -121,18 +121,18 @@ class TaskRecord:
     @property
     def connected(self) -> bool:
         """Whether it has a channel."""
-        return self.state in _CONNECTED
+        return self.stage in _CONNECTED
 
     @property
     def leaving(self) -> bool:
         """Whether its removal has begun, or is over."""
-        return self.state in _DEPARTING
+        return self.stage in _DEPARTING
 
     @property
     def working(self) -> bool:
         """Whether it counts towards `min_workers`. After a refusal it must first pass set-up."""
-        state = self.state
-        return state is TaskState.LIVE or (state is TaskState.SETTING_UP and not self.refusals)
+        stage = self.stage
+        return stage is TaskState.LIVE or (stage is TaskState.SETTING_UP and not self.refusals)
 
     @property
     def is_barred(self) -> bool:
@@ -185,7 +185,7 @@ class MembershipState:
         ready = [
             record
             for record in self.of_job("worker")
-            if record.state is TaskState.ANSWERING
+            if record.stage is TaskState.ANSWERING
             and now >= record.retry_at
             and record.task.index not in known_to_tensorflow
         ]
@@ -195,7 +195,7 @@ class MembershipState:
 
     def can_admit(self, record: TaskRecord, address: str) -> bool:
         """Returns whether a new channel to a worker at `address` is still wanted."""
-        return not self.closed and record.state in _AWAITED and address == record.address
+        return not self.closed and record.stage in _AWAITED and address == record.address
 
     def missing_ps(self) -> TaskRecord | None:
         """Returns the first ps that has no channel, if there is one."""
@@ -203,18 +203,18 @@ class MembershipState:
 
     # Transitions of one task.
 
-    def register(self, task: Task, address: str, now: float) -> TaskRecord:
-        """Makes a member of `task`, which must not be one already."""
+    def register(self, record: TaskRecord) -> None:
+        """Makes a member of a new record's task, which must not be one already."""
+        task = record.task
         assert task not in self.records, f"{self.records[task]!r} is a member already."
-        record = self.records[task] = TaskRecord(task, address, lost_at=now)
-        return record
+        self.records[task] = record
 
     def move(self, record: TaskRecord, address: str) -> None:
         """Gives a task a different address. If it has a channel, the caller must then evict it."""
         record.address = address
         _forget_bar(record)
-        if record.state is TaskState.ANSWERING:
-            record.state = TaskState.ABSENT
+        if record.stage is TaskState.ANSWERING:
+            record.stage = TaskState.ABSENT
 
     def expect(self, record: TaskRecord, now: float) -> None:
         """Begins the wait for a lost task afresh, so that `worker_timeout` applies to it again."""
@@ -230,20 +230,20 @@ class MembershipState:
 
     def probed(self, record: TaskRecord, address: str, identity: Task | None) -> None:
         """Notes which server answered at `address`. `identity` is `None` if none did."""
-        if record.state not in _AWAITED or address != record.address:
+        if record.stage not in _AWAITED or address != record.address:
             return
         if not identity or record.task.job == "ps":  # a worker must also be let in by the others
             _forget_bar(record)
         if identity and identity != record.task:
             record.problem, record.bar = f"is a server that was started as {identity}", None
-        record.state = TaskState.ANSWERING if identity == record.task else TaskState.ABSENT
+        record.stage = TaskState.ANSWERING if identity == record.task else TaskState.ABSENT
 
     def shut_out(self, record: TaskRecord, address: str, problem: str, bar: Bar) -> list[Effect]:
         """Notes that the server at `address` has another token, or another version."""
-        if record.state not in _AWAITED or address != record.address:
+        if record.stage not in _AWAITED or address != record.address:
             return []
         is_news = record.problem != problem
-        record.state, record.problem, record.bar = TaskState.ABSENT, problem, bar
+        record.stage, record.problem, record.bar = TaskState.ABSENT, problem, bar
         return [Announce(f"{record} {problem}.", record.task, "error")] if is_news else []
 
     def refuse(self, record: TaskRecord, problem: str, now: float) -> None:
@@ -251,32 +251,32 @@ class MembershipState:
         backoff = min(_FIRST_BACKOFF_SECONDS * 2**record.refusals, _LONGEST_BACKOFF_SECONDS)
         record.problem, record.bar, record.retry_at = problem, None, now + backoff
         record.refusals = min(record.refusals + 1, _MOST_REFUSALS_COUNTED)
-        if record.state is TaskState.ANSWERING:
-            record.state = TaskState.ABSENT
+        if record.stage is TaskState.ANSWERING:
+            record.stage = TaskState.ABSENT
 
     def admit(self, record: TaskRecord, gpus: int) -> list[Effect]:
         """Starts a session on a worker that has been given a channel. Ask `can_admit` first."""
         assert self.can_admit(record, record.address), f"{record!r} cannot be admitted."
         news = f"{record} {'is back' if record.was_admitted else 'has joined'}."
         record.gpus, record.lost_at, record.was_admitted = gpus, None, True
-        record.state = TaskState.SETTING_UP
+        record.stage = TaskState.SETTING_UP
         return [*self.declare(record, None), Announce(news, record.task), StartSession(record.task)]
 
     def finish_setup(self, record: TaskRecord) -> None:
         """Notes that a worker has reached every ps, and forgets its refusals and any bar."""
-        if record.state is TaskState.SETTING_UP:
-            record.state, record.refusals = TaskState.LIVE, 0
+        if record.stage is TaskState.SETTING_UP:
+            record.stage, record.refusals = TaskState.LIVE, 0
             _forget_bar(record)
 
     def attach_ps(self, record: TaskRecord) -> None:
         """Notes that a ps has a new channel. A ps failure lasts until `finish_recovery`."""
-        record.state, record.lost_at = TaskState.LIVE, None
+        record.stage, record.lost_at = TaskState.LIVE, None
 
     def begin_stop(self, record: TaskRecord) -> list[Effect]:
         """Gives no more calls to a worker that has got SIGTERM. It is evicted after its last."""
-        if record.state not in (TaskState.SETTING_UP, TaskState.LIVE):
+        if record.stage not in (TaskState.SETTING_UP, TaskState.LIVE):
             return []
-        record.state = TaskState.STOPPING
+        record.stage = TaskState.STOPPING
         news = Announce(f"{record} has got SIGTERM, and is finishing its call.", record.task)
         return [news, DrainSession(record.task, interrupt=False)]
 
@@ -300,22 +300,22 @@ class MembershipState:
 
     def begin_removal(self, record: TaskRecord, *, drain: bool) -> list[Effect]:
         """Has a worker leave, after its current call if `drain` is true. It may be repeated."""
-        if record.state is TaskState.REMOVED:
+        if record.stage is TaskState.REMOVED:
             return []
         effects: list[Effect] = []
         if not record.leaving:
             effects.append(Announce(f"{record} is leaving.", record.task))
         if record.connected:
             effects.append(DrainSession(record.task, interrupt=not drain))
-        record.state = TaskState.DRAINING if record.connected else TaskState.LEAVING
+        record.stage = TaskState.DRAINING if record.connected else TaskState.LEAVING
         return [*effects, RetireWorker(record.task, f"{record} has been removed.")]
 
     def finish_removal(self, record: TaskRecord, now: float) -> list[Effect]:
         """Forgets a worker whose removal has begun, or any worker once the client is closed."""
-        if record.state is TaskState.REMOVED:
+        if record.stage is TaskState.REMOVED:
             return []
         effects = self._disconnect(record, "has left", now) if record.connected else []
-        record.state = TaskState.REMOVED
+        record.stage = TaskState.REMOVED
         del self.records[record.task]
         return effects if self.closed else [*effects, Announce(f"{record} has left.", record.task)]
 
@@ -377,10 +377,10 @@ class MembershipState:
     def _disconnect(
         self, record: TaskRecord, problem: str, now: float, bar: Bar = None
     ) -> list[Effect]:
-        if record.state is TaskState.SETTING_UP:
+        if record.stage is TaskState.SETTING_UP:
             self.refuse(record, problem, now)
         record.problem, record.bar, record.lost_at = problem, bar, now
-        record.state = TaskState.LEAVING if record.leaving else TaskState.ABSENT
+        record.stage = TaskState.LEAVING if record.leaving else TaskState.ABSENT
         is_worker = record.task.job == "worker"
         return [EndSession(record.task, f"{record} {problem}")] if is_worker else []
 
