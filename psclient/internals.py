@@ -99,9 +99,8 @@ class ClientInternals:
         )
         self.ending = Ending.FAILED
         self.variables = variable_registry()
-        manager = CancellationManager()
         self.queue = queue = CoordinatedClosureQueue(
-            manager,
+            CancellationManager(),
             options.max_queued,
             FunctionRetryableError,
             options.max_attempts,
@@ -109,7 +108,7 @@ class ClientInternals:
             functools.partial(tf.errors.DeadlineExceededError, None, None),
         )
         self.membership = membership = Membership(
-            strategy, queue, manager, options.kill_timeout, options.ps_timeout, target.cluster
+            strategy, queue, options.kill_timeout, options.ps_timeout, target.cluster
         )
         self.cached_tensors = CachedTensors(queue)
         self.checkpoints = CheckpointerSet(queue, membership, self._drop_traces)
@@ -133,7 +132,6 @@ class ClientInternals:
         membership.start(target.spec, saver.ps_is_stopping)
         self.reconciler = ClusterReconciler(
             membership,
-            queue,
             target.spec,
             target.lookup,
             min_workers=options.min_workers,

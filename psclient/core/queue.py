@@ -65,6 +65,7 @@ class CoordinatedClosureQueue:
         self._shared = SharedState(self._scheduler)
         self._lock = self._shared.lock
         self._max_queued = max_queued
+        self.cancellation_manager = cancellation_manager
         self.max_attempts = max_attempts
         self.journal = Journal()
         self.cancellations = 0
@@ -199,8 +200,13 @@ class CoordinatedClosureQueue:
             scheduler.set_priority(closure, priority)
 
     def abort(self, error: BaseException) -> None:
-        """Reports an error that belongs to no closure. Like a closure's, it cancels them all."""
-        self.dispatcher.abort(error)
+        """Reports an error that belongs to no closure. Like a closure's, it cancels them all.
+
+        It does nothing if an error is pending already.
+        """
+        with self._lock:
+            self._scheduler.abort(Failure.of(error))
+            self._shared.changed.notify_all()
 
     def clear_error(self, error_type: type[BaseException]) -> None:
         """Forgets a pending error of this type, once its cause has been dealt with.

@@ -9,10 +9,10 @@ from typing import Protocol
 
 from psclient import background
 from psclient.core.callbacks import THREAD_ROLE
-from psclient.core.cancellation import CancellationManager, CancelScope
+from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
 from psclient.core.outcome import CallReport
-from psclient.core.queue_parts.dispatcher import Dispatcher
+from psclient.core.queue import CoordinatedClosureQueue
 
 
 class Runner(Protocol):
@@ -31,17 +31,11 @@ class Runner(Protocol):
 class Worker:
     """The client's thread for one worker: it takes calls, has them run, and reports on them."""
 
-    def __init__(
-        self,
-        index: int,
-        runner: Runner,
-        dispatcher: Dispatcher,
-        cancellation_manager: CancellationManager,
-    ) -> None:
+    def __init__(self, index: int, runner: Runner, queue: CoordinatedClosureQueue) -> None:
         self._index = index
         self._runner = runner
-        self._dispatcher = dispatcher
-        self._cancellation_manager = cancellation_manager
+        self._queue = queue
+        self._dispatcher = queue.dispatcher
         self._stopping = self._interrupted = False
         self._scope = CancelScope()
         self._thread = background.thread(f"worker-{index}", self._loop)
@@ -68,11 +62,11 @@ class Worker:
     def _loop(self) -> None:
         THREAD_ROLE.is_worker = True
         # No error may end this thread, because its closures would then never settle.
-        while not self._stopping and not self._dispatcher.closed:
+        while not self._stopping and not self._queue.closed:
             try:
                 self._runner.prepare()
             except BaseException as error:
-                self._dispatcher.abort(error)
+                self._queue.abort(error)
             try:
                 self._run_and_report(
                     self._dispatcher.get_call(self._index, stopped=lambda: self._stopping)
@@ -86,14 +80,14 @@ class Worker:
 
         def finish(report: CallReport) -> None:
             if first_report.acquire(blocking=False):
-                self._dispatcher.journal.end(begun, call, report)
+                self._queue.journal.end(begun, call, report)
                 self._dispatcher.report(call, report)
 
         if not call:
             return
         first_report = threading.Lock()
-        begun = self._dispatcher.journal.begin(self._index, call, self._dispatcher.queued)
-        with self._cancellation_manager.scope(self._index, is_wanted) as scope:
+        begun = self._queue.journal.begin(self._index, call, self._dispatcher.queued)
+        with self._queue.cancellation_manager.scope(self._index, is_wanted) as scope:
             self._scope, scope.abandon = scope, finish
             # A cancellation just after dispatch found no scope to cancel, so check for it here.
             unwanted = self._interrupted or any(closure.pending_failure for closure in call)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Protocol
 
 import tensorflow as tf
 
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import Task
-from psclient.core.cancellation import CancellationManager, CancelScope
+from psclient.core.cancellation import CancelScope
 from psclient.core.closure import Closure
 from psclient.core.deadline import Deadline
 from psclient.core.outcome import CallReport
@@ -20,6 +20,7 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.core.worker import Worker
 from psclient.errors import ClusterUnavailableError
 from psclient.execution.runner import RemoteRunner, WorkerCache
+from psclient.kinds import ConcreteFunction
 from psclient.rpc import health
 from psclient.rpc.channel import ChannelError, EagerChannel, is_token_refusal
 from psclient.rpc.health import ProbedChannel
@@ -31,32 +32,20 @@ from psclient.values.per_worker import PerWorkerRegistry, ReplicaStore
 _SETUP_CALL_TIMEOUT = 30.0
 
 
-class SessionContext(NamedTuple):
-    """The objects and callbacks that `Membership` gives to every `WorkerSession`.
-
-    Attributes:
-        channels: The current channel to each task that has one.
-        reach_every_ps: A function that succeeds on a worker which can reach every ps.
-        finish_setup: Reports that the worker at the other end of a channel is ready for calls.
-        check_ps: Probes each ps, and returns the error to report if one has failed.
-        evict: `Membership.evict`, which gives up on the task at the other end of a channel.
-        kill_timeout: Seconds that an aborted call gets to end.
-        restart: Replaces a task's process, if psclient started it.
-        random_streams: Counts from 0. Each session takes the next number for its random ops.
-    """
+class SessionContext(Protocol):
+    """The part of `Membership` that a `WorkerSession` uses. That class describes each name."""
 
     queue: CoordinatedClosureQueue
-    cancellation_manager: CancellationManager
     per_worker_registry: PerWorkerRegistry
-    channels: Mapping[Task, EagerChannel]
+    channels: dict[Task, EagerChannel]
     operands: OperandCache
-    reach_every_ps: Any
-    finish_setup: Callable[[ProbedChannel], None]
-    check_ps: Callable[[], BaseException | None]
-    evict: Callable[..., None]
+    reach_every_ps: ConcreteFunction
     kill_timeout: float
-    restart: Callable[[Task], None]
-    random_streams: Iterator[int]
+
+    def finish_setup(self, channel: ProbedChannel) -> None: ...
+    def check_ps(self) -> BaseException | None: ...
+    def evict(self, channel: ProbedChannel, problem: str, bar: type[Exception] = ...) -> None: ...
+    def restart(self, task: Task) -> None: ...
 
 
 class WorkerSession:
@@ -64,13 +53,16 @@ class WorkerSession:
 
     It is the `Runner` of that worker's thread. A worker that comes back gets a new session.
 
+    Args:
+        random_stream: A number for its random ops, which no other session of the client has.
+
     Attributes:
         lost: Why the session has ended. It is `None` until the worker is evicted or removed.
         store: This worker's replicas of the per-worker values.
         worker: The thread that takes calls from the queue and passes them to `run`.
     """
 
-    def __init__(self, channel: ProbedChannel, context: SessionContext) -> None:
+    def __init__(self, channel: ProbedChannel, context: SessionContext, random_stream: int) -> None:
         self.channel = channel
         self.lost: str | None = None
         self._context = context
@@ -78,13 +70,9 @@ class WorkerSession:
         index = channel.task.index
         wake = functools.partial(context.queue.workers.wake, index)
         self.store = ReplicaStore(
-            context.per_worker_registry,
-            channel.task,
-            wake,
-            self._diagnose_failure,
-            next(context.random_streams),
+            context.per_worker_registry, channel.task, wake, self._diagnose_failure, random_stream
         )
-        self.worker = Worker(index, self, context.queue.dispatcher, context.cancellation_manager)
+        self.worker = Worker(index, self, context.queue)
 
     def prepare(self) -> None:
         """Sets the worker up the first time, and updates its cached values and replicas."""
@@ -93,11 +81,7 @@ class WorkerSession:
             if not self._runner:
                 self._await_ps_connections()
                 self._runner = RemoteRunner(
-                    self.channel,
-                    context.channels,
-                    context.operands,
-                    self.store,
-                    self._escalate,
+                    self.channel, context.channels, context.operands, self.store, self._escalate
                 )
                 context.finish_setup(self.channel)
             wanted = context.queue.workers.cached_on(self.channel.task.index)

@@ -16,7 +16,6 @@ from psclient.cluster import network
 from psclient.cluster.exchange import Need
 from psclient.cluster.gate import tokens
 from psclient.cluster.spec import Spec, Task, join_address, split_address
-from psclient.core.cancellation import CancellationManager
 from psclient.core.deadline import Deadline
 from psclient.core.errors import closed_error
 from psclient.core.placement import ResourceAmounts
@@ -27,7 +26,7 @@ from psclient.errors import (
     VersionMismatchError,
 )
 from psclient.execution.fences import RetiredFences, pass_fences
-from psclient.execution.session import SessionContext, WorkerSession
+from psclient.execution.session import WorkerSession
 from psclient.kinds import ConcreteFunction
 from psclient.launch.managed import Cluster, replace_task, worker_resources
 from psclient.membership import effects
@@ -61,6 +60,8 @@ class Membership:
     Attributes:
         members: Each task that belongs to the cluster, whether or not it is reachable.
         channels: The channel of each member that has one, and one to the client's own server.
+        reach_every_ps: A function that succeeds only on a worker which can reach every ps.
+        kill_timeout: Seconds that an aborted call gets to end.
         ps_timeout: The option of `Client` with this name.
         token: The token of every task, if psclient has started them.
         changed: Set to wake the reconciler.
@@ -71,7 +72,6 @@ class Membership:
         self,
         strategy: tf.distribute.Strategy,
         queue: CoordinatedClosureQueue,
-        manager: CancellationManager,
         kill_timeout: float,
         ps_timeout: float,
         cluster: Cluster | None,
@@ -83,12 +83,12 @@ class Membership:
         self.operands = OperandCache(self.channels)
         self.changed = threading.Event()
         self.reconnect_lock = threading.RLock()
-        self._kill_timeout = kill_timeout
+        self.kill_timeout = kill_timeout
         self.ps_timeout = ps_timeout
         self._cluster = cluster
         self.token = tokens.for_own_clusters() if cluster else None
-        self._queue = queue
-        self._cancellation_manager = manager
+        self.queue = queue
+        self._random_streams = itertools.count()
         self._state = MembershipState()
         self._lock = threading.RLock()
 
@@ -106,20 +106,7 @@ class Membership:
         # Not by its name, which may not resolve yet. The server listens on loopback in any case.
         own_address = join_address("127.0.0.1", split_address(connected[CLIENT.job][0])[1])
         self.channels[CLIENT] = EagerChannel(CLIENT, own_address, context_id())
-        self._session_context = SessionContext(
-            queue=self._queue,
-            cancellation_manager=self._cancellation_manager,
-            per_worker_registry=self.per_worker_registry,
-            channels=self.channels,
-            operands=self.operands,
-            reach_every_ps=_function_that_reaches([Task("ps", index) for index in spec["ps"]]),
-            finish_setup=self._finish_setup,
-            check_ps=self.check_ps,
-            evict=self.evict,
-            kill_timeout=self._kill_timeout,
-            restart=self._restart,
-            random_streams=itertools.count(),
-        )
+        self.reach_every_ps = _function_that_reaches([Task("ps", index) for index in spec["ps"]])
         for index, address in spec["ps"].items():
             member = self.register(Task("ps", index), address)
             try:
@@ -280,7 +267,8 @@ class Membership:
             if member := self._member_using(channel):
                 self._apply(self._state.begin_stop(member))
 
-    def _finish_setup(self, channel: ProbedChannel) -> None:
+    def finish_setup(self, channel: ProbedChannel) -> None:
+        """Notes that the worker at the other end of `channel` is ready for calls."""
         with self._lock:
             if member := self._member_using(channel):
                 self._state.finish_setup(member)
@@ -376,7 +364,7 @@ class Membership:
             missing = self.members[record.task] if record else None
             if not missing:
                 # This comes first, so that whoever sees the failure end finds no error pending.
-                self._queue.clear_error(ParameterServerFailureError)
+                self.queue.clear_error(ParameterServerFailureError)
                 self._apply(self._state.finish_recovery(time.monotonic()))
         self.changed.set()
         return missing
@@ -391,7 +379,8 @@ class Membership:
         with self._lock:
             self._apply(self._state.check_min_workers(min_workers, timeout, time.monotonic()))
 
-    def _restart(self, task: Task) -> None:
+    def restart(self, task: Task) -> None:
+        """Replaces a task's process, if psclient started it."""
         try:
             if self._cluster and not self.closed:
                 replace_task(self._cluster, task)
@@ -486,12 +475,12 @@ class Membership:
                 case effects.Announce(text, about, level):
                     logging.log(_LOG_LEVELS[level], "%s", text)
                     kind = "change" if level == "info" else "fault"
-                    self._queue.journal.note_event(kind, text, about.index if about else None)
+                    self.queue.journal.note_event(kind, text, about.index if about else None)
                 case effects.DeclareWorker(worker, resources):
-                    self._queue.workers.declare(worker.index, ResourceAmounts.of(resources))
+                    self.queue.workers.declare(worker.index, ResourceAmounts.of(resources))
                     registry.set_workers(registry.workers | {worker.index})
                 case effects.RetireWorker(worker, reason):
-                    self._queue.workers.retire(worker.index, reason)
+                    self.queue.workers.retire(worker.index, reason)
                     registry.set_workers(registry.workers - {worker.index})
                 case effects.StartSession(worker):
                     self._start_session(self.members[worker])
@@ -503,14 +492,14 @@ class Membership:
                         session.end(reason)
                         registry.set_store(worker.index, None)
                 case effects.AbortForPsFailure(message):
-                    self._queue.abort(ParameterServerFailureError(message))
+                    self.queue.abort(ParameterServerFailureError(message))
                 case effects.AbortForShortage(message):
-                    if any(self._queue.counts()):
-                        self._queue.abort(self._shortage_error(message))
+                    if any(self.queue.counts()):
+                        self.queue.abort(self._shortage_error(message))
 
     def _start_session(self, member: Member) -> None:
         assert member.channel
-        session = member.session = WorkerSession(member.channel, self._session_context)
+        session = member.session = WorkerSession(member.channel, self, next(self._random_streams))
         self.per_worker_registry.set_store(member.task.index, session.store)
         session.worker.start()
 

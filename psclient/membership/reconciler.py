@@ -13,7 +13,6 @@ from absl import logging
 from psclient import background
 from psclient.cluster.spec import Spec, Task, server_addresses, split_address
 from psclient.core.deadline import Deadline
-from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import (
     ClusterUnavailableError,
     ParameterServerFailureError,
@@ -45,7 +44,6 @@ class ClusterReconciler:
     def __init__(
         self,
         membership: Membership,
-        queue: CoordinatedClosureQueue,
         spec: Spec,
         lookup: Callable[[], Spec] | None,
         *,
@@ -54,7 +52,6 @@ class ClusterReconciler:
         worker_timeout: float,
     ) -> None:
         self._membership = membership
-        self._queue = queue
         self._addresses = server_addresses(spec)
         self._lookup = lookup
         self._next_lookup = Deadline(0)
@@ -157,7 +154,7 @@ class ClusterReconciler:
                 remove_dropped_functions()
             except Exception as error:  # if this thread died, closures would wait for ever
                 if not membership.closed:
-                    self._queue.abort(error)
+                    membership.queue.abort(error)
             leaving = any(member.leaving for member in membership.of_job("worker"))
             membership.changed.wait(_POLL_SECONDS if leaving else TIMINGS.tick)
             membership.changed.clear()
@@ -165,7 +162,7 @@ class ClusterReconciler:
     def _tick(self) -> None:
         if self._next_tick.passed():
             self._next_tick = Deadline(TIMINGS.tick)
-            self._queue.workers.tick()
+            self._membership.queue.workers.tick()
             PROCESS.part(Invitations).renew_own()
             self._membership.expire_lost_workers(self._worker_timeout)
 
@@ -206,8 +203,8 @@ class ClusterReconciler:
                 self._update_workers()
             elif time.monotonic() > membership.ps_failed_at + TIMINGS.abort:
                 membership.evict_all_workers()
-                if any(self._queue.counts()):  # scheduled as the ps failed, and with no worker now
-                    self._queue.abort(ParameterServerFailureError(membership.ps_failure))
+                if any(membership.queue.counts()):  # scheduled as the ps failed, with no worker now
+                    membership.queue.abort(ParameterServerFailureError(membership.ps_failure))
         finally:
             for member in departed:
                 member.gone.set()

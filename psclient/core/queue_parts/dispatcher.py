@@ -18,7 +18,7 @@ class Dispatcher:
     A worker calls `attach` once, then `get_call` and `report` in turn, and `detach` at the end.
 
     Args:
-        journal: Where workers record their calls.
+        journal: Where the errors of lost and late calls are recorded.
         max_attempts: How many workers a closure may lose before it fails.
         timeout_error: Makes the error of an attempt that took too long, from a message.
     """
@@ -30,17 +30,12 @@ class Dispatcher:
         max_attempts: int,
         timeout_error: Callable[[str], BaseException],
     ) -> None:
-        self.journal = journal
+        self._journal = journal
         self._max_attempts = max_attempts
         self._shared = shared
         self._scheduler = shared.scheduler
         self._lock = shared.lock
         self._timeout_error = timeout_error
-
-    @property
-    def closed(self) -> bool:
-        """Whether the queue has been closed."""
-        return self._shared.closed
 
     @property
     def queued(self) -> int:
@@ -107,7 +102,7 @@ class Dispatcher:
             if report.lost:
                 worker = call[0].worker
                 if error := scheduler.put_back_lost(rest, report.lost, self._max_attempts):
-                    self.journal.note_error(call[0].stats.name, error, worker)
+                    self._journal.note_error(call[0].stats.name, error, worker)
                 rest = []
             elif rest and report.error is not None:
                 scheduler.fail(rest.pop(0), report.error)
@@ -129,14 +124,8 @@ class Dispatcher:
             ):
                 message = f"This closure was still running after timeout={closure.timeout} s."
                 error = self._timeout_error(message)
-                self.journal.note_error(closure.stats.name, error, closure.worker)
+                self._journal.note_error(closure.stats.name, error, closure.worker)
                 scheduler.expire(closure, error)
-
-    def abort(self, error: BaseException) -> None:
-        """Makes `error` pending and cancels every closure, unless an error is pending already."""
-        with self._lock:
-            self._scheduler.abort(Failure.of(error))
-            self._shared.changed.notify_all()
 
     def abort_after_bug(self, worker: int, error: BaseException) -> None:
         """Reports an error that the queue's own code raised on a worker's thread.
