@@ -21,7 +21,6 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.data.epochs.epoch_runner import EpochRunner
 from psclient.errors import FunctionRetryableError, ParameterServerFailureError
 from psclient.kinds import ConcreteFunction
-from psclient.launch.managed import ps_memory
 from psclient.membership.job_outcome import Ending, JobOutcome
 from psclient.membership.membership import Membership
 from psclient.membership.reconciler import ClusterReconciler
@@ -138,7 +137,7 @@ class ClientInternals:
             connect_timeout=options.connect_timeout,
             worker_timeout=options.worker_timeout,
         )
-        variable_registry().attach(strategy, ps_memory(target.cluster) if target.cluster else None)
+        variable_registry().attach(strategy, target.cluster.ps_memory if target.cluster else None)
         if target.strategy:  # it may have made variables already
             variable_registry().discover()
         self.monitor = Monitor(queue, membership, self.checkpoints)

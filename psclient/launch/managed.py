@@ -8,6 +8,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from psclient import units
@@ -21,26 +22,49 @@ from psclient.launch.task_spec import TaskSpec, as_task_spec, declared_resources
 _Self = TypeVar("_Self", bound="ManagedCluster")
 
 
-class Cluster(abc.ABC):
-    """A set of servers that psclient has started, and what is declared of their sizes."""
+@dataclass(eq=False)
+class ClusterControls:
+    """What a client needs of a `Cluster`, and is kept out of that class's public API.
 
-    def __init__(self, worker_resources: dict[str, float], ps_memory: int | None) -> None:
-        self._worker_resources = worker_resources
-        self._ps_memory = ps_memory
-        self._listeners: list[Callable[[Spec], object]] = []
+    Attributes:
+        worker_resources: The resources that each worker declares.
+        ps_memory: The bytes that each ps may use, or `None` for no limit.
+        replace: Kills a task's process, and asks for a new one.
+    """
+
+    worker_resources: dict[str, float]
+    ps_memory: int | None
+    replace: Callable[[Task], None]
+    _listeners: list[Callable[[Spec], object]] = field(default_factory=list)
+
+    def subscribe(self, listener: Callable[[Spec], object]) -> Callable[[], None]:
+        """Calls `listener` with the new spec whenever the cluster is scaled or closed.
+
+        The call comes after new tasks have started, and before old ones are stopped. The spec is
+        empty when the cluster closes. Returns a function that ends the subscription.
+        """
+
+        def unsubscribe() -> None:
+            with contextlib.suppress(ValueError):
+                self._listeners.remove(listener)
+
+        self._listeners.append(listener)
+        return unsubscribe
+
+    def notify(self, spec: Spec) -> None:
+        for listener in self._listeners[::-1]:
+            listener(spec)
+
+
+class Cluster(abc.ABC):
+    """A set of servers that psclient has started."""
+
+    _controls: ClusterControls
 
     @property
     @abc.abstractmethod
     def spec(self) -> Spec:
         """The address of each task, as `{job: {index: "host:port"}}`."""
-
-    @abc.abstractmethod
-    def _replace(self, task: Task) -> None:
-        """Kills a task's process, and asks for a new one."""
-
-    def _notify_listeners(self, spec: Spec) -> None:
-        for listener in self._listeners[::-1]:
-            listener(spec)
 
 
 class ManagedCluster(Cluster):
@@ -76,7 +100,8 @@ class ManagedCluster(Cluster):
         )
         self._supervisor = TaskSupervisor(engine_maker(engine, options), setup)
         resources = declared_resources(workers) if isinstance(workers, TaskSpec) else {}
-        super().__init__(resources, memory_limit(tasks["ps"], engine))
+        ps_memory = memory_limit(tasks["ps"], engine)
+        self._controls = ClusterControls(resources, ps_memory, self._supervisor.replace)
         self._restart = restart
         self._owner_pid = os.getpid()
         self._closed = False
@@ -134,7 +159,7 @@ class ManagedCluster(Cluster):
             try:
                 tasks = self._supervisor.supervised_tasks.copy()
                 self._leaving = {t for t in tasks if t.job == "worker" and t.index >= workers}
-                self._notify_listeners(self.spec)
+                self._controls.notify(self.spec)
                 for task in self._leaving:
                     self._stop(task)
             finally:
@@ -182,7 +207,7 @@ class ManagedCluster(Cluster):
             return
         try:
             if not self._closed:
-                self._notify_listeners({})
+                self._controls.notify({})
         finally:
             with self._close_lock:
                 if not self._closed:
@@ -190,42 +215,10 @@ class ManagedCluster(Cluster):
                     atexit.unregister(self.close)
                     self._supervisor.close(error)
 
-    def _replace(self, task: Task) -> None:
-        self._supervisor.replace(task)
-
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"This {type(self).__name__} is closed.")
 
 
-# These are functions rather than methods, so that they are not part of a cluster's public API.
-
-
-def replace_task(cluster: Cluster, task: Task) -> None:
-    """Kills the process of one of the cluster's tasks, and asks for a new one."""
-    cluster._replace(task)
-
-
-def worker_resources(cluster: Cluster) -> dict[str, float]:
-    """Returns the resources that each of the cluster's workers declares."""
-    return cluster._worker_resources
-
-
-def ps_memory(cluster: Cluster) -> int | None:
-    """Returns the bytes that each of the cluster's ps tasks may use, or `None` for no limit."""
-    return cluster._ps_memory
-
-
-def subscribe_to_spec(cluster: Cluster, listener: Callable[[Spec], object]) -> Callable[[], None]:
-    """Calls `listener` with the new spec whenever the cluster is scaled or closed.
-
-    The call comes after new tasks have started, and before old ones are stopped. The spec is empty
-    when the cluster closes. Returns a function that ends the subscription.
-    """
-
-    def unsubscribe() -> None:
-        with contextlib.suppress(ValueError):
-            cluster._listeners.remove(listener)
-
-    cluster._listeners.append(listener)
-    return unsubscribe
+def controls_of(cluster: Cluster) -> ClusterControls:
+    return cluster._controls

@@ -28,7 +28,7 @@ from psclient.errors import (
 from psclient.execution.fences import RetiredFences, pass_fences
 from psclient.execution.session import WorkerSession
 from psclient.kinds import ConcreteFunction
-from psclient.launch.managed import Cluster, replace_task, worker_resources
+from psclient.launch.managed import ClusterControls
 from psclient.membership import effects
 from psclient.membership.member import Member
 from psclient.membership.state import Bar, MembershipState
@@ -74,7 +74,7 @@ class Membership:
         queue: CoordinatedClosureQueue,
         kill_timeout: float,
         ps_timeout: float,
-        cluster: Cluster | None,
+        cluster: ClusterControls | None,
     ) -> None:
         self.strategy = strategy
         self.per_worker_registry = PerWorkerRegistry(self.raise_if_unusable, queue.max_attempts)
@@ -176,7 +176,7 @@ class Membership:
                 reports = self.evict, self._report_probe, self._report_refusal, self._report_notice
                 TaskWatcher(member, *reports, self.token).start()
                 if task.job == "worker":
-                    self.declare(member, worker_resources(self._cluster) if self._cluster else {})
+                    self.declare(member, self._cluster.worker_resources if self._cluster else {})
             old_channel = None
             if member.address != address:
                 self._state.move(member, address)
@@ -383,7 +383,7 @@ class Membership:
         """Replaces a task's process, if psclient started it."""
         try:
             if self._cluster and not self.closed:
-                replace_task(self._cluster, task)
+                self._cluster.replace(task)
         except Exception as error:
             logging.warning("Could not restart %s: %s", task, error)
 

@@ -23,7 +23,7 @@ from psclient.cluster.spec import (
 )
 from psclient.launch.engines.local import start_own_worker
 from psclient.launch.local import LocalCluster
-from psclient.launch.managed import Cluster, subscribe_to_spec
+from psclient.launch.managed import Cluster, ClusterControls, controls_of
 from psclient.launch.slurm import step as slurm
 from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches
@@ -45,7 +45,7 @@ class Target:
 
     spec: Spec
     lookup: Callable[[], Spec] | None = None
-    cluster: Cluster | None = None
+    cluster: ClusterControls | None = None
     strategy: tf.distribute.Strategy | None = None
     sparse: bool = False
 
@@ -66,8 +66,8 @@ class Target:
             self.spec, partitioner, min_workers, timeout, ps_timeout
         )
         patches.fail_fast()
-        if self.cluster:
-            subscribe_to_spec(self.cluster, functools.partial(_disconnect_at_end, self.cluster))
+        if self.cluster and self.lookup:
+            self.cluster.subscribe(functools.partial(_disconnect_at_end, self.lookup))
         if not patches.has_keepalive():
             warnings.warn(
                 "TensorFlow was connected before psclient could turn on gRPC keepalive. A frozen "
@@ -91,7 +91,7 @@ class Target:
             return dynamic_workers.search(self.spec, changed)
         if not self.cluster:
             return lambda: None
-        return subscribe_to_spec(self.cluster, lambda spec: changed(spec) if spec else ending())
+        return self.cluster.subscribe(lambda spec: changed(spec) if spec else ending())
 
 
 def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
@@ -104,7 +104,7 @@ def resolve(target: Any, cleanup: contextlib.ExitStack) -> Target:
         slurm.refuse_private_cluster("psclient.Client()", "pass it a psclient.LocalCluster()")
         target = cleanup.enter_context(LocalCluster())
     if isinstance(target, Cluster):
-        return Target(target.spec, lambda: target.spec, cluster=target)
+        return Target(target.spec, lambda: target.spec, cluster=controls_of(target))
     if isinstance(target, tf.distribute.ParameterServerStrategy):
         return _target_from_strategy(target)
     if isinstance(target, tf.distribute.cluster_resolver.ClusterResolver):
@@ -148,7 +148,7 @@ def _take_role(spec: Spec, task: Task | None) -> None:
         start_own_worker(spec)
 
 
-def _disconnect_at_end(cluster: Cluster, spec: Spec) -> None:
+def _disconnect_at_end(lookup: Callable[[], Spec], spec: Spec) -> None:
     if not spec:
         with contextlib.suppress(RuntimeError):  # its servers have gone already
-            connection.disconnect(cluster.spec)
+            connection.disconnect(lookup())

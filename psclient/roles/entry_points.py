@@ -26,7 +26,7 @@ from typing import Any
 from psclient import background, termination
 from psclient.cluster.spec import Spec, Task, split_address
 from psclient.launch import context
-from psclient.launch.managed import Cluster
+from psclient.launch.managed import Cluster, ClusterControls
 from psclient.launch.process.messages import TERMINATE, CommandFailed, Evaluated, TaskPipe
 
 _CHECKPOINT_POLL_SECONDS = 0.2
@@ -46,7 +46,7 @@ class _ChiefCluster(Cluster):
         ps_memory: int | None,
         evaluated: set[str],
     ) -> None:
-        super().__init__(resources, ps_memory)
+        self._controls = ClusterControls(resources, ps_memory, lambda t: pipe.send("replace", t))
         self._evaluated = evaluated
         self._pipe = pipe
         self._spec = pipe.receive()
@@ -64,9 +64,6 @@ class _ChiefCluster(Cluster):
                 self._spec = message
             elif not termination.has_come():  # a second one would cut the save short
                 os.kill(os.getpid(), signal.SIGTERM)
-
-    def _replace(self, task: Task) -> None:
-        self._pipe.send("replace", task)
 
 
 def run_chief(
