@@ -152,9 +152,7 @@ def _parse_task(task: Any) -> Task | None:
 
 def read_resolver(resolver: Any) -> tuple[Spec, Task | None]:
     """Returns a resolver's cluster, which may be incomplete, and any task that it has."""
-    import tensorflow as tf  # only here, because a task's launcher does without it
-
-    is_slurm = isinstance(resolver, tf.distribute.cluster_resolver.SlurmClusterResolver)
+    is_slurm = any(kind.__name__ == "SlurmClusterResolver" for kind in type(resolver).__mro__)
     if is_slurm and not resolver.num_accelerators()["GPU"]:
         raise ValueError(
             "SlurmClusterResolver gives a task an address only if it has a GPU. Make it with "

@@ -15,7 +15,7 @@ from psclient.kinds import Structure
 from psclient.optimizers.updates import by_rows_and_parts
 from psclient.rpc import tensors
 from psclient.tfcompat.keras import fitting
-from psclient.tfcompat.keras.state import optimizers_in, storage_of
+from psclient.tfcompat.keras.state import layers_in, optimizers_in, storage_of
 from psclient.tfcompat.partitioning import adopt_partitioned
 from psclient.tfcompat.tracing import summaries
 from psclient.variables.partitioned import PartitionedVariable
@@ -140,7 +140,7 @@ def _flatten_logs(logs: Any) -> dict[str, Any]:
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Returns a model's optimizers: the compiled one, any that it keeps, and those inside them."""
-    holders, found = list(fitting.layers_of(model)), {}
+    holders, found = list(layers_in(model)), {}
     for holder in holders:
         new = [optimizer for optimizer in optimizers_in(holder) if id(optimizer) not in found]
         found.update({id(optimizer): optimizer for optimizer in new})

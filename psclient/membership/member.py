@@ -43,10 +43,6 @@ class Member(TaskRecord):
     gone: threading.Event = field(default_factory=threading.Event)
 
     @property
-    def record(self) -> TaskRecord:
-        return self
-
-    @property
     def state(self) -> str:
         """The word that `Client.status` shows: "live", "draining" or "lost"."""
         return _STATUS_WORDS.get(self.stage, "lost")

@@ -16,10 +16,10 @@ def worker_state(member: Member, membership: Membership) -> str:
 
     A ps failure evicts every worker. Those that are healthy are then "waiting", and not "lost".
     """
-    state, lost_at = member.state, member.record.lost_at
+    state, lost_at = member.state, member.lost_at
     if state != "lost" or member.leaving:
         return state
-    if member.answering and (membership.ps_failure or not member.record.refusals):
+    if member.answering and (membership.ps_failure or not member.refusals):
         return "waiting"
     if membership.ps_failure and lost_at and lost_at >= membership.ps_failed_at:
         return "waiting" if time.monotonic() < lost_at + _FIRST_PROBE_SECONDS else "lost"

@@ -111,7 +111,7 @@ def _emptied(servers: list[Member], checkpoints: CheckpointerSet) -> list[Member
     emptied = []
     for member in servers:
         if not member.channel and not member.answering:
-            if member.record.is_barred:
+            if member.is_barred:
                 with Channel(member.task, member.address) as probe:
                     probe.identity(TIMINGS.probe)  # it raises if that is still so
             raise PsNotBackError(f"{member} {member.problem}")

@@ -296,7 +296,7 @@ class QueueWithWorkers:
 
     def start_worker(self, runner, index=None):
         index = len(self.workers) if index is None else index
-        worker = Worker(index, runner, self.queue.dispatcher, self.manager)
+        worker = Worker(index, runner, self.queue)
         self.workers.append(worker)
         worker.start()
         return worker

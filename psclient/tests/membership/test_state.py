@@ -11,7 +11,7 @@ from psclient.membership.effects import (
     EndSession,
     RetireWorker,
 )
-from psclient.membership.state import MembershipState, TaskState
+from psclient.membership.state import MembershipState, TaskRecord, TaskState
 from psclient.tests.support import run_python
 
 WORKER, OTHER, PS = Task("worker", 0), Task("worker", 1), Task("ps", 0)
@@ -79,18 +79,23 @@ TABLE = """
 EXPECTED = {(row[0], row[1]): row[2:] for row in map(str.split, TABLE.strip().splitlines())}
 
 
+def add(state, task, address, now):
+    state.register(record := TaskRecord(task, address, now))
+    return record
+
+
 @pytest.fixture
 def state():
     state = MembershipState()
-    state.attach_ps(state.register(PS, "ps:1", 0))
+    state.attach_ps(add(state, PS, "ps:1", 0))
     return state
 
 
 def worker_in(state, name, task=WORKER):
-    record = state.register(task, f"worker:{task.index + 1}", 0)
+    record = add(state, task, f"worker:{task.index + 1}", 0)
     for event in PATH_TO[name].split():
         EVENTS[event](state, record)
-    assert record.state.name == name
+    assert record.stage.name == name
     return record
 
 
@@ -100,7 +105,7 @@ def test_every_transition_of_a_worker(start):
         state = MembershipState()
         record = worker_in(state, start)
         effects = [type(effect).__name__ for effect in event(state, record) or []]
-        assert [record.state.name, *effects] == EXPECTED.get((start, name), [start]), name
+        assert [record.stage.name, *effects] == EXPECTED.get((start, name), [start]), name
 
 
 def test_a_probe_names_the_wrong_server_and_ignores_an_old_address(state):
@@ -109,7 +114,7 @@ def test_a_probe_names_the_wrong_server_and_ignores_an_old_address(state):
     assert record.problem == "is a server that was started as /job:ps/task:0"
     state.move(record, "elsewhere:1")
     state.probed(record, "worker:1", WORKER)
-    assert record.state is TaskState.ABSENT and not state.can_admit(record, "worker:1")
+    assert record.stage is TaskState.ABSENT and not state.can_admit(record, "worker:1")
 
 
 def test_the_backoff_doubles_up_to_a_limit_and_ends_with_a_set_up_that_passes(state):
@@ -159,9 +164,9 @@ def test_a_ps_failure_lasts_until_recovery_and_does_not_count_against_workers(st
     for now in (2, 99):
         assert state.expire_lost_workers(10, now) == state.check_min_workers(1, 10, now) == []
     state.probed(ps, "ps:1", PS)
-    assert ps.state is TaskState.ANSWERING and state.missing_ps() is ps
+    assert ps.stage is TaskState.ANSWERING and state.missing_ps() is ps
     state.attach_ps(ps)
-    assert (ps.state, state.ps_failure, state.ps_failed_at) == (TaskState.LIVE, text, 1)
+    assert (ps.stage, state.ps_failure, state.ps_failed_at) == (TaskState.LIVE, text, 1)
     assert state.finish_recovery(100) == [Announce("The client has recovered.")]
     assert state.expire_lost_workers(10, 110) == []
     why = "/job:worker/task:0 at worker:1 is waiting, and worker_timeout=10 s has passed."
@@ -197,7 +202,7 @@ def test_once_closed_nothing_is_admitted_and_no_loss_is_reported(state):
 
 def test_a_worker_with_a_wrong_token_is_reported_once_and_not_waited_for():
     state, problem = MembershipState(), "has another token"
-    wrong, late = (state.register(Task("worker", n), f"worker:{n}", 0) for n in range(2))
+    wrong, late = (add(state, Task("worker", n), f"worker:{n}", 0) for n in range(2))
     assert [
         len(state.shut_out(wrong, wrong.address, problem, PermissionError)) for _ in range(2)
     ] == [1, 0]

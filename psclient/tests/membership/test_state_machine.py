@@ -7,6 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from psclient.cluster.spec import Task
 from psclient.membership import effects
 from psclient.membership.state import MembershipState, TaskState
+from psclient.tests.membership.test_state import add
 
 MIN_WORKERS, TIMEOUT, LONGEST_BACKOFF = 2, 10, 5
 WORKERS = [Task("worker", index) for index in range(3)]
@@ -76,7 +77,7 @@ class Cluster(RuleBasedStateMachine):
     @initialize(connected=st.integers(0, 3))
     def start(self, connected):
         for index in range(2):
-            self.records.append(self.state.register(Task("ps", index), "here:1", self.now))
+            self.records.append(add(self.state, Task("ps", index), "here:1", self.now))
             self.state.attach_ps(self.records[-1])
         for task in WORKERS:
             self.register(task, "here:1")
@@ -87,13 +88,13 @@ class Cluster(RuleBasedStateMachine):
     @rule(task=st.sampled_from(WORKERS), address=ADDRESSES)
     def register(self, task, address):
         if not (record := self.state.records.get(task)):
-            self.records.append(record := self.state.register(task, address, self.now))
+            self.records.append(record := add(self.state, task, address, self.now))
             self.lost_since[task] = self.now
             self.apply(self.state.declare(record, {}))
         elif (old := record.address) != address:
             self.state.move(record, address)
             self.apply(self.state.evict(record, old, "has moved", self.now))
-            assert record.state is not TaskState.ANSWERING and not record.connected
+            assert record.stage is not TaskState.ANSWERING and not record.connected
 
     @rule(number=PICK)
     def declare(self, number):
@@ -102,9 +103,9 @@ class Cluster(RuleBasedStateMachine):
     @rule(number=PICK, address=ADDRESSES, identity=st.sampled_from([None, *WORKERS]))
     def probe(self, number, address, identity):
         record = self.pick(number)
-        before = record.state
+        before = record.stage
         self.state.probed(record, address, identity)
-        if record.state is TaskState.ANSWERING and before is not TaskState.ANSWERING:
+        if record.stage is TaskState.ANSWERING and before is not TaskState.ANSWERING:
             assert (address, identity) == (record.address, record.task)
 
     @rule(fails=RARELY)
@@ -194,7 +195,7 @@ class Cluster(RuleBasedStateMachine):
     @invariant()
     def a_worker_has_a_session_exactly_while_it_has_a_channel(self):
         workers, ending = self.state.of_job("worker"), (TaskState.STOPPING, TaskState.DRAINING)
-        connected = {r.task: r.state in ending for r in workers if r.connected}
+        connected = {r.task: r.stage in ending for r in workers if r.connected}
         assert connected == self.sessions
         assert {record.task for record in workers if record.working} == self.working()
 
@@ -208,7 +209,7 @@ class Cluster(RuleBasedStateMachine):
     @invariant()
     def a_record_is_a_member_until_it_is_removed(self):
         for record in self.records:
-            assert self.is_member(record) == (record.state is not TaskState.REMOVED)
+            assert self.is_member(record) == (record.stage is not TaskState.REMOVED)
 
     @invariant()
     def a_dead_ps_is_a_failure_that_aborts_once(self):
@@ -218,7 +219,7 @@ class Cluster(RuleBasedStateMachine):
 
     @invariant()
     def no_worker_that_answers_is_kept_out_for_long(self):
-        answering = any(r.state is TaskState.ANSWERING for r in self.state.of_job("worker"))
+        answering = any(r.stage is TaskState.ANSWERING for r in self.state.of_job("worker"))
         assert bool(self.state.next_to_admit([], self.now + LONGEST_BACKOFF)) == answering
 
 

@@ -51,7 +51,7 @@ def test_a_worker_that_comes_later_is_tried_once_and_again_when_it_has_restarted
     for _ in range(3):
         member.expected.set()
         until(lambda: not member.expected.is_set())
-    assert not any(tries) and member.record.is_barred
+    assert not any(tries) and member.is_barred
 
     servers.restart("worker", 0, token="")
     until_live(client, 0)

@@ -95,7 +95,7 @@ def test_a_loop_that_does_long_work_of_its_own_after_each_join(connect, cluster)
 
 def test_it_looks_further_back_if_the_steps_are_slow(solo):
     run(client := solo(fuse=False), tf.function(lambda: busy_for(0.2)), 8)
-    found = checks.bottleneck(client._queue.journal, [0], 2, client._monitor.ps_usage, 0.3)
+    found = checks.bottleneck(client._queue.journal, [0], client._membership, 0.3)
     assert found.advice != checks.ASK_AGAIN
 
 

@@ -125,11 +125,6 @@ def compile_token(model: keras.Model) -> object:
     return model._loss_tracker
 
 
-def layers_of(model: keras.Model) -> list[keras.Layer]:
-    """Returns the model and all layers in it at any depth. Keras's `layers` has only one level."""
-    return model._flatten_layers()
-
-
 def take_restored_epoch(model: keras.Model) -> int | None:
     """Returns the epoch that a callback has restored, or `None`, and clears it.
 
