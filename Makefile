@@ -25,6 +25,9 @@ TORCH_PREFIX := .tools/torch
 TFRA_PREFIX := .tools/tfra
 BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 
+# Tests start many interpreters, and each would otherwise compile psclient again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The path reaches the recipe through the environment, so neither make nor the shell interprets it.
 override RATINGS := $(value RATINGS)
 export RATINGS

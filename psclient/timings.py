@@ -47,7 +47,7 @@ class Timings:
     last_calls: float = 5.0
     closing_calls: float = 5.0
     directory_lock: float = 3.0
-    server_poll: float = 0.1
+    server_poll: float = 0.5
     notice_answer: float = 10.0
     exit_delay: float = 1.0
 

@@ -27,6 +27,7 @@ from psclient.timings import TIMINGS
 from psclient.version import __version__
 
 _FOLDER = "ram://psclient"
+_STOPPING_POLL_SECONDS = 0.05
 _STATUS_BYTES = 1024  # a reader asks for the size first, and the file may be replaced meanwhile
 
 
@@ -82,7 +83,8 @@ class ServerExchange:
         self._need = Need.NONE
         self._notice_at: float | None = None
         self._unneeded = threading.Event()  # set only after the notice
-        self._closed = threading.Event()
+        self._closed = False
+        self._woken = threading.Event()
         tf.io.gfile.makedirs(_FOLDER)
         self._write_status()
         self._thread = background.thread("exchange", self._keep_up)
@@ -92,17 +94,21 @@ class ServerExchange:
     def give_notice(self) -> None:
         """Tells any client that this server is about to stop, and returns when none needs it."""
         self._notice_at = time.monotonic()
+        self._woken.set()
         self._unneeded.wait()
 
     def close(self) -> None:
         """Ends the thread. Python aborts if a daemon thread leaves TensorFlow during the exit."""
-        self._closed.set()
+        self._closed = True
+        self._woken.set()
         self._thread.join()
         atexit.unregister(self.close)
 
     def _keep_up(self) -> None:
         try:
-            while not self._closed.wait(TIMINGS.server_poll):
+            while not self._closed:
+                self._woken.wait(_STOPPING_POLL_SECONDS if self._notice_at else TIMINGS.server_poll)
+                self._woken.clear()
                 notice_at = self._notice_at
                 self._write_status()
                 self._read_needs()

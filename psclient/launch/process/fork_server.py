@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import gc
 import importlib
 import os
 import pkgutil
@@ -255,8 +256,11 @@ if __name__ == "__main__":
     _hide_own_python_from_children()
     signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(owner_pid) or os._exit(1))
     signal.setitimer(signal.ITIMER_REAL, 1, 1)  # an import may hang, and must not outlast the owner
+    gc.disable()  # collecting takes a fifth of TensorFlow's import
     for module in preload:
         importlib.import_module(module)
+    gc.freeze()  # so that no task's collection copies the pages that all share
+    gc.enable()
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     os._exit(ForkServer(Connection(int(descriptor)), int(owner_pid), host, shared == "1").serve())
