@@ -89,7 +89,7 @@ def prose(thing: Any) -> str:
 
 
 def signature(name: str, function: Any) -> str:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name[0] != "_"]
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
     return f"`{name}{inspect.Signature(bare)}`"
 

@@ -42,7 +42,8 @@ class TaskSpec:
     gpus: int = 0
     resources: Mapping[str, float] | None = None
     label: str | None = None
-    _memory_is_given: bool = dataclasses.field(init=False, repr=False, compare=False)
+    # An argument, so that `dataclasses.replace` passes it on with the memory.
+    _has_default_memory: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name, least in (("instances", 0), ("vcores", 1), ("gpus", 0)):
@@ -54,7 +55,8 @@ class TaskSpec:
         memory = _DEFAULT_MEBIBYTES if self.memory is None else self.memory
         if not (mebibytes := -(-units.parse_bytes("memory", memory, MIB) // MIB)):
             raise ValueError(f"memory must be above 0, not {memory!r}.")
-        object.__setattr__(self, "_memory_is_given", self.memory is not None)
+        is_default = mebibytes == _DEFAULT_MEBIBYTES and self._has_default_memory
+        object.__setattr__(self, "_has_default_memory", is_default or self.memory is None)
         object.__setattr__(self, "memory", mebibytes)
 
 
@@ -73,4 +75,4 @@ def declared_resources(spec: TaskSpec) -> dict[str, float]:
 
 def memory_limit(spec: TaskSpec, engine: str) -> int | None:
     """Returns the bytes that such a task may use, or `None`. Only YARN enforces the default."""
-    return spec.memory * MIB if spec._memory_is_given or engine.lower() == "yarn" else None
+    return None if spec._has_default_memory and engine.lower() != "yarn" else spec.memory * MIB

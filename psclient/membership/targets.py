@@ -21,9 +21,9 @@ from psclient.cluster.spec import (
     read_tf_config,
     tf_config_is_sparse,
 )
+from psclient.launch.base import Cluster, ClusterControls, controls_of
 from psclient.launch.engines.local import start_own_worker
 from psclient.launch.local import LocalCluster
-from psclient.launch.managed import Cluster, ClusterControls, controls_of
 from psclient.launch.slurm import step as slurm
 from psclient.membership import connection, dynamic_workers
 from psclient.tfcompat import patches

@@ -26,7 +26,7 @@ from typing import Any
 from psclient import background, termination
 from psclient.cluster.spec import Spec, Task, split_address
 from psclient.launch import context
-from psclient.launch.managed import Cluster, ClusterControls
+from psclient.launch.base import Cluster, ClusterControls
 from psclient.launch.process.messages import TERMINATE, CommandFailed, Evaluated, TaskPipe
 
 _CHECKPOINT_POLL_SECONDS = 0.2

@@ -1,19 +1,27 @@
 """Clusters and clients that tests share. TensorFlow loads only for the tests that ask for one."""
 
 import collections
+import contextlib
 import gc
 import os
 import signal
 import statistics
+import subprocess
 import sys
+import types
 
 import pytest
 
 import psclient
+from psclient.launch.process import fork_client
+from psclient.process_state import PROCESS
+from psclient.tests import warm
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # A shell's background jobs ignore SIGINT, and every process that a test starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_is_slow = []  # the marks of the running test
 
 
 def pytest_collection_modifyitems(items):
@@ -28,10 +36,44 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: -statistics.fmean(by_file[item.path]))
 
 
-def pytest_collection_finish():
-    """Takes what has been imported out of each later collection and search of the heap."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collects no garbage while the tests' modules import TensorFlow."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Takes all that is older than a module's tests out of each collection and heap search."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _warm_fork_servers():
+    """Forks each fork server that would import TensorFlow from a process that has done so.
+
+    A slow test gets the usual start, as does one that gives the tasks a Python or files.
+    """
+
+    def popen(command, **options):
+        imports_tensorflow = "psclient.cluster.server" in command and command[0] == sys.executable
+        is_usual = options["env"]["PYTHONPATH"].startswith(os.path.abspath(sys.path[0]))
+        is_warm = imports_tensorflow and is_usual and not _is_slow
+        return (warm.Popen if is_warm else subprocess.Popen)(command, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in = types.SimpleNamespace(**{**vars(subprocess), "Popen": popen})
+        patch.setattr(fork_client, "subprocess", stand_in)
+        yield
+
+
+def pytest_runtest_setup(item):
+    _is_slow[:] = item.iter_markers("slow")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -64,12 +106,20 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture(scope="module")
+def _kept():
+    """Holds the client that the tests of a module share, between two of them."""
+    with contextlib.ExitStack() as kept:
+        yield kept
+
+
 @pytest.fixture
-def connect():
+def connect(_kept):
     """Makes clients, and closes them after the test."""
     clients = []
 
     def connect(*args, **options):
+        _kept.close()
         clients.append(psclient.Client(*args, **options))
         return clients[-1]
 
@@ -79,8 +129,25 @@ def connect():
 
 
 @pytest.fixture
-def client(connect, cluster):
-    return connect(cluster)
+def client(request, connect, cluster, _kept):
+    """A client of the shared cluster. Tests with the mark `shared_client` pass theirs on."""
+    if not request.node.get_closest_marker("shared_client"):
+        yield connect(cluster)
+        return
+    if not (client := PROCESS.client):
+        _kept.callback((client := psclient.Client(cluster)).close)
+    yield client
+    if not _is_as_new(client):
+        _kept.close()
+
+
+def _is_as_new(client):
+    """Whether a client is open and idle, with no error, no checkpointer and both its workers."""
+    with contextlib.suppress(Exception):
+        workers = [member.state for member in client._membership.of_job("worker")]
+        is_whole = workers == ["live", "live"] and not client._internals.checkpoints.by_directory
+        return client.done() and is_whole
+    return False
 
 
 @pytest.fixture

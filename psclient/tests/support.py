@@ -13,6 +13,8 @@ import time
 
 import psutil
 
+from psclient.tests.warm import Popen as WarmPopen
+
 LIMIT = 60
 
 
@@ -62,12 +64,15 @@ def until_live(client, *indexes):
     until(lambda: [i for i, state in states(client).items() if state == "live"] == list(indexes))
 
 
-def python(script, *args, **popen):
-    """Starts `script` in a new interpreter that can import what this one can."""
+def python(script, *args, warm=False, **popen):
+    """Starts `script` in a new interpreter that can import what this one can.
+
+    A `warm` one has imported TensorFlow and psclient already, and so starts at once.
+    """
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **popen.pop("env", {})}
     command = [*popen.pop("prefix", []), sys.executable, "-c", script, *map(str, args)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **popen}
-    return subprocess.Popen(command, env=env, text=True, **pipes)
+    return (WarmPopen if warm else subprocess.Popen)(command, env=env, text=True, **pipes)
 
 
 def run_python(script, *args, limit=280, **popen):

@@ -24,7 +24,7 @@ def test_at_the_start(servers, connect, job):
 def test_a_ps_of_the_first_release(servers, connect):
     spec = servers.cluster(workers=1)
     with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{spec['ps'][0]}") as session:
-        session.run(tf.io.write_file("ram://psclient-usage-1", ""))  # as that ps does
+        session.run(tf.io.write_file("ram://psclient-usage-1/a", ""))  # that ps has this name
     with refusal("ps", 0, "0.1.0"):
         connect(spec)
 
