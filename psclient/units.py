@@ -42,9 +42,10 @@ def check_seconds(name: str, value: Any) -> float:
 
 def to_seconds(name: str, value: Any) -> float:
     """Returns a number of seconds as a Python one, or infinity if it is too long to wait for."""
-    if not is_number(value):
+    seconds = to_python(value.numpy() if hasattr(value, "numpy") else value)
+    if not isinstance(seconds, int | float) or seconds != seconds:
         raise ValueError(f"{name} must be a number of seconds, not {value!r}.")
-    return math.inf if (seconds := to_python(value)) > _LONGEST_WAIT_SECONDS else seconds
+    return math.inf if seconds > _LONGEST_WAIT_SECONDS else seconds
 
 
 def to_python(number: Any) -> Any:

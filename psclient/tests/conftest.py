@@ -16,6 +16,7 @@ import psclient
 from psclient.launch.process import fork_client
 from psclient.process_state import PROCESS
 from psclient.tests import warm
+from psclient.timings import TIMINGS
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # A shell's background jobs ignore SIGINT, and every process that a test starts would inherit that.
@@ -98,6 +99,15 @@ def _no_garbage_of_earlier_tests(request):
     """Frees earlier tests' variables and functions, which each save and restart would handle."""
     if {"connect", "cluster", "servers"} & {*request.fixturenames}:
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _quick_faults(request, monkeypatch):
+    """Has faults noticed and dealt with sooner, in each test that makes some and allows that."""
+    makes_faults = {"servers", "own_cluster"} & {*request.fixturenames}
+    if makes_faults and not request.node.get_closest_marker("default_timings"):
+        for name in "check", "lookup", "abort":
+            monkeypatch.setattr(TIMINGS, name, 0.2)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ import time
 import psutil
 
 from psclient.tests.warm import Popen as WarmPopen
+from psclient.timings import TIMINGS
 
 LIMIT = 60
 
@@ -33,6 +34,14 @@ def until(condition, limit=LIMIT):
         assert time.monotonic() < deadline, f"not true within {limit} s"
         time.sleep(0.005)
     return met
+
+
+def short_and_default(timer, seconds):
+    """Runs a test with a timer at these `seconds`, and among the slow tests at its default."""
+    import pytest
+
+    default = pytest.param(getattr(TIMINGS, timer), marks=pytest.mark.slow)
+    return pytest.mark.parametrize("seconds", [seconds, default])
 
 
 def in_background(fn, *args):

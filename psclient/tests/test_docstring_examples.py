@@ -64,7 +64,7 @@ def test_the_example_runs(example, cluster, connect, tmp_path, monkeypatch):
 def test_the_example_of_serve_answers():
     ((code, _),) = API_PAGE["examples"](psclient.serve)
     port = portpicker.pick_unused_port()
-    with python("import psclient\n" + code.replace("2222", str(port))) as server:
+    with python("import psclient\n" + code.replace("2222", str(port)), warm=True) as server:
         try:
             assert identify(f"localhost:{port}", LIMIT, tokens.shared()) == ("ps", 0)
         finally:

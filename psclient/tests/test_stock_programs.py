@@ -77,7 +77,7 @@ print(json.dumps(results))
 
 @pytest.mark.slow
 def test_a_custom_loop_and_tf_keras_fit(cluster):
-    results = json.loads(run_python(PROGRAM, json.dumps(cluster.spec)).splitlines()[-1])
+    results = json.loads(run_python(PROGRAM, json.dumps(cluster.spec), warm=True).splitlines()[-1])
     assert results == {
         "loop": [60, 1.0, True],
         "fit": [60, True],

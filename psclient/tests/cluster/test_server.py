@@ -46,7 +46,7 @@ os._exit(0)
 
 
 def test_both_ways_to_serve_hide_gpus_from_a_ps_and_notice_a_port_in_use():
-    assert run_python(SCRIPT).splitlines() == ["worker 0", "ps -1"] * 2
+    assert run_python(SCRIPT, warm=True).splitlines() == ["worker 0", "ps -1"] * 2
 
 
 def test_a_server_on_one_core_works(connect):
@@ -82,7 +82,7 @@ for job in ("ps", "worker"):
     tuning.tune_allocator(job)
     print(job, given_back(4 << 20), given_back(256 * (stop - start)))
 """
-    assert run_python(script).splitlines() == ["ps False True", "worker False False"]
+    assert run_python(script, warm=True).splitlines() == ["ps False True", "worker False False"]
 
 
 def test_thread_pools_follow_the_tasks_cores_unless_the_user_has_sized_them(monkeypatch):

@@ -46,4 +46,4 @@ usage.UsageMeter.totals = lingering(usage.UsageMeter.totals)
 @pytest.mark.parametrize("change", [SLOW_WAITER, SLOW_METER], ids=["waiter", "meter"])
 def test_it_exits_with_success_whatever_its_threads_are_doing(change):
     script = SERVE.format(change=change, limit=LIMIT)
-    assert run_python(script, free_address(), limit=2 * LIMIT) == "returned\n"
+    assert run_python(script, free_address(), limit=2 * LIMIT, warm=True) == "returned\n"

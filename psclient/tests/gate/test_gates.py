@@ -113,7 +113,7 @@ Gate(port, restart=False)
 print(any(each.result() for each in strangers), all(each.result() for each in own), flush=True)
 os._exit(0)
 """
-    assert run_python(script).split() == ["False", "False", "True"]
+    assert run_python(script, warm=True).split() == ["False", "False", "True"]
 
 
 def test_nothing_starts_where_the_check_cannot_be_set_up(monkeypatch, cluster):
@@ -272,7 +272,7 @@ for script in sys.argv[1:]:
 
 def chiefs(*scripts):
     """Runs each script in a process whose TensorFlow has not connected yet."""
-    return run_python(CHIEFS, *scripts, env={"PSCLIENT_MADE_TOKEN": ""}).splitlines()
+    return run_python(CHIEFS, *scripts, env={"PSCLIENT_MADE_TOKEN": ""}, warm=True).splitlines()
 
 
 def test_a_port_stays_shut_when_its_gate_and_every_object_have_gone():

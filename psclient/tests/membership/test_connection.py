@@ -44,7 +44,7 @@ def chief(spec):
         print(json.dumps(script), file=process.stdin, flush=True)
         return int(process.stdout.readline())
 
-    with python(FORKING, json.dumps(spec), start_new_session=True) as process:
+    with python(FORKING, json.dumps(spec), start_new_session=True, warm=True) as process:
         yield run
         os.killpg(process.pid, signal.SIGKILL)
 
@@ -79,6 +79,7 @@ def test_the_servers_are_released_only_by_a_success(chief, servers, script, stat
     assert times_told_of_success(Task("ps", 0), spec["ps"][0]) == (status == 0)
 
 
+@pytest.mark.default_timings
 def test_a_success_also_releases_workers_that_wait_for_a_recovery(servers, connect):
     spec = servers.cluster(workers=1)
     client = connect(spec)

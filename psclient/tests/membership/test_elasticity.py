@@ -49,6 +49,7 @@ def test_a_worker_comes_back_at_another_address(connect, servers):
     assert value.fetch(LIMIT) == 0 and client.status().workers[0].address == address
 
 
+@pytest.mark.default_timings
 def test_a_resolver_is_asked_where_a_lost_worker_is(connect, servers):
     class Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
         def cluster_spec(self):

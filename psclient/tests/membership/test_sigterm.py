@@ -40,6 +40,7 @@ def terminate(cluster, job, index):
     return pid
 
 
+@pytest.mark.default_timings
 def test_a_worker_finishes_its_call_and_its_replacement_joins(own_cluster, connect):
     client = connect(own_cluster, min_workers=2)
     gate = Gate(client)

@@ -9,7 +9,13 @@ import tensorflow as tf
 import psclient
 from psclient.membership import dynamic_workers
 from psclient.tests.servers import free_address
-from psclient.tests.support import counter, is_gate_process, is_running, until_live
+from psclient.tests.support import (
+    counter,
+    is_gate_process,
+    is_running,
+    short_and_default,
+    until_live,
+)
 from psclient.timings import TIMINGS
 
 Resolver = tf.distribute.cluster_resolver.SimpleClusterResolver
@@ -129,11 +135,12 @@ def test_the_address_of_a_dynamic_worker_follows_from_that_of_worker_0():
     assert dynamic_workers.address_of(1, "127.0.0.1:2220") is None
 
 
-def test_the_workers_that_a_sparse_cluster_omits_are_found(connect, servers, monkeypatch):
+@short_and_default("worker_search", 0.1)
+def test_the_workers_that_a_sparse_cluster_omits_are_found(connect, servers, monkeypatch, seconds):
     spec = servers.cluster(workers=5, down=(2, 3, 4))
     # Servers on one machine cannot share a port, as those of Kubeflow do.
     monkeypatch.setattr(dynamic_workers, "address_of", lambda i, _: spec["worker"].get(i))
-    monkeypatch.setattr(TIMINGS, "worker_search", 0.1)
+    monkeypatch.setattr(TIMINGS, "worker_search", seconds)
     sparse = {"worker": {0: spec["worker"][0]}, "ps": [spec["ps"][0]]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"sparseCluster": sparse}))
     client = connect(min_workers=2)

@@ -25,6 +25,7 @@ from psclient.tests.support import (
     warm_up,
     worker_index,
 )
+from psclient.timings import TIMINGS
 
 
 @tf.function
@@ -82,6 +83,7 @@ def test_killed_while_building_its_dataset(connect, servers):
     client.join()
 
 
+@pytest.mark.default_timings
 def test_frozen_while_the_main_thread_traces_and_then_thawed(connect, servers):
     client = connect(servers.cluster())
     gate, batches = Gate(client), numbers(client)
@@ -102,8 +104,9 @@ def test_frozen_while_the_main_thread_traces_and_then_thawed(connect, servers):
     assert gate.spins.numpy() == spins  # the call that it was frozen in has been stopped too
 
 
-def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers):
+def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers, monkeypatch):
     """Every thread that serves its requests is blocked, for longer than a freeze is put up with."""
+    monkeypatch.setattr(TIMINGS, "worker_silence", 1.5)
     client = connect(servers.cluster(workers=1))
 
     @tf.function
@@ -112,7 +115,7 @@ def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers):
             pass
 
     warm_up(client, spin, (np.float64(0),))
-    end = tf.constant(time.time() + 7, tf.float64)
+    end = tf.constant(time.time() + 3.5, tf.float64)
     channel, concrete = (
         client._membership.of_job("worker")[0].channel,
         spin.get_concrete_function(end),
@@ -215,6 +218,7 @@ def test_too_few_workers_for_too_long(connect, servers):
     assert client.schedule(take, (numbers(client),)).fetch(LIMIT)[0] == 0
 
 
+@pytest.mark.default_timings
 def test_close_does_not_wait_for_a_frozen_worker(connect, servers):
     client = connect(servers.cluster(workers=1))
     (value,) = Gate(client).occupy()
@@ -251,7 +255,7 @@ print(client.schedule(tf.function(lambda: tf.constant(7))).fetch())
 def test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze(servers):
     spec = servers.cluster()
     pids = [servers.pid("worker", index) for index in (0, 1)]
-    assert run_python(CONNECTED_FIRST, json.dumps(spec), json.dumps(pids)).strip() == "7"
+    assert run_python(CONNECTED_FIRST, json.dumps(spec), json.dumps(pids), warm=True).strip() == "7"
 
 
 def test_a_local_cluster_restarts_a_worker(client, cluster):

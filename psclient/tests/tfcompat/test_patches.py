@@ -108,4 +108,4 @@ with patches.function_removal_deferred():
         context.context().has_function("absent")
     assert not context.context().list_function_names()
 """
-    run_python(script)  # in a process of its own, since the deadlock would stop every thread
+    run_python(script, warm=True)  # in its own process, since the deadlock would stop every thread
