@@ -179,6 +179,31 @@ def test_a_retry_goes_on_without_a_lost_rank_in_a_heterogeneous_step(slurm, tmp_
     assert "KeyError" in out and "goes on without rank 2" in out
 
 
+LOSING_ITS_PS = """
+import atexit, psutil, psclient, sys, time
+
+def train(client):
+    if not psclient.current_task().attempt:
+        atexit.register(print, "Exit handlers run")
+        sys.exit(3)
+    for each in psutil.process_iter(["cmdline", "environ"]):
+        env, words = each.info["environ"] or {}, each.info["cmdline"]
+        if env.get("SLURM_PROCID") == "1" and "--retries" in words:
+            each.kill()
+    time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_a_chief_is_a_whole_program_and_a_job_that_has_lost_a_ps_rank_is_not_retried(
+    slurm, tmp_path
+):
+    (tmp_path / "train.py").write_text(LOSING_ITS_PS)
+    status, out = slurm("srun -n3 -N1 psclient run train.py:train --retries 5")
+    assert status and out.count("Exit handlers run") == 1 and out.count("Attempt ") == 1, out
+    assert "cannot go on without rank 1, which had /job:ps/task:0" in out and "Traceback" not in out
+
+
 # The controller of Slurm 22.05 crashes after an allocation with "-m arbitrary", so none is made.
 @pytest.mark.parametrize("nodes", ["-N2 -w n0,n2 -m cyclic", "-N1"])
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from psclient.launch.slurm import rendezvous
 from psclient.launch.slurm import step as slurm
 from psclient.tests.launch.test_cli import command
 from psclient.tests.servers import free_address
-from psclient.tests.support import LIMIT, in_background, until
+from psclient.tests.support import LIMIT, in_background, run_python, until
 
 CLUSTER = {"chief": ["localhost:1"], "worker": ["localhost:2"], "ps": ["localhost:3"]}
 SRUN = {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "2"}
@@ -123,6 +123,29 @@ def test_with_a_sparse_cluster_and_no_chief_worker_0_trains_and_serves(tmp_path)
         # The output ends only when the server that worker 0 has started is gone too.
         assert "(45, 'chief')\n" in tasks[0].communicate(timeout=3 * LIMIT)[0]
         assert [task.wait(LIMIT) for task in tasks] == [0, 0]
+
+
+OWN_WORKER = """
+import os, psclient, psutil, tensorflow as tf
+from psclient.tests.support import LIMIT
+
+def servers():
+    found = psutil.Process().children(recursive=True)
+    return [p for p in found if p.ppid() != os.getpid() and "fork_server" in str(p.cmdline())]
+
+with psclient.Client() as client:
+    (first,) = servers()
+    first.kill()
+    print(client.schedule(tf.function(lambda: tf.constant(7))).fetch(LIMIT))
+    assert first not in servers()
+"""
+
+
+@pytest.mark.slow
+def test_the_server_of_worker_0_is_started_again_beside_its_client(servers):
+    servers.spec["ps"] = {}
+    cluster = {"worker": [free_address()], "ps": [servers.start("ps", 0, token="")]}
+    assert run_python(OWN_WORKER, env=tf_config("worker", cluster), warm=True) == "7\n"
 
 
 @pytest.mark.parametrize(
