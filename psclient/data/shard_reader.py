@@ -173,6 +173,7 @@ class ShardReader:
         return ShardOpener(function, reseeded(function), element_specs[-1], batch_sizes[-1])
 
 
+@tf.autograph.experimental.do_not_convert
 def traced_batch_size(dataset: tf.data.Dataset) -> int | None:
     """Returns the size of the last `batch` in a dataset that is being traced, if that is certain.
 

@@ -51,6 +51,7 @@ def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> ShardL
     return ShardLayout(shards, source, load)
 
 
+@tf.autograph.experimental.do_not_convert
 def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
     """Returns a dataset of the batches of one shard.
 

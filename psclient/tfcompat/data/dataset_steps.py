@@ -111,6 +111,7 @@ def is_empty(batch: Structure) -> bool:
     return bool(lengths) and all(length == 0 for length in lengths)
 
 
+@_as_is
 def without_empty(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Leaves out the batches that have no rows. It adds nothing if none can be so."""
     lengths = [each.shape[0] for each in tf.nest.flatten(dataset.element_spec) if _has_rows(each)]
