@@ -32,6 +32,7 @@ def test_short_timeouts_of_every_type(connect, cluster, seconds):
 
 
 @pytest.mark.parametrize("seconds", [math.nan, "5", [1]])
+@pytest.mark.shared_client
 def test_a_timeout_that_is_no_number_is_refused(client, seconds):
     with pytest.raises(ValueError, match="timeout must be a number"):
         client.join(seconds)

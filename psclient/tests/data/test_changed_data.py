@@ -13,6 +13,7 @@ import tensorflow as tf
 from psclient import ShardedDataset
 from psclient.data.sharded import dataset_internals
 
+pytestmark = pytest.mark.shared_client
 # What the first release wrote after 28 records, for both `from_text` and `from_csv`.
 FORMAT_1 = (
     '{"version": 1, "shards": 3, "seed": null, "epoch": 0, "batches": 7, "finished": [0], '

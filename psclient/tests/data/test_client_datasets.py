@@ -9,6 +9,7 @@ import tensorflow as tf
 import psclient
 from psclient.tests.support import LIMIT, run_python
 
+pytestmark = pytest.mark.shared_client
 Dataset = tf.data.Dataset
 
 

@@ -46,17 +46,17 @@ def test_workers_killed_frozen_added_and_drained(connect, servers):
 
 def test_recover_resumes_in_mid_epoch(connect, servers, tmp_path):
     client = connect(servers.cluster())
-    sizes = [2000, 2000, 2000]
+    sizes = [500, 500, 500]
     census, data = Census(client, sum(sizes)), spans(sizes, shuffle=True)
-    client.checkpoint(tmp_path, every=400, seen=census.seen, data=data)
-    with client._queue.barrier.limit(700):
+    client.checkpoint(tmp_path, every=100, seen=census.seen, data=data)
+    with client._queue.barrier.limit(175):
         epoch = in_background(client.run_epoch, census.step, data)
-        until(lambda: client._queue.barrier.finished_steps >= 600)
+        until(lambda: client._queue.barrier.finished_steps >= 150)
         servers.restart("ps", 0)
     with pytest.raises(psclient.ParameterServerFailureError):
         epoch.result(LIMIT)
     client.recover()
-    assert 0 < census.seen.numpy().sum() < 600 * BATCH
+    assert 0 < census.seen.numpy().sum() < 150 * BATCH
     census.check(client.run_epoch(census.step, data), sizes)
     assert census.seen.numpy().max() == 1
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from psclient import ShardedDataset
 
+pytestmark = pytest.mark.shared_client
 COLUMNS = {"user_id": tf.int64, "rating": tf.float32}
 
 

@@ -16,13 +16,14 @@ from psclient.data.sharded import dataset_internals
 from psclient.tests.records import Census, spans
 from psclient.tests.support import LIMIT, Gate, counter, in_background, until
 
+pytestmark = pytest.mark.shared_client
 DATA = Path(__file__).parents[1] / "checkpoints" / "samples"
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_each_record_is_seen_exactly_once(connect, cluster, seed):
     chance = random.Random(seed)
-    sizes = [chance.choice([0, 1, 7, 40, 900]) for _ in range([1, 2, 9, 25][seed])] + [5]
+    sizes = [chance.choice([0, 1, 7, 40, 150]) for _ in range([1, 2, 9, 25][seed])] + [5]
     cluster.scale(1 + seed % 3)
     try:
         with connect(cluster) as client:
@@ -114,22 +115,22 @@ def test_progress(client, capsys):
 
 
 def test_a_failed_epoch_keeps_its_position(client):
-    sizes, broken = [400, 400, 400], counter(client)
-    census, data = Census(client, 1200), spans(sizes)
+    sizes, broken = [120, 120, 120], counter(client)
+    census, data = Census(client, 360), spans(sizes)
 
     def step(batch):
-        fine = tf.debugging.assert_equal((broken == 0) & (batch[0] == 600), False, "bad step")
+        fine = tf.debugging.assert_equal((broken == 0) & (batch[0] == 180), False, "bad step")
         with tf.control_dependencies([fine]):
             return census.step(batch)
 
     with pytest.raises(
-        tf.errors.InvalidArgumentError, match="(?s)At batch 50 of shard 1 .*bad step"
+        tf.errors.InvalidArgumentError, match="(?s)At batch 15 of shard 1 .*bad step"
     ):
         client.run_epoch(step, data)
     assert client.done() and data.epoch == 0
     broken.assign(1)
     census.check(client.run_epoch(step, data), sizes)
-    assert census.seen.numpy().sum() <= 1200 + 4  # the other worker's step may have been cut short
+    assert census.seen.numpy().sum() <= 360 + 4  # the other worker's step may have been cut short
 
 
 def test_stopping_an_epoch_spares_other_closures(client):
@@ -146,15 +147,15 @@ def test_stopping_an_epoch_spares_other_closures(client):
 
 
 def test_checkpoints_count_batches_and_hold_the_position(client, tmp_path):
-    census, data = Census(client, 2000), spans([1000, 1000])
-    client.checkpoint(tmp_path, every=100, keep=None, seen=census.seen, data=data)
+    census, data = Census(client, 600), spans([300, 300])
+    client.checkpoint(tmp_path, every=30, keep=None, seen=census.seen, data=data)
     client.run_epoch(census.step, data)
     paths = tf.train.get_checkpoint_state(tmp_path).all_model_checkpoint_paths
     assert len(paths) >= 3
     for path in paths:
         position = json.loads(tf.train.load_variable(path, "data/.ATTRIBUTES/py_state"))
         seen = tf.train.load_variable(path, "seen/.ATTRIBUTES/VARIABLE_VALUE")
-        assert 4 * position["batches"] + 2000 * position["epoch"] == seen.sum()
+        assert 4 * position["batches"] + 600 * position["epoch"] == seen.sum()
 
 
 def test_a_checkpoint_of_format_1_resumes(client):

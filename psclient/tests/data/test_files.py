@@ -14,6 +14,7 @@ import tensorflow as tf
 from psclient import ShardedDataset
 from psclient.data.readers import file_shards, lines
 
+pytestmark = pytest.mark.shared_client
 COUNT = 30_000
 SUM = COUNT * (COUNT - 1) // 2
 

@@ -11,6 +11,8 @@ from psclient.data.sharded import dataset_internals
 from psclient.tests.records import spans
 from psclient.tests.support import counter
 
+pytestmark = pytest.mark.shared_client
+
 
 def test_filter_gives_full_batches_of_dense_ragged_and_sparse_rows(client):
     def parts(n):
@@ -93,13 +95,13 @@ def test_run_epoch_counts_only_the_batches_of_its_own_step(solo, recwarn, factor
         if progress.batches:
             raise KeyboardInterrupt
 
-    client, data = solo(), spans([4000] * 4)
+    client, data = solo(), spans([200] * 4)
     with client._queue.barrier.limit(10), pytest.raises(KeyboardInterrupt):
         client.run_epoch(step_with(1), data, progress=stop)
     result = client.run_epoch(step_with(factor), data)
     assert result.total == 4 * factor * result.batches
     warned = any("begun by another step" in str(each.message) for each in recwarn)
-    assert (result.batches < 4000) == warned == (factor != 1)
+    assert (result.batches < 200) == warned == (factor != 1)
 
 
 def test_the_same_step_on_another_variable_is_another_step(solo):

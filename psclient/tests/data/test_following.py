@@ -15,6 +15,8 @@ from psclient import ShardedDataset
 from psclient.data.readers import following
 from psclient.tests.support import LIMIT, in_background, until
 
+pytestmark = pytest.mark.shared_client
+
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):

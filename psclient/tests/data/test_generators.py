@@ -19,6 +19,7 @@ from psclient.data.readers.generators import Signature
 from psclient.data.sharded import dataset_internals
 from psclient.tests.support import LIMIT, in_background, states, until
 
+pytestmark = pytest.mark.shared_client
 from_generator = psclient.ShardedDataset.from_generator
 NUMBERS = tf.TensorSpec([None], tf.int64)
 

@@ -17,6 +17,7 @@ from psclient.data.readers import parquet_blocks
 from psclient.data.sharded import dataset_internals
 from psclient.tests.support import until
 
+pytestmark = pytest.mark.shared_client
 from_parquet = psclient.ShardedDataset.from_parquet
 
 

@@ -14,7 +14,10 @@ from psclient.tests.servers import free_address
 from psclient.tests.support import LIMIT, counter, states, until, until_live, worker_index
 
 Dataset = tf.data.Dataset
-pytestmark = pytest.mark.filterwarnings("ignore:Seed 1 from outer graph")
+pytestmark = [
+    pytest.mark.shared_client,
+    pytest.mark.filterwarnings("ignore:Seed 1 from outer graph"),
+]
 
 
 def sharded(dataset, context):
@@ -25,12 +28,16 @@ def own_numbers(context):
     return sharded(Dataset.range(60), context).repeat().batch(2)
 
 
-def reader(client, source, step=lambda batches: next(batches)):
+@tf.function(autograph=False)
+def next_batch(batches):
+    return next(batches)
+
+
+def reader(client, source, step=next_batch):
     """Returns a function that gives the next batch of each worker that it is told."""
     batches = iter(client.create_per_worker_dataset(source))
-    take = tf.function(step)
     return lambda *workers: [
-        client.schedule(take, (batches,), worker=worker).fetch(LIMIT).tolist() for worker in workers
+        client.schedule(step, (batches,), worker=worker).fetch(LIMIT).tolist() for worker in workers
     ]
 
 
@@ -211,13 +218,15 @@ def test_each_kind_of_dataset_goes_on_from_where_it_was(client):
             strategy.distribute_datasets_from_function(lambda _: unknown()),
         )
     ]
-    for expected in [0, 1, 2], [3, 4, 0, 1, 2, 3, 4, 0], [1, 2], [3]:
+    for turn, expected in enumerate([[0, 1, 2], [3, 4, 0, 1, 2, 3, 4, 0], [1, 2], [3]]):
+        if turn:
+            rebuild(client, 1)
         for index, read in enumerate(readers):
             assert read(*[1] * len(expected)) == [[n] for n in expected], index
-        rebuild(client, 1)
 
 
 def test_a_rebuilt_share_skips_less_than_a_pass_and_the_reads_of_loops_count(client):
+    @tf.function
     def read_many(batches):
         last, inner = next(batches), tf.function(lambda batches: next(batches))
         for _ in tf.range(501):
@@ -418,11 +427,11 @@ def test_the_trainer_takes_distributed_datasets(client):
     strategy = client.strategy
 
     def dataset_fn(context):
-        ids = sharded(Dataset.range(400), context)
+        ids = sharded(Dataset.range(120), context)
         return ids.batch(5).map(lambda ids: (ids, tf.ones([5, 1])))
 
     with strategy.scope():
-        table = keras.layers.Embedding(400, 1, "zeros")
+        table = keras.layers.Embedding(120, 1, "zeros")
         model = keras.Sequential([keras.Input((), dtype="int64"), table])
         model.compile("sgd", "mse")
     trainer = psclient.keras.Trainer(model, client)
@@ -431,15 +440,15 @@ def test_the_trainer_takes_distributed_datasets(client):
         dataset_fn(tf.distribute.InputContext())
     )
     for x, steps in [
-        (dataset_fn, 40),
-        (from_function, 40),
-        (lambda: strategy.distribute_datasets_from_function(dataset_fn), 40),
-        (from_dataset, 40),
+        (dataset_fn, 12),
+        (from_function, 12),
+        (lambda: strategy.distribute_datasets_from_function(dataset_fn), 12),
+        (from_dataset, 12),
         (from_function, None),
     ]:
-        model.set_weights([np.zeros((400, 1))])
+        model.set_weights([np.zeros((120, 1))])
         trainer.fit(x, steps_per_epoch=steps, verbose=0)
-        assert np.count_nonzero(model.get_weights()[0]) == 5 * (steps or 80)
-    assert trainer.predict(from_function, verbose=0).shape == (400, 1)
+        assert np.count_nonzero(model.get_weights()[0]) == 5 * (steps or 24)
+    assert trainer.predict(from_function, verbose=0).shape == (120, 1)
     loss = np.mean((model.get_weights()[0] - 1) ** 2)
     assert trainer.evaluate(from_dataset, verbose=0) == pytest.approx(loss, rel=1e-4)

@@ -147,6 +147,7 @@ def test_groups_hold_each_shard_once_and_keep_every_worker_busy(count, workers):
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.shared_client
 def test_a_shuffled_position_of_format_2_resumes_exactly(client, tmp_path, kind):
     """d8a6526 saved the samples. It shuffled only shards, and so does the rest of that epoch."""
     rows = (

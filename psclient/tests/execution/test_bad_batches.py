@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from psclient.tests.sleeping import sleep
 from psclient.tests.support import LIMIT, counter, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not a tf.function")
@@ -80,7 +81,7 @@ def test_an_iterator_that_an_abort_has_broken_starts_again(solo, reader):
     def wait(n):
         end = tf.timestamp() + 0.15
         while tf.timestamp() < end:
-            n += 0
+            n += sleep(0.01)  # which gives 0
         return n
 
     @tf.function

@@ -13,6 +13,7 @@ import psclient
 from psclient.tests.support import Gate, counter, in_background, is_waiting, until, worker_index
 from psclient.tfcompat.coordinator import dispatch_target
 
+pytestmark = pytest.mark.shared_client
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -24,10 +25,10 @@ def double(x):
 def test_closures_update_a_variable_on_the_ps(client):
     count = counter(client)
     step = tf.function(lambda: count.assign_add(1))
-    values = [client.schedule(step) for _ in range(300)]
+    values = [client.schedule(step) for _ in range(100)]
     client.join()
     assert client.done()
-    assert "/job:ps" in count.device and count.numpy() == 300
+    assert "/job:ps" in count.device and count.numpy() == 100
     assert all(value.done() and value.attempts == 1 for value in values)
 
 

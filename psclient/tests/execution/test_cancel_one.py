@@ -154,14 +154,14 @@ def test_a_stuck_kernel_is_escalated(connect, cluster, servers, owned):
 
     runs = warm_up(client, stuck, (tf.constant(2),)) + 4
     with queued_together(client):
-        values = [client.schedule(stuck, (tf.constant(n),), worker=0) for n in (2, 2, 2, 6000)]
+        values = [client.schedule(stuck, (tf.constant(n),), worker=0) for n in (2, 2, 2, 3000)]
         for _ in range(60):  # so that all four are within one worker's share
             client.schedule(one, worker=1, priority=-1)
         closure_of(value := values[3]).stats.seconds = 1e-3
     until(lambda: started.numpy() == runs)
     server = psutil.Process(before if owned else servers.pid("worker", 0))
     begun = sum(server.cpu_times())
-    until(lambda: sum(server.cpu_times()) > begun + 1.5)
+    until(lambda: sum(server.cpu_times()) > begun + 0.5)  # by when it is in the SVD
     assert value.cancel()
     client.join(LIMIT)
     assert client.schedule(one, worker=1).fetch(LIMIT) == 1 and started.numpy() == runs

@@ -13,6 +13,7 @@ import psclient
 from psclient.tests.core.support import CtrlC
 from psclient.tests.support import LIMIT, Gate, counter, in_background, is_waiting, until
 
+pytestmark = pytest.mark.shared_client
 RACES = int(os.environ.get("RACES", "40"))
 
 
@@ -95,7 +96,8 @@ def test_a_users_own_unavailable_error_is_not_taken_for_a_lost_worker(client):
 @pytest.mark.slow
 @pytest.mark.timeout(60 + 3 * RACES)
 @pytest.mark.parametrize("kind", ["endless", "slow ps kernel", "two ps tasks"])
-def test_races_of_error_against_dispatch(client, kind):
+def test_races_of_error_against_dispatch(connect, cluster, kind):
+    client = connect(cluster)
     with client.strategy.scope(), tf.device("/job:ps/task:0"):
         matrix = tf.Variable(tf.random.normal([500, 500]))
     counts = sorted([counter(client), counter(client)], key=lambda count: count.device)
@@ -183,10 +185,10 @@ def test_a_timeout_on_waiting_changes_nothing(client):
     assert value.fetch() in (0, 1)
 
 
-def test_leaving_with_joins_and_an_exception_cancels(cluster):
-    with pytest.raises(tf.errors.InvalidArgumentError), psclient.Client(cluster) as client:
+def test_leaving_with_joins_and_an_exception_cancels(connect, cluster):
+    with pytest.raises(tf.errors.InvalidArgumentError), connect(cluster) as client:
         client.schedule(fail)
-    with pytest.raises(KeyError), psclient.Client(cluster) as client:
+    with pytest.raises(KeyError), connect(cluster) as client:
         (value,) = Gate(client).occupy()
         raise KeyError
     assert value.cancelled()

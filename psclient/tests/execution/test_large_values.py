@@ -7,7 +7,10 @@ import tensorflow as tf
 from psclient.rpc import large_tensors
 from psclient.tests.support import LIMIT, queued_together, states, warm_up
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is not a tf.function")
+pytestmark = [
+    pytest.mark.shared_client,
+    pytest.mark.filterwarnings("ignore:.*is not a tf.function"),
+]
 # It takes no memory until it is copied.
 HUGE = np.broadcast_to(np.float32(1), [1 << 29])
 

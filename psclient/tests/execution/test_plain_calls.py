@@ -8,7 +8,10 @@ import tensorflow as tf
 
 from psclient.tests.support import LIMIT, Gate, counter, queued_together, until, until_live
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is not a tf.function")
+pytestmark = [
+    pytest.mark.shared_client,
+    pytest.mark.filterwarnings("ignore:.*is not a tf.function"),
+]
 
 
 def test_arguments_are_copied_and_checked_at_the_call(client):

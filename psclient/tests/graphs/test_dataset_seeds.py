@@ -17,7 +17,10 @@ from psclient.tfcompat.tracing.function_definitions import nodes_of
 
 Dataset = tf.data.Dataset
 SIZE = 40
-pytestmark = pytest.mark.filterwarnings("ignore:Seed 1 from outer graph")
+pytestmark = [
+    pytest.mark.shared_client,
+    pytest.mark.filterwarnings("ignore:Seed 1 from outer graph"),
+]
 
 
 @pytest.fixture
@@ -29,6 +32,7 @@ class Opener:
     """Opens a dataset of `SIZE` int64 numbers or fewer at a position, as an epoch does."""
 
     def __init__(self, make):
+        @tf.autograph.experimental.do_not_convert
         def open_at(position):
             dataset = make()
             with tf.name_scope("psclient_resume"):
@@ -59,10 +63,8 @@ def number(*_):
 
 
 def in_a_loop(_):
-    total = tf.constant(0, tf.int64)
-    for _ in tf.range(3):
-        total = total // 2 + number()
-    return total
+    start = tf.constant(0), tf.constant(0, tf.int64)
+    return tf.while_loop(lambda i, _: i < 3, lambda i, n: (i + 1, n // 2 + number()), start)[1]
 
 
 def negative(_):

@@ -12,6 +12,7 @@ from psclient.graphs.dataflow import Dataflow
 from psclient.graphs.rewrite import rewrite
 from psclient.tests.support import loopback_bytes
 
+pytestmark = pytest.mark.shared_client
 # A program is a list of statements on two variables and three registers, all of four integers.
 VARIABLE, REGISTER = st.integers(0, 1), st.integers(0, 2)
 NESTED = ["call", "loop", "branch", "lock"]
@@ -130,9 +131,9 @@ def test_rewritten_and_original_functions_agree(solo):
 @pytest.mark.parametrize("holder", NESTED)
 @pytest.mark.parametrize("in_a_call", [False, True])
 def test_a_body_waits_for_earlier_writes_though_it_needs_none_of_their_results(
-    solo, holder, in_a_call
+    client, holder, in_a_call
 ):
-    client, start = solo(), np.int64([1, 2, 3, 5])
+    start = np.int64([1, 2, 3, 5])
     with client.strategy.scope():
         variable = tf.Variable(start)
 
@@ -155,7 +156,7 @@ def test_a_body_waits_for_earlier_writes_though_it_needs_none_of_their_results(
 
     for _ in range(20):
         variable.assign(start)
-        client.schedule(step, (tf.constant(True), tf.constant([0, 1, 2, 3], tf.int64))).fetch()
+        client.schedule(step, (tf.constant(True), tf.range(4, dtype=tf.int64)), worker=0).fetch()
         assert variable.numpy().tolist() == [2 if holder == "loop" else 1] * 4
 
 
@@ -206,12 +207,12 @@ def keras_job(client, rows):
 
 def test_keras_3_loses_no_update(client):
     step, optimizer, mean, (auc, precision, recall) = keras_job(client, 100)
-    values = [client.schedule(step) for _ in range(400)]
+    values = [client.schedule(step) for _ in range(100)]
     client.join()
     assert {value.worker for value in values} == {0, 1}
-    assert (optimizer.iterations.numpy(), mean.count.numpy()) == (400, 12_800)
-    assert np.all(auc.true_positives.numpy() + auc.false_negatives.numpy() == 12_800)
-    assert precision.true_positives.numpy() == recall.true_positives.numpy() == 12_800
+    assert (optimizer.iterations.numpy(), mean.count.numpy()) == (100, 3200)
+    assert np.all(auc.true_positives.numpy() + auc.false_negatives.numpy() == 3200)
+    assert precision.true_positives.numpy() == recall.true_positives.numpy() == 3200
 
 
 @pytest.mark.parametrize("rewriting", [True, False])

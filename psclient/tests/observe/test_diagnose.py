@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.observe import diagnosis as checks
+from psclient.tests.sleeping import sleep
 from psclient.tests.support import queued_together, until, worker_index
 
 
@@ -14,7 +15,7 @@ def busy_for(seconds):
     """A step of a known length, whatever else the machine is doing."""
     end = tf.timestamp() + tf.cast(seconds, tf.float64)
     while tf.timestamp() < end:
-        pass
+        sleep(end - tf.timestamp())
 
 
 def slow_numbers():

@@ -99,6 +99,7 @@ def test_a_demand_that_no_worker_meets_raises_from_schedule(client):
         {"timeout": 0},
     ],
 )
+@pytest.mark.shared_client
 def test_a_bad_option_is_named(client, options):
     with pytest.raises(ValueError, match=r"priority|worker|prefer|resources|memory|timeout"):
         client.schedule(which_worker, **options)
@@ -146,6 +147,7 @@ def test_a_large_value_is_sent_once_and_freed_when_it_is_dropped(solo, origin):
     until(lambda: memory_used(client) == [0] and not server_has_it())
 
 
+@pytest.mark.shared_client
 def test_put_takes_a_snapshot_of_any_structure(client):
     array, rows = np.arange(3), tf.ragged.constant([[1], [], [2, 3]])
     value = client.put({"array": array, "rows": rows, "rest": ("text", 1.5, None)})

@@ -7,6 +7,8 @@ import tensorflow as tf
 import psclient
 from psclient.tests.support import Gate, counter, until, worker_index
 
+pytestmark = pytest.mark.shared_client
+
 
 @tf.function
 def take(batches):

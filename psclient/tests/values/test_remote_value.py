@@ -10,6 +10,8 @@ import tensorflow as tf
 import psclient
 from psclient.tests.support import LIMIT, Gate, queued_together, until
 
+pytestmark = pytest.mark.shared_client
+
 
 @tf.function
 def stats(x):
