@@ -33,6 +33,7 @@ AUTO = "auto"
 """The `variable_partitioner` that has `placement.plan` split and place each variable."""
 
 _LARGE_BYTES = 32 << 20  # up to this size, the whole is built once and sliced
+_SMALL_BYTES = 64 << 10  # sending this much costs less than a round trip for each initializer op
 
 
 @dataclasses.dataclass
@@ -126,7 +127,7 @@ class _NewVariable:
         """Makes a part of so many `rows` at each place. Unless `split`, the one part is all."""
         make_part = self._by_rows() if self._keras and self.is_large else None
         if not split and not make_part:
-            return self._make.part(places[0], **self._options)
+            return self._whole_at(places[0])
         parts, starts = [], itertools.accumulate(rows, initial=0)
         for number, (place, first, count) in enumerate(zip(places, starts, rows, strict=False)):
             options = {**self._options, "shape": tf.TensorShape([count, *self.shape[1:]])}
@@ -134,6 +135,18 @@ class _NewVariable:
                 options["name"] += f"/part_{number}"
             parts.append((make_part or self._part_of_value)(place, first, options))
         return PartitionedVariable(parts) if split else parts[0]
+
+    def _whole_at(self, place: Any) -> Any:
+        """Makes the variable in one piece. The client computes a small one's Keras initializer."""
+        is_small = self.rows * self.row_bytes <= _SMALL_BYTES
+        if not (self._keras and is_small and tf.executing_eagerly()):
+            return self._make.part(place, **self._options)
+
+        def initial() -> Any:
+            with _on_client():
+                return self._initial()
+
+        return self._make.part(place, **{**self._options, "initial_value": initial})
 
     def _by_rows(self) -> Callable[..., tf.Variable] | None:
         """Returns a way to make a part that computes only its rows, if the initializer has one."""

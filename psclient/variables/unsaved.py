@@ -6,6 +6,7 @@ model or an optimizer. It goes back with the checkpoint, or else the recovery is
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -218,11 +219,19 @@ class UnsavedState:
         """Copies whole groups, the smallest first, while there is room."""
         sizes = [sum(self._read(earlier_values.size_of, part, 0) for part in g) for g in groups]
         for size, group in sorted(zip(sizes, groups, strict=True), key=lambda pair: pair[0]):
-            copy = functools.partial(earlier_values.value_now, fits=size <= room)
-            room -= size if size <= room else 0
+            fits = size <= room
+            room -= size if fits else 0
             for part in group:
-                has_value = self._read(earlier_values.has_value, part, False)
-                into.values[part] = self._read(copy, part, None) if has_value else NOTHING
+                into.values[part] = self._value_of(part, fits=fits)
+
+    def _value_of(self, part: Part, *, fits: bool) -> EarlierValue | None:
+        """Returns a part's value. A variable is asked whether it has one only if a read fails."""
+        copy = functools.partial(earlier_values.value_now, fits=fits)
+        if fits and isinstance(part, VariablePart) and (_alive := part.owner) is not None:
+            with contextlib.suppress(tf.errors.OpError):
+                return copy(part)
+        has_value = self._read(earlier_values.has_value, part, False)
+        return self._read(copy, part, None) if has_value else NOTHING
 
     def _copy_constants(self, into: Snapshot, parts: Iterable[Part]) -> None:
         for part in [each for each in parts if isinstance(each, TablePart)]:
