@@ -87,6 +87,7 @@ def test_a_save_that_fails_in_the_background_is_raised(client, tmp_path):
         ({"count": 5}, "trackable"),
     ],
 )
+@pytest.mark.shared_client
 def test_bad_options(client, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         client.checkpoint(tmp_path, **{"count": counter(client), **options})

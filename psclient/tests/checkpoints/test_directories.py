@@ -124,18 +124,27 @@ def test_a_position_that_is_refused_changes_nothing(client, tmp_path):
     assert saved.values() == {3}
 
 
+@pytest.fixture(scope="module")
+def two_checkpoints(cluster, tmp_path_factory):
+    """A directory as `Saved` leaves it."""
+    directory = tmp_path_factory.mktemp("saved")
+    with psclient.Client(cluster, variable_partitioner=partitioner(2)) as client:
+        Saved(client, directory)
+    return directory
+
+
 @pytest.mark.parametrize(
     "name", ["a b", "run*", "why?", "100%d", "{a,b}", "é日本", 'q"\n', "a]", "day-12", "-x", "a:b"]
 )
-def test_a_directory_name_is_taken_literally(client, tmp_path, name):
-    neighbour = Saved(client, tmp_path / "run2")  # which "run*" would match as a pattern
+def test_a_directory_name_is_taken_literally(client, tmp_path, two_checkpoints, name):
+    shutil.copytree(two_checkpoints, tmp_path / "run2")  # which "run*" would match as a pattern
     saved = Saved(client, tmp_path / name, keep=1)
     assert saved.checkpointer.restore() and saved.values() == {2}
     assert {file.partition(".")[0] for file in os.listdir(tmp_path / name)} == {
         "checkpoint",
         "ckpt-2",
     }
-    assert tf.train.load_checkpoint(neighbour.paths[0])
+    assert tf.train.load_checkpoint(f"{tmp_path}/run2/ckpt-1")
 
 
 @pytest.mark.parametrize("name", ["run[1]", "back\\slash", "[lr=0.1]/inner", "\udcff"])

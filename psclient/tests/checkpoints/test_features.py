@@ -9,6 +9,7 @@ from psclient.tests.checkpoints.click_models import scramble
 from psclient.tests.models import partitioner
 
 IDS = {name: np.arange(8) * (n + 1) % 5 for n, name in enumerate(["ad", "user", "site", "geo"])}
+pytestmark = pytest.mark.shared_client
 
 
 def plain(own, rows):

@@ -19,7 +19,10 @@ from psclient.tests.support import run_python
 SAMPLES = Path(__file__).parent / "samples"
 NEWEST = SAMPLES / f"format-{manifest.FORMAT_VERSION}-keras"
 FORMATS = pytest.mark.parametrize("sample", ["format-1-keras", "format-2-keras"])
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:psclient.checkpoints")
+pytestmark = [
+    pytest.mark.shared_client,
+    pytest.mark.filterwarnings("error::UserWarning:psclient.checkpoints"),
+]
 
 
 def expected_in(sample):

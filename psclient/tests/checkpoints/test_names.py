@@ -19,7 +19,10 @@ from psclient.tests.models import partitioner
 
 layers, optimizers = keras.layers, keras.optimizers
 AD_USER, USER_AD = {"ad": 8, "user": 8}, {"user": 8, "ad": 8}
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:psclient.checkpoints")
+pytestmark = [
+    pytest.mark.shared_client,
+    pytest.mark.filterwarnings("error::UserWarning:psclient.checkpoints"),
+]
 
 
 def multi():

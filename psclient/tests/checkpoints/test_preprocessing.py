@@ -13,6 +13,7 @@ from psclient.variables import entries
 layers = keras.layers
 WORDS = tf.constant(["a", "b", "c", "never seen"])
 PRICES = tf.constant([[1.0], [20.0], [300.0], [4000.0]])
+pytestmark = pytest.mark.shared_client
 
 
 def lookup_of(words, library=keras, **options):
@@ -46,7 +47,7 @@ def test_a_restored_model_predicts_what_the_saved_one_did(client, tmp_path, libr
     assert client.checkpoint(tmp_path, model=second).restore()
     expected = first([WORDS, PRICES])
     np.testing.assert_allclose(second([WORDS, PRICES]), expected, 1e-6)
-    on_a_worker = client.schedule(tf.function(lambda: second([WORDS, PRICES])))
+    on_a_worker = client.schedule(tf.function(lambda: second([WORDS, PRICES]), autograph=False))
     np.testing.assert_allclose(on_a_worker.fetch(), expected, 1e-5)
 
 
@@ -127,10 +128,13 @@ def test_each_token_keeps_its_row_and_its_slot_and_a_new_one_starts_fresh(
         stack = [lookup, layers.Reshape((1,)), table_for(lookup, kind)]
         return compiled(keras.Sequential([keras.Input((), dtype="string"), *stack]))
 
-    def state(model, token):
-        row = int(model.layers[0](token))
+    def state(model):
+        """Each token's row and slot."""
+        tokens = [*"abcd?"]
+        rows = model.layers[0](tf.constant(tokens)).numpy()
         slots = model.optimizer._accumulators if model.optimizer.built else ()
-        return [variable.numpy()[row].tolist() for variable in (model.weights[0], *slots)]
+        arrays = [variable.numpy()[rows] for variable in (model.weights[0], *slots)]
+        return dict(zip(tokens, np.stack(arrays, 1).tolist(), strict=True))
 
     monkeypatch.setattr(entries, "RANGE_BYTES", 8)
     client = connect(cluster, variable_partitioner=partitioner(2))
@@ -138,11 +142,12 @@ def test_each_token_keeps_its_row_and_its_slot_and_a_new_one_starts_fresh(
         monday, tuesday = make("abc", None), make(words, "" if words == "dcba" else None)
         scramble(monday)
     client.checkpoint(tmp_path, model=monday).save()
-    fresh = state(tuesday, "d")
+    fresh = state(tuesday)["d"]
     report = client.warm_start(tmp_path, model=tuesday)
+    now, before = state(tuesday), state(monday)
     for token in {*words, "?"} - {"d"}:
-        assert state(tuesday, token) == state(monday, token)
-    assert "d" not in words or state(tuesday, "d") == [*fresh, [0.5, 0.5]]
+        assert now[token] == before[token]
+    assert "d" not in words or now["d"] == [*fresh, [0.5, 0.5]]
     assert "ids keep their rows" in report.loaded["model/embedding/embeddings"]
 
 

@@ -102,6 +102,7 @@ def test_a_rollback_past_a_damaged_checkpoint_keeps_history_right(connect, serve
         return method(X[:8], Y[:8], 4, epochs=5, callbacks=[disturbs], **options)
 
     client, disturbs, local = connect(servers.cluster(workers=1)), Disturbs(), make()
+    local.run_eagerly = True
     expected = fit(local.fit)
     with client.strategy.scope():
         model = make()

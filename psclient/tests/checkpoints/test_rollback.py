@@ -48,7 +48,7 @@ def test_unsaved_state_gets_its_earlier_value_or_its_initial_one(connect, server
     pretrained.assign(8.0)
     late_table, weights = hash_table(0, b=2), model.get_weights()
 
-    @tf.function
+    @tf.function(autograph=False)
     def step():
         for variable in kept, old, between, late, pretrained:
             variable.assign_add(tf.ones(variable.shape, variable.dtype))

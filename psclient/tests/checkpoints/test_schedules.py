@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from psclient.tests.keras.model_pairs import IN_ORDER, X, Y, assert_close, dense, on_cluster
 
+pytestmark = pytest.mark.shared_client
+
 
 def decay(library=keras):
     """Is 0.4 at step 0, and 0 from step 4 on."""
@@ -29,7 +31,7 @@ def test_the_second_day_trains_as_local_keras_does_with_a_schedule_that_repeats(
             return decay()(step % 4)
 
     keras.utils.set_random_seed(1)
-    client, local = solo(), dense(keras.optimizers.Adam(Daily()))
+    client, local = solo(), dense(keras.optimizers.Adam(Daily()), run_eagerly=True)
     local.fit(X, Y, 25, epochs=2, **IN_ORDER)
     (monday, trainer), (tuesday, second) = on_cluster(client, adam), on_cluster(client, adam)
     trainer.fit(X, Y, 25, **IN_ORDER)
@@ -45,6 +47,7 @@ def test_a_model_that_was_made_outside_the_scope_gets_its_slots_and_can_be_pickl
     client, tmp_path
 ):
     monday, tuesday = adam(), adam()
+    monday.run_eagerly = True
     monday.fit(X, Y, 25, **IN_ORDER)
     client.checkpoint(tmp_path, model=monday).save()
     client.warm_start(tmp_path, model=tuesday)
@@ -98,5 +101,5 @@ def test_each_kind_of_optimizer_starts_again_and_a_shared_schedule_stays(client,
     def step():
         optimizer.apply_gradients([(tf.constant(-1.0), weight)])
 
-    client.schedule(tf.function(lambda: client.strategy.run(step))).fetch()
+    client.schedule(tf.function(lambda: client.strategy.run(step), autograph=False)).fetch()
     assert weight.numpy() == pytest.approx(0.4) and schedule(100) == 0

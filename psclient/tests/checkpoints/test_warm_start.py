@@ -19,6 +19,8 @@ from psclient.tests.checkpoints.click_models import (
 )
 from psclient.tests.models import partitioner
 
+pytestmark = pytest.mark.shared_client
+
 
 def files_in(directory):
     return {path.name: path.stat().st_mtime_ns for path in (directory, *directory.iterdir())}

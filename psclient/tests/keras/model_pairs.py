@@ -25,10 +25,15 @@ def on_cluster(client, make):
     return model, psclient.keras.Trainer(model, client)
 
 
-def model_pair(client, make):
-    """The local model, the cluster's, and the trainer of that."""
+def model_pair(client, make, eager=False):
+    """The local model, the cluster's, and the trainer of that.
+
+    For a few steps, a local model that is `eager` costs less than one that is traced.
+    """
     keras.utils.set_random_seed(1)
-    return make(), *on_cluster(client, make)
+    local = make()
+    local.run_eagerly = eager
+    return local, *on_cluster(client, make)
 
 
 def assert_close(actual, expected):
@@ -37,8 +42,8 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=2e-6)
 
 
-def assert_same_fit(client, make, *data, **options):
-    local, model, trainer = model_pair(client, make)
+def assert_same_fit(client, make, *data, eager=False, **options):
+    local, model, trainer = model_pair(client, make, eager)
     expected = local.fit(*data, **IN_ORDER, **options).history
     assert_close(trainer.fit(*data, **IN_ORDER, **options).history, expected)
     assert_close(model.get_weights(), local.get_weights())

@@ -41,7 +41,8 @@ def values(layer, ids):
 def test_it_agrees_with_a_dict(capacity, admit_after, expire_after, steps):
     rng = random.Random(capacity)
     layer = counter(capacity, admit_after=admit_after, expire_after=expire_after)
-    count = tf.function(counting_step(layer), input_signature=[tf.TensorSpec([None], tf.int64)])
+    traced = tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
+    count, look_up = traced(counting_step(layer)), traced(lambda ids: layer(ids))
     everything = [*ODD_IDS, *(rng.getrandbits(63) for _ in range(3 * capacity))]
     model = {}  # for each id: its last step, its sightings, and its value
     for step in range(steps):
@@ -57,8 +58,9 @@ def test_it_agrees_with_a_dict(capacity, admit_after, expire_after, steps):
             gone = [model.pop(key)[0] for key in model.keys() - held]
             assert len(model) == capacity and max(gone) <= min(model.values())[0]
         model = {k: v for k, v in model.items() if step - v[0] < (expire_after or steps)}
-        assert values(layer, everything) == [model.get(key, [0])[-1] for key in everything]
+        assert values(look_up, everything) == [model.get(key, [0])[-1] for key in everything]
         assert layer.size() == sum(value > 0 for *_, value in model.values())
+    assert values(layer, everything) == values(look_up, everything)
 
 
 @pytest.mark.parametrize("wrap", [tf.function, lambda step: step])
@@ -83,14 +85,15 @@ def test_several_features_make_one_step(wrap):
 )
 def test_fit_gives_the_weights_of_a_fixed_table(make):
     ids, found = np.array([0, 1, 1, 2, 1, 0]), []
+    data = tf.data.Dataset.from_tensor_slices((ids, np.arange(6.0))).batch(6)
     for table in (
         keras.layers.Embedding(3, 2, "ones"),
         DynamicEmbedding(2, 3, embeddings_initializer="ones"),
     ):
         dense = keras.layers.Dense(1, kernel_initializer="ones")
         model = keras.Sequential([keras.Input((), dtype="int64"), table, dense])
-        model.compile(make(), "mse")
-        model.fit(ids, np.arange(6.0), epochs=3, shuffle=False, verbose=0)
+        model.compile(make(), "mse", run_eagerly=not isinstance(table, DynamicEmbedding))
+        model.fit(data, epochs=3, shuffle=False, verbose=0)
         found.append(table(np.arange(3)))
     np.testing.assert_allclose(*found, rtol=1e-4)
 

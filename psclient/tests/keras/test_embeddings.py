@@ -25,6 +25,12 @@ def recommender(optimizer, rows=11, width=2, **compile):
     return model
 
 
+def batches_of(ids, count=1):
+    """The same batch so many times, with a size that the step does not know."""
+    rows = np.tile(ids, (count, 1)), np.tile(TARGETS, (count, 1))
+    return tf.data.Dataset.from_tensor_slices(rows).batch(len(ids))
+
+
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -42,17 +48,18 @@ def recommender(optimizer, rows=11, width=2, **compile):
 def test_the_rows_used_get_the_update_of_local_keras_and_no_other_is_touched(solo, optimizer):
     client = solo(variable_partitioner=partitioner(2))
     model, trainer = on_cluster(client, lambda: recommender(optimizer()))
-    local, before = recommender(optimizer()), model.get_weights()
+    local, before = recommender(optimizer(), run_eagerly=True), model.get_weights()
     local.set_weights(before)
-    for fit in (local.fit, trainer.fit):
-        fit(IDS, TARGETS, epochs=3, **IN_ORDER)
+    for _ in range(3):
+        local.train_on_batch(IDS, TARGETS)
+    trainer.fit(batches_of(IDS, 3), **IN_ORDER)
     (table, *others), (expected, *expected_others) = model.get_weights(), local.get_weights()
     assert_close([table[USED], *others], [expected[USED], *expected_others])
     np.testing.assert_array_equal(table[UNUSED], before[0][UNUSED])
     for variable in (model.weights[0], model.optimizer.variables[2]):
         assert [part.device[-14] for part in variable.value.variables] in (["0", "1"], ["1", "0"])
 
-    trainer.fit(np.int32([[1, 1]] * 4), TARGETS, **IN_ORDER)  # momentum does not move the others
+    trainer.fit(batches_of(np.ones_like(IDS)), **IN_ORDER)  # momentum does not move the others
     np.testing.assert_array_equal(model.get_weights()[0][USED], table[USED])
 
 
@@ -60,7 +67,9 @@ def test_the_rows_used_get_the_update_of_local_keras_and_no_other_is_touched(sol
 def test_other_optimizers_update_a_partitioned_table_as_keras_does(solo, optimizer):
     client = solo(variable_partitioner=partitioner(2))
     kind = getattr(keras.optimizers, optimizer)
-    _, _, trainer = assert_same_fit(client, lambda: recommender(kind()), IDS, TARGETS, epochs=2)
+    _, _, trainer = assert_same_fit(
+        client, lambda: recommender(kind()), IDS, TARGETS, epochs=2, eager=True
+    )
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[11 11\].*not in \[0, 11\)"):
         trainer.fit(IDS + 1, TARGETS, verbose=0)
 
@@ -69,11 +78,11 @@ def test_other_optimizers_update_a_partitioned_table_as_keras_does(solo, optimiz
 def test_a_step_moves_only_its_rows(solo, parts):
     client = solo(variable_partitioner=partitioner(parts))
     _, trainer = on_cluster(client, lambda: recommender(optimizers.Adam(clipvalue=1), 100_000, 32))
-    ids = np.random.default_rng(0).integers(100_000, size=(3200, 2))
-    data = ids, np.ones((3200, 1))
+    ids = np.random.default_rng(0).integers(100_000, size=(960, 2))
+    data = ids, np.ones((960, 1))
     trainer.fit(*data, verbose=0, steps_per_epoch=2, batch_size=32)
     assert (
-        min(loopback_bytes(lambda: trainer.fit(*data, verbose=0)) for _ in range(2)) < 100 * 50_000
+        min(loopback_bytes(lambda: trainer.fit(*data, verbose=0)) for _ in range(2)) < 30 * 50_000
     )
 
 
@@ -114,7 +123,7 @@ def test_plain_schedule_loses_no_update_of_a_partitioned_variable(connect, clust
         auc.update_state([1], [0.5])
         return loss
 
-    step = tf.function(lambda: client.strategy.run(train))
+    step = tf.function(lambda: client.strategy.run(train), autograph=False)
     losses = client.fetch([client.schedule(step) for _ in range(100)])
     assert losses[-1] < losses[0]
     assert list(auc.true_positives.numpy() + auc.false_negatives.numpy()) == [100] * 4

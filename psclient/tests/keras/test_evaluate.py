@@ -42,8 +42,9 @@ def summing():
     [summing, lambda: dense(metrics=[Worst()]), lambda: dense(kind=OwnLogs)],
     ids=["sums", "no sum", "own logs"],
 )
+@pytest.mark.shared_client
 def test_evaluate(client, make):
-    local, model, trainer = model_pair(client, make)
+    local, model, trainer = model_pair(client, make, eager=True)
     expected = local.evaluate(X, Y, 8, 0, WEIGHTS, return_dict=True)
     assert_close(trainer.evaluate(X, Y, 8, 0, WEIGHTS, return_dict=True), expected)
     assert_close(model.get_metrics_result(), local.get_metrics_result())

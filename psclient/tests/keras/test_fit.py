@@ -88,7 +88,9 @@ def test_dicts_of_arrays_several_outputs_and_sample_weights(solo):
         return model
 
     x, y = {"a": X[:, :3].astype("float64"), "b": X[:, 3:]}, {"p": Y, "q": -Y}
-    local, _, trainer = assert_same_fit(solo(), make, x, y, sample_weight=WEIGHTS, batch_size=50)
+    local, _, trainer = assert_same_fit(
+        solo(), make, x, y, sample_weight=WEIGHTS, batch_size=50, eager=True
+    )
     assert_close(trainer.predict(x, verbose=0), local.predict(x, verbose=0))
     assert_close(trainer.evaluate(x, y, 50, 0), local.evaluate(x, y, 50, 0))
 
@@ -96,7 +98,7 @@ def test_dicts_of_arrays_several_outputs_and_sample_weights(solo):
 def test_steps_per_epoch_goes_on_through_a_dataset_as_keras_does(solo):
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(10)
     with pytest.warns(UserWarning, match="ran out after 2 batches, but steps_per_epoch is 4"):
-        assert_same_fit(solo(), dense, data, epochs=4, steps_per_epoch=4)
+        assert_same_fit(solo(), dense, data, epochs=4, steps_per_epoch=4, eager=True)
 
 
 @pytest.mark.slow
@@ -210,7 +212,7 @@ def test_mixed_precision_trains_as_it_does_locally(solo):
         hidden = layers.Dense(3, dtype="mixed_float16"), layers.Dense(3, dtype="mixed_bfloat16")
         return dense(optimizers.LossScaleOptimizer(optimizers.SGD(0.1), 128.0), *hidden)
 
-    local, model, trainer = model_pair(solo(), make)
+    local, model, trainer = model_pair(solo(), make, eager=True)
     local.fit(X[:96], Y[:96], **IN_ORDER)
     trainer.fit(X[:96], Y[:96], **IN_ORDER)
     assert model.optimizer.iterations.numpy() == 3

@@ -38,7 +38,7 @@ def source_of(client, tmp_path, make, steps=None):
     client.checkpoint(tmp_path, count=counter(client))
     limit = "steps_per_epoch", steps
     source = batch_sources.make_source(client, make(), batch_size=None, steps=limit, training=True)
-    step = tf.function(lambda batch: tf.nest.flatten(batch)[0][0])
+    step = tf.function(lambda batch: tf.nest.flatten(batch)[0][0], autograph=False)
     pauses = (number in (24, 39) for number in itertools.count())
     running = source.run(step, None, pauses)
     first = [value.fetch() for value in itertools.islice(running, 25)]

@@ -217,13 +217,13 @@ def test_a_position_saved_after_the_last_epoch_of_a_pass_fits_new_data(solo):
 
 
 def test_workers_leave_and_join_between_epochs(client, cluster):
-    model, trainer = on_cluster(client, lambda: Counting(600))
+    model, trainer = on_cluster(client, lambda: Counting(120))
     changes = {
         0: lambda: client.remove_worker(1),
         1: lambda: (client.add_worker(cluster.spec["worker"][1]), client.remove_worker(0)),
     }
-    hooks = fit(trainer, numbers([150] * 4), 200, 3, Epochs(lambda e: changes.get(e, bool)()))
-    assert hooks.sizes == [200] * 3 and hooks.workers[1:] == [{0}, {1}]
+    hooks = fit(trainer, numbers([30] * 4), 40, 3, Epochs(lambda e: changes.get(e, bool)()))
+    assert hooks.sizes == [40] * 3 and hooks.workers[1:] == [{0}, {1}]
     assert np.all(model.seen.numpy() == 1)
 
 
@@ -250,7 +250,7 @@ def test_evaluate_and_predict_use_the_first_batches(client):
 
     sharded = ShardedDataset.from_arrays((X, Y), 4, shard_size=12, shuffle=True)
     for make in (dense, lambda: dense(metrics=[Worst()])):
-        local, _, trainer = model_pair(client, make)
+        local, _, trainer = model_pair(client, make, eager=True)
         expected = local.evaluate(X[:44], Y[:44], 4, verbose=0)
         assert_close(trainer.evaluate(sharded, steps=11, verbose=0), expected)
 

@@ -129,7 +129,7 @@ def test_each_lookup_works_on_a_partitioned_variable_of_tensorflows_own(solo):
     def look_up(table):
         return [tf.reduce_sum(f(table, IDS) ** 2) for f in BY_FUNCTION.values()]
 
-    step = tf.function(lambda: look_up(table))
+    step = tf.function(lambda: look_up(table), autograph=False)
     assert_close(client.schedule(step).fetch(), [each.numpy() for each in look_up(start)])
     assert loopback_bytes(lambda: client.schedule(step).fetch()) < ROWS * WIDTH
 
@@ -196,7 +196,7 @@ def test_a_custom_loop_updates_by_rows_and_is_lazy_only_if_asked(solo, optimizer
         recommender(optimizer()),
     )
     local.set_weights(model.get_weights())
-    step = tf.function(lambda ids: client.strategy.run(custom_step(model), (ids,)))
+    step = tf.function(lambda ids: client.strategy.run(custom_step(model), (ids,)), autograph=False)
     first, second = np.int64([1, LAST, 1]), np.int64([2, LAST, 2])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

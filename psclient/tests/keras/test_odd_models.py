@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from psclient.tests.keras.model_pairs import X, Y, assert_same_fit, dense, on_cluster
 
+pytestmark = pytest.mark.shared_client
+
 
 class Autoencoder(keras.Model):
     """It has no `call`, and only its step knows what a batch is."""
@@ -26,7 +28,7 @@ class Autoencoder(keras.Model):
 
 
 def test_a_model_with_only_a_step(solo):
-    assert_same_fit(solo(), Autoencoder, {"x": X}, epochs=2)
+    assert_same_fit(solo(), Autoencoder, {"x": X}, epochs=2, eager=True)
 
 
 def test_epochs_that_end_just_where_a_dataset_of_unknown_size_does(client):

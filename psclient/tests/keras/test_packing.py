@@ -9,6 +9,7 @@ from psclient.tests.keras.model_pairs import X, Y, dense, on_cluster
 
 
 @pytest.mark.parametrize("depth", [2, 8])
+@pytest.mark.shared_client
 def test_a_dense_step_reads_once_and_updates_once_on_each_ps(client, monkeypatch, depth):
     def make():
         hidden = [keras.layers.Dense(8, "relu") for _ in range(depth)]

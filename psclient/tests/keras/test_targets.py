@@ -67,7 +67,7 @@ def test_models_that_need_no_target(solo, kind, options):
         model.compile("adam", **options)
         return model
 
-    local, _, trainer = model_pair(solo(), make)
+    local, _, trainer = model_pair(solo(), make, eager=True)
     data, batches = (
         ShardedDataset.from_arrays(X, 25),
         tf.data.Dataset.from_tensor_slices(X).batch(25),
@@ -93,7 +93,7 @@ def test_columns_and_a_label_train_as_in_local_keras(solo):
         )
         return model
 
-    local, model, trainer = model_pair(solo(), make)
+    local, model, trainer = model_pair(solo(), make, eager=True)
     counts = np.arange(100)
     columns = {
         "price": X[:, 0],
