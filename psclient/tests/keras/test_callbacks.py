@@ -195,7 +195,7 @@ def test_no_step_runs_while_a_callback_saves(client, tmp_path):
         (int(model.optimizer.iterations), bool(internals_of(client).queue.barrier.limits))
     )
     saver = made.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True, save_freq=19)
-    trainer.fit(X, Y, 2, epochs=2, verbose=0, callbacks=[saver])
+    trainer.fit(X, Y, 2, epochs=2, callbacks=[saver], **IN_ORDER)
     assert saves == [(20, False), (40, False), (60, False), (80, False)]
 
     saves.clear()

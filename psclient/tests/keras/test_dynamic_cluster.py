@@ -21,7 +21,7 @@ def counting_job(client, capacity, optimizer=None, **options):
     with client.strategy.scope():
         layer = counter(capacity, name="ads", **options)
         optimizer = optimizer() if optimizer else keras.optimizers.SGD(1.0)
-    count = tf.function(counting_step(layer, optimizer))
+    count = tf.function(counting_step(layer, optimizer), autograph=False)
     return layer, optimizer, lambda ids: client.schedule(count, (tf.constant(ids, tf.int64),))
 
 

@@ -106,7 +106,7 @@ def test_no_sum_of_a_row_is_lost(client):
         return model
 
     model, trainer = on_cluster(client, make)
-    trainer.fit(np.ones(256, "int32"), np.ones(256), 1, verbose=0)
+    trainer.fit(np.ones(256, "int32"), np.ones(256), 1, **IN_ORDER)
     assert model.optimizer._accumulators[0].numpy().tolist() == [[0], [256], [0]]
 
 

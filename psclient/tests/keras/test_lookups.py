@@ -229,7 +229,7 @@ def test_a_step_that_uses_a_whole_table_is_named_once_and_diagnosed(solo, optimi
     _, trainer = on_cluster(client, lambda: recommender(optimizer, **options))
     text = r"all of \S*items/embeddings \([\d.]+ MB\) in each step"
     with pytest.warns(UserWarning, match=f"{text}.*activity_regularizer") as caught:
-        trainer.fit(np.arange(100), np.ones(100), batch_size=8, epochs=6, verbose=0)
+        trainer.fit(np.arange(36), np.ones(36), batch_size=8, epochs=6, **IN_ORDER)
     assert sum("reads or writes" in str(each.message) for each in caught) == 1
     diagnosis = client.diagnose()
     assert diagnosis.bottleneck == "whole table" and "items/embeddings" in diagnosis.evidence
