@@ -148,11 +148,16 @@ def worker_index():
     return tf.distribute.coordinator.experimental_get_current_worker_index()
 
 
-class Gate:
-    """`wait` is a function that loops on its worker, writing to the ps, until the gate opens."""
+class Latch:
+    """`wait` is a function that loops on its worker, writing to the ps, until the latch opens.
 
-    def __init__(self, client):
+    It rests between two writes, unless it is `busy`. A test that looks for a late write needs that.
+    """
+
+    def __init__(self, client, *, busy=False):
         import tensorflow as tf
+
+        from psclient.tests.sleeping import sleep
 
         self._client = client
         self.arrivals, self.spins, self._opened = (counter(client) for _ in range(3))
@@ -161,7 +166,8 @@ class Gate:
         def wait():
             self.arrivals.assign_add(1)
             while self._opened == 0:
-                self.spins.assign_add(1)
+                with tf.control_dependencies([] if busy else [sleep(0.01)]):
+                    self.spins.assign_add(1)
             return worker_index()
 
         self.wait = wait

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.support import LIMIT, Gate, counter, queued_together, until
+from psclient.tests.support import LIMIT, Latch, counter, queued_together, until
 
 LONG = [1e300, 10**10, math.inf, np.float32(1e30), np.int8(100)]
 
@@ -27,7 +27,7 @@ def test_long_timeouts_of_every_type(connect, cluster):
 @pytest.mark.parametrize("seconds", [np.float16(0.01), 1e-300])
 def test_short_timeouts_of_every_type(connect, cluster, seconds):
     client = connect(cluster, kill_timeout=np.float32(60))
-    value = client.schedule(Gate(client).wait, timeout=seconds)
+    value = client.schedule(Latch(client).wait, timeout=seconds)
     assert isinstance(value.exception(LIMIT), tf.errors.DeadlineExceededError)
 
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from psclient.tests import models
-from psclient.tests.support import LIMIT, Gate, counter, in_background, python, until
+from psclient.tests.support import LIMIT, Latch, counter, in_background, python, until
 
 
 def saved(directory, name="count"):
@@ -55,16 +55,16 @@ def test_every_so_often(client, tmp_path):
 
 
 def test_a_save_waits_for_running_closures_and_holds_back_others(client, tmp_path):
-    gate, count = Gate(client), counter(client)
-    checkpointer = client.checkpoint(tmp_path, count=count, spins=gate.spins)
-    gate.occupy()
+    latch, count = Latch(client, busy=True), counter(client)
+    checkpointer = client.checkpoint(tmp_path, count=count, spins=latch.spins)
+    latch.occupy()
     saving = in_background(checkpointer.save)
     until(lambda: client._queue.barrier.limits)
     late = client.schedule(tf.function(lambda: count.assign_add(1)))
-    gate.open()
+    latch.open()
     saving.result(LIMIT)
     assert late.fetch() == 1
-    assert saved(tmp_path) == [0] and saved(tmp_path, "spins") == [gate.spins.numpy()]
+    assert saved(tmp_path) == [0] and saved(tmp_path, "spins") == [latch.spins.numpy()]
 
 
 def test_a_save_that_fails_in_the_background_is_raised(client, tmp_path):

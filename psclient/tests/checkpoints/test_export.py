@@ -11,7 +11,7 @@ import psclient
 from psclient.checkpoints import export, transfers
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tests.models import partitioner
-from psclient.tests.support import LIMIT, Gate, in_background, run_python, until
+from psclient.tests.support import LIMIT, Latch, in_background, run_python, until
 from psclient.variables import entries
 
 IDS = np.array([0, 333, 334, 999])
@@ -215,7 +215,7 @@ def test_an_endpoint_with_an_unnamed_spec_reads_a_split_table(connect, cluster, 
 
 @pytest.mark.parametrize("writer", ["psclient", "tensorflow", "keras"])
 def test_an_export_waits_for_the_running_steps_and_holds_back_others(client, tmp_path, writer):
-    gate, module = Gate(client), tf.Module()
+    latch, module = Latch(client), tf.Module()
     with client.strategy.scope():
         module.count = tf.Variable(0)
         table = keras.Sequential(
@@ -224,7 +224,7 @@ def test_an_export_waits_for_the_running_steps_and_holds_back_others(client, tmp
     policy = tf.train.experimental.ShardByTaskPolicy() if writer == "tensorflow" else None
     options = tf.saved_model.SaveOptions(experimental_sharding_callback=policy)
     step = tf.function(lambda: module.count.assign_add(1)).get_concrete_function()
-    gate.occupy()
+    latch.occupy()
     if writer == "keras":
         saving = in_background(table.save, tmp_path / "model.keras")
     else:
@@ -232,7 +232,7 @@ def test_an_export_waits_for_the_running_steps_and_holds_back_others(client, tmp
     until(lambda: client._queue.barrier.limits or saving.done())
     late = client.schedule(step)
     assert not saving.done() and module.count.numpy() == 0
-    gate.open()
+    latch.open()
     saving.result(LIMIT)
     assert late.fetch() == 1
     assert writer == "keras" or tf.saved_model.load(tmp_path).count.numpy() == 0

@@ -7,7 +7,7 @@ import tensorflow as tf
 import psclient
 from psclient.tests import models
 from psclient.tests.servers import free_address
-from psclient.tests.support import LIMIT, Gate, counter
+from psclient.tests.support import LIMIT, Latch, counter
 
 Failure = psclient.ParameterServerFailureError
 
@@ -17,10 +17,10 @@ def test_a_killed_ps_is_named_and_cannot_be_recovered_without_a_checkpoint(
 ):
     spec = servers.cluster(workers=1)
     client = connect(spec)
-    gate = Gate(client)
-    values = [*gate.occupy(), client.schedule(gate.wait)]
+    latch = Latch(client)
+    values = [*latch.occupy(), client.schedule(latch.wait)]
     servers.kill("ps", 0)
-    for call in (client.join, lambda: client.schedule(gate.wait)):
+    for call in (client.join, lambda: client.schedule(latch.wait)):
         with pytest.raises(Failure, match=f"/job:ps/task:0 at {spec['ps'][0]}") as raised:
             call()
     assert isinstance(raised.value, tf.errors.UnavailableError)
@@ -35,9 +35,9 @@ def test_a_killed_ps_is_named_and_cannot_be_recovered_without_a_checkpoint(
 @pytest.mark.slow
 def test_a_frozen_ps_is_reported_and_keeps_its_values_when_it_thaws(connect, servers):
     client = connect(servers.cluster(workers=1))
-    gate, count = Gate(client), counter(client)
+    latch, count = Latch(client), counter(client)
     count.assign(5)
-    gate.occupy()
+    latch.occupy()
     servers.freeze("ps", 0)
     with pytest.raises(Failure, match="/job:ps/task:0 .* has not answered"):
         client.join(LIMIT)

@@ -17,7 +17,16 @@ from psclient.process_state import PROCESS
 from psclient.tests.checkpoints.test_checkpoints import saved
 from psclient.tests.keras.model_pairs import X, Y, dense, on_cluster
 from psclient.tests.models import partitioner
-from psclient.tests.support import LIMIT, Gate, counter, in_background, python, run_python, until
+from psclient.tests.support import (
+    LIMIT,
+    Latch,
+    counter,
+    in_background,
+    python,
+    run_python,
+    short_and_default,
+    until,
+)
 from psclient.timings import TIMINGS
 from psclient.variables import entries
 
@@ -59,12 +68,13 @@ def test_the_last_state_is_not_saved_twice_nor_after_an_error(connect, cluster, 
     assert saved(tmp_path / "even") == [5, 10] and saved(tmp_path / "failed") == [5]
 
 
-def test_closing_with_a_call_that_never_ends_still_saves(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(TIMINGS, "last_calls", 0.05)
-    gate, count = Gate(client), counter(client)
+@short_and_default("last_calls", 0.05)
+def test_closing_with_a_call_that_never_ends_still_saves(client, tmp_path, monkeypatch, seconds):
+    monkeypatch.setattr(TIMINGS, "last_calls", seconds)
+    latch, count = Latch(client), counter(client)
     client.checkpoint(tmp_path, every=10, count=count)
     count_to(client, count, 3)
-    gate.occupy()
+    latch.occupy()
     client.close()
     assert saved(tmp_path) == [3]
 
@@ -193,10 +203,11 @@ input()
 """
 
 
+@short_and_default("directory_lock", 0.05)
 def test_a_second_live_job_is_refused_and_one_that_is_leaving_is_waited_for(
-    client, tmp_path, monkeypatch
+    client, tmp_path, monkeypatch, seconds
 ):
-    monkeypatch.setattr(TIMINGS, "directory_lock", 0.05)
+    monkeypatch.setattr(TIMINGS, "directory_lock", seconds)
     count = counter(client)
     first = client.checkpoint(tmp_path, count=count)
     first.save(), first.close()

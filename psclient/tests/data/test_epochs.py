@@ -14,7 +14,7 @@ import psclient
 from psclient import ShardedDataset
 from psclient.data.sharded import dataset_internals
 from psclient.tests.records import Census, spans
-from psclient.tests.support import LIMIT, Gate, counter, in_background, until
+from psclient.tests.support import LIMIT, Latch, counter, in_background, until
 
 pytestmark = pytest.mark.shared_client
 DATA = Path(__file__).parents[1] / "checkpoints" / "samples"
@@ -134,8 +134,8 @@ def test_a_failed_epoch_keeps_its_position(client):
 
 
 def test_stopping_an_epoch_spares_other_closures(client):
-    gate = Gate(client)
-    (other,) = gate.occupy()
+    latch = Latch(client)
+    (other,) = latch.occupy()
 
     def stop(progress):
         if progress.batches:

@@ -30,7 +30,7 @@ def job(connect, cluster, tmp_path):
     import tensorflow as tf
 
     import psclient
-    from psclient.tests.support import Gate
+    from psclient.tests.support import Latch
 
     client = connect(cluster, on_error="continue")
     with client.strategy.scope():
@@ -47,14 +47,14 @@ def job(connect, cluster, tmp_path):
         client.schedule(step, (tf.constant(True),), worker=at % 2)
     client.schedule(step, (tf.constant(False),))
     client.join()
-    Gate(client).occupy()[0].cancel()
+    Latch(client).occupy()[0].cancel()
     client.join()
     yield client
     del model
 
 
 def test_prometheus_scrapes_the_metrics_and_promtool_passes_them(job, tmp_path):
-    from psclient.cluster.gate import tokens
+    from psclient.cluster.latch import tokens
     from psclient.tests.observe.test_views import get
     from psclient.tests.servers import free_address
 

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.support import Gate, counter, in_background, is_waiting, until, worker_index
+from psclient.tests.support import Latch, counter, in_background, is_waiting, until, worker_index
 from psclient.tfcompat.coordinator import dispatch_target
 
 pytestmark = pytest.mark.shared_client
@@ -33,12 +33,12 @@ def test_closures_update_a_variable_on_the_ps(client):
 
 
 def test_both_workers_run_closures_and_know_their_index(client):
-    gate = Gate(client)
-    values = gate.occupy(2)
+    latch = Latch(client)
+    values = latch.occupy(2)
     status = client.status()
     assert (status.queued, status.inflight, client.done()) == (0, 2, False)
     assert [worker.state for worker in status.workers.values()] == ["live", "live"]
-    gate.open()
+    latch.open()
     assert sorted(client.fetch(values)) == [0, 1]
     assert [value.worker for value in values] == client.fetch(values)
 
@@ -98,13 +98,13 @@ def test_input_signature_casts_python_values_without_retracing(client):
 
 def test_an_array_may_be_reused_once_it_is_scheduled(solo):
     client = solo()
-    gate = Gate(client)
-    gate.occupy()
+    latch = Latch(client)
+    latch.occupy()
     buffer, values = np.zeros(64, np.float32), []
     for i in range(3):
         buffer[:] = i
         values.append(client.schedule(double, (buffer,)))
-    gate.open()
+    latch.open()
     assert [array[0] for array in client.fetch(values)] == [0, 2, 4]
 
 
@@ -179,8 +179,8 @@ def test_dispatch_context_does_not_leak_when_a_closure_raises(solo):
 
 def test_max_queued_blocks_schedule(solo):
     client = solo(max_queued=2)
-    gate = Gate(client)
-    gate.occupy()
+    latch = Latch(client)
+    latch.occupy()
     values = []
     producer = threading.Thread(
         target=lambda: values.extend(client.schedule(double, (np.int32(i),)) for i in range(3))
@@ -188,7 +188,7 @@ def test_max_queued_blocks_schedule(solo):
     producer.start()
     until(lambda: len(values) == 2 and is_waiting(producer))
     assert client.status().queued == 2
-    gate.open()
+    latch.open()
     producer.join()
     assert client.fetch(values) == [0, 2, 4]
 

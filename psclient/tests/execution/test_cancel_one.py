@@ -9,7 +9,7 @@ import tensorflow as tf
 import psclient
 from psclient.tests.support import (
     LIMIT,
-    Gate,
+    Latch,
     call_sizes,
     counter,
     queued_together,
@@ -42,37 +42,37 @@ def assert_cancelled_and_free(client, *values):
 
 @pytest.mark.parametrize("phase", ["waiting for an argument", "queued", "waiting for quota"])
 def test_before_dispatch(client, phase):
-    gate = Gate(client)
-    running = client.schedule(gate.wait, resources=QUOTA)
-    until(gate.arrivals.numpy)
+    latch = Latch(client)
+    running = client.schedule(latch.wait, resources=QUOTA)
+    until(latch.arrivals.numpy)
     assert client.status().workers[0].memory_used == 1000
     args = (running,) if "argument" in phase else ()
     value = client.schedule(one, args, resources=QUOTA if "quota" in phase else None)
     dependant, other = client.schedule(one, (value,)), client.schedule(one)
     assert value.cancel()
-    gate.open()
+    latch.open()
     assert_cancelled_and_free(client, value, dependant)
     assert client.fetch([running, other]) == [0, 1] and value.attempts == 0
 
 
 def test_running(client):
-    gate = Gate(client)
+    latch = Latch(client, busy=True)
     numbers = iter(client.create_per_worker_dataset(lambda: tf.data.Dataset.range(9)))
     read = tf.function(lambda numbers: next(numbers))
     assert client.schedule(read, (numbers,)).fetch() == 0
-    value = client.schedule(gate.wait, resources=QUOTA)
+    value = client.schedule(latch.wait, resources=QUOTA)
     dependant, other = client.schedule(one, (value,)), client.schedule(read, (numbers,))
-    until(gate.spins.numpy)
+    until(latch.spins.numpy)
     assert value.cancel()
     assert_cancelled_and_free(client, value, dependant)
-    spins = gate.spins.numpy()
-    assert other.fetch() == 1 and gate.spins.numpy() == spins
+    spins = latch.spins.numpy()
+    assert other.fetch() == 1 and latch.spins.numpy() == spins
 
 
 @pytest.mark.parametrize("victim", [1, 3])
 def test_inside_a_fused_call(client, victim):
     """Closure 1 is running, and closure 3 has not started."""
-    gate = Gate(client)
+    latch = Latch(client, busy=True)
     with client.strategy.scope():
         runs = tf.Variable([0] * 6)
 
@@ -80,7 +80,7 @@ def test_inside_a_fused_call(client, victim):
     def step(i):
         runs.scatter_add(tf.IndexedSlices(1, i))
         if i == 1:
-            gate.wait()
+            latch.wait()
         return i
 
     warm_up(client, step, (tf.constant(5),))
@@ -88,10 +88,10 @@ def test_inside_a_fused_call(client, victim):
         with queued_together(client):
             values = [client.schedule(step, (tf.constant(i),)) for i in range(5)]
             closure_of(values[0]).stats.seconds = 1e-3
-        until(gate.spins.numpy)
+        until(latch.spins.numpy)
         assert values[victim].cancel()
         if victim != 1:
-            gate.open()
+            latch.open()
         assert_cancelled_and_free(client, values.pop(victim))
     assert sizes[0] == 5 and runs.numpy()[:5].tolist() == [1, 1, 1, victim != 3, 1]
     assert [(value.fetch(), value.attempts) for value in values] == [
@@ -101,13 +101,13 @@ def test_inside_a_fused_call(client, victim):
 
 def test_a_gentle_cancel_keeps_an_iterators_position(client, monkeypatch):
     monkeypatch.setattr("psclient.execution.runner._LEAST_GRACE", LIMIT)  # however slow the machine
-    gate = Gate(client)
+    latch = Latch(client, busy=True)
     numbers = iter(client.create_per_worker_dataset(lambda: tf.data.Dataset.range(9).map(abs)))
-    step = tf.function(lambda numbers: next(numbers) + gate.wait())
+    step = tf.function(lambda numbers: next(numbers) + latch.wait())
     value = client.schedule(step, (numbers,))
-    until(gate.spins.numpy)
+    until(latch.spins.numpy)
     assert value.cancel()
-    gate.open()
+    latch.open()
     assert_cancelled_and_free(client, value)
     assert client.schedule(step, (numbers,)).fetch() == 1
 
@@ -172,9 +172,9 @@ def test_a_stuck_kernel_is_escalated(connect, cluster, servers, owned):
 
 
 def test_a_timeout_counts_from_the_start_of_the_attempt(client):
-    gate = Gate(client)
-    (running,) = gate.occupy()
-    late = client.schedule(gate.wait, timeout=0.2)
+    latch = Latch(client)
+    (running,) = latch.occupy()
+    late = client.schedule(latch.wait, timeout=0.2)
     with pytest.raises(TimeoutError):
         late.fetch(0.4)
     other = client.schedule(one)
@@ -213,7 +213,7 @@ def test_with_continue_only_the_bad_closure_fails(connect, cluster, caplog, fuse
 
 def test_with_continue_a_ps_failure_is_still_raised(servers, connect):
     client = connect(servers.cluster(workers=1), on_error="continue")
-    Gate(client).occupy()
+    Latch(client).occupy()
     servers.kill("ps", 0)
     with pytest.raises(psclient.ParameterServerFailureError):
         client.join(LIMIT)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.tests.core.support import CtrlC
-from psclient.tests.support import LIMIT, Gate, counter, in_background, is_waiting, until
+from psclient.tests.support import LIMIT, Latch, counter, in_background, is_waiting, until
 
 pytestmark = pytest.mark.shared_client
 RACES = int(os.environ.get("RACES", "40"))
@@ -28,8 +28,8 @@ def one():
 
 
 def test_an_error_stops_an_endless_loop_with_no_further_call(client):
-    gate = Gate(client)
-    (endless,) = gate.occupy()
+    latch = Latch(client)
+    (endless,) = latch.occupy()
     bad = client.schedule(fail)
     cancellation = endless.exception(LIMIT)
     assert isinstance(cancellation, psclient.FunctionRetryableError) and endless.cancelled()
@@ -73,7 +73,7 @@ def test_each_error_is_raised_once_and_then_cleared(client, call):
 
 
 def test_fetch_prefers_the_real_error_and_clears_nothing(client):
-    (endless,) = Gate(client).occupy()
+    (endless,) = Latch(client).occupy()
     bad = client.schedule(fail)
     for _ in range(2):
         with pytest.raises(tf.errors.InvalidArgumentError, match="boom"):
@@ -165,22 +165,22 @@ def test_join_waits_for_a_py_function_that_is_running(client):
 
 
 def test_cancel_all_is_not_an_error(client):
-    gate = Gate(client)
-    values = [*gate.occupy(2), client.schedule(one)]
+    latch = Latch(client, busy=True)
+    values = [*latch.occupy(2), client.schedule(one)]
     client.cancel_all()
-    spins = gate.spins.numpy()
+    spins = latch.spins.numpy()
     assert all(value.cancelled() and value.exception().__cause__ is None for value in values)
     client.join()
-    assert client.schedule(one).fetch() == 1 and gate.spins.numpy() == spins
+    assert client.schedule(one).fetch() == 1 and latch.spins.numpy() == spins
 
 
 def test_a_timeout_on_waiting_changes_nothing(client):
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    latch = Latch(client)
+    (value,) = latch.occupy()
     for wait in (client.join, value.fetch, value.exception):
         with pytest.raises(TimeoutError):
             wait(timeout=0.01)
-    gate.open()
+    latch.open()
     client.join()
     assert value.fetch() in (0, 1)
 
@@ -189,7 +189,7 @@ def test_leaving_with_joins_and_an_exception_cancels(connect, cluster):
     with pytest.raises(tf.errors.InvalidArgumentError), connect(cluster) as client:
         client.schedule(fail)
     with pytest.raises(KeyError), connect(cluster) as client:
-        (value,) = Gate(client).occupy()
+        (value,) = Latch(client).occupy()
         raise KeyError
     assert value.cancelled()
 
@@ -208,9 +208,9 @@ WAITS = {
 def blocked(solo):
     """A client whose worker is busy and whose queue is full."""
     client = solo(max_queued=1)
-    gate = Gate(client)
-    gate.occupy()
-    return client, gate, client.schedule(one)
+    latch = Latch(client)
+    latch.occupy()
+    return client, latch, client.schedule(one)
 
 
 @pytest.mark.parametrize("wait", WAITS)
@@ -234,7 +234,7 @@ def test_close_ends_each_kind_of_wait(solo, wait):
 
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_interrupts_each_kind_of_wait(solo, wait):
-    client, gate, value = blocked(solo)
+    client, latch, value = blocked(solo)
     main = threading.main_thread()
 
     def interrupt():
@@ -248,6 +248,6 @@ def test_ctrl_c_interrupts_each_kind_of_wait(solo, wait):
             begun = True
             WAITS[wait](client, value)
         interrupter.result(LIMIT)
-    gate.open()
+    latch.open()
     client.join()
     assert value.fetch() == np.int32(1)

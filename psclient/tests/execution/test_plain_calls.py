@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from psclient.tests.support import LIMIT, Gate, counter, queued_together, until, until_live
+from psclient.tests.support import LIMIT, Latch, counter, queued_together, until, until_live
 
 pytestmark = [
     pytest.mark.shared_client,
@@ -56,14 +56,14 @@ def test_a_cancellation_stops_a_python_loop_of_ops(client):
 
 
 def test_a_function_that_it_calls_writes_nothing_after_a_cancellation(client):
-    gate = Gate(client)
+    latch = Latch(client, busy=True)
     for attempt in range(1, 6):
-        client.schedule(lambda: gate.wait())
-        until(lambda attempt=attempt: gate.arrivals.numpy() == attempt)
+        client.schedule(lambda: latch.wait())
+        until(lambda attempt=attempt: latch.arrivals.numpy() == attempt)
         client.cancel_all()
-        spins = gate.spins.numpy()
+        spins = latch.spins.numpy()
         client.schedule(lambda: 0).fetch(LIMIT)
-        assert gate.spins.numpy() == spins
+        assert latch.spins.numpy() == spins
 
 
 def test_python_that_does_not_stop_is_given_up_after_kill_timeout(connect, servers):

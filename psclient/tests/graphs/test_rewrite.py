@@ -207,12 +207,12 @@ def keras_job(client, rows):
 
 def test_keras_3_loses_no_update(client):
     step, optimizer, mean, (auc, precision, recall) = keras_job(client, 100)
-    values = [client.schedule(step) for _ in range(100)]
+    values = [client.schedule(step) for _ in range(400)]
     client.join()
     assert {value.worker for value in values} == {0, 1}
-    assert (optimizer.iterations.numpy(), mean.count.numpy()) == (100, 3200)
-    assert np.all(auc.true_positives.numpy() + auc.false_negatives.numpy() == 3200)
-    assert precision.true_positives.numpy() == recall.true_positives.numpy() == 3200
+    assert (optimizer.iterations.numpy(), mean.count.numpy()) == (400, 12800)
+    assert np.all(auc.true_positives.numpy() + auc.false_negatives.numpy() == 12800)
+    assert precision.true_positives.numpy() == recall.true_positives.numpy() == 12800
 
 
 @pytest.mark.parametrize("rewriting", [True, False])

@@ -15,7 +15,7 @@ from psclient.execution.controls import CallControls
 from psclient.launch.supervisor import TaskSupervisor
 from psclient.membership import watcher
 from psclient.rpc.health import ProbedChannel
-from psclient.tests.support import LIMIT, Gate, counter, in_background, states, until, until_live
+from psclient.tests.support import LIMIT, Latch, counter, in_background, states, until, until_live
 
 
 def fail_once(monkeypatch, owner, name):
@@ -114,7 +114,7 @@ def test_the_supervisors_error_reaches_the_user_and_it_goes_on(client, cluster, 
 
 def test_a_cancellers_error_reaches_the_user_and_the_call_ends(connect, servers, monkeypatch):
     client = connect(servers.cluster(workers=1), kill_timeout=0.2)
-    (value,) = Gate(client).occupy()
+    (value,) = Latch(client).occupy()
     fail_once(monkeypatch, CallControls, "apply_brake")
     value.cancel()
     expect_error(client, "apply_brake")

@@ -12,7 +12,7 @@ from psclient.rpc.health import ProbedChannel
 from psclient.tests.servers import free_address
 from psclient.tests.support import (
     LIMIT,
-    Gate,
+    Latch,
     in_background,
     is_running,
     states,
@@ -31,12 +31,12 @@ def test_a_new_worker_gets_the_datasets_and_the_others_keep_their_place(connect,
     client = connect(servers.cluster(workers=1))
     batches = iter(client.create_per_worker_dataset(lambda: tf.data.Dataset.range(100)))
     assert client.schedule(take, (batches,)).fetch() == (0, 0)
-    gate = Gate(client)
-    (running,) = gate.occupy()
+    latch = Latch(client)
+    (running,) = latch.occupy()
     assert client.add_worker(servers.start("worker", 5)) == 5
     assert client.schedule(take, (batches,)).fetch(LIMIT) == (0, 5)
     client.remove_worker(5)
-    gate.open()
+    latch.open()
     assert client.schedule(take, (batches,)).fetch(LIMIT) == (1, 0)
     assert running.attempts == 1 and states(client) == {0: "live"}
 
@@ -61,22 +61,22 @@ def test_a_resolver_is_asked_where_a_lost_worker_is(connect, servers):
 
 
 def test_draining_lets_the_call_finish(client):
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    latch = Latch(client)
+    (value,) = latch.occupy()
     index = value.worker
     removal = in_background(client.remove_worker, index)
     until(lambda: states(client)[index] == "draining")
-    gate.open()
+    latch.open()
     removal.result(LIMIT)
     assert (value.fetch(), value.attempts) == (index, 1) and list(states(client)) == [1 - index]
 
 
 def test_removing_without_draining_moves_the_call(client):
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    latch = Latch(client)
+    (value,) = latch.occupy()
     index = value.worker
     client.remove_worker(index, drain=False)
-    gate.open()
+    latch.open()
     assert value.fetch(LIMIT) == 1 - index
     client.join()
 

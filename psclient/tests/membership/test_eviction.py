@@ -21,7 +21,7 @@ from psclient.rpc.health import ProbedChannel
 from psclient.tests.records import spans
 from psclient.tests.support import (
     LIMIT,
-    Gate,
+    Latch,
     counter,
     freeze_process,
     in_background,
@@ -240,16 +240,16 @@ def test_a_fence_stays_shut_after_a_wait_for_it_has_timed_out(client):
 
 
 def test_a_frozen_worker_lets_go_of_a_critical_section(client, cluster):
-    gate = Gate(client)
+    latch = Latch(client)
     with tf.device("/job:ps/task:0"):
         section = tf.CriticalSection()
-    step = tf.function(lambda: section.execute(gate.wait))
+    step = tf.function(lambda: section.execute(latch.wait))
     value = client.schedule(step)
-    until(lambda: gate.arrivals.numpy() == 1)
+    until(lambda: latch.arrivals.numpy() == 1)
     victim = value.worker
     with frozen(cluster, "worker", victim):
-        until(lambda: gate.arrivals.numpy() == 2)
-        gate.open()
+        until(lambda: latch.arrivals.numpy() == 2)
+        latch.open()
         assert value.fetch(LIMIT) == 1 - victim
 
 

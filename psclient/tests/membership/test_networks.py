@@ -24,7 +24,7 @@ import os; os._exit(0)
 CLIENT = """
 import json, os, subprocess, sys
 import psclient, tensorflow as tf
-from psclient.tests.support import Gate, counter, states, until, until_live
+from psclient.tests.support import Latch, counter, states, until, until_live
 
 spec, switch, private = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3]
 def link(worker, state):
@@ -36,13 +36,13 @@ with psclient.Client(spec, min_workers=2) as client:
     assert client.schedule(seven).fetch() == 7
 
     batches = iter(client.create_per_worker_dataset(lambda: tf.data.Dataset.range(10)))
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    latch = Latch(client)
+    (value,) = latch.occupy()
     victim = value.worker
     link(victim, "down")
-    until(lambda: gate.arrivals.numpy() == 2)
+    until(lambda: latch.arrivals.numpy() == 2)
     assert states(client)[victim] == "lost"
-    gate.open()
+    latch.open()
     assert value.fetch() == 1 - victim
     link(victim, "up")
     until_live(client, 0, 1)

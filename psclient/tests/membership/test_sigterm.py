@@ -16,7 +16,7 @@ from psclient.cluster.spec import Task
 from psclient.rpc import exchange
 from psclient.tests.support import (
     LIMIT,
-    Gate,
+    Latch,
     counter,
     is_running,
     python,
@@ -43,14 +43,14 @@ def terminate(cluster, job, index):
 @pytest.mark.default_timings
 def test_a_worker_finishes_its_call_and_its_replacement_joins(own_cluster, connect):
     client = connect(own_cluster, min_workers=2)
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    latch = Latch(client)
+    (value,) = latch.occupy()
     pid = terminate(own_cluster, "worker", victim := value.worker)
     until(lambda: states(client)[victim] == "draining")
-    pinned = client.schedule(gate.wait, worker=victim)
+    pinned = client.schedule(latch.wait, worker=victim)
     assert is_running(pid)
-    gate.open()
-    assert client.fetch([value, pinned]) == [victim, victim] and gate.arrivals.numpy() == 2
+    latch.open()
+    assert client.fetch([value, pinned]) == [victim, victim] and latch.arrivals.numpy() == 2
     assert not is_running(pid)
     until_live(client, 0, 1)
 
@@ -84,11 +84,11 @@ def test_a_call_that_does_not_end_is_interrupted_for_the_save(
 ):
     monkeypatch.setenv("PSCLIENT_SIGTERM_SECONDS", "0.5")
     client = connect(own_cluster, kill_timeout=3600)
-    count, gate = counter(client), Gate(client)
+    count, latch = counter(client), Latch(client)
     client.checkpoint(tmp_path, count=count)
     client.schedule(tf.function(lambda: count.assign_add(7))).fetch(LIMIT)
     if kind == "traced":
-        gate.occupy()
+        latch.occupy()
     else:
         client.schedule(lambda: until(lambda: False, 3600))
         until(lambda: client.status().inflight)
@@ -105,7 +105,7 @@ def test_a_draining_worker_exits_when_its_call_is_interrupted_for_the_save(
     monkeypatch.setenv("PSCLIENT_SIGTERM_SECONDS", "0.5")
     client = connect(own_cluster, kill_timeout=3600)
     client.checkpoint(tmp_path, count=counter(client))
-    (value,) = Gate(client).occupy()
+    (value,) = Latch(client).occupy()
     pid = terminate(own_cluster, "worker", victim := value.worker)
     until(lambda: states(client)[victim] == "draining")
     terminate(own_cluster, "ps", 0)

@@ -13,7 +13,7 @@ import psclient
 from psclient.rpc import tensors
 from psclient.tests.support import (
     LIMIT,
-    Gate,
+    Latch,
     call_sizes,
     counter,
     in_background,
@@ -57,28 +57,28 @@ def test_killed_between_closures_and_rebuilt_on_return(connect, servers):
 
 def test_killed_during_a_closure(connect, servers):
     client = connect(servers.cluster())
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    latch = Latch(client)
+    (value,) = latch.occupy()
     victim = value.worker
     servers.kill("worker", victim)
-    until(lambda: gate.arrivals.numpy() == 2)
-    gate.open()
+    until(lambda: latch.arrivals.numpy() == 2)
+    latch.open()
     assert (value.fetch(LIMIT), value.attempts) == (1 - victim, 2)
     client.join()
 
 
 def test_killed_while_building_its_dataset(connect, servers):
     client = connect(servers.cluster(workers=1))
-    gate = Gate(client)
+    latch = Latch(client)
 
     def slow_to_build():
-        return tf.data.Dataset.from_tensors(gate.wait() + 5).repeat()
+        return tf.data.Dataset.from_tensors(latch.wait() + 5).repeat()
 
     value = client.schedule(take, (iter(client.create_per_worker_dataset(slow_to_build)),))
-    until(lambda: gate.arrivals.numpy() == 1)
+    until(lambda: latch.arrivals.numpy() == 1)
     servers.restart("worker", 0)
-    until(lambda: gate.arrivals.numpy() == 2)
-    gate.open()
+    until(lambda: latch.arrivals.numpy() == 2)
+    latch.open()
     assert value.fetch(LIMIT) == (5, 0)
     client.join()
 
@@ -86,22 +86,22 @@ def test_killed_while_building_its_dataset(connect, servers):
 @pytest.mark.default_timings
 def test_frozen_while_the_main_thread_traces_and_then_thawed(connect, servers):
     client = connect(servers.cluster())
-    gate, batches = Gate(client), numbers(client)
-    (value,) = gate.occupy()
+    latch, batches = Latch(client, busy=True), numbers(client)
+    (value,) = latch.occupy()
     victim = value.worker
     servers.freeze("worker", victim)
     frozen_at = time.monotonic()
-    while gate.arrivals.numpy() < 2:
+    while latch.arrivals.numpy() < 2:
         assert time.monotonic() - frozen_at < LIMIT
         tf.function(lambda: tf.constant(1)).get_concrete_function()
     assert states(client)[victim] == "lost"
     servers.thaw("worker", victim)
     until_live(client, 0, 1)
     client.cancel_all()
-    spins = gate.spins.numpy()
+    spins = latch.spins.numpy()
     client.remove_worker(1 - victim)
     assert client.schedule(take, (batches,)).fetch(LIMIT) == (0, victim)
-    assert gate.spins.numpy() == spins  # the call that it was frozen in has been stopped too
+    assert latch.spins.numpy() == spins  # the call that it was frozen in has been stopped too
 
 
 def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers, monkeypatch):
@@ -132,14 +132,14 @@ def test_a_busy_worker_is_not_taken_for_a_frozen_one(connect, servers, monkeypat
 
 def test_all_killed_and_one_returning(connect, servers):
     client = connect(servers.cluster(workers=3), max_attempts=2)
-    gate = Gate(client)
-    values = gate.occupy(3)
+    latch = Latch(client)
+    values = latch.occupy(3)
     for index in range(3):
         servers.freeze("worker", index)
     for index in range(3):
         servers.kill("worker", index)
     until(lambda: set(states(client).values()) == {"lost"})
-    gate.open()
+    latch.open()
     servers.start("worker", 2)
     client.join(LIMIT)
     assert client.fetch(values) == [2, 2, 2]
@@ -152,9 +152,9 @@ def test_a_worker_that_is_down_at_the_start(connect, servers):
     assert client.schedule(take, (batches,)).fetch(LIMIT) == (0, 1)
     servers.start("worker", 0)
     until_live(client, 0, 1)
-    gate = Gate(client)
-    values = gate.occupy(2)
-    gate.open()
+    latch = Latch(client)
+    values = latch.occupy(2)
+    latch.open()
     assert sorted(client.fetch(values)) == [0, 1]
     assert client.schedule(take, (batches,)).fetch(LIMIT) in [(1, 1), (0, 0)]
 
@@ -206,7 +206,7 @@ def test_a_closure_that_kills_its_workers_fails_alone(connect, servers):
 def test_too_few_workers_for_too_long(connect, servers):
     spec = servers.cluster()
     client = connect(spec, min_workers=2, worker_timeout=0.5)
-    Gate(client).occupy()
+    Latch(client).occupy()
     servers.kill("worker", 1)
     for wait in (client.join, lambda: client.schedule(take, (numbers(client),))):
         with pytest.raises(
@@ -221,7 +221,7 @@ def test_too_few_workers_for_too_long(connect, servers):
 @pytest.mark.default_timings
 def test_close_does_not_wait_for_a_frozen_worker(connect, servers):
     client = connect(servers.cluster(workers=1))
-    (value,) = Gate(client).occupy()
+    (value,) = Latch(client).occupy()
     servers.freeze("worker", 0)
     client.close()
     assert value.cancelled()
@@ -230,7 +230,7 @@ def test_close_does_not_wait_for_a_frozen_worker(connect, servers):
 CONNECTED_FIRST = """
 import json, sys, warnings
 import tensorflow as tf, psclient
-from psclient.tests.support import Gate, freeze_process, until
+from psclient.tests.support import Latch, freeze_process, until
 
 spec, pids = map(json.loads, sys.argv[1:])
 cluster = tf.train.ClusterSpec({job: list(tasks.values()) for job, tasks in spec.items()})
@@ -239,12 +239,12 @@ strategy = tf.distribute.ParameterServerStrategy(
 with warnings.catch_warnings(record=True) as caught:
     client = psclient.Client(strategy)
 assert any("keepalive" in str(warning.message) for warning in caught)
-gate = Gate(client)
-(value,) = gate.occupy()
+latch = Latch(client)
+(value,) = latch.occupy()
 victim = value.worker
 freeze_process(pids[victim])
-until(lambda: gate.arrivals.numpy() == 2)
-gate.open()
+until(lambda: latch.arrivals.numpy() == 2)
+latch.open()
 assert value.fetch() == 1 - victim
 until(lambda: len(tf.config.list_logical_devices("CPU")) == 3)
 print(client.schedule(tf.function(lambda: tf.constant(7))).fetch())

@@ -12,7 +12,7 @@ import psclient
 from psclient.tests.browser import browser, set_width
 from psclient.tests.observe.test_diagnose import busy_for
 from psclient.tests.servers import free_address
-from psclient.tests.support import Gate, in_background, states, until
+from psclient.tests.support import Latch, in_background, states, until
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs chromedriver")
 
@@ -251,9 +251,9 @@ def test_eight_workers_are_legible_at_any_width(page, connect, cluster):
     spec = cluster.spec
     absent = {index: free_address() for index in range(2, 8)}
     client = connect({**spec, "worker": {**spec["worker"], **absent}})
-    gate = Gate(client)
-    gate.wait.python_function.__name__ = "a_step_with_a_rather_long_name_" + MARKUP
-    client.schedule(tf.function(gate.wait.python_function))
+    latch = Latch(client)
+    latch.wait.python_function.__name__ = "a_step_with_a_rather_long_name_" + MARKUP
+    client.schedule(tf.function(latch.wait.python_function))
     page.open(client)
     page.shows("#workers .running", MARKUP)
     assert len(page.texts("#workers li")) == 8 and not page.texts("img")
@@ -265,17 +265,17 @@ def test_eight_workers_are_legible_at_any_width(page, connect, cluster):
 
 
 def test_the_epoch_of_run_epoch(page, client):
-    gate = Gate(client)
+    latch = Latch(client)
     data = psclient.ShardedDataset([0, 0, 0, 1], lambda n: tf.data.Dataset.from_tensors(n))
 
     def step(n):
         if n == 1:
-            gate.wait()
+            latch.wait()
 
     page.open(client)
     epoch = in_background(client.run_epoch, step, data)
     page.shows("#epoch", "Epoch1", "3 of 4 shards, 3 batches")
-    gate.open()
+    latch.open()
     epoch.result(60)
     page.shows("#epoch", "4 of 4 shards, 4 batches, finished")
 

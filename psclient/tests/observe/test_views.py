@@ -15,10 +15,10 @@ import pytest
 import tensorflow as tf
 from prometheus_client.parser import text_string_to_metric_families
 
-from psclient.cluster.gate import tokens
+from psclient.cluster.latch import tokens
 from psclient.tests.models import partitioner
 from psclient.tests.support import (
-    Gate,
+    Latch,
     freeze_process,
     in_background,
     run_python,
@@ -40,18 +40,18 @@ fail.__name__ = MARKUP
 
 @pytest.fixture
 def busy(connect, cluster):
-    """A client with closures in every state, and the gate that holds two of them."""
+    """A client with closures in every state, and the latch that holds two of them."""
     client = connect(cluster, on_error="continue", variable_partitioner=partitioner(2))
     client.fetch([client.schedule(one, worker=0) for _ in range(5)])
     client.schedule(tf.function(fail), worker=1).exception()
-    gate = Gate(client)
-    running, _ = gate.occupy(2)
+    latch = Latch(client)
+    running, _ = latch.occupy(2)
     client.schedule(one, (running,)), client.schedule(one), client.schedule(one).cancel()
-    return client, gate
+    return client, latch
 
 
 def test_status(busy):
-    client, gate = busy
+    client, latch = busy
     before = client.status().ps
     with client.strategy.scope():
         table = tf.Variable(tf.zeros([100, 10]))
@@ -139,10 +139,10 @@ def test_the_status_does_not_wait_for_a_frozen_ps(client, cluster):
 
 
 def test_progress_in_plain_lines_and_on_a_terminal(busy, capsys, monkeypatch):
-    client, gate = busy
+    client, latch = busy
     joining, printed = in_background(lambda: client.join(progress=True)), []
     until(lambda: printed.append(capsys.readouterr().err) or "0/4 closures" in "".join(printed))
-    gate.open()
+    latch.open()
     joining.result(60)
     assert re.search(
         r"4/4 closures, [\d.,]+ a second, done in [\d.]+ s\n$", capsys.readouterr().err
@@ -158,11 +158,11 @@ def test_the_trace_and_the_log_mark_faults_and_cancellations(servers, connect, t
     caplog.set_level(logging.INFO, "absl")
     client = connect(servers.cluster(workers=2))
     client.fetch([client.schedule(one) for _ in range(50)])
-    gate = Gate(client)
-    (value,) = gate.occupy()
+    latch = Latch(client)
+    (value,) = latch.occupy()
     victim = value.worker
     servers.restart("worker", victim)
-    until(lambda: gate.arrivals.numpy() == 2)
+    until(lambda: latch.arrivals.numpy() == 2)
     until_live(client, 0, 1)
     value.cancel()
     client.remove_worker(victim)

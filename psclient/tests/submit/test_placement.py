@@ -9,7 +9,7 @@ import tensorflow as tf
 import psclient
 from psclient.tests.support import (
     LIMIT,
-    Gate,
+    Latch,
     counter,
     in_background,
     loopback_bytes,
@@ -44,14 +44,14 @@ def memory_used(client):
 
 def test_five_priorities_run_in_order_after_one_is_cancelled_and_one_is_raised(solo):
     client = solo()
-    gate, turns = Gate(client), counter(client)
+    latch, turns = Latch(client), counter(client)
     take_turn = tf.function(lambda: turns.assign_add(1))
-    (running,) = gate.occupy()
+    (running,) = latch.occupy()
     values = {priority: client.schedule(take_turn, priority=priority) for priority in range(5)}
     assert values.pop(3).cancel()
     values[1].set_priority(9.5)
     running.set_priority(-1)
-    gate.open()
+    latch.open()
     assert client.fetch(values) == {1: 1, 4: 2, 2: 3, 0: 4}
 
 
@@ -65,11 +65,11 @@ def test_worker_prefer_and_resources(client):
         )
     assert [client.schedule(which_worker, prefer=w).fetch() for w in (1, 0, 0, 1)] == [1, 0, 0, 1]
 
-    gate = Gate(client)
-    client.schedule(gate.wait, worker=0)
-    until(gate.arrivals.numpy)
+    latch = Latch(client)
+    client.schedule(latch.wait, worker=0)
+    until(latch.arrivals.numpy)
     assert client.schedule(which_worker, prefer=0).fetch(LIMIT) == 1
-    gate.open()
+    latch.open()
 
 
 def test_a_demand_that_no_worker_meets_raises_from_schedule(client):
@@ -114,16 +114,16 @@ def test_a_closure_goes_to_most_of_its_bytes_and_elsewhere_when_that_worker_drai
         1,
     ]
 
-    gate = Gate(client)
-    client.schedule(gate.wait, worker=1)
-    until(gate.arrivals.numpy)
+    latch = Latch(client)
+    client.schedule(latch.wait, worker=1)
+    until(latch.arrivals.numpy)
     leaving = in_background(client.remove_worker, 1)
     until(lambda: states(client)[1] == "draining")
     assert client.schedule(which_worker, (small, large["x"])).fetch(LIMIT) == 0
     assert client.schedule(which_worker, prefer=1).fetch(LIMIT) == 0
     with pytest.raises(psclient.NoMatchingWorkerError, match="has been removed"):
         client.schedule(which_worker, worker=1)
-    gate.open()
+    latch.open()
     leaving.result(LIMIT)
 
 

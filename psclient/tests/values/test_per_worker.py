@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.support import Gate, counter, until, worker_index
+from psclient.tests.support import Latch, counter, until, worker_index
 
 pytestmark = pytest.mark.shared_client
 
@@ -17,16 +17,16 @@ def take(batches):
 
 def on_each_worker(client, fn, *args):
     """Runs `fn` once on each of the two workers. Returns the results in the workers' order."""
-    gate = Gate(client)
+    latch = Latch(client)
 
     @tf.function
     def gated(*args):
-        with tf.control_dependencies([gate.wait()]):
+        with tf.control_dependencies([latch.wait()]):
             return fn(*args)
 
     values = [client.schedule(gated, args) for _ in range(2)]
-    until(lambda: gate.arrivals.numpy() == 2)
-    gate.open()
+    until(lambda: latch.arrivals.numpy() == 2)
+    latch.open()
     client.join()
     return client.fetch(sorted(values, key=lambda value: value.worker))
 

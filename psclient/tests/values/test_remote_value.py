@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.tests.support import LIMIT, Gate, queued_together, until
+from psclient.tests.support import LIMIT, Latch, queued_together, until
 
 pytestmark = pytest.mark.shared_client
 
@@ -63,12 +63,12 @@ def test_values_as_arguments(client):
 
 
 def test_a_closure_holds_no_worker_while_it_waits_for_an_argument(client):
-    gate = Gate(client)
-    (slow,) = gate.occupy()
+    latch = Latch(client)
+    (slow,) = latch.occupy()
     dependant = client.schedule(add_one, (slow,))
     assert client.schedule(add_one, (np.int32(1),)).fetch(LIMIT) == 2
     assert not dependant.done() and client.status().queued == 1
-    gate.open()
+    latch.open()
     assert dependant.fetch() == slow.fetch() + 1
 
 
@@ -95,11 +95,11 @@ def test_plain_callables_take_values_but_cannot_feed_a_trace(client):
 
 
 def test_callbacks_may_use_the_client_and_may_fail(client):
-    gate, seen = Gate(client), []
-    (value,) = gate.occupy()
+    latch, seen = Latch(client), []
+    (value,) = latch.occupy()
     value.add_done_callback(lambda _: 1 / 0)
     value.add_done_callback(lambda v: seen.append(client.schedule(add_one, (v,)).fetch()))
-    gate.open()
+    latch.open()
     client.join()
     assert seen == [value.fetch() + 1]
     value.add_done_callback(seen.append)
@@ -118,8 +118,8 @@ def test_await(client):
 
 
 def test_wait_and_as_completed(client):
-    gate = Gate(client)
-    (slow,) = gate.occupy()
+    latch = Latch(client)
+    (slow,) = latch.occupy()
     fast = client.schedule(add_one, (np.int32(1),))
     both = [slow, fast, fast]
     assert psclient.wait(both, return_when=concurrent.futures.FIRST_COMPLETED) == ({fast}, {slow})
@@ -128,7 +128,7 @@ def test_wait_and_as_completed(client):
         list(psclient.as_completed(both, timeout=0.01))
     arrivals = psclient.as_completed(both)
     assert next(arrivals) is fast
-    gate.open()
+    latch.open()
     assert list(arrivals) == [slow]
     bad = client.schedule(inverse, (np.float32(0),))
     assert bad in psclient.wait([bad], return_when="FIRST_EXCEPTION").done
