@@ -54,7 +54,7 @@ def job(connect, cluster, tmp_path):
 
 
 def test_prometheus_scrapes_the_metrics_and_promtool_passes_them(job, tmp_path):
-    from psclient.cluster.latch import tokens
+    from psclient.cluster.gate import tokens
     from psclient.tests.observe.test_views import get
     from psclient.tests.servers import free_address
 

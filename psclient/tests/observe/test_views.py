@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 from prometheus_client.parser import text_string_to_metric_families
 
-from psclient.cluster.latch import tokens
+from psclient.cluster.gate import tokens
 from psclient.tests.models import partitioner
 from psclient.tests.support import (
     Latch,
