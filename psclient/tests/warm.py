@@ -60,7 +60,7 @@ def _template():
     with theirs:
         command = [sys.executable, "-c", f"import {__name__} as warm; warm._serve()"]
         process = subprocess.Popen(command, stdin=theirs, env=env, start_new_session=True)
-    atexit.register(lambda: (process.kill(), process.wait()))
+    atexit.register(lambda: (ours.close(), process.kill(), process.wait()))
     return ours
 
 
