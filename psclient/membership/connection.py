@@ -87,8 +87,7 @@ def _connect(spec: Spec, variable_partitioner: Any, ps_timeout: float) -> tf.dis
                 # A ps hears of other ps tasks only when a worker is added.
                 # See test_each_lookup_moves_only_its_rows_and_trains_as_in_keras.
                 update_cluster({**jobs, "worker": {}})
-            if connected_spec() != jobs:  # the strategy sends the same spec again by itself
-                update_cluster(jobs)
+            update_cluster(jobs)
         has_unsent_functions = not connected_spec() and has_functions()
         with own_server.guarded(own_address):
             strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)

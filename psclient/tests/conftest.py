@@ -29,12 +29,22 @@ def pytest_collection_modifyitems(items):
     """Runs first the files in which most tests kill and restart servers.
 
     TensorFlow sends every function that the process has to each server that joins. So such a test
-    takes several times as long after the others have run.
+    takes several times as long after the others have run. Within a file, tests that use the same
+    servers or share a client run together, since each change of either takes time.
     """
+
+    def has_own_servers(item):
+        return bool({"servers", "own_cluster"} & {*item.fixturenames})
+
+    def order(item):
+        shares = "client" in item.fixturenames and item.get_closest_marker("shared_client")
+        return -fault_rates[item.path], item.path, not has_own_servers(item), not shares
+
     by_file = collections.defaultdict(list)
     for item in items:
-        by_file[item.path].append(bool({"servers", "own_cluster"} & {*item.fixturenames}))
-    items.sort(key=lambda item: -statistics.fmean(by_file[item.path]))
+        by_file[item.path].append(has_own_servers(item))
+    fault_rates = {path: statistics.fmean(each) for path, each in by_file.items()}
+    items.sort(key=order)
 
 
 @pytest.hookimpl(wrapper=True)
