@@ -36,6 +36,7 @@ from psclient.recovery import ps_failure as recovery
 from psclient.rpc.health import DEFAULT_PS_TIMEOUT_SECONDS
 from psclient.submit import closures
 from psclient.submit.arguments import copy_arrays
+from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.coordinator import CoordinatorHooks, attach_coordinator
 from psclient.values import per_worker, remote_value
 from psclient.values.per_worker import PerWorkerValues
@@ -154,7 +155,7 @@ class Client(CoordinatorHooks):
             self._dashboards: dict[tuple[str, int], str] = {}
             attach_coordinator(internals.strategy, self)
             cleanup.callback(where.follow(internals.reconciler.follow, self.close))
-            PROCESS.lend(cleanup, client=self)
+            cleanup.enter_context(attributes_set(PROCESS, client=self))
             atexit.register(self._close_at_exit)
             self._cleanup = cleanup.pop_all()
 

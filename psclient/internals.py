@@ -31,6 +31,7 @@ from psclient.recovery.preemption import PreemptionSaver
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.closures import ClosureMaker
 from psclient.submit.tracing import Tracer
+from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.keras.names import record_automatic_names
 from psclient.tfcompat.keras.seeds import add_offsets_to_seeds
 from psclient.tfcompat.partitioning import PartitionedHooks
@@ -126,7 +127,9 @@ class ClientInternals:
             cleanup.callback(lambda: outcome.report(self.ending))
         cleanup.callback(self.checkpoints.close)
         cleanup.callback(queue.close, TIMINGS.closing_calls)
-        PROCESS.lend(cleanup, report_error=queue.abort, at_rest=self.checkpoints.at_rest)
+        cleanup.enter_context(
+            attributes_set(PROCESS, report_error=queue.abort, at_rest=self.checkpoints.at_rest)
+        )
 
         membership.start(target.spec, saver.ps_is_stopping)
         self.reconciler = ClusterReconciler(

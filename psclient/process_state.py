@@ -39,11 +39,5 @@ class ProcessState:
         """
         return self._parts[kind] if kind in self._parts else self._parts.setdefault(kind, kind())
 
-    def lend(self, cleanup: contextlib.ExitStack, **values: object) -> None:
-        """Sets attributes until `cleanup` closes."""
-        for name, value in values.items():
-            cleanup.callback(setattr, self, name, getattr(self, name))
-            setattr(self, name, value)
-
 
 PROCESS = ProcessState()

@@ -126,7 +126,7 @@ class CallControls:
     def fence_lost_call(self, channels: Mapping[Task, EagerChannel]) -> None:
         """Ends a call on the tasks that still work, after its worker or a ps has failed.
 
-        It does not raise. A fence that it cannot pass stays in `PROCESS.part(RetiredFences)`.
+        It does not raise. A fence that it cannot pass stays among the `RetiredFences`.
         """
         pass_fences(self._take_fences(list(self._fences)), channels, None, _LAST_OP_SECONDS)
 
