@@ -1,4 +1,4 @@
-"""Converting what earlier releases saved, when it is opened. No other module knows those formats.
+"""Converting what earlier releases saved, when it is opened.
 
 Format 1 has no manifest, so one is made from TensorFlow's graph of objects. The first checkpoints
 of format 2 have no notes, and took a chosen name that looks automatic for an automatic one.
