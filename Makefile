@@ -6,10 +6,10 @@
 #   make test-versions [QUICK=1] run tests on older releases of Python, TensorFlow and Keras
 #   make lint                   ruff, mypy and import-linter
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
-#   make bench [ONLY=names]     compare with the stock coordinator
+#   make bench [ONLY=names]     compare with the stock coordinator and the last release
 #   make chaos [CHAOS=flags]    train through 108 random faults
 #   make soak [SOAK=flags]      check that no process grows through 1,000 faults
-#   make fuzz [FUZZ=flags]      fuzz what reads a caller's bytes before the token is checked
+#   make fuzz [FUZZ=flags]      fuzz the check of the token, and the store's frames
 #   make docs                   write docs/api.md from the docstrings, and build the manual
 #   make pictures               make the pictures in docs/images; needs Chromium
 #   make test-bazel             run the core tests and one cluster test under Bazel
@@ -112,6 +112,7 @@ soak: .venv/.dev-installed
 FUZZ ?= -max_total_time=300
 fuzz: .tools/atheris/.installed
 	PYTHONPATH=.tools/atheris $(BIN)/python tools/fuzz_gate.py $(FUZZ)
+	PYTHONPATH=.tools/atheris $(BIN)/python tools/fuzz_store.py $(FUZZ)
 
 ifeq ($(shell command -v bazel),)
 test-bazel: $(BAZEL_PREFIX)/.installed

@@ -9,7 +9,7 @@ validation:
   anchors: warn
 nav:
   - Start: [index.md, install.md, tutorial.md, glossary.md, migrating.md]
-  - Train a recommender: [recommender.md, files.md, parquet.md, epochs.md, embeddings.md, tables.md, keras.md, retraining.md, serving.md]
+  - Train a recommender: [recommender.md, files.md, parquet.md, epochs.md, embeddings.md, keras.md, retraining.md, serving.md]
   - Write your own loop: [guide.md, scheduling.md]
   - Run on a cluster: [jobs.md, kubernetes.md, slurm.md, ray.md, yarn.md, servers.md]
   - Cope with failures: [failures.md, checkpoints.md, guarantees.md]

@@ -76,6 +76,15 @@ def epochs(rig: KerasRig, work: Workload, count: int) -> None:
     rig.fit(model, data, epochs=count, steps_per_epoch=work.steps, callbacks=[pauses])
 
 
+def ordinary_epochs(rig: KerasRig, work: Workload, count: int) -> None:
+    """Does the same with a small model of ordinary variables, whose values pass the gates."""
+    from benchmarks import workloads
+
+    for _ in range(count):
+        workloads.rate(rig, "sgd", work.steps)
+        rig.pause()
+
+
 def first_epochs(rig: KerasRig, work: Workload) -> float:
     """Pauses before and after building the model, and after each of two epochs.
 

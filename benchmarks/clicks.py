@@ -1,7 +1,7 @@
-"""A click model with 26 tables, against tf-keras on the stock coordinator. Two workers, two ps.
+"""A click model with 26 tables, against the last release and the stock coordinator.
 
-The stock coordinator always has plain servers. `clicks:NAME` runs the rows whose names in `run`
-begin with NAME, as in `clicks:narrow`, `clicks:network` or `clicks:variants-adam`.
+Each has two workers and two ps. Stock runs tf-keras, on plain servers. `clicks:NAME` runs the rows
+whose names in `run` begin with NAME, as in `clicks:narrow` or `clicks:variants-adam`.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ from dataclasses import astuple, replace
 
 from benchmarks import click_jobs
 from benchmarks.click_jobs import Workload
-from benchmarks.harness import Row
+from benchmarks.harness import RELEASE, Row
 from benchmarks.namespaces import NoNamespacesError, limited_hosts
 from benchmarks.turns import TASKS, Contestant, Usage
 
-RUNS, GATE_RUNS = 3, 40
+RUNS, GATE_RUNS = 5, 20
 MODELS = {"wide": Workload("wide", 40), "narrow": Workload("narrow", 80)}
 # Steps a second at least, ps CPU at most, and bytes at most, as ratios to stock.
 TARGETS = {"wide": (1.5, 0.5, 0.75), "narrow": (1.8, 0.5, 0.5)}
+RELEASE_TARGETS = {"wide": (1.25, None, None), "narrow": (1.7, 0.5, None)}
 NETWORK_TARGETS = {"wide": 1.4, "narrow": 1.8}
 VARIANTS = {
     "adam": Workload("narrow", 60, optimizer="Adam", options={"learning_rate": 0.001}),
@@ -31,21 +32,26 @@ VARIANTS = {
     "batch-256": Workload("narrow", 100, batch_size=256),
     "batch-4096": Workload("narrow", 25, batch_size=4096),
 }
-# Stock's Adam updates every row of every table, so its epochs must be shorter.
-STOCK_ADAM_STEPS = 12
+# Stock's Adam updates every row of every table, as Keras 3 does on plain servers.
+SHORT_STEPS = 12
 # Each of the two workers goes through the nine training files about once.
 AUC_EXAMPLES, AUC_FILES, AUC_STEPS = 143_360, 10, 252
 TWO_TOWER_EPOCHS = 5
 
 OURS, STOCK, OURS_ON_PLAIN = ("psclient", "ours"), ("stock", "plain"), ("psclient", "plain")
+RELEASED = "released", "ours"
 
 Contestants = Callable[..., Contestant]
 
 
-def _turns(entries: Sequence[tuple[Contestant, Workload]], runs: int) -> list[list[Usage]]:
+def _turns(
+    entries: Sequence[tuple[Contestant, Workload]],
+    runs: int,
+    job: Callable[..., None] = click_jobs.epochs,
+) -> list[list[Usage]]:
     """Runs epochs in turns after one to warm up, and returns what a step used in each of them."""
     for contestant, work in entries:
-        contestant.start(click_jobs.epochs, work, 1 + runs)
+        contestant.start(job, work, 1 + runs)
     for contestant, _ in entries:
         contestant.wait()
     usage: list[list[Usage]] = [[] for _ in entries]
@@ -89,19 +95,27 @@ def _ratios(
 
 
 def _model(size: str, get: Contestants) -> Iterator[Row]:
-    contestants = get(*OURS), get(*STOCK), get(*OURS_ON_PLAIN), get("tf_keras")
-    mine, theirs, on_plain, local = _step_usage([(each, MODELS[size]) for each in contestants])
-    yield from _ratios(size, mine, theirs, TARGETS[size])
-    yield from _ratios(f"{size}, plain servers", on_plain, theirs)
+    contestants = get(*OURS), get(*RELEASED), get(*STOCK), get("tf_keras")
+    mine, released, theirs, local = _step_usage([(each, MODELS[size]) for each in contestants])
+    yield from _ratios(f"{size}, to {RELEASE}", mine, released, RELEASE_TARGETS[size])
+    yield from _ratios(f"{size}, to stock", mine, theirs, TARGETS[size])
     yield _speed(f"{size}: steps, against one process", mine, local)
-    yield _speed(f"{size}: one process against stock", local, theirs)
+
+
+def _plain_servers(get: Contestants) -> Iterator[Row]:
+    work = replace(MODELS["narrow"], steps=SHORT_STEPS)
+    with contextlib.closing(Contestant(*OURS_ON_PLAIN)) as on_plain:
+        mine, theirs = _step_usage([(on_plain, work), (get(*STOCK), work)])
+    yield from _ratios("narrow, plain servers, to stock", mine, theirs)
 
 
 def _variant(name: str, get: Contestants) -> Iterator[Row]:
     work = VARIANTS[name]
-    stock_work = replace(work, steps=STOCK_ADAM_STEPS) if work.optimizer == "Adam" else work
-    mine, theirs = _step_usage([(get(*OURS), work), (get(*STOCK), stock_work)])
-    yield from _ratios(f"narrow, {name}", mine, theirs)
+    stock_work = replace(work, steps=SHORT_STEPS) if work.optimizer == "Adam" else work
+    entries = [(get(*OURS), work), (get(*RELEASED), work), (get(*STOCK), stock_work)]
+    mine, released, theirs = _step_usage(entries)
+    yield _speed(f"narrow, {name}, to {RELEASE}: steps", mine, released)
+    yield from _ratios(f"narrow, {name}, to stock", mine, theirs)
 
 
 def _dynamic(get: Contestants) -> Iterator[Row]:
@@ -113,7 +127,7 @@ def _dynamic(get: Contestants) -> Iterator[Row]:
         f"ps CPU {mine.ps_cpu * 1e3:.1f} against {theirs.ps_cpu * 1e3:.1f}"
     )
     ratio = mine.seconds / theirs.seconds
-    yield Row("narrow: dynamic tables' time, to fixed", ratio, "×", detail, at_most=1.3)
+    yield Row("narrow: dynamic tables' time, to fixed", ratio, "×", detail, at_most=1.2)
 
 
 def _gates(get: Contestants) -> Iterator[Row]:
@@ -122,15 +136,15 @@ def _gates(get: Contestants) -> Iterator[Row]:
         contextlib.closing(Contestant("psclient", "gated")) as gated,
         contextlib.closing(Contestant("psclient", "ungated")) as ungated,
     ):
-        for size, work in MODELS.items():
-            turns = _turns([(gated, work), (ungated, work)], GATE_RUNS)
-            mine, theirs = map(_median, turns)
-            detail = (
-                f"{mine.seconds * 1e3:.1f} against {theirs.seconds * 1e3:.1f} ms a step; "
-                f"CPU {mine.cpu * 1e3:.1f} against {theirs.cpu * 1e3:.1f}"
-            )
-            ratio = statistics.median(a.seconds / b.seconds for a, b in zip(*turns, strict=True))
-            yield Row(f"{size}: time with gates, to without", ratio, "×", detail, at_most=1.1)
+        work = Workload("ordinary", 200)
+        turns = _turns([(gated, work), (ungated, work)], GATE_RUNS, click_jobs.ordinary_epochs)
+    mine, theirs = map(_median, turns)
+    detail = (
+        f"{mine.seconds * 1e3:.1f} against {theirs.seconds * 1e3:.1f} ms a step; "
+        f"CPU {mine.cpu * 1e3:.1f} against {theirs.cpu * 1e3:.1f}"
+    )
+    ratio = statistics.median(a.seconds / b.seconds for a, b in zip(*turns, strict=True))
+    yield Row("tf.Variables: time with gates, to without", ratio, "×", detail)
 
 
 def _network(sizes: Sequence[str]) -> Iterator[Row]:
@@ -206,6 +220,7 @@ def run(only: str) -> Iterator[Row]:
         **{size: functools.partial(_model, size) for size in MODELS},
         **{f"variants-{name}": functools.partial(_variant, name) for name in VARIANTS},
         "dynamic": _dynamic,
+        "plain": _plain_servers,
         "gates": _gates,
         "auc": _auc,
     }

@@ -49,7 +49,7 @@ def _speed_and_memory() -> Iterator[Row]:
     large = _figures(sys.executable, "psclient", 10 * _ROWS, 0)
     for rows, figures in (_ROWS, ours), (10 * _ROWS, large):
         ratio = figures["full"] / (rows * 2 * 4 * dynamic_steps.WIDTH)
-        yield Row(f"{rows:,} rows: bytes, to rows and slots", ratio, "×", at_most=1.5)
+        yield Row(f"{rows:,} rows: bytes, to rows and slots", ratio, "×", at_most=1.3)
     for key in "known", "new":
         yield _times(f"{key} ids: 10M rows, to 1M", large, ours, key, at_most=1.5)
 

@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 import os
 import statistics
+import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ import psutil
 import psclient
 
 RUNS = 5
+RELEASE = "d8a6526"
+"""The commit of the last release."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,13 @@ def _rig(kind: str, restart: bool, workers: int) -> Rig:
     )
     strategy = tf.distribute.ParameterServerStrategy(resolver)
     return Rig(cluster, tf.distribute.coordinator.ClusterCoordinator(strategy))
+
+
+def unpack_release(folder: str) -> None:
+    """Writes the package of the last release to a folder."""
+    root = Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", RELEASE, "psclient"], cwd=root)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
 
 
 def reset_peak(pid: int) -> int:

@@ -6,7 +6,7 @@ import contextlib
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import portpicker
@@ -56,6 +56,25 @@ def as_a_job() -> float:
     return psclient.run(first_step) - began
 
 
+def with_a_table(client: Any) -> float:
+    """Returns how much longer the first step on a stored table takes than that on a second one."""
+    import keras
+    import tensorflow as tf
+
+    def seconds(make: Callable[..., Any]) -> float:
+        with client.strategy.scope():
+            table = make(tf.zeros([100, 4]))
+        step = tf.function(lambda: table.assign_add(keras.ops.take(table, tf.range(100), 0)))
+        began = time.perf_counter()
+        client.schedule(step).fetch()
+        return time.perf_counter() - began
+
+    seconds(tf.Variable)  # what any first step costs
+    return seconds(keras.Variable) - seconds(keras.Variable)
+
+
 def run(only: str) -> Iterator[Row]:
     theirs, mine = interleave(by_hand, as_a_job, runs=3)
     yield Row("first step", mine / theirs, "×", f"{mine:.1f} against {theirs:.1f} s", at_most=1.3)
+    (loading,) = interleave(lambda: psclient.run(with_a_table), runs=3)
+    yield Row("loading the store's kernels", loading, "s", at_most=2)

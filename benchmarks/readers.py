@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +22,18 @@ import pyarrow.parquet as pq
 import tensorflow as tf
 
 import psclient
-from benchmarks.harness import Contender, Rig, Row, interleave, peak_bytes, reset_peak
+from benchmarks.harness import (
+    RELEASE,
+    Contender,
+    Rig,
+    Row,
+    interleave,
+    peak_bytes,
+    reset_peak,
+    unpack_release,
+)
 
 _ROWS, _BATCH, _RUNS = 200_000, 1024, 3
-_RELEASE = "d8a6526"
 # How many values each string column of Criteo's data has.
 _VOCABULARIES = (
     *(1460, 583, 10_131_227, 2_202_608, 305, 24, 12_517, 633, 3, 93_145, 5683, 8_351_593, 3194),
@@ -78,9 +85,7 @@ def _dataset(path: str, shuffle: bool) -> psclient.ShardedDataset:
 @contextlib.contextmanager
 def _released(folder: str) -> Iterator[Contender]:
     """Gives a contender that runs the release whose CSV parser was made of TensorFlow's ops."""
-    root = Path(__file__).parents[1]
-    archive = subprocess.check_output(["git", "archive", _RELEASE, "psclient"], cwd=root)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    unpack_release(folder)
     here = os.getcwd()
     os.chdir(folder)  # where its servers look first
     sys.path.insert(0, folder)
@@ -140,7 +145,7 @@ def run(only: str) -> Iterator[Row]:
     if only in "parquet":
         yield from _measure("Parquet", table, "parquet", "pyarrow's", 0.7)
     if only in "csv":
-        yield from _measure("CSV", table[: _ROWS // 2], "tsv", f"{_RELEASE}'s", 3)
+        yield from _measure("CSV", table[: _ROWS // 2], "tsv", f"{RELEASE}'s", 3)
 
 
 def _measure(name: str, table: pa.Table, suffix: str, peer: str, target: float) -> Iterator[Row]:

@@ -77,7 +77,7 @@ def _life_of_a_table(table_bytes: int, through_client: bool) -> list[_Stage]:
     with (
         tempfile.TemporaryDirectory() as folder,
         psclient.LocalCluster(workers=1, ps=_PS_TASKS) as cluster,
-        psclient.Client(cluster, variable_partitioner="auto") as client,
+        psclient.Client(cluster) as client,
     ):
         meter = _Meter(cluster)
         with meter.stage("create"), client.strategy.scope():
@@ -118,7 +118,7 @@ def _criteo_bytes() -> list[int]:
 
     with (
         psclient.LocalCluster(workers=1, ps=_PS_TASKS) as cluster,
-        psclient.Client(cluster, variable_partitioner="auto") as client,
+        psclient.Client(cluster) as client,
         client.strategy.scope(),
     ):
         model = _model(list(_CRITEO_ROWS), 8)

@@ -18,6 +18,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -30,9 +31,8 @@ import portpicker
 import psutil
 
 import psclient
+from benchmarks.harness import unpack_release
 from benchmarks.namespaces import Host
-from psclient.tests.loopback import confine_to_loopback
-from psclient.tests.support import is_gate_process
 
 TASKS = [(job, index) for job in ("ps", "worker") for index in range(2)]
 _TIMEOUT_SECONDS = 600
@@ -83,7 +83,8 @@ class Contestant:
     """A client process, with two workers and two ps tasks if it has servers.
 
     Args:
-        kind: `"psclient"`, `"stock"`, or `"keras"` or `"tf_keras"` for one process.
+        kind: `"psclient"`, `"released"` for its last release, `"stock"`, or `"keras"` or
+            `"tf_keras"` for one process.
         servers: `"ours"`, `"plain"` for `tf.distribute.Server` with its defaults, or `None`.
             `"gated"` and `"ungated"` are ours, and differ in nothing but the gate.
         hosts: Where the four tasks and the client run. Without it, they are all on loopback and
@@ -92,6 +93,10 @@ class Contestant:
 
     def __init__(self, kind: str, servers: str | None = None, hosts: Sequence[Host] = ()) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._folder = tempfile.TemporaryDirectory()  # where each process looks first for modules
+        if kind == "released":
+            unpack_release(self._folder.name)
+            kind = "psclient"
         self._pipe, theirs = multiprocessing.Pipe()
         *task_hosts, own_host = hosts or [Host()] * (len(TASKS) + 1)
         try:
@@ -146,16 +151,18 @@ class Contestant:
             with process:
                 process.kill()
         self._pipe.close()
+        self._folder.cleanup()
 
     def _launch(self, host: Host, code: str, argument: str, files: Sequence[int] = ()) -> int:
         # These are the variables that this process started with, so none that psclient has set.
         environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **psutil.Process().environ()}
+        environment["PYTHONPATH"] = str(Path(__file__).parents[1])
         process = subprocess.Popen(
             [*host.prefix, sys.executable, "-c", code, argument],
             stdin=subprocess.PIPE,
             pass_fds=files,
             env=environment,
-            cwd=Path(__file__).parents[1],
+            cwd=self._folder.name,
         )
         self._processes.append(process)
         return process.pid
@@ -175,6 +182,8 @@ def _cpu_seconds(processes: Sequence[psutil.Process]) -> dict[int, float]:
 
 def count_bytes(processes: Sequence[psutil.Process]) -> Callable[[], int]:
     """Returns a function that gives the bytes which these processes have received since now."""
+    from psclient.tests.support import is_gate_process  # the last release runs this file too
+
     ends = [each for each in processes if not is_gate_process(each)]  # a byte counts once
     before = _bytes_received(ends)
     return lambda: sum(now - before.get(pair, 0) for pair, now in _bytes_received(ends).items())
@@ -210,12 +219,12 @@ class KerasRig:
         if kind == "psclient":
             importlib.import_module("psclient.keras")
             cluster = None if spec else psclient.LocalCluster(workers=2, ps=2)
-            self._coordinator = psclient.Client(cluster or spec, min_workers=2)
+            self.coordinator = psclient.Client(cluster or spec, min_workers=2)
             self.ps_pids = [cluster.pid("ps", index) for index in range(2)] if cluster else []
         elif kind == "stock":
-            self._coordinator = _stock_coordinator(spec, own_address)
+            self.coordinator = _stock_coordinator(spec, own_address)
         if kind in ("psclient", "stock"):
-            self.scope = self._coordinator.strategy.scope
+            self.scope = self.coordinator.strategy.scope
 
     def pause(self, *_: Any) -> None:
         """Ends a turn, and waits for the next. It can be a callback's hook."""
@@ -226,7 +235,7 @@ class KerasRig:
         """Trains quietly. If `x` is a function that returns a dataset, each worker has a copy."""
         fit = model.fit
         if self._kind == "psclient":
-            fit = psclient.keras.Trainer(model, self._coordinator).fit
+            fit = psclient.keras.Trainer(model, self.coordinator).fit
         elif callable(x) and self._kind == "stock":
             x = self.keras.utils.experimental.DatasetCreator(functools.partial(_call, x))
         elif callable(x):
@@ -240,6 +249,8 @@ def _call(dataset_fn: Callable[[], Any], input_context: Any) -> Any:
 
 def _stock_coordinator(spec: dict[str, list[str]], own_address: str) -> Any:
     import tensorflow as tf
+
+    from psclient.tests.loopback import confine_to_loopback
 
     os.environ["GRPC_FAIL_FAST"] = "use_caller"  # as its guide says
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(

@@ -130,7 +130,7 @@ def train(
     training, held_out = read(files[:-1], rows, dynamic), read(files[-1:], rows, dynamic)
     with (
         psclient.LocalCluster(workers=2, ps=2) as cluster,
-        psclient.Client(cluster, variable_partitioner="auto") as client,
+        psclient.Client(cluster) as client,
     ):
         with client.strategy.scope():
             optimizer = keras.optimizers.Adagrad(**ADAGRAD)

@@ -62,14 +62,14 @@ class Client(CoordinatorHooks):
             unset, a `LocalCluster` that closes with the client. That is refused under `srun`.
         strategy: Another name for `target`, as the stock coordinator has it.
         variable_partitioner: Splits large variables over the ps tasks. With `"auto"`, psclient
-            splits what is large and evens out the tasks' bytes. It may also be one of
-            `tf.distribute.experimental.partitioners`.
+            splits what is large and evens out the tasks' bytes, as it does for Keras 3 variables
+            in any case. It may also be one of `tf.distribute.experimental.partitioners`.
         fuse: Whether a worker may run several queued closures in one remote call.
-        rewrite: Whether to make `v.assign(v + x)` atomic, and a lookup in a variable move only its
-            rows. Keras 3 needs both.
-        lazy_updates: Whether a Keras 3 optimizer in a step of your own skips the rows of a table
-            that a batch did not use, as it does under `Trainer`. Momentum, Adam's moments and
-            weight decay then stand still in those rows.
+        rewrite: Whether to make `v.assign(v + x)` on a `tf.Variable` atomic, and a lookup in any
+            variable move only its rows.
+        lazy_updates: Whether a Keras 3 optimizer skips the rows of a table that a batch did not
+            use. Momentum, Adam's moments and weight decay then stand still in those rows. By
+            default such a row catches up when it is next used, which gives Keras's own result.
         on_error: With `"cancel"`, a closure's error cancels all the others and is raised. With
             `"continue"` it is logged, and fails only that closure and those that need its outputs.
         max_queued: How many closures may await dispatch before `schedule` blocks.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,12 +35,12 @@ from psclient.submit.tracing import Tracer
 from psclient.tfcompat.attributes import attributes_set
 from psclient.tfcompat.keras.names import record_automatic_names
 from psclient.tfcompat.keras.seeds import add_offsets_to_seeds
-from psclient.tfcompat.partitioning import PartitionedHooks
 from psclient.tfcompat.patches import function_removal_deferred
 from psclient.tfcompat.tracing.functions import drop_traces_that_capture
 from psclient.timings import TIMINGS
-from psclient.variables.creation import AUTO
+from psclient.variables.creation import AUTO, NEEDS_STORE
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored.stores import cluster_stores
 
 
 @dataclass(kw_only=True)
@@ -65,8 +66,6 @@ class ClientOptions:
             raise ValueError(
                 f'variable_partitioner must be "auto" or a callable, not {partitioner!r}.'
             )
-        if self.lazy_updates and not self.rewrite:
-            raise ValueError("lazy_updates=True needs rewrite=True.")
         if self.on_error not in ("cancel", "continue"):
             raise ValueError(f'on_error must be "cancel" or "continue", not {self.on_error!r}.')
         self.max_queued = units.check_count("max_queued", self.max_queued)
@@ -118,7 +117,7 @@ class ClientInternals:
         self.closures = ClosureMaker(self.tracer, self.cached_tensors, fuse=options.fuse)
         self.epochs = EpochRunner(queue, self.tracer, membership, self.checkpoints)
 
-        _adapt_keras(strategy, options, cleanup)
+        _adapt_keras(options, cleanup)
         cleanup.enter_context(function_removal_deferred())
         cleanup.callback(membership.close)
         if not target.cluster:
@@ -140,7 +139,11 @@ class ClientInternals:
             connect_timeout=options.connect_timeout,
             worker_timeout=options.worker_timeout,
         )
-        variable_registry().attach(strategy, target.cluster.ps_memory if target.cluster else None)
+        cluster_stores().timeout = options.ps_timeout
+        ps_memory = target.cluster.ps_memory if target.cluster else None
+        variable_registry().attach(strategy, ps_memory, has_store=membership.has_store())
+        if options.lazy_updates and not variable_registry().has_store:
+            warnings.warn(f"lazy_updates=True has no effect here. {NEEDS_STORE}", stacklevel=3)
         if target.strategy:  # it may have made variables already
             variable_registry().discover()
         self.monitor = Monitor(queue, membership, self.checkpoints)
@@ -180,16 +183,14 @@ def _notice_new_variables(checkpoints: CheckpointerSet, concrete: ConcreteFuncti
     variable_registry().warn_if_uneven()
 
 
-def _adapt_keras(strategy: Any, options: ClientOptions, cleanup: contextlib.ExitStack) -> None:
-    """Has Keras 3 draw other numbers on each worker, and use only the rows that a batch needs."""
+def _adapt_keras(options: ClientOptions, cleanup: contextlib.ExitStack) -> None:
+    """Has Keras 3 draw other numbers on each worker, and keep its variables in the store."""
     keras = sys.modules.get("keras")  # TensorFlow imports it, unless it is told to use tf-keras
     if not keras or keras.config.backend() != "tensorflow":
         return
     record_automatic_names()
     add_offsets_to_seeds(keras.random.SeedGenerator)
-    if options.rewrite:
-        from psclient.optimizers.custom_loops import updating_by_rows
-        from psclient.tfcompat.keras.lookups import take_rows_of_parts
+    from psclient.optimizers import updates
 
-        take_rows_of_parts(PartitionedHooks)
-        cleanup.enter_context(updating_by_rows(strategy, lazy=options.lazy_updates))
+    updates.adapt_keras()
+    cleanup.enter_context(updates.lazy_updates(options.lazy_updates))

@@ -26,7 +26,8 @@ RETURNED = (
 CHAPTERS = {
     "The client": ("Client RemoteValue wait as_completed PerWorkerDataset PerWorkerValues"),
     "Checkpoints": "Checkpointer WarmStartReport",
-    "Epochs and Keras": "ShardedDataset EpochResult EpochProgress Trainer DynamicEmbedding",
+    "Epochs": "ShardedDataset EpochResult EpochProgress",
+    "Keras": "Trainer DynamicEmbedding RowwiseAdagrad",
     "Clusters and jobs": (
         "LocalCluster RayCluster YarnCluster serve run TaskSpec JobEvent current_task TaskContext"
     ),

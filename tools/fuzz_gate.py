@@ -22,6 +22,7 @@ SEEDS = [
     knocks.grpc_call(knocks.WRONG_PROOF),
     knocks.PREFACE + knocks.frame(0, payload=bytes(65_400)) + knocks.request(properties.PROOF),
     greeting.invitation([properties.PROOF], ["10.0.0.1", "::ffff:10.0.0.2", "fe80::1%eth0"]),
+    greeting.to_store([properties.PROOF]),
     rank_check.encode(step="1.0", rank=1, challenge="a") + rank_check.encode(proof="b"),
 ]
 

@@ -1,7 +1,8 @@
-"""Saving and restoring only the rows in use of a dynamic table, a few tens of MB at a time.
+"""Saving and restoring the rows in use of a dynamic table, a few tens of MB at a time.
 
 Each of the table's variables and slots is saved under its usual key, with a row for each id that is
-in use, all in one order. Its state is saved as a single row.
+in use, all in one order. Its state is saved as a single row. A slot means nothing without the ids,
+so a checkpoint has all three of a table's variables or nothing of it.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,123 +22,109 @@ from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.checkpoints.transfers import (
     CLIENT_DEVICE,
     CheckpointFiles,
-    Job,
-    rows_spec,
-    run_by_device,
+    StoredTensor,
     save_tensors,
+    write_entries,
 )
-from psclient.kinds import Variable
+from psclient.store.specs import DTYPES
 from psclient.tfcompat.keras.state import storage_of
-from psclient.variables.dynamic import layout, loading, part_ops
-from psclient.variables.dynamic.table import DynamicPart, DynamicTable, table_of
-from psclient.variables.entries import VariablePart
+from psclient.variables.entries import Entry, rows_spec
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored import dynamic
+from psclient.variables.stored.dynamic import DynamicTable, DynamicVariable, table_of
+from psclient.variables.stored.whole_view import without_fresh_flags
+
+_OWN_ROLES = dynamic.ROWS, dynamic.ENTRIES, dynamic.STATE
 
 
 def table_with(live: LiveItem) -> DynamicTable | None:
     """Returns the dynamic table that an item is a variable or a slot of, if any."""
-    if not live.is_variable:
-        return None
-    owner = live.slot_of[0] if live.slot_of else live
-    return table_of(storage_of(owner.thing)) if owner.thing.shape == live.thing.shape else None
+    return table_of(storage_of(live.thing)) if live.is_variable else None
 
 
-def keys_of_tables(keys: Mapping[LiveItem, str | None]) -> dict[LiveItem, TableKeys]:
-    """Returns the items to save by rows in use: those of each table that is in `keys` whole."""
-    key_of = {id(storage_of(live.thing)): key for live, key in keys.items() if live.is_variable}
-    found = {}
-    for live in keys:
-        if table := table_with(live):
-            own = [key_of.get(id(each)) for each in (table.rows, table.entries, table.state)]
-            if all(own):
-                found[live] = TableKeys(*own)  # type: ignore[arg-type]
-    return found
+def role_of(live: LiveItem) -> str | None:
+    """Returns what an item is to its dynamic table, if it has one."""
+    return storage_of(live.thing).role if table_with(live) else None
 
 
-def write_tables(files: CheckpointFiles, keys: Mapping[LiveItem, str]) -> None:
-    """Writes the rows in use of each variable or slot of a dynamic table, under its key."""
-    by_table: defaultdict[Any, dict[str, Variable]] = defaultdict(dict)
-    for live, key in keys.items():
-        by_table[table_with(live)][key] = storage_of(live.thing)
-    run_by_device(job for pair in by_table.items() for job in _writing_jobs(files, *pair))
+def partial_tables(items: Collection[LiveItem]) -> dict[DynamicTable, LiveItem]:
+    """Returns each table of which `items` have something but not all, with one such item."""
+    roles: defaultdict[Any, dict[str | None, LiveItem]] = defaultdict(dict)
+    for live in filter(table_with, items):
+        roles[table_with(live)][role_of(live)] = live
+    return {t: [*own.values()][0] for t, own in roles.items() if not own.keys() >= {*_OWN_ROLES}}
 
 
-def _writing_jobs(
-    files: CheckpointFiles, table: DynamicTable, variables: dict[str, Variable]
-) -> Iterator[Job]:
-    state = np.asarray(table.state)
-    merged = state.sum(0, keepdims=True)
-    merged[0, layout.STEP] = step = state[:, layout.STEP].max()
-    small = {key: merged for key, each in variables.items() if each is table.state}
-    parts_by_key = {
-        k: variable_registry().entry_of(v).parts for k, v in variables.items() if k not in small
-    }
-    least = int(layout.least_mark(tf.constant(step), table.expire_after))
-    wholes = variable_registry().entry_of(table.rows).parts
-    runs = [
-        (part, rows, size)
-        for part, whole in zip(table.parts, wholes, strict=True)
-        for rows in whole.ranges(whole.rows)
-        if (size := _count_in_use(part, rows, least))
-    ]
-    total = sum(size for *_, size in runs)
-    if not runs:
-        for key, (first, *_) in parts_by_key.items():
-            small[key] = np.zeros([0, first.shape[1]], first.dtype.as_numpy_dtype)
-
-    def write_run(part: DynamicPart, rows: range, span: range, prefix: str) -> None:
-        pieces: list[VariablePart] = [each[part.settings.number] for each in parts_by_key.values()]
-        with tf.device(part.device):
-            places = _places_in_use(part, rows, least)
-            values = [part_ops.gather(each.owner.handle, places, each.dtype) for each in pieces]
-        specs = [rows_spec([total, each.shape[1]], span) for each in pieces]
-        files.check([*parts_by_key], values)
-        save_tensors(files.io_device or part.device, prefix, [*parts_by_key], specs, values)
-
-    device, specs = files.device, [""] * len(small)
-    write_small = functools.partial(save_tensors, device, files.new_prefix(), [*small], specs)
-    yield device, functools.partial(write_small, [*small.values()])
-    starts = itertools.accumulate((size for *_, size in runs), initial=0)
-    for (part, rows, size), start in zip(runs, starts, strict=False):
-        job = functools.partial(
-            write_run, part, rows, range(start, start + size), files.new_prefix()
+def check_whole(items: Collection[LiveItem]) -> None:
+    """Raises `ValueError` if `items` have only some of a dynamic table."""
+    for table, live in partial_tables(items).items():
+        raise ValueError(
+            f"{live.name.path} belongs to the DynamicEmbedding {table.name}, and means nothing "
+            "without that layer's ids. Give the layer and its optimizer to one checkpoint, as in "
+            "client.checkpoint(path, model=model, optimizer=optimizer)."
         )
-        yield files.io_device or part.device, job
 
 
-def _count_in_use(part: DynamicPart, rows: range, least_mark: int) -> int:
-    with tf.device(part.device):
-        return int(tf.raw_ops.Size(input=_places_in_use(part, rows, least_mark)))
+def keys_of_tables(keys: Mapping[LiveItem, str]) -> dict[LiveItem, TableKeys]:
+    """Returns the keys of the table of each item that belongs to one."""
+    found = {(table_with(live), role_of(live)): key for live, key in keys.items()}
+    return {
+        live: TableKeys(*(found[table, role] for role in _OWN_ROLES))
+        for live in keys
+        if (table := table_with(live))
+    }
 
 
-def _places_in_use(part: DynamicPart, rows: range, least_mark: int) -> tf.Tensor:
-    places = tf.range(rows.start, rows.stop, dtype=tf.int64)
-    marks = part_ops.entries_at(part.handles, places)[1]
-    return tf.reshape(tf.where(marks >= least_mark), [-1]) + rows.start
+def write_tables(
+    files: CheckpointFiles, variables: Mapping[str, DynamicVariable], *, for_export: bool = False
+) -> None:
+    """Writes the rows in use of each variable or slot of a dynamic table, under its key."""
+    counts_of = functools.cache(lambda table: [each.in_use for each in table.counts_by_part()])
+    in_use, small = {}, {}
+    for key, variable in variables.items():
+        parts = variable.new_parts(counts_of(variable.table))
+        if variable.role == dynamic.STATE:
+            small[key] = variable.table.state()
+        elif variable.role == dynamic.ENTRIES and for_export:
+            pieces = (
+                part.read_rows(run) for part in parts if part.rows for run in part.ranges(part.rows)
+            )
+            small[key] = dynamic.export_index(
+                [np.zeros((0, 2), np.int64), *map(np.asarray, pieces)]
+            )
+        elif filled := [part for part in parts if part.rows]:
+            in_use[key] = entry = Entry(variable, filled)
+            entry.shape = tf.TensorShape([sum(counts_of(variable.table)), *variable.shape[1:]])
+        else:
+            small[key] = np.zeros([0, *variable.shape[1:]], DTYPES[variable.spec.dtype])
+    write_entries(files, in_use, read_whole=for_export)
+    if small:
+        save_tensors(
+            files.device, files.new_prefix(), [*small], [""] * len(small), [*small.values()]
+        )
 
 
-def table_misfit(live: LiveItem, keys: TableKeys, saved: SavedCheckpoint) -> str | None:
+def table_misfit(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> str | None:
     """Returns why saved rows in use do not fit an item, in words that follow their name."""
+    assert item.table and item.key
     if not (table := table_with(live)):
         return "as part of a DynamicEmbedding"
-    width, dtype = saved.shape_of(keys.rows)[1], saved.dtype_of(keys.rows)
-    if (width, dtype) != (table.rows.shape[1], table.rows.dtype):
-        now = f"{table.rows.shape[1]} {table.rows.dtype.name}"
-        return f"with rows of {width} {dtype.name} values, but the table has rows of {now}"
+    width, dtype = saved.shape_of(item.table.rows)[1], saved.dtype_of(item.table.rows).name
+    if (width, dtype) != (table.spec.width, table.spec.dtype):
+        now = f"{table.spec.width} {table.spec.dtype}"
+        return f"with rows of {width} {dtype} values, but the table has rows of {now}"
+    if (row := saved.shape_of(item.key)[1:]) != tuple(live.thing.shape[1:]):
+        return f"with rows of the shape {row}, but the variable has shape {live.thing.shape}"
     return None
 
 
 def overflow(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> str | None:
     """Returns why not all saved ids find room, if `live` is the rows of a dynamic table."""
     table, keys = table_with(live), item.table
-    if not table or not keys or item.key != keys.rows:
-        return None
-    if (count := saved.shape_of(keys.rows)[0]) > table.capacity:
-        return f"with {count:,} ids, but the table has a capacity of {table.capacity:,}"
-    if count <= min(part.settings.capacity for part in table.parts):
-        return None
-    pieces = _pieces(table, saved, None, keys.entries)
-    return loading.lack_of_room(table, (entries for (entries,) in pieces))
+    if table and keys and item.key == keys.rows:
+        if (count := saved.shape_of(keys.rows)[0]) > table.capacity:
+            return f"with {count:,} ids, but the table has a capacity of {table.capacity:,}"
+    return None
 
 
 def read_tables(
@@ -145,48 +132,89 @@ def read_tables(
     saved: SavedCheckpoint,
     new_ids: Mapping[DynamicTable, np.ndarray],
 ) -> None:
-    """Reads saved rows in use into the variables and slots of dynamic tables.
+    """Reads saved values into the variables and slots of dynamic tables.
 
     Args:
         new_ids: For a table whose ids come from a vocabulary that has changed, what each saved id
             is now, or -1 if it is gone.
     """
-
-    def pieces(table: DynamicTable, *keys: str) -> Iterator[list[tf.Tensor]]:
-        return _pieces(table, saved, new_ids.get(table), *keys)
-
-    def with_ids(table: DynamicTable, entries_key: str, key: str) -> Iterator[Any]:
-        for entries, values in pieces(table, entries_key, key):
-            with tf.device(entries.device):
-                ids = entries[:, 0]
-            yield ids, values
-
-    todo = [(table_with(live), storage_of(live.thing), item) for live, item in pairs.items()]
-    for table, variable, item in todo:
-        if table and item.table and variable is table.entries:
+    order = dynamic.ENTRIES, dynamic.STATE, dynamic.ROWS, dynamic.SLOT
+    for live, item in sorted(pairs.items(), key=lambda pair: order.index(role_of(pair[0]) or "")):
+        variable: DynamicVariable = storage_of(live.thing)
+        table, parts = variable.table, variable_registry().entry_of(variable).parts
+        assert item.key
+        if variable.role == dynamic.STATE or not item.table:  # TensorFlow's own saver writes all
             with tf.device(CLIENT_DEVICE):
-                state = saved.read(saved.slices_of(item.table.state))[0].numpy()
-            loading.load_entries(
-                table, (each for (each,) in pieces(table, item.table.entries)), state
-            )
-    for table, variable, item in todo:
-        if table and item.table and item.key and item.key not in item.table[1:]:
-            loading.load_rows(table, variable, with_ids(table, item.table.entries, item.key))
+                (whole,) = saved.read([StoredTensor(item.key, "", saved.dtype_of(item.key), 0)])
+            table.whole_view.write(variable, whole.numpy().astype(variable.spec.dtype))
+            continue
+        pieces = _pieces(table, saved, item.key, item.table.entries, new_ids.get(table))
+        if variable.role == dynamic.ENTRIES:
+            table.clear()
+            for position, _, entries in _shares(table, _newest(table, saved, item.key, pieces)):
+                parts[position].add(entries)  # type: ignore[attr-defined]
+            continue
+        for position, ids, values in _shares(table, pieces, variable):
+            parts[position].write_at(ids, values)
+
+
+_Piece = tuple[np.ndarray, np.ndarray, Any]
+"""Some saved entries, which of them are fresh, and their values, which are still on a ps."""
 
 
 def _pieces(
-    table: DynamicTable, saved: SavedCheckpoint, new_ids: np.ndarray | None, *keys: str
-) -> Iterator[list[tf.Tensor]]:
-    """Yields the same rows of each saved tensor in `keys`, of which the entries come first."""
-    stored = zip(*map(saved.slices_of, keys), strict=True)
-    for part, slices in zip(itertools.cycle(table.parts), stored):
-        if slices[0].rows:
-            with tf.device(saved.io_device or part.device):
-                values = saved.read(list(slices))
-                if new_ids is not None:
-                    entries = values[0].numpy()
-                    known = (entries[:, 0] >= 0) & (entries[:, 0] < len(new_ids))
-                    entries[:, 0] = np.where(known, new_ids[entries[:, 0] * known], -1)
-                    kept = np.flatnonzero(entries[:, 0] >= 0)
-                    values = [tf.gather(each, kept) for each in (entries, *values[1:])]
-            yield values
+    table: DynamicTable,
+    saved: SavedCheckpoint,
+    key: str,
+    entries_key: str,
+    new_ids: np.ndarray | None,
+) -> Iterator[_Piece]:
+    """Yields each slice of a saved tensor. An id that is gone has a mark of 0."""
+    devices = itertools.cycle([table.stores.device(task) for task in table.spec.tasks])
+    for stored in filter(lambda each: each.rows, saved.slices_of(key)):
+        assert stored.rows
+        span = rows_spec(saved.shape_of(entries_key), stored.rows)
+        with tf.device(saved.io_device or next(devices)):
+            entries, *values = saved.read(
+                [StoredTensor(entries_key, span, tf.int64, 0), *[stored] * (key != entries_key)]
+            )
+        entries, is_fresh = without_fresh_flags(entries.numpy())
+        if new_ids is not None:
+            known = (entries[:, 0] >= 0) & (entries[:, 0] < len(new_ids))
+            entries[:, 0] = np.where(known, new_ids[entries[:, 0] * known], -1)
+            entries[:, 1] *= entries[:, 0] >= 0
+        yield entries, is_fresh, values[0] if values else None
+
+
+def _newest(
+    table: DynamicTable, saved: SavedCheckpoint, key: str, pieces: Iterator[_Piece]
+) -> Iterator[_Piece]:
+    """Passes on saved entries. If there are more than the capacity, only those used last."""
+    if saved.shape_of(key)[0] <= table.capacity:
+        yield from pieces
+        return
+    entries = np.concatenate([entries for entries, *_ in pieces])
+    kept = entries[np.argpartition(entries[:, 1], -table.capacity)[-table.capacity :]]
+    for run in np.array_split(kept, 1 + (kept.nbytes >> 25)):
+        yield run, np.zeros(len(run), bool), None
+
+
+def _shares(
+    table: DynamicTable, pieces: Iterator[_Piece], variable: DynamicVariable | None = None
+) -> Iterator[tuple[int, np.ndarray, Any]]:
+    """Yields the position of a part, with its ids of one piece and their values for `variable`."""
+    for entries, is_fresh, values in pieces:
+        wanted = entries[:, 1] > 0
+        if variable is not None and variable.role == dynamic.SLOT:
+            wanted &= ~is_fresh
+        positions = table.positions_of(entries[:, 0])
+        for position in np.unique(positions[wanted]).tolist():
+            own = np.flatnonzero(wanted & (positions == position))
+            if variable is None:
+                yield position, entries[own, 0], entries[own]
+                continue
+            with tf.device(values.device):
+                rows = tf.cast(
+                    values if len(own) == len(entries) else tf.gather(values, own), variable.dtype
+                )
+            yield position, entries[own, 0], rows

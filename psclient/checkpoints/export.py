@@ -18,18 +18,23 @@ from absl import logging
 
 from psclient import paths
 from psclient.checkpoints import manifest
-from psclient.checkpoints.transfers import CLIENT_DEVICE, CheckpointFiles, write_variables
+from psclient.checkpoints.dynamic_tables import write_tables
+from psclient.checkpoints.transfers import CLIENT_DEVICE, CheckpointFiles, write_entries
 from psclient.kinds import Trackable
 from psclient.process_state import PROCESS
 from psclient.tfcompat.checkpoints import GRAPH_KEY, is_mutable_table
+from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.export import intercept_export
+from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.patches import own_executor
 from psclient.variables.entries import VariablePart
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored.dynamic import table_of
+from psclient.variables.stored.variable import StoredPart
 
 
 def take_over_exports() -> None:
-    """Has psclient write each SavedModel that has a variable on a ps, from now on."""
+    """Has psclient write each SavedModel that has a variable on a ps or in a store, from now on."""
     intercept_export(_write)
 
 
@@ -41,8 +46,10 @@ def _write(
     by_tensorflow: Callable[[], object],
 ) -> bool:
     """Writes the state of a SavedModel's objects to `path`. See `VariablesWriter`."""
-    on_ps = {id(thing): parts for thing in objects if (parts := _parts_on_ps(thing))}
-    if not on_ps or options.experimental_sharding_callback:  # which needs every tensor at once
+    on_ps = {id(thing): parts for thing in objects if (parts := _parts_to_write(thing))}
+    has_dynamic = any(table_of(storage_of(thing)) for thing in objects)
+    # A user's own way of sharding needs every tensor at once.
+    if not on_ps or (options.experimental_sharding_callback and not has_dynamic):
         changes = on_ps or any(map(is_mutable_table, objects))
         with PROCESS.at_rest() if changes else contextlib.nullcontext():
             by_tensorflow()
@@ -52,7 +59,9 @@ def _write(
         # TensorFlow passes over a variable with no value, such as the stand-in for a whole table.
         ours = {key for key, parts in on_ps.items() if all(part.has_value() for part in parts)}
         options = copy.copy(options)
-        if not options.experimental_io_device:
+        if not options.experimental_io_device and not connected_spec():
+            options.experimental_io_device = "CPU:0"
+        elif not options.experimental_io_device:
             devices = {part.device for parts in on_ps.values() for part in parts}
             options.experimental_io_device = _choose_io_device(devices, scratch)
         files = CheckpointFiles(scratch, options.experimental_io_device)
@@ -62,16 +71,25 @@ def _write(
             if id(thing) in ours and (key := manifest.variable_key(node)):
                 variables[key] = thing
                 node.attributes[0].full_name = variable_registry().entry_of(thing).name
-        write_variables(files, variables, read_whole=True)
+        by_id = {k: storage_of(each) for k, each in variables.items() if table_of(storage_of(each))}
+        entries = {
+            k: variable_registry().entry_of(variables[k]) for k in variables if k not in by_id
+        }
+        write_entries(files, entries, read_whole=True)
+        write_tables(files, by_id, for_export=True)
         _delete_former_export(path)
         files.finish(path, {GRAPH_KEY: graph.proto.SerializeToString()})
     return True
 
 
-def _parts_on_ps(thing: Trackable) -> list[VariablePart]:
-    """Returns the parts of a plain variable that lives on the ps tasks, and otherwise none."""
+def _parts_to_write(thing: Trackable) -> list[VariablePart]:
+    """Returns the parts of a plain variable that is on the ps tasks or in a store, or else none."""
     parts = [part for entry in variable_registry().entries_of([thing]) for part in entry.parts]
-    return parts if all(part.task.job == "ps" for part in parts) else []
+    return (
+        parts
+        if all(part.task.job == "ps" or isinstance(part, StoredPart) for part in parts)
+        else []
+    )
 
 
 @contextlib.contextmanager

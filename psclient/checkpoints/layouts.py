@@ -25,7 +25,7 @@ from psclient.tfcompat.keras.graphs import (
 from psclient.tfcompat.keras.preprocessing import encoder_in
 from psclient.tfcompat.keras.state import built_in_kinds, is_layer, storage_of
 from psclient.tfcompat.variables import parts_of
-from psclient.variables.dynamic.table import table_of
+from psclient.variables.stored.dynamic import table_of
 
 REMAINDER = "%"
 """Stands for an encoder where the model takes its ids modulo a number."""

@@ -17,15 +17,16 @@ from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.rearranging import Move
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import Job, StoredTensor, rows_spec, run_by_device, shifted
+from psclient.checkpoints.transfers import Job, StoredTensor, run_by_device, shifted
 from psclient.kinds import Optimizer
 from psclient.tfcompat.checkpoints import restore_objects
 from psclient.tfcompat.keras.state import build_optimizer, is_keras, storage_of, wraps_optimizers
 from psclient.tfcompat.variables import is_plain_variable
-from psclient.variables.entries import Entry, VariablePart
+from psclient.variables.entries import Entry, VariablePart, rows_spec
 from psclient.variables.registry import variable_registry
 
 Pairs = Mapping[LiveItem, SavedItem]
+_SLOT_TYPES = {tf.float16, tf.float32}, {tf.bfloat16, tf.float32}
 
 
 def misfit(
@@ -35,7 +36,7 @@ def misfit(
     if not live.is_variable:
         return None
     if item.table:
-        return table_misfit(live, item.table, saved)
+        return table_misfit(live, item, saved)
     if not item.key:
         return "as something other than a variable"
     shape, dtype = tf.TensorShape(live.thing.shape), storage_of(live.thing).dtype
@@ -45,7 +46,8 @@ def misfit(
         moved[-1] = moved[-1] if move.columns is None else len(move.columns)
     if not shape.is_compatible_with(moved):
         return f"with shape {saved.shape_of(item.key)}, but the variable has shape {shape}"
-    if dtype != saved.dtype_of(item.key):
+    types = {dtype, saved.dtype_of(item.key)}  # the store keeps a half-precision slot as float32
+    if len(types) > 1 and not (live.slot_of and types in _SLOT_TYPES):
         return f"as {saved.dtype_of(item.key).name}, but the variable is {dtype.name}"
     return None
 
@@ -87,8 +89,8 @@ def load(
     jobs: list[Job] = []
     for live, item in pairs.items():
         move = moves.get(live)
-        if item.table:
-            if move and (table := table_with(live)):
+        if table := table_with(live):
+            if move and item.table:
                 new_ids[table] = _inverse(move.rows)
         elif item.key and is_plain_variable(stored := storage_of(live.thing)):
             entry = variable_registry().entry_of(stored)
@@ -102,7 +104,7 @@ def load(
     if others:  # first, since a user's own code may refuse its state
         restore_objects(matching.root, saved.path, saved.graph, others, options)
     run_by_device(jobs)
-    tables = {live: item for live, item in pairs.items() if item.table}
+    tables = {live: item for live, item in pairs.items() if table_with(live)}
     read_tables(tables, saved, new_ids)
 
 
@@ -147,6 +149,7 @@ def _read(
             shape_and_slices=[stored.slice_spec],
             dtypes=[stored.dtype],
         )
+        value = tf.cast(value, parts[0][0].dtype)
     for part, first in parts:
         held = stored.rows and shifted(stored.rows, -first)  # counted from the part's first row
         if not held or (held == part.rows and len(part.ranges(held)) == 1):
@@ -186,7 +189,7 @@ def _read_moved(entry: Entry, saved: SavedCheckpoint, key: str, move: Move) -> N
         if not stored.rows:
             continue
         with tf.device(device):
-            (value,) = saved.read([stored])
+            value = tf.cast(saved.read([stored])[0], entry.dtype)
         for part, sources, order in targets:
             low, high = np.searchsorted(sources, [stored.rows.start, stored.rows.stop])
             for run in part.ranges(range(low, high)) if high > low else ():

@@ -2,7 +2,8 @@
 
 It is JSON under `MANIFEST_KEY`, with these fields:
 
-- `version`: 2.
+- `version`: 3. Format 2 has the same fields. In it, a slot always has the type of its variable,
+  and the marks of a dynamic table may have the flag `FRESH`.
 - `saved_at`: The time of the save, in seconds since 1970.
 - `items`: For each saved object, the `path`, `stem` and `given` of its name; its `node` in
   TensorFlow's graph, unless that graph misses it; the `key` of its value, if it is a variable;
@@ -31,7 +32,7 @@ from psclient.checkpoints.layouts import Layout
 from psclient.checkpoints.names import LiveItem, Name, SlotKind
 from psclient.tfcompat.checkpoints import VARIABLE_VALUE
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_KEY = "_PSCLIENT_MANIFEST"
 
 

@@ -17,6 +17,7 @@ from psclient.checkpoints.sources import pair_by_sources, read_other_inputs
 from psclient.tfcompat.checkpoints import children_of, is_mutable_table
 from psclient.tfcompat.keras.state import TRAINED_LIST, is_keras, is_layer, storage_of
 from psclient.tfcompat.variables import is_plain_variable
+from psclient.variables.stored.dynamic import table_of
 
 _Item = TypeVar("_Item", LiveItem, SavedItem)
 
@@ -195,7 +196,11 @@ class Matching:
 def is_resized(live: LiveItem, item: SavedItem, saved: SavedCheckpoint) -> bool:
     """Returns whether `live` is a table that differs from `item` only in its number of rows."""
     stored = storage_of(live.thing)
-    if item.table or not (live.may_grow and item.key and is_plain_variable(stored)):
+    if (
+        item.table
+        or table_of(stored)
+        or not (live.may_grow and item.key and is_plain_variable(stored))
+    ):
         return False
     old, new = saved.shape_of(item.key), stored.shape
     alike = old and new.is_fully_defined() and new.rank == len(old) and new[1:] == old[1:]

@@ -302,6 +302,8 @@ class Rearrangement:
             elif owner in self.moves and live.thing.shape == owner.thing.shape:
                 zeros = self.moves[owner].zeros and is_average(live.slot_of[1].name)
                 self.moves[live] = self.moves[owner]._replace(zeros=zeros, remark="")
+            elif owner in self.moves and tuple(live.thing.shape) == tuple(owner.thing.shape[:1]):
+                self.moves[live] = Move(self.moves[owner].rows)  # it has a number for each row
             elif owner in self.moves:
                 self.unfit[live] = "its variable has been rearranged, and has another shape"
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient.checkpoints.completeness import incompleteness, is_within, swapped_layer
-from psclient.checkpoints.dynamic_tables import overflow
+from psclient.checkpoints.dynamic_tables import overflow, partial_tables
 from psclient.checkpoints.loading import Pairs, build_optimizers, load, misfit
 from psclient.checkpoints.manifest import SavedItem, SavedNote
 from psclient.checkpoints.matching import Matching
@@ -220,6 +220,8 @@ class Restoration:
             ):
                 problem = f"has {item.name.path} {found}."
                 break
+        for table, live in partial_tables(matching.pairs).items():
+            problem = problem or f"has {live.name.path} without the rest of the table {table.name}."
         if not problem and not self._is_recovery:
             unbuilt = [live.name for live in _unbuilt_in(matching)]
             problem = swapped_layer(matching) if first else None

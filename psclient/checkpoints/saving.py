@@ -16,18 +16,20 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from psclient.checkpoints import manifest
-from psclient.checkpoints.dynamic_tables import keys_of_tables, table_with, write_tables
+from psclient.checkpoints.dynamic_tables import check_whole, keys_of_tables, write_tables
 from psclient.checkpoints.layouts import Layout, layouts_of
 from psclient.checkpoints.manifest import Manifest, SavedItem, SavedNote, TableKeys
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.naming import NamedObjects
 from psclient.checkpoints.notes import take_notes
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import CheckpointFiles, save_tensors, write_variables
+from psclient.checkpoints.transfers import CheckpointFiles, save_tensors, write_entries
 from psclient.kinds import Trackable, Variable
 from psclient.tfcompat.checkpoints import GRAPH_KEY, has_state
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import is_plain_variable, parts_of
+from psclient.variables.registry import variable_registry
+from psclient.variables.stored.dynamic import table_of
 
 _CHECKED_BY_SUM = 1 << 18  # elements, above which a sum saves more than its further ops cost
 
@@ -62,10 +64,12 @@ def write_checkpoint(
 
     def is_ours(thing: Trackable) -> bool:
         # A user's own way of sharding needs every tensor at once.
-        return is_plain_variable(storage_of(thing)) and not options.experimental_sharding_callback
+        leaves = options.experimental_sharding_callback and not table_of(storage_of(thing))
+        return is_plain_variable(storage_of(thing)) and not leaves
 
     files = CheckpointFiles(scratch, options.experimental_io_device)
     _, hidden, items = named
+    check_whole(items)
     graph = files.add_all_but(root, hidden, is_ours, options).proto
     keys = _assign_keys(graph, items)
     weights = {key: item for item, key in keys.items() if key and item.is_weight}
@@ -76,13 +80,14 @@ def write_checkpoint(
         if key and (item.node is None or is_ours(item.thing))
     }
     for key, item in weights.items():
-        if item not in ours and not table_with(item):  # TensorFlow has written it
+        if item not in ours:  # TensorFlow has written it
             for part in parts_of(stored := storage_of(item.thing)) or [stored]:
                 with tf.device(part.device):
                     files.check([key], [tf.convert_to_tensor(part)])
     tables = keys_of_tables(ours)
-    write_variables(files, {key: item.thing for item, key in ours.items() if item not in tables})
-    write_tables(files, {item: ours[item] for item in tables})
+    entry_of = variable_registry().entry_of
+    write_entries(files, {key: entry_of(i.thing) for i, key in ours.items() if i not in tables})
+    write_tables(files, {ours[item]: storage_of(item.thing) for item in tables})
     described, (noted, arrays) = _describe(keys, tables, layouts_of(items).of), take_notes(items)
     if leftovers:
         kept, kept_notes = _carry_over(leftovers, files, keys)

@@ -16,13 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 import tensorflow as tf
 from absl import logging
 
-from psclient.kinds import Trackable, Variable
+from psclient.kinds import Trackable
 from psclient.membership.membership import Membership
 from psclient.rpc import tensors
 from psclient.tfcompat.checkpoints import ObjectGraph, save_all_but
 from psclient.tfcompat.patches import own_executor
-from psclient.variables.entries import RANGE_BYTES, Entry, VariablePart
-from psclient.variables.registry import variable_registry
+from psclient.variables.entries import RANGE_BYTES, Entry, VariablePart, rows_spec
 
 CLIENT_DEVICE = tensors.device_of(tensors.CLIENT)
 # One op reads or writes this much at most, unless a single slice is larger.
@@ -111,8 +110,8 @@ class CheckpointFiles:
             )
 
 
-def write_variables(
-    files: CheckpointFiles, variables: Mapping[str, Variable], *, read_whole: bool = False
+def write_entries(
+    files: CheckpointFiles, entries: Mapping[str, Entry], *, read_whole: bool = False
 ) -> None:
     """Writes each variable under its key.
 
@@ -120,8 +119,7 @@ def write_variables(
         read_whole: Whether TensorFlow must be able to read each variable in one piece.
     """
     by_device: dict[str, list[_Slice]] = {}
-    for key, variable in variables.items():
-        entry = variable_registry().entry_of(variable)
+    for key, entry in entries.items():
         if read_whole and entry.dtype in _UNJOINABLE and len(entry.parts) > 1:
             _write_joined(key, entry, files.new_prefix(), files.io_device or entry.parts[0].device)
             continue
@@ -184,12 +182,6 @@ def save_tensors(
 
 def shifted(rows: range, by: int) -> range:
     return range(rows.start + by, rows.stop + by)
-
-
-def rows_spec(shape: Sequence[int], rows: range) -> str:
-    """Returns how a checkpoint describes some rows of a tensor of `shape`."""
-    extents = [f"{rows.start},{len(rows)}", *"-" * (len(shape) - 1)]
-    return " ".join([*map(str, shape), ":".join(extents)])
 
 
 def choose_io_device(membership: Membership, file: str) -> str | None:

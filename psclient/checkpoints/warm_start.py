@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient.checkpoints.directory import CheckpointDirectory, check_readable_name
-from psclient.checkpoints.dynamic_tables import overflow
+from psclient.checkpoints.dynamic_tables import overflow, partial_tables, table_with
 from psclient.checkpoints.listing import is_there
 from psclient.checkpoints.loading import build_optimizers, load, misfit
 from psclient.checkpoints.manifest import SavedItem
@@ -143,6 +143,10 @@ def _choose(
             report.skipped[live.name.path] = skipped
         else:
             chosen[live], report.loaded[live.name.path] = item, move.remark if move else remark
+    partial = partial_tables(chosen)
+    for live in [each for each in chosen if table_with(each) in partial]:
+        del chosen[live], report.loaded[live.name.path]
+        report.skipped[live.name.path] = "the rest of its DynamicEmbedding is not loaded"
     return chosen
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import termination
-from psclient.cluster import network, python_readers, tuning
+from psclient.cluster import network, python_readers, store_ops, tuning
 from psclient.cluster.exchange import ServerExchange
 from psclient.cluster.gate import tokens, user_agent
 from psclient.cluster.gate.task_gate import Gate
@@ -96,7 +96,7 @@ def serve_at(
         exchange.give_notice()
 
     with contextlib.closing(exchange), termination.SigtermHandler(prepare_to_stop):
-        gate = Gate(port, restart=False)
+        gate = Gate(port, restart=False, store=store_ops.open_store() if task.job == "ps" else None)
         on_start(port.number)
         ends: list[futures.Future[Any]] = [gate.ended, exchange.job_done]
         futures.wait(ends if exit_when_done else ends[:1], return_when=futures.FIRST_COMPLETED)
@@ -122,6 +122,7 @@ def _make_server(task: Task, address: str, cores: int | None) -> tf.distribute.S
         config.device_count["GPU"] = 0
     else:
         python_readers.enable()
+        store_ops.enable_steps()
     cluster = {task.job: {task.index: address}}
     return tf.distribute.Server(cluster, task.job, task.index, "grpc", config, start=False)
 

@@ -24,12 +24,21 @@ from typing import Any
 import tensorflow as tf
 
 from psclient import background
+from psclient.cluster import store_ops
 from psclient.cluster.spec import Task
-from psclient.execution.fences import Fence, RetiredFences, pass_fences
+from psclient.execution.fences import (
+    AnyFence,
+    Fence,
+    RetiredFences,
+    StoreFence,
+    pass_fences,
+    run_store_op,
+)
 from psclient.graphs import wrappers
 from psclient.process_state import PROCESS
 from psclient.rpc import large_tensors, tensors
 from psclient.rpc.channel import EagerChannel, closed_channel_error
+from psclient.variables.stored.stores import cluster_stores
 
 _CLOSING_SECONDS = 1.0
 _LAST_OP_SECONDS = 10.0  # for an op that was running when its call was lost
@@ -50,6 +59,8 @@ class CallControls:
     def __init__(self, channel: EagerChannel) -> None:
         self._channel = channel
         self._fences: dict[EagerChannel, Fence] = {}
+        self._link: bytes | None = None  # the description of the worker's link to the stores
+        self._store_fences: list[StoreFence] = []
         self._retired = False
         self._fences_lock = threading.Lock()
         name = f"psclient-{uuid.uuid4().hex}"
@@ -111,11 +122,45 @@ class CallControls:
                 raise closed_channel_error()
         return fence
 
+    def store_link(self, channels: Mapping[Task, EagerChannel]) -> bytes:
+        """Returns the operand by which a call reaches the stores. It opens a writer if need be."""
+        if not (link := self._link):
+            stores, writer = cluster_stores(), uuid.uuid4().hex
+            link = store_ops.describe_link(
+                stores.owner, writer, stores.addresses, stores.timeout + 1
+            )
+            fences = [StoreFence(stores.task(index), writer) for index in stores.addresses]
+            with self._fences_lock:
+                self._link, self._store_fences = link, fences
+            try:
+                for fence in fences:
+                    if not (channel := channels.get(fence.task)):
+                        raise closed_channel_error()
+                    fence.open(channel)
+                if self._retired:  # its fence may have been passed before it was opened
+                    raise closed_channel_error()
+            except BaseException:
+                PROCESS.part(RetiredFences).add(StoreFence(f.task, writer) for f in fences)
+                self._link = None
+                raise
+        return tensors.encode_strings([link], ())
+
+    def await_pushes(self) -> None:
+        """Waits until the stores have applied all that a failed call has sent them."""
+        run_store_op(self._channel, store_ops.WAIT, [self._link or b""], None)
+
+    def cut_store_link(self, channel: EagerChannel | None = None) -> None:
+        """Fails what the worker is asking of the stores. An abort cannot stop that op."""
+        with contextlib.suppress(tf.errors.OpError):
+            if link := self._link:
+                timeout = _CLOSING_SECONDS if channel else None
+                run_store_op(channel or self._channel, store_ops.CUT, [link], timeout)
+
     def retire(self) -> None:
         """Hands over every fence for passing, and allows no new one. It contacts no server."""
         with self._fences_lock:
             self._retired = True
-            PROCESS.part(RetiredFences).add(self._fences.values())
+            PROCESS.part(RetiredFences).add([*self._fences.values(), *self._store_fences])
 
     def fence_aborted_call(self, channels: Sequence[EagerChannel]) -> None:
         """Waits until no op of an aborted call is running on the tasks of `channels`."""
@@ -128,7 +173,11 @@ class CallControls:
 
         It does not raise. A fence that it cannot pass stays among the `RetiredFences`.
         """
-        pass_fences(self._take_fences(list(self._fences)), channels, None, _LAST_OP_SECONDS)
+        fences: list[AnyFence] = [*self._take_fences(list(self._fences)), *self._store_fences]
+        PROCESS.part(RetiredFences).add(fences)
+        pass_fences(fences, channels, None, _LAST_OP_SECONDS)
+        if not self._retired:
+            self._link = None
 
     def close(self, channel: EagerChannel) -> None:
         """Aborts any call that an eviction left running on the worker, and frees its controls.
@@ -140,6 +189,7 @@ class CallControls:
             channel.run("QueueCloseV2", [self.tripwire], _CLOSING_SECONDS)
             for handle in (self.brake, self.tripwire, self.log):
                 channel.run("DestroyResourceOp", [handle], _CLOSING_SECONDS)
+            self.cut_store_link(channel)
 
     def _take_fences(self, channels: Sequence[EagerChannel]) -> list[Fence]:
         """Retires and returns the fences on some tasks. The next call there gets new ones."""

@@ -16,14 +16,19 @@ import concurrent.futures
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
+from psclient.cluster import store_ops
 from psclient.cluster.spec import Task
 from psclient.process_state import PROCESS
+from psclient.rpc import tensors
 from psclient.rpc.channel import EagerChannel
+from psclient.store.store import command
+from psclient.tfcompat import error_texts
 from psclient.tfcompat.variables import ANONYMOUS_NAME
+from psclient.variables.stored.stores import cluster_stores
 
 
 class Fence:
@@ -92,6 +97,50 @@ class Fence:
             outcome.set_result(None)
 
 
+class StoreFence:
+    """One session's *writer* in the store of one ps, which refuses that session once it is closed.
+
+    It has the methods of a `Fence`. A store admits only the writers that it has been told to open,
+    so one that has restarted refuses every earlier session too.
+    """
+
+    def __init__(self, task: Task, writer: str) -> None:
+        self.task = task
+        self.passed = False
+        self._writer = writer
+
+    def open(self, channel: EagerChannel) -> None:
+        self._ask(channel, "open_writer", None)
+
+    def trip(self, channel: EagerChannel, timeout: float | None) -> None:
+        """Does nothing, since a request to a store never waits for its worker."""
+
+    def wait_and_free(self, channel: EagerChannel, timeout: float | None) -> None:
+        """Closes the writer, and waits for the request that it is making."""
+        try:
+            if not self.passed:
+                self._ask(channel, "close_writer", timeout)
+        except tf.errors.OpError as error:  # a plain server may have taken the ps's place
+            if not error_texts.says_no_python_function(error.message, store_ops.ASK):
+                raise
+        self.passed = True
+
+    def _ask(self, channel: EagerChannel, name: str, timeout: float | None) -> None:
+        texts = cluster_stores().owner.encode(), command(name, name=self._writer)
+        run_store_op(channel, store_ops.ASK, texts, timeout)
+
+
+def run_store_op(
+    channel: EagerChannel, token: str, texts: Sequence[bytes], timeout: float | None
+) -> None:
+    """Runs one of `store_ops` that takes only texts, and has no result."""
+    operands = [tensors.encode_strings([text], ()) for text in texts]
+    channel.run("PyFunc", operands, timeout, token=token, Tin=[tf.string] * len(texts), Tout=[])
+
+
+AnyFence = Fence | StoreFence
+
+
 class RetiredFences:
     """The fences that no new call will use, and that have yet to be passed. It is thread-safe.
 
@@ -103,15 +152,15 @@ class RetiredFences:
 
     def __init__(self) -> None:
         self.wait_locks: defaultdict[Task, threading.Lock] = defaultdict(threading.Lock)
-        self._fences: dict[Fence, None] = {}  # an ordered set
+        self._fences: dict[AnyFence, None] = {}  # an ordered set
         self._lock = threading.Lock()
 
-    def add(self, fences: Iterable[Fence]) -> None:
+    def add(self, fences: Iterable[AnyFence]) -> None:
         """Adds fences. It contacts no server, so it may be called under any lock."""
         with self._lock:
             self._fences.update(dict.fromkeys(fences))
 
-    def unpassed(self) -> list[Fence]:
+    def unpassed(self) -> list[AnyFence]:
         """Returns the fences, newest first so that one which is stuck delays no later one."""
         with self._lock:
             self._fences = {fence: None for fence in self._fences if not fence.passed}
@@ -119,7 +168,7 @@ class RetiredFences:
 
 
 def pass_fences(
-    fences: Collection[Fence],
+    fences: Collection[AnyFence],
     channels: Mapping[Task, EagerChannel],
     trip_timeout: float | None,
     wait_timeout: float | None,
@@ -134,14 +183,14 @@ def pass_fences(
     errors: dict[Task, tf.errors.OpError] = {}
     reachable = [(fence, channel) for fence in fences if (channel := channels.get(fence.task))]
 
-    def for_each(step: Callable[..., None], timeout: float | None) -> None:
+    def for_each(step: str, timeout: float | None) -> None:
         for fence, channel in reachable:
             try:
                 if fence.task not in errors:
-                    step(fence, channel, timeout)
+                    getattr(fence, step)(channel, timeout)
             except tf.errors.OpError as error:
                 errors[fence.task] = error
 
-    for_each(Fence.trip, trip_timeout)
-    for_each(Fence.wait_and_free, wait_timeout)
+    for_each("trip", trip_timeout)
+    for_each("wait_and_free", wait_timeout)
     return errors

@@ -163,11 +163,10 @@ class RemoteRunner:
         shared = {
             position: None if position in cached else self._resolve(tensor)
             for position, tensor in enumerate([*inputs, *captured])
-            if not source or position not in per_step
+            if (not source or position not in per_step) and position not in traced.stored_inputs
         }
-        locations = tuple(
-            _location_of(shared.get(position)) for position in range(len(concrete.inputs))
-        )
+        positions = [n for n in range(len(concrete.inputs)) if n not in traced.stored_inputs]
+        locations = (*(_location_of(shared.get(n)) for n in positions), *[None] * traced.uses_store)
         tasks = tuple(sorted(traced.tasks.union(filter(None, locations))))
         layout = (
             WrapperLayout(locations, tasks, per_step, source.element)
@@ -200,6 +199,8 @@ class RemoteRunner:
                 until_done.callback(self.channel.release, reference)
             else:
                 operands.append(self.operands.of(tensor))
+        if traced.uses_store:
+            operands.append(controls.store_link(self._channels))
 
         def running_step() -> int:
             if not source or source.element:  # the batches of a shard are all one closure's
@@ -234,10 +235,14 @@ class RemoteRunner:
             canceller.call_ended()
 
         controls.fence_aborted_call(task_channels)
+        if traced.uses_store:
+            controls.await_pushes()
         self._note_failure(wrapper, raised, aborted=canceller.aborted_step is not None)
         del raised  # its traceback refers to this frame
         report = _report_from_log(controls.read_log(number) if source else [], wrapper)
         if canceller.aborted_step is None:
+            if source and not in_shard:  # the wait for the last push comes after the last result
+                report = report._replace(results=report.results[: source.limit - 1])
             return report._replace(error=failure)
         # That step may have finished after all, and the next has then not begun.
         return report._replace(

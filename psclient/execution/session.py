@@ -130,6 +130,11 @@ class WorkerSession:
         self.worker.stop()
         self.store.close(ClusterUnavailableError(f"{reason}."))
 
+    def cut_store_link(self) -> None:
+        """Ends any wait of the worker for a store, since a ps has failed."""
+        if self._runner and not self.lost:
+            self._runner.controls.cut_store_link()
+
     def free(self, channel: EagerChannel) -> None:
         """Frees what this session has left on its worker, through a channel that works."""
         self.store.clear()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import graphlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.cluster.spec import Task
 from psclient.graphs.definitions import attribute
 from psclient.kinds import ConcreteFunction
 from psclient.tfcompat.tracing import op_conventions
@@ -18,7 +20,6 @@ from psclient.tfcompat.tracing.graphs import (
     functions_of,
     graph_of,
     graph_that_calls,
-    is_one_task_function,
 )
 from psclient.variables.registry import EntryPart, captured_parts
 
@@ -72,12 +73,18 @@ class Node:
     def starts_early(self) -> bool:
         """Whether its body may have an effect before all of its inputs exist."""
         kinds = op_conventions.STATEFUL_CONTROL_FLOW_OPS | op_conventions.CALL_OPS
-        return self.kind in kinds and not self.runs_on_one_task
+        return self.kind in kinds
 
-    @property
-    def runs_on_one_task(self) -> bool:
-        """Whether all of it runs on one task, where it waits for nothing of any other."""
-        return all(map(is_one_task_function, self.functions))
+    def with_predecessors(self) -> list[Node]:
+        """Returns the nodes that it depends on, and then itself. Each is after its predecessors."""
+        needs: dict[Node, list[Node]] = {}
+        unvisited = [self]
+        while unvisited:
+            node = unvisited.pop()
+            if node not in needs:
+                needs[node] = node.predecessors
+                unvisited += needs[node]
+        return list(graphlib.TopologicalSorter(needs).static_order())
 
 
 class Dataflow:
@@ -88,6 +95,8 @@ class Dataflow:
         outputs: What the function returns.
         end: A node that follows the outputs and every side effect.
         input_seconds: How long the function waited for iterators. `time_input` sets it.
+        link: The last parameter, if that is the description of the worker's link to the store.
+        store_traffic: About how many bytes a run moves to and from the store of each ps.
         library: The functions that nodes refer to, by name.
         variables: What each parameter stands for, if it is a variable that the function captured.
     """
@@ -96,6 +105,8 @@ class Dataflow:
         self.library: dict[str, Any] = {}
         self.variables: dict[Node, EntryPart] = {}
         self.input_seconds: NodeOutput | None = None
+        self.link: Node | None = None
+        self.store_traffic: Counter[Task] = Counter()
         self.parameters = [
             Node("Parameter", specs=[spec_of(t)], user_op=t.op) for t in graph.inputs
         ]
@@ -131,22 +142,13 @@ class Dataflow:
 
     def nodes(self) -> list[Node]:
         """Returns the nodes that `end` depends on, each after its predecessors."""
-        needs: dict[Node, list[Node]] = {}
-        unvisited = [self.end]
-        while unvisited:
-            node = unvisited.pop()
-            if node not in needs:
-                needs[node] = node.predecessors
-                unvisited += needs[node]
-        return list(graphlib.TopologicalSorter(needs).static_order())
+        return self.end.with_predecessors()
 
     def nodes_that_run(self, matches: Callable[[str], bool]) -> list[Node]:
         """Returns the nodes whose kind `matches`, or that run a function with such an op in it."""
 
         @functools.cache
         def has_match(function: str) -> bool:
-            if is_one_task_function(function):  # what it does is over when its op is
-                return False
             return function in self.library and any(
                 matches(op.op) or any(map(has_match, _functions_in(op.attr)))
                 for op in self.library[function].cached_definition.node_def
@@ -211,6 +213,23 @@ class Dataflow:
 def identity(value: NodeOutput) -> Node:
     """Returns a new node that passes `value` on unchanged."""
     return Node("Identity", [value], [value.spec], {"T": attribute(value.spec.dtype)})
+
+
+def constant(value: Any, dtype: tf.DType) -> NodeOutput:
+    proto = tf.make_tensor_proto(value, dtype)
+    spec = tf.TensorSpec(tf.TensorShape(proto.tensor_shape), dtype)
+    return NodeOutput(
+        Node("Const", [], [spec], {"dtype": attribute(dtype), "value": attribute(proto)})
+    )
+
+
+def elementwise(kind: str, first: NodeOutput, second: NodeOutput) -> NodeOutput:
+    """Returns the result of an op such as "Mul" on two values of one type."""
+    shape = tf.broadcast_static_shape(first.spec.shape, second.spec.shape)
+    dtype = first.spec.dtype
+    return NodeOutput(
+        Node(kind, [first, second], [tf.TensorSpec(shape, dtype)], {"T": attribute(dtype)})
+    )
 
 
 def producer(value: NodeOutput) -> Node:

@@ -16,7 +16,7 @@ from psclient.graphs.definitions import Body, Library, constant_value
 from psclient.tfcompat.data import datasets
 from psclient.tfcompat.tracing.dataset_ops import allows_any_order, repeat_count_input
 from psclient.tfcompat.tracing.function_definitions import bodies_of
-from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
+from psclient.tfcompat.tracing.op_conventions import calls_python
 
 _LIMITS = frozenset({"TakeDataset", "TakeWhileDataset"})
 
@@ -50,7 +50,7 @@ class DatasetRecipe:
         self._cuts = CUTS_BY_WORKER if self.uses_worker_index or is_by_worker() else CUTS
         bodies = [{node.name: node for node in body} for body in bodies_of(self.graph())]
         nodes = [(node, body) for body in bodies for node in body.values()]
-        self.calls_python = any(node.op in PYTHON_OPS for node, _ in nodes)
+        self.calls_python = any(calls_python(node) for node, _ in nodes)
         self._kept = source if self.calls_python else None  # its Python lives as long as it does
         self.is_repeatable = not any(
             dataset_seeds.lacks_seeds(node, body) or allows_any_order(node) for node, body in nodes

@@ -34,7 +34,9 @@ def constant_value(tensor: str, nodes: Mapping[str, Any]) -> np.ndarray | None:
 
 
 def attribute(value: Any) -> tf.compat.v1.AttrValue:
-    """Returns an int, a dtype or a `TensorProto` as the value of an attribute."""
+    """Returns an int, a dtype, a list of dtypes or a `TensorProto` as an attribute's value."""
+    if isinstance(value, list):
+        return tf.compat.v1.AttrValue(list={"type": [each.as_datatype_enum for each in value]})
     if isinstance(value, tf.DType):
         return tf.compat.v1.AttrValue(type=value.as_datatype_enum)
     return tf.compat.v1.AttrValue(**{"i" if isinstance(value, int) else "tensor": value})

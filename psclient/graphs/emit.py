@@ -53,7 +53,8 @@ class Emitter:
         self.user_ops: dict[str, tf.Operation] = {}
 
         for parameter, tensor in self._inputs.items():
-            copy_handle_data(parameter.user_op.outputs[0], tensor)  # type: ignore[union-attr]
+            if parameter.user_op:
+                copy_handle_data(parameter.user_op.outputs[0], tensor)
         for nodes, parcels in routes.stages:
             for node in nodes:
                 if not node.exists_at_start:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from psclient.cluster import store_ops
 from psclient.cluster.python_readers import ERROR_END, ERROR_START, TOKEN
 from psclient.tfcompat import error_texts
+from psclient.variables.creation import NEEDS_STORE
 
 _TENSORFLOW_DIR = str(Path(tf.__file__).parent)
 # The packages from which a user's function is traced.
@@ -39,6 +41,9 @@ def locate(
         return type(error)(None, None, described)
     if error_texts.says_no_python_function(error.message, TOKEN):
         return tf.errors.FailedPreconditionError(None, None, _PLAIN_SERVER)
+    if error_texts.says_no_python_function(error.message, store_ops.RUN):
+        text = f"{function} uses variables of Keras 3 that are in the store. {NEEDS_STORE}"
+        return tf.errors.FailedPreconditionError(None, None, text)
     message = error_texts.root_cause(error_texts.without_function_tags(error.message))
     node = error_texts.failing_node(message)
     origin = _describe_origin(node, user_ops) if node else ""

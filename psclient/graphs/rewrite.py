@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Collection
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, identity, producer
+from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, constant, identity, producer
 from psclient.graphs.definitions import attribute
 from psclient.graphs.emit import Emitter
 from psclient.graphs.routing import Routes
@@ -40,8 +42,8 @@ _UPDATABLE = {tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.int32, tf.int6
 _READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 
 
-def rewrite(flow: Dataflow) -> bool:
-    """Rewrites `flow` in place, with its loops and branches. Returns whether it changed."""
+def rewrite(flow: Dataflow, but: Collection[Node] = ()) -> bool:
+    """Rewrites `flow` in place, with all `but` some loops and branches. Returns if it changed."""
     changed = False
     for node in flow.nodes():
         changed |= node.kind in POOLING_OPS and _pool_after_lookup(node, flow)
@@ -54,7 +56,7 @@ def rewrite(flow: Dataflow) -> bool:
             changed |= _make_atomic(node, order)
         elif node.kind == "GatherV2" and _make_sparse(node, order):
             changed, order = True, _RunOrder(flow)
-        elif node.kind in STATEFUL_CONTROL_FLOW_OPS:
+        elif node.kind in STATEFUL_CONTROL_FLOW_OPS and node not in but:
             changed |= _rewrite_bodies(node, flow)
     changed |= _share_reads(flow)
     changed |= _drop_unused_reads(flow)
@@ -122,7 +124,7 @@ def _make_atomic(assign: Node, order: _RunOrder) -> bool:
         # The sum would undo a write between the read and the assignment, and the update would not.
         if all(w is assign or order.precedes(assign, w) for w in order.writes_after(read)):
             assign.controls = [*assign.controls, assign.inputs[1].node]
-            assign.kind, assign.inputs = _UPDATES[total.kind], [handle, _broadcast(change, shape)]
+            assign.kind, assign.inputs = _UPDATES[total.kind], [handle, broadcast(change, shape)]
             assign.attrs = {"dtype": assign.attrs["dtype"]}
             return True
     return False
@@ -226,14 +228,14 @@ def _rewrite_bodies(node: Node, flow: Dataflow) -> bool:
         for reference in [new_attr.func] if new_attr.HasField("func") else new_attr.list.func:
             body = flow.body(node, reference.name)
             if body and rewrite(body):
-                function = _as_function(body, reference.name)
+                function = as_function(body, reference.name)
                 reference.name = tf.compat.as_str(function.name)
                 flow.library[reference.name] = function
                 node.attrs[name], changed = new_attr, True
     return changed
 
 
-def _as_function(flow: Dataflow, name: str) -> Any:
+def as_function(flow: Dataflow, name: str) -> Any:
     """Turns a dataflow back into a function that a loop or a branch can run."""
 
     def build(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], tf.Operation]:
@@ -302,7 +304,7 @@ def _read_behind(value: NodeOutput) -> Node | None:
     return node if is_read else None
 
 
-def _broadcast(value: NodeOutput, shape: tf.TensorShape) -> NodeOutput:
+def broadcast(value: NodeOutput, shape: tf.TensorShape) -> NodeOutput:
     """Returns `value` with the given shape, adding a broadcast if it may need one.
 
     A static shape is not always the true one, because TensorFlow does not check `set_shape`.
@@ -310,9 +312,7 @@ def _broadcast(value: NodeOutput, shape: tf.TensorShape) -> NodeOutput:
     certain = shape.rank == 0 or producer(value).kind in ("Const", "ReadVariableOp")
     if certain and value.spec.shape.is_fully_defined() and value.spec.shape == shape:
         return value
-    dims = tf.make_tensor_proto(shape.as_list(), tf.int64, [shape.rank])
-    attrs = {"dtype": attribute(tf.int64), "value": attribute(dims)}
-    constant = Node("Const", specs=[tf.TensorSpec([shape.rank], tf.int64)], attrs=attrs)
+    dims = constant(np.array(shape.as_list(), np.int64), tf.int64)
     spec = tf.TensorSpec(shape, value.spec.dtype)
     attrs = {"T": attribute(spec.dtype), "Tidx": attribute(tf.int64)}
-    return NodeOutput(Node("BroadcastTo", [value, NodeOutput(constant)], [spec], attrs))
+    return NodeOutput(Node("BroadcastTo", [value, dims], [spec], attrs))

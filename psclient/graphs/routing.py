@@ -83,12 +83,7 @@ class Routes:
         }
         moved: defaultdict[Task, int] = defaultdict(int)
         for value, task in crossings:
-            shape = value.spec.shape
-            dims = [
-                _GUESSED_DIMENSION if size is None else size
-                for size in (shape if shape.rank else ())
-            ]
-            moved[task] += math.prod(dims) * value.spec.dtype.size  # type: ignore[index]
+            moved[task] += guessed_bytes(value.spec)  # type: ignore[index]
         return moved
 
     def _plan(self, nodes: list[Node], worker_turn: int) -> list[tuple[list[Node], list[Parcel]]]:
@@ -135,8 +130,16 @@ class Routes:
         for value in node.inputs:
             if value.spec.dtype == tf.resource:
                 # The ops of a body are placed one by one.
-                return self.location[value.node] if node.runs_on_one_task else None
+                return self.location[value.node] if not node.functions else None
         return location_of_device(node.device)
+
+
+def guessed_bytes(spec: tf.TensorSpec) -> int:
+    dims = (
+        _GUESSED_DIMENSION if size is None else size
+        for size in (spec.shape if spec.shape.rank else ())
+    )
+    return math.prod(dims) * spec.dtype.size
 
 
 def location_of_device(device: str) -> Location:

@@ -83,7 +83,12 @@ def _move_sum_to_worker(total: Node) -> bool:
 def _may_repeat_ids(node: Node, flow: Dataflow) -> bool:
     """Returns whether a node takes a ps variable, and ids from the worker that may be repeated."""
     variable, ids = flow.variables.get(producer(node.inputs[0])), node.inputs[1]
-    if not variable or variable.part.task.job != "ps" or not variable.part.shape.rank:
+    if (
+        not variable
+        or variable.is_stored
+        or variable.part.task.job != "ps"
+        or not variable.part.shape.rank
+    ):
         return False
     count = ids.spec.shape.num_elements()
     known_unique = producer(ids).kind == "Unique" and ids.slot == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from psclient.graphs.dataflow import Dataflow, Node, producer
 from psclient.tfcompat.tracing.op_conventions import POOLING_OPS, STATEFUL_CONTROL_FLOW_OPS
@@ -13,21 +13,21 @@ LEAST_BYTES = 1 << 20
 """A smaller table costs too little to be worth a word."""
 
 WAY_OUT = (
-    "A regularizer, a constraint, use_ema or an optimizer that is not lazy does that. To penalise "
-    "only the rows used, give the layer activity_regularizer instead. Train tables with SGD, "
-    "Adagrad, Ftrl or Adam, and in a loop of your own pass lazy_updates=True to the client."
+    "A regularizer, a constraint, use_ema or an optimizer that does not update by rows does that. "
+    "To penalise only the rows used, give the layer activity_regularizer instead. SGD, Adagrad, "
+    "RowwiseAdagrad, Ftrl and Adam update by rows, if the table is a variable of Keras 3 and the "
+    "servers are those of `psclient serve`."
 )
 
 
-def whole_tables(flow: Dataflow) -> dict[str, int]:
+def whole_tables(uses: Sequence[tuple[EntryPart, bool]]) -> dict[str, int]:
     """Returns how many bytes one run reads and writes whole, by table, with its slots."""
-    uses = list(_uses(flow))
     tables = {use.entry for use, whole in uses if not whole and use.entry.bytes >= LEAST_BYTES}
     table_of = {slot: table for table in tables for slot in table.slots}
     sizes: Counter[str] = Counter()
-    for (entry, part), whole in uses:
-        if whole and (table := table_of.get(entry, entry)) in tables:
-            sizes[table.name] += part.bytes
+    for use, whole in uses:
+        if whole and (table := table_of.get(use.entry, use.entry)) in tables:
+            sizes[table.name] += sum(part.bytes for part in use.parts)
     return dict(sizes)
 
 
@@ -39,14 +39,16 @@ def describe(sizes: Mapping[str, int]) -> str:
     return f"reads or writes {listed}{others} in each step"
 
 
-def _uses(flow: Dataflow) -> Iterator[tuple[EntryPart, bool]]:
+def uses_in(flow: Dataflow, but: Collection[Node] = ()) -> Iterator[tuple[EntryPart, bool]]:
     """Yields each use of a variable, and whether that is of the whole and not of some rows."""
     sources: dict[Node, set[EntryPart]] = {}  # for each node that is computed from whole variables
     for node in flow.nodes():
         parts = [part for value in node.inputs if (part := flow.variables.get(producer(value)))]
         if parts and node.kind in STATEFUL_CONTROL_FLOW_OPS:
-            for body in filter(None, (flow.body(node, name) for name in node.functions)):
-                yield from _uses(body)
+            for body in filter(
+                None, (flow.body(node, name) for name in node.functions if node not in but)
+            ):
+                yield from uses_in(body)
         elif node.kind.startswith(("ResourceGather", "ResourceScatter", "ResourceSparseApply")):
             yield from ((part, False) for part in parts)
         elif node.kind.startswith(("ReadVariable", "Assign", "ResourceApply")):

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from psclient.cluster import store_ops
 from psclient.cluster.spec import Task
 from psclient.graphs.dataflow import Dataflow
 from psclient.graphs.dataset_seeds import may_be_seeded, reseeded_step, stream_attributes
@@ -98,7 +100,7 @@ class Wrapper:
         self._layout = layout
         self._portable = portable
         self._routes = Routes(flow, layout.input_locations)
-        self.traffic = self._routes.traffic()
+        self.traffic = Counter(self._routes.traffic()) + flow.store_traffic
         self.timed = bool(flow.input_seconds or layout.element)
         self._input_waits: list[tf.Tensor] = []
         self.reads = IteratorReads(flow)
@@ -168,6 +170,9 @@ class Wrapper:
         work = self._build_single if self._layout.varying_inputs is None else self._build_fused
         last, outputs = work(start, *rest[2 * len(fences) :])
 
+        if self._flow.link:  # a push has no reply, so only this shows that the last one has arrived
+            with placed_on(None), tf.control_dependencies([last, *outputs]):
+                last = _ops.PyFunc(input=rest[-1:], token=store_ops.WAIT, Tout=[])
         all_clear = trip_token(number) - 1
         with tf.control_dependencies([last, *outputs]):
             ends = [_ops.QueueEnqueueV2(handle=tripwire, components=[all_clear])]

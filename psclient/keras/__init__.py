@@ -1,6 +1,7 @@
-"""Keras 3's `fit`, `evaluate` and `predict` on a parameter-server cluster, and a layer for it."""
+"""Keras 3's `fit`, `evaluate` and `predict` on a parameter-server cluster, and large tables."""
 
 from psclient.keras.dynamic_embedding import DynamicEmbedding
 from psclient.keras.trainer import Trainer
+from psclient.optimizers.rowwise_adagrad import RowwiseAdagrad
 
-__all__ = ["DynamicEmbedding", "Trainer"]
+__all__ = ["DynamicEmbedding", "RowwiseAdagrad", "Trainer"]

@@ -119,7 +119,8 @@ def _on_the_cluster(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _weighted(dataset: tf.data.Dataset, class_weight: Any) -> tf.data.Dataset:
-    """Adds sample weights to each batch, if `class_weight` is given."""
+    """Adds sample weights to each batch, if `class_weight` is given, and makes optionals `None`."""
+    dataset = fitting.without_optionals(dataset)
     return dataset.map(fitting.class_weighting(class_weight)) if class_weight else dataset
 
 

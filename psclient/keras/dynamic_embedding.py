@@ -8,27 +8,37 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from psclient.checkpoints.export import take_over_exports
 from psclient.keras import pooling
-from psclient.optimizers.custom_loops import watch_optimizers
+from psclient.optimizers.updates import adapt_keras
 from psclient.process_state import PROCESS
+from psclient.store import specs
+from psclient.store.table import Admission
 from psclient.tfcompat.keras import layers as keras_layers
-from psclient.tfcompat.keras.state import storage_of
 from psclient.units import check_count, check_size
-from psclient.variables.creation import spread_over_ps
-from psclient.variables.dynamic import admission, layout, loading
-from psclient.variables.dynamic.table import DynamicTable
+from psclient.variables.creation import on_client
+from psclient.variables.stored import dynamic
+from psclient.variables.stored.creation import Role, making
 
-_LEAST_PART_ROWS = 1024  # ids would spread too unevenly over smaller parts
-_MOST_PARTS = 64
+
+@keras.saving.register_keras_serializable("psclient")
+class _PaddingMask(keras.Operation):
+    """Says which ids are not padding, in a functional model. Keras cannot compare strings."""
+
+    def call(self, ids: Any) -> tf.Tensor:
+        return pooling.is_not_padding(ids)
+
+    def compute_output_spec(self, ids: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(ids.shape, "bool")
 
 
 @keras.saving.register_keras_serializable("psclient")
 class DynamicEmbedding(keras.layers.Layer):
     """An embedding with a row for each id that training meets, so it needs no vocabulary.
 
-    It takes int32 or int64 ids or strings, as a dense, ragged or sparse tensor. A call with
-    `training=True` admits new ids. An id that has no row gives zeros. Within a client's
-    `strategy.scope()`, the rows are spread over the ps tasks.
+    It takes int32 or int64 ids or strings, as a dense, ragged or sparse tensor. A new id is
+    admitted by a call with `training=True`, or else when its gradient is applied. An id that has no
+    row gives zeros. Within a client's `strategy.scope()`, the rows are spread over the ps tasks.
 
     Args:
         output_dim: The width of a row.
@@ -38,7 +48,10 @@ class DynamicEmbedding(keras.layers.Layer):
         admit_after: How many times training must see an id before that id gets a row.
         expire_after: Drops a row that has been unused for this many steps.
         embeddings_initializer: Gives a new row its values.
-        **kwargs: As for any Keras layer.
+        mask_zero: Whether 0 and the empty string are padding. Padding gets no row, gives zeros, and
+            is left out of a mean. Without a combiner, later layers get a mask for it.
+        **kwargs: As for any Keras layer. With a `dtype` of "float16" or "bfloat16", the rows take
+            half the memory.
 
     Example:
         ```python
@@ -57,52 +70,62 @@ class DynamicEmbedding(keras.layers.Layer):
         admit_after: int = 1,
         expire_after: int | None = None,
         embeddings_initializer: Any = "uniform",
+        mask_zero: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.output_dim = check_count("output_dim", output_dim)
         self.capacity = check_size("capacity", capacity)
         self.combiner = pooling.check_combiner(combiner)
-        self.admit_after = check_count("admit_after", admit_after, most=layout.MOST_SIGHTINGS)
+        self.admit_after = check_count("admit_after", admit_after, most=specs.MOST_SIGHTINGS)
         self.expire_after = None
         if expire_after is not None:
-            self.expire_after = check_count("expire_after", expire_after, most=layout.NEVER)
+            self.expire_after = check_count("expire_after", expire_after, most=specs.NEVER)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        if not isinstance(mask_zero, bool | np.bool_):
+            raise ValueError(f"mask_zero must be True or False, not {mask_zero!r}.")
+        self.mask_zero = self.supports_masking = bool(mask_zero)
         self.supports_jit = False
         keras_layers.take_inputs_as_given(self)
-        keras_layers.find_in_exports(DynamicEmbedding)
-        watch_optimizers()
+        adapt_keras()
+        take_over_exports()
         self.build(None)
 
     def build(self, input_shape: Any = None) -> None:
         """Makes the table. The layer does this as it is made."""
         if self.built:
             return
-        parts = int(np.clip(self.capacity // _LEAST_PART_ROWS, 1, _MOST_PARTS))
-        fixed = {"dtype": "int64", "trainable": False}
-        with keras_layers.variables_made_at_once(), spread_over_ps(parts):
-            self.rows = self._zeros("rows", (self.capacity, self.output_dim))
-            self.entries = self._zeros("entries", (self.capacity, 2), **fixed)
-            self.state = self._zeros("state", (parts, layout.STATE_WIDTH), **fixed)
-            with tf.init_scope():
-                shape = admission.SAMPLE_ROWS, self.output_dim
-                samples = np.asarray(self.embeddings_initializer(shape, dtype=self.rows.dtype))
-                variables = [*map(storage_of, (self.rows, self.entries, self.state))]
-                self._table = DynamicTable(
-                    self.name, variables, samples, self.admit_after, self.expire_after
-                )
-        self._index = self._table.whole_index  # so that an export finds it
+        with keras_layers.variables_made_at_once(), tf.init_scope():
+            with on_client():
+                shape = specs.SAMPLE_ROWS, self.output_dim
+                samples = self.embeddings_initializer(shape, dtype=self.variable_dtype)
+                samples = tf.cast(samples, self.variable_dtype).numpy()
+            admission = Admission(self.admit_after, self.expire_after or specs.NEVER)
+            self._table = dynamic.DynamicTable(self.name, admission, samples)
+            fixed = {"dtype": "int64", "trainable": False}
+            self.rows = self._add(dynamic.ROWS, (self.capacity, self.output_dim))
+            self.entries = self._add(dynamic.ENTRIES, (self.capacity, 2), **fixed)
+            self.state = self._add(dynamic.STATE, dynamic.state_shape(self.capacity), **fixed)
 
-    def call(self, ids: Any, training: bool = False) -> Any:
-        """Returns the rows of `ids`, pooled if there is a combiner."""
+    def call(self, ids: Any, weights: Any = None, training: bool = False) -> Any:
+        """Returns the rows of `ids`, each times its weight, and pooled if there is a combiner."""
 
         def look_up(flat: tf.Tensor) -> tf.Tensor:
-            rows = self._table.look_up(
-                self._as_int64(flat), training=bool(training and self.trainable)
-            )
+            admits = bool(training and self.trainable)
+            rows = self._table.look_up(self._as_int64(flat), training=admits)
             return tf.cast(rows, self.compute_dtype)
 
-        return pooling.embed(ids, look_up, self.combiner)
+        return pooling.Pooling(look_up, self.combiner, self.mask_zero).embed(ids, weights)
+
+    def compute_mask(self, ids: Any, mask: Any = None) -> Any:
+        """Returns which of some dense ids are not padding, if each of them has a row."""
+        if not self.mask_zero or isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+            return None
+        if (self.combiner and np.ndim(ids) > 1) or getattr(ids, "ragged", False):
+            return None
+        if isinstance(ids, keras.KerasTensor):
+            return _PaddingMask()(ids)
+        return pooling.is_not_padding(tf.convert_to_tensor(ids))
 
     def size(self) -> int:
         """Returns how many ids have a row now.
@@ -114,9 +137,11 @@ class DynamicEmbedding(keras.layers.Layer):
         """
         counts = self._table.counts()
         self._table.warn_if_too_small(counts)
-        return counts.rows
+        return counts.admitted
 
-    def compute_output_spec(self, ids: Any, training: bool = False) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, ids: Any, weights: Any = None, training: bool = False
+    ) -> keras.KerasTensor:
         """Returns the shape and type of the rows, without looking any up."""
         shape, pools = tuple(ids.shape), self.combiner and len(ids.shape) > 1
         ragged = getattr(ids, "ragged", False) and len(shape) > (2 if pools else 1)
@@ -129,45 +154,36 @@ class DynamicEmbedding(keras.layers.Layer):
             super().save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        """Loads a `.keras` or weights file, which may have been saved with other ps tasks."""
+        """Loads a `.keras` or weights file, which may be of a table with another capacity."""
         rows, entries, state = (np.asarray(store[str(number)]) for number in range(3))
-        table, used = self._table, np.flatnonzero(entries[:, 1])
+        used = np.flatnonzero(entries[:, 1])
         if rows.shape[1] != self.output_dim or len(used) > self.capacity:
             raise ValueError(
                 f"The file has {len(used):,} rows of width {rows.shape[1]} for {self.name}, which "
                 f"holds {self.capacity:,} of width {self.output_dim}."
             )
-        ends = np.cumsum([part.settings.capacity for part in table.parts])
-        homes = layout.part_numbers(tf.constant(entries[used, 0]), len(ends))
-        if len(rows) == self.capacity and np.array_equal(homes, ends.searchsorted(used, "right")):
-            super().load_own_variables(store)
-            return
-        # Keras loads an optimizer's slots row by row, so they will not be those of the moved rows.
-        entries = entries[used]
-        entries[:, 1] |= np.where(entries[:, 1] & layout.ADMITTED, layout.FRESH, 0)
-        if problem := loading.lack_of_room(table, [tf.constant(entries)]):
-            raise ValueError(
-                f"The file has {self.name} {problem}. Make the model with that capacity, and call "
-                "load_weights with this file."
-            )
-        loading.load_entries(table, [tf.constant(entries)], state)
-        loading.load_rows(
-            table, table.rows, [(tf.constant(entries[:, 0]), tf.constant(rows[used]))]
-        )
+        if len(rows) != self.capacity:
+            padding = [(0, self.capacity - len(used)), (0, 0)]
+            rows, entries = np.pad(rows[used], padding), np.pad(entries[used], padding)
+        self._table.clear()
+        self.entries.assign(entries)
+        self._table.whole_view.write(self.state.value, state)
+        self.rows.assign(rows.view(self.rows.dtype) if rows.dtype.kind == "V" else rows)
 
     def get_config(self) -> dict[str, Any]:
         """Returns the arguments that make a layer like this one."""
-        names = "output_dim", "capacity", "combiner", "admit_after", "expire_after"
+        names = "output_dim", "capacity", "combiner", "admit_after", "expire_after", "mask_zero"
         return {
             **super().get_config(),
             **{name: getattr(self, name) for name in names},
             "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
         }
 
-    def _zeros(self, name: str, shape: tuple[int, int], **options: Any) -> keras.Variable:
-        return self.add_weight(
-            shape=shape, initializer="zeros", name=name, autocast=False, **options
-        )
+    def _add(self, role: str, shape: tuple[int, int], **options: Any) -> keras.Variable:
+        with making(Role(self._table, role)):
+            return self.add_weight(
+                shape=shape, initializer="zeros", name=role, autocast=False, **options
+            )
 
     def _as_int64(self, ids: tf.Tensor) -> tf.Tensor:
         if ids.dtype == tf.string:

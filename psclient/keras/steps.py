@@ -12,7 +12,6 @@ import tensorflow as tf
 from psclient.keras import targets
 from psclient.keras.metric_sums import MetricIncrementScope
 from psclient.kinds import Structure
-from psclient.optimizers.updates import by_rows_and_parts
 from psclient.rpc import tensors
 from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.keras.state import layers_in, optimizers_in, storage_of
@@ -87,7 +86,6 @@ class ModelSteps:
             for optimizer in optimizers_of(self._model):
                 if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                     stack.enter_context(fitting.overdue_loss_scale_growth(optimizer))
-                stack.enter_context(by_rows_and_parts(optimizer, lazy=True))
             return self._run(lambda b: _flatten_logs(self._model.train_step(b)), batch, *wanted)
 
     def _evaluate(self, batch: Structure, *wanted: tf.Tensor) -> Any:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import tensorflow as tf
 from absl import logging
 
+from psclient import background
 from psclient.cluster import network
 from psclient.cluster.exchange import Need
 from psclient.cluster.gate import tokens
@@ -142,6 +143,11 @@ class Membership:
     def of_job(self, job: str) -> list[Member]:
         """Returns the members of one job, in order of index."""
         return [member for task, member in sorted(self.members.copy().items()) if task.job == job]
+
+    def has_store(self) -> bool:
+        """Returns whether every server that it has reached is psclient's own."""
+        channels = (member.channel for member in self.members.copy().values())
+        return not any(channel.exchange.is_plain for channel in channels if channel)
 
     def raise_if_unusable(self) -> None:
         """Raises if closures cannot run, and waiting would not help."""
@@ -493,6 +499,8 @@ class Membership:
                         registry.set_store(worker.index, None)
                 case effects.AbortForPsFailure(message):
                     self.queue.abort(ParameterServerFailureError(message))
+                    for session in filter(None, (each.session for each in self.of_job("worker"))):
+                        background.thread("cut", session.cut_store_link).start()
                 case effects.AbortForShortage(message):
                     if any(self.queue.counts()):
                         self.queue.abort(self._shortage_error(message))

@@ -18,6 +18,7 @@ from psclient.rpc.channel import Channel, token_problem
 from psclient.rpc.health import STOPPED, ProbedChannel
 from psclient.tfcompat import patches
 from psclient.timings import TIMINGS
+from psclient.variables.stored.stores import cluster_stores
 
 _BACKOFF_SHARE = 0.1  # of the time for which a task has been lost
 _CHECKS_PER_PING_RESET = 15
@@ -79,6 +80,8 @@ class TaskWatcher:
 
     def _follow_status(self, channel: ProbedChannel, count: int) -> None:
         channel.exchange.read_status()
+        if channel.task.job == "ps":
+            cluster_stores().keep_up(channel.task.index)
         if channel.exchange.notice_seen:
             channel.exchange.tell(Need.FINISHING)
             self.report_notice(channel)
@@ -114,6 +117,8 @@ class TaskWatcher:
             return self.report_refusal(member, address, token_problem())
         if channel.incarnation != member.turned_away:
             self.report_probe(member, address, identity)
+        if identity and member.task.job == "ps":  # its eviction has ended the lease too
+            cluster_stores().keep_up(member.task.index)
         if not identity and deadline.passed() and not member.channel:
             # The task is frozen. TensorFlow may have connected to it again, and would wait with no
             # limit. See test_a_strategy_connected_without_keepalive_warns_and_survives_a_freeze.

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from psclient import background
 from psclient.membership.membership import Membership
-from psclient.tfcompat.patches import own_executor
-from psclient.variables.dynamic.table import Counts, DynamicTable, all_tables
+from psclient.store.table import Counts
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored.dynamic import DynamicTable
 
 _WAIT_SECONDS = 2.0
 _QUICK_SECONDS = 0.25  # counts that took longer to read are kept for a while
@@ -53,19 +53,17 @@ class TableCounter:
     def status(self) -> dict[str, TableStatus]:
         """Returns each table's status by name, and warns of any table that is too small."""
         strategy, found, names = self._membership.strategy, {}, Counter[str]()
-        tables = [
-            t
-            for t in all_tables()
-            if variable_registry().entry_of(t.rows).parts[0].strategy is strategy
-        ]
+        tables = variable_registry().dynamic_tables(strategy)
         if tables:
             self._read_soon(tables)
         for table in tables:
-            counts = self._counts.get(table, Counts(0, 0, 0))
+            counts = self._counts.get(table, Counts(0, 0, 0, 0, 0, 0))
             table.warn_if_too_small(counts)
             names[table.name] += 1
             name = table.name + (f" ({names[table.name]})" if names[table.name] > 1 else "")
-            found[name] = TableStatus(counts.rows, table.capacity, *counts[1:])
+            found[name] = TableStatus(
+                counts.admitted, table.capacity, counts.admissions, counts.evictions
+            )
         return found
 
     def warn_now_and_then(self) -> None:
@@ -87,9 +85,9 @@ class TableCounter:
 
     def _read(self, tables: list[DynamicTable]) -> None:
         began, is_first = time.monotonic(), not self._counts
-        with contextlib.suppress(tf.errors.OpError), own_executor():
+        with contextlib.suppress(tf.errors.OpError):
             for table in tables:
                 self._counts[table] = table.counts()
-            # Counting scans each table, which must not take much of a ps's time.
+            # Counting may scan a table, which must not take much of a ps's time.
             if (seconds := time.monotonic() - began) > _QUICK_SECONDS and not is_first:
                 self._next_read = began + min(_REST_FACTOR * seconds, 60)

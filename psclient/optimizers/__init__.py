@@ -1,1 +1,1 @@
-"""Making Keras 3's optimizers update on the ps tasks, by parts and by rows. It imports Keras."""
+"""Having Keras 3's optimizers update stored variables in the store. It imports Keras."""

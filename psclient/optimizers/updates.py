@@ -1,54 +1,117 @@
-"""Optimizer updates that stay on the ps tasks, and touch only the rows that a batch used.
+"""Sends the gradients of stored variables to the store, which applies the optimizer's rule.
 
-Each part of each variable gets the first of these that fits: a rule for its used rows, a fused
-kernel, or the optimizer's own `update_step` on a view of that part.
+Any other variable gets Keras's own update. So does every variable of an optimizer that has no rule,
+which reads and writes whole values.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from psclient.kinds import Optimizer, Variable
-from psclient.optimizers.dense_kernels import dense_kernel, fits_a_kernel
-from psclient.optimizers.dynamic_rows import update_table
-from psclient.optimizers.row_rules import ROW_RULES
-from psclient.optimizers.used_rows import PartUpdate, UsedRows
+from psclient.optimizers.rules import Rule, rule_of
+from psclient.store import specs
+from psclient.store.specs import Access, Kind
 from psclient.tfcompat.keras import optimizers as keras_optimizers
-from psclient.tfcompat.keras.state import slots_of, storage_of
-from psclient.variables.dynamic.table import table_of
-from psclient.variables.partitioned import PartitionedVariable, SlicesOfParts
+from psclient.tfcompat.keras.layers import variables_made_at_once
+from psclient.tfcompat.keras.lookups import take_rows_of
+from psclient.tfcompat.keras.state import intercept_variables, slots_of, storage_of
+from psclient.tfcompat.resourceless import python_op
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored.creation import Role, making
+from psclient.variables.stored.dynamic import DynamicTable, table_of
+from psclient.variables.stored.variable import StoredVariable, StoreOp
 
-_o = keras.optimizers
-# Each element's update depends on that element alone, so a variable can be taken piece by piece.
-_ELEMENTWISE = ROW_RULES.keys() | {
-    kind.update_step for kind in (_o.Adadelta, _o.Adamax, _o.Lion, _o.Nadam, _o.RMSprop)
-}
+_lazy: list[bool] = []  # has the live client's `lazy_updates`
+
+
+@functools.cache
+def adapt_keras() -> None:
+    """Has Keras make, look up and update stored variables, from now on in this process."""
+    intercept_variables(variable_registry().create_for_keras)
+    take_rows_of(StoredVariable)
+    keras_optimizers.apply_within(_updating_in_the_store)
+    keras_optimizers.make_slots_outside_traces()
+    keras_optimizers.make_slots_within(_making_a_slot)
+    keras_optimizers.check_only_given_rows()
 
 
 @contextlib.contextmanager
-def by_rows_and_parts(optimizer: keras.Optimizer, *, lazy: bool) -> Iterator[None]:
-    """Has an optimizer update by rows and parts in the block, if its arithmetic allows that.
+def lazy_updates(lazy: bool) -> Iterator[None]:
+    """Has the updates that are traced in the block leave the rows that have no gradient, or not."""
+    _lazy.append(lazy)
+    try:
+        yield
+    finally:
+        _lazy.pop()
 
-    Args:
-        lazy: Whether to skip the rows that a batch did not use even if Keras would change them, as
-            momentum and weight decay do. Otherwise the result is always that of Keras.
-    """
-    if type(optimizer).update_step not in _ELEMENTWISE or not keras_optimizers.is_ordinary(
-        optimizer
-    ):
-        yield
+
+@contextlib.contextmanager
+def _making_a_slot(optimizer: Optimizer, variable: Variable, kind: str | None) -> Iterator[None]:
+    """Has the slot of a stored variable made beside it. That of a rule is at least float32."""
+    if not isinstance(stored := storage_of(variable), StoredVariable):
+        with making(Role(owner=stored)):
+            yield
         return
-    clip, update = functools.partial(_clip, optimizer), functools.partial(_update, optimizer, lazy)
-    with keras_optimizers.replace_clip_and_update(optimizer, clip, update):
+    is_of_rule = rule_of(optimizer) and kind not in ("average", "gradient_accumulator")
+    widens = is_of_rule and stored.spec.dtype in specs.FLOAT_TYPES
+    dtype = specs.working_dtype(stored.spec.dtype) if widens else None
+    with making(Role(owner=stored, dtype=dtype)), variables_made_at_once():
         yield
+
+
+def _updating_in_the_store(
+    optimizer: Optimizer, variables: Sequence[Variable]
+) -> contextlib.AbstractContextManager[Any]:
+    stored = [each for each in map(storage_of, variables) if isinstance(each, StoredVariable)]
+    rule = rule_of(optimizer) if stored else None
+    slots = _slots_by_variable(optimizer, rule, stored) if rule else {}
+    for variable in stored:
+        if table := table_of(variable):
+            _check_optimizer(optimizer, table, id(variable) in slots)
+    if not rule or not slots:
+        return contextlib.nullcontext()
+    return keras_optimizers.taking_over(
+        optimizer,
+        lambda variable: id(storage_of(variable)) in slots,
+        functools.partial(_clip, optimizer),
+        functools.partial(_update, optimizer, rule, slots),
+    )
+
+
+def _slots_by_variable(
+    optimizer: Optimizer, rule: Rule, variables: Sequence[StoredVariable]
+) -> dict[int, list[StoredVariable]]:
+    """Returns the rule's slots of each variable that the store can update, by the variable's id."""
+    known = {(id(storage_of(of)), kind): storage_of(slot) for of, kind, slot in slots_of(optimizer)}
+    found: dict[int, Any] = {}
+    for variable in variables:
+        slots = [known.get((id(variable), kind)) for kind in rule.slots]
+        if variable.spec.dtype in specs.FLOAT_TYPES and all(
+            getattr(slot, "slot_of", None) == variable.spec for slot in slots
+        ):
+            found[id(variable)] = slots
+    return found
+
+
+def _check_optimizer(optimizer: Optimizer, table: DynamicTable, has_rule: bool) -> None:
+    """Raises unless an optimizer can update only the rows that a batch used."""
+    problem = None if has_rule else type(optimizer).__name__
+    if has_rule and (optimizer.use_ema or optimizer.gradient_accumulation_steps):
+        problem = "An optimizer with use_ema or gradient_accumulation_steps"
+    if problem:
+        raise ValueError(
+            f"{problem} cannot train the DynamicEmbedding {table.name}. Use SGD, Adagrad, "
+            "RowwiseAdagrad, Adam, AdamW or Ftrl for it. With keras.optimizers.MultiOptimizer, the "
+            "other layers can have another optimizer."
+        )
 
 
 def _clip(optimizer: keras.Optimizer, clip: Callable[..., Any], gradients: list[Any]) -> list[Any]:
@@ -74,102 +137,55 @@ def _summed(gradient: Any) -> Any:
 
 def _update(
     optimizer: Optimizer,
-    lazy: bool,
+    rule: Rule,
+    slots: dict[int, list[StoredVariable]],
     gradients: Sequence[Any],
     variables: Sequence[Variable],
     rate: Any,
 ) -> None:
-    """Applies weight decay and the optimizer's update to each part of each variable."""
-    step, slots = type(optimizer).update_step, _slots_by_variable(optimizer)
-    # The rate goes by way of the worker, in transfers that are made anyway, and not from ps to ps.
-    rate = tf.identity(tf.convert_to_tensor(rate))
-    rate_as = functools.cache(lambda dtype: tf.cast(rate, dtype))
-    kernel_for = functools.cache(lambda dtype: dense_kernel(optimizer, rate_as(dtype)))
-    by_rows: defaultdict[tuple[Any, ...], list[PartUpdate]] = defaultdict(list)
-    turns: Counter[int] = Counter()
-    for gradient, variable in zip(gradients, map(storage_of, variables), strict=True):
-        decays = keras_optimizers.applies_weight_decay(optimizer, variable)
-        if table := table_of(variable):
-            own_rate = rate_as(variable.dtype)
-            update_table(optimizer, table, slots[id(variable)], gradient, own_rate, decays)
-            continue
-        skips_rows = step in ROW_RULES and (lazy or (_leaves_unused_rows(optimizer) and not decays))
-        for update in _split_into_parts(variable, slots[id(variable)], gradient):
-            part, sparse = update.part, isinstance(update.gradient, tf.IndexedSlices)
-            if sparse and skips_rows and part.shape[1:].is_fully_defined():
-                turns[id(part)] += 1  # a variable that is listed twice is updated twice, in turn
-                row = tuple(part.shape[1:])
-                by_rows[part.device, decays, part.dtype, row, turns[id(part)]].append(update)
-                continue
-            own_rate = rate_as(part.dtype)
-            kernel = kernel_for(part.dtype) if fits_a_kernel(update) else None
-            with tf.device(part.device):
-                if decays:
-                    part.assign_sub(own_rate * optimizer.weight_decay * part, read_value=False)
-                if kernel:
-                    kernel(update)
-                else:
-                    with _PartScope(variable, slots[id(variable)], update) as scope:
-                        step(optimizer, update.gradient, scope.variable, own_rate)
-    for (device, decays, dtype, *_), updates in by_rows.items():
-        rows, rule, own_rate = UsedRows(updates), ROW_RULES[step], rate_as(dtype)
-        rate_of_step = rule.rate(optimizer, own_rate)
-        with tf.device(device):
-            if decays:
-                rows.add(None, -own_rate * optimizer.weight_decay * rows.read(None))
-            rule.apply(optimizer, rows, rate_of_step)
-
-
-def _leaves_unused_rows(optimizer: Optimizer) -> bool:
-    """Returns whether Keras's own update changes nothing in a row that has no gradient."""
-    step = type(optimizer).update_step
-    return step is _o.Adagrad.update_step or (step is _o.SGD.update_step and not optimizer.momentum)
-
-
-def _slots_by_variable(optimizer: keras.Optimizer) -> Mapping[int, dict[str, Variable]]:
-    """Returns the TensorFlow variables of the slots, by their variable's id and then by kind."""
-    found: defaultdict[int, dict[str, Variable]] = defaultdict(dict)
-    for variable, kind, slot in slots_of(optimizer):
-        if slot.shape == variable.shape:
-            found[id(storage_of(variable))][kind] = storage_of(slot)
-            variable_registry().add_slot(variable, slot)  # it may predate the client
-    return found
-
-
-def _split_into_parts(
-    variable: Variable, slots: Mapping[str, Any], gradient: Any
-) -> list[PartUpdate]:
-    """Returns the update of each part of `variable`."""
-    if not isinstance(variable, PartitionedVariable):
-        return [PartUpdate(variable, slots, gradient)]
-    parts = variable.variables
-    if isinstance(gradient, SlicesOfParts) and gradient.sizes == variable.sizes:
-        shares = gradient.pieces
-    elif isinstance(gradient, tf.IndexedSlices):
-        pieces = variable_registry().entry_of(variable).route(gradient.indices, gradient.values)
-        shares = [
-            tf.IndexedSlices(rows, ids, tf.constant(part.shape.as_list(), ids.dtype))
-            for part, (ids, rows) in zip(parts, pieces, strict=True)
+    """Applies weight decay and the rule, with one op for all the variables of the same stores."""
+    count = optimizer.iterations + 1 if rule.number in (specs.ADAM, specs.AMSGRAD) else 0
+    decay = 0 if optimizer.weight_decay is None else optimizer.weight_decay
+    numbers = [*map(storage_of, [rate, decay, count, *rule.settings])]
+    numbers += [0] * (specs.NUMBER_COUNT - len(numbers))
+    vector = tf.stack(
+        [
+            tf.cast(n, tf.float64) if tf.is_tensor(n) else tf.constant(float(n), tf.float64)
+            for n in numbers
         ]
-    else:
-        shares = tf.split(gradient, variable.sizes)
-    return [
-        PartUpdate(part, {kind: slot.variables[i] for kind, slot in slots.items()}, shares[i])
-        for i, part in enumerate(parts)
-    ]
+    )
+    by_stores = defaultdict(list)
+    for gradient, variable in zip(gradients, map(storage_of, variables), strict=True):
+        by_stores[variable.stores].append((gradient, variable))
+    for stores, pairs in by_stores.items():
+        accesses, operands, used = [Access(Kind.NUMBERS, pairs[0][1].spec)], [vector], {}
+        for gradient, variable in pairs:
+            own = slots[id(variable)]
+            kind, flags, given = _operands_for(variable, gradient)
+            flags |= specs.DECAYS * keras_optimizers.applies_weight_decay(optimizer, variable)
+            flags |= specs.LAZY * any(_lazy)
+            accesses.append(
+                Access(kind, variable.spec, flags, rule.number, [s.spec.number for s in own])
+            )
+            operands += given
+            used.update({id(each): each for each in (variable, *own)})
+        python_op(StoreOp(stores, accesses), [*used.values()], operands, writes=True)
 
 
-class _PartScope(keras.StatelessScope):
-    """A scope in which the slots of a variable stand for just the part that `update` changes.
-
-    Attributes:
-        variable: What stands for the variable itself.
-    """
-
-    def __init__(self, variable: Variable, slots: Mapping[str, Any], update: PartUpdate) -> None:
-        super().__init__(initialize_variables=False)
-        self.variable = keras_optimizers.PartStandIn(variable, update.part)
-        self._parts = {id(slot): update.slots[kind] for kind, slot in slots.items()}
-
-    def get_current_value(self, variable: keras.Variable) -> tf.Variable | None:
-        return self._parts.get(id(storage_of(variable)))
+def _operands_for(variable: StoredVariable, gradient: Any) -> tuple[Kind, int, list[tf.Tensor]]:
+    """Returns the kind of an update, its flags for a dynamic table, and its operands."""
+    is_sparse, table = isinstance(gradient, tf.IndexedSlices), table_of(variable)
+    if table and (not is_sparse or gradient.dense_shape is not None):
+        raise ValueError(
+            f"The gradient of the DynamicEmbedding {table.name} must come from its lookups alone, "
+            "and stay a tf.IndexedSlices. To penalise the rows in use, give the layer an "
+            "activity_regularizer."
+        )
+    values = tf.cast(
+        gradient.values if is_sparse else gradient, specs.working_dtype(variable.spec.dtype)
+    )
+    if is_sparse:
+        return Kind.UPDATE_ROWS, table.flags_of_update() if table else 0, [gradient.indices, values]
+    if not values.shape.is_fully_defined() or values.shape != variable.shape:
+        values = tf.broadcast_to(values, variable.shape)
+    return Kind.UPDATE, 0, [values]

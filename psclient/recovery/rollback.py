@@ -24,6 +24,7 @@ from psclient.tfcompat.variables import (
 from psclient.variables.capacity import describe_bytes
 from psclient.variables.entries import Part, TablePart, VariablePart
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored.variable import StoredPart
 from psclient.variables.unsaved import MOST_BYTES, parts_in
 
 
@@ -76,6 +77,10 @@ def _recreate_handles(tasks: Collection[Task], constants: Mapping[Part, list[np.
         for part in variable_registry().parts_on(tasks)
         if (owner := part.owner) is not None
     }
+    stored = [part for part in owners if isinstance(part, StoredPart)]
+    for each in sorted(stored, key=lambda part: part.number):  # a slot comes after its variable
+        each.create()
+        del owners[each]
     by_handle: dict[int, Part] = {}
     for part, owner in owners.items():  # two objects may share one handle
         by_handle.setdefault(id(handle_of(owner)), part)

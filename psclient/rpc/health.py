@@ -5,6 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from psclient.cluster.spec import Task
+from psclient.cluster.store_ops import UNREACHABLE_TEXT
 from psclient.core.deadline import Deadline
 from psclient.core.errors import InputError
 from psclient.rpc import tensors
@@ -103,6 +104,8 @@ def is_transport_error(error: BaseException | None) -> bool:
     if not isinstance(error, tf.errors.OpError):
         return False
     if isinstance(error, ChannelError) or error_texts.says_state_is_missing(error.message):
+        return True
+    if UNREACHABLE_TEXT in error.message:
         return True
     broken = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError)
     return broken and error_texts.says_request_failed(error.message)

@@ -16,8 +16,8 @@ from psclient.core.journal import Journal
 from psclient.core.scheduler.fusion import CALL_SECONDS
 from psclient.graphs.dataflow import Dataflow, spec_of
 from psclient.graphs.iterator_reads import time_input
-from psclient.graphs.rewrite import rewrite
 from psclient.graphs.routing import location_of_device
+from psclient.graphs.store_steps import StoreStep
 from psclient.graphs.whole_tables import LEAST_BYTES, WAY_OUT, describe, whole_tables
 from psclient.graphs.wrappers import Wrapper, WrapperLayout
 from psclient.rpc import large_tensors, tensors
@@ -26,7 +26,7 @@ from psclient.tfcompat.coordinator import tracing_scope
 from psclient.tfcompat.tracing.function_definitions import nodes_of
 from psclient.tfcompat.tracing.functions import ConcreteFunction, has_one_trace, outputs_of
 from psclient.values.outputs import TracedOutputDecoder
-from psclient.variables.registry import captured_parts
+from psclient.variables.registry import captured_parts, variable_registry
 
 # A function with more ops than this is *large*. To start and end one of its calls costs several
 # milliseconds, on the ps tasks too, so each call may be several times as long as usual.
@@ -50,6 +50,8 @@ class TracedFunction:
             random ops that have a fixed seed, since each graph would repeat the other's numbers.
         tasks: The ps and client tasks that it places ops on by name, as `py_function` does.
         whole_tables: The bytes that a step reads and writes of each table that it uses whole.
+        uses_store: Whether its wrappers take the description of the worker's link as a last input.
+        stored_inputs: The indexes of the inputs that they do not take, which that link stands for.
     """
 
     def __init__(self, concrete: Any, rewrite: bool) -> None:
@@ -73,9 +75,17 @@ class TracedFunction:
         self._wrappers: dict[WrapperLayout, Wrapper] = {}
         self._lock = threading.Lock()
         self.whole_tables: dict[str, int] = {}
-        if any(use.entry.bytes >= LEAST_BYTES for use in captured_parts(concrete).values()):
+        self.stored_inputs: set[int] = set()
+        self.uses_store = False
+        captured = captured_parts(concrete).values()
+        for use in captured:
+            if use.is_stored and not all(map(variable_registry().has_part, use.parts)):
+                raise ValueError(
+                    f"{self.name} uses {use.entry.name}, which an earlier client made on other "
+                    "servers. Make it again, in this client's scope."
+                )
+        if any(use.is_stored or use.entry.bytes >= LEAST_BYTES for use in captured):
             self._flow = self._make_dataflow(concrete)
-            self.whole_tables = whole_tables(self._flow)
 
     def wrapper(self, concrete: Any, layout: WrapperLayout) -> Wrapper:
         """Returns the graph in which a worker runs `concrete`. It is built once for each layout."""
@@ -90,8 +100,9 @@ class TracedFunction:
 
     def _make_dataflow(self, concrete: Any) -> Dataflow:
         flow = Dataflow.of(concrete)
-        if self._rewrite:
-            rewrite(flow)
+        step = StoreStep(flow, rewrite=self._rewrite)
+        self.whole_tables = whole_tables(step.table_uses)
+        self.stored_inputs, self.uses_store = step.lower(), bool(flow.link)
         time_input(flow)
         return flow
 

@@ -67,7 +67,9 @@ def _template():
 def _serve():
     gc.disable()
     import psclient.client
-    import psclient.cluster.server  # noqa: F401
+    import psclient.cluster.server
+    import psclient.store.programs
+    import psclient.store.requests  # noqa: F401
 
     gc.freeze()
     gc.enable()

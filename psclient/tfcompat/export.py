@@ -19,11 +19,12 @@ from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import context, def_function
 from tensorflow.python.saved_model import save, signature_serialization
 from tensorflow.python.trackable import data_structures, resource
-from tensorflow.python.training.saving import saveable_object, saveable_object_util
+from tensorflow.python.training.saving import saveable_object_util
 
 from psclient.kinds import Trackable
 from psclient.tfcompat.heap import instances_of
 from psclient.tfcompat.keras.state import storage_of
+from psclient.tfcompat.resourceless import ResourcelessVariable
 from psclient.tfcompat.tracing.functions import traces_of
 from psclient.tfcompat.variables import handle_of, strategy_of, unwrap_variable
 
@@ -36,33 +37,20 @@ and a function that has TensorFlow write it. It returns `False` if it has called
 _this_thread = threading.local()  # `wrote` is set from our writing until the end of that export
 
 
-class SavedInSlices(sharded_variable.ShardedVariable):
-    """A base class that lets a partitioned variable be saved from inside a Keras 3 variable.
-
-    A *slice* is TensorFlow's word for the rows of one part in a checkpoint.
-    """
-
-    def _serialize_to_tensors(self) -> dict[str, dict[str, Any]]:
-        saveables = self._gather_saveables_for_checkpoint()["VARIABLE_VALUE"]("")
-        specs: list[saveable_object.SaveSpec] = [saveable.specs[0] for saveable in saveables]
-        return {"VARIABLE_VALUE": {spec.slice_spec: spec for spec in specs}}
-
-    def _restore_from_tensors(self, tensors: Mapping[str, Sequence[tf.Tensor]]) -> None:
-        for part, rows in zip(self.variables, tensors["VARIABLE_VALUE"], strict=True):
-            with tf.device(part.device):
-                part.assign(rows, read_value=False)
+class ExportedWhole(sharded_variable.ShardedVariable):
+    """A base class for a partitioned variable that a SavedModel holds as one."""
 
 
 @functools.cache
 def patch_restoring_of_slices() -> None:
-    """Makes `tf.train.Checkpoint` restore every part of a partitioned Keras 3 variable.
+    """Makes `tf.train.Checkpoint` restore every part of a stored variable.
 
     TensorFlow saves all the slices that `_serialize_to_tensors` gives, but hands back only one.
     """
     original = saveable_object_util.TrackableSaveable.restore
 
     def restore(saveable: Any, restored_tensors: Sequence[Any], restored_shapes: Any) -> Any:
-        if isinstance(getattr(saveable._trackable, "_value", None), SavedInSlices):
+        if isinstance(storage_of(saveable._trackable), ResourcelessVariable):
             restored_tensors = [restored_tensors]
         return original(saveable, restored_tensors, restored_shapes)
 
@@ -101,9 +89,7 @@ def intercept_export(write: VariablesWriter) -> None:
     def set_signature_and_relink(view: Any, *args: Any) -> None:
         set_signature(view, *args)
         objects, _ = view.breadth_first_traversal()
-        if any(
-            strategy_of(unwrap_variable(each)) for each in objects if isinstance(each, tf.Variable)
-        ):
+        if any(_is_ours(storage_of(each)) for each in objects):
             _link_each_variable_once(view, objects)
             _link_functions_to_state(view)
 
@@ -124,14 +110,14 @@ def intercept_export(write: VariablesWriter) -> None:
 
 
 def _on_wholes(signature: Any) -> Any:
-    """Returns a signature, traced again if it was traced earlier and so reads parts.
+    """Returns a signature, traced again if it was traced earlier, and so reads parts or the store.
 
     See `test_every_way_of_exporting_writes_a_table_once`.
     """
     if not isinstance(signature, tf.types.experimental.ConcreteFunction):
         return signature
     captured = _captured_by([signature])
-    if captured and captured & _wholes_by_part().keys():
+    if captured and captured & {*_wholes_by_part(), *_resourceless_handles()}:
         for function in instances_of(def_function.Function):
             if any(trace is signature for trace in traces_of(function)):
                 if function.input_signature is not None:  # a trace has named its unnamed specs
@@ -154,7 +140,9 @@ def _link_each_variable_once(view: Any, objects: Sequence[Trackable]) -> None:
     for thing in objects:
         if (inside := unwrap_variable(storage_of(thing))) is not storage_of(thing):
             outermost[id(inside)] = thing
-        elif isinstance(inside, SavedInSlices):
+        elif isinstance(inside, ResourcelessVariable) and inside is not thing:
+            outermost[id(inside)] = thing
+        elif isinstance(inside, ExportedWhole):
             outermost.setdefault(id(inside), thing)
     for part in variables:
         handle = id(handle_of(unwrap_variable(part)))
@@ -172,7 +160,7 @@ def _link_functions_to_state(view: Any) -> None:
     `test_a_split_table_of_any_type_is_exported`.
     """
     objects, _ = view.breadth_first_traversal()
-    kinds = tf.Variable, SavedInSlices, resource.CapturableResource
+    kinds = tf.Variable, ExportedWhole, resource.CapturableResource
     state = data_structures.ListWrapper([x for x in objects if isinstance(storage_of(x), kinds)])
     holders = def_function.Function, signature_serialization._SignatureMap
     for holder in [
@@ -191,17 +179,28 @@ def _restore_what_is_read(in_graph: Any) -> None:
     for thing in list(in_graph):
         if (stored := storage_of(thing)) is thing:
             continue
-        if isinstance(stored, SavedInSlices) or strategy_of(unwrap_variable(stored)):
+        if _is_ours(stored):
             in_graph[thing] = in_graph[stored]
 
 
-def _wholes_by_part() -> dict[int, SavedInSlices]:
+def _wholes_by_part() -> dict[int, ExportedWhole]:
     """Returns each partitioned variable by the id of the handle of each of its parts."""
     return {
         id(handle_of(unwrap_variable(part))): whole
-        for whole in instances_of(SavedInSlices)
+        for whole in instances_of(ExportedWhole)
         for part in whole._variables
     }
+
+
+def _resourceless_handles() -> set[int]:
+    return {id(variable.handle) for variable in instances_of(ResourcelessVariable)}
+
+
+def _is_ours(thing: Trackable) -> bool:
+    """Returns whether `thing` is a variable that a strategy has made, or that is in a store."""
+    if isinstance(thing, ExportedWhole | ResourcelessVariable):
+        return True
+    return isinstance(thing, tf.Variable) and bool(strategy_of(unwrap_variable(thing)))
 
 
 def _captured_by(objects: Sequence[Trackable]) -> set[int]:

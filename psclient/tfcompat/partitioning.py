@@ -15,8 +15,9 @@ from tensorflow.python.framework import composite_tensor_gradient, ops
 from tensorflow.python.trackable.base import ShardInfo
 
 from psclient.kinds import Variable
-from psclient.tfcompat.export import SavedInSlices, patch_restoring_of_slices
+from psclient.tfcompat.export import ExportedWhole, patch_restoring_of_slices
 from psclient.tfcompat.keras.state import pending_keras_variable
+from psclient.tfcompat.resourceless import ResourcelessVariable
 
 
 class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
@@ -29,12 +30,10 @@ class _GradientOfParts(composite_tensor_gradient.CompositeTensorGradient):
         return variable.join_gradients(gradients)
 
 
-class PartitionedHooks(SavedInSlices):
+class PartitionedHooks(ExportedWhole):
     """A base class that lets a gradient tape treat a `PartitionedVariable` as one variable."""
 
     __composite_gradient__ = _GradientOfParts()
-    # TensorFlow itself saves in whichever way it finds first among the classes.
-    _gather_saveables_for_checkpoint = SavedInSlices._gather_saveables_for_checkpoint
 
     @property
     def handle(self) -> PartitionedHooks:
@@ -114,7 +113,7 @@ def intercept_creation(strategy: Any, create: Callable[..., Any]) -> None:
         return create(VariableMaker(extended, next_creator), **options)
 
     def update(variable: Variable, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
-        if not isinstance(variable, PartitionedHooks):
+        if not isinstance(variable, PartitionedHooks | ResourcelessVariable):
             return original._update(extended, variable, fn, args, kwargs, group)
         result = fn(variable, *args, **kwargs)  # it has no one device to be colocated with
         return result if group else (result,)

@@ -6,7 +6,7 @@ import gc
 import warnings
 from collections.abc import Callable, Sequence
 
-from psclient.variables.placement import Load, crowded_task
+from psclient.store.plan import Load, crowded_task
 
 _LARGE_MODEL_BYTES = 100 << 20
 
@@ -35,16 +35,16 @@ class PsCapacity:
         needed = self._bytes_with(parts)
         if (most := max(needed)) <= self._memory:
             return
-        advice = "Give the ps tasks more memory, or start more of them"
+        advice = "start more of them"
         if sum(needed) <= self._memory * len(needed):
-            advice = "Give the ps tasks more memory, or spread the variables evenly"
+            advice = 'spread the variables evenly with variable_partitioner="auto"'
         raise ValueError(
             f"The variable {name!r} of {describe_bytes(sum(size for _, size in parts))} does not "
             f"fit. With it, ps {needed.index(most)} would hold {describe_bytes(most)}, and its "
             f"memory is {describe_bytes(self._memory)}. The variables and optimizer slots so far "
             f"need {describe_bytes(sum(needed))}, and the ps tasks have "
-            f"{describe_bytes(self._memory * len(needed))} in all. {advice} with "
-            'variable_partitioner="auto".'
+            f"{describe_bytes(self._memory * len(needed))} in all. Give the ps tasks more memory, "
+            f"or {advice}."
         )
 
     def warn_if_uneven(self) -> None:

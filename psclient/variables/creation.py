@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import gc
 import itertools
@@ -22,43 +21,38 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.rpc.tensors import CLIENT, device_of, task_of
+from psclient.store import plan
+from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.keras.state import pending_keras_variable
 from psclient.tfcompat.partitioning import VariableMaker, adopt_partitioned, initial_part
-from psclient.variables import initializers, placement
+from psclient.variables import initializers
 from psclient.variables.capacity import PsCapacity, describe_bytes
 from psclient.variables.entries import unwritten_value
 from psclient.variables.partitioned import PartitionedVariable
 
 AUTO = "auto"
-"""The `variable_partitioner` that has `placement.plan` split and place each variable."""
+"""The `variable_partitioner` that has `plan.plan` split and place each variable."""
+
+NEEDS_STORE = (
+    "That needs psclient's parameter store, which a plain tf.distribute.Server lacks. Start each "
+    "worker and each ps with `psclient serve`, and give a worker one GPU at most."
+)
 
 _LARGE_BYTES = 32 << 20  # up to this size, the whole is built once and sliced
 _SMALL_BYTES = 64 << 10  # sending this much costs less than a round trip for each initializer op
 
 
-@dataclasses.dataclass
-class _Spread:
-    """The ps tasks over which some variables are all split. The first variable chooses them."""
-
-    most_parts: int
-    tasks: list[int] | None = None
-
-
-_spread: contextvars.ContextVar[_Spread | None] = contextvars.ContextVar("spread", default=None)
+_unsplit: contextvars.ContextVar[bool] = contextvars.ContextVar("unsplit", default=False)
 
 
 @contextlib.contextmanager
-def spread_over_ps(most_parts: int) -> Iterator[None]:
-    """Splits each variable of the block over the same ps tasks, whatever the partitioner says.
-
-    With no strategy, the variables stay whole and go on the CPU.
-    """
-    token = _spread.set(_Spread(most_parts))
+def unsplit() -> Iterator[None]:
+    """Has the variables of the block stay whole, and warns if the partitioner would split one."""
+    token = _unsplit.set(True)
     try:
-        with contextlib.nullcontext() if tf.distribute.has_strategy() else tf.device("CPU:0"):
-            yield
+        yield
     finally:
-        _spread.reset(token)
+        _unsplit.reset(token)
 
 
 def create_variable(make: VariableMaker, capacity: PsCapacity, options: dict[str, Any]) -> Any:
@@ -77,51 +71,84 @@ def create_variable(make: VariableMaker, capacity: PsCapacity, options: dict[str
     has_fixed_shape = options.get("shape") is None or shape.is_fully_defined()
     if initial is not None and not (callable(initial) and shape.rank is not None and dtype):
         if may_split:
-            with _on_client():
+            with on_client():
                 initial = tf.convert_to_tensor(initial() if callable(initial) else initial, dtype)
         shape, dtype = _shape_and_dtype(initial, dtype)
     if not shape.is_fully_defined() or dtype is None:
         return _create_unsized(make, capacity, options)
 
-    new = _NewVariable(make, options, initial, tuple(shape), tf.as_dtype(dtype))
+    new = _OrdinaryVariable(make, options, initial, tuple(shape), tf.as_dtype(dtype))
     if isinstance(neighbour, PartitionedVariable):
         places, split = neighbour.variables, True
     elif neighbour is not None:
         places, split = [neighbour], False
     else:
-        places, split = _choose_tasks(make, capacity, new, has_fixed_shape)
+        places, split = choose_tasks(
+            make.partitioner, make.next_tasks, capacity, new, has_fixed_shape
+        )
+        if split and _unsplit.get():
+            if len(places) > 1:
+                warnings.warn(
+                    "A variable of Keras 3 stays whole here, whatever the partitioner says. "
+                    + NEEDS_STORE,
+                    stacklevel=2,
+                )
+            places, split = places[:1], False
     rows = neighbour.sizes if split and neighbour is not None else None
-    rows = rows or placement.part_rows(new.rows, len(places))
+    rows = rows or plan.part_rows(new.rows, len(places))
     capacity.check_room(new.name, _sizes_by_task(places, [n * new.row_bytes for n in rows]))
     return new.create(places, rows, split=split)
 
 
-class _NewVariable:
+class NewVariable:
     """A variable of a known size that is about to be made.
 
-    A *place* is the index of a ps task, or a variable to live beside.
+    Attributes:
+        initializer: Its Keras 3 initializer, if it has one.
     """
 
     def __init__(
-        self,
-        make: VariableMaker,
-        options: dict[str, Any],
-        initial: Any,
-        shape: tuple[int, ...],
-        dtype: tf.DType,
+        self, options: dict[str, Any], initial: Any, shape: tuple[int, ...], dtype: tf.DType
     ) -> None:
         self._keras = pending_keras_variable(initial)
         named = pending_keras_variable(options.get("initial_value"))
         self.name = named.path if named else options.get("name") or "Variable"
-        self.shape = shape
-        self.dtype = dtype
+        self.initializer = self._keras and self._keras.initializer
+        self.options, self.shape, self.dtype = options, shape, dtype
         self.rows = shape[0] if shape else 1
         self.row_bytes = math.prod(shape[1:]) * dtype.size
         self.is_large = self.rows * self.row_bytes > _LARGE_BYTES
-        self._make = make
-        self._options = options
         self._initial = initial
         self._whole: tf.Tensor | None = None  # set once the whole value has had to be built
+
+    def whole_value(self, value: Any = None) -> tf.Tensor:
+        """Keeps and returns the whole value, which is `value` if that has been computed."""
+        if self.is_large:
+            warnings.warn(
+                f"The initial value of {self.name!r} cannot be computed part by part, so all "
+                f"{describe_bytes(self.rows * self.row_bytes)} of it is built in one process. If "
+                "that is too much, use one of Keras's own initializers, and restore or assign "
+                "the values afterwards.",
+                stacklevel=2,
+            )
+        with on_client():
+            if value is None:
+                value = self._initial() if callable(self._initial) else self._initial
+            self._whole = whole = tf.convert_to_tensor(value, self.dtype)
+        if not whole.shape.is_compatible_with(self.shape):
+            raise ValueError(
+                f"The initial value of {self.name!r} has the shape {whole.shape}, which is not "
+                f"the variable's shape {self.shape}."
+            )
+        return whole
+
+
+class _OrdinaryVariable(NewVariable):
+    """A new ordinary variable. A *place* is a ps's index, or a variable to be beside."""
+
+    def __init__(self, make: VariableMaker, *description: Any) -> None:
+        super().__init__(*description)
+        self._make = make
 
     def create(self, places: Sequence[Any], rows: Sequence[int], *, split: bool) -> Any:
         """Makes a part of so many `rows` at each place. Unless `split`, the one part is all."""
@@ -130,7 +157,7 @@ class _NewVariable:
             return self._whole_at(places[0])
         parts, starts = [], itertools.accumulate(rows, initial=0)
         for number, (place, first, count) in enumerate(zip(places, starts, rows, strict=False)):
-            options = {**self._options, "shape": tf.TensorShape([count, *self.shape[1:]])}
+            options = {**self.options, "shape": tf.TensorShape([count, *self.shape[1:]])}
             if split and isinstance(place, int) and options.get("name") is not None:
                 options["name"] += f"/part_{number}"
             parts.append((make_part or self._part_of_value)(place, first, options))
@@ -140,18 +167,18 @@ class _NewVariable:
         """Makes the variable in one piece. The client computes a small one's Keras initializer."""
         is_small = self.rows * self.row_bytes <= _SMALL_BYTES
         if not (self._keras and is_small and tf.executing_eagerly()):
-            return self._make.part(place, **self._options)
+            return self._make.part(place, **self.options)
 
         def initial() -> Any:
-            with _on_client():
+            with on_client():
                 return self._initial()
 
-        return self._make.part(place, **{**self._options, "initial_value": initial})
+        return self._make.part(place, **{**self.options, "initial_value": initial})
 
     def _by_rows(self) -> Callable[..., tf.Variable] | None:
         """Returns a way to make a part that computes only its rows, if the initializer has one."""
         assert self._keras
-        with tf.init_scope(), _on_client():
+        with tf.init_scope(), on_client():
             value = initializers.repeated_value(self._keras.initializer, self.shape)
             if value is not None and not tf.is_symbolic_tensor(value):
                 return functools.partial(self._repeating_part, value)
@@ -198,7 +225,7 @@ class _NewVariable:
                 value = initial_part(self._initial, shape, first)
                 if value is not None and getattr(value, "shape", shape) == shape:
                     return value
-                self._build_whole(value)
+                self.whole_value(value)
             return self._slice(first, first + shape[0])
 
         if self._initial is None:  # `tf.saved_model.load` assigns the value later
@@ -209,63 +236,41 @@ class _NewVariable:
         return self._make.part(place, **{**options, "initial_value": initial})
 
     def _slice(self, first: int, stop: int) -> tf.Tensor:
-        whole = self._build_whole() if self._whole is None else self._whole
+        whole = self.whole_value() if self._whole is None else self._whole
         with tf.device(whole.device) if tf.executing_eagerly() else contextlib.nullcontext():
             return whole[first:stop]
 
-    def _build_whole(self, value: Any = None) -> tf.Tensor:
-        """Keeps and returns the whole value, which is `value` if that has been computed."""
-        if self.is_large:
-            warnings.warn(
-                f"The initial value of {self.name!r} cannot be computed part by part, so all "
-                f"{describe_bytes(self.rows * self.row_bytes)} of it is built in one process. If "
-                "that is too much, use one of Keras's own initializers, and restore or assign "
-                "the values afterwards.",
-                stacklevel=2,
-            )
-        with _on_client():
-            if value is None:
-                value = self._initial() if callable(self._initial) else self._initial
-            self._whole = whole = tf.convert_to_tensor(value, self.dtype)
-        if not whole.shape.is_compatible_with(self.shape):
-            raise ValueError(
-                f"The initial value of {self.name!r} has the shape {whole.shape}, which is not "
-                f"the variable's shape {self.shape}."
-            )
-        return whole
 
-
-def _choose_tasks(
-    make: VariableMaker, capacity: PsCapacity, new: _NewVariable, has_fixed_shape: bool
+def choose_tasks(
+    partitioner: Any,
+    next_tasks: Callable[[int], list[int]],
+    capacity: PsCapacity,
+    new: NewVariable,
+    has_fixed_shape: bool = True,
 ) -> tuple[list[int], bool]:
     """Returns the ps task of each part, and whether the variable is to be a partitioned one."""
-    if spread := _spread.get():
-        loads = capacity.loads()
-        emptiest = sorted(range(len(loads)), key=loads.__getitem__)[: spread.most_parts]
-        spread.tasks = spread.tasks or sorted(emptiest)
-        return spread.tasks, True
-    if make.partitioner == AUTO:
+    if partitioner == AUTO:
         if new.is_large:
             gc.collect()  # so that a model that the program has dropped does not count
         rows = max(1, new.rows) if has_fixed_shape else 1
-        tasks = placement.plan(rows, new.rows * new.row_bytes // rows, capacity.loads())
+        tasks = plan.plan(rows, new.rows * new.row_bytes // rows, capacity.loads())
         return tasks, len(tasks) > 1
-    if make.partitioner is None or not new.shape:
-        return make.next_tasks(1), False
-    counts = make.partitioner(shape=tf.TensorShape(new.shape), dtype=new.dtype)
+    if partitioner is None or not new.shape:
+        return next_tasks(1), False
+    counts = partitioner(shape=tf.TensorShape(new.shape), dtype=new.dtype)
     if not counts or counts[0] < 1 or any(count != 1 for count in counts[1:]):
         raise ValueError(
             "variable_partitioner must return a number of parts for each axis, which is above 0 "
             f"for the first and 1 for the others. For {new.name!r} it returned {counts!r}."
         )
-    return make.next_tasks(max(1, min(counts[0], new.rows))), counts[0] > 1
+    return next_tasks(max(1, min(counts[0], new.rows))), counts[0] > 1
 
 
 def _create_unsized(make: VariableMaker, capacity: PsCapacity, options: dict[str, Any]) -> Any:
     """Makes a variable whose size is known only once its initial value has been computed."""
     neighbour = options.get("colocate_with")
     if make.partitioner == AUTO and neighbour is None:
-        variable = make.part(placement.plan(1, 0, capacity.loads())[0], **options)
+        variable = make.part(plan.plan(1, 0, capacity.loads())[0], **options)
     else:
         variable = adopt_partitioned(PartitionedVariable, make(**options))
     if isinstance(variable, tf.Variable):
@@ -288,6 +293,7 @@ def _sizes_by_task(places: Sequence[Any], sizes: Sequence[int]) -> list[tuple[in
     return [(index, size) for (job, index), size in zip(tasks, sizes, strict=True) if job == "ps"]
 
 
-def _on_client() -> contextlib.AbstractContextManager[Any]:
+def on_client() -> contextlib.AbstractContextManager[Any]:
     """Runs eager ops in this process. The ops of a `tf.function` stay where they would be."""
-    return tf.device(device_of(CLIENT)) if tf.executing_eagerly() else contextlib.nullcontext()
+    device = device_of(CLIENT) if connected_spec() else "CPU:0"
+    return tf.device(device) if tf.executing_eagerly() else contextlib.nullcontext()

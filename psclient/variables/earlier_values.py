@@ -13,6 +13,7 @@ from psclient.rpc.tensors import CLIENT, device_of
 from psclient.tfcompat.checkpoints import is_mutable_table
 from psclient.variables import initializers
 from psclient.variables.entries import Entry, Part, TablePart, VariablePart
+from psclient.variables.stored.dynamic import DynamicPart
 
 _KEY_BYTES = 32  # about what one key of a mutable table takes
 
@@ -45,8 +46,7 @@ class Copy(NamedTuple):
             else:
                 (array,) = self.arrays
                 value = tf.constant(array, part.dtype)
-                fills = not array.ndim and part.rows
-                part.write(tf.fill(np.array(part.shape, np.int64), value) if fills else value)
+                (part.fill if not array.ndim and part.rows else part.write)(value)
 
     def equals(self, other: object) -> bool:
         return isinstance(other, Copy) and all(
@@ -66,20 +66,14 @@ class Initial(NamedTuple):
     def give_to(self, part: Any) -> None:
         value = initializers.repeated_value(self.initializer, self.shape)
         if value is not None:
-            with tf.device(part.device):
-                dims = np.array(part.shape, np.int64)
-                return part.write(tf.broadcast_to(tf.cast(value, part.dtype), dims))
+            return part.fill(value)
         with tf.device(device_of(CLIENT)):
             rows = self.shape and initializers.rows_of(self.initializer, self.shape, part.dtype)
             if not rows:
                 whole = tf.convert_to_tensor(self.initializer(self.shape, part.dtype.name))
                 own = slice(self.first_row, self.first_row + len(part.rows))
                 return part.write(whole[own] if self.shape else whole)
-        row_bytes = part.bytes // len(part.rows)
-        for start, stop in initializers.row_blocks(0, len(part.rows), row_bytes):
-            with tf.device(part.device):
-                block = rows(self.first_row + start, self.first_row + stop)
-            part.write_rows(range(start, stop), block)
+        initializers.write_rows(part, self.first_row, rows)
 
 
 class Nothing:
@@ -92,15 +86,14 @@ class Nothing:
 
 
 NOTHING = Nothing()
+FRESH = Nothing()
+"""The value of a dynamic table's slot that is as it starts, as it will be for any restored id."""
 
 
 def size_of(part: Part) -> int:
     """Returns about how many bytes a copy of a part takes now."""
     if isinstance(part, VariablePart):
-        if part.shape.is_fully_defined():
-            return part.bytes
-        with tf.device(part.device):
-            return int(tf.size(part.read(), tf.int64)) * part.dtype.size if part.has_value() else 0
+        return part.bytes_now()
     if not is_mutable_table(table := part.owner) or not hasattr(table, "size"):
         return 0
     assert isinstance(part, TablePart)
@@ -117,6 +110,10 @@ def has_value(part: Part) -> bool:
 
 def value_now(part: Part, *, fits: bool) -> EarlierValue | None:
     """Returns a copy of a part, if it `fits` in the client or is one number all through."""
+    if isinstance(part, DynamicPart) and part.is_fresh():
+        return FRESH
+    if isinstance(part, DynamicPart) and not fits:
+        return None
     if isinstance(part, VariablePart):
         return Copy([np.asarray(part.read().numpy())]) if fits else _sole_number(part)
     if fits and hasattr(table := part.owner, "export"):
@@ -126,7 +123,7 @@ def value_now(part: Part, *, fits: bool) -> EarlierValue | None:
 
 def initial_values(entry: Entry) -> dict[Part, EarlierValue]:
     """Returns the initial value of each part of a variable, if its initializer is known."""
-    if entry.initializer is None or not entry.bytes:
+    if entry.initializer is None or not entry.bytes or isinstance(entry.parts[0], DynamicPart):
         return {}
     firsts = entry.first_rows if entry.shape.rank else [0]
     return {

@@ -11,13 +11,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from psclient.kinds import Initializer, Variable
 from psclient.rpc import tensors
 from psclient.tfcompat.eager import EagerTensor
 from psclient.tfcompat.variables import handle_of, strategy_of
-from psclient.variables.partitioned import split_rows, whole_name
+from psclient.variables.partitioned import whole_name
 
 RANGE_BYTES = 34_000_000
 """A part of more bytes than this is *large*, and is read and written in ranges of this size.
@@ -54,6 +55,11 @@ class Part:
         """The `tf.Variable` or the table. It is `None` once the program has dropped that."""
         return self._owner()
 
+    @property
+    def identity(self) -> int:
+        """A number that it shares with each other part that has the same resource."""
+        return id(handle_of(self.owner))
+
 
 class VariablePart(Part):
     """A whole variable, or one part of a partitioned variable."""
@@ -76,6 +82,18 @@ class VariablePart(Part):
         """Replaces its value, or gives it its first."""
         with tf.device(self.device):
             tf.raw_ops.AssignVariableOp(resource=self.owner.handle, value=value)
+
+    def fill(self, value: Any) -> None:
+        """Puts one number, or one row, all through it."""
+        with tf.device(self.device):
+            self.write(tf.broadcast_to(tf.cast(value, self.dtype), np.array(self.shape, np.int64)))
+
+    def bytes_now(self) -> int:
+        """Returns how many bytes it holds. It asks its task if that can change."""
+        if self.shape.is_fully_defined():
+            return self.bytes
+        with tf.device(self.device):
+            return int(tf.size(self.read(), tf.int64)) * self.dtype.size if self.has_value() else 0
 
     @property
     def rows(self) -> range:
@@ -170,9 +188,11 @@ class Entry:
         """The number, in the whole variable, of each part's first row."""
         return [*itertools.accumulate((part.shape[0] for part in self.parts[:-1]), initial=0)]
 
-    def route(self, ids: tf.Tensor, rows: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        """Returns for each part the `ids` in it, counted from its first row, and their `rows`."""
-        return split_rows([part.shape[0] for part in self.parts], ids, rows)
+
+def rows_spec(shape: Sequence[int], rows: range) -> str:
+    """Returns how a checkpoint describes some rows of a tensor of `shape`."""
+    extents = [f"{rows.start},{len(rows)}", *"-" * (len(shape) - 1)]
+    return " ".join([*map(str, shape), ":".join(extents)])
 
 
 def unwritten_value(shape: tf.TensorShape, dtype: tf.DType) -> tf.Tensor:

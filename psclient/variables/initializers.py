@@ -33,6 +33,14 @@ def row_blocks(first: int, stop: int, row_bytes: int) -> Iterator[tuple[int, int
         yield start, min(start + step, stop)
 
 
+def write_rows(part: Any, first: int, rows: Rows) -> None:
+    """Has a part's task compute and write its rows, the first of which is `first` in the whole."""
+    for start, stop in row_blocks(0, len(part.rows), part.bytes // max(1, len(part.rows))):
+        with tf.device(part.device):
+            block = rows(first + start, first + stop)
+        part.write_rows(range(start, stop), block)
+
+
 def repeated_value(initializer: Initializer, shape: _Shape) -> Any:
     """Returns the number or the row that `initializer` puts in every row, or else `None`."""
     if _is(initializer, "Zeros") or _is(initializer, "Ones"):

@@ -1,12 +1,10 @@
 """Partitioned variables that can stand wherever an ordinary one does.
 
-TensorFlow's have no gradient, no colocated slots and no way into a checkpoint from behind a
-wrapper. tf-keras works round that by handling the parts itself. Keras 3 does not.
+TensorFlow's have no gradient and no colocated slots, and not every lookup takes one.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -18,17 +16,11 @@ from psclient.tfcompat.partitioning import PartitionedHooks
 
 
 class PartitionedVariable(PartitionedHooks):
-    """A variable whose rows are split over the parts in `variables`, in order.
+    """A variable whose rows are split over the parts in `variables`, in order."""
 
-    Attributes:
-        is_by_id: Whether it has a dynamic table's rows, so that its gradient's indices are ids.
-    """
-
-    is_by_id = False
-
-    @functools.cached_property
+    @property
     def table_name(self) -> str:
-        """The name by which messages refer to it. The registry sets that of a Keras variable."""
+        """The name by which messages refer to it."""
         return whole_name(self.variables[0].name)
 
     @property
@@ -77,40 +69,21 @@ class PartitionedVariable(PartitionedHooks):
         """Returns the gradient of the whole, from one for each part. It is sparse if all are."""
         if all(gradient is None for gradient in gradients):
             return None
-        given = [gradient for gradient in gradients if gradient is not None]
-        if self.is_by_id and all(isinstance(gradient, tf.IndexedSlices) for gradient in given):
-            values, ids = zip(*((each.values, each.indices) for each in given), strict=True)
-            return (
-                tf.IndexedSlices(tf.concat(values, 0), tf.concat(ids, 0)) if given[1:] else given[0]
-            )
         if not all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
             pairs = zip(self.variables, gradients, strict=True)
             return tf.concat([tf.zeros(v.shape, v.dtype) if g is None else g for v, g in pairs], 0)
-        return SlicesOfParts(gradients, self)
+        starts = itertools.accumulate(self.sizes, initial=0)
+        return tf.IndexedSlices(
+            tf.concat([piece.values for piece in gradients], 0),
+            tf.concat([p.indices + start for p, start in zip(gradients, starts, strict=False)], 0),
+            tf.constant(self.shape.as_list(), gradients[0].indices.dtype),
+        )
 
     def _pieces_of(self, whole: tf.Tensor) -> Sequence[tf.Tensor] | None:
         """Returns the tensors that `whole` was joined from, if they are shaped like the parts."""
         pieces = whole.op.inputs[:-1] if whole.op.type == "ConcatV2" else []
         alike = [piece.shape for piece in pieces] == [part.shape for part in self.variables]
         return pieces if alike and whole.shape == self.shape else None
-
-
-class SlicesOfParts(tf.IndexedSlices):
-    """The sparse gradient of a partitioned variable, which still knows that of each part.
-
-    Attributes:
-        pieces: The gradient of each part, with ids that count from that part's first row.
-        sizes: How many rows each part has.
-    """
-
-    def __init__(self, pieces: Sequence[tf.IndexedSlices], variable: PartitionedVariable) -> None:
-        self.pieces, self.sizes = pieces, variable.sizes
-        starts = itertools.accumulate(self.sizes, initial=0)
-        super().__init__(
-            tf.concat([piece.values for piece in pieces], 0),
-            tf.concat([p.indices + start for p, start in zip(pieces, starts, strict=False)], 0),
-            tf.constant(variable.shape.as_list(), pieces[0].indices.dtype),
-        )
 
 
 def whole_name(part_name: str) -> str:
@@ -125,7 +98,7 @@ def look_up_in_parts(name: str, ids: tf.Tensor, *parts: Any) -> tf.Tensor:
     message = ["The ids", bad_ids, f"are not in [0, {sum(sizes)}), the rows of {name}"]
     with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.size(bad_ids) < 1, data=message)]):
         flat = tf.identity(flat)
-    local_ids, result_indexes = zip(*split_rows(sizes, flat, tf.range(tf.size(flat))), strict=True)
+    local_ids, result_indexes = zip(*_split_rows(sizes, flat, tf.range(tf.size(flat))), strict=True)
     rows = tf.dynamic_stitch(result_indexes, [*map(tf.gather, parts, local_ids)])
     rows = tf.reshape(
         rows, tf.concat([tf.shape(ids), np.array([*parts[0].shape[1:]], np.int32)], 0)
@@ -134,7 +107,7 @@ def look_up_in_parts(name: str, ids: tf.Tensor, *parts: Any) -> tf.Tensor:
     return rows
 
 
-def split_rows(
+def _split_rows(
     sizes: Sequence[int], ids: tf.Tensor, rows: tf.Tensor
 ) -> list[tuple[tf.Tensor, tf.Tensor]]:
     """Returns, for parts of these sizes, the `ids` in each, from its start, and their `rows`."""

@@ -21,10 +21,10 @@ from psclient.kinds import ConcreteFunction, Trackable, Variable
 from psclient.tfcompat.checkpoints import is_mutable_table
 from psclient.tfcompat.variables import handle_of, serial_number
 from psclient.variables import earlier_values
-from psclient.variables.dynamic.table import all_tables
-from psclient.variables.earlier_values import NOTHING, Copy, EarlierValue, Initial
+from psclient.variables.earlier_values import FRESH, NOTHING, Copy, EarlierValue, Initial
 from psclient.variables.entries import Entry, Part, TablePart, VariablePart
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored import dynamic
 
 MOST_BYTES = 64 << 20
 """How much the client copies at one save, and how much of what has been made since."""
@@ -261,17 +261,16 @@ def _value_in(then: Snapshot, initial: Snapshot, part: Part) -> EarlierValue | N
 
 def _serves(value: EarlierValue | None, rows_move: bool) -> bool:
     """Returns whether a value is right, which one for each row is not where the rows move."""
-    if value is None or not rows_move or not isinstance(value, Copy):
-        return value is not None
-    return (array := value.arrays[0]).size == 0 or bool((array == array.flat[0]).all())
+    return value is FRESH if rows_move else value is not None
 
 
 def _groups() -> list[_Group]:
     """Returns every part on the ps tasks. Of those that share a handle, it gives one."""
     groups = []
-    for table in all_tables():
-        own = [*map(variable_registry().entry_of, (table.rows, table.entries, table.state))]
-        groups.append(_Group(_names([*own, *own[0].slots]), by_id=True))
+    for table in variable_registry().dynamic_tables():  # its entries come first, and make its rows
+        roles = dynamic.ENTRIES, dynamic.STATE, dynamic.ROWS, dynamic.SLOT
+        own = [variable for role in roles for variable in table.of_role(role)]
+        groups.append(_Group(_names(map(variable_registry().entry_of, own)), by_id=True))
     entries = sorted(variable_registry().entries(), key=lambda entry: -len(entry.parts))
     groups += [_Group(_names([entry])) for entry in entries]
     unclaimed = _handle_ids()
@@ -289,7 +288,7 @@ def _groups() -> list[_Group]:
 def _handle_ids() -> dict[Part, int]:
     """Returns the id of the handle of each part on the ps tasks that the program still has."""
     on_ps = variable_registry().parts_on()
-    return {part: id(handle_of(owner)) for part in on_ps if (owner := part.owner) is not None}
+    return {part: part.identity for part in on_ps if (_alive := part.owner) is not None}
 
 
 def _names(entries: Iterable[Entry]) -> dict[Part, str]:
@@ -301,5 +300,5 @@ def parts_in(things: Iterable[Trackable]) -> set[Part]:
     registry, things = variable_registry(), list(things)
     parts = [part for entry in registry.entries_of(things) for part in entry.parts]
     parts += map(registry.part_of, filter(is_mutable_table, things))
-    handles = {id(handle_of(part.owner)) for part in parts}
+    handles = {part.identity for part in parts}
     return {part for part, handle in _handle_ids().items() if handle in handles}

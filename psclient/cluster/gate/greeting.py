@@ -1,12 +1,13 @@
 """`Greeting`, which reads what a caller sends a gate before it is admitted.
 
 The first bytes say which protocol the caller speaks, and the gate sends nothing before it knows
-that. So further protocols can share a task's port and token. There are two:
+that. So further protocols can share a task's port and token. There are three:
 
 - gRPC. The caller waits for the server's settings, and then sends a request whose user agent has
   the proofs. gRPC does not compress that header, so it is searched for and nothing is decoded.
 - An *invitation*, which is one line with proofs and the addresses of hosts. For as long as that
   connection is open, those hosts are admitted to gRPC with no token. Plain servers need that.
+- The parameter store's, which begins with one line of proofs. The task then gets the connection.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from psclient.cluster.gate.lobby import MOST_BYTES, Refusal
 
 GRPC = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 INVITATION = b"PSCLIENT INVITE "
+STORE = b"PSCLIENT STORE "
 ACCEPTED = b"OK\n"
 """The gate's answer to an invitation, once that is in force."""
 
@@ -45,6 +47,11 @@ def invitation(proofs: Iterable[str], hosts: Iterable[str]) -> bytes:
     return INVITATION + f"{','.join(proofs)} {','.join(hosts)}\n".encode()
 
 
+def to_store(proofs: Iterable[str]) -> bytes:
+    """Returns the greeting that has a gate pass its connection to the task's store."""
+    return STORE + f"{','.join(proofs)}\n".encode()
+
+
 class Greeting:
     """The check of one caller of a gate.
 
@@ -56,7 +63,7 @@ class Greeting:
 
     Attributes:
         passed: Whether the caller is admitted.
-        protocol: `GRPC` or `INVITATION`, once that is known.
+        protocol: `GRPC`, `INVITATION` or `STORE`, once that is known.
         for_server: What a caller of gRPC has sent, which TensorFlow is to get first.
         hosts: The hosts of an invitation.
         has_proof: Whether the caller has shown a proof.
@@ -83,8 +90,8 @@ class Greeting:
         try:
             if self.protocol == GRPC:
                 self._read_frames()
-            elif self.protocol == INVITATION:
-                self._read_invitation()
+            elif self.protocol:
+                self._read_line()
         except Refusal as refusal:
             raise Refusal(answer + refusal.answer) from None
         # An older gRPC may send a window's worth of its request before it has read the settings.
@@ -97,11 +104,11 @@ class Greeting:
         # The gRPC of TensorFlow 2.19 acknowledges settings only when it has more to send.
         # See test_a_caller_that_does_not_wait_for_the_settings_is_admitted.
         handshake = self._settings + _frame(_PING, 0, 0, b"psclient")
-        for protocol, answer in (GRPC, handshake), (INVITATION, b""):
+        for protocol, answer in (GRPC, handshake), (INVITATION, b""), (STORE, b""):
             if self._received.startswith(protocol):
                 self.protocol, self._read_to = protocol, len(protocol)
                 return answer
-        if not (GRPC.startswith(self._received) or INVITATION.startswith(self._received)):
+        if not any(each.startswith(self._received) for each in (GRPC, INVITATION, STORE)):
             raise Refusal
         return b""
 
@@ -130,7 +137,7 @@ class Greeting:
                 del received[self._ack]  # TensorFlow sends settings too, and takes only one answer
                 self.passed, self.for_server = True, bytes(received)
 
-    def _read_invitation(self) -> None:
+    def _read_line(self) -> None:
         end = self._received.find(b"\n", self._read_to, MOST_BYTES)
         self._read_to = len(self._received)
         if end < 0:
@@ -139,7 +146,8 @@ class Greeting:
             raise Refusal
         hosts = self._received[:end].rpartition(b" ")[2]
         try:
-            self.hosts = frozenset(map(canonical_host, hosts.decode().split(",")))
+            if self.protocol == INVITATION:
+                self.hosts = frozenset(map(canonical_host, hosts.decode().split(",")))
         except ValueError:
             raise Refusal from None
         self.passed = self.has_proof = True

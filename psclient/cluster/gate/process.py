@@ -45,12 +45,14 @@ class Setup(NamedTuple):
     Attributes:
         listener: The descriptor of the socket that gets the port's connections.
         source_port: Only a connection from this port of 127.0.0.1 gets to TensorFlow instead.
+        store: The descriptor of the socket down which the task takes its store's callers, if any.
     """
 
     task_pid: int
     listener: int
     source_port: int
     proofs: list[str]
+    store: int | None
 
 
 class _Doorkeeper:
@@ -59,6 +61,9 @@ class _Doorkeeper:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         listener = socket.socket(fileno=setup.listener)
+        self._store = None if setup.store is None else socket.socket(fileno=setup.store)
+        if self._store:  # a task that takes no more callers must not hold up the gate
+            self._store.settimeout(_STOPPED_POLL_SECONDS)
         self._port = listener.getsockname()[1]
         self._destinations = itertools.count(random.randrange(_DESTINATIONS.num_addresses))
         self._settings = self._fetch_settings()
@@ -90,6 +95,10 @@ class _Doorkeeper:
 
     def _admit(self, connection: socket.socket, passed: Greeting) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if passed.protocol == greeting.STORE:
+            if self._store:
+                socket.send_fds(self._store, [b"s"], [connection.fileno()])
+            return connection.close()
         with self._lock:
             if passed.protocol == greeting.INVITATION:
                 self._invitations.update(passed.hosts)

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -34,17 +35,26 @@ class Gate:
 
     Args:
         restart: Whether a gate that is killed is started again.
+        store: Where it sends the connection of each caller of the task's store.
 
     Attributes:
         ended: Gets the gate's exit status, if that ends and is not started again.
     """
 
-    def __init__(self, port: SharedPort, *, restart: bool) -> None:
+    def __init__(
+        self, port: SharedPort, *, restart: bool, store: socket.socket | None = None
+    ) -> None:
         self.ended: Future[int] = Future()
         self._port = port
         self._restart = restart
         self._lock = threading.Lock()
-        setup = os.getpid(), port.route(), port.source_port, tokens.proofs()
+        setup = (
+            os.getpid(),
+            port.route(),
+            port.source_port,
+            tokens.proofs(),
+            store.detach() if store else None,
+        )
         self._setup = process.Setup(*setup)
         started: Future[None] = Future()
         # Linux ends the gate with the thread that started it.
@@ -82,7 +92,7 @@ class Gate:
             [sys.executable, "-S", "-c", _PROGRAM, _ROOT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=[self._setup.listener],
+            pass_fds=[fd for fd in (self._setup.listener, self._setup.store) if fd is not None],
             cwd="/",
             env={name: text for name, text in os.environ.items() if name != "PYTHONPATH"},
             text=True,

@@ -20,7 +20,7 @@ from psclient.pickling import pickler
 from psclient.tfcompat.data.dataset_steps import filter_, map_
 from psclient.tfcompat.data.py_funcs import stateful_dataset
 from psclient.tfcompat.tracing.function_definitions import nodes_of
-from psclient.tfcompat.tracing.op_conventions import PYTHON_OPS
+from psclient.tfcompat.tracing.op_conventions import calls_python
 
 _LONGEST_PATH = 500
 _SHORT = reprlib.Repr()
@@ -81,7 +81,7 @@ def python_read_fn(
 def warn_of_python_ops(graph: tf.compat.v1.GraphDef) -> bool:
     """Warns if a dataset's graph calls Python in the client, and returns whether it did warn."""
     found = any(
-        node.op in PYTHON_OPS and node.attr["token"].s != python_readers.TOKEN.encode()
+        calls_python(node) and node.attr["token"].s != python_readers.TOKEN.encode()
         for node in nodes_of(graph)
     )
     if found:

@@ -1,5 +1,6 @@
 """Each released format of checkpoint opens whole, and plain TensorFlow reads the newest."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.checkpoints import manifest
+from psclient.tests.checkpoints import dynamic_sample as dynamic
 from psclient.tests.checkpoints import layered_sample as layered
 from psclient.tests.checkpoints.click_models import Listed, batch, functional, scramble, state_of
 from psclient.tests.models import partitioner
@@ -18,7 +20,7 @@ from psclient.tests.support import run_python
 
 SAMPLES = Path(__file__).parent / "samples"
 NEWEST = SAMPLES / f"format-{manifest.FORMAT_VERSION}-keras"
-FORMATS = pytest.mark.parametrize("sample", ["format-1-keras", "format-2-keras"])
+FORMATS = pytest.mark.parametrize("sample", [f"format-{n}-keras" for n in (1, 2, 3)])
 pytestmark = [
     pytest.mark.shared_client,
     pytest.mark.filterwarnings("error::UserWarning:psclient.checkpoints"),
@@ -175,6 +177,31 @@ def test_a_backup_in_the_files_of_keras_is_resumed_with_its_position(solo, copy)
     assert history.epoch == [1] and not (copy / "backup").exists()
 
 
+@pytest.mark.parametrize(
+    ("number", "way"),
+    [(2, "restore"), (2, "one ps"), (2, "file"), (2, "local file"), (3, "one ps")],
+)
+def test_a_dynamic_table_opens_whole_and_trains_on_as_it_did(
+    connect, cluster, tmp_path, number, way
+):
+    sample = SAMPLES / f"format-{number}-dynamic"
+    expected, ps = np.load(sample / "expected.npz"), [*cluster.spec["ps"].values()]
+    client = connect({"worker": [cluster.spec["worker"][0]], "ps": ps[: 1 + (way != "one ps")]})
+    with contextlib.nullcontext() if way == "local file" else client.strategy.scope():
+        is_file = "file" in way
+        model = (
+            keras.saving.load_model(sample / "model.keras") if is_file else dynamic.build_model()
+        )
+    if not is_file:
+        copy = shutil.copytree(sample / "saved", tmp_path / "copy", copy_function=shutil.copyfile)
+        assert client.checkpoint(copy, model=model).restore()
+    assert model.layers[0].size() == expected["size"]
+    np.testing.assert_allclose(model(dynamic.ASKED), expected["saved"], 1e-6)
+    model.run_eagerly = way == "local file"
+    dynamic.train_on(model.fit if model.run_eagerly else psclient.keras.Trainer(model, client).fit)
+    np.testing.assert_allclose(model(dynamic.ASKED), expected["later"], 1e-5, 1e-6)
+
+
 def test_plain_tensorflow_reads_the_newest_format():
     plain = """
 import sys, keras, numpy as np, tensorflow as tf
@@ -196,5 +223,5 @@ assert "psclient" not in sys.modules
 
 def test_a_later_format_is_refused_by_name():
     later = json.dumps({"version": manifest.FORMAT_VERSION + 1}).encode()
-    with pytest.raises(ValueError, match="ckpt-1 has format 3, which needs a newer psclient"):
+    with pytest.raises(ValueError, match="ckpt-1 has format 4, which needs a newer psclient"):
         manifest.decode(later, "ckpt-1")

@@ -27,7 +27,8 @@ def look_up(table, *keys):
 
 
 def test_unsaved_state_gets_its_earlier_value_or_its_initial_one(connect, servers, tmp_path):
-    client = connect(servers.cluster(workers=1, ps=2), variable_partitioner=partitioner(2))
+    spec = servers.cluster(workers=1, ps=2, token="")
+    client = connect(spec, variable_partitioner=partitioner(2))
     kept, ramp = counter(client), np.arange(100_000.0)
     with client.strategy.scope():
         old, model = tf.Variable(ramp), keras.Sequential([keras.Input((4,))])
@@ -59,7 +60,7 @@ def test_unsaved_state_gets_its_earlier_value_or_its_initial_one(connect, server
     for _ in range(2):
         client.schedule(step).fetch(LIMIT)
         count(range(5, 15)).fetch()
-        servers.restart("ps", 0)
+        servers.restart("ps", 0, token="")
         client.recover()
         assert (kept.numpy(), between.numpy(), pretrained.numpy()) == (0, 6, 8)
         np.testing.assert_equal([old.numpy(), late.numpy()], [ramp, -ramp])

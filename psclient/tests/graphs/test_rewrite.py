@@ -221,4 +221,4 @@ def test_a_keras_3_lookup_moves_only_its_rows(solo, rewriting):
     step, *_ = keras_job(client, 100_000)
     client.schedule(step).fetch()
     least = min(loopback_bytes(lambda: client.schedule(step).fetch()) for _ in range(5))
-    assert least < 50_000 if rewriting else least > 12_000_000
+    assert least < 50_000

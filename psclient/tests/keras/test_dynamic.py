@@ -139,6 +139,71 @@ def test_dense_ragged_and_sparse_strings(combiner):
     assert layer.size() == 2
 
 
+@pytest.mark.parametrize("warmed", [False, True])
+def test_it_learns_and_evicts_although_training_does_not_reach_it(warmed):
+    layer, optimizer = counter(4), keras.optimizers.SGD(1.0)
+    if warmed:
+        layer(tf.constant([-1]), training=True)
+
+    @tf.function(autograph=False)
+    def count(ids):
+        with tf.GradientTape() as tape:
+            loss = -tf.reduce_sum(layer(ids))
+        optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
+
+    for first in range(0, 8, 2):
+        count(tf.constant([first, first + 1, first]))
+    assert values(layer, range(9)) == [0, 0, 0, 0, 3, 2, 3, 2, 0] and layer.size() == 4
+
+
+@pytest.mark.parametrize(
+    ("ids", "dtype"), [([[7, 9, 0], [0, 0, 0]], "int64"), ([["a", "b", ""], [""] * 3], "string")]
+)
+def test_padding_gets_no_row_and_is_masked(tmp_path, ids, dtype):
+    source, table = keras.Input((None,), dtype=dtype), DynamicEmbedding(2, 9, mask_zero=True)
+    mean = counter(9, mask_zero=True, combiner="mean")
+    model = keras.Model(source, [keras.layers.GRU(1)(table(source)), mean(source)])
+    ids = tf.constant(ids, dtype)
+    state, pooled = model(ids, training=True)
+    assert table.size() == 2 and pooled.numpy().tolist() == [[1], [0]]
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(loaded(ids[:, :2])[0], state, atol=1e-6)
+
+
+@pytest.mark.parametrize(("combiner", "divisor"), [("sum", 1), ("mean", 7), ("sqrtn", 5)])
+def test_ids_take_weights(combiner, divisor):
+    layer = counter(9, combiner=combiner)
+    counting_step(layer)(tf.constant([2]))
+    ids, weights = tf.ragged.constant([[1, 2]]), tf.ragged.constant([[3.0, 4.0]])
+    for form in "to_tensor", "to_sparse", None:
+        given = [getattr(each, form)() if form else each for each in (ids, weights)]
+        assert layer(*given, training=True).numpy() == pytest.approx(11 / divisor)
+
+
+def test_slots_stay_with_their_ids_when_a_loaded_model_gets_weights_back(tmp_path):
+    model = keras.Sequential([keras.Input((), dtype="int64"), counter(1)])
+    model.compile(keras.optimizers.Adagrad(1.0, initial_accumulator_value=3), "mse")
+    counting_step(model, model.optimizer)(tf.constant([1]))
+    model.save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    weights, count = model.get_weights(), counting_step(model, model.optimizer)
+    count(tf.constant([2] * 50))
+    model.set_weights(weights)
+    count(tf.constant([1]))
+    assert values(model, [1, 2]) == [2, 0]
+
+
+def test_a_row_that_an_old_file_marks_as_fresh_takes_no_slots_from_that():
+    layer, optimizer = counter(2), keras.optimizers.Adagrad(1.0, initial_accumulator_value=3)
+    optimizer.build(layer.trainable_weights)
+    marks = 1 << 22 | 1 << 21 | np.array([0, 1 << 20])
+    layer.set_weights([np.ones((2, 1)), np.stack([[5, 6], marks], 1), np.zeros((1, 4))])
+    optimizer.variables[-1].assign([[15.0], [15.0]])
+    counting_step(layer, optimizer)(tf.constant([5, 6]))
+    assert values(layer, [5, 6]) == [1.25, 1.5]
+
+
 def test_new_rows_follow_the_initializer():
     rows = DynamicEmbedding(8, 5000)(tf.range(5000), training=True).numpy()
     assert len(np.unique(rows, axis=0)) > 4950

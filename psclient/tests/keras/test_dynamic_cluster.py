@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.keras import DynamicEmbedding, Trainer
+from psclient.keras import DynamicEmbedding, RowwiseAdagrad, Trainer
 from psclient.tests.keras.test_dynamic import counter, counting_step, values
 from psclient.tests.models import keras_is_before
 from psclient.tests.support import run_python, until
@@ -31,7 +31,7 @@ def adagrad():
 
 @pytest.mark.slow
 def test_three_workers_race_on_new_ids_and_survive_faults(connect, servers):
-    client = connect(servers.cluster(workers=3, ps=2), worker_timeout=2)
+    client = connect(servers.cluster(workers=3, ps=2, token=""), worker_timeout=2)
     layer, _, count = counting_job(client, 3000)
     batches = [np.arange(50) + 50 * (step // 6) for step in range(240)]
     for batch in batches:
@@ -92,35 +92,99 @@ def test_a_full_table_moves_in_ranges_and_only_a_warm_start_drops_its_oldest_row
     client.close()
 
     client = connect(cluster)
-    layer, optimizer, _ = counting_job(client, 2048, adagrad)
-    with pytest.raises(ValueError, match="2,048 ids, which need a capacity of 2,050 on these ps"):
-        client.checkpoint(tmp_path, layer=layer, optimizer=optimizer).restore()
-    roomy, *_ = counting_job(client, 2050)
-    assert client.checkpoint(tmp_path, layer=roomy).restore() and roomy.size() == 2048
-    del roomy, _
-    client.checkpoint(tmp_path, layer=layer).close()
+    same, optimizer, _ = counting_job(client, 2048, adagrad)
+    checkpointer = client.checkpoint(tmp_path, layer=same, optimizer=optimizer)
+    assert checkpointer.restore() and values(same, range(2048)) == [1.5] * 2048
+    checkpointer.close()
+    del same, optimizer, _, checkpointer
     gc.collect()
+    layer, *_ = counting_job(client, 2000, adagrad)
     assert "used last" in client.warm_start(tmp_path, layer=layer).loaded["layer/rows"]
     found = values(layer, range(2048))
-    assert found[256:] == [1.5] * 1792 and 1792 < found.count(1.5) == layer.size() < 2048
+    assert found[256:] == [1.5] * 1792 and found.count(1.5) == layer.size() == 2000
     metrics = urllib.request.urlopen(client.dashboard() + "metrics").read().decode()
     assert f'psclient_table_rows{{table="ads"}} {layer.size()}.0' in metrics
 
 
 @pytest.mark.slow
 def test_recover_refills_a_ps_that_restarted(connect, servers, tmp_path):
-    client = connect(servers.cluster(workers=1, ps=2))
+    client = connect(servers.cluster(workers=1, ps=2, token=""))
     layer, optimizer, count = counting_job(client, 5000, adagrad)
     count(range(100)).fetch()
     client.checkpoint(tmp_path, layer=layer, optimizer=optimizer).save()
     count(range(50, 150)).fetch()
-    servers.restart("ps", 1)
+    servers.restart("ps", 1, token="")
     until(lambda: client.status().ps[1].state == "lost")
     client.recover()
     assert values(layer, range(150)) == pytest.approx([1.5] * 100 + [0] * 50)
     count(range(99, 199)).fetch()
     assert values(layer, [99, 198]) == pytest.approx([1.5 + 5**-0.5, 1.5])
     assert client.status().tables["ads"].rows == 199
+
+
+def test_it_keeps_every_id_up_to_its_capacity_and_is_one_thing_to_a_checkpoint(client, tmp_path):
+    layer, optimizer, count = counting_job(client, 2048, adagrad)
+    ids = np.random.default_rng(0).integers(2**62, size=2048)
+    client.fetch([count(batch) for batch in ids.reshape(16, -1)])
+    assert values(layer, ids) == [1.5] * 2048
+    for part in {"optimizer": optimizer}, {"rows": layer.rows}:
+        with pytest.raises(ValueError, match="DynamicEmbedding ads"):
+            client.checkpoint(tmp_path, **part).save()
+    checkpointer = client.checkpoint(tmp_path, layer=layer)
+    checkpointer.save()
+    count(ids[:9]).fetch()
+    assert checkpointer.restore()  # with no slots, so those start afresh
+    count(ids[:1]).fetch()
+    assert values(layer, ids[:2]) == [2, 1.5]
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "float16", "bfloat16"])
+def test_half_precision_trains_as_full_precision_does_and_is_saved(client, tmp_path, policy):
+    def make(dtype):
+        table = DynamicEmbedding(4, 3000, dtype=dtype, embeddings_initializer="zeros")
+        head = keras.layers.Dense(1, kernel_initializer="ones", use_bias=False)
+        model = keras.Sequential([keras.Input((), dtype="int64"), table, head])
+        head.trainable, optimizer = False, keras.optimizers.Adam(0.01)
+        scales = dtype == "mixed_float16"
+        model.compile(
+            keras.optimizers.LossScaleOptimizer(optimizer, 8) if scales else optimizer, "mse"
+        )
+        return model
+
+    ids = np.arange(640) % 16
+    with client.strategy.scope():
+        model, restored = make(policy), make(policy)
+    for fit in (local := make("float32")).fit, Trainer(model, client).fit:
+        fit(ids, ids % 2 * 8 - 4, batch_size=32, verbose=0, shuffle=False)
+    np.testing.assert_allclose(model(ids), local(ids), rtol=0.05)
+    assert {slot.dtype for slot in model.optimizer.variables[-2:]} == {"float32"}
+    client.checkpoint(tmp_path / "saved", model=model).save()
+    client.warm_start(tmp_path / "saved", model=restored)
+    model.save(tmp_path / "model.keras")
+    for copy in restored, keras.saving.load_model(tmp_path / "model.keras"):
+        np.testing.assert_array_equal(copy(ids), model(ids))
+        np.testing.assert_array_equal(
+            *(np.sort(m.optimizer.variables[-1], 0) for m in (copy, model))
+        )
+
+
+def test_rowwise_adagrad_keeps_one_number_for_each_row_through_a_warm_start(client, tmp_path):
+    def job(capacity):
+        with client.strategy.scope():
+            dynamic = DynamicEmbedding(8, capacity, embeddings_initializer="ones")
+            fixed = keras.layers.Embedding(capacity, 8, "ones")
+            ids = keras.Input((), dtype="int64")
+            model = keras.Model(ids, keras.layers.Add()([dynamic(ids), fixed(ids)]))
+            model.compile(RowwiseAdagrad(1.0, 3, 0), lambda _, rows: -tf.reduce_sum(rows, 1))
+        return model, lambda: Trainer(model, client).fit(np.int64([5]), np.zeros(1), verbose=0)
+
+    (first, train), (grown, train_on) = job(50_000), job(60_000)
+    train()
+    assert [slot.shape for slot in first.optimizer.variables[2:]] == [(50_000,)] * 2
+    client.checkpoint(tmp_path, model=first).save()
+    client.warm_start(tmp_path, model=grown)
+    train_on()
+    assert grown(np.int64([5])).numpy() == pytest.approx(2 * (1.5 + 5**-0.5))
 
 
 ASKED = {"user": ["u1", "u2", "new"], "tags": [[1, 2], [0, 9], [8, 9]]}

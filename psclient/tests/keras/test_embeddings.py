@@ -45,8 +45,8 @@ def batches_of(ids, count=1):
     ],
     ids=["SGD", "Adagrad", "Ftrl", "AdamW", "Nesterov", "epsilon", "all of Ftrl", "AMSGrad"],
 )
-def test_the_rows_used_get_the_update_of_local_keras_and_no_other_is_touched(solo, optimizer):
-    client = solo(variable_partitioner=partitioner(2))
+def test_lazily_the_rows_used_get_the_update_of_keras_and_no_other_is_touched(solo, optimizer):
+    client = solo(variable_partitioner=partitioner(2), lazy_updates=True)
     model, trainer = on_cluster(client, lambda: recommender(optimizer()))
     local, before = recommender(optimizer(), run_eagerly=True), model.get_weights()
     local.set_weights(before)
@@ -57,7 +57,7 @@ def test_the_rows_used_get_the_update_of_local_keras_and_no_other_is_touched(sol
     assert_close([table[USED], *others], [expected[USED], *expected_others])
     np.testing.assert_array_equal(table[UNUSED], before[0][UNUSED])
     for variable in (model.weights[0], model.optimizer.variables[2]):
-        assert [part.device[-14] for part in variable.value.variables] in (["0", "1"], ["1", "0"])
+        assert sorted(variable.value.spec.tasks) == [0, 1]
 
     trainer.fit(batches_of(np.ones_like(IDS)), **IN_ORDER)  # momentum does not move the others
     np.testing.assert_array_equal(model.get_weights()[0][USED], table[USED])

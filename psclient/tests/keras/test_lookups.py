@@ -1,7 +1,5 @@
 """Every form of lookup works on a partitioned table, and no whole table moves without a word."""
 
-import warnings
-
 import keras
 import keras_rs
 import numpy as np
@@ -180,16 +178,17 @@ def custom_step(model):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "lazy", "by_rows"),
+    ("optimizer", "lazy"),
     [
-        (lambda: optimizers.Adagrad(0.1), False, True),
-        (lambda: optimizers.Adagrad(0.1, weight_decay=0.1), False, False),
-        (lambda: optimizers.Adam(0.1), False, False),
-        (lambda: optimizers.Adam(0.1), True, True),
+        (lambda: optimizers.Adagrad(0.1), False),
+        (lambda: optimizers.Adagrad(0.1, weight_decay=keras.Variable(0.1)), False),
+        (lambda: optimizers.Adam(0.1), False),
+        (lambda: optimizers.Adam(0.1), True),
     ],
     ids=["Adagrad", "decay", "Adam", "lazy Adam"],
 )
-def test_a_custom_loop_updates_by_rows_and_is_lazy_only_if_asked(solo, optimizer, lazy, by_rows):
+@pytest.mark.filterwarnings("error:.*reads or writes all of")
+def test_a_custom_loop_updates_by_rows_and_is_lazy_only_if_asked(solo, optimizer, lazy):
     client = solo(variable_partitioner=partitioner(2), lazy_updates=lazy)
     (model, _), local = (
         on_cluster(client, lambda: recommender(optimizer())),
@@ -198,10 +197,7 @@ def test_a_custom_loop_updates_by_rows_and_is_lazy_only_if_asked(solo, optimizer
     local.set_weights(model.get_weights())
     step = tf.function(lambda ids: client.strategy.run(custom_step(model), (ids,)), autograph=False)
     first, second = np.int64([1, LAST, 1]), np.int64([2, LAST, 2])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        client.schedule(step, (first,)).fetch()
-    assert any("lazy_updates=True" in str(each.message) for each in caught) != by_rows
+    client.schedule(step, (first,)).fetch()
     custom_step(local)(first)
     row = local.get_weights()[0][1]
 
@@ -211,8 +207,7 @@ def test_a_custom_loop_updates_by_rows_and_is_lazy_only_if_asked(solo, optimizer
     if lazy:
         expected[0][1] = row
     assert_close(model.get_weights(), expected)
-    if by_rows:
-        assert loopback_bytes(lambda: client.schedule(step, (first,)).fetch()) < ROWS * WIDTH
+    assert loopback_bytes(lambda: client.schedule(step, (first,)).fetch()) < ROWS * WIDTH
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from psclient.tests.keras.model_pairs import X, Y, assert_same_fit, dense, on_cluster
+from psclient.tests.keras.model_pairs import (
+    X,
+    Y,
+    assert_close,
+    assert_same_fit,
+    dense,
+    model_pair,
+    on_cluster,
+)
 
 pytestmark = pytest.mark.shared_client
 
@@ -102,3 +110,23 @@ def test_adding_a_row_to_a_matrix_loses_nothing(client):
         client.schedule(add)
     client.join()
     assert (counts.numpy() == 400).all()
+
+
+def test_an_optional_input(solo):
+    class Either(keras.layers.Layer):
+        def call(self, a, b=None):
+            return a if b is None else a + b
+
+        def compute_output_shape(self, a_shape):
+            return a_shape
+
+    def make():
+        a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b", optional=True)
+        model = keras.Model({"a": a, "b": b}, keras.layers.Dense(1)(Either()(a, b)))
+        model.compile("sgd", "mse")
+        return model
+
+    local, model, trainer = model_pair(solo(), make, eager=True)
+    trainer.fit((({"a": X, "b": None}, Y) for _ in range(3)), verbose=0)
+    local.fit({"a": X, "b": 0 * X}, Y, len(X), epochs=3, verbose=0)
+    assert_close(model.get_weights(), local.get_weights())

@@ -44,12 +44,24 @@ def _quick_probes(monkeypatch):
     monkeypatch.setattr(TIMINGS, "worker_silence", 0.8)
 
 
+def stored_counters(client):
+    import keras
+
+    ballast, by_device = [], {}
+    with client.strategy.scope():
+        while len(by_device) < 2:  # each goes to the emptier ps
+            variable = keras.Variable(0, dtype="int64").value
+            by_device[variable.device] = variable
+            ballast.append(keras.Variable("zeros", (1 << 16,)))
+    return [*by_device.values()]
+
+
 class Writers:
     """A counter on each of two ps tasks, and functions that add to them."""
 
-    def __init__(self, client):
+    def __init__(self, client, stored=False):
         self.client = client
-        self.counters = [counter(client), counter(client)]
+        self.counters = stored_counters(client) if stored else [counter(client), counter(client)]
         self.counters.sort(key=lambda variable: variable.device)
         assert self.counters[0].device != self.counters[1].device
 
@@ -140,11 +152,11 @@ def assert_freed(fences):
 
 @pytest.mark.slow
 @pytest.mark.timeout(120 + 10 * THAWS)
-@pytest.mark.parametrize("kind", ["plain", "ours"])
+@pytest.mark.parametrize("kind", ["plain", "ours", "stored"])
 def test_thaws_change_nothing_after_a_restore(connect, request, tmp_path, kind):
     machines = request.getfixturevalue("servers" if kind == "plain" else "cluster")
     client = connect(machines.cluster(ps=2) if kind == "plain" else machines, max_attempts=100)
-    writers, data = Writers(client), spans([10**9] * 2)
+    writers, data = Writers(client, kind == "stored"), spans([10**9] * 2)
     checkpointer = client.checkpoint(tmp_path, counters=writers.counters)
     checkpointer.save()
     warm_up(client, writers.add)

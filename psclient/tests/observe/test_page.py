@@ -304,7 +304,7 @@ def test_what_a_person_who_trains_a_model_asks(page, connect, cluster, tmp_path)
     assert page.texts("#live .value") == ["2 of 2"] and "62 steps in all" in page.text("#speed")
     assert max(page.values("#rate")) > 0 and "queueing" not in page.text("body")
 
-    page.shows("#ps .sizes", "items/embeddings2 MB + 4 MB in slots")
+    page.shows("#ps .sizes", "items/embeddings1 MB + 2 MB in slots")
     until(lambda: len(page.texts("#ps dl")) == 2)
     assert re.fullmatch(
         r"Memory.+ of .+CPU\d+% of \d+ cores?Traffic.+ in, .+ out", page.texts("dl")[0]

@@ -44,7 +44,7 @@ def test_python_code_becomes_python_ops():
         tf.numpy_function(int, [], tf.int64)
         tf.numpy_function(int, [], tf.int64, stateful=False)
 
-    assert kinds_of(fn) == op_conventions.PYTHON_OPS
+    assert kinds_of(fn) == op_conventions._PYTHON_OPS
 
 
 @pytest.mark.parametrize("method", ["get_next", "get_next_as_optional"])

@@ -57,7 +57,7 @@ def test_a_partitioned_keras_variable_has_a_gradient_and_is_restored_in_every_pa
 
     with connect(cluster, variable_partitioner=partitioner(2)).strategy.scope():
         variable = keras.Variable(np.float32([1, 2, 3]))
-    assert [part.shape[0] for part in variables.parts_of(variable.value)] == [2, 1]
+    assert variable.value.spec.sizes == [2, 1]
     with tf.GradientTape() as tape:
         total = tf.reduce_sum(tf.convert_to_tensor(variable) ** 2)
     np.testing.assert_equal(tape.gradient(total, variable.value).numpy(), [2, 4, 6])

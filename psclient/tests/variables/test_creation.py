@@ -52,7 +52,7 @@ def test_a_large_variable_starts_as_it_does_in_local_keras(scope, all_large):
         with warnings.catch_warnings(), scope():
             warnings.filterwarnings("error", "The initial value")
             variable = keras.Variable(initializer, shape, dtype)
-        assert len(variable.value.variables) == 3
+        assert len(variable_registry().entry_of(variable).parts) == 3
         got, want = (np.float64(x.numpy()) for x in (variable, initializer(shape, dtype)))
         np.testing.assert_allclose(got, want, atol=2e-6, err_msg=f"{initializer} {dtype}")
 

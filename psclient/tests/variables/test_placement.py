@@ -11,8 +11,8 @@ import tensorflow as tf
 
 import psclient
 from psclient.launch.task_spec import memory_limit
+from psclient.store.plan import Load, crowded_task, part_rows, plan
 from psclient.variables import capacity
-from psclient.variables.placement import Load, crowded_task, part_rows, plan
 
 CRITEO = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194]
 CRITEO += [27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
@@ -58,10 +58,10 @@ def test_a_task_is_crowded_when_it_has_most_and_far_more_than_its_share():
     assert [crowded_task([*map(Load, held)]) for held in cases] == [None, None, 1, 1, None]
 
 
-def test_auto_evens_out_tables_and_slots(connect, cluster):
+def test_tables_and_slots_are_evened_out_by_default(connect, cluster):
     with pytest.raises(ValueError, match=r"must be \"auto\" or a callable, not 'even'"):
         connect(cluster, variable_partitioner="even")
-    client = connect(cluster, variable_partitioner="auto")
+    client = connect(cluster)
     with client.strategy.scope():
         tables = [keras.Variable("uniform", (rows, 16)) for rows in SIZES["hundredth"]]
         optimizer = keras.optimizers.Adagrad()
@@ -73,12 +73,12 @@ def test_auto_evens_out_tables_and_slots(connect, cluster):
 def test_one_warning_when_a_ps_holds_most_of_a_large_model(client, monkeypatch):
     monkeypatch.setattr(capacity, "_LARGE_MODEL_BYTES", 1 << 20)
     with client.strategy.scope():
-        table = keras.Variable("zeros", (1 << 24,))
+        table = tf.Variable(tf.zeros(1 << 24))
     with pytest.warns(UserWarning, match=r'ps 0 holds 6\d\.\d MiB of .*partitioner="auto"'):
-        client.schedule(tf.function(lambda: table.value[0])).fetch()
+        client.schedule(tf.function(lambda: table[0])).fetch()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "ps 0 holds")
-        client.schedule(tf.function(lambda: table.value[1])).fetch()
+        client.schedule(tf.function(lambda: table[1])).fetch()
 
 
 def test_the_default_memory_is_a_limit_only_on_yarn():

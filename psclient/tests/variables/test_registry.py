@@ -3,7 +3,6 @@
 import gc
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from psclient.cluster.spec import Task
@@ -19,16 +18,12 @@ def test_an_entry_knows_its_name_parts_tasks_slots_and_bytes(connect, cluster):
         optimizer.build([table, twin])
     entry = variable_registry().entry_of(table.value)
     assert (entry.name, entry.bytes, entry.first_rows) == ("ads", 40, [0, 3])
-    assert [part.task for part in entry.parts] == [Task("ps", 0), Task("ps", 1)]
+    assert sorted(part.task for part in entry.parts) == [Task("ps", 0), Task("ps", 1)]
     own = optimizer._momentums[0], optimizer._velocities[0]  # and not the twin's, of equal shape
     assert set(entry.slots) == {variable_registry().entry_of(slot.value) for slot in own}
     for slot in entry.slots:
         assert [part.task for part in slot.parts] == [part.task for part in entry.parts]
 
-    routed = entry.route(tf.constant([4, 0, 3]), tf.constant([40, 0, 30]))
-    np.testing.assert_equal(
-        tf.nest.map_structure(np.array, routed), [([0], [0]), ([1, 0], [40, 30])]
-    )
     entry.parts[1].write(tf.ones([2, 2]))
     assert entry.parts[1].read().numpy().sum() == table.numpy().sum() == 4
 

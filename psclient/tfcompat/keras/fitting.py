@@ -63,7 +63,7 @@ class DataAdapter:
             elif adapter._shuffle and adapter._shuffle != "batch":
                 adapter = _with_shuffled_arrays(adapter, seed)
         adapter.on_epoch_begin()
-        dataset, count = adapter.get_tf_dataset(), adapter.num_batches
+        dataset, count = without_optionals(adapter.get_tf_dataset()), adapter.num_batches
         return dataset.apply(tf.data.experimental.assert_cardinality(count)) if count else dataset
 
     def end_pass(self) -> None:
@@ -75,6 +75,23 @@ class DataAdapter:
         if self._in_pass:
             self._in_pass = False
             self._adapter.on_epoch_end()
+
+
+def without_optionals(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns a dataset that has `None` for each optional, which is how Keras's steps read one.
+
+    Keras's adapters put an empty one where a batch has `None`. See `test_an_optional_input`.
+    """
+    if not any(isinstance(spec, tf.OptionalSpec) for spec in tf.nest.flatten(dataset.element_spec)):
+        return dataset
+
+    def convert(*batch: Any) -> Any:
+        converted = tf.nest.map_structure(
+            lambda x: None if isinstance(x, tf.experimental.Optional) else x, batch
+        )
+        return converted if isinstance(dataset.element_spec, tuple) else converted[0]
+
+    return dataset.map(convert)
 
 
 def _with_shuffled_arrays(adapter: Any, seed: int) -> Any:

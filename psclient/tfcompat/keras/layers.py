@@ -23,25 +23,6 @@ def take_inputs_as_given(layer: keras.Layer) -> None:
     layer._allow_non_tensor_positional_args = True
 
 
-@functools.cache
-def find_in_exports(kind: type) -> None:
-    """Makes an export keep the resources of each layer of this kind, wherever a model holds it.
-
-    Before 3.14, Keras does not look in a model's lists and dicts.
-    """
-    archive = keras.export.ExportArchive
-    if not (original := getattr(archive, "_filter_and_track_resources", None)):
-        return
-
-    def track_resources(self: Any) -> None:
-        for root in list(getattr(self, "_tracked", ())):
-            if isinstance(root, keras.Layer):
-                self._tracked += [each for each in root._flatten_layers() if isinstance(each, kind)]
-        original(self)
-
-    archive._filter_and_track_resources = track_resources
-
-
 def is_guessing_input_types() -> bool:
     """Returns whether an export is tracing a subclassed model with floats, whatever it takes.
 

@@ -1,4 +1,4 @@
-"""Makes `keras.ops.take` read only the rows that it needs from a partitioned variable.
+"""Makes `keras.ops.take` read only the rows that it needs from a stored variable.
 
 Keras 3 turns the variable into one tensor first, if only to ask for its shape. In a scheduled
 function the rewrite would undo that, but a model that is called in the client would fetch the whole
@@ -16,14 +16,14 @@ from keras.src.backend import tensorflow as tensorflow_backend
 
 
 @functools.cache
-def take_rows_of_parts(partitioned: Any) -> None:
+def take_rows_of(stored: Any) -> None:
     """Changes `keras.ops.take` for the whole process. A table of another type is read as before."""
     backend = getattr(tensorflow_backend, "ops", tensorflow_backend).numpy  # `ops` is from 3.16
     original = backend.take
 
     def take(x: Any, indices: Any, axis: int | None = None) -> Any:
         table: Any = x.value if isinstance(x, keras.Variable) else x
-        if axis != 0 or not isinstance(table, partitioned):
+        if axis != 0 or not isinstance(table, stored):
             return original(x, indices, axis)
 
         def rows(ids: Any) -> tf.Tensor:

@@ -16,32 +16,10 @@ import tensorflow as tf
 from psclient.kinds import Initializer, Optimizer, Variable
 
 
-class PartStandIn:
-    """One part of a variable, which an optimizer takes for the variable itself.
-
-    A Keras optimizer finds a variable's slots by its `_unique_id`, so this has that of the whole.
-    """
-
-    def __init__(self, variable: Variable, part: tf.Variable) -> None:
-        self._unique_id, self._part = variable._unique_id, part
-        self.dtype, self.shape = part.dtype, part.shape
-        self.assign, self.scatter_update = part.assign, part.scatter_update
-        self.assign_add, self.scatter_add = part.assign_add, part.scatter_add
-        self.assign_sub, self.scatter_sub = part.assign_sub, part.scatter_sub
-
-    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
-        return tf.convert_to_tensor(self._part, dtype)
-
-
 def is_ordinary(optimizer: keras.Optimizer) -> bool:
     """Returns whether its weight decay is Keras's, and no method has been replaced on it."""
     replaced = vars(optimizer).keys() & {"_apply_weight_decay", "update_step"}
     return not replaced and _inherits(optimizer, "_apply_weight_decay")
-
-
-def is_replaced(optimizer: keras.Optimizer) -> bool:
-    """Returns whether the optimizer is within `replace_clip_and_update`."""
-    return "_clip_gradients" in vars(optimizer)
 
 
 def _inherits(optimizer: keras.Optimizer, *methods: str) -> bool:
@@ -54,11 +32,6 @@ def applies_weight_decay(optimizer: keras.Optimizer, variable: Variable) -> bool
     `_use_weight_decay` is what takes `exclude_from_weight_decay` into account.
     """
     return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
-
-
-def strategy_of_optimizer(optimizer: keras.Optimizer) -> Any:
-    """Returns the strategy in whose scope the optimizer was made."""
-    return optimizer._distribution_strategy
 
 
 @functools.cache
@@ -91,49 +64,69 @@ def make_slots_outside_traces() -> None:
 
 
 @functools.cache
-def fill_slots_in_place(applies_to: Callable[[Any], object]) -> None:
-    """Makes a local optimizer fill the constant slots of some variables with no temporary copy.
-
-    Keras multiplies a tensor of ones, and TensorFlow's allocator then keeps that tensor's memory.
-    """
+def make_slots_within(context: Callable[..., contextlib.AbstractContextManager[Any]]) -> None:
+    """Makes every optimizer enter `context(optimizer, variable, name)` to make a slot."""
     original = keras.Optimizer.add_variable_from_reference
 
     def add_slot(
         optimizer: Optimizer,
-        reference_variable: Any,
-        name: Any = None,
+        reference_variable: Variable,
+        name: str | None = None,
         initializer: Initializer = "zeros",
     ) -> Any:
-        is_constant = type(initializer) is keras.initializers.Constant
-        if is_constant and applies_to(reference_variable) and not tf.distribute.has_strategy():
-            value = initializer.value
-
-            def initializer(shape: Any, dtype: Any) -> tf.Tensor:
-                return tf.fill(shape, tf.cast(value, dtype))
-
-        return original(optimizer, reference_variable, name=name, initializer=initializer)
+        with context(optimizer, reference_variable, name):
+            return original(optimizer, reference_variable, name=name, initializer=initializer)
 
     keras.Optimizer.add_variable_from_reference = add_slot
 
 
-def replace_clip_and_update(
-    optimizer: keras.Optimizer, clip: Callable[..., Any], update: Callable[..., Any]
+@functools.cache
+def check_only_given_rows() -> None:
+    """Keeps loss scaling from making a sparse gradient dense in order to see that it is finite."""
+    original = keras.optimizers.LossScaleOptimizer.check_finite
+
+    def check_finite(optimizer: Optimizer, grads: Any) -> Any:
+        return original(
+            optimizer, [g.values if isinstance(g, tf.IndexedSlices) else g for g in grads]
+        )
+
+    keras.optimizers.LossScaleOptimizer.check_finite = check_finite
+
+
+def taking_over(
+    optimizer: keras.Optimizer,
+    takes: Callable[[Variable], bool],
+    clip: Callable[..., Any],
+    update: Callable[..., Any],
 ) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the optimizer clips with `clip`, and updates with `update`.
+    """Returns a context in which `update` does an optimizer's work for each variable it `takes`.
 
     Keras's `apply` calls `_clip_gradients`, then `_apply_weight_decay`, and then
-    `_backend_update_step`. Here the first is `clip(original, gradients)`, and the second does
-    nothing, so `update(gradients, variables, learning_rate)` must apply the decay too. A subclass
-    with its own form of the third keeps that, and `update` then gets one variable at a time.
+    `_backend_update_step`. Here the first is `clip(original, gradients)`, and
+    `update(gradients, variables, learning_rate)` stands for the other two. A subclass with its own
+    form of the third keeps that, and `update` then gets one variable at a time.
     """
-    original, updates = optimizer._clip_gradients, {"_backend_update_step": update}
-    if not _inherits(optimizer, "_backend_update_step", "_distributed_tf_update_step"):
-        updates = {"update_step": lambda gradient, v, rate: update([gradient], [v], rate)}
+    own_clip, own_decay = optimizer._clip_gradients, optimizer._apply_weight_decay
+    update_all, update_one = optimizer._backend_update_step, optimizer.update_step
+
+    def split(gradients: Any, variables: Any, rate: Any) -> None:
+        for function, is_taken in (update, True), (update_all, False):
+            if pairs := [
+                p for p in zip(gradients, variables, strict=True) if takes(p[1]) == is_taken
+            ]:
+                function(*map(list, zip(*pairs, strict=True)), rate)
+
+    def choose(gradient: Any, variable: Variable, rate: Any) -> Any:
+        if takes(variable):
+            return update([gradient], [variable], rate)
+        return update_one(gradient, variable, rate)
+
+    inherits = _inherits(optimizer, "_backend_update_step", "_distributed_tf_update_step")
     return overridden(
         optimizer,
-        _clip_gradients=lambda gradients: clip(original, gradients),
-        _apply_weight_decay=lambda variables: None,
-        **updates,
+        _clip_gradients=lambda gradients: clip(own_clip, gradients),
+        _apply_weight_decay=lambda variables: own_decay([v for v in variables if not takes(v)]),
+        **({"_backend_update_step": split} if inherits else {"update_step": choose}),
     )
 
 

@@ -5,6 +5,7 @@ Covered by `tests/tfcompat/test_keras_state.py`.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import sys
@@ -62,6 +63,39 @@ def pending_keras_variable(initial_value: Any) -> PendingVariable | None:
     if not is_keras(names.get("self"), "Variable") or "initializer" not in names:
         return None
     return PendingVariable(names["self"].path, names["initializer"], names["self"].shape)
+
+
+@functools.cache
+def intercept_variables(create: Callable[[Variable, Any, Callable[[Any], None]], None]) -> None:
+    """Has each Keras 3 variable get its inside by `create(variable, value, initialize)`.
+
+    `value` is a tensor, or what `pending_keras_variable` takes. `initialize` takes either that or a
+    `tf.Variable`, which then is the inside.
+    """
+    kind = sys.modules["keras"].Variable
+    original = kind._initialize
+
+    def initialize(variable: Variable, value: Any) -> None:
+        if isinstance(value, tf.Variable):
+            return original(variable, value)
+        create(variable, value, functools.partial(original, variable))
+
+    kind._initialize = initialize
+
+
+def is_loss_scale(path: str) -> bool:
+    """Returns whether a Keras 3 variable of this path is the scale of a `LossScaleOptimizer`."""
+    return path.rpartition("/")[2] == "dynamic_scale"
+
+
+def change_dtype(variable: Variable, dtype: str) -> None:
+    """Gives another type to a Keras 3 variable that has no inside yet."""
+    variable._dtype = dtype
+
+
+def declared_form(variable: Variable) -> tuple[tuple[int, ...] | None, str]:
+    """Returns the shape, if known, and the type of a Keras 3 variable that has no inside yet."""
+    return variable._shape, variable._dtype
 
 
 def keras_fans(initializer: Initializer, shape: tuple[int, ...]) -> tuple[int, int]:

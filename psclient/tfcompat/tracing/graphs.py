@@ -13,7 +13,6 @@ from tensorflow.python.ops import handle_data_util
 from psclient.kinds import ConcreteFunction
 
 copy_handle_data = handle_data_util.copy_handle_data
-_NAME = "psclient_on_one_task"
 
 
 def graph_that_calls(concrete: ConcreteFunction) -> tf.Graph:
@@ -93,20 +92,3 @@ def add_op(
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     """Replaces one input of an existing op. This is the only way to close a loop's cycle."""
     op._update_input(index, tensor)
-
-
-def one_task_function(function: Callable[..., Any], *specs: Any) -> Any:
-    """Traces `function`, which captures nothing, for arguments of `specs`. It is never inlined.
-
-    Any lock that it takes must be freed before it returns.
-    It runs wholly on the task that it is called on. See `tests/keras/test_dynamic_cluster.py`.
-    """
-    function.__name__ = _NAME
-    traced = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
-    with tf.init_scope(), tf.device(None):
-        return traced.get_concrete_function(*specs)
-
-
-def is_one_task_function(name: str) -> bool:
-    """Returns whether a function in a graph's library came from `one_task_function`."""
-    return _NAME in name

@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient.tfcompat.resourceless import is_variable_token
+
 # One `tf.function` calls another by these. See `test_a_nested_function_is_a_call_op`.
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 # Loops and branches that use variables. See `test_loops_and_branches_are_ops_with_bodies`.
@@ -18,7 +20,12 @@ POOLING_OPS = frozenset(
     for form in ("", "WithNumSegments")
 )
 # These run Python code in the process that traced them. See `test_python_code_becomes_python_ops`.
-PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+_PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+
+
+def calls_python(node: Any) -> bool:
+    """Returns whether a `NodeDef` runs Python code. That of a stored variable does not count."""
+    return node.op in _PYTHON_OPS and not is_variable_token(node.attr["token"].s)
 
 
 def reads_an_iterator(kind: str) -> bool:

@@ -1,0 +1,256 @@
+"""Which id has which row of a dynamic table, and which row makes way. The caller has the lock.
+
+The *index* is a hash table with linear probing, in which each cell is 0 or one more than the place
+of a row. It grows with the table. Free rows below `taken` form a list, through their ids.
+
+A new id takes the row that has been unused for longest. A list in order of use would cost several
+cache misses at each lookup. So a scan lists the oldest sixteenth of the rows, and a listed row is
+passed over if it has been used since.
+
+A part evicts once it has `quota` rows. Callers work the quotas out from the counts of all parts,
+so that the table as a whole holds exactly its capacity.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from psclient.store import records
+from psclient.store.kernels.native import (
+    AHEAD,
+    column_at,
+    copy,
+    inner,
+    int32s,
+    int64s,
+    kernel,
+    mix,
+    prefetch,
+    table_at,
+    uint16s,
+    uint32s,
+)
+from psclient.store.specs import ADMITTED, LOW_BITS, SAMPLE_ROWS, STEP_SHIFT
+
+_COLUMN_BYTES = records.COLUMN.itemsize
+
+
+@inner
+def _home(key: int, size: int) -> Any:
+    return np.int64((mix(key) & np.uint64(0xFFFFFFFF)) * np.uint64(size) >> np.uint64(32))
+
+
+@inner
+def _cell_of(table: Any, key: int) -> int:
+    """Returns the cell of the index that has an id, or else the empty one where it belongs."""
+    index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
+    cell = _home(key, size)
+    while index[cell] and entries[2 * np.int64(index[cell]) - 2] != key:
+        cell = cell + 1 if cell + 1 < size else 0
+    return cell
+
+
+@inner
+def find(table: Any, ids: int, count: int, found: int) -> None:
+    """Writes the place of each id's row to `found`, or -1 if it has none."""
+    keys, places, index, size = int64s(ids), int64s(found), uint32s(table.index), table.index_size
+    for i in range(count):
+        if i + 2 * AHEAD < count:
+            prefetch(table.index + 4 * _home(keys[i + 2 * AHEAD], size))
+        if i + AHEAD < count:
+            prefetch(table.entries + 16 * (np.int64(index[_home(keys[i + AHEAD], size)]) - 1))
+        places[i] = np.int64(index[_cell_of(table, keys[i])]) - 1
+
+
+@inner
+def _remove(table: Any, place: int) -> None:
+    index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
+    gap = cell = _cell_of(table, entries[2 * place])
+    while True:  # later cells move up, so that no search ends at the gap too soon
+        cell = cell + 1 if cell + 1 < size else 0
+        if not index[cell]:
+            break
+        home = _home(entries[2 * np.int64(index[cell]) - 2], size)
+        if (cell - home + size * (cell < home)) >= (cell - gap + size * (cell < gap)):
+            index[gap], gap = index[cell], cell
+    index[gap] = 0
+    table.used_now -= entries[2 * place + 1] >> STEP_SHIFT == table.step
+    entries[2 * place], entries[2 * place + 1] = table.free, 0
+    table.free, table.live = place + 1, table.live - 1
+
+
+@inner
+def _list_oldest(table: Any) -> None:
+    """Lists rows by a counting sort of their steps. Each item is a step's number and a place."""
+    entries, listed, bins = int64s(table.entries), int64s(table.oldest), int32s(table.bins)
+    size, first, total = table.oldest_size, table.step, 0
+    for place in range(table.taken):
+        if entries[2 * place + 1]:
+            first = min(first, entries[2 * place + 1] >> STEP_SHIFT)
+    span = min(size, table.step - first + 1)
+    for age in range(span):
+        bins[age] = 0
+    for place in range(table.taken):
+        age = (entries[2 * place + 1] >> STEP_SHIFT) - first
+        if entries[2 * place + 1] and age < span:
+            bins[age] += 1
+    for age in range(span):
+        bins[age], total = total, total + bins[age]
+    for place in range(table.taken):
+        age = (entries[2 * place + 1] >> STEP_SHIFT) - first
+        if entries[2 * place + 1] and age < span and bins[age] < size:
+            listed[bins[age]] = age << 32 | place
+            bins[age] += 1
+    table.oldest_step, table.oldest_at, table.oldest_end = first, 0, min(total, size)
+
+
+@inner
+def _make_way(table: Any, keep: int, least_step: int) -> None:
+    """Removes the oldest rows, until at most `keep` are left and none is before `least_step`."""
+    entries, listed = int64s(table.entries), int64s(table.oldest)
+    while table.live > keep or (table.live and least_step > table.oldest_step):
+        if table.oldest_at == table.oldest_end:
+            _list_oldest(table)
+        item = listed[table.oldest_at]
+        place, step = item & 0xFFFFFFFF, table.oldest_step + (item >> 32)
+        if table.oldest_at + AHEAD < table.oldest_end:
+            prefetch(table.entries + 16 * (listed[table.oldest_at + AHEAD] & 0xFFFFFFFF))
+        mark = entries[2 * place + 1]
+        if mark and mark >> STEP_SHIFT == step:
+            if step >= least_step and table.live <= keep:
+                return
+            table.evictions += step >= least_step and (mark & ADMITTED) != 0
+            _remove(table, place)
+        table.oldest_at += 1
+
+
+@inner
+def _start_row(table: Any, place: int, key: int) -> None:
+    """Gives a row fresh slots, and a value whose columns come from samples that its id picks.
+
+    So any initializer works, a seeded one gives different ids different rows, and an id starts
+    with the same row whichever worker meets it first.
+    """
+    width, bits = table.width, np.int64(mix(~key) >> np.uint64(1))
+    sample, stride = bits % SAMPLE_ROWS, (bits >> 32) % (SAMPLE_ROWS - 1) + 1
+    for column in range(width):
+        to, source = place * width + column, sample * width + column
+        if table.encoding == records.FLOAT32:
+            uint32s(table.values)[to] = uint32s(table.samples)[source]
+        elif table.encoding == records.FLOAT64:
+            int64s(table.values)[to] = int64s(table.samples)[source]
+        else:
+            uint16s(table.values)[to] = uint16s(table.samples)[source]
+        sample += stride - SAMPLE_ROWS * (sample + stride >= SAMPLE_ROWS)
+    for number in range(table.column_count):
+        slot = column_at(table.columns + number * _COLUMN_BYTES)
+        copy(slot.address + place * slot.row_bytes, slot.fill, slot.row_bytes)
+    if table.rule:
+        uint32s(table.stamps)[place] = table.now
+
+
+@inner
+def _insert(table: Any, key: int, mark: int) -> np.int64:
+    """Returns the place of an id, and gives it one with `mark` if it has none. There is room."""
+    index, entries = uint32s(table.index), int64s(table.entries)
+    if 2 * table.live >= table.index_size and table.index_size < table.index_most:
+        table.index_size = min(2 * table.index_size, table.index_most)
+        for cell in range(table.index_size):
+            index[cell] = 0
+        for place in range(table.taken):
+            if entries[2 * place + 1]:
+                index[_cell_of(table, entries[2 * place])] = place + 1
+    cell = _cell_of(table, key)
+    if not index[cell]:
+        if table.free:
+            place, table.free = table.free - 1, entries[2 * table.free - 2]
+        else:
+            place, table.taken = table.taken, table.taken + 1
+        index[cell], entries[2 * place], entries[2 * place + 1] = place + 1, key, mark
+        table.live += 1
+        table.used_now += mark >> STEP_SHIFT == table.step
+        _start_row(table, place, key)
+    return np.int64(index[cell]) - 1
+
+
+@inner
+def admit(table: Any, ids: int, counts: int, count: int, quota: int, found: int) -> bool:
+    """Counts a use of some ids, finds or makes their rows, and writes their places to `found`.
+
+    It returns `False`, and makes no row, if this step has used more ids than the part has room for.
+    They may be more than its quota, since ids spread by chance. A call with none then removes some.
+    """
+    keys, sightings, places = int64s(ids), int32s(counts), int64s(found)
+    entries, now, least = int64s(table.entries), table.step << STEP_SHIFT, table.step
+    least -= table.expire_after
+    if table.quota_version <= int64s(quota)[1] <= table.version:  # another may have a newer one
+        table.quota = max(1, min(table.rows, int64s(quota)[0]))
+        table.quota_version = int64s(quota)[1]
+    table.version += 1
+    _make_way(table, table.rows, least)
+    find(table, ids, count, found)
+    new = 0
+    for i in range(count):
+        if places[i] < 0:
+            new += 1
+        elif entries[2 * places[i] + 1] < now:
+            entries[2 * places[i] + 1] = now | (entries[2 * places[i] + 1] & LOW_BITS)
+            table.used_now += 1
+    if table.used_now + new > table.rows:
+        return False
+    _make_way(table, max(table.quota - new, table.used_now if count else 0), least)
+    for i in range(count):
+        seen = np.int64(sightings[i])
+        if places[i] < 0:
+            places[i] = _insert(table, keys[i], now + 1)
+        else:
+            mark = entries[2 * places[i] + 1]
+            if mark & ADMITTED:
+                continue
+            seen += mark & LOW_BITS
+            if seen >= table.admit_after:
+                _start_row(table, places[i], keys[i])  # weight decay may have reached it meanwhile
+        entries[2 * places[i] + 1] = now | (ADMITTED if seen >= table.admit_after else seen)
+        table.admissions += seen >= table.admit_after
+    return True
+
+
+@inner
+def keep_admitted(table: Any, count: int, found: int) -> None:
+    """Replaces by -1 the place of each row that is not admitted, or has expired."""
+    places, entries = int64s(found), int64s(table.entries)
+    least = table.step + 1 - table.expire_after
+    for i in range(count):
+        if places[i] >= 0:
+            mark = entries[2 * places[i] + 1]
+            if not mark & ADMITTED or mark >> STEP_SHIFT < least:
+                places[i] = -1
+
+
+@kernel
+def edit(address: int, ids: int, marks: int, count: int, found: int) -> bool:
+    """Finds some ids. Given `marks`, it also sets theirs, and a mark of 0 removes an id.
+
+    It returns `False` if an id has found no room. No mark may be from a step that is yet to come.
+    """
+    table, keys, entries = table_at(address), int64s(ids), int64s(table_at(address).entries)
+    if not marks:
+        find(table, ids, count, found)
+        return True
+    table.oldest_at = table.oldest_end = table.oldest_step = 0
+    for i in range(count):
+        mark = int64s(marks)[i]
+        place = np.int64(uint32s(table.index)[_cell_of(table, keys[i])]) - 1
+        if place >= 0 and mark:
+            table.used_now -= entries[2 * place + 1] >> STEP_SHIFT == table.step
+            table.used_now += mark >> STEP_SHIFT == table.step
+            entries[2 * place + 1] = mark
+        elif place >= 0:
+            _remove(table, place)
+        elif mark:
+            if table.live == table.rows:
+                return False
+            _insert(table, keys[i], mark)
+    return True

@@ -1,0 +1,330 @@
+"""Each optimizer's arithmetic, for rows and for dense variables. The caller has the table's lock.
+
+Keras moves a row in every step, with or without a gradient, if there is momentum or weight decay.
+Here such a row *catches up* when it is next read or written, in a time that does not depend on how
+many steps it has missed. Its *stamp* is the table's count of steps, `now`, at its last change.
+
+With no gradient, the moments only shrink by a constant factor. So the row's movement is its own
+momentum times a sum that all rows with that stamp share. The `history` has three numbers for each
+of the last `period` steps:
+
+0. The logarithm of what weight decay has left of a weight since the first step.
+1. The movement since that step, for each unit of momentum. For Ftrl, the sum of the rates so far.
+2. For Adam, the same for each unit of momentum over the root of the variance.
+
+The last two stop changing after `window` steps, except through weight decay. Each step also has
+`sweep` rows catch up in turn, so that no stamp is older than the history.
+
+Rows of half precision are worked on as float32, and rounded up or down at random. Small changes
+then count on average, where rounding to the nearest would drop them all.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from psclient.store import records
+from psclient.store.kernels.native import (
+    AHEAD,
+    as_type,
+    bits_of,
+    float64s,
+    floats,
+    from_bits,
+    inner,
+    int32s,
+    int64s,
+    kernel,
+    mix,
+    prefetch,
+    size_of,
+    table_at,
+    uint16s,
+    uint32s,
+)
+from psclient.store.specs import (
+    ADAGRAD,
+    ADAM,
+    AMSGRAD,
+    COUNT,
+    DECAY,
+    DECAYS,
+    FTRL,
+    LAZY,
+    MOMENTUM,
+    NUMBER_COUNT,
+    OWN,
+    RATE,
+    ROWWISE,
+    SGD,
+)
+
+_TINY = 1e-30  # a moment below this becomes 0, since a processor is slow with subnormal numbers
+_NEGLIGIBLE = 1e-8  # what is left of a row's momentum at the end of the window
+
+
+@inner
+def _open(table: Any, first: int, count: int, scratch: int, like: Any) -> Any:
+    """Returns some adjacent values to work on. Those of half precision are a copy in `scratch`."""
+    if table.encoding <= records.FLOAT64:
+        return floats(table.values + first * size_of(like), like)
+    halves, values = uint16s(table.values + 2 * first), floats(scratch, like)
+    for j in range(count):
+        half = np.int64(halves[j])
+        if table.encoding == records.BFLOAT16:
+            values[j] = from_bits(np.uint32(half << 16))
+            continue
+        size = half & 0x7FFF
+        bias = 0x70000000 if size >= 0x7C00 else 0x38000000
+        value = from_bits(np.uint32((size << 13) + bias)) if size >= 0x400 else size * 2.0**-24
+        values[j] = -value if half & 0x8000 else value
+    return values
+
+
+@inner
+def _close(table: Any, first: int, count: int, values: Any) -> None:
+    """Stores what `_open` has copied."""
+    if table.encoding <= records.FLOAT64:
+        return
+    halves, seed = uint16s(table.values + 2 * first), table.random
+    table.random += count
+    for j in range(count):
+        noise, value = np.int64(mix(seed + j) >> np.uint64(48)), np.float32(values[j])
+        bits = np.int64(bits_of(value))
+        if value != value:
+            halves[j] = 0x7FFF
+        elif table.encoding == records.BFLOAT16:
+            halves[j] = (bits + noise) >> 16
+        elif abs(value) < 2.0**-14:
+            halves[j] = (bits >> 16 & 0x8000) | np.int64(abs(value) * 2.0**24 + noise * 2.0**-16)
+        else:
+            size = int(((bits & 0x7FFFFFFF) - 0x38000000 + (noise >> 3)) >> 13)
+            halves[j] = (bits >> 16 & 0x8000) | min(size, 0x7C00)
+
+
+@inner
+def _flushed(value: Any) -> Any:
+    return as_type(0, value) if abs(value) < as_type(_TINY, value) else value
+
+
+@inner
+def _root(total: Any, power: Any) -> Any:
+    return np.sqrt(total) if power == -0.5 else total**-power
+
+
+@inner
+def _step(rule: int, own: Any, rate: Any, shrink: Any, count: int, w: Any, state: Any) -> None:
+    """Applies one gradient to `count` weights. `state` has the slots and the gradient."""
+    a, b, c, g, squares, has_squares = state
+    first, second, third = as_type(own[0], rate), as_type(own[1], rate), as_type(own[2], rate)
+    if shrink:
+        for j in range(count):
+            w[j] -= w[j] * shrink
+    if rule == ADAGRAD:
+        for j in range(count):
+            a[j] += squares[j] if has_squares else g[j] * g[j]
+            w[j] -= rate * g[j] / np.sqrt(a[j] + first)
+    elif rule == SGD or rule == ROWWISE:
+        if rule == ROWWISE:
+            total = as_type(0, rate)
+            for j in range(count):
+                total += g[j] * g[j]
+            a[0] += total / as_type(count, rate)
+            rate /= np.sqrt(a[0] + first)
+        for j in range(count):
+            w[j] -= rate * g[j]
+    elif rule == MOMENTUM:
+        for j in range(count):
+            a[j] = _flushed(a[j] * first - g[j] * rate)
+            w[j] += a[j] * first - g[j] * rate if second else a[j]
+    elif rule == FTRL:
+        shrinkage, floor = as_type(2 * own[3], rate), as_type(2 * own[2] + own[4] / rate, rate)
+        for j in range(count):
+            before = _root(a[j], first)
+            a[j] += squares[j] if has_squares else g[j] * g[j]
+            after = _root(a[j], first)
+            b[j] += g[j] + (shrinkage - (after - before) / rate) * w[j]
+            w[j] = (min(max(b[j], -second), second) - b[j]) / (after / rate + floor)
+    else:
+        first, second = as_type(1 - own[0], rate), as_type(1 - own[1], rate)
+        for j in range(count):
+            a[j] = _flushed(a[j] + (g[j] - a[j]) * first)
+            b[j] = _flushed(b[j] + ((squares[j] if has_squares else g[j] * g[j]) - b[j]) * second)
+        if rule == AMSGRAD:
+            for j in range(count):
+                c[j] = max(c[j], b[j])
+            b = c
+        for j in range(count):
+            w[j] -= a[j] * rate / (np.sqrt(b[j]) + third)
+
+
+@inner
+def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
+    """Takes one row through the steps that it has missed."""
+    stamps, history, mask = uint32s(table.stamps), float64s(table.history), table.period - 1
+    age = (table.now - stamps[place]) & 0xFFFFFFFF
+    if not age or age == 0xFFFFFFFF:  # or it has already had the step that is running
+        return
+    stamps[place] = table.now
+    rule, own, count = table.rule, table.numbers[OWN:], table.width
+    now, then = 3 * (table.now & mask), 3 * ((table.now - age) & mask)
+    decay, at = history[now] - history[then], place * count * size_of(like)
+    w = _open(table, place * count, count, scratch, like)
+    a, b = floats(table.slots[0] + at, like), floats(table.slots[1] + at, like)
+    if rule == FTRL:
+        # A weight follows from its slots. With shrinkage, each step draws `linear` towards L1.
+        shrinkage, rate = 2 * own[3] * math.exp(decay / age), table.numbers[RATE]
+        mean_rate = (history[now + 1] - history[then + 1]) / age
+        for j in range(count):
+            size, linear = _root(a[j], as_type(own[0], like)) + own[4], b[j] + shrinkage * w[j]
+            clipped = min(max(linear, -own[1]), own[1])
+            if shrinkage and age > 1:
+                left = max(0.0, 1 - shrinkage / (size / mean_rate + 2 * own[2]))
+                linear = clipped + (linear - clipped) * math.pow(left, age - 1.0)
+            b[j], w[j] = linear, (clipped - linear) / (size / rate + 2 * own[2])
+    elif decay:
+        shrink = as_type(-math.expm1(decay), like)
+        for j in range(count):
+            w[j] -= w[j] * shrink
+    if rule == MOMENTUM or rule == ADAM or rule == AMSGRAD:
+        late = 1.0
+        if decay and age > table.window:
+            late = math.exp(history[now] - history[3 * ((table.now - age + table.window) & mask)])
+        plain, rooted = as_type(history[then + 1] * late, like), history[then + 2] * late
+        first = as_type(_flushed(math.pow(own[0], np.float64(age))), like)
+        if rule == MOMENTUM:
+            for j in range(count):
+                w[j] += a[j] * plain
+                a[j] = _flushed(a[j] * first)
+        else:
+            # This is exact for one step, and where the variance is far above or below epsilon.
+            second = as_type(_flushed(math.pow(own[1], np.float64(age))), like)
+            ratio, epsilon = as_type(plain / rooted if rooted else 1, like), as_type(own[2], like)
+            variance = floats(table.slots[2] + at, like) if rule == AMSGRAD else b
+            for j in range(count):
+                w[j] -= a[j] * plain / (np.sqrt(variance[j]) * ratio + epsilon)
+            for j in range(count):
+                a[j], b[j] = _flushed(a[j] * first), _flushed(b[j] * second)
+    _close(table, place * count, count, w)
+
+
+@inner
+def settle_all(table: Any, scratch: int, like: Any) -> None:
+    """Has every row catch up."""
+    if table.rule and table.settled != table.now:
+        for place in range(table.taken):
+            catch_up(table, place, scratch, like)
+        table.settled = table.now
+
+
+@inner
+def _follow(table: Any, rule: int, task: Any, own: Any, scratch: int, like: Any) -> None:
+    """Makes a rule, or none, the one by which rows catch up. They first finish with any other."""
+    is_same = rule == table.rule
+    for n in range(NUMBER_COUNT - OWN):
+        is_same &= own[n] == table.numbers[OWN + n] and task.slots[n % 3] == table.slots[n % 3]
+    if is_same or not (rule or table.rule):
+        return
+    settle_all(table, scratch, like)
+    table.rule, table.settled = rule, table.now
+    for n in range(NUMBER_COUNT - OWN):
+        table.numbers[OWN + n], table.slots[n % 3] = own[n], task.slots[n % 3]
+    if not rule:
+        return
+    for place in range(table.taken if table.is_dynamic else 0):  # some came while there was no rule
+        uint32s(table.stamps)[place] = table.now
+    history, now = float64s(table.history), 3 * (table.now & (table.period - 1))
+    history[now + 1] = history[now + 2] = 0
+    fade = own[0] / math.sqrt(own[1]) if rule == ADAM else own[0]
+    table.window, table.sweep = 0, -(-table.rows // (table.period - 4))
+    if rule == MOMENTUM or rule == ADAM or rule == AMSGRAD:
+        table.window = 1
+        if 0 < fade < 1:
+            table.window = (
+                np.int64(min(math.log(_NEGLIGIBLE) / math.log(fade), table.period - 4)) + 1
+            )
+        elif fade:  # the movement does not die away, so no row may miss two steps
+            table.sweep = table.rows
+
+
+@inner
+def _end_step(table: Any, rate: float, shrink: float, scratch: int, like: Any) -> None:
+    """Adds a step to the history, and has the next rows in turn catch up."""
+    history, mask, own = float64s(table.history), table.period - 1, table.numbers[OWN:]
+    last, now, kept = 3 * (table.now & mask), 3 * ((table.now + 1) & mask), max(1 - shrink, _TINY)
+    table.now += 1
+    table.numbers[RATE] = rate
+    history[now], history[now + 2] = history[last] + math.log(kept), 0
+    history[now + 1] = history[last + 1] + rate if table.rule == FTRL else 0
+    plain = rooted = (own[0] if own[1] else 1.0) if table.rule == MOMENTUM else rate
+    fade = own[0] / math.sqrt(max(own[1], _TINY)) if table.rule == ADAM else own[0]
+    for age in range(1, table.window + 1):
+        then, plain, rooted = 3 * ((table.now - age) & mask), plain * own[0], rooted * fade
+        history[then + 1] = history[then + 1] * kept + plain
+        history[then + 2] = history[then + 2] * kept + rooted
+    for _ in range(min(table.sweep, table.taken)):
+        table.cursor = table.cursor + 1 if table.cursor + 1 < table.taken else 0
+        catch_up(table, table.cursor, scratch, like)
+
+
+@inner
+def update(table: Any, task: Any, arrays: Any, count: int, found: int, like: Any) -> None:
+    """Applies a gradient to the rows at the `count` places in `found`, or to all if `count` is -1.
+
+    `arrays` has the addresses of the numbers, the gradient, the squares, the sightings, and of
+    scratch memory for a row and for `records.RUN` values.
+    """
+    numbers, own = float64s(arrays[0]), float64s(arrays[0] + 8 * OWN)
+    _, sums, squares, counts, scratch = arrays
+    rule, rate, width, size = task.rule, numbers[RATE], table.width, size_of(like)
+    shrink = rate * numbers[DECAY] if task.flags & DECAYS else 0.0
+    if rule == ADAM or rule == AMSGRAD:
+        rate *= math.sqrt(1 - math.pow(own[1], numbers[COUNT])) / (
+            1 - math.pow(own[0], numbers[COUNT])
+        )
+    moves_all = task.flags & DECAYS or not (rule == SGD or rule == ADAGRAD or rule == ROWWISE)
+    follows = count >= 0 and moves_all and not task.flags & LAZY
+    _follow(table, rule if follows else 0, task, own, scratch, like)
+    total, run = table.rows * width, width if count >= 0 or rule == ROWWISE else records.RUN
+    places, slots = int64s(found), task.slots
+    for i in range(count if count >= 0 else -(-total // max(run, 1))):
+        place = places[i] if count >= 0 else i
+        if i + AHEAD < count and places[i + AHEAD] >= 0:
+            early = places[i + AHEAD] * width
+            prefetch(table.values + early * (size if table.encoding <= records.FLOAT64 else 2))
+            for n in range(3):
+                if slots[n]:
+                    prefetch(slots[n] + (places[i + AHEAD] if rule == ROWWISE else early) * size)
+        has_squares = counts != 0 and int32s(counts)[i] > 1
+        if place >= 0:
+            if follows:
+                catch_up(table, place, scratch, like)
+                uint32s(table.stamps)[place] = table.now + 1
+            first = place * run
+            length, at = min(run, total - first), (place if rule == ROWWISE else first) * size
+            w = _open(table, first, length, scratch, like)
+            state = (
+                floats(slots[0] + at, like),
+                floats(slots[1] + at, like),
+                floats(slots[2] + at, like),
+                floats(sums + i * run * size, like),
+                floats(squares, like),
+                has_squares,
+            )
+            _step(rule, own, as_type(rate, like), as_type(shrink, like), length, w, state)
+            _close(table, first, length, w)
+        squares += has_squares * width * size
+    if follows:
+        _end_step(table, rate, shrink, scratch, like)
+
+
+@kernel
+def settle(address: int, found: int, count: int, scratch: int, like: Any) -> None:
+    """Has the rows at the `count` places in `found` catch up, or all if `count` is -1."""
+    if count < 0:
+        settle_all(table_at(address), scratch, like)
+    for i in range(count):
+        catch_up(table_at(address), int64s(found)[i], scratch, like)

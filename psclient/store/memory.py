@@ -1,0 +1,88 @@
+"""Arrays for tables and frames, and a lock that Python shares with the kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+ALIGNMENT = 64
+"""The size of a cache line. TensorFlow takes an array that starts on one without a copy."""
+
+_MAPPED_BYTES = 1 << 16
+_HUGE_PAGE_BYTES = 32 << 20  # in a smaller array, a partly used huge page would waste too much
+_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
+_libc = ctypes.CDLL(None)
+_exit_type = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.py_object] * 3)
+_unlock = _exit_type(("pthread_mutex_unlock", _libc))  # it ignores the last three arguments
+
+
+def aligned(size: int) -> np.ndarray:
+    """Returns so many bytes, with any content, that start on a cache line."""
+    spare = np.empty(size + ALIGNMENT, np.uint8)
+    start = -address_of(spare) % ALIGNMENT
+    return spare[start : start + size]
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+class Block:
+    """An array of zeros that never moves. A large one takes memory only as it is written.
+
+    Raises:
+        MemoryError: There is no room for it among the process's addresses.
+    """
+
+    def __init__(self, shape: Sequence[int], dtype: Any) -> None:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        self._map: mmap.mmap | None = None
+        if size < _MAPPED_BYTES:
+            raw = aligned(size)
+            raw[:] = 0
+        else:
+            try:
+                self._map = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            except (OSError, OverflowError):
+                raise MemoryError(f"There is no room for an array of {size:,} bytes.") from None
+            with contextlib.suppress(OSError):  # the system may have no huge pages
+                is_huge = size >= _HUGE_PAGE_BYTES
+                self._map.madvise(mmap.MADV_HUGEPAGE if is_huge else mmap.MADV_NOHUGEPAGE)
+            raw = np.frombuffer(self._map, np.uint8)
+        self.array = raw.view(dtype).reshape(shape)
+        self.address = address_of(raw)
+
+    def clear(self) -> None:
+        """Makes it zeros again, and gives its memory back."""
+        if self._map is None:
+            self.array[...] = 0
+        else:
+            self._map.madvise(mmap.MADV_DONTNEED)
+
+
+class Mutex:
+    """The C library's lock at an address. Zeros are one that is free.
+
+    Its `__exit__` is C's own function, since Ctrl-C could stop one in Python as it begins.
+    """
+
+    def __init__(self, address: int) -> None:
+        self._pointer = ctypes.c_void_p(address)
+        self._exit = functools.partial(_unlock, address)
+
+    def __enter__(self) -> None:
+        try:
+            _libc.pthread_mutex_lock(self._pointer)
+        except BaseException:  # a signal's handler runs only after the call has got the lock
+            self._exit(None, None, None)
+            raise
+
+    __exit__: Any = property(operator.attrgetter("_exit"))

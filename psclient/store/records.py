@@ -1,0 +1,68 @@
+"""The records that Python fills in and the kernels read. An array is given by its address."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from psclient.store.specs import NUMBER_COUNT
+
+
+def _record(*integers: str, **others: tuple[type, int]) -> np.dtype:
+    fields = [(name, *kind) for name, kind in others.items()]
+    return np.dtype([*fields, *((name, np.int64) for name in " ".join(integers).split())], True)
+
+
+FLOAT32, FLOAT64, FLOAT16, BFLOAT16 = range(4)
+"""The `encoding` of a table's values, as in `specs.FLOAT_TYPES`. Any other type has -1."""
+
+TABLE = _record(
+    "rows width encoding values",  # how many rows there is room for, and the variable's own array
+    "taken",  # no row from here on has been used
+    "random",  # the state of stochastic rounding
+    # A dynamic table. `kernels/index.py` explains these.
+    "is_dynamic entries index index_size index_most live free",
+    "step used_now admit_after expire_after admissions evictions version quota quota_version",
+    "samples columns column_count oldest bins oldest_size oldest_at oldest_end oldest_step",
+    # The rule by which rows catch up, if any. `kernels/rules.py` explains these.
+    "rule now settled stamps history period window sweep cursor",
+    lock=(np.int64, 8),
+    slots=(np.int64, 3),
+    numbers=(np.float64, NUMBER_COUNT),
+)
+"""The state of one `Table`. It begins with its lock."""
+
+COLUMN = _record("address row_bytes fill")
+"""A slot of a dynamic table. `fill` is the address of the row that a new id gets."""
+
+# What a request has for one part by rows, and what the reply to a lookup has.
+IDS, SIGHTINGS, QUOTA, SUMS, SQUARES = range(5)
+REQUEST_ARRAYS = 5
+ROWS, COUNTS = range(2)
+REPLY_ARRAYS = 2
+
+TASK = _record(
+    "kind flags rule table column row_bytes",
+    "array reply numbers",  # its first array in the request and the reply, and that of its numbers
+    slots=(np.int64, 3),
+)
+"""One access of one part, as a ps carries it out."""
+
+SEGMENT = _record(
+    "piece pieces",  # its first `PIECE`, and how many it has
+    "rows width row_bytes gradient_bytes is_dynamic is_float64",
+    "admits sends_sightings sends_squares",
+)
+"""One access by rows, as a caller routes it."""
+
+PIECE = _record(
+    "first",  # its first row or bucket
+    "array reply",  # its first array among those of all requests, and of all replies
+    "quota",  # the address of its quota and that quota's version
+)
+"""The share of a `SEGMENT` that goes to one part."""
+
+OUT_OF_RANGE, TOO_MANY_IDS, MALFORMED = 1, 2, 3
+"""Why a kernel has refused a request."""
+
+RUN = 1024
+"""A dense variable is updated in runs of so many values."""
