@@ -158,6 +158,7 @@ class Pull(_Program):
         super().__init__(accesses, quotas)
         self._row_bytes = self._segments["row_bytes"]
         self._piece_bytes = self._row_bytes.repeat(self._segments["pieces"])
+        self._id_bytes = 4 << self._segments["is_dynamic"].repeat(self._segments["pieces"])
         self._least_reply = np.zeros(self._first_replies[-1], np.int64)
         for share in itertools.chain.from_iterable(self._shares):
             spec, at = share.access.variable, self._first_replies[share.frame] + share.reply
@@ -168,7 +169,7 @@ class Pull(_Program):
         frames, ends, work = self._frames(Purpose.PULL, operands, sizes, [0])
         replies = exchange(dict(zip(self._tasks, frames, strict=True)))
         expected = self._least_reply.copy()
-        expected[pieces["reply"]] = (sizes[pieces["array"]] >> 3) * self._piece_bytes
+        expected[pieces["reply"]] = sizes[pieces["array"]] // self._id_bytes * self._piece_bytes
         if not np.array_equal(expected, np.concatenate([reply.sizes for reply in replies])):
             raise RefusedError("A ps holds a variable with another shape or type.")
         if self._routed:

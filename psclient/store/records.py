@@ -34,7 +34,8 @@ TABLE = _record(
 COLUMN = _record("address row_bytes fill")
 """A slot of a dynamic table. `fill` is the address of the row that a new id gets."""
 
-# What a request has for one part by rows, and what the reply to a lookup has.
+# What a request has for one part by rows, and what the reply to a lookup has. An id is an int64 for
+# a dynamic table, and otherwise a uint32 that counts from the part's first row.
 IDS, SIGHTINGS, QUOTA, SUMS, SQUARES = range(5)
 REQUEST_ARRAYS = 5
 ROWS, COUNTS = range(2)

@@ -52,7 +52,9 @@ class Request:
         self._tasks = np.array(self._records, records.TASK)
         sizes = np.array(self._sizes, np.int64)
         self._fixed, self._fixed_sizes = np.flatnonzero(sizes >= 0), sizes[sizes >= 0]
-        self._by_rows = self._tasks[np.isin(self._tasks["kind"], (Kind.LOOK_UP, Kind.UPDATE_ROWS))]
+        has_ids = np.isin(self._tasks["kind"], (Kind.LOOK_UP, Kind.UPDATE_ROWS))
+        self._by_rows = self._tasks[has_ids]
+        self._id_bytes = np.array([4 << c.table.is_dynamic for c in self._columns], int)[has_ids]
         self._id_arrays = self._by_rows["array"] + records.IDS
         self._least_reply = np.array(self._reply_sizes, np.int64)
         tables = [column.table.state for column in self._columns]
@@ -63,7 +65,7 @@ class Request:
     def run(self, frame: Frame) -> Frame | None:
         """Checks the whole frame, and then carries it out. It returns the reply to a pull."""
         self._check(frame)
-        counts, reply = frame.sizes[self._id_arrays] >> 3, None
+        counts, reply = frame.sizes[self._id_arrays] // self._id_bytes, None
         if self._is_pull:
             sizes = self._least_reply.copy()
             sizes[self._by_rows["reply"]] = counts * self._by_rows["row_bytes"]

@@ -16,7 +16,7 @@ from psclient.store.specs import RefusedError, UnreachableError
 from psclient.store.table import Admission, Column, Table
 
 _MOST_REQUESTS = 256  # that are kept, since a step sends the same few again and again
-_MOST_ROWS = 1 << 40
+_MOST_ROWS = 1 << 32  # of one part
 _MOST_DYNAMIC_ROWS = 2**31 - 1
 
 Arrays = Sequence[np.ndarray]

@@ -20,6 +20,7 @@ from psclient.store.kernels.native import (
     kernel,
     mix,
     size_of,
+    uint32s,
 )
 from psclient.store.records import COUNTS, IDS, QUOTA, ROWS, SIGHTINGS, SQUARES, SUMS
 from psclient.store.specs import BUCKET_BITS
@@ -88,7 +89,7 @@ def route(
             sizes[at + SIGHTINGS] = 4 * sizes[at + IDS] * segment.sends_sightings
             sizes[at + SUMS] = sizes[at + IDS] * segment.gradient_bytes
             sizes[at + SQUARES] *= segment.gradient_bytes
-            sizes[at + IDS] *= 8
+            sizes[at + IDS] *= 8 if segment.is_dynamic else 4
         start = ends[number]
     return 0, 0
 
@@ -113,8 +114,10 @@ def pack(
             at, rank = pieces[work[_PIECE, each]].array, np.int64(work[_RANK, each])
             is_first = work[_FIRST, each] == i
             if is_first:
-                first = 0 if segment.is_dynamic else pieces[work[_PIECE, each]].first
-                int64s(arrays[at + IDS])[rank] = ids[i] - first
+                if segment.is_dynamic:
+                    int64s(arrays[at + IDS])[rank] = ids[i]
+                else:
+                    uint32s(arrays[at + IDS])[rank] = ids[i] - pieces[work[_PIECE, each]].first
                 if segment.sends_sightings:
                     int32s(arrays[at + SIGHTINGS])[rank] = work[_SEEN, each]
             if not size:

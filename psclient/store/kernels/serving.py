@@ -20,6 +20,7 @@ from psclient.store.kernels.native import (
     size_of,
     table_at,
     uint16s,
+    uint32s,
     unlock,
 )
 from psclient.store.records import COUNTS, IDS, QUOTA, ROWS, SIGHTINGS, SQUARES, SUMS
@@ -37,11 +38,11 @@ def check(tasks: Any, addresses: Any, sizes: Any) -> tuple[int, int]:
         if task.kind != _LOOK_UP and task.kind != _UPDATE_ROWS:
             continue
         table, at = table_at(task.table), task.array
-        count, repeats = sizes[at + IDS] // 8, 0
+        (count, odd), repeats = divmod(sizes[at + IDS], 8 if table.is_dynamic else 4), 0
         admits, squares = task.flags & ADMITS != 0, _SQUARING >> task.rule & 1 != 0
-        if sizes[at + IDS] % 8 or sizes[at + SIGHTINGS] != 4 * count * (admits or squares):
+        if odd or sizes[at + SIGHTINGS] != 4 * count * (admits or squares):
             return records.MALFORMED, number
-        ids, sightings = int64s(addresses[at + IDS]), int32s(addresses[at + SIGHTINGS])
+        ids, sightings = uint32s(addresses[at + IDS]), int32s(addresses[at + SIGHTINGS])
         for i in range(sizes[at + SIGHTINGS] // 4):
             if sightings[i] < 1:
                 return records.MALFORMED, number
@@ -55,7 +56,7 @@ def check(tasks: Any, addresses: Any, sizes: Any) -> tuple[int, int]:
         ):
             return records.MALFORMED, number
         for i in range(0 if table.is_dynamic else count):
-            if not 0 <= ids[i] < table.rows:
+            if ids[i] >= table.rows:
                 return records.OUT_OF_RANGE, number
     return 0, 0
 
@@ -92,9 +93,12 @@ def serve(tasks: Any, addresses: Any, sizes: Any, replies: Any, scratch: Any, li
         count, found, counts, sums, squares = np.int64(-1), np.int64(0), 0, 0, 0
         lock(task.table)
         if task.kind == _LOOK_UP or task.kind == _UPDATE_ROWS:
-            count, found = sizes[at + IDS] // 8, addresses[at + IDS]
-            if table.is_dynamic:
-                ids, found = found, scratch[0]
+            count, ids, found = sizes[at + IDS] // 4, addresses[at + IDS], scratch[0]
+            if not table.is_dynamic:
+                for i in range(count):
+                    int64s(found)[i] = uint32s(ids)[i]
+            else:
+                count //= 2
                 if task.flags & BEGINS_STEP:
                     table.step, table.used_now = table.step + 1, 0
                 if not task.flags & ADMITS:

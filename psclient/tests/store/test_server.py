@@ -74,8 +74,8 @@ def test_what_is_past_a_limit_is_refused_by_name(monkeypatch):
         with pytest.raises(RefusedError, match="ads has 4,000 bytes, and this machine has 1,000"):
             rig.table(1000, 1)
         table = rig.table(100, 1)
-        monkeypatch.setattr(frames, "MOST_BYTES", 900)
-        with pytest.raises(RefusedError, match="the most is 900. Use smaller batches"):
+        monkeypatch.setattr(frames, "MOST_BYTES", 500)
+        with pytest.raises(RefusedError, match="the most is 500. Use smaller batches"):
             look_up(rig.link, table, range(100))
         assert look_up(rig.link, table, [99]) == 0
 
