@@ -20,6 +20,7 @@ SUITES = (
     "keras",
     "clicks",
     "dynamic",
+    "store",
     "jobs",
     "bookkeeping",
 )

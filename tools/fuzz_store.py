@@ -10,11 +10,10 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-_PYTHON_PARTS = "frames", "requests", "server", "store", "table"  # Numba cannot compile the marks
+# These come first, since Numba cannot compile what atheris has instrumented.
+from psclient.store.kernels import routing, serving  # noqa: F401
 
-with atheris.instrument_imports(
-    include=[f"psclient.store.{name}" for name in _PYTHON_PARTS], exclude=["psclient"]
-):
+with atheris.instrument_imports(include=["psclient.store"]):
     from psclient.store import requests  # noqa: F401
     from psclient.store.frames import Frame, Purpose
     from psclient.tests.store import properties

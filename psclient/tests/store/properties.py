@@ -8,7 +8,6 @@ import numpy as np
 
 from psclient.store import specs
 from psclient.store.frames import Frame, MalformedFrameError, Purpose
-from psclient.store.link import Link, LocalConnection
 from psclient.store.server import Session
 from psclient.store.specs import ADMITS, BEGINS_STEP, Access, Kind
 from psclient.store.store import command
@@ -27,13 +26,7 @@ def furnished():
 def sample_frames():
     """Returns a frame for each thing that a caller does."""
     (rig, tables), frames = furnished(), []
-
-    class Recording(LocalConnection):
-        def send(self, frame):
-            frames.append(frame)
-            super().send(frame)
-
-    link = Link(lambda task: Recording(rig.servers[task]), {"owner": "owner"})
+    link = rig.recording_link(frames)
     (fixed, _), (dynamic, (slot, _)) = tables
     for table, slots in tables:
         look_up(link, table, [1, 3, 1], (ADMITS | BEGINS_STEP) * table.is_dynamic)

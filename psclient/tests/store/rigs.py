@@ -27,6 +27,16 @@ class Rig:
         self._links.append(Link(self._connection, {"owner": owner, **hello}, self._quotas))
         return self._links[-1]
 
+    def recording_link(self, frames):
+        """Returns a link that adds each frame which it sends to a list."""
+
+        class Recording(LocalConnection):
+            def send(self, frame):
+                frames.append(frame)
+                super().send(frame)
+
+        return Link(lambda task: Recording(self.servers[task]), {"owner": "owner"})
+
     def dial(self, task):
         """Returns a socket whose other end the store of `task` is serving."""
         ours, theirs = socket.socketpair()
