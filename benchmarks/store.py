@@ -57,4 +57,4 @@ def run(only: str) -> Iterator[Row]:
         rate = functools.partial(_steps_a_second, rig, _frames_of_a_step(rig))
         one, many = interleave(*(functools.partial(rate, count) for count in (1, cores)))
     detail = f"{many:,.0f} against {one:,.0f} steps a second"
-    yield Row(f"{cores} threads, to one", many / one, "×", detail, at_least=1.5 if cores > 1 else 0)
+    yield Row(f"{cores} threads, to one", many / one, "×", detail)

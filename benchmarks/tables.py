@@ -23,7 +23,8 @@ from benchmarks.harness import Row, peak_bytes, reset_peak
 _PS_TASKS = 4
 _WIDTH = 64
 _TABLE_BYTES = 2_000_000_000
-_ALLOWANCE_BYTES = 150_000_000  # for the few ranges of rows that a ps has in hand, at any size
+# What a ps needs at any size: half for the few ranges of rows in hand, and half for Numba.
+_ALLOWANCE_BYTES = 300_000_000
 _CRITEO_ROWS = (
     *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194),
     *(27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
