@@ -11,7 +11,7 @@ unset PYTHONPATH
 # of the handshake with a gate.
 quick=(psclient/tests/tfcompat psclient/tests/keras/test_faults.py::test_through_a_ps_restart)
 quick+=(psclient/tests/gate/test_gates.py::test_a_caller_that_does_not_wait_for_the_settings_is_admitted)
-training=(psclient/tests/keras/test_{fit,embeddings,lookups,dynamic}.py)
+training=(psclient/tests/keras/test_{fit,embeddings,lookups,dynamic,parity}.py)
 
 # Usage: install PYTHON_VERSION CONSTRAINT...    Sets $python to that of the new environment.
 install() {

@@ -13,6 +13,7 @@ import types
 import pytest
 
 import psclient
+from psclient.cluster.gate import tokens
 from psclient.launch.process import fork_client
 from psclient.process_state import PROCESS
 from psclient.tests import warm
@@ -91,6 +92,7 @@ def pytest_runtest_setup(item):
 def _own_configuration_folder(tmp_path_factory):
     """Keeps the tests from the stored token of whoever runs them."""
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("configuration"))
+    tokens.shared()  # a process can show only the tokens that it had when it first connected
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from psclient.checkpoints import manifest
 from psclient.tests.checkpoints import dynamic_sample as dynamic
 from psclient.tests.checkpoints import layered_sample as layered
 from psclient.tests.checkpoints.click_models import Listed, batch, functional, scramble, state_of
-from psclient.tests.models import partitioner
+from psclient.tests.models import keras_is_before, partitioner
 from psclient.tests.support import run_python
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -184,6 +184,8 @@ def test_a_backup_in_the_files_of_keras_is_resumed_with_its_position(solo, copy)
 def test_a_dynamic_table_opens_whole_and_trains_on_as_it_did(
     connect, cluster, tmp_path, number, way
 ):
+    if "file" in way and keras_is_before("3.16"):
+        pytest.skip("Keras cannot open the file of a later Keras.")
     sample = SAMPLES / f"format-{number}-dynamic"
     expected, ps = np.load(sample / "expected.npz"), [*cluster.spec["ps"].values()]
     client = connect({"worker": [cluster.spec["worker"][0]], "ps": ps[: 1 + (way != "one ps")]})
