@@ -51,7 +51,7 @@ def test_the_sweep_cancels_its_losers():
 
 @pytest.mark.parametrize("tables", [["--max-rows=1000"], ["--max-rows=2000", "--dynamic"]])
 def test_the_click_model_finds_the_planted_signal(tables):
-    run = demo("--examples", "30000", "--epochs", "2", *tables, script="clicks.py")
+    run = demo("--examples", "30000", "--epochs", "3", *tables, script="clicks.py")
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"Held-out AUC: ([\d.]+)", run.stdout)[1]) >= 0.65
 
