@@ -143,7 +143,7 @@ class Link:
                 self._programs = {}
             program = self._programs[text] = compile_program(specs.decode(text), self._quotas)
         results = program.run(self.exchange, operands)
-        if program.admits:  # a full table may refuse it, and that must fail this step and no other
+        if program.needs_sync:  # so that a refusal fails this step and no other
             self.sync()
         return results
 

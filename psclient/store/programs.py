@@ -46,10 +46,15 @@ class _Share(NamedTuple):
 
 
 class _Program:
-    """What a pull and a push share: the frames' texts, and the routing of ids."""
+    """What a pull and a push share: the frames' texts, and the routing of ids.
+
+    Attributes:
+        needs_sync: Whether a store may refuse it for its content, and would not say so at once.
+    """
+
+    needs_sync = False
 
     def __init__(self, accesses: Sequence[Access], quotas: dict[int, np.ndarray]) -> None:
-        self.admits = any(access.flags & specs.ADMITS for access in accesses)
         self._tasks = sorted({task for access in accesses for task in access.variable.tasks})
         self._lists: list[list[Any]] = [[] for _ in self._tasks]  # what each text lists
         self._array_counts = [0] * len(self._tasks)
@@ -197,6 +202,7 @@ class Push(_Program):
 
     def __init__(self, accesses: Sequence[Access], quotas: dict[int, np.ndarray]) -> None:
         super().__init__(accesses, quotas)
+        self.needs_sync = any(access.flags & specs.ADMITS for access in accesses)
         self._scatters = [each for each in self._shares if each[0].access.kind in _SCATTERS]
         # For each dense array: its operand, which values of that, its frame, its number and type.
         self._copies: list[tuple[int, slice, int, int, np.dtype]] = []

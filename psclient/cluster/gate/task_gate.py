@@ -48,14 +48,10 @@ class Gate:
         self._port = port
         self._restart = restart
         self._lock = threading.Lock()
-        setup = (
-            os.getpid(),
-            port.route(),
-            port.source_port,
-            tokens.proofs(),
-            store.detach() if store else None,
+        callers = store.detach() if store else None
+        self._setup = process.Setup(
+            os.getpid(), port.route(), port.source_port, tokens.proofs(), callers
         )
-        self._setup = process.Setup(*setup)
         started: Future[None] = Future()
         # Linux ends the gate with the thread that started it.
         background.thread("gate", self._run, started).start()

@@ -85,8 +85,7 @@ class Stores:
 
     def prepare(self, indexes: Sequence[int]) -> None:
         """Makes some stores ready for a new variable. They free what has been dropped."""
-        for index, numbers in self._take_dropped().items():
-            self._drop(index, numbers)
+        raise NotImplementedError
 
     def _take_dropped(self) -> dict[int, list[int]]:
         """Returns the parts that were dropped since the last call, by the index of their store."""
@@ -98,9 +97,6 @@ class Stores:
                 for index, number in zip(spec.tasks, _part_numbers(spec), strict=True):
                     found[index].append(number)
         return found
-
-    def _drop(self, index: int, numbers: list[int]) -> None:
-        self.ask(index, command("drop", numbers=numbers))
 
     def _connect(self, index: int) -> Connection:
         raise NotImplementedError
@@ -140,7 +136,8 @@ class LocalStore(Stores):
 
     def prepare(self, indexes: Sequence[int]) -> None:
         store_ops.enable_commands()
-        super().prepare(indexes)
+        for index, numbers in self._take_dropped().items():
+            self.ask(index, command("drop", numbers=numbers))
 
     def _connect(self, index: int) -> Connection:
         return LocalConnection(self._server)
