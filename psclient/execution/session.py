@@ -88,7 +88,7 @@ class WorkerSession:
             self._runner.cache.keep_only(wanted)
             self._runner.cache.send_missing(wanted)
         except tf.errors.OpError as error:
-            if is_token_refusal(error):
+            if is_token_refusal(error) and not context.check_ps():  # a new ps may be at fault
                 advice = tokens.ADVICE.removesuffix(".")
                 problem = f"is up, but has another token than the other tasks. {advice}"
                 return context.evict(self.channel, problem, PermissionError)

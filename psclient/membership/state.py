@@ -367,6 +367,8 @@ class MembershipState:
         for record in self.of_job("worker"):
             if record.lost_at is not None:  # time spent waiting for recover() does not count
                 record.lost_at = now
+            if record.bar is PermissionError and record.refusals:  # a new ps may let it in
+                _forget_bar(record)
         had_failed, self.ps_failure = self.ps_failure, None
         return [Announce("The client has recovered.")] if had_failed else []
 

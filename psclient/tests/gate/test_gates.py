@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ import tensorflow as tf
 import psclient
 from psclient.cluster.gate import greeting, port, tokens
 from psclient.cluster.spec import Task, split_address
+from psclient.execution.session import WorkerSession
 from psclient.membership import connection
 from psclient.rpc.channel import Channel
 from psclient.tests import knocks
@@ -32,6 +34,7 @@ from psclient.tests.support import (
     until_live,
 )
 from psclient.tfcompat.context import connected_spec
+from psclient.timings import TIMINGS
 
 ADVICE = "is up, but has another token.*Set PSCLIENT_TOKEN to the same"
 
@@ -249,6 +252,22 @@ def test_a_task_that_returns_with_a_wrong_token_is_not_waited_for(
     servers.restart("ps", 0, token=token)
     client.recover(LIMIT)
     assert trains(client)
+
+
+def test_a_worker_that_is_being_set_up_is_not_blamed_for_the_token_of_a_ps(
+    servers, connect, monkeypatch, caplog
+):
+    spec = servers.cluster(workers=1, token=tokens.for_own_clusters())
+    ps_is_replaced, set_up = threading.Event(), WorkerSession._await_ps_connections
+    monkeypatch.setattr(
+        WorkerSession, "_await_ps_connections", lambda self: ps_is_replaced.wait() and set_up(self)
+    )
+    monkeypatch.setattr(TIMINGS, "check", 3600)  # so that the worker meets the new ps first
+    connect(spec)
+    servers.restart("ps", 0, token="another")
+    ps_is_replaced.set()
+    until(lambda: "/job:ps/task:0 at" in caplog.text)
+    assert "/job:worker/task:0" not in caplog.text
 
 
 CHIEFS = """

@@ -212,3 +212,17 @@ def test_a_worker_with_a_wrong_token_is_reported_once_and_not_waited_for():
     state.probed(wrong, wrong.address, None)  # it has ended, so a replacement may come
     assert not state.check_min_workers(2, 600, 2) and not state.shortage
     assert not state.shut_out(late, "an earlier address:1", problem, PermissionError)
+
+
+def test_a_worker_that_a_ps_turned_away_is_waited_for_again_after_a_recovery():
+    state = MembershipState()
+    worker, ps = add(state, WORKER, "worker:0", 0), add(state, PS, "ps:0", 0)
+    state.attach_ps(ps)
+    state.admit(worker, 0)
+    state.evict(worker, worker.address, "has another token than the ps", 0, PermissionError)
+    assert state.check_min_workers(1, 600, 1) and state.shortage_bar is PermissionError
+    state.evict(ps, ps.address, "has restarted", 2)
+    state.check_min_workers(1, 600, 2)
+    state.attach_ps(ps)
+    state.finish_recovery(3)
+    assert not state.check_min_workers(1, 600, 3) and not state.shortage
