@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import select
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +14,14 @@ import numpy as np
 from psclient.store import specs
 from psclient.store.frames import Frame, MalformedFrameError, Purpose
 from psclient.store.server import Session, StoreServer
-from psclient.store.sockets import ACCEPTED, receive, shut, watch_peer
+from psclient.store.sockets import (
+    ACCEPTED,
+    discard_on_close,
+    has_hung_up,
+    receive,
+    shut,
+    watch_peer,
+)
 from psclient.store.specs import RefusedError, UnreachableError
 
 _MOST_PROGRAMS = 256
@@ -29,7 +35,7 @@ class Connection(Protocol):
     def receive(self) -> Frame: ...
 
     def has_ended(self) -> bool:
-        """Returns whether the store has hung up. No reply may be outstanding."""
+        """Returns whether the store has hung up."""
 
     def interrupt(self) -> None:
         """Fails what another thread is doing with it, and all that follows."""
@@ -85,8 +91,7 @@ class SocketConnection:
 
     def has_ended(self) -> bool:
         assert self._socket
-        (poll := select.poll()).register(self._socket, select.POLLIN)
-        return bool(poll.poll(0))
+        return has_hung_up(self._socket)
 
     def interrupt(self) -> None:
         self._is_interrupted = True
@@ -100,6 +105,7 @@ class SocketConnection:
     def _connect(self) -> socket.socket:
         self._socket = made = socket.create_connection(self._address, self._timeouts[0])
         watch_peer(made, self._timeouts[0])
+        discard_on_close(made)
         made.sendall(self._greeting)
         if self._is_interrupted or made.recv(1) != ACCEPTED:
             raise ConnectionError("it has no store, or has another token")

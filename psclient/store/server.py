@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from psclient.store.frames import Frame, MalformedFrameError, Purpose
-from psclient.store.sockets import ACCEPTED, receive, shut, watch_peer
+from psclient.store.sockets import ACCEPTED, has_hung_up, receive, shut, watch_peer
 from psclient.store.specs import RefusedError, UnreachableError
 from psclient.store.store import Store, Writer
 
@@ -83,9 +83,13 @@ class StoreServer:
             connection.sendall(ACCEPTED)
             try:
                 while True:
-                    if reply := session.answer(receive(connection)):
+                    frame = receive(connection)
+                    # An owner has no fence. What it has given up on must not follow a restore.
+                    if not session.is_worker and has_hung_up(connection):
+                        return
+                    if reply := session.answer(frame):
                         connection.sendall(reply.buffer)
-                    del reply
+                    del frame, reply
             except MalformedFrameError as error:
                 connection.sendall(_failure(error).buffer)
 
@@ -137,7 +141,7 @@ class Session:
 
     def __init__(self, server: StoreServer, hang_up: Callable[[], object] = lambda: None) -> None:
         self.hang_up = hang_up
-        self.is_lease = self._is_worker = False
+        self.is_lease = self.is_worker = False
         self._server = server
         self._store: Store | None = None
         self._writer = Writer()  # unless it names one, nobody can close this
@@ -167,7 +171,7 @@ class Session:
         if not self._store:
             self._greet(**json.loads(frame.text))
         elif frame.purpose is Purpose.ASK:
-            if self._is_worker:
+            if self.is_worker:
                 raise RefusedError("A worker may only pull and push.")
             return Frame.of(Purpose.DONE, b"", self._store.ask(frame.text, frame.arrays()))
         elif frame.purpose is not Purpose.SYNC:
@@ -175,7 +179,7 @@ class Session:
         return Frame.of(Purpose.DONE)
 
     def _greet(self, owner: str, writer: str = "", is_lease: bool = False) -> None:
-        self.is_lease, self._is_worker = bool(is_lease), bool(writer)
+        self.is_lease, self.is_worker = bool(is_lease), bool(writer)
         store = self._server.join(self, str(owner))
         if writer:
             self._writer = store.writer(writer)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
+import struct
 
 from psclient.store.frames import Frame
 
@@ -37,6 +39,17 @@ def receive(connection: socket.socket) -> Frame:
             buffer = buffer[count:]
 
     return Frame.read(fill)
+
+
+def has_hung_up(connection: socket.socket) -> bool:
+    """Returns whether the other end has ended a connection, even if some of its data is unread."""
+    (poll := select.poll()).register(connection, select.POLLRDHUP)
+    return bool(poll.poll(0))
+
+
+def discard_on_close(connection: socket.socket) -> None:
+    """Keeps the system from sending the rest of a frame after its connection has been closed."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def shut(connection: socket.socket) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import signal
+import socket
 import struct
 import weakref
 
@@ -10,13 +11,14 @@ import pytest
 
 from psclient.store import frames, server, specs
 from psclient.store.frames import Purpose
+from psclient.store.link import SocketConnection
 from psclient.store.sockets import ACCEPTED, receive
 from psclient.store.specs import Access, Kind, RefusedError, UnreachableError
 from psclient.store.store import command
 from psclient.store.table import Table
 from psclient.tests.store import properties
 from psclient.tests.store.rigs import Rig, look_up, update
-from psclient.tests.support import until
+from psclient.tests.support import LIMIT, in_background, until
 
 
 def head(purpose=Purpose.ASK, arrays=0, text=0, total=64, magic=b"PSC3"):
@@ -78,6 +80,19 @@ def test_what_is_past_a_limit_is_refused_by_name(monkeypatch):
         with pytest.raises(RefusedError, match="the most is 500. Use smaller batches"):
             look_up(rig.link, table, range(100))
         assert look_up(rig.link, table, [99]) == 0
+
+
+def test_a_closed_connection_does_not_send_the_rest_of_a_frame():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        caller = SocketConnection(*listener.getsockname(), b"", (LIMIT, LIMIT))
+        sending = in_background(caller.send, frames.Frame.of(Purpose.ASK, b"", [np.zeros(1000)]))
+        with listener.accept()[0] as store:
+            store.sendall(ACCEPTED)
+            sending.result(LIMIT)
+            caller.close()
+            with pytest.raises(ConnectionError):
+                receive(store)
 
 
 def has_table(rig, owner):

@@ -245,3 +245,19 @@ def test_a_ps_that_pauses_keeps_its_values(connect, servers):
     servers.thaw("ps", 0)
     client.recover()
     assert client.schedule(step).fetch(LIMIT) == 2
+
+
+@pytest.mark.parametrize("write", ["assign", "assign_add"])
+def test_a_write_that_the_client_gave_up_on_does_not_land_when_the_ps_thaws(
+    connect, servers, write
+):
+    client = connect(servers.cluster(workers=1, ps=1, token=""), ps_timeout=1)
+    count = stored(client, 1)
+    getattr(count.value, write)(0)  # so that the ps has loaded all that it needs
+    before = count.numpy()
+    servers.freeze("ps", 0)
+    with pytest.raises(tf.errors.UnavailableError):
+        getattr(count.value, write)(100)
+    servers.thaw("ps", 0)
+    client.recover()
+    assert count.numpy() == before
