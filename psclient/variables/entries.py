@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -29,6 +29,14 @@ It is just over 32 MiB, from which size glibc's malloc always gives freed memory
 # TensorFlow can gather, assign and join slices of these. It cannot join slices of float16.
 _RANGED_DTYPES = {tf.float32, tf.float64, tf.bfloat16, tf.int8, tf.uint8, tf.int32, tf.int64}
 _EMPTY_DTYPES = {tf.float16, tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64}  # of `Empty`
+
+Rows = TypeVar("Rows", range, np.ndarray)
+
+
+def in_ranges(rows: Rows, row_bytes: int) -> list[Rows]:
+    """Splits the numbers or ids of some rows into runs of about `RANGE_BYTES`."""
+    step = -(-RANGE_BYTES // max(row_bytes, 8))  # a row's number takes 8
+    return [rows[at : at + step] for at in range(0, len(rows), step)]
 
 
 class Part:
@@ -101,9 +109,8 @@ class VariablePart(Part):
         return range(self.shape[0] if self.bytes and self.shape.rank else 0)
 
     def ranges(self, rows: range) -> list[range]:
-        """Splits some of its rows into runs of about `RANGE_BYTES`."""
-        step = -(-RANGE_BYTES // max(self.bytes // len(self.rows), 8))  # a row's number takes 8
-        return [rows[at : at + step] for at in range(0, len(rows), step)]
+        """Splits some of its rows as `in_ranges` does."""
+        return in_ranges(rows, self.bytes // len(self.rows))
 
     @property
     def is_large(self) -> bool:

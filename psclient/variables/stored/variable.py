@@ -15,8 +15,7 @@ from psclient.store import specs
 from psclient.store.specs import DTYPES, Access, Kind, VariableSpec
 from psclient.store.store import command
 from psclient.tfcompat.resourceless import ResourcelessVariable, python_op
-from psclient.variables import entries
-from psclient.variables.entries import VariablePart, rows_spec
+from psclient.variables.entries import VariablePart, in_ranges, rows_spec
 from psclient.variables.stored.stores import Stores
 
 _SMALL_BYTES = 64 << 10  # this much passes through the client sooner than an op runs on a ps
@@ -225,10 +224,9 @@ class StoredPart(VariablePart):
 
 def _ranges(spec: VariableSpec) -> list[tuple[int, int, int, range]]:
     """Returns each run of rows that one message holds, with its task, part and start there."""
-    found, first, step = [], 0, max(1, entries.RANGE_BYTES // max(1, spec.row_bytes))
-    for part, (task, size) in enumerate(zip(spec.tasks, spec.sizes, strict=True)):
-        rows, first = range(first, first + size), first + size
-        found += [
-            (task, spec.number + part, at, rows[at : at + step]) for at in range(0, size, step)
-        ]
-    return found
+    firsts = [*itertools.accumulate(spec.sizes, initial=0)]
+    return [
+        (task, spec.number + part, rows.start - firsts[part], rows)
+        for part, task in enumerate(spec.tasks)
+        for rows in in_ranges(range(firsts[part], firsts[part + 1]), spec.row_bytes)
+    ]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from psclient.store import specs
-from psclient.variables import entries as ranges
+from psclient.variables.entries import in_ranges
 
 FRESH = specs.ADMITTED | 1 << 20
 """In a mark of format 2, this says that the row's slots are still those of its former id."""
@@ -96,10 +96,10 @@ class WholeView:
 
     def _placed_entries(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the entries that the table holds now, and the place of each."""
-        table, step, pieces = self._table, ranges.RANGE_BYTES // 16, [np.zeros(0, np.uint8)]
+        table, pieces = self._table, [np.zeros(0, np.uint8)]
         for position, counts in enumerate(table.counts_by_part()):
-            for start in range(0, counts.held, step):
-                pieces += table.ask(position, "entries", start=start, stop=start + step, held=True)
+            for run in in_ranges(range(counts.held), 16):
+                pieces += table.ask(position, "entries", start=run.start, stop=run.stop, held=True)
         entries = np.concatenate(pieces).view(np.int64).reshape(-1, 2)[: table.capacity]
         places = np.full(len(entries), -1)
         if len(self._ids):
@@ -117,10 +117,10 @@ class WholeView:
 
     def _shares(self, ids: np.ndarray, row_bytes: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yields the position of a part, and which of `ids` one message takes there."""
-        positions, step = self._table.positions_of(ids), max(1, ranges.RANGE_BYTES // row_bytes)
+        positions = self._table.positions_of(ids)
         for position in np.unique(positions).tolist():
-            own = np.flatnonzero(positions == position)
-            yield from ((position, own[at : at + step]) for at in range(0, len(own), step))
+            for own in in_ranges(np.flatnonzero(positions == position), row_bytes):
+                yield position, own
 
 
 def without_fresh_flags(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
