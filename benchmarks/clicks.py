@@ -36,6 +36,7 @@ VARIANTS = {
 SHORT_STEPS = 12
 # Each of the two workers goes through the nine training files about once.
 AUC_EXAMPLES, AUC_FILES, AUC_STEPS = 143_360, 10, 252
+AUC_RUNS = 20  # one run varies by nearly as much as the two sides may differ
 TWO_TOWER_EPOCHS = 5
 
 OURS, STOCK, OURS_ON_PLAIN = ("psclient", "ours"), ("stock", "plain"), ("psclient", "plain")
@@ -173,7 +174,7 @@ def _auc(get: Contestants) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         ours.start(click_jobs.write_clicks, folder, AUC_EXAMPLES, AUC_FILES)
         files = ours.wait()
-        runs = [(call(ours, files), call(stock, files)) for _ in range(RUNS)]
+        runs = [(call(ours, files), call(stock, files)) for _ in range(AUC_RUNS)]
     mine, theirs = zip(*runs, strict=True)
     detail = " against ".join(
         f"{statistics.mean(each):.4f} ({min(each):.4f} to {max(each):.4f})"
