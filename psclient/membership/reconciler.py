@@ -88,9 +88,11 @@ class ClusterReconciler:
         membership.declare(member, resources)
         try:
             self._await_admission(member, deadline)
-        except BaseException:
+        except BaseException as error:
             if not known:
                 membership.begin_removal(member, drain=True)
+                if isinstance(error, Exception):  # Ctrl-C must not wait
+                    member.gone.wait(deadline.remaining())
             raise
         return task.index
 

@@ -35,6 +35,7 @@ def test_a_worker_that_comes_later_is_tried_once_and_again_when_it_has_restarted
     client = connect(servers.cluster(workers=1, token=""))
     with refusal("worker", 1, "9.1"):
         client.add_worker(servers.start("worker", 1, token="", version="9.1"))
+    assert [*client.status().workers] == [0]
     servers.restart("worker", 0, token="", version="9.1")
     with refusal("worker", 0, "9.1"):
         client.schedule(tf.function(lambda: tf.constant(1)))
