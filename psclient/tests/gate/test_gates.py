@@ -260,7 +260,9 @@ def test_a_worker_that_is_being_set_up_is_not_blamed_for_the_token_of_a_ps(
     spec = servers.cluster(workers=1, token=tokens.for_own_clusters())
     ps_is_replaced, set_up = threading.Event(), WorkerSession._await_ps_connections
     monkeypatch.setattr(
-        WorkerSession, "_await_ps_connections", lambda self: ps_is_replaced.wait() and set_up(self)
+        WorkerSession,
+        "_await_ps_connections",
+        lambda self: ps_is_replaced.wait(LIMIT) and set_up(self),
     )
     monkeypatch.setattr(TIMINGS, "check", 3600)  # so that the worker meets the new ps first
     connect(spec)
