@@ -28,7 +28,7 @@ from psclient.checkpoints.transfers import (
 )
 from psclient.store.specs import DTYPES
 from psclient.tfcompat.keras.state import storage_of
-from psclient.variables.entries import Entry, rows_spec
+from psclient.variables.entries import Entry, in_ranges, rows_spec
 from psclient.variables.registry import variable_registry
 from psclient.variables.stored import dynamic
 from psclient.variables.stored.dynamic import DynamicTable, DynamicVariable, table_of
@@ -138,7 +138,7 @@ def read_tables(
         new_ids: For a table whose ids come from a vocabulary that has changed, what each saved id
             is now, or -1 if it is gone.
     """
-    order = dynamic.ENTRIES, dynamic.STATE, dynamic.ROWS, dynamic.SLOT
+    order = dynamic.WRITING_ORDER
     for live, item in sorted(pairs.items(), key=lambda pair: order.index(role_of(pair[0]) or "")):
         variable: DynamicVariable = storage_of(live.thing)
         table, parts = variable.table, variable_registry().entry_of(variable).parts
@@ -195,7 +195,7 @@ def _newest(
         return
     entries = np.concatenate([entries for entries, *_ in pieces])
     kept = entries[np.argpartition(entries[:, 1], -table.capacity)[-table.capacity :]]
-    for run in np.array_split(kept, 1 + (kept.nbytes >> 25)):
+    for run in in_ranges(kept, 16):
         yield run, np.zeros(len(run), bool), None
 
 

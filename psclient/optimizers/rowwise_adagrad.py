@@ -11,6 +11,7 @@ import tensorflow as tf
 from psclient.kinds import Variable
 from psclient.store import specs
 from psclient.tfcompat.keras.layers import variables_made_at_once
+from psclient.tfcompat.keras.optimizers import summed
 from psclient.tfcompat.keras.state import storage_of
 from psclient.units import is_number
 from psclient.variables.stored.creation import Role, making
@@ -66,8 +67,8 @@ class RowwiseAdagrad(keras.optimizers.Optimizer):
         is_sparse = isinstance(gradient, tf.IndexedSlices)
         rows = tf.cast(gradient.values if is_sparse else gradient, totals.dtype)
         if is_sparse:
-            ids, places = tf.unique(gradient.indices)
-            rows = tf.math.unsorted_segment_sum(rows, places, tf.size(ids))
+            gradient = summed(tf.IndexedSlices(rows, gradient.indices))
+            ids, rows = gradient.indices, gradient.values
         squares = tf.reduce_mean(tf.square(rows), [*range(1, len(variable.shape))])
         self.assign_add(totals, tf.IndexedSlices(squares, ids) if is_sparse else squares)
         sums = tf.gather(totals, ids) if is_sparse else totals

@@ -123,16 +123,7 @@ def _clip(optimizer: keras.Optimizer, clip: Callable[..., Any], gradients: list[
         tf.IndexedSlices(new, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else new
         for g, new in zip(gradients, clipped, strict=True)
     ]
-    return [*map(_summed, gradients)] if optimizer.global_clipnorm else gradients
-
-
-def _summed(gradient: Any) -> Any:
-    """Returns a sparse gradient with each row once, and a dense one as it is."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    ids, places = tf.unique(gradient.indices)
-    rows = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids))
-    return tf.IndexedSlices(rows, ids, gradient.dense_shape)
+    return [*map(keras_optimizers.summed, gradients)] if optimizer.global_clipnorm else gradients
 
 
 def _update(

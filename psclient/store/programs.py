@@ -17,13 +17,19 @@ from psclient.store import records, specs
 from psclient.store.frames import Frame, Purpose
 from psclient.store.kernels import routing
 from psclient.store.memory import address_of
-from psclient.store.specs import DTYPES, Access, Kind, RefusedError, VariableSpec
+from psclient.store.specs import (
+    BY_ROWS,
+    DTYPES,
+    SCATTERS,
+    WITH_FACTOR,
+    Access,
+    Kind,
+    RefusedError,
+    VariableSpec,
+)
 
 Exchange = Callable[[Mapping[int, Frame]], list[Frame]]
 Operands = Sequence[np.ndarray]
-
-_BY_ROWS = Kind.LOOK_UP, Kind.UPDATE_ROWS
-_SCATTERS = Kind.SET_ROWS, Kind.ADD_ROWS
 
 
 class _Share(NamedTuple):
@@ -64,7 +70,7 @@ class _Program:
         replies = (records.REPLY_ARRAYS * len(each) for each in self._lists)
         self._first_replies = [*itertools.accumulate(replies, initial=0)]
         self._sizes = np.zeros(self._firsts[-1], np.int64)
-        self._routed = [shares for shares in self._shares if shares[0].access.kind in _BY_ROWS]
+        self._routed = [shares for shares in self._shares if shares[0].access.kind in BY_ROWS]
         self._quotas: list[np.ndarray] = []  # the pieces have their addresses
         segments: list[tuple[Any, ...]] = []
         pieces: list[tuple[int, ...]] = []
@@ -105,7 +111,7 @@ class _Program:
             [kind, access.variable.number + part, access.flags, access.rule, slots]
         )
         self._array_counts[frame] += (
-            records.REQUEST_ARRAYS if kind in _BY_ROWS else kind.operand_count
+            records.REQUEST_ARRAYS if kind in BY_ROWS else kind.operand_count
         )
         return _Share(access, operand, part, rows, frame, array, reply)
 
@@ -203,7 +209,7 @@ class Push(_Program):
     def __init__(self, accesses: Sequence[Access], quotas: dict[int, np.ndarray]) -> None:
         super().__init__(accesses, quotas)
         self.needs_sync = any(access.flags & specs.ADMITS for access in accesses)
-        self._scatters = [each for each in self._shares if each[0].access.kind in _SCATTERS]
+        self._scatters = [each for each in self._shares if each[0].access.kind in SCATTERS]
         # For each dense array: its operand, which values of that, its frame, its number and type.
         self._copies: list[tuple[int, slice, int, int, np.dtype]] = []
         for share in itertools.chain.from_iterable(self._shares):
@@ -212,11 +218,11 @@ class Push(_Program):
             spans = [slice(share.rows.start * spec.width, share.rows.stop * spec.width)]
             if kind is Kind.NUMBERS:
                 dtype, spans = "float64", [slice(0, specs.NUMBER_COUNT)]
-            elif kind in (Kind.SCALE, Kind.MAXIMUM, Kind.MINIMUM):
+            elif kind in WITH_FACTOR:
                 spans.insert(0, slice(0, 1))
             elif kind is Kind.SWAP:
                 spans *= 2
-            for n, span in enumerate(() if kind in (*_BY_ROWS, *_SCATTERS) else spans):
+            for n, span in enumerate(() if kind in (*BY_ROWS, *SCATTERS) else spans):
                 self._copies.append(
                     (share.operand + n, span, share.frame, share.array + n, DTYPES[dtype])
                 )
@@ -225,7 +231,7 @@ class Push(_Program):
         self._whole_sizes = {
             shares[0].operand + shares[0].access.kind.operand_count - 1: shares[0].access.variable
             for shares in self._shares
-            if shares[0].access.kind not in (*_BY_ROWS, *_SCATTERS, Kind.NUMBERS)
+            if shares[0].access.kind not in (*BY_ROWS, *SCATTERS, Kind.NUMBERS)
         }
 
     def run(self, exchange: Exchange, operands: Operands) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ from psclient.store import records, specs
 from psclient.store.frames import Frame, Purpose
 from psclient.store.kernels import serving
 from psclient.store.memory import address_of
-from psclient.store.specs import Kind, RefusedError
+from psclient.store.specs import BY_ROWS, SCATTERS, WITH_FACTOR, Kind, RefusedError
 from psclient.store.table import Column
 
 _ANY_SIZE = -1
@@ -52,7 +52,7 @@ class Request:
         self._tasks = np.array(self._records, records.TASK)
         sizes = np.array(self._sizes, np.int64)
         self._fixed, self._fixed_sizes = np.flatnonzero(sizes >= 0), sizes[sizes >= 0]
-        has_ids = np.isin(self._tasks["kind"], (Kind.LOOK_UP, Kind.UPDATE_ROWS))
+        has_ids = np.isin(self._tasks["kind"], BY_ROWS)
         self._by_rows = self._tasks[has_ids]
         self._id_bytes = np.array([4 << c.table.is_dynamic for c in self._columns], int)[has_ids]
         self._id_arrays = self._by_rows["array"] + records.IDS
@@ -104,7 +104,7 @@ class Request:
 
     def _add(self, kind: Kind, column: Column, flags: int, rule: int, slots: list[Column]) -> None:
         table, at = column.table, len(self._sizes)
-        by_id = kind in (Kind.LOOK_UP, Kind.UPDATE_ROWS)
+        by_id = kind in BY_ROWS
         if kind is Kind.NUMBERS:
             self._numbers = at
             self._sizes.append(8 * specs.NUMBER_COUNT)
@@ -112,12 +112,12 @@ class Request:
             raise RefusedError(f"A step can use the dynamic table {table.name} only by its ids.")
         elif kind.is_pull or kind >= Kind.UPDATE:
             self._add_record(kind, column, flags, rule, slots)
-        elif kind in (Kind.SET_ROWS, Kind.ADD_ROWS):
+        elif kind in SCATTERS:
             self._sizes += _ANY_SIZE, _ANY_SIZE
             self._scatters.append((column, at))
             self._actions.append(functools.partial(_scatter, column, kind, at))
         else:
-            has_factor = kind in (Kind.SCALE, Kind.MAXIMUM, Kind.MINIMUM)
+            has_factor = kind in WITH_FACTOR
             self._sizes += [column.values.nbytes] * kind.operand_count
             self._sizes[at] = column.fill.itemsize if has_factor else self._sizes[at]
             arrays = range(at, len(self._sizes))

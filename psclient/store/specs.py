@@ -107,6 +107,11 @@ class Kind(enum.IntEnum):
         return self <= Kind.LOOK_UP
 
 
+# The kinds whose arrays have one layout, on which both ends must agree.
+BY_ROWS = Kind.LOOK_UP, Kind.UPDATE_ROWS
+SCATTERS = Kind.SET_ROWS, Kind.ADD_ROWS
+WITH_FACTOR = Kind.SCALE, Kind.MAXIMUM, Kind.MINIMUM
+
 # The rule of an update. Each comment lists its slots, and then its own settings.
 SGD = 1
 MOMENTUM = 2  # velocity; momentum, Nesterov

@@ -267,9 +267,8 @@ def _serves(value: EarlierValue | None, rows_move: bool) -> bool:
 def _groups() -> list[_Group]:
     """Returns every part on the ps tasks. Of those that share a handle, it gives one."""
     groups = []
-    for table in variable_registry().dynamic_tables():  # its entries come first, and make its rows
-        roles = dynamic.ENTRIES, dynamic.STATE, dynamic.ROWS, dynamic.SLOT
-        own = [variable for role in roles for variable in table.of_role(role)]
+    for table in variable_registry().dynamic_tables():
+        own = [variable for role in dynamic.WRITING_ORDER for variable in table.of_role(role)]
         groups.append(_Group(_names(map(variable_registry().entry_of, own)), by_id=True))
     entries = sorted(variable_registry().entries(), key=lambda entry: -len(entry.parts))
     groups += [_Group(_names([entry])) for entry in entries]

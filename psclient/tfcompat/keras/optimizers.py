@@ -26,6 +26,15 @@ def _inherits(optimizer: keras.Optimizer, *methods: str) -> bool:
     return all(getattr(type(optimizer), name) is getattr(keras.Optimizer, name) for name in methods)
 
 
+def summed(gradient: Any) -> Any:
+    """Returns a sparse gradient with each row once, and a dense one as it is."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    ids, places = tf.unique(gradient.indices)
+    rows = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids))
+    return tf.IndexedSlices(rows, ids, gradient.dense_shape)
+
+
 def applies_weight_decay(optimizer: keras.Optimizer, variable: Variable) -> bool:
     """Returns whether the optimizer applies weight decay to `variable`.
 

@@ -29,6 +29,8 @@ from psclient.variables.stored.variable import StoredPart, StoredVariable
 from psclient.variables.stored.whole_view import WholeView
 
 ROWS, ENTRIES, STATE, SLOT = "rows", "entries", "state", "slot"
+WRITING_ORDER = ENTRIES, STATE, ROWS, SLOT
+"""The order in which a table is given back its values, since its entries make its rows."""
 STATE_WIDTH = 4
 """The columns of `state` are an unused one, the step, the admissions and the evictions."""
 
