@@ -21,6 +21,7 @@ SUITES = (
     "clicks",
     "dynamic",
     "store",
+    "consistency",
     "jobs",
     "bookkeeping",
 )

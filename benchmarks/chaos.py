@@ -18,7 +18,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -30,8 +30,10 @@ from absl import logging
 
 import movielens
 import psclient
+from benchmarks import chaos_consistency
 from benchmarks.checkpoint_faults import CHECKPOINT_FAULTS, CheckpointFaults
 from benchmarks.counting_table import CountingTable
+from psclient.keras.consistency import SETTINGS
 from ratings import Ratings, load_ratings
 
 FAULTS = (
@@ -56,11 +58,18 @@ class _EpochStopped(Exception):
 class FaultInjector:
     """Strikes `count` faults, spread evenly over `batches` of training."""
 
-    def __init__(self, cluster: psclient.LocalCluster, seed: int, count: int, batches: int) -> None:
+    def __init__(
+        self,
+        cluster: psclient.LocalCluster,
+        seed: int,
+        count: int,
+        batches: int,
+        kinds: Sequence[str] = FAULTS,
+    ) -> None:
         self.struck: collections.Counter[str] = collections.Counter()
         self._cluster = cluster
         self._chance = random.Random(seed)
-        self._plan = [FAULTS[i % len(FAULTS)] for i in range(count)]
+        self._plan = [kinds[i % len(kinds)] for i in range(count)]
         self._chance.shuffle(self._plan)
         self._spacing = batches / (count + 1)
         self._thaws: list[threading.Timer] = []
@@ -172,6 +181,15 @@ def train(ratings: tuple[Ratings, Ratings], epochs: int, seed: int, faults: int)
     return rmse
 
 
+def check_consistency(setting: str, seed: int) -> None:
+    kinds = chaos_consistency.FAULTS
+    error = chaos_consistency.fit(
+        setting, lambda cluster, batches: FaultInjector(cluster, seed, len(kinds), batches, kinds)
+    )
+    _require(error < _TOLERANCE, f'consistency="{setting}" ended with an error of {error:.4f}')
+    print(f'consistency="{setting}": an error of {error:.5f} after {", ".join(kinds)}', flush=True)
+
+
 def _require(condition: bool, otherwise: str) -> None:
     if not condition:
         sys.exit(f"FAILED: {otherwise}.")
@@ -190,6 +208,8 @@ def main() -> None:
     ratings, began = load_ratings(None).split(), time.monotonic()
     quiet, stormy = (train(ratings, options.epochs, options.seed, n) for n in (0, options.faults))
     _require(abs(stormy - quiet) <= _TOLERANCE, f"RMSE differs by more than {_TOLERANCE}")
+    for setting in SETTINGS:
+        check_consistency(setting, options.seed)
     print(f"Passed in {time.monotonic() - began:.0f} s. RMSE differs by {abs(stormy - quiet):.4f}.")
 
 

@@ -73,6 +73,7 @@ class CheckpointerSet:
         self._unfinished: list[weakref.ref[Restoration]] = []  # of closed checkpointers
         self._progress: dict[str, Callable[[], Any]] = {}
         self._observers: list[Callable[[CheckpointedObjects], object]] = []
+        self._before_rest: list[Callable[[], object]] = []
         self._changes = 0
         self._steps_at_restore: int | None = None  # until the next save
         self._clock = 0.0
@@ -94,9 +95,20 @@ class CheckpointerSet:
             try:
                 self._check_ps()
                 self._membership.finish_evictions()
+                for prepare in self._before_rest.copy():
+                    prepare()
                 yield
             except tf.errors.OpError as error:
                 raise self._membership.check_ps() or error from None
+
+    @contextlib.contextmanager
+    def before_each_rest(self, prepare: Callable[[], object]) -> Iterator[None]:
+        """Within this, `at_rest` calls `prepare` once the closures have stopped."""
+        self._before_rest.append(prepare)
+        try:
+            yield
+        finally:
+            self._before_rest.remove(prepare)
 
     def add(
         self,

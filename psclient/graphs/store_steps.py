@@ -27,7 +27,7 @@ from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, constant, ident
 from psclient.graphs.definitions import attribute
 from psclient.graphs.routing import guessed_bytes
 from psclient.graphs.store_accesses import Use, as_ordinary_ops, make_atomic, uses_of
-from psclient.graphs.store_rounds import Rounds, store_node
+from psclient.graphs.store_turns import Turns, store_node
 from psclient.store.specs import Kind, VariableSpec
 from psclient.tfcompat.tracing.op_conventions import (
     STATEFUL_CONTROL_FLOW_OPS,
@@ -172,23 +172,23 @@ class StoreStep:
             self._uses = {node: uses for node, uses in self._uses.items() if node in needed}
 
     def _make_nodes(self, link: NodeOutput, known: dict[int, NodeOutput]) -> None:
-        rounds = Rounds(link, known)
+        turns = Turns(link, known)
         for node in self._nodes:
             if node in self._bodies:
-                self._lower_bodies(node, link, rounds)
+                self._lower_bodies(node, link, turns)
             elif not (uses := self._uses.get(node)):
                 continue
             elif self._is_careful:
                 token = store_ops.RUN if uses[0].access.kind.is_pull else store_ops.RUN_AND_WAIT
                 _become(node, store_node(token, link, uses, node.specs), node.controls)
             elif uses[0].access.kind is Kind.READ:
-                value = rounds.read(uses[0].access.variable, must_fetch=uses[0].must_fetch)
+                value = turns.read(uses[0].access.variable, must_fetch=uses[0].must_fetch)
                 _become(node, identity(value), [])
             elif uses[0].access.kind is Kind.LOOK_UP:
-                _become(node, identity(rounds.look_up(uses[0], node.controls, node.specs[0])), [])
+                _become(node, identity(turns.look_up(uses[0], node.controls, node.specs[0])), [])
             else:
-                rounds.write(uses, node.controls)
-        self._flow.end.controls = [*self._flow.end.controls, *rounds.finish()]
+                turns.write(uses, node.controls)
+        self._flow.end.controls = [*self._flow.end.controls, *turns.finish()]
         for node, uses in self._uses.items():
             for use in uses:
                 tasks = use.access.variable.tasks
@@ -199,7 +199,7 @@ class StoreStep:
                     {Task("ps", task): size // len(tasks) for task in tasks}
                 )
 
-    def _lower_bodies(self, node: Node, link: NodeOutput, rounds: Rounds) -> None:
+    def _lower_bodies(self, node: Node, link: NodeOutput, turns: Turns) -> None:
         """Gives a loop or a branch values in place of handles, and the link as a last input."""
         uses, handles, is_loop = (
             self._uses_within(node),
@@ -222,7 +222,7 @@ class StoreStep:
         node.inputs = [*node.inputs, link]
         for index in handles:
             node.inputs[index] = (
-                rounds.read(given[index]) if index in given else constant(0, tf.int32)
+                turns.read(given[index]) if index in given else constant(0, tf.int32)
             )
         names: dict[str, str] = {}
         for name, body in self._bodies[node].items():
@@ -239,7 +239,7 @@ class StoreStep:
             for n in use.numbers
         }
         if own and not self._is_careful:
-            rounds.run_body(node, own, written)
+            turns.run_body(node, own, written)
 
     def _as_body(
         self,

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from psclient.client import Client, internals_of
-from psclient.data.epochs.batch_limits import BatchBudget
+from psclient.data.epochs.batch_limits import BatchBudget, BatchLimit, InRounds
 from psclient.data.epochs.shard_iterators import OpenShards
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.keras import targets
@@ -37,6 +37,9 @@ class ShardedSource(BatchSource):
         steps: The name and the value of the argument that limits an epoch.
         class_weight: Maps each class to its weight, or is `None`.
         training: Whether this is the data that `fit` trains on.
+
+    Attributes:
+        rounds: The `size` and `end_round` of `InRounds`, if training is to run in rounds.
     """
 
     knows_order = False
@@ -52,6 +55,7 @@ class ShardedSource(BatchSource):
         self._epochs = internals_of(client).epochs
         self._dataset = dataset_internals(dataset)
         self._training = training
+        self.rounds: tuple[Callable[[], int], Callable[[], object]] | None = None
         self._limit_name, self._limit = steps
         # This epoch's share of the pass. It is set only for training with a limit.
         self._budget = BatchBudget(self._limit) if training and self._limit else None
@@ -118,20 +122,28 @@ class ShardedSource(BatchSource):
     def stop_reading(self) -> None:
         self._open_shards.close()
 
+    def _train(
+        self, step: Any, limit: BatchLimit, kept: OpenShards | None = None
+    ) -> FinishedValues:
+        limit = InRounds(limit, *self.rounds) if self.rounds else limit
+        yield from self._epochs.values(step, self._dataset, limit, kept)
+        if self.rounds:
+            self.rounds[1]()
+
     def _run_rest_of_pass(self, step: Any) -> FinishedValues:
-        yield from self._epochs.values(step, self._dataset)
+        yield from self._train(step, BatchLimit())
         self.length = self.batches_done
 
     def _run_part_of_pass(self, step: Any, budget: BatchBudget) -> FinishedValues:
         """Runs batches until the budget is spent or the pass ends."""
-        yield from self._epochs.values(step, self._dataset, budget, self._open_shards)
+        yield from self._train(step, budget, self._open_shards)
         epoch_state = self._dataset.epoch_state
         while not self._dataset.usual_layout.shards and not budget.is_spent:  # it follows files
             epoch_state.next_epoch()
-            yield from self._epochs.values(step, self._dataset, budget, self._open_shards)
+            yield from self._train(step, budget, self._open_shards)
         if epoch_state.positions.batches and not budget.used:  # it ended with the last epoch
             epoch_state.next_epoch()
-            yield from self._epochs.values(step, self._dataset, budget, self._open_shards)
+            yield from self._train(step, budget, self._open_shards)
         if budget.used and not budget.is_spent:
             warnings.warn(
                 f"The pass over the ShardedDataset ended after {budget.used} batches of this "

@@ -16,6 +16,7 @@ from psclient.core.deadline import Deadline
 from psclient.keras import arguments, steps, targets
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
 from psclient.keras.batch_sources import make_source
+from psclient.keras.consistency import SETTINGS, Consistency
 from psclient.keras.fit_reporter import FitReporter
 from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
@@ -40,6 +41,9 @@ class Trainer:
     Args:
         model: A model that was made and compiled inside `client.strategy.scope()`.
         client: The client whose workers run the steps.
+        consistency: What `fit` does about stale gradients. `"auto"` makes up for them when there
+            are more than two workers, and nobody waits. With `"sync"` the workers wait for each
+            other, so no dense gradient is stale. `"async"` applies each gradient as it comes.
 
     Example:
         ```python
@@ -50,7 +54,9 @@ class Trainer:
         ```
     """
 
-    def __init__(self, model: keras.Model, client: Client) -> None:
+    def __init__(self, model: keras.Model, client: Client, consistency: str = "auto") -> None:
+        if not isinstance(consistency, str) or consistency not in SETTINGS:
+            raise ValueError(f'consistency must be "auto", "sync" or "async", not {consistency!r}.')
         if not isinstance(model, keras.Model):
             raise ValueError(
                 f"Trainer takes a Keras 3 model, not {type(model)}. With tf-keras, the model's own "
@@ -66,6 +72,7 @@ class Trainer:
                 "worker for each GPU, with CUDA_VISIBLE_DEVICES."
             )
         self._model = model
+        self._setting = consistency
         self._client = client
         self._internals = internals_of(client)
         self._writers = steps.SummaryWriters()
@@ -95,7 +102,7 @@ class Trainer:
         validation_batch_size: int | None = None,
         validation_freq: int | Sequence[int] = 1,
     ) -> keras.callbacks.History:
-        """Trains the model asynchronously on the workers, and returns the history.
+        """Trains the model on the workers, and returns the history.
 
         If a ps restarts, it goes on from the newest checkpoint that `client.checkpoint` or a
         `BackupAndRestore` callback made. With neither, it raises `ParameterServerFailureError`.
@@ -181,6 +188,7 @@ class Trainer:
 
         with self._writers.during_call(restore=bool(batch_boards(callbacks))):
             self._prepare("train", source)
+            consistency = Consistency(self._setting, model, self._internals)
             if self._last_fit_had_steps:
                 model.reset_metrics()
             self._last_fit_had_steps = steps_per_epoch is not None
@@ -200,7 +208,7 @@ class Trainer:
                     while state.epoch < epochs and not model.stop_training:
                         validation_now = validation if validates_after(state.epoch + 1) else None
                         try:
-                            logs = self._fit_epoch(state, validation_now, reporter)
+                            logs = self._fit_epoch(state, validation_now, reporter, consistency)
                         except tf.errors.OpError as error:
                             state.recover_from(error)
                     if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
@@ -298,7 +306,11 @@ class Trainer:
         return fitting.join_predictions(batches)
 
     def _fit_epoch(
-        self, state: FitState, validation: BatchSource | None, reporter: FitReporter
+        self,
+        state: FitState,
+        validation: BatchSource | None,
+        reporter: FitReporter,
+        consistency: Consistency,
     ) -> Logs:
         """Trains on the rest of one epoch, validates if asked to, and returns the logs.
 
@@ -311,7 +323,9 @@ class Trainer:
         reporter.begin_epoch(first)
         callbacks.on_epoch_begin(state.epoch)
         if state.logs is None:
-            last = self._train(source, callbacks, first, reporter)
+            left = source.length and source.length * (state.epochs - state.epoch) - first
+            with consistency.kept(left):
+                last = self._train(source, callbacks, first, reporter, consistency)
             self._internals.checkpoints.catch_up(Deadline(None))
             state.logs = self._final_logs(last)
         logs = dict(state.logs)
@@ -330,7 +344,12 @@ class Trainer:
         return logs
 
     def _train(
-        self, source: BatchSource, callbacks: Callbacks, first: int, reporter: FitReporter
+        self,
+        source: BatchSource,
+        callbacks: Callbacks,
+        first: int,
+        reporter: FitReporter,
+        consistency: Consistency,
     ) -> Logs | None:
         """Trains on an epoch's batches from number `first` on, and returns the last logs.
 
@@ -340,8 +359,8 @@ class Trainer:
         step = self._steps.train
         hooks = BatchHooks(self._model, callbacks, "train", first, self._summarizes(step, source))
         savers = [] if source.knows_order else fitting.batch_savers(callbacks)
-        with fitting.saving_within(savers, self._internals.queue.barrier.paused):
-            values = source.run(step, hooks.summaries_wanted(), hooks.saves())
+        with fitting.saving_within(savers, consistency.paused):
+            values = consistency.run(source, step, hooks.summaries_wanted(), hooks.saves())
             return hooks.call(values, RemoteValue.fetch, reporter.end_batch)
 
     def _evaluate(self, source: BatchSource, callbacks: Callbacks) -> Logs:

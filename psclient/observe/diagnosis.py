@@ -36,7 +36,8 @@ class Diagnosis:
         bottleneck: What has stopped the job: `"lost ps"`, `"loss not finite"`, `"no workers"`,
             `"stalled"`, `"idle"` or `"errors"`. Or what slows it: `"retracing"`, `"whole table"`,
             `"empty queue"`, `"idle workers"`, `"straggler"`, `"input"`, `"hot ps"`, `"busy ps"`,
-            `"round trips"` or `"lost workers"`. It is `None` if nothing was found.
+            `"round trips"` or `"lost workers"`. Or `"stale gradients"`, which cost accuracy. It is
+            `None` if nothing was found.
         evidence: The measurements behind that.
         advice: What to try next.
     """

@@ -42,6 +42,9 @@ class StatusCollector(Collector):
         for kind, name, text, field in _USAGE_METRICS if usage else ():
             values = {index: getattr(used.totals, field) for index, used in usage.items()}
             yield _family(kind, f"ps_{name}", text, "ps", values)
+        if status.staleness is not None:
+            text = "Other updates between a step's pull and its push, as a recent mean."
+            yield Gauge("psclient_gradient_staleness", text, status.staleness)
         if (age := self._monitor.checkpoint_age()) is not None:
             yield Gauge("psclient_checkpoint_age_seconds", "The newest checkpoint's age.", age)
 

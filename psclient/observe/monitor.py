@@ -15,6 +15,7 @@ from psclient.observe import diagnosis, faults
 from psclient.observe.diagnosis import Diagnosis
 from psclient.observe.history import History
 from psclient.observe.ps_usage import PsUsage, usage_between
+from psclient.observe.staleness import StalenessReader
 from psclient.observe.status import PsStatus, Status, Timers, WorkerStatus
 from psclient.observe.tables import TableCounter
 from psclient.observe.training import TrainingRecord
@@ -49,6 +50,7 @@ class Monitor:
         self.tables = TableCounter(membership)
         self.training = TrainingRecord()
         self._queue = queue
+        self._staleness = StalenessReader(membership)
         self.history = History(queue)
 
     def status(self) -> Status:
@@ -79,8 +81,15 @@ class Monitor:
             sum(totals.execution for totals in worker_totals.values()),
             journal.fetching,
         )
-        counts = queue.counts_by_state()
-        return Status(**counts, workers=workers, ps=ps, timers=timers, tables=self.tables.status())
+        counts, stale = queue.counts_by_state(), self._staleness.read()
+        return Status(
+            **counts,
+            workers=workers,
+            ps=ps,
+            timers=timers,
+            tables=self.tables.status(),
+            staleness=stale.mean if stale else None,
+        )
 
     def diagnose(self, seconds: float) -> Diagnosis:
         """Returns what has stopped the job, or else what slowed its last `seconds` of work."""
@@ -106,7 +115,9 @@ class Monitor:
     def bottleneck(self, seconds: float) -> Diagnosis:
         """Returns a diagnosis of the last `seconds` of work. It reads each call of that time."""
         workers = {m.task.index for m in self.membership.of_job("worker") if m.state == "live"}
-        return diagnosis.bottleneck(self.journal, workers, self.membership, seconds)
+        found = diagnosis.bottleneck(self.journal, workers, self.membership, seconds)
+        stale = self._staleness.read() if found.bottleneck != "errors" else None
+        return (stale.diagnosis() if stale else None) or found
 
     def recent_ps_usage(self) -> dict[int, PsUsage]:
         """Returns the usage over the last 10 s of each live ps for which that is known."""

@@ -94,6 +94,8 @@ class Status:
         ps: A `PsStatus` for each task index.
         timers: Where the time has gone.
         tables: A `TableStatus` for each `DynamicEmbedding`, by the layer's name.
+        staleness: How many other updates a gradient has lately arrived after, on average, since its
+            step read the weights. It is `None` if the store has had no gradient for a minute.
     """
 
     queued: int
@@ -106,6 +108,7 @@ class Status:
     ps: dict[int, PsStatus]
     timers: Timers
     tables: dict[str, TableStatus] = dataclasses.field(default_factory=dict)
+    staleness: float | None = None
 
     def __repr__(self) -> str:
         console = rich.console.Console(width=200, color_system=None, force_jupyter=False)
@@ -157,6 +160,8 @@ def _tables(status: Status) -> list[list[list[str]]]:
         [["ps", "address", "state", "variables", "size"], *ps],
         [[*timers], [f"{seconds:,.2f} s" for seconds in timers.values()]],
     ]
+    if status.staleness is not None:
+        tables.append([["staleness"], [f"{status.staleness:,.1f} updates"]])
     if dynamic:
         tables.append([["table", "rows", "capacity", "admissions", "evictions"], *dynamic])
     return tables

@@ -18,6 +18,7 @@ from psclient.store import records, specs
 from psclient.store.frames import Frame, Purpose
 from psclient.store.kernels import serving
 from psclient.store.memory import address_of
+from psclient.store.rounds import DenseUpdate, Rounds, UpdateGroup
 from psclient.store.specs import BY_ROWS, SCATTERS, WITH_FACTOR, Kind, RefusedError
 from psclient.store.table import Column
 
@@ -31,11 +32,15 @@ class Request:
     Args:
         column_of: Returns the column of a part's number, or raises.
 
+    Attributes:
+        groups: Its updates.
+
     Raises:
         RefusedError: A task does not suit its table.
     """
 
     def __init__(self, text: bytes, is_pull: bool, column_of: Callable[[int], Column]) -> None:
+        self.groups: list[UpdateGroup] = []
         self._is_pull = is_pull
         self._columns: list[Column] = []  # of each record, which this keeps alive
         self._slots: list[Column] = []
@@ -62,7 +67,7 @@ class Request:
         is_wide = {bool(state["encoding"] == records.FLOAT64) for state in tables}
         self._types = [np.float64(0) if wide else np.float32(0) for wide in is_wide]
 
-    def run(self, frame: Frame) -> Frame | None:
+    def run(self, frame: Frame, rounds: Rounds) -> Frame | None:
         """Checks the whole frame, and then carries it out. It returns the reply to a pull."""
         self._check(frame)
         counts, reply = frame.sizes[self._id_arrays] // self._id_bytes, None
@@ -73,11 +78,15 @@ class Request:
         replies = reply.addresses if reply else _NO_ARRAYS
         room = np.empty(self._scratch + counts.max(initial=0))
         scratch = (start := address_of(room)) + 8 * self._scratch, start
+        held = {index for group in self.groups for index in rounds.take(group, frame)}
         for action in self._actions:
             if not isinstance(action, range):
                 action(frame)
                 continue
             tasks = self._tasks[action.start : action.stop]
+            if held:
+                action = [index for index in action if index not in held]
+                tasks = self._tasks[action]
             for like in self._types:
                 full = serving.serve(tasks, frame.addresses, frame.sizes, replies, scratch, like)
                 if full >= 0:
@@ -142,11 +151,20 @@ class Request:
         addresses = [slot.block.address for slot in slots] + [0] * (3 - len(slots))
         place = table.address, column.block.address, column.row_bytes, at, reply, self._numbers
         self._records.append((addresses, kind, flags, rule, *place))
+        if not kind.is_pull:
+            self._add_to_group(kind, rule, column, slots)
         self._columns.append(column)
         self._slots += slots
         follows = self._actions and isinstance(self._actions[-1], range)
         first = self._actions.pop().start if follows else len(self._records) - 1
         self._actions.append(range(first, len(self._records)))
+
+    def _add_to_group(self, kind: Kind, rule: int, column: Column, slots: list[Column]) -> None:
+        if not self.groups or self.groups[-1].numbers != self._numbers:
+            self.groups.append(UpdateGroup(self._numbers, rule, column, []))
+        if kind is Kind.UPDATE:
+            task = np.array(self._records[-1:], records.TASK)
+            self.groups[-1].dense.append(DenseUpdate(len(self._records) - 1, task, column, slots))
 
     def _check_update(self, column: Column, rule: int, slots: list[Column]) -> None:
         table, dtype = column.table, column.fill.dtype.name

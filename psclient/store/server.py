@@ -175,7 +175,7 @@ class Session:
                 raise RefusedError("A worker may only pull and push.")
             return Frame.of(Purpose.DONE, b"", self._store.ask(frame.text, frame.arrays()))
         elif frame.purpose is not Purpose.SYNC:
-            return self._store.run(frame)
+            return self._store.run(frame, self._writer)
         return Frame.of(Purpose.DONE)
 
     def _greet(self, owner: str, writer: str = "", is_lease: bool = False) -> None:

@@ -12,7 +12,9 @@ import numpy as np
 from psclient.store import specs
 from psclient.store.frames import Frame, Purpose
 from psclient.store.memory import aligned
+from psclient.store.rounds import Pace, Rounds
 from psclient.store.specs import RefusedError, UnreachableError
+from psclient.store.staleness import StalenessMeter
 from psclient.store.table import Admission, Column, Table
 
 _MOST_REQUESTS = 256  # that are kept, since a step sends the same few again and again
@@ -27,6 +29,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.is_open = True
+        self.pulled_at: int | None = None  # the store's count of pushes at its last pull
         self.lock = threading.Lock()
         self.on_close: Callable[[], object] = lambda: None
 
@@ -47,8 +50,10 @@ class Store:
         self._requests: dict[tuple[Purpose, bytes], Any] = {}
         self._writers: dict[str, Writer] = {}
         self._lock = threading.RLock()  # for changes of those three
+        self._rounds = Rounds(self._writers.__len__)
+        self._staleness = StalenessMeter()
 
-    def run(self, frame: Frame) -> Frame | None:
+    def run(self, frame: Frame, writer: Writer) -> Frame | None:
         """Carries out a pull or a push, and returns the reply to a pull."""
         if not (request := self._requests.get((frame.purpose, frame.text))):
             from psclient.store.requests import Request
@@ -58,7 +63,12 @@ class Store:
                 if len(self._requests) >= _MOST_REQUESTS:
                     del self._requests[next(iter(self._requests))]
                 self._requests[frame.purpose, frame.text] = request
-        return request.run(frame)
+        if frame.purpose is Purpose.PULL:
+            writer.pulled_at = self._staleness.pushes
+        elif request.groups:
+            self._staleness.note_push(writer.pulled_at, self._rounds.has_pace(request.groups[0]))
+            writer.pulled_at = None
+        return request.run(frame, self._rounds)
 
     def ask(self, text: bytes, arrays: Arrays) -> Arrays:
         """Carries out the command that `text` names, with the options that it has."""
@@ -101,6 +111,21 @@ class Store:
             with writer.lock:
                 self._writers.pop(name, None)
             writer.on_close()
+
+    # Rounds.
+
+    def _do_set_pace(self, *, numbers: Sequence[int], pace: Sequence[Any] | None = None) -> Arrays:
+        """Does what `end_round` does, and then gives the parts a `Pace`, or none."""
+        updated = self._do_end_round(numbers=numbers)
+        self._rounds.set_pace([*map(self._column, numbers)], Pace(*pace) if pace else None)
+        return updated
+
+    def _do_end_round(self, *, numbers: Sequence[int]) -> Arrays:
+        """Applies the gradients that are held for some parts, and returns which had any."""
+        return [np.array([n for n in numbers if self._rounds.end(self._column(n))], np.int64)]
+
+    def _do_staleness(self) -> Arrays:
+        return [np.array(self._staleness.read(), np.float64)]
 
     # Columns.
 
@@ -150,6 +175,7 @@ class Store:
                 self._requests = {}
         ended = {column.table for column in dropped if not column.is_slot}
         for column in dropped:
+            self._rounds.forget(column)
             if column.table not in ended:
                 column.table.drop_slot(column)
 
@@ -175,6 +201,7 @@ class Store:
 
     def _do_set(self, values: np.ndarray, ids: Any = None, *, number: int, start: int = 0) -> None:
         column = self._column(number)
+        self._rounds.discard(column)
         if column.row_bytes:
             values = values.view(column.fill.dtype).reshape(-1, len(column.fill))
             column.table.set(column, _rows(ids, start, start + len(values)), values)

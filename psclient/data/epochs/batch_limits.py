@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Callable
 
 # A call that finds every batch reserved waits this long for one, and then goes back to the queue.
 # So it holds up a cancellation or a checkpoint no longer than an ordinary call does.
@@ -96,6 +97,61 @@ class BatchBudget(BatchLimit):
         with self._changed:
             self._reserved -= reserved
             self.used += ran
+            self._changed.notify_all()
+
+
+class InRounds(BatchLimit):
+    """A limit that runs the batches of another in rounds, each after the one before has ended.
+
+    What a lost call had reserved goes to another. The caller ends the last round, which may be
+    short.
+
+    Args:
+        size: Returns how many batches a round has now.
+        end_round: Is called when they have all run, by the thread that begins the next round.
+    """
+
+    def __init__(
+        self, limit: BatchLimit, size: Callable[[], int], end_round: Callable[[], object]
+    ) -> None:
+        self._limit, self._size, self._end_round = limit, size, end_round
+        self._ran = self._running = 0
+        self._changed = threading.Condition()
+
+    def wants_shard(self) -> bool:
+        return self._limit.wants_shard()
+
+    def share_among(self, calls: int) -> None:
+        self._limit.share_among(calls)
+
+    def is_reached(self, shard: int) -> bool:
+        return self._limit.is_reached(shard)
+
+    def reserve(self, shard: int, most: int, expected: int) -> int:
+        with self._changed:
+            if not self._changed.wait_for(self._has_room, _WAIT_SECONDS):
+                return 0
+            if self._ran >= self._size() and not self._running:
+                self._end_round()
+                self._ran = 0
+                self._changed.notify_all()
+            self._running += 1
+        if not (count := self._limit.reserve(shard, min(most, 1), expected)):
+            self._release(0)
+        return count
+
+    def settle(self, shard: int, reserved: int, ran: int, *, finished: bool) -> None:
+        self._limit.settle(shard, reserved, ran, finished=finished)
+        if reserved:
+            self._release(ran)
+
+    def _has_room(self) -> bool:
+        return not self._running or self._ran + self._running < self._size()
+
+    def _release(self, ran: int) -> None:
+        with self._changed:
+            self._running -= 1
+            self._ran += ran
             self._changed.notify_all()
 
 

@@ -85,7 +85,7 @@ class EpochRunner:
         self,
         step_fn: Any,
         dataset: DatasetInternals,
-        budget: BatchBudget | None = None,
+        limit: BatchLimit | None = None,
         kept: OpenShards | None = None,
     ) -> Generator[RemoteValue, None, None]:
         """Runs the rest of the epoch, and yields a finished value for each batch, exactly once.
@@ -95,13 +95,13 @@ class EpochRunner:
         Args:
             step_fn: The function to run on each batch.
             dataset: The shards and their position.
-            budget: Ends the run early, when it is spent.
+            limit: May end the run early, or hold batches back.
             kept: The shards that the last run left open. It gets those that this run leaves open.
         """
         with dataset.reserved() as epoch_state:
             self._follow(step_fn, dataset)
             results = BatchResults(epoch_state, ordered=False)
-            limit = budget or BatchLimit()
+            limit = limit or BatchLimit()
             running = self._run_shards(step_fn, dataset, results.acknowledge, limit, kept, fit=True)
             yield from _taken(results, running)
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from psclient.graphs import store_rounds
+from psclient.graphs import store_turns
 from psclient.keras import DynamicEmbedding
 from psclient.tests.keras.model_pairs import on_cluster
 from psclient.tests.support import LIMIT, freeze_process, is_gate_process, queued_together, warm_up
@@ -40,13 +40,13 @@ def click_model(*hidden):
 @pytest.mark.shared_client
 def test_a_step_has_one_pull_and_one_push(client, monkeypatch, hidden):
     _, trainer = on_cluster(client, lambda: click_model(*hidden()))
-    trips, make = [], store_rounds.store_node
+    trips, make = [], store_turns.store_node
 
     def store_node(token, link, uses, results):
         trips.append({use.access.kind.name for use in uses})
         return make(token, link, uses, results)
 
-    monkeypatch.setattr(store_rounds, "store_node", store_node)
+    monkeypatch.setattr(store_turns, "store_node", store_node)
     trainer.fit(IDS, IDS[:, 0] % 2, verbose=0)
     pull, push = trips
     assert pull == {"READ", "LOOK_UP"} and push >= {"UPDATE", "UPDATE_ROWS"}

@@ -180,6 +180,10 @@ class ClusterStores(Stores):
             with _errors_of_tensorflow():
                 self._renew(index)
 
+    def in_use(self) -> list[int]:
+        """Returns the index of each ps on which this process has made a variable."""
+        return [*self._leases.copy()]
+
     def keep_up(self, index: int) -> None:
         """Renews the lease of a ps that has just answered, and has it free what was dropped.
 

@@ -44,7 +44,7 @@ class _State:
         self.read_at = self.written_at = -1
 
 
-class Rounds:
+class Turns:
     """Takes a function's accesses in their order, and makes the nodes that carry them out.
 
     Args:

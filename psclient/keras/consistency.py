@@ -1,0 +1,141 @@
+"""The client's side of `Trainer(consistency=...)`, whose other side is `store/rounds.py`.
+
+With "sync" no request waits in a store. The client hands out the batches of one round, and ends it
+when they have finished. So whatever frees a closure of a lost or cancelled worker frees a round.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from absl import logging
+
+from psclient.internals import ClientInternals
+from psclient.keras.sharded_source import ShardedSource
+from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags
+from psclient.keras.steps import optimizers_of
+from psclient.optimizers.rules import rule_of
+from psclient.store.rounds import MOST_PLAIN_WORKERS
+from psclient.store.store import command
+from psclient.tfcompat.keras.state import optimizers_in, storage_of
+from psclient.variables.stored.stores import cluster_stores
+from psclient.variables.stored.variable import StoredVariable
+
+SETTINGS = "auto", "sync", "async"
+
+
+class Consistency:
+    """Has the stores keep one setting for a model, during one `fit`.
+
+    Raises:
+        ValueError: The setting is "sync", and the stores do not update the model.
+    """
+
+    def __init__(self, setting: str, model: keras.Model, client: ClientInternals) -> None:
+        self._setting, self._client = setting, client
+        self._optimizers = [each for each in optimizers_of(model) if not [*optimizers_in(each)]]
+        self._constrained = [v for v in model.trainable_weights if v.constraint is not None]
+        self._parts = collections.defaultdict[int, list[int]](list)  # by the index of their ps
+        stored = [*map(storage_of, model.trainable_weights)] if setting != "async" else []
+        for spec in (each.spec for each in stored if isinstance(each, StoredVariable)):
+            for number, index in enumerate(spec.tasks, spec.number):
+                self._parts[index].append(number)
+        obstacle = None
+        if not all(isinstance(each, StoredVariable) for each in stored):
+            obstacle = "some weights are not in psclient's store, as on plain servers"
+        elif unknown := [each for each in self._optimizers if stored and not rule_of(each)]:
+            obstacle = (
+                f"the store has no rule for {type(unknown[0]).__name__}, as it has for SGD, "
+                "Adagrad, RowwiseAdagrad, Adam, AdamW and Ftrl"
+            )
+        if obstacle and setting == "sync":
+            raise ValueError(f'consistency="sync" cannot be honoured: {obstacle}.')
+        if obstacle and self._workers() > MOST_PLAIN_WORKERS:
+            logging.warning("Stale gradients may cost this model accuracy: %s.", obstacle)
+
+    @contextlib.contextmanager
+    def kept(self, batches_left: int | None) -> Iterator[None]:
+        """Keeps the setting in the block. No gradient is held after it, or during a save."""
+        if not self._parts:
+            yield
+            return
+        batches = max((int(each.iterations.numpy()) for each in self._optimizers), default=0)
+        pace = self._setting == "sync", batches, batches_left and batches + batches_left
+        with self._client.checkpoints.before_each_rest(self.end_round):
+            try:
+                self._tell_stores("set_pace", pace=pace)
+                yield
+            except BaseException:
+                self._release_live_stores()
+                raise
+            self._apply_held("set_pace")
+
+    def run(self, source: BatchSource, step: Any, wanted: Flags, saves: Flags) -> FinishedValues:
+        """Does what `source.run` does, and ends a round wherever one must end."""
+        is_sync = self._setting == "sync"
+        if isinstance(source, ShardedSource):
+            source.rounds = (self._workers, self.end_round) if is_sync else None
+        elif is_sync or saves:
+            return self._run_in_rounds(source, step, wanted, saves or itertools.repeat(False))
+        return source.run(step, wanted, saves)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within this, no step runs and no gradient is held."""
+        with self._client.queue.barrier.paused():
+            self.end_round()
+            yield
+
+    def end_round(self) -> None:
+        """Has the stores apply the gradients that they hold. No step may be running."""
+        self._apply_held("end_round")
+
+    def _run_in_rounds(
+        self, source: BatchSource, step: Any, wanted: Flags, saves: Iterator[bool]
+    ) -> FinishedValues:
+        ends = collections.deque[bool]()  # for each batch that is out, whether it ends a round
+
+        def pauses() -> Iterator[bool]:
+            size = 0
+            for is_saved in saves:
+                is_last = is_saved or (self._setting == "sync" and size + 1 >= self._workers())
+                size = 0 if is_last else size + 1
+                ends.append(is_last)
+                yield is_last
+
+        with contextlib.closing(source.run(step, wanted, pauses())) as values:
+            for value in values:
+                if ends.popleft():
+                    self.end_round()
+                yield value
+
+    def _release_live_stores(self) -> None:
+        """Ends the round and the pace on each ps that answers, while another error is raised."""
+        for member in self._client.membership.of_job("ps"):
+            if member.state == "live" and (numbers := self._parts.get(member.task.index)):
+                with contextlib.suppress(tf.errors.OpError):
+                    cluster_stores().ask(member.task.index, command("set_pace", numbers=numbers))
+
+    def _apply_held(self, name: str) -> None:
+        updated = self._tell_stores(name)
+        for variable in self._constrained:
+            if isinstance(stored := storage_of(variable), StoredVariable):
+                if stored.spec.number in updated:
+                    variable.assign(variable.constraint(variable))
+
+    def _tell_stores(self, name: str, **options: Any) -> set[int]:
+        """Runs a command on the model's parts, and returns the numbers of those that it updated."""
+        updated = set[int]()
+        for index, numbers in self._parts.items():
+            (found,) = cluster_stores().ask(index, command(name, numbers=numbers, **options))
+            updated.update(found.view("int64").tolist())
+        return updated
+
+    def _workers(self) -> int:
+        return max(1, sum(m.state == "live" for m in self._client.membership.of_job("worker")))

@@ -1,0 +1,72 @@
+"""A store's rounds, slow start and measure of staleness."""
+
+import numpy as np
+import pytest
+
+from psclient.observe.staleness import Staleness
+from psclient.store import specs
+from psclient.tests.store.rigs import Rig, look_up, update
+
+
+@pytest.fixture
+def rig():
+    with Rig(count=1) as rig:
+        yield rig
+
+
+def workers(rig, count):
+    for index in range(count):
+        rig.ask(0, "open_writer", name=str(index))
+    return [rig.connect(writer=str(index)) for index in range(count)]
+
+
+def with_momentum(rig):
+    """Returns a variable under "auto", and a function that pushes it a gradient."""
+    weight = rig.table(1, 1)
+    slots = [rig.slot(weight)]
+    rig.ask(0, "set_pace", numbers=[weight.number], pace=[False, 0, None])
+    return weight, lambda value: update(rig.link, weight, None, [[value]], specs.MOMENTUM, slots)
+
+
+def test_held_gradients_are_applied_when_workers_leave(rig):
+    workers(rig, 3)
+    weight, push = with_momentum(rig)
+    push(1), push(3)
+    assert rig.read(weight) == 0
+    rig.ask(0, "close_writer", name="2")
+    push(10)
+    assert rig.read(weight) == -12
+
+
+def test_a_restored_value_gets_no_gradient_from_before(rig):
+    workers(rig, 3)
+    weight, push = with_momentum(rig)
+    push(1)
+    rig.ask(0, "set", np.float32([5]), number=weight.number)
+    rig.ask(0, "end_round", numbers=[weight.number])
+    assert rig.read(weight) == 5
+
+
+@pytest.mark.parametrize(
+    "count, batches, planned, share",
+    [(2, 0, None, 1), (4, 0, None, 1 / 96), (4, 0, 20, 1 / 10), (4, 500, None, 1)],
+)
+def test_a_rule_without_momentum_starts_slowly(rig, count, batches, planned, share):
+    workers(rig, count)
+    table = rig.table(2, 1)
+    rig.ask(0, "set_pace", numbers=[table.number], pace=[False, batches, planned])
+    update(rig.link, table, [0], [[1]])
+    assert rig.read(table)[0] == pytest.approx(-share)
+
+
+def test_staleness_counts_the_pushes_between_a_pull_and_its_push(rig):
+    links, table = workers(rig, 11), rig.table(2, 1)
+    assert not len(rig.ask(0, "staleness")[0])
+    for link in links:
+        look_up(link, table, [0])
+    for link in links:
+        update(link, table, [0], [[1]])
+    found = Staleness(*rig.ask(0, "staleness")[0].view(np.float64))
+    assert found.mean == pytest.approx(5)
+    assert found.diagnosis().bottleneck == "stale gradients"
+    assert not found._replace(has_pace=True).diagnosis()
