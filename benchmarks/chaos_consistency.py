@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ _EPOCHS, _BATCHES, _BATCH_SIZE = 4, 150, 16
 def fit(setting: str, make_injector: Callable[[psclient.LocalCluster, int], Any]) -> float:
     """Returns the error of a line that was fitted through the faults. With no noise, 0 is right."""
     x = np.random.default_rng(0).normal(size=(_BATCHES * _BATCH_SIZE, 4)).astype(np.float32)
-    y = x @ np.float32([[1], [-1], [0.5], [0]])
+    y = x @ np.array([[1], [-1], [0.5], [0]], np.float32)
     with (
         tempfile.TemporaryDirectory() as directory,
         psclient.LocalCluster(workers=3, ps=2) as cluster,
@@ -28,9 +29,9 @@ def fit(setting: str, make_injector: Callable[[psclient.LocalCluster, int], Any]
             model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
             model.compile(keras.optimizers.Adam(0.03), "mse")
         client.checkpoint(directory, every=50, model=model)
-        injector, seen = make_injector(cluster, _EPOCHS * _BATCHES), iter(range(1 << 30))
+        injector, seen = make_injector(cluster, _EPOCHS * _BATCHES), itertools.count()
         strike = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: injector.strike_if_due(next(seen))
+            on_train_batch_end=lambda batch, logs: injector.strike_if_due(next(seen))
         )
         trainer = psclient.keras.Trainer(model, client, setting)
         data = psclient.ShardedDataset.from_arrays((x, y), batch_size=_BATCH_SIZE)

@@ -121,7 +121,9 @@ def _accuracy(only: str) -> Iterator[Row]:
                 alone[job] = scores.mean()
             has_target = "AUC" in job and job in alone and (workers, setting) == (16, "auto")
             detail = f"from {scores.min():.2f} to {scores.max():.2f}"
-            yield Row(name, scores.mean(), "%", detail, alone[job] - 0.2 if has_target else None)
+            yield Row(
+                name, scores.mean(), "%", detail, round(alone[job] - 0.2, 2) if has_target else None
+            )
 
 
 def _slow_worker() -> Iterator[Row]:

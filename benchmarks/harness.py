@@ -44,7 +44,7 @@ class Row:
             f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None
         )
         verdict = f"{target:8} {'ok' if self.met else 'MISSED'}" if target else ""
-        return f"  {self.name:40}{self.value:9.2f} {self.unit:3} {verdict:16}{self.detail}"
+        return f"  {self.name:40}{self.value:9.2f} {self.unit:3} {verdict:15} {self.detail}"
 
 
 @dataclass(frozen=True, eq=False)

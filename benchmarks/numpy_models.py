@@ -25,7 +25,7 @@ class Clicks:
         self._counts = np.log1p(random.geometric(0.1, (count, 13)) - 1).astype(np.float32)
         rows, effects = np.minimum(TOKENS, 20_000), random.normal(0, 0.6, 10_007)
         self._ids, self._rows = np.empty((count, 26), np.int32), int(rows.sum())
-        score, pair = self._counts[:, :3] @ [0.5, -0.4, 0.3], 2.0
+        score, pair = self._counts[:, :3] @ [0.5, -0.4, 0.3], np.full(count, 2.0)
         for feature, tokens in enumerate(TOKENS):
             ids = (random.zipf(1.1, count // 8) % tokens)[random.integers(count // 8, size=count)]
             self._ids[:, feature] = ids % rows[feature] + rows[:feature].sum()
@@ -33,7 +33,7 @@ class Clicks:
             score += effect * (feature % 3 == 0)
             pair = pair * effect if feature in (1, 4) else pair
         score += pair
-        self._labels = np.float32(score - score.mean() - 1.5 > random.logistic(size=count))
+        self._labels = (score - score.mean() - 1.5 > random.logistic(size=count)).astype(np.float32)
 
     def start(self, random: np.random.Generator) -> list[np.ndarray]:
         values = [random.uniform(-0.05, 0.05, (self._rows, 16))]
@@ -98,7 +98,7 @@ class MovieLens:
 
     def start(self, random: np.random.Generator) -> list[np.ndarray]:
         self._random = random
-        return [np.float32(random.uniform(-0.05, 0.05, (self._rows, 33)) * (np.arange(33) > 0))]
+        return [(random.uniform(-0.05, 0.05, (self._rows, 33)) * (np.arange(33) > 0)).astype("f4")]
 
     def ids(self, step: int) -> np.ndarray:
         return self._pairs[self._batch(step)].ravel()

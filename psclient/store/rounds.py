@@ -103,9 +103,9 @@ class _Mean:
         numbers[COUNT], task = self._rounds, self._update.task.copy()
         task["array"], task["numbers"] = 0, 1
         room = np.empty(max(records.RUN, len(self._update.column.fill)))
-        arrays, none = np.int64([address_of(mean), address_of(numbers)]), np.zeros(0, np.int64)
-        sizes, scratch = np.int64([mean.nbytes, numbers.nbytes]), (address_of(room),) * 2
-        serving.serve(task, arrays, sizes, none, scratch, mean.dtype.type(0))
+        arrays = np.array([address_of(mean), address_of(numbers)], np.int64)
+        sizes, scratch = np.array([mean.nbytes, numbers.nbytes], np.int64), (address_of(room),) * 2
+        serving.serve(task, arrays, sizes, np.zeros(0, np.int64), scratch, mean.dtype.type(0))
         self._scale_moments(self._rounds, self._batches)
 
     def _scale_moments(self, steps: float, new_steps: float) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from psclient.keras import DynamicEmbedding, RowwiseAdagrad
+from psclient.keras import DynamicEmbedding, RowwiseAdagrad, Trainer
 from psclient.tests.keras.model_pairs import IN_ORDER, assert_close, assert_same_fit, model_pair
 from psclient.tests.keras.test_fit import BUILT_IN
 from psclient.tests.models import partitioner
@@ -139,6 +139,10 @@ def test_plain_servers_give_them_too_and_name_what_needs_the_store(connect, serv
     assert_close(trainer.predict(IDS, verbose=0), local(IDS).numpy())
     with client.strategy.scope(), pytest.raises(ValueError, match="ads cannot be made.*psclient"):
         DynamicEmbedding(2, 10, name="ads")
+    with client.strategy.scope():
+        model = make()
+    with pytest.raises(ValueError, match="sync.*plain servers"):
+        Trainer(model, client, "sync").fit(IDS, TARGETS, verbose=0)
 
 
 def test_rowwise_adagrad_follows_its_definition(tmp_path):
