@@ -76,7 +76,7 @@ class _Mean:
     def __init__(self, update: DenseUpdate) -> None:
         self.slots = update.slots
         self.rule = int(update.task["rule"][0])
-        self.is_new_fit = True  # so that `_batches` may no longer be the optimizer's count
+        self.has_new_pace = True  # so that `_batches` may no longer be the optimizer's count
         self.held = 0
         self._update = update
         self._sums = self._numbers = np.zeros(0)
@@ -96,10 +96,12 @@ class _Mean:
             return
         numbers, mean, self.held, self._sums = self._numbers, self._sums, 0, np.zeros(0)
         mean /= held
-        if self.is_new_fit and self._batches != (before := max(0, int(numbers[COUNT]) - 1)):
+        if self.has_new_pace and self._batches != (before := max(0, int(numbers[COUNT]) - 1)):
             self._batches, self._rounds = before, before / max(1, workers)
         self._scale_moments(self._batches, self._rounds)
-        self.is_new_fit, self._batches, self._rounds = False, self._batches + held, self._rounds + 1
+        self.has_new_pace = False
+        self._batches += held
+        self._rounds += 1
         numbers[COUNT], task = self._rounds, self._update.task.copy()
         task["array"], task["numbers"] = 0, 1
         room = np.empty(max(records.RUN, len(self._update.column.fill)))
@@ -137,7 +139,7 @@ class Rounds:
                 self._paces.pop(column, None)
                 self._pushes.pop(column, None)
                 if mean := self._means.get(column):
-                    mean.is_new_fit = True
+                    mean.has_new_pace = True
             self._paces.update(dict.fromkeys(columns, pace) if pace else {})
 
     def end(self, column: Column) -> bool:

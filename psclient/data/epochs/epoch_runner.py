@@ -85,7 +85,7 @@ class EpochRunner:
         self,
         step_fn: Any,
         dataset: DatasetInternals,
-        limit: BatchLimit | None = None,
+        limit: BatchLimit,
         kept: OpenShards | None = None,
     ) -> Generator[RemoteValue, None, None]:
         """Runs the rest of the epoch, and yields a finished value for each batch, exactly once.
@@ -101,7 +101,6 @@ class EpochRunner:
         with dataset.reserved() as epoch_state:
             self._follow(step_fn, dataset)
             results = BatchResults(epoch_state, ordered=False)
-            limit = limit or BatchLimit()
             running = self._run_shards(step_fn, dataset, results.acknowledge, limit, kept, fit=True)
             yield from _taken(results, running)
 
