@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from psclient import background
 from psclient.membership.membership import Membership
+from psclient.observe.background_read import BackgroundRead
 from psclient.observe.diagnosis import Diagnosis
 from psclient.store.store import command
 from psclient.variables.stored.stores import cluster_stores
@@ -43,23 +40,18 @@ class StalenessReader:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._latest: Staleness | None = None
-        self._reading: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self._reading = BackgroundRead("staleness", membership, _WAIT_SECONDS)
 
     def read(self) -> Staleness | None:
         """Returns the highest of any store, or `None` if none has had a gradient for a minute."""
         if self._membership.ps_failure or self._membership.closed:
             return None
-        with self._lock:
-            is_busy = self._reading and self._reading.is_alive()
-            if (indexes := cluster_stores().in_use()) and not is_busy:
-                self._reading = background.thread("staleness", self._ask, indexes)
-                self._reading.start()
-                self._reading.join(_WAIT_SECONDS)
+        if cluster_stores().in_use():
+            self._reading.run(self._ask)
         return self._latest
 
-    def _ask(self, indexes: list[int]) -> None:
-        with contextlib.suppress(tf.errors.OpError):
-            replies = [cluster_stores().ask(index, command("staleness"))[0] for index in indexes]
-            pairs = [reply.view(np.float64).tolist() for reply in replies if len(reply)]
-            self._latest = max((Staleness(mean, bool(pace)) for mean, pace in pairs), default=None)
+    def _ask(self) -> None:
+        stores = cluster_stores()
+        replies = [stores.ask(index, command("staleness"))[0] for index in stores.in_use()]
+        pairs = [reply.view(np.float64).tolist() for reply in replies if len(reply)]
+        self._latest = max((Staleness(mean, bool(pace)) for mean, pace in pairs), default=None)

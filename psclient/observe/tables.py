@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import time
 import weakref
 from collections import Counter
 from dataclasses import dataclass
 
-import tensorflow as tf
-
-from psclient import background
 from psclient.membership.membership import Membership
+from psclient.observe.background_read import BackgroundRead
 from psclient.store.table import Counts
 from psclient.variables.registry import variable_registry
 from psclient.variables.stored.dynamic import DynamicTable
@@ -46,16 +42,15 @@ class TableCounter:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._counts: weakref.WeakKeyDictionary[DynamicTable, Counts] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
-        self._reading: threading.Thread | None = None
-        self._next_read = self._next_check = self._wait_until = 0.0  # by `time.monotonic()`
+        self._reading = BackgroundRead("table-counts", membership, _WAIT_SECONDS)
+        self._next_read = self._next_check = 0.0  # by `time.monotonic()`
 
     def status(self) -> dict[str, TableStatus]:
         """Returns each table's status by name, and warns of any table that is too small."""
         strategy, found, names = self._membership.strategy, {}, Counter[str]()
         tables = variable_registry().dynamic_tables(strategy)
-        if tables:
-            self._read_soon(tables)
+        if tables and time.monotonic() >= self._next_read:
+            self._reading.run(lambda: self._read(tables))
         for table in tables:
             counts = self._counts.get(table, Counts(0, 0, 0, 0, 0, 0))
             table.warn_if_too_small(counts)
@@ -71,23 +66,10 @@ class TableCounter:
         if time.monotonic() >= self._next_check and self.status():
             self._next_check = time.monotonic() + _CHECK_SECONDS
 
-    def _read_soon(self, tables: list[DynamicTable]) -> None:
-        with self._lock:
-            if not (self._reading and self._reading.is_alive()):
-                usable = not (self._membership.ps_failure or self._membership.closed)
-                if not usable or time.monotonic() < self._next_read:
-                    return
-                self._reading = background.thread("table-counts", self._read, tables)
-                self._reading.start()
-                self._wait_until = time.monotonic() + _WAIT_SECONDS
-            reading = self._reading
-        reading.join(max(0.0, self._wait_until - time.monotonic()))
-
     def _read(self, tables: list[DynamicTable]) -> None:
         began, is_first = time.monotonic(), not self._counts
-        with contextlib.suppress(tf.errors.OpError):
-            for table in tables:
-                self._counts[table] = table.counts()
-            # Counting may scan a table, which must not take much of a ps's time.
-            if (seconds := time.monotonic() - began) > _QUICK_SECONDS and not is_first:
-                self._next_read = began + min(_REST_FACTOR * seconds, 60)
+        for table in tables:
+            self._counts[table] = table.counts()
+        # Counting may scan a table, which must not take much of a ps's time.
+        if (seconds := time.monotonic() - began) > _QUICK_SECONDS and not is_first:
+            self._next_read = began + min(_REST_FACTOR * seconds, 60)
