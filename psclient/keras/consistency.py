@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +24,13 @@ from psclient.keras.steps import optimizers_of
 from psclient.optimizers.rules import rule_of
 from psclient.store.rounds import MOST_PLAIN_WORKERS
 from psclient.store.store import command
-from psclient.tfcompat.keras.state import optimizers_in, storage_of
+from psclient.tfcompat.keras.state import (
+    is_average,
+    optimizers_in,
+    slots_of,
+    storage_of,
+    trained_by,
+)
 from psclient.variables.stored.stores import cluster_stores
 from psclient.variables.stored.variable import StoredVariable
 
@@ -40,14 +47,23 @@ class Consistency:
     def __init__(self, setting: str, model: keras.Model, client: ClientInternals) -> None:
         self._setting, self._client = setting, client
         self._optimizers = [each for each in optimizers_of(model) if not [*optimizers_in(each)]]
-        self._constrained = [v for v in model.trainable_weights if v.constraint is not None]
+        trained = itertools.chain(model.trainable_weights, *map(trained_by, self._optimizers))
+        weights = {id(storage_of(each)): each for each in trained}.values()
+        stored = [each for each in weights if isinstance(storage_of(each), StoredVariable)]
+        self._constrained = [(v, v.constraint) for v in stored if v.constraint is not None]
+        self._averages = [
+            (optimizer, weight, slot)
+            for optimizer in self._optimizers
+            for weight, kind, slot in slots_of(optimizer)
+            if is_average(kind) and isinstance(storage_of(weight), StoredVariable)
+        ]
         self._parts = collections.defaultdict[int, list[int]](list)  # by the index of their ps
-        stored = [*map(storage_of, model.trainable_weights)] if setting != "async" else []
-        for spec in (each.spec for each in stored if isinstance(each, StoredVariable)):
+        for spec in (storage_of(each).spec for each in stored):
             for number, index in enumerate(spec.tasks, spec.number):
                 self._parts[index].append(number)
+        self._lock = threading.Lock()  # so that a save never finds a round half ended
         obstacle = None
-        if not all(isinstance(each, StoredVariable) for each in stored):
+        if len(stored) < len(weights):
             obstacle = "some weights are not in psclient's store, as on plain servers"
         elif unknown := [each for each in self._optimizers if stored and not rule_of(each)]:
             obstacle = (
@@ -56,23 +72,22 @@ class Consistency:
             )
         if obstacle and setting == "sync":
             raise ValueError(f'consistency="sync" cannot be honoured: {obstacle}.')
-        if obstacle and self._workers() > MOST_PLAIN_WORKERS:
+        if obstacle and setting == "auto" and self._workers() > MOST_PLAIN_WORKERS:
             logging.warning("Stale gradients may cost this model accuracy: %s.", obstacle)
 
     @contextlib.contextmanager
     def kept(self, batches_left: int | None) -> Iterator[None]:
         """Keeps the setting in the block. No gradient is held after it, or during a save."""
-        if not self._parts:
-            yield
-            return
         batches = max((int(each.iterations.numpy()) for each in self._optimizers), default=0)
         pace = self._setting == "sync", batches, batches_left and batches + batches_left
         with self._client.checkpoints.before_each_rest(self.end_round):
             try:
-                self._tell_stores("set_pace", pace=pace)
+                self._apply_held("set_pace", pace=pace if self._setting != "async" else None)
                 yield
             except BaseException:
-                self._release_live_stores()
+                if not self._client.membership.ps_failure:  # a recovery drops the paces
+                    with contextlib.suppress(tf.errors.OpError):
+                        self._apply_held("set_pace")
                 raise
             self._apply_held("set_pace")
 
@@ -115,27 +130,22 @@ class Consistency:
                     self.end_round()
                 yield value
 
-    def _release_live_stores(self) -> None:
-        """Ends the round and the pace on each ps that answers, while another error is raised."""
-        for member in self._client.membership.of_job("ps"):
-            if member.state == "live" and (numbers := self._parts.get(member.task.index)):
-                with contextlib.suppress(tf.errors.OpError):
-                    cluster_stores().ask(member.task.index, command("set_pace", numbers=numbers))
-
-    def _apply_held(self, name: str) -> None:
-        updated = self._tell_stores(name)
-        for variable in self._constrained:
-            if isinstance(stored := storage_of(variable), StoredVariable):
-                if stored.spec.number in updated:
-                    variable.assign(variable.constraint(variable))
-
-    def _tell_stores(self, name: str, **options: Any) -> set[int]:
-        """Runs a command on the model's parts, and returns the numbers of those that it updated."""
-        updated = set[int]()
-        for index, numbers in self._parts.items():
-            (found,) = cluster_stores().ask(index, command(name, numbers=numbers, **options))
-            updated.update(found.view("int64").tolist())
-        return updated
+    def _apply_held(self, name: str, **options: Any) -> None:
+        """Runs a command that ends the round, and then does what Keras does after an update."""
+        with self._lock:
+            before = [weight.numpy() for _, weight, _ in self._averages]
+            updated = set[int]()
+            for index, numbers in self._parts.items():
+                (found,) = cluster_stores().ask(index, command(name, numbers=numbers, **options))
+                updated.update(found.view("int64").tolist())
+            # The round's last batch has averaged the old value, and should have had the new one.
+            for (optimizer, weight, average), old in zip(self._averages, before, strict=True):
+                if storage_of(weight).spec.number in updated:
+                    momentum = optimizer.ema_momentum if optimizer.iterations.numpy() > 1 else 0
+                    average.assign_add((1 - momentum) * (weight.numpy() - old))
+            for weight, constraint in self._constrained:
+                if storage_of(weight).spec.number in updated:
+                    weight.assign(constraint(weight))
 
     def _workers(self) -> int:
         return max(1, sum(m.state == "live" for m in self._client.membership.of_job("worker")))

@@ -12,6 +12,7 @@ import tensorflow as tf
 from psclient.keras import targets
 from psclient.keras.metric_sums import MetricIncrementScope
 from psclient.kinds import Structure
+from psclient.optimizers import updates
 from psclient.rpc import tensors
 from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.keras.state import layers_in, optimizers_in, storage_of
@@ -57,6 +58,9 @@ class ModelSteps:
     argument, which says whether the batch's summaries are wanted. They then return a pair of their
     logs or increments, and those summaries.
 
+    Args:
+        is_sync: Whether `train` leaves the constraints of dense weights to the end of its round.
+
     Attributes:
         compile_token: Tells which `compile` of the model these steps belong to.
         train: Trains on the batch, and returns the logs.
@@ -69,13 +73,19 @@ class ModelSteps:
     """
 
     def __init__(
-        self, model: keras.Model, strategy: tf.distribute.Strategy, writers: SummaryWriters
+        self,
+        model: keras.Model,
+        strategy: tf.distribute.Strategy,
+        writers: SummaryWriters,
+        *,
+        is_sync: bool,
     ) -> None:
         self.compile_token = fitting.compile_token(model)
         self.metrics_are_sums = False
         self._model = model
         self._strategy = strategy
         self._writers = writers
+        self._is_sync = is_sync
         self.train, self.metric_increments, self.test, self.predict = (
             tf.function(step, autograph=False)
             for step in (self._train, self._evaluate, self._test, self._predict)
@@ -83,6 +93,14 @@ class ModelSteps:
 
     def _train(self, batch: Structure, *wanted: tf.Tensor) -> Any:
         with contextlib.ExitStack() as stack:
+
+            def put_off_constraint(stored: Any) -> None:
+                for weight in self._model.trainable_weights if self._is_sync else ():
+                    if weight.constraint is not None and storage_of(weight) is stored:
+                        stack.callback(setattr, weight, "constraint", weight.constraint)
+                        weight.constraint = None
+
+            stack.enter_context(updates.in_step(_rows_of(batch), put_off_constraint))
             for optimizer in optimizers_of(self._model):
                 if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                     stack.enter_context(fitting.overdue_loss_scale_growth(optimizer))
@@ -124,6 +142,11 @@ class ModelSteps:
             targets.checking_loss_target(self._model, batch),
         ):
             return self._strategy.run(with_summaries if wanted else step, (batch,))
+
+
+def _rows_of(batch: Structure) -> Any:
+    leaves = (each for each in tf.nest.flatten(batch) if tf.is_tensor(each) and each.shape.rank)
+    return next((tf.shape(each)[0] for each in leaves), 1)
 
 
 def _flatten_logs(logs: Any) -> dict[str, Any]:

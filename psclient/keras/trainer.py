@@ -76,7 +76,7 @@ class Trainer:
         self._client = client
         self._internals = internals_of(client)
         self._writers = steps.SummaryWriters()
-        self._steps = steps.ModelSteps(model, client.strategy, self._writers)
+        self._steps = self._new_steps()
         # Whether each traced step calls `tf.summary`. It is found when a callback has a writer.
         self._has_summaries: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         # Whether the last `fit` had `steps_per_epoch`. The next may then start in the middle of a
@@ -440,8 +440,12 @@ class Trainer:
         self._internals.check_usable()
         steps.check_model(self._model)
         if self._steps.compile_token is not fitting.compile_token(self._model):
-            self._steps = steps.ModelSteps(self._model, self._client.strategy, self._writers)
+            self._steps = self._new_steps()
         return self._steps
+
+    def _new_steps(self) -> steps.ModelSteps:
+        is_sync = self._setting == "sync"
+        return steps.ModelSteps(self._model, self._client.strategy, self._writers, is_sync=is_sync)
 
     def _prepare(self, name: str, source: BatchSource) -> Any:
         """Creates the model's variables for the batches of `source`, and returns the step `name`.

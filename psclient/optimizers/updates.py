@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -24,12 +25,23 @@ from psclient.tfcompat.keras.layers import variables_made_at_once
 from psclient.tfcompat.keras.lookups import take_rows_of
 from psclient.tfcompat.keras.state import intercept_variables, slots_of, storage_of
 from psclient.tfcompat.resourceless import python_op
+from psclient.tfcompat.tracing.graphs import enclosing_function
 from psclient.variables.registry import variable_registry
 from psclient.variables.stored.creation import Role, making
 from psclient.variables.stored.dynamic import DynamicTable, table_of
 from psclient.variables.stored.variable import StoredVariable, StoreOp
 
 _lazy: list[bool] = []  # has the live client's `lazy_updates`
+_steps: list[_TracedStep] = []
+
+
+class _TracedStep(NamedTuple):
+    """A step of a `Trainer` that is being traced. `in_step` describes it."""
+
+    graph: tf.Graph
+    turns: Iterator[int]
+    batch_size: Any
+    on_dense_update: Callable[[StoredVariable], object]
 
 
 @functools.cache
@@ -51,6 +63,20 @@ def lazy_updates(lazy: bool) -> Iterator[None]:
         yield
     finally:
         _lazy.pop()
+
+
+@contextlib.contextmanager
+def in_step(batch_size: Any, on_dense_update: Callable[[StoredVariable], object]) -> Iterator[None]:
+    """Has the updates that are traced in the block tell the store what its rounds need to know.
+
+    A `tf.function` within the step keeps its trace for other callers. So its updates cannot have
+    this step's `batch_size`, and `on_dense_update` is not called with their variables.
+    """
+    _steps.append(_TracedStep(enclosing_function(), itertools.count(), batch_size, on_dense_update))
+    try:
+        yield
+    finally:
+        _steps.pop()
 
 
 @contextlib.contextmanager
@@ -139,6 +165,9 @@ def _update(
     decay = 0 if optimizer.weight_decay is None else optimizer.weight_decay
     numbers = [*map(storage_of, [rate, decay, count, *rule.settings])]
     numbers += [0] * (specs.NUMBER_COUNT - len(numbers))
+    numbers[specs.TURN] = next(_steps[-1].turns) if _steps else 0
+    if step := next((each for each in _steps if each.graph is enclosing_function()), None):
+        numbers[specs.BATCH_SIZE] = step.batch_size
     vector = tf.stack(
         [
             tf.cast(n, tf.float64) if tf.is_tensor(n) else tf.constant(float(n), tf.float64)
@@ -153,6 +182,8 @@ def _update(
         for gradient, variable in pairs:
             own = slots[id(variable)]
             kind, flags, given = _operands_for(variable, gradient)
+            if step and kind is Kind.UPDATE:
+                step.on_dense_update(variable)
             flags |= specs.DECAYS * keras_optimizers.applies_weight_decay(optimizer, variable)
             flags |= specs.LAZY * any(_lazy)
             accesses.append(

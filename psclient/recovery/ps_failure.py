@@ -19,7 +19,9 @@ from psclient.recovery.rollback import roll_back
 from psclient.rpc import health
 from psclient.rpc.channel import Channel
 from psclient.rpc.health import ProbedChannel
+from psclient.store.store import command
 from psclient.timings import TIMINGS
+from psclient.variables.stored.stores import cluster_stores
 
 _RETRY_SECONDS = 0.05
 
@@ -91,6 +93,8 @@ def _attempt(membership: Membership, checkpoints: CheckpointerSet) -> None:
                 if member in emptied or not member.channel
             }
             membership.finish_evictions({member.task: new for member, new in channels.items()})
+            for index in cluster_stores().in_use() if has_failed else ():
+                cluster_stores().ask(index, command("drop_paces"))
             roll_back(checkpoints, [member.task for member in emptied])
             unless_done.pop_all()
     except tf.errors.OpError as error:

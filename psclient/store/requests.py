@@ -78,13 +78,13 @@ class Request:
         replies = reply.addresses if reply else _NO_ARRAYS
         room = np.empty(self._scratch + counts.max(initial=0))
         scratch = (start := address_of(room)) + 8 * self._scratch, start
-        held = {index for group in self.groups for index in rounds.take(group, frame)}
         for action in self._actions:
             if not isinstance(action, range):
                 action(frame)
                 continue
             tasks = self._tasks[action.start : action.stop]
-            if held:
+            groups = (group for group in self.groups if group.first in action)
+            if held := {index for group in groups for index in rounds.take(group, frame)}:
                 action = [index for index in action if index not in held]
                 tasks = self._tasks[action]
             for like in self._types:
@@ -160,11 +160,13 @@ class Request:
         self._actions.append(range(first, len(self._records)))
 
     def _add_to_group(self, kind: Kind, rule: int, column: Column, slots: list[Column]) -> None:
+        index = len(self._records) - 1
         if not self.groups or self.groups[-1].numbers != self._numbers:
-            self.groups.append(UpdateGroup(self._numbers, rule, column, []))
+            self.groups.append(UpdateGroup(index, self._numbers, rule, [], []))
+        self.groups[-1].columns.append(column)
         if kind is Kind.UPDATE:
             task = np.array(self._records[-1:], records.TASK)
-            self.groups[-1].dense.append(DenseUpdate(len(self._records) - 1, task, column, slots))
+            self.groups[-1].dense.append(DenseUpdate(index, task, column, slots))
 
     def _check_update(self, column: Column, rule: int, slots: list[Column]) -> None:
         table, dtype = column.table, column.fill.dtype.name

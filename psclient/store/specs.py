@@ -126,7 +126,9 @@ SQUARING_RULES = (ADAGRAD, ADAM, AMSGRAD, FTRL)
 
 # The places of the float64 numbers of an update. The rule's own settings begin at `OWN`.
 RATE, DECAY, COUNT, OWN = range(4)
-NUMBER_COUNT = 8
+OWN_COUNT = 5
+# Two more are for rounds: the rows of the step's batch, and how many updates it has made before.
+BATCH_SIZE, TURN, NUMBER_COUNT = range(OWN + OWN_COUNT, OWN + OWN_COUNT + 3)
 
 # The flags of an access.
 ADMITS = 1  # it counts as a use of its ids in a dynamic table, and gives new ones a row

@@ -18,6 +18,7 @@ from psclient.store.staleness import StalenessMeter
 from psclient.store.table import Admission, Column, Table
 
 _MOST_REQUESTS = 256  # that are kept, since a step sends the same few again and again
+_IDLE_PUSHES = 10  # for each writer. One that has missed so many does not count as a worker.
 _MOST_ROWS = 1 << 32  # of one part
 _MOST_DYNAMIC_ROWS = 2**31 - 1
 
@@ -27,9 +28,10 @@ Arrays = Sequence[np.ndarray]
 class Writer:
     """The right of one worker's session to use a store. A request holds `lock` while it runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, pushed_at: int = 0) -> None:
         self.is_open = True
         self.pulled_at: int | None = None  # the store's count of pushes at its last pull
+        self.pushed_at = pushed_at  # and at its last gradient, or when it was opened
         self.lock = threading.Lock()
         self.on_close: Callable[[], object] = lambda: None
 
@@ -50,7 +52,7 @@ class Store:
         self._requests: dict[tuple[Purpose, bytes], Any] = {}
         self._writers: dict[str, Writer] = {}
         self._lock = threading.RLock()  # for changes of those three
-        self._rounds = Rounds(self._writers.__len__)
+        self._rounds = Rounds(self._count_workers)
         self._staleness = StalenessMeter()
 
     def run(self, frame: Frame, writer: Writer) -> Frame | None:
@@ -66,8 +68,9 @@ class Store:
         if frame.purpose is Purpose.PULL:
             writer.pulled_at = self._staleness.pushes
         elif request.groups:
-            self._staleness.note_push(writer.pulled_at, self._rounds.has_pace(request.groups[0]))
-            writer.pulled_at = None
+            has_pace = bool(self._rounds.pace_of(request.groups[0]))
+            self._staleness.note_push(writer.pulled_at, has_pace)
+            writer.pulled_at, writer.pushed_at = None, self._staleness.pushes
         return request.run(frame, self._rounds)
 
     def ask(self, text: bytes, arrays: Arrays) -> Arrays:
@@ -94,6 +97,12 @@ class Store:
             return column
         raise UnreachableError("This ps has lost a variable, or never had it.")
 
+    def _count_workers(self) -> int:
+        """Returns how many workers have sent gradients lately. Some may have no shard to read."""
+        writers = [*self._writers.values()]
+        since = self._staleness.pushes - _IDLE_PUSHES * len(writers)
+        return max(1, sum(writer.pushed_at >= since for writer in writers))
+
     def _dynamic(self, number: int) -> Table:
         if not (table := self._column(number).table).is_dynamic:
             raise RefusedError(f"{table.name} is not a dynamic table.")
@@ -102,7 +111,7 @@ class Store:
     # Writers.
 
     def _do_open_writer(self, *, name: str) -> None:
-        self._writers.setdefault(name, Writer())
+        self._writers.setdefault(name, Writer(self._staleness.pushes))
 
     def _do_close_writer(self, *, name: str) -> None:
         """Returns once the writer's request has ended. It makes none after that."""
@@ -119,6 +128,11 @@ class Store:
         updated = self._do_end_round(numbers=numbers)
         self._rounds.set_pace([*map(self._column, numbers)], Pace(*pace) if pace else None)
         return updated
+
+    def _do_drop_paces(self) -> None:
+        """Ends every round and pace, which a `fit` that could not reach this store has left."""
+        with self._lock:
+            self._do_set_pace(numbers=[*self._columns])
 
     def _do_end_round(self, *, numbers: Sequence[int]) -> Arrays:
         """Applies the gradients that are held for some parts, and returns which had any."""
@@ -174,8 +188,8 @@ class Store:
             if dropped:
                 self._requests = {}
         ended = {column.table for column in dropped if not column.is_slot}
+        self._rounds.forget(dropped)
         for column in dropped:
-            self._rounds.forget(column)
             if column.table not in ended:
                 column.table.drop_slot(column)
 
@@ -201,7 +215,7 @@ class Store:
 
     def _do_set(self, values: np.ndarray, ids: Any = None, *, number: int, start: int = 0) -> None:
         column = self._column(number)
-        self._rounds.discard(column)
+        self._rounds.note_set(column)
         if column.row_bytes:
             values = values.view(column.fill.dtype).reshape(-1, len(column.fill))
             column.table.set(column, _rows(ids, start, start + len(values)), values)

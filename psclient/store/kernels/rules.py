@@ -55,8 +55,8 @@ from psclient.store.specs import (
     FTRL,
     LAZY,
     MOMENTUM,
-    NUMBER_COUNT,
     OWN,
+    OWN_COUNT,
     RATE,
     ROWWISE,
     SGD,
@@ -224,13 +224,13 @@ def settle_all(table: Any, scratch: int, like: Any) -> None:
 def _follow(table: Any, rule: int, task: Any, own: Any, scratch: int, like: Any) -> None:
     """Makes a rule, or none, the one by which rows catch up. They first finish with any other."""
     is_same = rule == table.rule
-    for n in range(NUMBER_COUNT - OWN):
+    for n in range(OWN_COUNT):
         is_same &= own[n] == table.numbers[OWN + n] and task.slots[n % 3] == table.slots[n % 3]
     if is_same or not (rule or table.rule):
         return
     settle_all(table, scratch, like)
     table.rule, table.settled = rule, table.now
-    for n in range(NUMBER_COUNT - OWN):
+    for n in range(OWN_COUNT):
         table.numbers[OWN + n], table.slots[n % 3] = own[n], task.slots[n % 3]
     if not rule:
         return

@@ -60,3 +60,15 @@ class Hooks(keras.callbacks.Callback):
         self.batches.append(batch)
         self.logs.append(logs)
         self._action(batch)
+
+
+def line(optimizer, loss="mse", **options):
+    layer = keras.layers.Dense(1, kernel_initializer="ones", **options)
+    model = keras.Sequential([keras.Input((3,)), layer])
+    model.compile(optimizer, loss)
+    return model
+
+
+def counting(optimizer=None, **options):
+    """Returns a model whose bias has a gradient of -1 in every batch."""
+    return line(optimizer or keras.optimizers.SGD(1.0), lambda _, predicted: -predicted, **options)

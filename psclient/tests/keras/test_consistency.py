@@ -3,9 +3,12 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import psclient
 from psclient.keras import Trainer
+from psclient.tests.keras.model_pairs import Hooks, counting, line
+from psclient.tests.support import LIMIT
 
 X = np.random.default_rng(0).normal(size=(96, 3)).astype("float32")
 Y = X @ np.float32([[1], [-2], [3]])
@@ -18,34 +21,121 @@ def three():
         yield client
 
 
-def line(optimizer, loss="mse", **options):
-    layer = keras.layers.Dense(1, kernel_initializer="ones", **options)
-    model = keras.Sequential([keras.Input((3,)), layer])
-    model.compile(optimizer, loss)
-    return model
+class Custom(keras.Model):
+    """A line whose `train_step` is `step(model, x, y)`. `extra` is no weight of the model."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.layer, self._step = keras.layers.Dense(1, kernel_initializer="ones"), step
+        self.second = keras.optimizers.Adam(0.05)
+        extra = keras.Variable(0.0)
+        self.extra = lambda: extra
+        self(X[:1])
+        self.compile(keras.optimizers.Adam(0.1))
+        self.optimizer.build([extra, *self.trainable_weights])
+
+    def call(self, x):
+        return self.layer(x)
+
+    def gradients(self, x, y, variables):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(x) + self.extra() - y) ** 2)
+        return tape.gradient(loss, variables)
+
+    def train_step(self, batch):
+        self._step(self, *batch)
+        return {}
 
 
-def counting(optimizer=None):
-    """Returns a model whose bias has a gradient of -1 in every batch."""
-    return line(optimizer or keras.optimizers.SGD(1.0), lambda _, predicted: -predicted)
+def assign_before_apply(model, x, y):
+    gradients = model.gradients(x, y, weights := model.trainable_weights)
+    weights[0].assign(tf.clip_by_value(weights[0], -9, 9))
+    model.optimizer.apply(gradients, weights)
+
+
+def two_optimizers(model, x, y):
+    gradients = model.gradients(x, y, weights := model.trainable_weights)
+    model.optimizer.apply(gradients, weights)
+    model.second.apply([3 * each + 1 for each in gradients], weights)
+
+
+def one_optimizer_twice(model, x, y):
+    gradients = model.gradients(x, y, weights := model.trainable_weights)
+    model.optimizer.apply(gradients, weights)
+    model.optimizer.apply([3 * each + 1 for each in gradients], weights)
+
+
+def a_variable_outside_the_model(model, x, y):
+    variables = [model.extra(), *model.trainable_weights]
+    model.optimizer.apply(model.gradients(x, y, variables), variables)
+
+
+def shrink(kernel):
+    return 0.9 * kernel
 
 
 @pytest.mark.parametrize(
     "make",
     [
         lambda: line(keras.optimizers.AdamW(0.1, weight_decay=0.1, amsgrad=True)),
-        lambda: line(keras.optimizers.Adagrad(0.5), kernel_constraint="non_neg"),
+        lambda: line(keras.optimizers.Adagrad(0.5), kernel_constraint="unit_norm"),
+        lambda: line(keras.optimizers.SGD(0.1, momentum=0.5), kernel_constraint=shrink),
+        lambda: line(keras.optimizers.LossScaleOptimizer(keras.optimizers.Ftrl(0.5))),
+        lambda: Custom(assign_before_apply),
+        lambda: Custom(two_optimizers),
+        lambda: Custom(one_optimizer_twice),
+        lambda: Custom(a_variable_outside_the_model),
     ],
 )
 def test_sync_equals_local_keras_with_the_batches_joined(three, make):
     with three.strategy.scope():
         model = make()
-    local = make()
-    Trainer(model, three, "sync").fit(X[:88], Y[:88], batch_size=8, epochs=2, **IN_ORDER)
-    local.fit(X[:88], Y[:88], batch_size=24, epochs=2, **IN_ORDER)
+    local, x, y = make(), X[:83], Y[:83]  # the last round has batches of 8 and 3
+    Trainer(model, three, "sync").fit(x, y, batch_size=8, epochs=2, **IN_ORDER)
+    local.fit(x, y, batch_size=24, epochs=2, **IN_ORDER)
     for ours, theirs in zip(model.get_weights(), local.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    assert int(model.optimizer.iterations.numpy()) == 22
+    assert 8 * model.optimizer.iterations.numpy() == 22 * local.optimizer.iterations.numpy()
+
+
+def test_a_train_step_that_is_a_function_serves_one_setting_after_another(three):
+    with three.strategy.scope():
+        model = counting(bias_constraint=lambda bias: tf.minimum(bias, 3.0))
+    model.train_step = tf.function(model.train_step)
+    for setting, batches, bias in ("sync", 6, 2), ("async", 1, 3), ("async", 1, 3):
+        Trainer(model, three, setting).fit(X[: 8 * batches], Y[: 8 * batches], 8, **IN_ORDER)
+        assert model.get_weights()[1] == pytest.approx([bias])
+
+
+def test_a_callback_that_sets_weights_loses_no_gradient(three):
+    with three.strategy.scope():
+        model = counting()
+    bias = model.weights[1]
+    clip = Hooks(lambda batch: bias.assign(np.minimum(bias.numpy(), 99)))
+    Trainer(model, three, "sync").fit(X, Y, batch_size=8, callbacks=[clip], **IN_ORDER)
+    assert bias.numpy() == pytest.approx([4])
+
+
+def test_a_moving_average_has_the_last_round(three):
+    with three.strategy.scope():
+        model = counting(keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.0))
+    Trainer(model, three, "sync").fit(X[:48], Y[:48], batch_size=8, **IN_ORDER)
+    assert model.get_weights()[1] == pytest.approx([2])
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_fit_that_is_cut_short_leaves_no_round_behind(three, sharded):
+    with three.strategy.scope():
+        model = counting()
+    data = (psclient.ShardedDataset.from_arrays((X, Y), batch_size=1),) if sharded else (X, Y, 1)
+    fail = Hooks(lambda batch: 1 / (batch - 4))
+    with pytest.raises(ZeroDivisionError):
+        Trainer(model, three, "sync").fit(*data, callbacks=[fail], verbose=0)
+    (before,) = model.get_weights()[1]
+    assert before >= 2
+    three.schedule(tf.function(lambda: three.strategy.run(model.train_step, ((X, Y),))))
+    three.join(LIMIT)
+    assert model.get_weights()[1] == pytest.approx([before + 1])
 
 
 def test_sync_takes_a_sharded_dataset_in_rounds(three):
@@ -59,6 +149,9 @@ def test_sync_takes_a_sharded_dataset_in_rounds(three):
 
 
 def test_auto_averages_and_applies_the_short_last_round(three):
+    with three.strategy.scope():
+        first = counting()
+    Trainer(first, three, "sync").fit(X, Y, 8, **IN_ORDER)  # so that all three count as workers
     with three.strategy.scope():
         model = counting(keras.optimizers.Adam(1.0))
     Trainer(model, three).fit(X[:88], Y[:88], batch_size=8, epochs=2, **IN_ORDER)

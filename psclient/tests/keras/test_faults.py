@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import psclient
 from psclient import ShardedDataset
@@ -11,12 +12,13 @@ from psclient.tests.keras.model_pairs import (
     X,
     Y,
     assert_close,
+    counting,
     dense,
     model_pair,
     on_cluster,
 )
 from psclient.tests.models import partitioner
-from psclient.tests.support import until_live
+from psclient.tests.support import LIMIT, until_live
 
 MANY = np.tile(X, (16, 1)) + np.linspace(0, 1, 1600, dtype="float32")[:, None], np.tile(Y, (16, 1))
 
@@ -81,3 +83,40 @@ def test_with_no_checkpoint_a_ps_failure_is_raised(servers, connect):
     kill = Hooks(lambda batch: batch or servers.kill("ps", 0))
     with pytest.raises(psclient.ParameterServerFailureError, match="/job:ps"):
         trainer.fit(*MANY, 1, verbose=0, callbacks=[kill])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharded", [False, True])
+def test_sync_goes_on_while_workers_come_and_go(servers, connect, sharded):
+    client = connect(servers.cluster(workers=4, token=""))
+    with client.strategy.scope():
+        model = counting()
+    faults = {
+        20: lambda: servers.kill("worker", 0),
+        60: lambda: servers.freeze("worker", 1),
+        100: lambda: client.remove_worker(2),
+        140: lambda: client.add_worker(servers.start("worker", 4, token="")),
+    }
+    arrays = np.ones((300, 3), "float32"), np.ones((300, 1), "float32")
+    data = (ShardedDataset.from_arrays(arrays, 1, shard_size=25),) if sharded else (*arrays, 1)
+    strike = Hooks(lambda batch: faults.pop(batch, list)())
+    psclient.keras.Trainer(model, client, "sync").fit(*data, verbose=0, callbacks=[strike])
+    assert not faults
+    assert 300 <= model.optimizer.iterations.numpy() <= 304
+    assert 300 / 4 <= model.get_weights()[1][0] < 300  # which counts the rounds
+
+
+def test_a_recovery_ends_the_round_of_a_fit_that_failed(servers, connect):
+    client = connect(servers.cluster(workers=1, token=""), ps_timeout=1)
+    with client.strategy.scope():
+        model = counting()
+    x, y = np.ones((50, 3), "float32"), np.ones((50, 1), "float32")
+    freeze = Hooks(lambda batch: batch or servers.freeze("ps", 0))
+    with pytest.raises(psclient.ParameterServerFailureError):
+        psclient.keras.Trainer(model, client, "sync").fit(x, y, 1, verbose=0, callbacks=[freeze])
+    servers.thaw("ps", 0)
+    client.recover()
+    (before,) = model.get_weights()[1]
+    client.schedule(tf.function(lambda: client.strategy.run(model.train_step, ((x, y),))))
+    client.join(LIMIT)
+    assert model.get_weights()[1] == pytest.approx([before + 1])

@@ -5,6 +5,7 @@ import pytest
 
 from psclient.observe.staleness import Staleness
 from psclient.store import specs
+from psclient.store.specs import Access, Kind
 from psclient.tests.store.rigs import Rig, look_up, update
 
 
@@ -20,12 +21,12 @@ def workers(rig, count):
     return [rig.connect(writer=str(index)) for index in range(count)]
 
 
-def with_momentum(rig):
+def with_momentum(rig, link=None):
     """Returns a variable under "auto", and a function that pushes it a gradient."""
-    weight = rig.table(1, 1)
+    weight, link = rig.table(1, 1), link or rig.link
     slots = [rig.slot(weight)]
     rig.ask(0, "set_pace", numbers=[weight.number], pace=[False, 0, None])
-    return weight, lambda value: update(rig.link, weight, None, [[value]], specs.MOMENTUM, slots)
+    return weight, lambda value: update(link, weight, None, [[value]], specs.MOMENTUM, slots)
 
 
 def test_held_gradients_are_applied_when_workers_leave(rig):
@@ -38,13 +39,40 @@ def test_held_gradients_are_applied_when_workers_leave(rig):
     assert rig.read(weight) == -12
 
 
-def test_a_restored_value_gets_no_gradient_from_before(rig):
+def test_a_worker_that_sends_nothing_stops_counting(rig):
+    first, *_ = workers(rig, 3)
+    weight, push = with_momentum(rig, first)
+    for _ in range(40):
+        push(0)
+    push(1), push(2)
+    assert rig.read(weight) == -3
+
+
+def test_a_write_before_an_update_in_one_push_comes_first(rig):
     workers(rig, 3)
-    weight, push = with_momentum(rig)
-    push(1)
-    rig.ask(0, "set", np.float32([5]), number=weight.number)
-    rig.ask(0, "end_round", numbers=[weight.number])
-    assert rig.read(weight) == 5
+    weight = rig.table(1, 1)
+    slot = rig.slot(weight)
+    rig.ask(0, "set_pace", numbers=[weight.number], pace=[False, 0, None])
+    accesses = [Access(Kind.SET, weight), Access(Kind.NUMBERS, weight)]
+    accesses.append(Access(Kind.UPDATE, weight, 0, specs.MOMENTUM, [slot.number]))
+    operands = [np.float32([[5]]), np.eye(specs.NUMBER_COUNT)[specs.RATE], np.float32([[2]])]
+    for _ in range(3):
+        rig.link.run(specs.encode(accesses), operands)
+    assert rig.read(weight) == 3
+
+
+def test_adam_is_corrected_rightly_after_its_state_has_gone_back(rig):
+    weight = rig.table(1, 1)
+    slots = [rig.slot(weight), rig.slot(weight)]
+    rig.ask(0, "set_pace", numbers=[weight.number], pace=[True, 0, None])
+    for _ in range(2):
+        for count in range(1, 7):
+            update(rig.link, weight, None, [[-1]], specs.ADAM, slots, (1, 0, count, 0.9, 0.999))
+            if count % 3 == 0:
+                rig.ask(0, "end_round", numbers=[weight.number])
+        assert rig.read(weight)[0] == pytest.approx(2, abs=1e-4)  # each corrected step is 1
+        for each in weight, *slots:
+            rig.ask(0, "set", np.float32([0]), number=each.number)
 
 
 @pytest.mark.parametrize(

@@ -110,12 +110,17 @@ def is_keras(thing: Trackable, kind: str) -> bool:
     return "keras" in sys.modules and isinstance(thing, getattr(sys.modules["keras"], kind))
 
 
+def trained_by(optimizer: Optimizer) -> list[Any]:
+    """Returns the variables that a Keras 3 optimizer was built for."""
+    return getattr(optimizer, TRAINED_LIST)
+
+
 def slots_of(optimizer: Optimizer) -> list[tuple[Any, str, Any]]:
     """Returns each slot of a Keras 3 optimizer, after its variable and the name of its list.
 
     An optimizer keeps each kind of slot in a list that is in the order of the variables it trains.
     """
-    trained = optimizer._trainable_variables
+    trained = trained_by(optimizer)
     return [
         (variable, name, slot)
         for name, slots in vars(optimizer).items()

@@ -40,6 +40,14 @@ def graph_of(build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> tf.Gr
     return graph
 
 
+def enclosing_function() -> tf.Graph:
+    """Returns the graph of the function that is being traced, even within a branch or a loop."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
 def functions_of(graph: tf.Graph) -> dict[str, Any]:
     """Returns the functions that the ops of `graph` refer to, by name.
 
