@@ -35,6 +35,7 @@ from psclient.store.store import command
 
 SETTINGS = "auto", "sync", "async"
 SEEDS = range(3)
+_LEAST_AUC = 70.0  # in percent. A model that has collapsed has about 50.
 # Each has a model, a rule, its rate and settings, and the first value of each slot.
 _JOBS: dict[str, tuple[Any, int, float, list[float], list[float]]] = {
     "Adam AUC": (Clicks, specs.ADAM, 0.003, [0.9, 0.999, 1e-7], [0, 0]),
@@ -112,18 +113,23 @@ def _accuracy(only: str) -> Iterator[Row]:
         for job in _JOBS
         if only in (name := f"{job}, {workers} workers, {setting}")
     ]
-    alone: dict[str, float] = {}
+    means: dict[tuple[str, int, str], float] = {}
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         runs = [[pool.submit(train, *case[1:], seed) for seed in SEEDS] for case in cases]
         for (name, job, workers, setting), futures in zip(cases, runs, strict=True):
             scores = 100 * np.array([future.result() for future in futures])
-            if workers == 1:
-                alone[job] = scores.mean()
-            has_target = "AUC" in job and job in alone and (workers, setting) == (16, "auto")
-            detail = f"from {scores.min():.2f} to {scores.max():.2f}"
-            yield Row(
-                name, scores.mean(), "%", detail, round(alone[job] - 0.2, 2) if has_target else None
-            )
+            means[job, workers, setting] = mean = scores.mean()
+            yield Row(name, mean, "%", f"from {scores.min():.2f} to {scores.max():.2f}")
+            if "AUC" in job and workers == 64 and setting != "async":
+                yield Row(f"{name}, worst run", scores.min(), "%", "", _LEAST_AUC)
+    for job, other, least in [
+        ("Adam AUC", (1, "async"), -0.2),
+        ("Adagrad AUC", (1, "async"), -0.2),
+        ("Adagrad AUC", (16, "sync"), 0.0),
+    ]:
+        if {(job, 16, "auto"), (job, *other)} <= means.keys():
+            name = f"{job}, 16 workers, auto, less {'one worker' if least else 'sync'}"
+            yield Row(name, means[job, 16, "auto"] - means[(job, *other)], "%", "", least)
 
 
 def _slow_worker() -> Iterator[Row]:

@@ -20,17 +20,11 @@ from absl import logging
 from psclient.internals import ClientInternals
 from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags
-from psclient.keras.steps import optimizers_of
+from psclient.keras.steps import trained_weights, training_optimizers
 from psclient.optimizers.rules import rule_of
 from psclient.store.rounds import MOST_PLAIN_WORKERS
 from psclient.store.store import command
-from psclient.tfcompat.keras.state import (
-    is_average,
-    optimizers_in,
-    slots_of,
-    storage_of,
-    trained_by,
-)
+from psclient.tfcompat.keras.state import is_average, slots_of, storage_of
 from psclient.variables.stored.stores import cluster_stores
 from psclient.variables.stored.variable import StoredVariable
 
@@ -46,9 +40,8 @@ class Consistency:
 
     def __init__(self, setting: str, model: keras.Model, client: ClientInternals) -> None:
         self._setting, self._client = setting, client
-        self._optimizers = [each for each in optimizers_of(model) if not [*optimizers_in(each)]]
-        trained = itertools.chain(model.trainable_weights, *map(trained_by, self._optimizers))
-        weights = {id(storage_of(each)): each for each in trained}.values()
+        self._optimizers = training_optimizers(model)
+        weights = trained_weights(model).values()
         stored = [each for each in weights if isinstance(storage_of(each), StoredVariable)]
         self._constrained = [(v, v.constraint) for v in stored if v.constraint is not None]
         self._averages = [
@@ -57,10 +50,11 @@ class Consistency:
             for weight, kind, slot in slots_of(optimizer)
             if is_average(kind) and isinstance(storage_of(weight), StoredVariable)
         ]
-        self._parts = collections.defaultdict[int, list[int]](list)  # by the index of their ps
-        for spec in (storage_of(each).spec for each in stored):
+        self._parts = collections.defaultdict[int, dict[int, int]](dict)
+        for weight in stored:  # by the index of a ps and the number of a part, its weight's id
+            spec = storage_of(weight).spec
             for number, index in enumerate(spec.tasks, spec.number):
-                self._parts[index].append(number)
+                self._parts[index][number] = id(weight)
         self._lock = threading.Lock()  # so that a save never finds a round half ended
         obstacle = None
         if len(stored) < len(weights):
@@ -135,16 +129,16 @@ class Consistency:
         with self._lock:
             before = [weight.numpy() for _, weight, _ in self._averages]
             updated = set[int]()
-            for index, numbers in self._parts.items():
-                (found,) = cluster_stores().ask(index, command(name, numbers=numbers, **options))
-                updated.update(found.view("int64").tolist())
+            for index, parts in self._parts.items():
+                (found,) = cluster_stores().ask(index, command(name, numbers=[*parts], **options))
+                updated.update(parts[number] for number in found.view("int64").tolist())
             # The round's last batch has averaged the old value, and should have had the new one.
             for (optimizer, weight, average), old in zip(self._averages, before, strict=True):
-                if storage_of(weight).spec.number in updated:
+                if id(weight) in updated:
                     momentum = optimizer.ema_momentum if optimizer.iterations.numpy() > 1 else 0
                     average.assign_add((1 - momentum) * (weight.numpy() - old))
             for weight, constraint in self._constrained:
-                if storage_of(weight).spec.number in updated:
+                if id(weight) in updated:
                     weight.assign(constraint(weight))
 
     def _workers(self) -> int:

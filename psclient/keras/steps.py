@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from psclient.kinds import Structure
 from psclient.optimizers import updates
 from psclient.rpc import tensors
 from psclient.tfcompat.keras import fitting
-from psclient.tfcompat.keras.state import layers_in, optimizers_in, storage_of
+from psclient.tfcompat.keras.state import layers_in, optimizers_in, storage_of, trained_by
 from psclient.tfcompat.partitioning import adopt_partitioned
 from psclient.tfcompat.tracing import summaries
 from psclient.variables.partitioned import PartitionedVariable
@@ -93,14 +94,8 @@ class ModelSteps:
 
     def _train(self, batch: Structure, *wanted: tf.Tensor) -> Any:
         with contextlib.ExitStack() as stack:
-
-            def put_off_constraint(stored: Any) -> None:
-                for weight in self._model.trainable_weights if self._is_sync else ():
-                    if weight.constraint is not None and storage_of(weight) is stored:
-                        stack.callback(setattr, weight, "constraint", weight.constraint)
-                        weight.constraint = None
-
-            stack.enter_context(updates.in_step(_rows_of(batch), put_off_constraint))
+            put_off = _constraint_remover(self._model, stack) if self._is_sync else None
+            stack.enter_context(updates.in_step(_rows_of(batch), put_off))
             for optimizer in optimizers_of(self._model):
                 if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                     stack.enter_context(fitting.overdue_loss_scale_growth(optimizer))
@@ -144,9 +139,25 @@ class ModelSteps:
             return self._strategy.run(with_summaries if wanted else step, (batch,))
 
 
+def _constraint_remover(model: keras.Model, stack: contextlib.ExitStack) -> Callable[[Any], None]:
+    """Returns a function that takes a stored weight's constraint away until `stack` is closed."""
+    weights = functools.cache(lambda: trained_weights(model))  # once an optimizer has been built
+
+    def remove(stored: Any) -> None:
+        if (weight := weights().get(id(stored))) is not None:
+            stack.callback(setattr, weight, "constraint", weight.constraint)
+            weight.constraint = None
+
+    return remove
+
+
 def _rows_of(batch: Structure) -> Any:
-    leaves = (each for each in tf.nest.flatten(batch) if tf.is_tensor(each) and each.shape.rank)
-    return next((tf.shape(each)[0] for each in leaves), 1)
+    """Returns a batch's size, by its target if it has one. Flat ids, say, have more rows."""
+    target = batch[1] if isinstance(batch, tuple | list) and len(batch) in (2, 3) else None
+    for part in target, batch:
+        if leaves := [t for t in tf.nest.flatten(part) if tf.is_tensor(t) and t.shape.rank]:
+            return functools.reduce(tf.minimum, (tf.shape(each)[0] for each in leaves))
+    return 1
 
 
 def _flatten_logs(logs: Any) -> dict[str, Any]:
@@ -161,7 +172,27 @@ def _flatten_logs(logs: Any) -> dict[str, Any]:
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Returns a model's optimizers: the compiled one, any that it keeps, and those inside them."""
-    holders, found = list(layers_in(model)), {}
+    return _optimizers_within([*layers_in(model)])
+
+
+def training_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """Returns the innermost optimizers that a model's `train_step` may apply.
+
+    Keras's own step uses none that a submodel has from its pretraining.
+    """
+    is_standard = targets.is_standard(model, "train_step")
+    found = _optimizers_within([model]) if is_standard else optimizers_of(model)
+    return [each for each in found if not optimizers_in(each)]
+
+
+def trained_weights(model: keras.Model) -> dict[int, keras.Variable]:
+    """Returns what a model's `train_step` may train, by the id of its TensorFlow variable."""
+    groups = model.trainable_weights, *map(trained_by, training_optimizers(model))
+    return {id(storage_of(weight)): weight for group in groups for weight in group}
+
+
+def _optimizers_within(holders: list[Any]) -> list[keras.Optimizer]:
+    found: dict[int, keras.Optimizer] = {}
     for holder in holders:
         new = [optimizer for optimizer in optimizers_in(holder) if id(optimizer) not in found]
         found.update({id(optimizer): optimizer for optimizer in new})

@@ -41,7 +41,7 @@ class _TracedStep(NamedTuple):
     graph: tf.Graph
     turns: Iterator[int]
     batch_size: Any
-    on_dense_update: Callable[[StoredVariable], object]
+    on_dense_update: Callable[[StoredVariable], object] | None
 
 
 @functools.cache
@@ -66,7 +66,9 @@ def lazy_updates(lazy: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_step(batch_size: Any, on_dense_update: Callable[[StoredVariable], object]) -> Iterator[None]:
+def in_step(
+    batch_size: Any, on_dense_update: Callable[[StoredVariable], object] | None
+) -> Iterator[None]:
     """Has the updates that are traced in the block tell the store what its rounds need to know.
 
     A `tf.function` within the step keeps its trace for other callers. So its updates cannot have
@@ -161,7 +163,8 @@ def _update(
     rate: Any,
 ) -> None:
     """Applies weight decay and the rule, with one op for all the variables of the same stores."""
-    count = optimizer.iterations + 1 if rule.number in (specs.ADAM, specs.AMSGRAD) else 0
+    needs_count = _steps or rule.number in (specs.ADAM, specs.AMSGRAD)  # a round finds its first
+    count = optimizer.iterations + 1 if needs_count else 0
     decay = 0 if optimizer.weight_decay is None else optimizer.weight_decay
     numbers = [*map(storage_of, [rate, decay, count, *rule.settings])]
     numbers += [0] * (specs.NUMBER_COUNT - len(numbers))
@@ -182,7 +185,7 @@ def _update(
         for gradient, variable in pairs:
             own = slots[id(variable)]
             kind, flags, given = _operands_for(variable, gradient)
-            if step and kind is Kind.UPDATE:
+            if step and step.on_dense_update and kind is Kind.UPDATE:
                 step.on_dense_update(variable)
             flags |= specs.DECAYS * keras_optimizers.applies_weight_decay(optimizer, variable)
             flags |= specs.LAZY * any(_lazy)

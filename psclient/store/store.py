@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,10 +29,10 @@ Arrays = Sequence[np.ndarray]
 class Writer:
     """The right of one worker's session to use a store. A request holds `lock` while it runs."""
 
-    def __init__(self, pushed_at: int = 0) -> None:
+    def __init__(self) -> None:
         self.is_open = True
         self.pulled_at: int | None = None  # the store's count of pushes at its last pull
-        self.pushed_at = pushed_at  # and at its last gradient, or when it was opened
+        self.active_at = -math.inf  # and at its last request, if that was since a pace was set
         self.lock = threading.Lock()
         self.on_close: Callable[[], object] = lambda: None
 
@@ -65,12 +66,13 @@ class Store:
                 if len(self._requests) >= _MOST_REQUESTS:
                     del self._requests[next(iter(self._requests))]
                 self._requests[frame.purpose, frame.text] = request
+        writer.active_at = self._staleness.pushes
         if frame.purpose is Purpose.PULL:
             writer.pulled_at = self._staleness.pushes
         elif request.groups:
             has_pace = bool(self._rounds.pace_of(request.groups[0]))
             self._staleness.note_push(writer.pulled_at, has_pace)
-            writer.pulled_at, writer.pushed_at = None, self._staleness.pushes
+            writer.pulled_at = None
         return request.run(frame, self._rounds)
 
     def ask(self, text: bytes, arrays: Arrays) -> Arrays:
@@ -98,10 +100,10 @@ class Store:
         raise UnreachableError("This ps has lost a variable, or never had it.")
 
     def _count_workers(self) -> int:
-        """Returns how many workers have sent gradients lately. Some may have no shard to read."""
+        """Returns how many workers have run a step lately. Some may have no shard to read."""
         writers = [*self._writers.values()]
         since = self._staleness.pushes - _IDLE_PUSHES * len(writers)
-        return max(1, sum(writer.pushed_at >= since for writer in writers))
+        return max(1, sum(writer.active_at >= since for writer in writers))
 
     def _dynamic(self, number: int) -> Table:
         if not (table := self._column(number).table).is_dynamic:
@@ -111,7 +113,7 @@ class Store:
     # Writers.
 
     def _do_open_writer(self, *, name: str) -> None:
-        self._writers.setdefault(name, Writer(self._staleness.pushes))
+        self._writers.setdefault(name, Writer())
 
     def _do_close_writer(self, *, name: str) -> None:
         """Returns once the writer's request has ended. It makes none after that."""
@@ -127,6 +129,8 @@ class Store:
         """Does what `end_round` does, and then gives the parts a `Pace`, or none."""
         updated = self._do_end_round(numbers=numbers)
         self._rounds.set_pace([*map(self._column, numbers)], Pace(*pace) if pace else None)
+        for writer in [*self._writers.values()]:
+            writer.active_at = -math.inf
         return updated
 
     def _do_drop_paces(self) -> None:

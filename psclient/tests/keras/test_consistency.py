@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import psclient
 from psclient.keras import Trainer
-from psclient.tests.keras.model_pairs import Hooks, counting, line
-from psclient.tests.support import LIMIT
+from psclient.tests.keras.model_pairs import Hooks, assert_close, counting, line
+from psclient.tests.support import LIMIT, Latch, in_background, until
 
 X = np.random.default_rng(0).normal(size=(96, 3)).astype("float32")
 Y = X @ np.float32([[1], [-2], [3]])
@@ -29,6 +29,7 @@ class Custom(keras.Model):
         self.layer, self._step = keras.layers.Dense(1, kernel_initializer="ones"), step
         self.second = keras.optimizers.Adam(0.05)
         extra = keras.Variable(0.0)
+        extra.constraint = shrink
         self.extra = lambda: extra
         self(X[:1])
         self.compile(keras.optimizers.Adam(0.1))
@@ -70,8 +71,8 @@ def a_variable_outside_the_model(model, x, y):
     model.optimizer.apply(model.gradients(x, y, variables), variables)
 
 
-def shrink(kernel):
-    return 0.9 * kernel
+def shrink(weight):
+    return 0.9 * weight
 
 
 @pytest.mark.parametrize(
@@ -150,15 +151,62 @@ def test_sync_takes_a_sharded_dataset_in_rounds(three):
 
 def test_auto_averages_and_applies_the_short_last_round(three):
     with three.strategy.scope():
-        first = counting()
-    Trainer(first, three, "sync").fit(X, Y, 8, **IN_ORDER)  # so that all three count as workers
-    with three.strategy.scope():
         model = counting(keras.optimizers.Adam(1.0))
-    Trainer(model, three).fit(X[:88], Y[:88], batch_size=8, epochs=2, **IN_ORDER)
-    assert model.get_weights()[1] == pytest.approx([8], abs=1e-3)  # each corrected step is 1
+    latch, step = Latch(three), model.train_step
+
+    def train_step(batch):  # no gradient is sent until all three have read the bias
+        with tf.control_dependencies([tf.identity(model.weights[1])]):
+            waited = latch.wait()
+        with tf.control_dependencies([waited]):
+            return step(batch)
+
+    model.train_step = train_step
+    opening = in_background(lambda: (until(lambda: latch.arrivals.numpy() == 3), latch.open()))
+    Trainer(model, three).fit(X[:88], Y[:88], batch_size=8, **IN_ORDER)
+    opening.result(LIMIT)
+    assert model.get_weights()[1] == pytest.approx([4], abs=1e-3)  # each corrected step is 1
     assert 0 <= three.status().staleness < 11
     Trainer(model, three, "async").fit(X[:8], Y[:8], batch_size=8, **IN_ORDER)
-    assert model.get_weights()[1] == pytest.approx([9], abs=1e-3)
+    assert model.get_weights()[1] == pytest.approx([5], abs=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", [keras.optimizers.Adam, keras.optimizers.SGD])
+def test_auto_counts_no_worker_that_has_no_shard(three, optimizer):
+    with three.strategy.scope():
+        model = counting(optimizer(1.0))
+    Trainer(model, three).evaluate(X, Y, batch_size=1, verbose=0)
+    data = psclient.ShardedDataset.from_arrays((X, Y), batch_size=8, shard_size=len(X))
+    Trainer(model, three).fit(data, verbose=0)
+    assert model.get_weights()[1] == pytest.approx([12], abs=1e-3)
+
+
+def test_a_round_has_the_rate_of_its_first_batch(three):
+    class OnlyTheFirst(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return tf.cast(step % 3 == 0, tf.float32)
+
+    with three.strategy.scope():
+        model = counting(keras.optimizers.SGD(OnlyTheFirst()))
+    Trainer(model, three, "sync").fit(X, Y, batch_size=1, **IN_ORDER)
+    assert model.get_weights()[1] == pytest.approx([32])
+
+
+def test_a_batch_weighs_as_much_as_it_has_targets(three):
+    def batches(size):
+        data = tf.data.Dataset.from_tensor_slices((X[:19], Y[:19])).batch(size)
+        return data.map(lambda x, y: ({"context": tf.ones((1, 3)), "x": x}, y))
+
+    def make():
+        inputs = {name: keras.Input((3,), name=name) for name in ("context", "x")}
+        model = keras.Model(inputs, line("rmsprop")(inputs["context"] * inputs["x"]))
+        model.compile("sgd", "mse")  # and the submodel's optimizer, which has no rule, is not used
+        return model
+
+    with three.strategy.scope():
+        model = make()
+    Trainer(model, three, "sync").fit(batches(8), **IN_ORDER)
+    (local := make()).fit(batches(24), **IN_ORDER)
+    assert_close(model.get_weights(), local.get_weights())
 
 
 def test_a_save_has_every_gradient_before_it(three, tmp_path):

@@ -21,16 +21,23 @@ def workers(rig, count):
     return [rig.connect(writer=str(index)) for index in range(count)]
 
 
-def with_momentum(rig, link=None):
-    """Returns a variable under "auto", and a function that pushes it a gradient."""
-    weight, link = rig.table(1, 1), link or rig.link
-    slots = [rig.slot(weight)]
-    rig.ask(0, "set_pace", numbers=[weight.number], pace=[False, 0, None])
+def train(rig, table, count, batches=0, planned=None):
+    """Gives a table the pace of "auto", and returns the links of workers that have begun a step."""
+    links = workers(rig, count)
+    rig.ask(0, "set_pace", numbers=[table.number], pace=[False, batches, planned])
+    for link in links:
+        look_up(link, table, [0])
+    return links
+
+
+def with_momentum(rig):
+    """Returns a variable that three workers train, and a function by which the first pushes."""
+    slots = [rig.slot(weight := rig.table(1, 1))]
+    link, *_ = train(rig, weight, 3)
     return weight, lambda value: update(link, weight, None, [[value]], specs.MOMENTUM, slots)
 
 
 def test_held_gradients_are_applied_when_workers_leave(rig):
-    workers(rig, 3)
     weight, push = with_momentum(rig)
     push(1), push(3)
     assert rig.read(weight) == 0
@@ -40,8 +47,7 @@ def test_held_gradients_are_applied_when_workers_leave(rig):
 
 
 def test_a_worker_that_sends_nothing_stops_counting(rig):
-    first, *_ = workers(rig, 3)
-    weight, push = with_momentum(rig, first)
+    weight, push = with_momentum(rig)
     for _ in range(40):
         push(0)
     push(1), push(2)
@@ -49,16 +55,13 @@ def test_a_worker_that_sends_nothing_stops_counting(rig):
 
 
 def test_a_write_before_an_update_in_one_push_comes_first(rig):
-    workers(rig, 3)
-    weight = rig.table(1, 1)
-    slot = rig.slot(weight)
-    rig.ask(0, "set_pace", numbers=[weight.number], pace=[False, 0, None])
+    slot = rig.slot(weight := rig.table(1, 1))
     accesses = [Access(Kind.SET, weight), Access(Kind.NUMBERS, weight)]
     accesses.append(Access(Kind.UPDATE, weight, 0, specs.MOMENTUM, [slot.number]))
-    operands = [np.float32([[5]]), np.eye(specs.NUMBER_COUNT)[specs.RATE], np.float32([[2]])]
-    for _ in range(3):
-        rig.link.run(specs.encode(accesses), operands)
-    assert rig.read(weight) == 3
+    for gradient, link in enumerate(train(rig, weight, 3), 1):
+        numbers = np.eye(specs.NUMBER_COUNT)[specs.RATE]
+        link.run(specs.encode(accesses), [np.float32([[5]]), numbers, np.float32([[gradient]])])
+    assert rig.read(weight) == 5 - 2
 
 
 def test_adam_is_corrected_rightly_after_its_state_has_gone_back(rig):
@@ -80,9 +83,7 @@ def test_adam_is_corrected_rightly_after_its_state_has_gone_back(rig):
     [(2, 0, None, 1), (4, 0, None, 1 / 96), (4, 0, 20, 1 / 10), (4, 500, None, 1)],
 )
 def test_a_rule_without_momentum_starts_slowly(rig, count, batches, planned, share):
-    workers(rig, count)
-    table = rig.table(2, 1)
-    rig.ask(0, "set_pace", numbers=[table.number], pace=[False, batches, planned])
+    train(rig, table := rig.table(2, 1), count, batches, planned)
     update(rig.link, table, [0], [[1]])
     assert rig.read(table)[0] == pytest.approx(-share)
 
