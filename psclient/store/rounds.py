@@ -1,4 +1,4 @@
-"""What a store does about stale gradients: it averages them in rounds, or starts slowly.
+"""What a store does about stale gradients: it averages them in rounds, or lowers their rate.
 
 A *round* is some batches whose dense gradients are applied as one mean. Rows are always updated at
 once. `benchmarks/consistency.py` measures the choices that are made here.
@@ -18,14 +18,17 @@ import numpy as np
 from psclient.store import records, specs
 from psclient.store.frames import Frame
 from psclient.store.memory import address_of
-from psclient.store.specs import BATCH_SIZE, COUNT, OWN, RATE, TURN
+from psclient.store.specs import BATCH_SIZE, COUNT, DENSE_CUT, OWN, RATE, TURN
 from psclient.store.table import Column
 
 MOST_PLAIN_WORKERS = 2
 """With no more workers than this, "auto" applies each gradient as it comes."""
 _MOMENTUM_RULES = specs.MOMENTUM, specs.ADAM, specs.AMSGRAD
 _FULL_RATE_WORKERS = 16  # with more, the rows of those rules get a rate that is lower in proportion
-_SLOW_BATCHES = 6  # for the other rules, the slow start has so many times the square of the workers
+# The other rules lose more by the fewer updates of rounds than they gain. They start slowly, and
+# with many workers their dense variables get a rate that is lower in proportion.
+_SLOW_BATCHES = 3  # times the square of the workers
+_FULL_DENSE_RATE_WORKERS = 8
 
 
 class DenseUpdate(NamedTuple):
@@ -193,7 +196,7 @@ class Rounds:
         workers, numbers = self._count_workers(), frame.array(group.numbers, np.float64)
         makes_up = not pace.is_sync and workers > MOST_PLAIN_WORKERS
         has_momentum, turn = group.rule in _MOMENTUM_RULES, float(numbers[TURN])
-        size = math.inf if pace.is_sync else _round_size(workers, has_momentum) if makes_up else 1
+        size = math.inf if pace.is_sync else workers if makes_up and has_momentum else 1
         with self._lock:
             first = _Update(turn, group.rule, group.columns[0])
             pushes = self._pushes[first] = self._pushes.get(first, 0) + 1
@@ -201,6 +204,8 @@ class Rounds:
                 return []
             if makes_up and not has_momentum:
                 numbers[RATE] *= pace.slow_start(pushes, workers)
+                if group.rule != specs.FTRL:  # whose weights would shrink with the rate
+                    numbers[DENSE_CUT] = max(0.0, 1 - _FULL_DENSE_RATE_WORKERS / workers)
             dense = [update for update in group.dense if update.column in self._paces]
             with np.errstate(all="ignore"):
                 for update in dense:
@@ -257,12 +262,3 @@ def _scale_moments(slots: Sequence[Column], numbers: np.ndarray, old: float, new
         with slots[0].table.lock:
             for slot, beta in zip(slots, (first, second, second), strict=False):
                 slot.values *= (1 - beta**new) / (1 - beta**old)
-
-
-def _round_size(workers: int, has_momentum: bool) -> int:
-    """Returns how many batches a round of "auto" has.
-
-    Without momentum, larger rounds cost more in lost updates than they gain: 16 workers do best
-    with none, and 64 with about 8 batches.
-    """
-    return workers if has_momentum else min(workers, math.ceil(workers**2 / 512))

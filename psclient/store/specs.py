@@ -127,8 +127,9 @@ SQUARING_RULES = (ADAGRAD, ADAM, AMSGRAD, FTRL)
 # The places of the float64 numbers of an update. The rule's own settings begin at `OWN`.
 RATE, DECAY, COUNT, OWN = range(4)
 OWN_COUNT = 5
-# Two more are for rounds: the rows of the step's batch, and how many updates it has made before.
-BATCH_SIZE, TURN, NUMBER_COUNT = range(OWN + OWN_COUNT, OWN + OWN_COUNT + 3)
+# The rest are for `rounds.py`: the rows of the step's batch, how many updates the step has made
+# before, and the share of the rate that an update of a whole variable goes without.
+BATCH_SIZE, TURN, DENSE_CUT, NUMBER_COUNT = range(OWN + OWN_COUNT, OWN + OWN_COUNT + 4)
 
 # The flags of an access.
 ADMITS = 1  # it counts as a use of its ids in a dynamic table, and gives new ones a row

@@ -52,6 +52,7 @@ from psclient.store.specs import (
     COUNT,
     DECAY,
     DECAYS,
+    DENSE_CUT,
     FTRL,
     LAZY,
     MOMENTUM,
@@ -280,6 +281,8 @@ def update(table: Any, task: Any, arrays: Any, count: int, found: int, like: Any
     numbers, own = float64s(arrays[0]), float64s(arrays[0] + 8 * OWN)
     _, sums, squares, counts, scratch = arrays
     rule, rate, width, size = task.rule, numbers[RATE], table.width, size_of(like)
+    if count < 0:
+        rate *= 1 - numbers[DENSE_CUT]
     shrink = rate * numbers[DECAY] if task.flags & DECAYS else 0.0
     if rule == ADAM or rule == AMSGRAD:
         rate *= math.sqrt(1 - math.pow(own[1], numbers[COUNT])) / (

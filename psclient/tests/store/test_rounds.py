@@ -80,12 +80,20 @@ def test_adam_is_corrected_rightly_after_its_state_has_gone_back(rig):
 
 @pytest.mark.parametrize(
     "count, batches, planned, share",
-    [(2, 0, None, 1), (4, 0, None, 1 / 96), (4, 0, 20, 1 / 10), (4, 500, None, 1)],
+    [(2, 0, None, 1), (4, 0, None, 1 / 48), (4, 0, 20, 1 / 10), (4, 500, None, 1)],
 )
 def test_a_rule_without_momentum_starts_slowly(rig, count, batches, planned, share):
     train(rig, table := rig.table(2, 1), count, batches, planned)
     update(rig.link, table, [0], [[1]])
     assert rig.read(table)[0] == pytest.approx(-share)
+
+
+@pytest.mark.parametrize("count, share", [(8, 1), (32, 1 / 4)])
+def test_many_workers_lower_the_rate_of_dense_gradients_alone(rig, count, share):
+    train(rig, table := rig.table(1, 1), count, batches=10_000)
+    update(rig.link, table, None, [[1]])
+    update(rig.link, table, [0], [[1]])
+    assert rig.read(table)[0] == pytest.approx(-share - 1)
 
 
 def test_staleness_counts_the_pushes_between_a_pull_and_its_push(rig):
