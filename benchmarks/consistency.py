@@ -155,20 +155,20 @@ def _slow_worker() -> Iterator[Row]:
                 os.kill(pid, signal.SIGCONT)
 
         (thread := threading.Thread(target=hold_back, args=[cluster.pid("worker", 0)])).start()
-        seconds = dict.fromkeys(SETTINGS, 0.0)
+        seconds: dict[str, list[float]] = {each: [] for each in SETTINGS}
         try:
-            for setting in [*SETTINGS, *reversed(SETTINGS)]:
+            # One turn's time varies by a quarter, so there are many.
+            for setting in ["sync", *["auto", "async", "async", "auto"] * 10, "sync"]:
                 began = time.perf_counter()
                 trainers[setting].fit(x, x[:, :1], batch_size=256, verbose=0)
-                seconds[setting] += time.perf_counter() - began
+                seconds[setting].append(time.perf_counter() - began)
         finally:
             ended.set()
             thread.join()
     for setting, least in ("auto", 0.9), ("sync", None):
-        detail = f"{1200 / seconds[setting]:.0f} steps/s, async {1200 / seconds['async']:.0f}"
-        yield Row(
-            f"slow worker, {setting}", seconds["async"] / seconds[setting], "×", detail, least
-        )
+        rate, plain = (600 / np.mean(seconds[each]) for each in (setting, "async"))
+        detail = f"{rate:.0f} steps/s, async {plain:.0f}"
+        yield Row(f"slow worker, {setting}", rate / plain, "×", detail, least)
 
 
 def run(only: str = "") -> Iterator[Row]:
