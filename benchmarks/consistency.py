@@ -40,6 +40,7 @@ _LEAST_AUC = 70.0  # in percent. A model that has collapsed has about 50.
 _JOBS: dict[str, tuple[Any, int, float, list[float], list[float]]] = {
     "Adam AUC": (Clicks, specs.ADAM, 0.003, [0.9, 0.999, 1e-7], [0, 0]),
     "Adagrad AUC": (Clicks, specs.ADAGRAD, 0.02, [1e-7], [1e-5]),
+    "RMSprop AUC": (Clicks, specs.RMSPROP, 0.001, [0, 0.9, 1e-7], [0]),
     "MovieLens RMSE": (MovieLens, specs.ADAGRAD, 0.08, [1e-7], [1e-5]),
 }
 
@@ -126,6 +127,7 @@ def _accuracy(only: str) -> Iterator[Row]:
         ("Adam AUC", (1, "async"), -0.2),
         ("Adagrad AUC", (1, "async"), -0.2),
         ("Adagrad AUC", (16, "sync"), 0.0),
+        ("RMSprop AUC", (1, "async"), -0.2),
     ]:
         if {(job, 16, "auto"), (job, *other)} <= means.keys():
             name = f"{job}, 16 workers, auto, less {'one worker' if least else 'sync'}"

@@ -15,8 +15,8 @@ LEAST_BYTES = 1 << 20
 WAY_OUT = (
     "A regularizer, a constraint, use_ema or an optimizer that does not update by rows does that. "
     "To penalise only the rows used, give the layer activity_regularizer instead. SGD, Adagrad, "
-    "RowwiseAdagrad, Ftrl and Adam update by rows, if the table is a variable of Keras 3 and the "
-    "servers are those of `psclient serve`."
+    "RowwiseAdagrad, RMSprop, Ftrl and Adam update by rows, if the table is a variable of Keras 3 "
+    "and the servers are those of `psclient serve`."
 )
 
 

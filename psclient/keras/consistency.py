@@ -21,14 +21,16 @@ from psclient.internals import ClientInternals
 from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags
 from psclient.keras.steps import trained_weights, training_optimizers
-from psclient.optimizers.rules import rule_of
+from psclient.optimizers.rules import NAMES_WITH_RULES, rule_of
 from psclient.store.rounds import MOST_PLAIN_WORKERS
+from psclient.store.specs import RMS_RULES
 from psclient.store.store import command
 from psclient.tfcompat.keras.state import is_average, slots_of, storage_of
 from psclient.variables.stored.stores import cluster_stores
 from psclient.variables.stored.variable import StoredVariable
 
 SETTINGS = "auto", "sync", "async"
+_MOST_RMSPROP_WORKERS = 8  # with more, neither rounds nor a lower rate keep its accuracy
 
 
 class Consistency:
@@ -60,13 +62,15 @@ class Consistency:
         if len(stored) < len(weights):
             obstacle = "some weights are not in psclient's store, as on plain servers"
         elif unknown := [each for each in self._optimizers if stored and not rule_of(each)]:
-            obstacle = (
-                f"the store has no rule for {type(unknown[0]).__name__}, as it has for SGD, "
-                "Adagrad, RowwiseAdagrad, Adam, AdamW and Ftrl"
-            )
+            name = type(unknown[0]).__name__
+            obstacle = f"the store has no rule for {name}, as it has for {NAMES_WITH_RULES}"
         if obstacle and setting == "sync":
             raise ValueError(f'consistency="sync" cannot be honoured: {obstacle}.')
-        if obstacle and setting == "auto" and self._workers() > MOST_PLAIN_WORKERS:
+        most_workers, rules = MOST_PLAIN_WORKERS, filter(None, map(rule_of, self._optimizers))
+        if not obstacle and any(rule.number in RMS_RULES for rule in rules):
+            most_workers = _MOST_RMSPROP_WORKERS
+            obstacle = f"RMSprop learns slowly with over {most_workers} workers, unlike Adam"
+        if obstacle and setting == "auto" and self._workers() > most_workers:
             logging.warning("Stale gradients may cost this model accuracy: %s.", obstacle)
 
     @contextlib.contextmanager

@@ -12,6 +12,9 @@ from psclient.optimizers.rowwise_adagrad import RowwiseAdagrad
 from psclient.store import specs
 from psclient.tfcompat.keras.optimizers import is_ordinary
 
+NAMES_WITH_RULES = "SGD, Adagrad, RowwiseAdagrad, RMSprop, Adam, AdamW and Ftrl"
+"""The optimizers that have a rule, for messages."""
+
 
 class Rule(NamedTuple):
     """A rule of the store.
@@ -43,6 +46,13 @@ def rule_of(optimizer: Optimizer) -> Rule | None:
         slots = ["_momentums", "_velocities", *["_velocity_hats"] * bool(optimizer.amsgrad)]
         settings = optimizer.beta_1, optimizer.beta_2, optimizer.epsilon
         return Rule(specs.AMSGRAD if optimizer.amsgrad else specs.ADAM, slots, settings)
+    if step is built_in.RMSprop.update_step:
+        has_momentum, is_centered = optimizer.momentum > 0, bool(optimizer.centered)
+        return Rule(
+            specs.RMS_RULES[2 * has_momentum + is_centered],
+            ["_velocities", *["_momentums"] * has_momentum, *["_average_gradients"] * is_centered],
+            [optimizer.momentum, optimizer.rho, optimizer.epsilon],
+        )
     if step is built_in.Ftrl.update_step:
         strengths = [
             getattr(optimizer, f"{name}_regularization_strength")

@@ -23,8 +23,7 @@ from psclient.store.table import Column
 
 MOST_PLAIN_WORKERS = 2
 """With no more workers than this, "auto" applies each gradient as it comes."""
-_MOMENTUM_RULES = specs.MOMENTUM, specs.ADAM, specs.AMSGRAD
-_FULL_RATE_WORKERS = 16  # with more, the rows of those rules get a rate that is lower in proportion
+_FULL_RATE_WORKERS = 16  # with more, rows with momentum get a rate that is lower in proportion
 # The other rules lose more by the fewer updates of rounds than they gain. They start slowly, and
 # with many workers their dense variables get a rate that is lower in proportion.
 _SLOW_BATCHES = 3  # times the square of the workers
@@ -195,7 +194,7 @@ class Rounds:
             return []
         workers, numbers = self._count_workers(), frame.array(group.numbers, np.float64)
         makes_up = not pace.is_sync and workers > MOST_PLAIN_WORKERS
-        has_momentum, turn = group.rule in _MOMENTUM_RULES, float(numbers[TURN])
+        has_momentum, turn = group.rule in specs.MOMENTUM_RULES, float(numbers[TURN])
         size = math.inf if pace.is_sync else workers if makes_up and has_momentum else 1
         with self._lock:
             first = _Update(turn, group.rule, group.columns[0])

@@ -120,8 +120,15 @@ ROWWISE = 4  # an accumulator of one number for each row; epsilon
 ADAM = 5  # mean, variance; beta 1, beta 2, epsilon
 AMSGRAD = 6  # as Adam, and the greatest variance
 FTRL = 7  # accumulator, linear; power, L1, L2, L2 shrinkage, beta
+RMSPROP = 8  # mean square; momentum, rho, epsilon
+CENTERED = 9  # as RMSprop, and the mean
+RMS_MOMENTUM = 10  # as RMSprop, and the velocity
+CENTERED_MOMENTUM = 11  # as RMSprop, the velocity and the mean
+RMS_RULES = RMSPROP, CENTERED, RMS_MOMENTUM, CENTERED_MOMENTUM
+MOMENTUM_RULES = MOMENTUM, ADAM, AMSGRAD, RMS_MOMENTUM, CENTERED_MOMENTUM
 SLOT_COUNTS = {SGD: 0, MOMENTUM: 1, ADAGRAD: 1, ROWWISE: 1, ADAM: 2, AMSGRAD: 3, FTRL: 2}
-SQUARING_RULES = (ADAGRAD, ADAM, AMSGRAD, FTRL)
+SLOT_COUNTS |= {RMSPROP: 1, CENTERED: 2, RMS_MOMENTUM: 2, CENTERED_MOMENTUM: 3}
+SQUARING_RULES = (ADAGRAD, ADAM, AMSGRAD, FTRL, *RMS_RULES)
 """For these, Keras squares a sparse gradient before it sums the entries of a repeated id."""
 
 # The places of the float64 numbers of an update. The rule's own settings begin at `OWN`.

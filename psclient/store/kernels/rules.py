@@ -49,6 +49,8 @@ from psclient.store.specs import (
     ADAGRAD,
     ADAM,
     AMSGRAD,
+    CENTERED,
+    CENTERED_MOMENTUM,
     COUNT,
     DECAY,
     DECAYS,
@@ -56,9 +58,13 @@ from psclient.store.specs import (
     FTRL,
     LAZY,
     MOMENTUM,
+    MOMENTUM_RULES,
     OWN,
     OWN_COUNT,
     RATE,
+    RMS_MOMENTUM,
+    RMS_RULES,
+    RMSPROP,
     ROWWISE,
     SGD,
 )
@@ -149,6 +155,23 @@ def _step(rule: int, own: Any, rate: Any, shrink: Any, count: int, w: Any, state
             after = _root(a[j], first)
             b[j] += g[j] + (shrinkage - (after - before) / rate) * w[j]
             w[j] = (min(max(b[j], -second), second) - b[j]) / (after / rate + floor)
+    elif rule in RMS_RULES:
+        fresh, mean = as_type(1 - own[1], rate), b if rule == CENTERED else c
+        for j in range(count):
+            a[j] = _flushed(a[j] * second + (squares[j] if has_squares else g[j] * g[j]) * fresh)
+        if rule == RMSPROP:  # a loop with no branch is several times as fast
+            for j in range(count):
+                w[j] -= rate * g[j] / np.sqrt(a[j] + third)
+            return
+        for j in range(count):
+            variance = a[j]
+            if rule != RMS_MOMENTUM:
+                mean[j] = _flushed(mean[j] * second + g[j] * fresh)
+                variance -= mean[j] * mean[j]
+            change = rate * g[j] / np.sqrt(variance + third)
+            if rule != CENTERED:
+                b[j] = change = _flushed(b[j] * first + change)
+            w[j] -= change
     else:
         first, second = as_type(1 - own[0], rate), as_type(1 - own[1], rate)
         for j in range(count):
@@ -190,16 +213,25 @@ def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
         shrink = as_type(-math.expm1(decay), like)
         for j in range(count):
             w[j] -= w[j] * shrink
-    if rule == MOMENTUM or rule == ADAM or rule == AMSGRAD:
+    if rule in RMS_RULES:
+        faded = as_type(_flushed(math.pow(own[1], np.float64(age))), like)
+        for j in range(count):
+            a[j] = _flushed(a[j] * faded)
+        if rule == CENTERED or rule == CENTERED_MOMENTUM:
+            mean = b if rule == CENTERED else floats(table.slots[2] + at, like)
+            for j in range(count):
+                mean[j] = _flushed(mean[j] * faded)
+    if rule in MOMENTUM_RULES:
         late = 1.0
         if decay and age > table.window:
             late = math.exp(history[now] - history[3 * ((table.now - age + table.window) & mask)])
         plain, rooted = as_type(history[then + 1] * late, like), history[then + 2] * late
         first = as_type(_flushed(math.pow(own[0], np.float64(age))), like)
-        if rule == MOMENTUM:
+        if rule != ADAM and rule != AMSGRAD:
+            velocity = a if rule == MOMENTUM else b
             for j in range(count):
-                w[j] += a[j] * plain
-                a[j] = _flushed(a[j] * first)
+                w[j] += velocity[j] * plain
+                velocity[j] = _flushed(velocity[j] * first)
         else:
             # This is exact for one step, and where the variance is far above or below epsilon.
             second = as_type(_flushed(math.pow(own[1], np.float64(age))), like)
@@ -241,7 +273,7 @@ def _follow(table: Any, rule: int, task: Any, own: Any, scratch: int, like: Any)
     history[now + 1] = history[now + 2] = 0
     fade = own[0] / math.sqrt(own[1]) if rule == ADAM else own[0]
     table.window, table.sweep = 0, -(-table.rows // (table.period - 4))
-    if rule == MOMENTUM or rule == ADAM or rule == AMSGRAD:
+    if rule in MOMENTUM_RULES:
         table.window = 1
         if 0 < fade < 1:
             table.window = (
@@ -261,6 +293,8 @@ def _end_step(table: Any, rate: float, shrink: float, scratch: int, like: Any) -
     history[now], history[now + 2] = history[last] + math.log(kept), 0
     history[now + 1] = history[last + 1] + rate if table.rule == FTRL else 0
     plain = rooted = (own[0] if own[1] else 1.0) if table.rule == MOMENTUM else rate
+    if table.rule in RMS_RULES:  # its velocity has the rate in it, and is subtracted
+        plain = rooted = -1.0
     fade = own[0] / math.sqrt(max(own[1], _TINY)) if table.rule == ADAM else own[0]
     for age in range(1, table.window + 1):
         then, plain, rooted = 3 * ((table.now - age) & mask), plain * own[0], rooted * fade

@@ -82,6 +82,7 @@ def shrink(weight):
         lambda: line(keras.optimizers.Adagrad(0.5), kernel_constraint="unit_norm"),
         lambda: line(keras.optimizers.SGD(0.1, momentum=0.5), kernel_constraint=shrink),
         lambda: line(keras.optimizers.LossScaleOptimizer(keras.optimizers.Ftrl(0.5))),
+        lambda: line("rmsprop"),
         lambda: Custom(assign_before_apply),
         lambda: Custom(two_optimizers),
         lambda: Custom(one_optimizer_twice),
@@ -198,7 +199,7 @@ def test_a_batch_weighs_as_much_as_it_has_targets(three):
 
     def make():
         inputs = {name: keras.Input((3,), name=name) for name in ("context", "x")}
-        model = keras.Model(inputs, line("rmsprop")(inputs["context"] * inputs["x"]))
+        model = keras.Model(inputs, line("nadam")(inputs["context"] * inputs["x"]))
         model.compile("sgd", "mse")  # and the submodel's optimizer, which has no rule, is not used
         return model
 
@@ -230,10 +231,24 @@ def test_a_checkpoint_ends_the_round(three, tmp_path):
     assert model.get_weights()[1] == pytest.approx([3])
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "most", "warning"),
+    [("nadam", 3, "no rule for Nadam"), ("rmsprop", 2, "over 2 workers"), ("rmsprop", 3, "")],
+)
+def test_auto_warns_where_it_cannot_keep_the_accuracy(
+    three, monkeypatch, caplog, optimizer, most, warning
+):
+    monkeypatch.setattr("psclient.keras.consistency._MOST_RMSPROP_WORKERS", most)
+    with three.strategy.scope():
+        model = line(optimizer)
+    Trainer(model, three).fit(X, Y, verbose=0)
+    assert warning in caplog.text and ("Stale gradients" in caplog.text) == bool(warning)
+
+
 def test_what_cannot_be_honoured_is_refused(three):
     with three.strategy.scope():
-        model = line("rmsprop")
+        model = line("nadam")
     with pytest.raises(ValueError, match='must be "auto", "sync" or "async"'):
         Trainer(model, three, "Sync")
-    with pytest.raises(ValueError, match="no rule for RMSprop"):
+    with pytest.raises(ValueError, match="no rule for Nadam"):
         Trainer(model, three, "sync").fit(X, Y, verbose=0)

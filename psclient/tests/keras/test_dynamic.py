@@ -81,6 +81,7 @@ def test_several_features_make_one_step(wrap):
         lambda: keras.optimizers.Adagrad(0.1, global_clipnorm=1e3),
         lambda: keras.optimizers.AdamW(0.1, weight_decay=0.1, amsgrad=True),
         lambda: keras.optimizers.Ftrl(0.1),
+        lambda: keras.optimizers.RMSprop(0.01),
     ],
 )
 def test_fit_gives_the_weights_of_a_fixed_table(make):
@@ -245,7 +246,7 @@ def test_mistakes_are_named():
     layer = counter(5)
     with pytest.raises(TypeError, match="not float32"):
         layer(tf.constant([1.0]))
-    for optimizer in keras.optimizers.RMSprop(), keras.optimizers.SGD(use_ema=True):
+    for optimizer in keras.optimizers.Nadam(), keras.optimizers.SGD(use_ema=True):
         with pytest.raises(ValueError, match="cannot train the DynamicEmbedding"):
             counting_step(layer, optimizer)(tf.constant([1]))
     with pytest.raises(ValueError, match="must come from its lookups"):

@@ -63,7 +63,7 @@ def test_lazily_the_rows_used_get_the_update_of_keras_and_no_other_is_touched(so
     np.testing.assert_array_equal(model.get_weights()[0][USED], table[USED])
 
 
-@pytest.mark.parametrize("optimizer", ["RMSprop", "Lamb"])
+@pytest.mark.parametrize("optimizer", ["Adadelta", "Lamb"])
 def test_other_optimizers_update_a_partitioned_table_as_keras_does(solo, optimizer):
     client = solo(variable_partitioner=partitioner(2))
     kind = getattr(keras.optimizers, optimizer)

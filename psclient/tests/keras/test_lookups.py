@@ -215,7 +215,7 @@ def test_a_custom_loop_updates_by_rows_and_is_lazy_only_if_asked(solo, optimizer
     [
         ("adagrad", {"embeddings_regularizer": "l2"}),
         ("sgd", {"embeddings_constraint": "unit_norm"}),
-        ("rmsprop", {}),
+        ("adadelta", {}),
     ],
     ids=["regularizer", "constraint", "optimizer"],
 )

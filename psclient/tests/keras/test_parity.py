@@ -52,6 +52,10 @@ def with_rules():
         optimizers.AdamW(0.02, weight_decay=0.3),
         optimizers.Ftrl(falling, l1_regularization_strength=0.01, l2_regularization_strength=0.1),
         RowwiseAdagrad(0.1, weight_decay=0.1),
+        optimizers.RMSprop(),
+        optimizers.RMSprop(0.01, 0.99, centered=True, weight_decay=0.1),
+        optimizers.RMSprop(falling, momentum=0.5, epsilon=0.01, weight_decay=0.1),
+        optimizers.RMSprop(0.01, 0.99, momentum=0.8, centered=True),
     ]
 
 

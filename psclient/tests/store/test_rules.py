@@ -17,6 +17,10 @@ RULES = {
     "AdamW": (ADAM, [0.9, 0.999, 1e-7], DECAYS),
     "Adam with a short memory": (ADAM, [0.9, 0.5, 1e-7], 0),
     "AMSGrad": (AMSGRAD, [0.9, 0.999, 1e-7], 0),
+    "RMSprop": (specs.RMSPROP, [0, 0.9, 1e-7], 0),
+    "centered RMSprop with decay": (specs.CENTERED, [0, 0.99, 1e-7], DECAYS),
+    "RMSprop with momentum and decay": (specs.RMS_MOMENTUM, [0.5, 0.9, 1e-7], DECAYS),
+    "centered RMSprop with momentum": (specs.CENTERED_MOMENTUM, [0.9, 0.95, 1e-7], 0),
     "Ftrl": (FTRL, [-0.5, 0.01, 0.1, 0, 0.1], 0),
     "Ftrl with shrinkage": (FTRL, [-0.5, 0.01, 0.1, 0.05, 0.1], DECAYS),
 }

@@ -128,7 +128,7 @@ def test_two_workers_undo_none_of_each_others_writes(client):
     with client.strategy.scope():
         table = keras.layers.Embedding(STEPS, 1, "zeros", embeddings_constraint="non_neg")
         norm = keras.layers.BatchNormalization(momentum=0.99, center=False, scale=False)
-        optimizer = keras.optimizers.RMSprop(rho=0.99)
+        optimizer = keras.optimizers.Adadelta(rho=0.99)
         sgd, weight = keras.optimizers.SGD(1.0), keras.Variable("zeros", (1,))
         table.build(), norm.build((None, 1)), optimizer.build([weight]), sgd.build(table.weights)
     cells, pending, total, most = (stored(client, np.zeros(n, "float32")) for n in (2, 1, 1, STEPS))
