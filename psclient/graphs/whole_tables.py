@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from psclient.graphs.dataflow import Dataflow, Node, producer
+from psclient.store.specs import NAMES_WITH_RULES
 from psclient.tfcompat.tracing.op_conventions import POOLING_OPS, STATEFUL_CONTROL_FLOW_OPS
 from psclient.variables.registry import EntryPart
 
@@ -14,9 +15,9 @@ LEAST_BYTES = 1 << 20
 
 WAY_OUT = (
     "A regularizer, a constraint, use_ema or an optimizer that does not update by rows does that. "
-    "To penalise only the rows used, give the layer activity_regularizer instead. SGD, Adagrad, "
-    "RowwiseAdagrad, RMSprop, Ftrl and Adam update by rows, if the table is a variable of Keras 3 "
-    "and the servers are those of `psclient serve`."
+    "To penalise only the rows used, give the layer activity_regularizer instead. "
+    f"{NAMES_WITH_RULES} update by rows, if the table is a variable of Keras 3 and the "
+    "servers are those of `psclient serve`."
 )
 
 

@@ -21,9 +21,9 @@ from psclient.internals import ClientInternals
 from psclient.keras.sharded_source import ShardedSource
 from psclient.keras.source_protocol import BatchSource, FinishedValues, Flags
 from psclient.keras.steps import trained_weights, training_optimizers
-from psclient.optimizers.rules import NAMES_WITH_RULES, rule_of
+from psclient.optimizers.rules import rule_of
 from psclient.store.rounds import MOST_PLAIN_WORKERS
-from psclient.store.specs import RMS_RULES
+from psclient.store.specs import NAMES_WITH_RULES, RMS_RULES
 from psclient.store.store import command
 from psclient.tfcompat.keras.state import is_average, slots_of, storage_of
 from psclient.variables.stored.stores import cluster_stores
@@ -66,12 +66,8 @@ class Consistency:
             obstacle = f"the store has no rule for {name}, as it has for {NAMES_WITH_RULES}"
         if obstacle and setting == "sync":
             raise ValueError(f'consistency="sync" cannot be honoured: {obstacle}.')
-        most_workers, rules = MOST_PLAIN_WORKERS, filter(None, map(rule_of, self._optimizers))
-        if not obstacle and any(rule.number in RMS_RULES for rule in rules):
-            most_workers = _MOST_RMSPROP_WORKERS
-            obstacle = f"RMSprop learns slowly with over {most_workers} workers, unlike Adam"
-        if obstacle and setting == "auto" and self._workers() > most_workers:
-            logging.warning("Stale gradients may cost this model accuracy: %s.", obstacle)
+        if setting == "auto" and (risk := self._risk_to_accuracy(obstacle)):
+            logging.warning("Stale gradients may cost this model accuracy: %s.", risk)
 
     @contextlib.contextmanager
     def kept(self, batches_left: int | None) -> Iterator[None]:
@@ -144,6 +140,15 @@ class Consistency:
             for weight, constraint in self._constrained:
                 if id(weight) in updated:
                     weight.assign(constraint(weight))
+
+    def _risk_to_accuracy(self, obstacle: str | None) -> str | None:
+        """Returns why "auto" cannot make up for this many workers, if it cannot."""
+        if obstacle:
+            return obstacle if self._workers() > MOST_PLAIN_WORKERS else None
+        rules = filter(None, map(rule_of, self._optimizers))
+        if self._workers() > _MOST_RMSPROP_WORKERS and any(r.number in RMS_RULES for r in rules):
+            return f"RMSprop learns slowly with over {_MOST_RMSPROP_WORKERS} workers, unlike Adam"
+        return None
 
     def _workers(self) -> int:
         return max(1, sum(m.state == "live" for m in self._client.membership.of_job("worker")))

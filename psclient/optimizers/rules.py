@@ -12,9 +12,6 @@ from psclient.optimizers.rowwise_adagrad import RowwiseAdagrad
 from psclient.store import specs
 from psclient.tfcompat.keras.optimizers import is_ordinary
 
-NAMES_WITH_RULES = "SGD, Adagrad, RowwiseAdagrad, RMSprop, Adam, AdamW and Ftrl"
-"""The optimizers that have a rule, for messages."""
-
 
 class Rule(NamedTuple):
     """A rule of the store.

@@ -17,7 +17,7 @@ import keras
 import tensorflow as tf
 
 from psclient.kinds import Optimizer, Variable
-from psclient.optimizers.rules import NAMES_WITH_RULES, Rule, rule_of
+from psclient.optimizers.rules import Rule, rule_of
 from psclient.store import specs
 from psclient.store.specs import Access, Kind
 from psclient.tfcompat.keras import optimizers as keras_optimizers
@@ -137,8 +137,8 @@ def _check_optimizer(optimizer: Optimizer, table: DynamicTable, has_rule: bool) 
     if problem:
         raise ValueError(
             f"{problem} cannot train the DynamicEmbedding {table.name}. Use one of "
-            f"{NAMES_WITH_RULES} for it. With keras.optimizers.MultiOptimizer, the other layers "
-            "can have another optimizer."
+            f"{specs.NAMES_WITH_RULES} for it. With keras.optimizers.MultiOptimizer, the other "
+            "layers can have another optimizer."
         )
 
 

@@ -130,6 +130,8 @@ SLOT_COUNTS = {SGD: 0, MOMENTUM: 1, ADAGRAD: 1, ROWWISE: 1, ADAM: 2, AMSGRAD: 3,
 SLOT_COUNTS |= {RMSPROP: 1, CENTERED: 2, RMS_MOMENTUM: 2, CENTERED_MOMENTUM: 3}
 SQUARING_RULES = (ADAGRAD, ADAM, AMSGRAD, FTRL, *RMS_RULES)
 """For these, Keras squares a sparse gradient before it sums the entries of a repeated id."""
+NAMES_WITH_RULES = "SGD, Adagrad, RowwiseAdagrad, RMSprop, Adam, AdamW and Ftrl"
+"""The optimizers that have a rule, for messages."""
 
 # The places of the float64 numbers of an update. The rule's own settings begin at `OWN`.
 RATE, DECAY, COUNT, OWN = range(4)

@@ -159,7 +159,7 @@ def _step(rule: int, own: Any, rate: Any, shrink: Any, count: int, w: Any, state
         fresh, mean = as_type(1 - own[1], rate), b if rule == CENTERED else c
         for j in range(count):
             a[j] = _flushed(a[j] * second + (squares[j] if has_squares else g[j] * g[j]) * fresh)
-        if rule == RMSPROP:  # a loop with no branch is several times as fast
+        if rule == RMSPROP:  # a loop with no branch is three times as fast
             for j in range(count):
                 w[j] -= rate * g[j] / np.sqrt(a[j] + third)
             return
