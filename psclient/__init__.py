@@ -18,6 +18,7 @@ _user_agent.show_in_every_strategy()
 if TYPE_CHECKING:
     from psclient import keras as keras
     from psclient.checkpoints.checkpointer import Checkpointer as Checkpointer
+    from psclient.checkpoints.local_restore import restore as restore
     from psclient.client import Client as Client
     from psclient.client import ParameterServerClient as ParameterServerClient
     from psclient.cluster.server import serve as serve
@@ -69,6 +70,7 @@ _HOMES = {
     "YarnCluster": "launch.engines.yarn",
     "as_completed": "values.waiting",
     "current_task": "launch.context",
+    "restore": "checkpoints.local_restore",
     "run": "launch.runner",
     "serve": "cluster.server",
     "wait": "values.waiting",

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
@@ -463,6 +463,7 @@ class Client(CoordinatorHooks):
         directory: str | os.PathLike[str],
         *,
         every: int | datetime.timedelta | None = None,
+        increments: int | datetime.timedelta | Literal[False] | None = None,
         keep: int | None = 3,
         options: tf.train.CheckpointOptions | None = None,
         **trackables: Any,
@@ -475,10 +476,15 @@ class Client(CoordinatorHooks):
 
         Args:
             directory: Where to keep them. If a ps cannot see it, data passes through the client.
-            every: Saves automatically after this many closures, or after this much time. The last
-                state is then saved too, when the client or the checkpointer is closed.
-            keep: How many of the run's newest to keep. `None` keeps all.
-            options: TensorFlow's options for each save and restore. A save is never asynchronous.
+                It may be a URL of `s3://`, `gs://` or `hdfs://`.
+            every: Saves a full checkpoint after this many closures, or after this much time. The
+                last state is then saved too, when the client or the checkpointer is closed.
+            increments: How often to save what has changed in between, in the same units, or `False`
+                for never. By default that is each minute if `every` is given, and otherwise never.
+            keep: How many of the run's newest full checkpoints to keep, each with its increments.
+                `None` keeps all.
+            options: TensorFlow's options for each save and restore. `save` always returns only
+                when its checkpoint is whole.
             **trackables: Variables, models and optimizers, as for `tf.train.Checkpoint`.
 
         Example:
@@ -491,7 +497,9 @@ class Client(CoordinatorHooks):
         """
         self._check_open()
         checkpoints = self._internals.checkpoints
-        objects = checkpoints.add(directory, every, keep, options, trackables)
+        objects = checkpoints.add(
+            directory, trackables, every=every, increments=increments, keep=keep, options=options
+        )
         return checkpoints.checkpointer_of(objects)
 
     def warm_start(

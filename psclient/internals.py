@@ -126,9 +126,8 @@ class ClientInternals:
             cleanup.callback(lambda: outcome.report(self.ending))
         cleanup.callback(self.checkpoints.close)
         cleanup.callback(queue.close, TIMINGS.closing_calls)
-        cleanup.enter_context(
-            attributes_set(PROCESS, report_error=queue.abort, at_rest=self.checkpoints.at_rest)
-        )
+        pauses = {name: getattr(self.checkpoints.saver, name) for name in ("at_rest", "loading")}
+        cleanup.enter_context(attributes_set(PROCESS, report_error=queue.abort, **pauses))
 
         membership.start(target.spec, saver.ps_is_stopping)
         self.reconciler = ClusterReconciler(

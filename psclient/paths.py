@@ -5,12 +5,25 @@ from __future__ import annotations
 import os
 import re
 
+URL = re.compile(r"(?s)(?P<scheme>.*?://)(?P<host>[^/]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
+
+_ARROW_SCHEMES = "s3://", "gs://", "hdfs://", "viewfs://"
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 def is_url(path: str) -> bool:
     """Returns whether `path` names a file system, as "gs://bucket/name" does."""
     return "://" in path
+
+
+def is_of_arrow(path: str) -> bool:
+    """Returns whether pyarrow is to read and write the checkpoints at `path`."""
+    return path.startswith(_ARROW_SCHEMES)
+
+
+def for_checkpoints(path: str | os.PathLike[str]) -> str:
+    """Returns `absolute(path)`, or raises `ValueError` if checkpoints cannot be kept there."""
+    return text if is_of_arrow(text := absolute(path)) else for_tensorflow(text)
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

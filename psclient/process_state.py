@@ -18,6 +18,7 @@ class ProcessState:
         client_lock: Held while a client starts or closes.
         report_error: Gives the error of a background thread to the live client.
         at_rest: Returns a context in which no closure of the live client runs.
+        loading: The same, in which no save is under way either.
         undecided_outcome: The `JobOutcome` of a closed client, which the exit status will decide.
         own_workers: The address of each server that has been started beside the client.
     """
@@ -27,6 +28,7 @@ class ProcessState:
         self.client_lock = threading.RLock()
         self.report_error: Callable[[BaseException], object] = lambda error: None
         self.at_rest: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.loading = self.at_rest
         self.undecided_outcome: Any = None
         self.own_workers: set[str] = set()
         self._parts: dict[type, Any] = {}

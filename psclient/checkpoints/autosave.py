@@ -21,23 +21,36 @@ from psclient.tfcompat.patches import own_executor
 from psclient.timings import TIMINGS
 
 SAVE_ERRORS = tf.errors.OpError, OSError, RuntimeError, ValueError
+DEFAULT_INCREMENTS = datetime.timedelta(minutes=1)
+MOST_PAUSED_SHARE = 0.02
+"""That interval grows if pauses would take more of the time, as large ordinary variables do."""
 
 
 class Autosaver:
-    """A thread that saves after every so many closures, or at intervals in which some finished."""
+    """A thread that saves after every so many closures, or at intervals in which some finished.
+
+    It only marks each moment. Another thread writes that, so the next save can begin on time.
+
+    Args:
+        begin: Marks a moment, and returns what writes it, unless there is nothing to save.
+        least_seconds: Returns a time that the next interval is stretched to, if it is shorter.
+    """
 
     def __init__(
         self,
-        save: Callable[[], object],
+        begin: Callable[[], Callable[[], object] | None],
         every: int | datetime.timedelta,
         queue: CoordinatedClosureQueue,
+        least_seconds: Callable[[], float] = lambda: 0,
     ) -> None:
-        self._save = save
+        self._begin = begin
         self._queue = queue
+        self._least_seconds = least_seconds
         self._stopped = threading.Event()
         self._limit: DispatchLimit | None = None  # set if it saves by a count of closures
         self._while_running = contextlib.ExitStack()
         self._thread = background.thread("autosave", self._run)
+        self._writers: list[threading.Thread] = []
         self._every = every
         self._steps_when_tried = queue.barrier.finished_steps
         if not isinstance(every, datetime.timedelta):
@@ -46,20 +59,26 @@ class Autosaver:
             )
         self._thread.start()
 
-    def catch_up(self, deadline: Deadline) -> None:
-        """Waits for a save that the closures finished so far have made due."""
+    def catch_up(self, deadline: Deadline, *, until_whole: bool) -> None:
+        """Waits for the moment of a save that the closures finished so far have made due."""
+        if not (limit := self._limit):
+            return
         finished = self._queue.barrier.finished_steps
-        while self._limit and self._limit.limit <= finished and self._thread.is_alive():
-            if deadline.passed():
-                raise TimeoutError("Timed out waiting for a checkpoint to be saved.")
-            time.sleep(0.005)
+        _wait(lambda: limit.limit <= finished and self._thread.is_alive(), deadline)
+        for writer in self._writers if until_whole else ():
+            _wait(writer.is_alive, deadline)
 
-    def stop(self) -> None:
-        """Returns when any save in progress is complete."""
+    def cancel(self) -> None:
+        """Has it begin no further save."""
         self._stopped.set()
         if self._limit:
             self._queue.barrier.move(self._limit, 0)
+
+    def join(self) -> None:
+        """Returns, after `cancel`, when the saves that it has begun are complete."""
         self._thread.join()
+        for writer in self._writers:
+            writer.join()
 
     def _run(self) -> None:
         with self._while_running, background.reporting_errors():
@@ -72,7 +91,8 @@ class Autosaver:
     def _save_until_stopped(self) -> None:
         barrier, every = self._queue.barrier, self._every
         if isinstance(every, datetime.timedelta):
-            while not self._stopped.wait(Deadline(every.total_seconds()).remaining()):
+            seconds = every.total_seconds()
+            while not self._stopped.wait(Deadline(max(seconds, self._least_seconds())).remaining()):
                 self._save_if_changed()
             return
         while self._limit and not self._stopped.is_set():
@@ -85,24 +105,42 @@ class Autosaver:
         if finished == self._steps_when_tried or self._stopped.is_set():
             return
         self._steps_when_tried = finished
+        if finish := self._attempt(self._begin):
+            writer = background.thread("autosave-write", self._attempt, finish)
+            try:
+                writer.start()
+            except RuntimeError:  # Python 3.12 starts no thread once the main one has ended
+                self._attempt(finish)
+            else:
+                self._writers = [*filter(threading.Thread.is_alive, self._writers), writer]
+
+    def _attempt(self, phase: Callable[[], Any]) -> Any:
         try:
             with own_executor():
-                self._save()
+                return phase()
         except ParameterServerFailureError:
-            pass  # which has been reported
+            return None  # it has been reported
         except Exception as error:
             self._queue.abort(error)  # so that training does not go on with no checkpoints
 
 
-def check_every(every: Any) -> int | datetime.timedelta | None:
-    """Returns the `every` of `Client.checkpoint` as a Python value, or raises `ValueError`."""
-    is_interval = isinstance(every, datetime.timedelta) and every.total_seconds() > 0
-    is_count = units.is_number(every, numbers.Integral) and every > 0
-    if every is not None and not is_interval and not is_count:
+def _wait(is_busy: Callable[[], bool], deadline: Deadline) -> None:
+    while is_busy():
+        if deadline.passed():
+            raise TimeoutError("Timed out waiting for a checkpoint to be saved.")
+        time.sleep(0.005)
+
+
+def check_interval(name: str, value: Any, also: str = "") -> int | datetime.timedelta | None:
+    """Returns how often `Client.checkpoint` is to save, or raises `ValueError`."""
+    is_interval = isinstance(value, datetime.timedelta) and value.total_seconds() > 0
+    is_count = units.is_number(value, numbers.Integral) and value > 0
+    if value is not None and not is_interval and not is_count:
         raise ValueError(
-            f"every must be a number of closures or a datetime.timedelta, above 0, not {every!r}."
+            f"{name} must be a number of closures or a datetime.timedelta, above 0{also}, not "
+            f"{value!r}."
         )
-    return int(every) if is_count else every
+    return int(value) if is_count else value
 
 
 @contextlib.contextmanager

@@ -7,9 +7,8 @@ import datetime
 import functools
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -18,14 +17,13 @@ from absl import logging
 from psclient import units
 from psclient.checkpoints import autosave
 from psclient.checkpoints.checkpointer import Checkpointer
-from psclient.checkpoints.directory import CheckpointDirectory, JobStorage
+from psclient.checkpoints.directory import CheckpointDirectory
 from psclient.checkpoints.export import take_over_exports
-from psclient.checkpoints.manifest import Manifest
-from psclient.checkpoints.moments import Moments, Sources
+from psclient.checkpoints.moments import Sources
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.restoring import Restoration
-from psclient.checkpoints.saving import NotFiniteError
+from psclient.checkpoints.saver import Finish, Saver, Want
 from psclient.checkpoints.warm_start import WarmStartReport, warm_start
 from psclient.core.callbacks import refuse_on_worker_thread
 from psclient.core.deadline import Deadline
@@ -34,9 +32,8 @@ from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ParameterServerFailureError
 from psclient.kinds import ConcreteFunction, Trackable, Variable
 from psclient.membership.membership import Membership
-from psclient.variables.entries import Part
 from psclient.variables.registry import variable_registry
-from psclient.variables.unsaved import Snapshot, parts_in
+from psclient.variables.unsaved import parts_in
 
 
 class CheckpointerSet:
@@ -48,10 +45,8 @@ class CheckpointerSet:
     Attributes:
         by_directory: It is replaced and never changed, so it can be read without a lock.
         recoveries: How many failures of a ps the client has recovered from.
+        saver: What saves them.
         moments: What goes back with the checkpoints.
-        storage: The rules of the job that the client is in.
-        latest_time: That of the newest checkpoint that has been saved or restored, or 0.
-        not_finite: The error of a save that has found such a weight, until a later save or load.
     """
 
     def __init__(
@@ -62,21 +57,13 @@ class CheckpointerSet:
     ) -> None:
         self.by_directory: dict[str, CheckpointedObjects] = {}
         self.recoveries = 0
-        self.moments = Moments(self._check_ps)
-        self.storage = JobStorage()
-        self.latest_time = 0.0
-        self.not_finite: str | None = None
+        self.saver = Saver(queue, membership, lambda: self.by_directory.values())
+        self.moments = self.saver.moments
         self._queue = queue
         self._membership = membership
         self._drop_traces = drop_traces
         self._lock = threading.RLock()
         self._unfinished: list[weakref.ref[Restoration]] = []  # of closed checkpointers
-        self._progress: dict[str, Callable[[], Any]] = {}
-        self._observers: list[Callable[[CheckpointedObjects], object]] = []
-        self._before_rest: list[Callable[[], object]] = []
-        self._changes = 0
-        self._steps_at_restore: int | None = None  # until the next save
-        self._clock = 0.0
         variable_registry().on_creation = self.moments.unsaved.note_creation
         take_over_exports()
 
@@ -84,62 +71,40 @@ class CheckpointerSet:
     def is_open(self) -> bool:
         return not self._queue.closed
 
-    @contextlib.contextmanager
-    def at_rest(self) -> Iterator[None]:
-        """Within this, no closure runs, no task joins or leaves, and no other thread is at rest.
-
-        The failure of a ps, before or during the block, comes out as `ParameterServerFailureError`.
-        """
-        refuse_on_worker_thread("save, restore or export")
-        with self._queue.barrier.paused(), self._membership.reconnect_lock:
-            try:
-                self._check_ps()
-                self._membership.finish_evictions()
-                for prepare in self._before_rest.copy():
-                    prepare()
-                yield
-            except tf.errors.OpError as error:
-                raise self._membership.check_ps() or error from None
-
-    @contextlib.contextmanager
-    def before_each_rest(self, prepare: Callable[[], object]) -> Iterator[None]:
-        """Within this, `at_rest` calls `prepare` once the closures have stopped."""
-        self._before_rest.append(prepare)
-        try:
-            yield
-        finally:
-            self._before_rest.remove(prepare)
-
     def add(
         self,
         directory: str | os.PathLike[str],
-        every: int | datetime.timedelta | None,
-        keep: int | None,
-        options: tf.train.CheckpointOptions | None,
         trackables: dict[str, Trackable],
+        *,
+        every: int | datetime.timedelta | None = None,
+        increments: int | datetime.timedelta | bool | None = None,
+        keep: int | None,
+        options: tf.train.CheckpointOptions | None = None,
     ) -> CheckpointedObjects:
         """Checks the arguments of `Client.checkpoint`, and replaces any for that directory."""
-        every = autosave.check_every(every)
+        every = autosave.check_interval("every", every)
+        is_default = bool(every) and increments is None
+        increments = None if increments is False else increments
+        increments = autosave.check_interval("increments", increments, ", or False")
         if keep is not None:
             keep = units.check_count("keep", keep)
         if not trackables:
             raise ValueError("Name what to save, as in client.checkpoint(path, model=model).")
-        path = self.storage.locate(directory, to_save=True)
+        path = self.saver.storage.locate(directory, to_save=True)
         with self._lock:
             replaced = self.by_directory.get(path)
             place = replaced.directory if replaced else CheckpointDirectory(path)
             objects = CheckpointedObjects(
                 place, keep, options, trackables, self._membership, self._drop_traces
             )
-            objects.saved_version = self.version
+            objects.saved_version = objects.full_version = self.saver.version
             if replaced:
-                replaced.stop_autosaver()
-                objects.succeed(replaced)
+                replaced.stop_autosavers()
+                with self.saver.idle(place):
+                    objects.succeed(replaced)
                 self._keep_unfinished(replaced, objects.restoration)
             self.by_directory = {**self.by_directory, path: objects}
-            if every:
-                save = functools.partial(self._save_if_changed, objects)
-                objects.autosaver = autosave.Autosaver(save, every, self._queue)
+            self._start_autosavers(objects, every, increments, is_default)
         return objects
 
     def checkpointer_of(self, objects: CheckpointedObjects) -> Checkpointer:
@@ -159,89 +124,67 @@ class CheckpointerSet:
                 held.clear()
                 self._close(each)
 
-        return Checkpointer(lambda: self.save(opened()), lambda: self.restore(opened()), close)
+        save = self.saver.save
+        return Checkpointer(lambda: save(opened()), lambda: self.restore(opened()), close)
 
     def remove(self, objects: CheckpointedObjects) -> None:
         """Stops saving some objects and recovering them, unless others have replaced them."""
         path = objects.directory.path
         with self._lock:
             if self.by_directory.get(path) is objects:
-                objects.stop_autosaver()
+                objects.stop_autosavers()
                 self.by_directory = {at: o for at, o in self.by_directory.items() if at != path}
                 self._keep_unfinished(objects, None)
             if path not in self.by_directory:
-                objects.directory.release()
+                with self.saver.idle(objects.directory):
+                    objects.directory.release()
             if not self.by_directory:
                 self.moments.unsaved.clear()
                 self.moments.sources = Sources()
 
-    @property
-    def version(self) -> tuple[int, int]:
-        """A value that is different after each step, and after each `note_change`."""
-        return self._queue.barrier.finished_steps, self._changes
-
-    def note_change(self) -> None:
-        """Records that state has changed without a step, as at the end of an epoch or a `fit`."""
-        self._changes += 1
-
-    def save(self, objects: CheckpointedObjects) -> str:
-        """Saves one directory's objects, and returns the path of the checkpoint."""
-        with self._ready_to_save(objects):
-            return self._save_at_rest(objects)
-
-    def save_all(self) -> None:
-        """Saves every directory, at one moment."""
-        everything = list(self.by_directory.values())
-        for objects in everything:
-            objects.directory.claim(to_save=True)
-        with self.at_rest() if everything else contextlib.nullcontext():
-            for objects in everything:
-                self.save(objects)
-
     def save_changed(self) -> None:
-        """Saves each directory whose state may have changed since its last save or restore.
+        """Saves the least that it can of each directory whose state may have changed.
 
         The others may hold initial values that the program is about to replace with saved ones.
-        It first waits for any save that another thread has begun.
+        No closure may be running, or start meanwhile.
         """
-        with self.at_rest():
-            for objects in self.by_directory.values():
-                try:
-                    is_idle_backup = objects.is_backup and not self._progress
-                    if objects.saved_version != self.version and not is_idle_backup:
-                        logging.warning("Saved %s.", self.save(objects))
-                except autosave.SAVE_ERRORS as error:  # others may still work
-                    logging.error("No last checkpoint could be saved: %s", error)
+        for objects in self.by_directory.values():
+            try:
+                if self.saver.is_fitting or not objects.is_backup:
+                    if finish := self.saver.begin(objects, Want.LEAST, after_steps=True):
+                        logging.warning("Saved %s.", finish())
+            except autosave.SAVE_ERRORS as error:  # others may still work
+                logging.error("No last checkpoint could be saved: %s", error)
 
     def save_at_end(self) -> None:
         """Saves the last state of each directory with automatic saves, as the client closes."""
-        if any(each.autosaver for each in self.by_directory.values()) and self.is_open:
+        if any(each.autosavers for each in self.by_directory.values()) and self.is_open:
             with autosave.ending_all_calls(self._queue):
                 self._save_last(self.by_directory.values())
 
     def restore(self, objects: CheckpointedObjects) -> bool:
         """Restores one directory's newest whole checkpoint, and returns whether it has any."""
+        saver = self.saver
         objects.directory.claim(to_save=False)
-        with self.at_rest():
+        with saver.loading():
             if not (restoration := objects.prepare_restore(is_recovery=False)):
                 return False
+            saved = restoration.saved
             self.moments.unsaved.reinitialize(restoration.unsaved_slots)
-            snapshot = self._take_snapshot(objects, parts_in(restoration.restored))
+            self.moments.unsaved.prepare()
+            snapshot = saver.take_snapshot(objects, parts_in(restoration.restored))
             objects.has_restored = True
-            objects.directory.adopt(path := restoration.saved.path)
+            objects.directory.adopt(saved.full_path)
             try:
                 objects.restore(restoration)
             finally:  # a ps that fails meanwhile takes the client back to this checkpoint
-                self._keep_moment(objects, path, snapshot)
-            self._steps_at_restore = self._queue.barrier.finished_steps
-            objects.saved_version, self.not_finite = self.version, None
-            self.note_time(restoration.saved.saved_at)
-            self.latest_time = max(self.latest_time, restoration.saved.saved_at)
+                objects.snapshot = snapshot
+                self.moments.keep(saved.path, saver.moment_of(snapshot))
+            objects.note_restored(restoration, saver.version)
+            saver.steps_at_restore, saver.not_finite = self._queue.barrier.finished_steps, None
+            saver.note_time(saved.saved_at)
+            saver.latest_time = max(saver.latest_time, saved.saved_at)
             return True
-
-    def note_time(self, saved_at: float) -> None:
-        """Makes every later checkpoint newer than `saved_at`, which another clock may have set."""
-        self._clock = max(self._clock, saved_at)
 
     def warm_start(
         self,
@@ -254,12 +197,12 @@ class CheckpointerSet:
             raise ValueError(f"continue_schedules must be a bool, not {continue_schedules!r}.")
         if not trackables:
             raise ValueError("Name what to load, as in client.warm_start(path, model=model).")
-        found = self.storage.locate(path, to_save=False)
-        with self.at_rest():
+        found = self.saver.storage.locate(path, to_save=False)
+        with self.saver.loading():
             needs = self._membership, self._drop_traces
             report = warm_start(found, trackables, *needs, continue_schedules=continue_schedules)
-            self.not_finite = None
-            if saved := self._saved_parts():  # so that no recovery unloads a frozen model
+            self.saver.not_finite = None
+            if saved := self.saver.saved_parts():  # so that no recovery unloads a frozen model
                 items = name_objects(tf.train.Checkpoint(**trackables)).items
                 self.moments.unsaved.renew(saved, parts_in(item.thing for item in items))
             return report
@@ -271,37 +214,14 @@ class CheckpointerSet:
             each for each in self.by_directory.values() if not parts.isdisjoint(each.saved_parts)
         ]
 
-    @contextlib.contextmanager
-    def saving_progress(
-        self,
-        key: str,
-        progress: Callable[[], Any],
-        on_save: Callable[[CheckpointedObjects], object],
-    ) -> Iterator[None]:
-        """Within the block, each checkpoint holds `progress()` under `key`.
+    def catch_up(self, deadline: Deadline, *, until_whole: bool = True) -> None:
+        """Waits for the saves that are due, and raises the error of one that has failed.
 
-        `on_save` is then called with what was saved, while all is still at rest. If the block
-        raises, later checkpoints hold the progress that it had made.
+        Without `until_whole` it waits only for their moments.
         """
-        self._progress[key] = progress
-        self._observers.append(on_save)
-        last = {}
-        try:
-            yield
-        except BaseException:
-            last = {key: progress()}
-            raise
-        finally:
-            for objects in self.by_directory.values():
-                objects.progress = last
-            self._observers.remove(on_save)
-            self._progress.pop(key, None)
-
-    def catch_up(self, deadline: Deadline) -> None:
-        """Waits for the saves that are due, and raises the error of one that has failed."""
-        autosavers = [*filter(None, (each.autosaver for each in self.by_directory.values()))]
+        autosavers = [each for objects in self.by_directory.values() for each in objects.autosavers]
         for autosaver in autosavers:
-            autosaver.catch_up(deadline)
+            autosaver.catch_up(deadline, until_whole=until_whole)
         if autosavers:
             self._queue.done()
 
@@ -313,9 +233,9 @@ class CheckpointerSet:
             restoration.finish()
         self.moments.unsaved.note_trace(concrete)
         # What the program has loaded between a restore and its first step was there at the save.
-        if self._steps_at_restore == self._queue.barrier.finished_steps:
+        if self.saver.steps_at_restore == self._queue.barrier.finished_steps:
             with contextlib.suppress(tf.errors.OpError):  # the first step reports a lost ps
-                self.moments.unsaved.renew(self._saved_parts())
+                self.moments.unsaved.renew(self.saver.saved_parts())
 
     def announce_leaving(self) -> None:
         """Has a job that wants one of the directories wait for this process to end."""
@@ -327,63 +247,39 @@ class CheckpointerSet:
             self.remove(objects)
         self._unfinished, variable_registry().on_creation = [], None
 
-    @contextlib.contextmanager
-    def _ready_to_save(self, objects: CheckpointedObjects) -> Iterator[None]:
-        """Claims the directory, comes to rest, and records how the block ends."""
-        try:
-            objects.directory.claim(to_save=True)
-            with self.at_rest():
-                yield
-        except Exception as error:
-            objects.save_failed = not isinstance(error, ParameterServerFailureError)
-            if isinstance(error, NotFiniteError):
-                self.not_finite = str(error)
-            raise
-        objects.save_failed, self.not_finite = False, None
+    def _start_autosavers(
+        self,
+        objects: CheckpointedObjects,
+        every: int | datetime.timedelta | None,
+        increments: int | datetime.timedelta | None,
+        is_default: bool,
+    ) -> None:
+        begin = functools.partial(self.saver.begin, objects, after_steps=True)
 
-    def _save_at_rest(self, objects: CheckpointedObjects) -> str:
-        # Recovery orders directories by this time, so it must rise even if the clock does not.
-        self._clock = max(time.time(), self._clock + 1e-3)
-        version = self.version
-        progress = {key: get() for key, get in self._progress.copy().items()}
-        fields = Manifest(self._clock, [], [], progress or objects.progress)
-        path, snapshot = objects.save(fields, functools.partial(self._take_snapshot, objects))
-        self._keep_moment(objects, path, snapshot)
-        self._steps_at_restore = None
-        objects.saved_version, self.latest_time = version, fields.saved_at
-        for observer in self._observers.copy():
-            observer(objects)
-        objects.after_save(path, self.storage.deletable)
-        return path
+        def begin_increment() -> Finish | None:
+            holds_steps = isinstance(increments, int) and self.saver.would_wait_for_full(objects)
+            return None if holds_steps else begin(Want.CHANGES)
 
-    def _keep_moment(self, objects: CheckpointedObjects, path: str, snapshot: Snapshot) -> None:
-        objects.snapshot = snapshot
-        self.moments.keep(path, snapshot, [each.snapshot for each in self.by_directory.values()])
+        def least_seconds() -> float:
+            return is_default * objects.pause_seconds / autosave.MOST_PAUSED_SHARE
 
-    def _take_snapshot(self, objects: CheckpointedObjects, parts: set[Part]) -> Snapshot:
-        """Copies what is neither among the `parts` of `objects` nor saved in another directory."""
-        return self.moments.unsaved.take(parts | self._saved_parts(but=objects))
-
-    def _saved_parts(self, but: CheckpointedObjects | None = None) -> set[Part]:
-        others = [each for each in self.by_directory.values() if each is not but]
-        return {part for each in others for part in each.saved_parts}
-
-    def _save_if_changed(self, objects: CheckpointedObjects) -> None:
-        """Saves, unless no step has finished since a save, a restore or a recovery."""
-        if objects.saved_version != self.version:
-            with self._ready_to_save(objects):  # which waits for another thread's save or recovery
-                if objects.saved_version != self.version:
-                    self._save_at_rest(objects)
+        if every:
+            full = functools.partial(begin, Want.FULL)
+            objects.autosavers.append(autosave.Autosaver(full, every, self._queue))
+        if interval := autosave.DEFAULT_INCREMENTS if is_default else increments:
+            autosaver = autosave.Autosaver(begin_increment, interval, self._queue, least_seconds)
+            objects.autosavers.append(autosaver)
 
     def _save_last(self, everything: Collection[CheckpointedObjects]) -> None:
-        """Saves those with automatic saves. Raises the first error, unless the user has had it."""
+        """Saves in full those with automatic saves. Raises the first error that is news."""
         errors: list[BaseException] = []
         with self._lock:
             has_lost_ps = bool(self._membership.ps_failure)
-            for objects in [each for each in everything if each.autosaver and self.is_open]:
+            for objects in [each for each in everything if each.autosavers and self.is_open]:
                 is_known = has_lost_ps or objects.save_failed
                 try:
-                    self._save_if_changed(objects)
+                    if finish := self.saver.begin(objects, Want.FULL, after_steps=True):
+                        finish()
                 except autosave.SAVE_ERRORS as error:
                     if self._queue.closed:  # by another thread, which has saved
                         return
@@ -399,8 +295,8 @@ class CheckpointerSet:
         finally:
             self.remove(objects)
             if self.is_open and self.by_directory and not self._membership.ps_failure:
-                with contextlib.suppress(ParameterServerFailureError), self.at_rest():
-                    self.moments.unsaved.renew(self._saved_parts(), set(objects.saved_parts))
+                with contextlib.suppress(ParameterServerFailureError), self.saver.at_rest():
+                    self.moments.unsaved.renew(self.saver.saved_parts(), set(objects.saved_parts))
 
     def _keep_unfinished(self, objects: CheckpointedObjects, heir: Restoration | None) -> None:
         """Goes on with a restore whose checkpointer has ended, while it has values to give."""
@@ -408,7 +304,3 @@ class CheckpointerSet:
         if restoration and restoration is not heir and restoration.leftovers:
             restoration.live_as_long_as_needed()
             self._unfinished = [*self._unfinished, weakref.ref(restoration)]
-
-    def _check_ps(self) -> None:
-        if failure := self._membership.check_ps():
-            raise failure

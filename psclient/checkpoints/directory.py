@@ -8,15 +8,33 @@ import re
 import threading
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 from absl import logging
 
 from psclient import paths
+from psclient.checkpoints import storage
+from psclient.checkpoints.bundle import DamagedCheckpoint
 from psclient.checkpoints.directory_lock import DirectoryLock
-from psclient.checkpoints.listing import LIST_FILE, UNFINISHED, Listing
-from psclient.checkpoints.saved import DamagedCheckpoint, SavedCheckpoint
+from psclient.checkpoints.listing import INCREMENTS, UNFINISHED, IncrementListing, Listing
+from psclient.checkpoints.saved import SavedCheckpoint
+
+Verify = Callable[[SavedCheckpoint], object]
+
+
+class NewCheckpoint(NamedTuple):
+    """The place of a checkpoint that is being written.
+
+    Attributes:
+        scratch: A folder for its unfinished files.
+        commit: Lists it, once it is whole. It is given the time of its moment.
+    """
+
+    path: str
+    scratch: str
+    commit: Callable[[float], None]
 
 
 class CheckpointDirectory:
@@ -31,6 +49,7 @@ class CheckpointDirectory:
         self._own: set[str] = set()
         self._seen: set[str] | None = None  # any other checkpoint is from another live job
         self._damaged: set[str] = set()
+        self._spoiled: set[str] = set()  # the URLs of the saves that have been cut short
         self._lock: DirectoryLock | None = None
         self._claiming = threading.Lock()
 
@@ -40,14 +59,15 @@ class CheckpointDirectory:
         check_readable_name(self.path)
         probe = os.path.join(self.path, f".psclient-probe-{uuid.uuid4().hex}")
         try:
-            tf.io.gfile.makedirs(self.path)
-            tf.io.write_file(probe, "")
-        except tf.errors.OpError as error:
-            raise OSError(f"Cannot write checkpoints in {self.path}: {error.message}") from None
+            storage.make_folder(self.path)
+            storage.write(probe, b"probe")
+        except storage.ERRORS as error:
+            why = getattr(error, "message", error)
+            raise OSError(f"Cannot write checkpoints in {self.path}: {why}") from None
         try:
             yield probe
         finally:
-            tf.io.gfile.remove(probe)
+            storage.delete(probe)
 
     def claim(self, *, to_save: bool) -> None:
         """Keeps other jobs out until `release`, or raises if one is here already.
@@ -56,7 +76,7 @@ class CheckpointDirectory:
         """
         with self._claiming:
             if to_save:
-                tf.io.gfile.makedirs(self.path)
+                storage.make_folder(self.path)
             if not self._lock and not paths.is_url(self.path):
                 self._lock = DirectoryLock(self.path)
             if self._seen is None or not (to_save or self._own):
@@ -86,10 +106,8 @@ class CheckpointDirectory:
         """Begins a new run, to which the checkpoints so far are those of an earlier one."""
         self._own = set()
 
-    def open_newest(
-        self, verify: Callable[[SavedCheckpoint], object] | None, *, own: bool = False
-    ) -> SavedCheckpoint | None:
-        """Returns the newest whole checkpoint, or `None` if nothing was ever saved.
+    def open_newest(self, verify: Verify | None, *, own: bool = False) -> SavedCheckpoint | None:
+        """Returns the end of the newest whole chain, or `None` if nothing was ever saved.
 
         Args:
             verify: Reads each candidate through. With `None` only the lengths of its
@@ -103,57 +121,75 @@ class CheckpointDirectory:
             return None
         listing = self._listing()
         problems: list[str] = []
-        for path in listing.newest_first():
-            if own and path not in self._own:
+        candidates = [path for path in listing.newest_first() if path in self._own or not own]
+        for path, before in zip(candidates, [*candidates[1:], ""], strict=False):
+            if not (saved := self._open_chain(path, verify, problems)):
                 continue
-            try:
-                saved = SavedCheckpoint(path)
-                if verify:
-                    verify(saved)
-            except DamagedCheckpoint as damage:
-                problems.append(str(damage))
-                self._damaged.add(path)
-                continue
+            saved.is_last = not problems and path == listing.newest_first()[0]
+            # The chain before has gone on while this full checkpoint was written.
+            if before in listing.unpreserved() and _last_moment_of(before) > saved.saved_at:
+                other = self._open_chain(before, verify, problems)
+                saved = other if other and other.saved_at > saved.saved_at else saved
             if problems and verify:
-                text = f"Using the older checkpoint {path}, because {'; '.join(problems)}."
+                text = f"Using the older checkpoint {saved.path}, because {'; '.join(problems)}."
                 warnings.warn(text, stacklevel=2)
             return saved
         if not (problems or own or listing.has_list):
             return None
-        why = "; ".join(problems) or f"{os.path.join(self.path, LIST_FILE)} cannot be read"
+        why = "; ".join(problems) or f"{os.path.join(self.path, Listing.LIST_FILE)} cannot be read"
         raise tf.errors.DataLossError(
             None, None, f"No checkpoint in {self.path} is whole, so nothing has changed: {why}."
         )
 
     @contextlib.contextmanager
-    def adding(self) -> Iterator[tuple[str, str]]:
-        """Gives the path of the next checkpoint and a folder for its unfinished files.
+    def adding(self, chain: Sequence[str] | None) -> Iterator[NewCheckpoint]:
+        """Gives the place of the next full checkpoint, or of the increment after some paths.
 
-        After the block it lists that checkpoint. If the block fails, it removes what that wrote.
+        Unless the block commits that, it removes whatever has been written there.
         """
-        listing = self._listing()
+        listing = self._listing_for(chain)
         for path in () if listing.times else listing.finished:  # the list was lost
-            listing.add(path)
+            listing.add(path, 1 if chain else None)
         for stale in listing.unfinished:
             listing.clear_unfinished(stale)
-        path = listing.next_path()
-        self._preserve_others(listing)
+        # An object store may yet get the rest of a file from a ps that was given up.
+        self._spoiled.update(filter(paths.is_url, listing.unfinished))
+        path = listing.next_path(
+            p for p in [*self._spoiled] if os.path.dirname(p) == listing.directory
+        )
+        if not chain:
+            self._preserve_others(listing)
         listing.delete_files(path)  # data files that have lost their index
-        try:
-            tf.io.gfile.makedirs(path + UNFINISHED)
-            yield path, path + UNFINISHED
-            self._listing()  # another job may have saved meanwhile
-            self._seen = {*(self._seen or ()), path}
-            listing.add(path)
+        committed = []
+
+        def commit(saved_at: float) -> None:
+            self._listing_for(chain)  # another job may have saved meanwhile
+            if not chain:
+                self._seen = {*(self._seen or ()), path}
+            listing.add(path, saved_at if chain else None)
             listing.write_list()
+            committed.append(path)
+
+        try:
+            listing.mark_unfinished(path)
+            yield NewCheckpoint(path, path + UNFINISHED, commit)
         except BaseException:
-            with contextlib.suppress(tf.errors.OpError):  # the next save then clears it
-                (listing := Listing(self.path)).clear_unfinished(path)
-                if path in listing.times and path in (self._seen or ()):  # it was listed after all
-                    self._own.add(path)
+            self._spoiled.update(filter(paths.is_url, [path]))
             raise
-        self._own.add(path)
-        listing.clear_unfinished(path)
+        finally:
+            with contextlib.suppress(*storage.ERRORS):  # the next save then clears it
+                if not committed:
+                    listing = IncrementListing(chain[0]) if chain else Listing(self.path)
+                if not chain and path in listing.times and path in (self._seen or ()):
+                    self._own.add(path)
+                listing.clear_unfinished(path)
+                if chain and not listing.newest_first():
+                    storage.delete_folder(listing.directory)
+
+    def has_all_of(self, chain: Sequence[str]) -> bool:
+        """Returns whether a full checkpoint and its increments each still have their index."""
+        has_increments = {*chain[1:]} <= {*IncrementListing(chain[0]).finished}
+        return has_increments and storage.is_there(f"{chain[0]}.index")
 
     def prune(self, keep: int, deletable: Callable[[list[str]], list[str]]) -> None:
         """Deletes what is `deletable` of the run's own checkpoints, but for the `keep` newest."""
@@ -173,15 +209,75 @@ class CheckpointDirectory:
                 others[-1],
             )
 
+    def _open_chain(
+        self, path: str, verify: Verify | None, problems: list[str]
+    ) -> SavedCheckpoint | None:
+        """Returns a checkpoint's last increment before any damage, and lists that damage."""
+        saved = None
+        try:
+            for saved in open_chain(path, verify):  # noqa: B007
+                pass
+        except DamagedCheckpoint as damage:
+            problems.append(str(damage))
+            self._damaged.update(() if saved else [path])
+        return saved
+
+    def _listing_for(self, chain: Sequence[str] | None) -> Listing:
+        """Returns the listing to add to, or raises if another job has saved here."""
+        listing = self._listing()
+        if chain:
+            listing = IncrementListing(chain[0])
+            self._refuse_others(set(listing.finished) - {*chain})
+        return listing
+
     def _listing(self) -> Listing:
         """Returns what is here now, or raises if another job has saved here since `claim`."""
         listing = Listing(self.path)
-        if self._seen is not None and (new := set(listing.finished) - self._seen):
+        self._refuse_others(set() if self._seen is None else set(listing.finished) - self._seen)
+        return listing
+
+    def _refuse_others(self, new: set[str]) -> None:
+        if new:
             raise RuntimeError(
                 f"Another job has saved {max(new)} while this one was using {self.path}, so this "
                 "one saves and loads nothing more there. Give each job a directory of its own."
             )
-        return listing
+
+
+def open_chain(full: str, verify: Verify | None) -> Iterator[SavedCheckpoint]:
+    """Yields a full checkpoint and then each increment, or raises `DamagedCheckpoint` for one."""
+    saved = None
+    for path in full, *IncrementListing(full).in_order():
+        saved = SavedCheckpoint(path, saved)
+        if verify:
+            verify(saved)
+        yield saved
+
+
+def open_checkpoint(path: str, verify: Verify) -> SavedCheckpoint:
+    """Returns what a user's path stands for: one checkpoint, or the newest in a directory."""
+    check_readable_name(path)
+    if (status := storage.status_of(path)) and status.is_folder:
+        if saved := CheckpointDirectory(path).open_newest(verify):
+            return saved
+        raise FileNotFoundError(f"There is no checkpoint in {path}.")
+    path = path.removesuffix(".index")
+    if not storage.is_there(f"{path}.index"):
+        raise FileNotFoundError(f"{path} is neither a directory nor a checkpoint, such as ckpt-3.")
+    folder, name = os.path.split(path)
+    is_increment = folder.endswith(INCREMENTS) and name.startswith(IncrementListing.STEM)
+    try:
+        chain = open_chain(folder.removesuffix(INCREMENTS) if is_increment else path, verify)
+        if saved := next((each for each in chain if each.path == path), None):
+            return saved
+        raise DamagedCheckpoint(f"{path} was never finished")
+    except DamagedCheckpoint as damage:
+        raise tf.errors.DataLossError(None, None, f"Nothing was loaded: {damage}.") from None
+
+
+def _last_moment_of(full: str) -> float:
+    """Returns the time of a checkpoint's last increment, or 0."""
+    return max(IncrementListing(full).times.values(), default=0)
 
 
 def check_readable_name(path: str) -> None:
@@ -202,7 +298,7 @@ class JobStorage:
 
     def locate(self, path: str | os.PathLike[str], *, to_save: bool) -> str:
         """Returns the absolute path of a checkpoint or a directory that the user has named."""
-        return paths.for_tensorflow(path)
+        return storage.locate(path)
 
     def deletable(self, surplus: list[str]) -> list[str]:
         """Returns which of one directory's old checkpoints nobody has yet to read."""

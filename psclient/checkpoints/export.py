@@ -1,13 +1,12 @@
 """Writing the variables of a SavedModel as those of a checkpoint are written, a little at a time.
 
-Training pauses meanwhile, so all the values are from one moment. This serves
+Training pauses only to mark the moment that all the values are from. This serves
 `tf.saved_model.save`, and so Keras's `export`, also after the client has closed.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import os
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,12 +16,14 @@ import tensorflow as tf
 from absl import logging
 
 from psclient import paths
-from psclient.checkpoints import manifest
-from psclient.checkpoints.dynamic_tables import write_tables
-from psclient.checkpoints.transfers import CLIENT_DEVICE, CheckpointFiles, write_entries
+from psclient.checkpoints import manifest, storage
+from psclient.checkpoints.bundle_writer import BundleWriter
+from psclient.checkpoints.ordinary_state import OrdinaryState
+from psclient.checkpoints.stored_state import StoredState
+from psclient.checkpoints.transfers import THROUGH_CLIENT, Route
 from psclient.kinds import Trackable
 from psclient.process_state import PROCESS
-from psclient.tfcompat.checkpoints import GRAPH_KEY, is_mutable_table
+from psclient.tfcompat.checkpoints import GRAPH_KEY, ObjectGraph, is_mutable_table, object_graph
 from psclient.tfcompat.context import connected_spec
 from psclient.tfcompat.export import intercept_export
 from psclient.tfcompat.keras.state import storage_of
@@ -30,7 +31,7 @@ from psclient.tfcompat.patches import own_executor
 from psclient.variables.entries import VariablePart
 from psclient.variables.registry import variable_registry
 from psclient.variables.stored.dynamic import table_of
-from psclient.variables.stored.variable import StoredPart
+from psclient.variables.stored.variable import StoredPart, StoredVariable
 
 
 def take_over_exports() -> None:
@@ -55,30 +56,38 @@ def _write(
             by_tensorflow()
         return False
     path = path if paths.is_url(path) else os.path.abspath(path)
-    with PROCESS.at_rest(), own_executor(), _scratch_folder(path) as scratch:
+    with own_executor(), _scratch_folder(path) as scratch, contextlib.ExitStack() as stack:
         # TensorFlow passes over a variable with no value, such as the stand-in for a whole table.
         ours = {key for key, parts in on_ps.items() if all(part.has_value() for part in parts)}
-        options = copy.copy(options)
-        if not options.experimental_io_device and not connected_spec():
-            options.experimental_io_device = "CPU:0"
-        elif not options.experimental_io_device:
-            devices = {part.device for parts in on_ps.values() for part in parts}
-            options.experimental_io_device = _choose_io_device(devices, scratch)
-        files = CheckpointFiles(scratch, options.experimental_io_device)
-        graph = files.add_all_but(view, (), lambda thing: id(thing) in ours, options)
-        variables = {}
-        for thing, node in zip(graph.objects, graph.proto.nodes, strict=True):
-            if id(thing) in ours and (key := manifest.variable_key(node)):
-                variables[key] = thing
-                node.attributes[0].full_name = variable_registry().entry_of(thing).name
-        by_id = {k: storage_of(each) for k, each in variables.items() if table_of(storage_of(each))}
-        entries = {
-            k: variable_registry().entry_of(variables[k]) for k in variables if k not in by_id
-        }
-        write_entries(files, entries, read_whole=True)
-        write_tables(files, by_id, for_export=True)
-        _delete_former_export(path)
-        files.finish(path, {GRAPH_KEY: graph.proto.SerializeToString()})
+        route = _choose_route(
+            [part for parts in on_ps.values() for part in parts], scratch, options
+        )
+        variables = _by_key(object_graph(view), ours)
+        inner = {key: storage_of(each) for key, each in variables.items()}
+        in_store = {key: each for key, each in inner.items() if isinstance(each, StoredVariable)}
+        entries = {key: variable_registry().entry_of(each) for key, each in variables.items()}
+        others = {key: entry for key, entry in entries.items() if key not in in_store}
+        ordinary = OrdinaryState(scratch, route, others, read_whole=True)
+        stored = StoredState(in_store, {}, for_export=True)
+        new = os.path.join(scratch, os.path.basename(path))
+        files = stack.enter_context(BundleWriter(new, stored.sizes, is_direct=route.is_direct))
+        stored.prepare()
+        with PROCESS.at_rest():
+            graph = ordinary.write_objects(view, (), lambda thing: id(thing) in ours, options)
+            stack.enter_context(stored.frozen(files.save, anchors=False))
+            ordinary.write_variables(files, lambda keys, values: None)
+        for node in graph.proto.nodes:
+            if (key := manifest.variable_key(node)) in entries:
+                node.attributes[0].full_name = entries[key].name
+        ordinary.gather(files)
+        ordinary.copy_small(files)
+        stored.choose_rows({})
+        for key, value in stored.fetch_small().items():
+            files.add_array(key, value)
+        stored.write(files)
+        files.add_text(GRAPH_KEY, graph.proto.SerializeToString())
+        files.finish()
+        _replace_former_export(path, new)
     return True
 
 
@@ -95,24 +104,31 @@ def _parts_to_write(thing: Trackable) -> list[VariablePart]:
 @contextlib.contextmanager
 def _scratch_folder(path: str) -> Iterator[str]:
     scratch = f"{path}_temp_{uuid.uuid4().hex}"
-    tf.io.gfile.makedirs(scratch)
+    storage.make_folder(scratch)
     try:
         yield scratch
     finally:
-        with contextlib.suppress(tf.errors.OpError):  # a ps that was given up may be writing there
-            tf.io.gfile.rmtree(scratch)
+        with contextlib.suppress(*storage.ERRORS):  # a ps that was given up may be writing there
+            storage.delete_folder(scratch)
 
 
-def _choose_io_device(devices: Collection[str], scratch: str) -> str | None:
-    """Returns `None` if each device can see the folder `scratch`, and otherwise the client's."""
-    probe = os.path.join(scratch, "probe")
-    with tf.io.gfile.GFile(probe, "w") as file:
-        file.write("probe")
-    if all(_can_see(device, probe) for device in devices):
-        return None
+def _by_key(graph: ObjectGraph, ids: Collection[int]) -> dict[str, Trackable]:
+    pairs = zip(graph.objects, map(manifest.variable_key, graph.proto.nodes), strict=True)
+    return {key: thing for thing, key in pairs if key and id(thing) in ids}
+
+
+def _choose_route(
+    parts: Collection[VariablePart], scratch: str, options: tf.train.CheckpointOptions
+) -> Route:
+    """Returns the direct route if the task of each part can see the folder `scratch`."""
+    if options.experimental_io_device or not connected_spec():
+        return Route(chosen_device=options.experimental_io_device)
+    storage.write(probe := os.path.join(scratch, "probe"), b"probe")
+    if all(_can_see(device, probe) for device in {part.device for part in parts}):
+        return Route(sorted({part.task.index for part in parts if part.task.job == "ps"}))
     text = "A ps cannot see %s, so the export will pass through the client."
     logging.warning(text, os.path.dirname(scratch))
-    return CLIENT_DEVICE
+    return THROUGH_CLIENT
 
 
 def _can_see(device: str, file: str) -> bool:
@@ -120,9 +136,16 @@ def _can_see(device: str, file: str) -> bool:
         return bool(tf.size(tf.raw_ops.MatchingFiles(pattern=file)))
 
 
-def _delete_former_export(path: str) -> None:
-    """Deletes the files of an earlier export to `path`, which may have had more data files."""
-    folder, name = os.path.split(path)
-    for file in tf.io.gfile.listdir(folder):
-        if file == f"{name}.index" or file.startswith(f"{name}.data-"):
-            tf.io.gfile.remove(os.path.join(folder, file))
+def _replace_former_export(path: str, new: str) -> None:
+    """Moves the bundle `new` to `path`, where an earlier export may have had more data files."""
+
+    def endings(prefix: str) -> list[str]:
+        folder, name = os.path.split(prefix)
+        own = filter(lambda file: file.startswith(f"{name}."), storage.names_in(folder))
+        return sorted(file.removeprefix(name) for file in own)  # which puts the index last
+
+    for ending in reversed(endings(path)):
+        if ending.startswith((".index", ".data-")):
+            storage.delete(path + ending)
+    for ending in endings(new):
+        storage.move(new + ending, path + ending)

@@ -2,7 +2,7 @@
 
 It is laid out as `tf.train.CheckpointManager` would, with the list in the file "checkpoint". That
 class is not used, because it takes a path for a pattern, and a list that it cannot read for an
-empty one. Nor are `exists` and `isdir` of `tf.io.gfile`, which answer "no" to any error.
+empty one. The increments of a checkpoint are in a folder of their own, which is laid out alike.
 """
 
 from __future__ import annotations
@@ -13,16 +13,17 @@ import re
 import time
 from collections.abc import Iterable
 
-import tensorflow as tf
 from google.protobuf import text_format
 
+from psclient.checkpoints import storage
 from psclient.tfcompat.checkpoints import CheckpointState
 
-LIST_FILE = "checkpoint"
 UNFINISHED = "_temp"
 """A folder with this ending exists while a checkpoint is being written."""
+INCREMENTS = "_increments"
+"""The ending of the folder that has a checkpoint's increments."""
 
-_OWN_FILE = re.compile(rf"(ckpt-(\d+))(\.index|\.data-\d+-of-\d+|{UNFINISHED})/?")
+_FILE_ENDING = r"\.index|\.data-\d+-of-\d+"
 
 
 class Listing:
@@ -36,14 +37,16 @@ class Listing:
         unfinished: Those that are being written, or whose save was cut short.
     """
 
+    LIST_FILE, STEM = "checkpoint", "ckpt"
+
     def __init__(self, directory: str) -> None:
         self.directory = directory
-        tf.io.gfile.stat(directory)  # `listdir` reports every error as "not found"
-        names = tf.io.gfile.listdir(directory)
-        own = sorted(filter(None, map(_OWN_FILE.fullmatch, names)), key=lambda name: int(name[2]))
+        names = storage.names_in(directory)
+        pattern = re.compile(rf"({self.STEM}-(\d+))({_FILE_ENDING}|{UNFINISHED})")
+        own = sorted(filter(None, map(pattern.fullmatch, names)), key=lambda name: int(name[2]))
         self.unfinished = [self._path(name[1]) for name in own if name[3] == UNFINISHED]
         indexed = [self._path(name[1]) for name in own if name[3] == ".index"]
-        self.has_list = LIST_FILE in names
+        self.has_list = self.LIST_FILE in names
         self.times: dict[str, float] = {}
         self.preserved_until = 0.0
         if self.has_list:
@@ -58,14 +61,14 @@ class Listing:
         """Returns the listed checkpoints that newer ones may replace, the newest last."""
         return [path for path, at in self.times.items() if at > self.preserved_until]
 
-    def next_path(self) -> str:
+    def next_path(self, also_after: Iterable[str] = ()) -> str:
         """Returns a path that no checkpoint has had, since a crash could spoil what it replaced."""
-        numbers = [re.findall(r"\d*$", path)[0] for path in self.newest_first()]
-        return self._path(f"ckpt-{max((int(number or 0) for number in numbers), default=0) + 1}")
+        number = max(map(number_of, [*self.newest_first(), *also_after]), default=0) + 1
+        return self._path(f"{self.STEM}-{number}")
 
-    def add(self, path: str) -> None:
+    def add(self, path: str, at: float | None = None) -> None:
         """Makes `path` the newest of the list, in memory. Its time is the latest on any clock."""
-        self.times[path] = max(time.time(), max(self.times.values(), default=0) + 1e-3)
+        self.times[path] = max(at or time.time(), max(self.times.values(), default=0) + 1e-6)
 
     def write_list(self) -> None:
         names = [path.removeprefix(self._path("")) for path in self.times]
@@ -75,14 +78,7 @@ class Listing:
             all_model_checkpoint_timestamps=self.times.values(),
             last_preserved_timestamp=self.preserved_until or min(self.times.values()) - 1,
         )
-        file = self._path(LIST_FILE)
-        try:
-            tf.io.write_file(f"{file}.new", text_format.MessageToString(state))
-            tf.io.gfile.rename(f"{file}.new", file, overwrite=True)
-        except tf.errors.OpError:
-            with contextlib.suppress(tf.errors.OpError):
-                tf.io.gfile.remove(f"{file}.new")
-            raise
+        storage.replace(self._path(self.LIST_FILE), text_format.MessageToString(state).encode())
 
     def discard(self, paths: Iterable[str]) -> None:
         """Deletes checkpoints, and then takes them off the list, so that a crash hides none."""
@@ -95,28 +91,32 @@ class Listing:
     def delete_all(self) -> None:
         """Deletes every checkpoint. A crash leaves the newest whole, or no sign that one was."""
         if self.has_list:
-            tf.io.gfile.remove(self._path(LIST_FILE))
+            storage.delete(self._path(self.LIST_FILE))
         for path in self.finished:
             self.delete_files(path)
+
+    def mark_unfinished(self, path: str) -> None:
+        storage.make_folder(path + UNFINISHED)
+        storage.write(os.path.join(path + UNFINISHED, "begun"), b"")  # a bucket has no empty folder
 
     def clear_unfinished(self, path: str) -> None:
         """Deletes a save's scratch folder and, unless its checkpoint is listed, all of that."""
         if path not in self.times:
             self.delete_files(path)
-        with contextlib.suppress(tf.errors.OpError):  # a ps that was given up may be writing there
-            tf.io.gfile.rmtree(path + UNFINISHED)
+        with contextlib.suppress(*storage.ERRORS):  # a ps that was given up may be writing there
+            storage.delete_folder(path + UNFINISHED)
 
     def delete_files(self, path: str) -> None:
-        """Deletes a checkpoint's files, the index first, unless it is in another directory."""
-        name = path.removeprefix(self._path(""))
-        own = re.compile(rf"{re.escape(name)}(\.index|\.data-\d+-of-\d+)")
-        for file in sorted(filter(own.fullmatch, tf.io.gfile.listdir(self.directory)))[::-1]:
-            with contextlib.suppress(tf.errors.NotFoundError):
-                tf.io.gfile.remove(self._path(file))
+        """Deletes a checkpoint, the index first, unless it is in another directory."""
+        name, names = path.removeprefix(self._path("")), storage.names_in(self.directory)
+        own = re.compile(rf"{re.escape(name)}({_FILE_ENDING})")
+        for file in sorted(filter(own.fullmatch, names))[::-1]:
+            storage.delete(self._path(file))
+        if name + INCREMENTS in names:
+            storage.delete_folder(path + INCREMENTS)
 
     def _read_list(self) -> None:
-        with tf.io.gfile.GFile(self._path(LIST_FILE), "rb") as file:
-            text = file.read()
+        text = storage.read(self._path(self.LIST_FILE))
         try:
             state = text_format.Parse(text, CheckpointState())
         except (text_format.ParseError, UnicodeDecodeError):
@@ -132,10 +132,17 @@ class Listing:
         return name if "://" in name else os.path.join(self.directory, name)
 
 
-def is_there(path: str) -> bool:
-    """Returns whether a file or a directory exists, and raises if the storage cannot tell."""
-    try:
-        tf.io.gfile.stat(path)
-    except tf.errors.NotFoundError:
-        return False
-    return True
+class IncrementListing(Listing):
+    """The increments of the checkpoint `full`. The time of each is that of its moment."""
+
+    LIST_FILE, STEM = "increments", "increment"
+
+    def __init__(self, full: str) -> None:
+        super().__init__(full + INCREMENTS)
+
+    def in_order(self) -> list[str]:
+        return sorted(self.newest_first(), key=number_of)
+
+
+def number_of(path: str) -> int:
+    return int(re.findall(r"\d*$", path)[0] or 0)

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import bisect
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
-import numpy as np
 import tensorflow as tf
 
-from psclient.checkpoints.dynamic_tables import read_tables, table_misfit, table_with
+from psclient.checkpoints.dynamic_tables import table_misfit, table_with
 from psclient.checkpoints.manifest import SavedItem
 from psclient.checkpoints.matching import Matching
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.rearranging import Move
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import Job, StoredTensor, run_by_device, shifted
+from psclient.checkpoints.store_loading import StoreLoads
+from psclient.checkpoints.transfers import Job, run_by_device
+from psclient.checkpoints.variable_loading import moving_job, reading_jobs
 from psclient.kinds import Optimizer
 from psclient.tfcompat.checkpoints import restore_objects
 from psclient.tfcompat.keras.state import build_optimizer, is_keras, storage_of, wraps_optimizers
 from psclient.tfcompat.variables import is_plain_variable
-from psclient.variables.entries import Entry, VariablePart, rows_spec
 from psclient.variables.registry import variable_registry
+from psclient.variables.stored.variable import StoredVariable
 
 Pairs = Mapping[LiveItem, SavedItem]
 _SLOT_TYPES = {tf.float16, tf.float32}, {tf.bfloat16, tf.float32}
@@ -85,124 +82,22 @@ def load(
     options: tf.train.CheckpointOptions,
 ) -> None:
     """Reads saved items into live objects. Each part of a variable is read where it lives."""
-    saved, others, new_ids = matching.saved, {}, {}
-    jobs: list[Job] = []
+    saved, others = matching.saved, {}
+    jobs, in_stores = list[Job](), StoreLoads(saved)
     for live, item in pairs.items():
-        move = moves.get(live)
-        if table := table_with(live):
-            if move and item.table:
-                new_ids[table] = _inverse(move.rows)
-        elif item.key and is_plain_variable(stored := storage_of(live.thing)):
-            entry = variable_registry().entry_of(stored)
-            if move:
-                read = functools.partial(_read_moved, entry, saved, item.key, move)
-                jobs.append((saved.io_device or entry.parts[0].device, read))
+        move, inner = moves.get(live), storage_of(live.thing)
+        if table_with(live):
+            in_stores.add_dynamic(inner, item, move and move.rows)
+        elif not (item.key and is_plain_variable(inner)):
+            others.update({} if item.node is None else {item.node: live.thing})
+        elif move or not (isinstance(inner, StoredVariable) and in_stores.add(inner, item.key)):
+            entry = variable_registry().entry_of(inner)
+            if move or saved.has_changes(item.key):
+                jobs.append(moving_job(entry, saved, item.key, move))
             else:
-                jobs += _reading_jobs(entry, saved, item.key)
-        elif item.node is not None:
-            others[item.node] = live.thing
+                jobs += reading_jobs(entry, saved, item.key)
     if others:  # first, since a user's own code may refuse its state
-        restore_objects(matching.root, saved.path, saved.graph, others, options)
+        path, options = saved.for_tensorflow(options)
+        restore_objects(matching.root, path, saved.graph, others, options)
     run_by_device(jobs)
-    tables = {live: item for live, item in pairs.items() if table_with(live)}
-    read_tables(tables, saved, new_ids)
-
-
-def _reading_jobs(entry: Entry, saved: SavedCheckpoint, key: str) -> Iterator[Job]:
-    """Yields the jobs that fill a variable from the slices of a saved tensor.
-
-    Each device reads each slice at most once. Rows beyond the saved ones keep their values, and
-    saved rows beyond the variable's are left out.
-    """
-    path, io_device = saved.path, saved.io_device
-    shape, slices = saved.shape_of(key), saved.slices_of(key)
-    if not any(part.rows for part in entry.parts):
-        for part in entry.parts if entry.shape.is_compatible_with(shape) else ():
-            whole = slices[0]._replace(slice_spec="", rows=None)
-            device = io_device or part.device
-            yield device, functools.partial(_read, path, whole, device, [(part, 0)])
-        return
-    firsts = entry.first_rows
-    if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
-        spans = [range(a, min(b, shape[0])) for a, b in itertools.pairwise([*firsts, shape[0]])]
-        slices = [slices[0]._replace(slice_spec=rows_spec(shape, r), rows=r) for r in spans if r]
-    for stored in slices:
-        if not stored.rows or stored.rows.start >= entry.shape[0]:
-            continue
-        takers: dict[str, list[tuple[VariablePart, int]]] = {}
-        low = bisect.bisect_right(firsts, stored.rows.start) - 1
-        for number in range(low, bisect.bisect_left(firsts, stored.rows.stop)):
-            if (part := entry.parts[number]).rows:
-                takers.setdefault(io_device or part.device, []).append((part, firsts[number]))
-        for device, parts in takers.items():
-            yield device, functools.partial(_read, path, stored, device, parts)
-
-
-def _read(
-    path: str, stored: StoredTensor, device: str, parts: Sequence[tuple[VariablePart, int]]
-) -> None:
-    """Reads one slice, and gives its rows to these parts, each listed with its first row."""
-    with tf.device(device):
-        (value,) = tf.raw_ops.RestoreV2(
-            prefix=path,
-            tensor_names=[stored.key],
-            shape_and_slices=[stored.slice_spec],
-            dtypes=[stored.dtype],
-        )
-        value = tf.cast(value, parts[0][0].dtype)
-    for part, first in parts:
-        held = stored.rows and shifted(stored.rows, -first)  # counted from the part's first row
-        if not held or (held == part.rows and len(part.ranges(held)) == 1):
-            part.write(value)
-            continue
-        for rows in part.ranges(part.rows[max(held.start, 0) : held.stop]):
-            with tf.device(device):
-                at = shifted(rows, -held.start)
-                piece = value if rows == held else value[at.start : at.stop]
-            part.write_rows(rows, piece)
-
-
-def _inverse(saved_ids: np.ndarray) -> np.ndarray:
-    """Returns the present id of each saved one, or -1."""
-    ids = np.full(max(saved_ids.max(initial=0), 0) + 1, -1)
-    ids[saved_ids[saved_ids >= 0]] = np.flatnonzero(saved_ids >= 0)
-    return ids
-
-
-def _read_moved(entry: Entry, saved: SavedCheckpoint, key: str, move: Move) -> None:
-    """Reads each saved slice once, and sends each of its rows to the part that has it now."""
-    slices, device = saved.slices_of(key), saved.io_device or entry.parts[0].device
-    if any(stored.rows is None for stored in slices):  # a user's own way of sharding splits rows
-        slices = [slices[0]._replace(slice_spec="", rows=range(saved.shape_of(key)[0]))]
-    targets = []  # each part, its saved rows in order, and its own rows in the same order
-    for part, first in zip(entry.parts, entry.first_rows, strict=True):
-        sources = move.rows[first : first + len(part.rows)]
-        order = np.argsort(sources, kind="stable")
-        targets.append((part, sources[order], order))
-        if not part.has_value():  # as on a ps that has restarted
-            with tf.device(part.device):
-                part.write(tf.zeros(part.shape, part.dtype))
-        if move.zeros and len(new := np.flatnonzero(sources < 0)):
-            with tf.device(part.device):
-                part.write_at(new, tf.zeros([], part.dtype))
-    for stored in slices:
-        if not stored.rows:
-            continue
-        with tf.device(device):
-            value = tf.cast(saved.read([stored])[0], entry.dtype)
-        for part, sources, order in targets:
-            low, high = np.searchsorted(sources, [stored.rows.start, stored.rows.stop])
-            for run in part.ranges(range(low, high)) if high > low else ():
-                at = slice(run.start, run.stop)
-                with tf.device(device):
-                    rows = tf.gather(value, sources[at] - stored.rows.start)
-                part.write_at(order[at], _with_moved_columns(rows, part, order[at], move))
-
-
-def _with_moved_columns(rows: tf.Tensor, part: VariablePart, at: np.ndarray, move: Move) -> Any:
-    if move.columns is None:
-        return rows
-    with tf.device(part.device):
-        known = tf.gather(rows, np.maximum(move.columns, 0), axis=-1)
-        others = tf.zeros([], part.dtype) if move.zeros else part.read_at(at)
-        return tf.where(move.columns >= 0, known, others)
+    in_stores.run()

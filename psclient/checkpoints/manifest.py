@@ -17,6 +17,19 @@ These fields may be missing. A checkpoint with no `notes` says nothing about its
 - `notes`: For each object with state that is in no variable, its name and `node` as for an item,
   and what `SavedNote` lists.
 - `progress`: How far each running `fit` had got. `keras/fit_state.py` has the fields.
+- `tables`: For each large variable of the store with its slots, what `TableRecord` lists.
+- `digest`: A hash of all other state, by which a later save tells that nothing has changed.
+- `follows`: In an increment, the `saved_at` of the checkpoint before it.
+- `inherited`: In an increment, the keys of tensors that are as in the checkpoint before it.
+
+An increment has the graph, the manifest and the small state as a full checkpoint does. For a table
+it has nothing under the usual keys. Under `changes_key(key)` it has the changed rows of each column
+and of the entries. Under `changes_key(key, field)`, with the variable's key, it has these fields:
+
+- `numbers`: For a fixed table, the number of each changed row within its part.
+- `removed`: For a dynamic table, the ids that have lost their rows. Some may have new ones.
+- `ages`: If rows catch up, how many steps each changed row has yet to catch up with.
+- `history` and a part's position: The end of that part's history. See `store/clocks.py`.
 
 `older_formats.py` converts the checkpoints that have no manifest, or no notes.
 """
@@ -24,16 +37,20 @@ These fields may be missing. A checkpoint with no `notes` says nothing about its
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from psclient.checkpoints.features import Feature
 from psclient.checkpoints.layouts import Layout
 from psclient.checkpoints.names import LiveItem, Name, SlotKind
+from psclient.store.clocks import Clock
 from psclient.tfcompat.checkpoints import VARIABLE_VALUE
 
 FORMAT_VERSION = 3
 MANIFEST_KEY = "_PSCLIENT_MANIFEST"
+OWN_KEYS = "_PSCLIENT_CHANGES/", "_PSCLIENT_ENCODING/", "_PSCLIENT_KEPT/", "_PSCLIENT/"
+"""How the keys begin that TensorFlow's graph of objects does not lead to."""
 
 
 class TableKeys(NamedTuple):
@@ -94,6 +111,49 @@ class SavedNote:
     is_empty: bool = False
 
 
+class PartRecord(NamedTuple):
+    """What a checkpoint holds of one part of a table. Its rows follow those of the part before.
+
+    Attributes:
+        first: With `stop`, the part's rows or buckets.
+        count: How many of its rows are saved.
+        now: Its count of the steps by which rows catch up.
+        since: In a record of changes, that count where the changes begin.
+        clock: In a record of changes, what its rows need to catch up, if they do.
+    """
+
+    first: int
+    stop: int
+    count: int  # type: ignore[assignment]
+    now: int = 0
+    since: int = 0
+    clock: Clock | None = None
+
+
+class TableRecord(NamedTuple):
+    """What a checkpoint holds of a variable of the store and its slots: all rows, or the changes.
+
+    Attributes:
+        keys: That of the variable, and then those of its slots.
+        entries: The key of a dynamic table's entries.
+        rows: How many rows the table has.
+        least_mark: A row with a lower mark has expired.
+        earlier: In a record of changes, each key as the checkpoint before has it. A slot that has
+            been made since has `None`.
+        fills: What each element of such a slot was until it changed, as bytes in hex.
+        follows_restore: Whether the checkpoint before was saved by an earlier run, or recovered.
+    """
+
+    keys: list[str]
+    entries: str | None
+    rows: int
+    parts: list[PartRecord]
+    least_mark: int = 1
+    earlier: list[str | None] | None = None
+    fills: Sequence[str] = ()
+    follows_restore: bool = False
+
+
 class Manifest(NamedTuple):
     """The fields of a manifest, which this module's docstring explains."""
 
@@ -101,6 +161,14 @@ class Manifest(NamedTuple):
     items: list[SavedItem]
     notes: list[SavedNote] | None
     progress: dict[str, Any]
+    tables: Sequence[TableRecord] = ()
+    digest: str = ""
+    follows: float | None = None
+    inherited: Sequence[str] = ()
+
+
+def changes_key(key: str, *field: object) -> str:
+    return "/".join(["_PSCLIENT_CHANGES", key, *map(str, field)])
 
 
 def encode(manifest: Manifest) -> str:
@@ -129,7 +197,9 @@ def decode(text: bytes, path: str) -> Manifest:
         raise ValueError(f"{path} has format {fields['version']}, which needs a newer psclient.")
     notes = [*map(_decode_note, fields["notes"])] if "notes" in fields else None
     items = [*map(_decode_item, fields["items"])]
-    return Manifest(fields["saved_at"], items, notes, fields.get("progress", {}))
+    tables = [*map(_decode_table, fields.get("tables", ()))]
+    others = {name: fields[name] for name in ("digest", "follows", "inherited") if name in fields}
+    return Manifest(fields["saved_at"], items, notes, fields.get("progress", {}), tables, **others)
 
 
 def _encode_place(saved: SavedItem | SavedNote) -> dict[str, Any]:
@@ -158,6 +228,11 @@ def _decode_item(fields: dict[str, Any]) -> SavedItem:
         rows, columns, reads = (tuple(map(_decode_feature, axis)) for axis in axes)
         item.layout = Layout(rows, columns, reads, tuple(sources), tuple(encoders), by_id)
     return item
+
+
+def _decode_table(fields: list[Any]) -> TableRecord:
+    parts = [PartRecord(*part)._replace(clock=part[-1] and Clock(*part[-1])) for part in fields[3]]
+    return TableRecord(*fields)._replace(parts=parts)
 
 
 def _decode_feature(fields: list[Any]) -> Feature:

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.variables.entries import Part
-from psclient.variables.unsaved import Snapshot, UnsavedState
-
-_MOST_MOMENTS = 100  # data goes further back than the oldest to where the client first read it
+from psclient.variables.unsaved import MOST_MOMENTS, Snapshot, UnsavedState
 
 
 class Rewindable(Protocol):
@@ -25,6 +23,14 @@ class Rewindable(Protocol):
 
     def rewind(self) -> None:
         """Goes to the start of the current epoch."""
+
+
+class Moment(NamedTuple):
+    """What the client keeps of the moment of one checkpoint."""
+
+    snapshot: Snapshot
+    bookmarks: weakref.WeakKeyDictionary[Rewindable, Any]
+    progress: dict[str, Any] | None
 
 
 class _Use(NamedTuple):
@@ -66,6 +72,7 @@ class Moments:
         self._lock = threading.Lock()
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._bookmarks: dict[str, weakref.WeakKeyDictionary[Rewindable, Any]] = {}
+        self._progress: dict[str, dict[str, Any] | None] = {}
         self._uses: weakref.WeakKeyDictionary[Rewindable, _Use] = weakref.WeakKeyDictionary()
 
     def follow(self, data: Rewindable, trained: Iterable[Part] | None) -> None:
@@ -76,19 +83,30 @@ class Moments:
                 use = use._replace(trained=weakref.WeakSet([*(use.trained or ()), *trained]))
             self._uses[data] = use
 
-    def keep(self, path: str, snapshot: Snapshot, needed: Collection[Snapshot | None]) -> None:
-        """Makes `snapshot`, and the positions of now, the moment of the checkpoint `path`.
+    def take(
+        self,
+        snapshot: Snapshot,
+        progress: dict[str, Any] | None,
+        needed: Collection[Snapshot | None],
+    ) -> Moment:
+        """Returns the moment of `snapshot` and of the positions of now. No step may run.
 
-        Of the older snapshots, only the latest few and those that are `needed` stay.
+        Of the older snapshots, only the latest ones and those that are `needed` stay.
         """
         self.unsaved.keep(snapshot, needed)
         with self._lock:
-            self._snapshots[path] = snapshot
+            bookmarks = weakref.WeakKeyDictionary({data: data.bookmark() for data in self._uses})
+        return Moment(snapshot, bookmarks, progress)
+
+    def keep(self, path: str, moment: Moment) -> None:
+        """Makes `moment` that of the checkpoint `path`, in place of any with the same state."""
+        with self._lock:
+            self._snapshots[path] = moment.snapshot
             self._bookmarks.pop(path, None)
-            bookmarks = {data: data.bookmark() for data in self._uses}
-            self._bookmarks[path] = weakref.WeakKeyDictionary(bookmarks)
-            if len(self._bookmarks) > _MOST_MOMENTS:
-                del self._bookmarks[next(iter(self._bookmarks))]
+            self._bookmarks[path], self._progress[path] = moment.bookmarks, moment.progress
+            if len(self._bookmarks) > MOST_MOMENTS:  # data then goes back to its first position
+                oldest = next(iter(self._bookmarks))
+                del self._bookmarks[oldest], self._progress[oldest]
 
     def is_known(self, path: str) -> bool:
         """Returns whether this client has lately saved or restored the checkpoint `path`."""
@@ -96,6 +114,10 @@ class Moments:
 
     def snapshot_at(self, path: str) -> Snapshot | None:
         return self._snapshots.get(path)
+
+    def progress_at(self, saved: SavedCheckpoint) -> dict[str, Any]:
+        """Returns how far each `fit` had got, which a save that wrote nothing may have renewed."""
+        return self._progress.get(saved.path) or saved.progress
 
     @contextlib.contextmanager
     def taking_data_back(self, sources: Sources) -> Iterator[None]:

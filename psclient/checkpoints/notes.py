@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from psclient.checkpoints.manifest import SavedEncoding, SavedNote
 from psclient.checkpoints.names import LiveItem
-from psclient.checkpoints.transfers import CLIENT_DEVICE
+from psclient.checkpoints.transfers import client_device
 from psclient.tfcompat.keras import preprocessing
 from psclient.tfcompat.keras.preprocessing import Encoding
 from psclient.tfcompat.keras.schedules import schedule_start, start_schedule_at
@@ -70,7 +70,7 @@ def load_notes(
         If that has changed anything, the tensors of `items` by which to know a stale trace.
     """
     constants = [each for item in items for each in preprocessing.constants_of(item.thing)]
-    with tf.device(CLIENT_DEVICE):  # so that no restart of a ps loses them
+    with tf.device(client_device()):  # so that no restart of a ps loses them
         layers = {id(item.layer): item.layer for item in loaded}.values()
         changes = sum(map(preprocessing.use_statistics, layers))
     for item, encoding in encodings.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import weakref
 from collections.abc import Callable
@@ -11,12 +10,13 @@ from typing import Any
 import tensorflow as tf
 
 from psclient.checkpoints.autosave import Autosaver
+from psclient.checkpoints.chain import Chain
 from psclient.checkpoints.directory import CheckpointDirectory
-from psclient.checkpoints.manifest import Manifest
+from psclient.checkpoints.leftovers import Leftovers
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.restoring import Destination, Restoration
-from psclient.checkpoints.saving import write_checkpoint
-from psclient.checkpoints.transfers import CLIENT_DEVICE, choose_io_device
+from psclient.checkpoints.saving import Source
+from psclient.checkpoints.transfers import choose_route, client_device
 from psclient.kinds import Trackable
 from psclient.membership.membership import Membership
 from psclient.tfcompat.keras.state import is_layer
@@ -28,11 +28,15 @@ class CheckpointedObjects:
     """Some objects and their directory. Saving and restoring need the client to be at rest.
 
     Attributes:
-        autosaver: What saves them automatically, until they are closed or replaced.
+        autosavers: What saves them automatically, until they are closed or replaced.
+        chain: What the next increment is added to. With none, the next save is a full one.
         restoration: The latest restore, which may have values for variables yet to be made.
         saved_parts: What the run's newest checkpoint here has a value for.
         saved_at: The time of that checkpoint, or 0.
+        marked_at: The time of the moment that it stands for, which is later if nothing changed.
         saved_version: The client's `version` when these were last saved, restored or set up.
+        full_version: The same for a full checkpoint, or `None` if increments were restored.
+        pause_seconds: How long the last save held up training.
         snapshot: What that checkpoint leaves out.
         has_restored: Whether this run has gone on from a checkpoint of an earlier one.
         is_backup: Whether only a running `fit` has use for saving them.
@@ -50,80 +54,90 @@ class CheckpointedObjects:
         drop_traces: Callable[[list[Any]], object],
     ) -> None:
         self.directory = directory
-        self.autosaver: Autosaver | None = None
+        self.autosavers: list[Autosaver] = []
+        self.chain: Chain | None = None
         self.restoration: Restoration | None = None
         self.saved_parts: weakref.WeakSet[Part] = weakref.WeakSet()
-        self.saved_at = 0.0
+        self.saved_at = self.marked_at = self.pause_seconds = 0.0
         self.saved_version: object = None
+        self.full_version: object = None
         self.snapshot: Snapshot | None = None
         self.has_restored = self.is_backup = self.save_failed = False
         self.progress: dict[str, Any] = {}
         self._keep = keep
-        self._membership = membership
         root = tf.train.Checkpoint(**trackables)
-        with tf.device(CLIENT_DEVICE):
+        with tf.device(client_device()):
             root.save_counter  # noqa: B018  # made on first use, wherever that is
-        self._options = copy.copy(options or tf.train.CheckpointOptions())
-        self._destination = Destination(root, self._options, membership.strategy, drop_traces)
+        options = options or tf.train.CheckpointOptions()
         if failure := membership.check_ps():
             raise failure
         with self.directory.probe() as file:
-            if not self._options.experimental_io_device:
-                self._options.experimental_io_device = choose_io_device(membership, file)
+            route = choose_route(membership, file, options.experimental_io_device)
+        self.source = Source(root, route.applied_to(options), route)
+        self._destination = Destination(root, self.source.options, membership.strategy, drop_traces)
 
     def succeed(self, earlier: CheckpointedObjects) -> None:
         """Takes the directory over. It begins a new run, unless a layer or a variable is shared."""
         if self._models() & earlier._models():
             self.restoration, self.saved_parts = earlier.restoration, earlier.saved_parts
             self.saved_at, self.saved_version = earlier.saved_at, earlier.saved_version
+            self.marked_at, self.full_version = earlier.marked_at, earlier.full_version
             self.progress, self.snapshot = earlier.progress, earlier.snapshot
-            self.has_restored = earlier.has_restored
+            self.has_restored, self.chain = earlier.has_restored, earlier.chain
         else:
             self.directory.disown()
+        earlier.chain = None
 
-    def stop_autosaver(self) -> None:
-        autosaver, self.autosaver = self.autosaver, None
-        if autosaver:
-            autosaver.stop()
+    def stop_autosavers(self) -> None:
+        """Returns when the saves that they have begun are complete."""
+        autosavers, self.autosavers = self.autosavers, []
+        for autosaver in autosavers:
+            autosaver.cancel()
+        for autosaver in autosavers:
+            autosaver.join()
 
-    def save(
-        self, fields: Manifest, take_snapshot: Callable[[set[Part]], Snapshot]
-    ) -> tuple[str, Snapshot]:
-        """Writes the next checkpoint. Returns its path, and a snapshot of what it leaves out."""
-        root, leftovers = self._destination.root, None
+    def finish_restoring(self) -> Leftovers | None:
+        """Gives what has been made since the last restore its values, and returns the rest."""
         if restoration := self.restoration:
             restoration.finish()
-            leftovers = restoration.leftovers
-        named = name_objects(root)
-        parts = parts_in(item.thing for item in named.items)
-        snapshot = take_snapshot(parts)
-        root.save_counter.assign_add(1)
-        with self.directory.adding() as (path, scratch):
-            write_checkpoint(root, named, path, scratch, self._options, fields, leftovers)
-        self.saved_at, self.saved_parts = fields.saved_at, weakref.WeakSet(parts)
-        return path, snapshot
+        return restoration.leftovers if restoration else None
 
-    def after_save(self, path: str, deletable: Callable[[list[str]], list[str]]) -> None:
-        """Deletes what is `deletable` of the oldest checkpoints, and calls the user's callbacks."""
+    def note_saved(
+        self, marked_at: float, saved_at: float, parts: set[Part], snapshot: Snapshot
+    ) -> None:
+        self.marked_at, self.saved_at = marked_at, saved_at
+        self.saved_parts, self.snapshot = weakref.WeakSet(parts), snapshot
+
+    def prune(self, deletable: Callable[[list[str]], list[str]]) -> None:
+        """Deletes what is `deletable` of the oldest checkpoints, with their increments."""
         if self._keep:
             self.directory.prune(self._keep, lambda old: self._let_go(deletable(old)))
-        for callback in self._options.experimental_write_callbacks or ():
+
+    def call_back(self, path: str) -> None:
+        """Tells the user's callbacks of a full checkpoint."""
+        for callback in self.source.options.experimental_write_callbacks or ():
             callback(*[path][: len(inspect.signature(callback).parameters)])
 
     def prepare_restore(self, *, is_recovery: bool) -> Restoration | None:
         """Finds the newest whole checkpoint and checks that it fits, but changes nothing."""
-        membership, io_device = self._membership, self._options.experimental_io_device
-        saved = self.directory.open_newest(
-            lambda s: s.verify(membership, io_device), own=is_recovery
-        )
+        route = self.source.route
+        saved = self.directory.open_newest(lambda each: each.verify(route), own=is_recovery)
         return Restoration(self._destination, saved, is_recovery=is_recovery) if saved else None
 
     def restore(self, restoration: Restoration) -> None:
         """Carries out what `prepare_restore` returned."""
-        self.restoration, self.saved_at = restoration, restoration.saved.saved_at
-        self.progress = restoration.saved.progress
+        saved, self.restoration, self.chain = restoration.saved, restoration, None
+        self.saved_at = self.marked_at = saved.saved_at
+        self.progress = saved.progress
         restoration.apply()
         self.saved_parts = weakref.WeakSet(parts_in(restoration.restored))
+        if saved.is_last and saved.digest:  # which an older format lacks
+            self.chain = Chain.after_restore(saved, restoration.unmoved)
+        restoration.unmoved = {}
+
+    def note_restored(self, restoration: Restoration, version: object) -> None:
+        self.saved_version = version
+        self.full_version = None if restoration.saved.chain[1:] else version
 
     def _models(self) -> set[int]:
         items = name_objects(self._destination.root).items
@@ -132,8 +146,8 @@ class CheckpointedObjects:
     def _let_go(self, paths: list[str]) -> list[str]:
         """Returns those of `paths` that no restore needs. Nothing more is restored from them."""
         restoration = self.restoration
-        if restoration and restoration.saved.path in paths:
+        if restoration and restoration.saved.full_path in paths:
             if not restoration.abandon():
-                return [path for path in paths if path != restoration.saved.path]
+                return [path for path in paths if path != restoration.saved.full_path]
             self.restoration = None
         return paths

@@ -13,9 +13,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from psclient.checkpoints import manifest
+from psclient.checkpoints import manifest, storage
 from psclient.checkpoints.manifest import Manifest, NameRules, SavedItem, variable_key
 from psclient.checkpoints.names import (
     LiveItem,
@@ -38,7 +36,7 @@ def convert(text: bytes | None, nodes: Sequence[Any], path: str) -> tuple[Manife
     """
     if text is None:
         own_names = _items_of_format_1(nodes)
-        saved_at = tf.io.gfile.stat(f"{path}.index").mtime_nsec / 1e9
+        saved_at = status.changed_at if (status := storage.status_of(f"{path}.index")) else 0.0
         return Manifest(saved_at, list(own_names), None, {}), _Format1Rules(own_names)
     found = manifest.decode(text, path)
     if found.notes is not None:

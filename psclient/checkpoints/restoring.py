@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from psclient.checkpoints.completeness import incompleteness, is_within, swapped_layer
 from psclient.checkpoints.dynamic_tables import overflow, partial_tables
+from psclient.checkpoints.leftovers import Leftovers
 from psclient.checkpoints.loading import Pairs, build_optimizers, load, misfit
 from psclient.checkpoints.manifest import SavedItem, SavedNote
 from psclient.checkpoints.matching import Matching
@@ -17,10 +18,10 @@ from psclient.checkpoints.names import LiveItem, Name
 from psclient.checkpoints.notes import empty_holders, load_notes
 from psclient.checkpoints.rearranging import Move, Rearrangement
 from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.saving import Leftovers
 from psclient.tfcompat.checkpoints import HIDDEN_LINK, restore_when_made
 from psclient.tfcompat.keras.state import is_keras, is_layer, is_optimizer, is_unbuilt, storage_of
 from psclient.tfcompat.variables import parts_of
+from psclient.variables.stored.variable import StoredVariable
 
 _ADVICE = "To load what does fit, use client.warm_start."
 _KEEPER = "_psclient_restoration"
@@ -54,6 +55,7 @@ class Restoration:
 
     Attributes:
         restored: The objects that it gives values to, as far as they exist.
+        unmoved: The stored variables to which `apply` has given just what was saved, by key.
         unsaved_slots: The slots that exist, and that were made after the save.
         leftovers: What layers and optimizers that are not built may yet take from it, if anything.
     """
@@ -63,6 +65,7 @@ class Restoration:
     ) -> None:
         self.saved = saved
         self.leftovers: Leftovers | None = None
+        self.unmoved: dict[str, StoredVariable] = {}
         self._to = destination
         self._is_recovery = is_recovery
         self._lock = threading.RLock()
@@ -89,6 +92,13 @@ class Restoration:
             load(matching, matching.pairs, self._moves, self._to.options)
             self._awaited = set(matching.unmatched_saved())
             self.restored = [live.thing for live in matching.pairs]
+            self.unmoved = {
+                item.key: stored
+                for live, item in matching.pairs.items()
+                if item.key and isinstance(stored := storage_of(live.thing), StoredVariable)
+                if live not in self._moves and stored.dtype == self.saved.dtype_of(item.key)
+                if not overflow(live, item, self.saved)
+            }
             self._await_the_rest(matching)
             self._settle(matching, matching.pairs)
 
@@ -125,6 +135,15 @@ class Restoration:
         with self._lock:
             for thing in self._waiting:
                 vars(thing)[_KEEPER] = self
+
+    def finish_as_things_are_built(self) -> None:
+        """Has each Keras optimizer call `finish` as it is built, where no client's trace will."""
+        self.live_as_long_as_needed()
+        for thing in self._waiting:
+            if is_keras(thing, "Optimizer"):
+                from psclient.tfcompat.keras.layers import after_building  # which imports Keras
+
+                after_building(thing, self.finish)
 
     def _settle(self, matching: Matching, loaded: Pairs) -> None:
         """Loads the notes that go with some variables, and prepares for what is not built."""
@@ -182,12 +201,14 @@ class Restoration:
             placed = {item for item in self._awaited - late if self._can_be_left(item, matching)}
             self._left_to_tensorflow = {item for item in placed if not (late and item.slot_of)}
         if nodes := {item.node for item in self._left_to_tensorflow if item.node is not None}:
-            root, options = self._to.root, self._to.options
-            restore_when_made(root, self.saved.path, self.saved.graph, nodes, options)
+            path, options = self.saved.for_tensorflow(self._to.options)
+            restore_when_made(self._to.root, path, self.saved.graph, nodes, options)
 
     def _can_be_left(self, item: SavedItem, matching: Matching) -> bool:
         """Returns whether TensorFlow can find an item, and no other object is in its place."""
         if item.node is None or item.node in matching.at_place or item.table:
+            return False
+        if item.key and not self.saved.is_for_tensorflow(item.key):
             return False
         keys = [each.checkpoint_key for each in self.saved.graph.nodes[item.node].attributes]
         return not any(key.startswith(HIDDEN_LINK) for key in keys)

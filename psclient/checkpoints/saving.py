@@ -1,117 +1,207 @@
-"""Writing one checkpoint, in TensorFlow's own format.
-
-Each ps writes its own variables, a few tens of MB at a time, into files that are then merged by
-name. These are plain ops. `tf.train.Checkpoint` would trace a new function for every save, and
-servers never free all that a function took.
-"""
+"""Writing one checkpoint or increment, in two phases: a pause to mark a moment, and the write."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import hashlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from psclient.checkpoints import manifest
-from psclient.checkpoints.dynamic_tables import check_whole, keys_of_tables, write_tables
+from psclient.checkpoints.bundle_writer import BundleWriter
+from psclient.checkpoints.chain import Chain
+from psclient.checkpoints.dynamic_tables import check_whole, keys_of_tables
 from psclient.checkpoints.layouts import Layout, layouts_of
-from psclient.checkpoints.manifest import Manifest, SavedItem, SavedNote, TableKeys
+from psclient.checkpoints.leftovers import Leftovers, carry_over
+from psclient.checkpoints.manifest import Manifest, SavedItem, TableKeys
 from psclient.checkpoints.names import LiveItem
-from psclient.checkpoints.naming import NamedObjects
+from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.notes import take_notes
-from psclient.checkpoints.saved import SavedCheckpoint
-from psclient.checkpoints.transfers import CheckpointFiles, save_tensors, write_entries
-from psclient.kinds import Trackable, Variable
+from psclient.checkpoints.ordinary_state import OrdinaryState
+from psclient.checkpoints.stored_state import NotFiniteError, StoredState
+from psclient.checkpoints.transfers import Route
+from psclient.kinds import Trackable
 from psclient.tfcompat.checkpoints import GRAPH_KEY, has_state
 from psclient.tfcompat.keras.state import storage_of
 from psclient.tfcompat.variables import is_plain_variable, parts_of
 from psclient.variables.registry import variable_registry
 from psclient.variables.stored.dynamic import table_of
+from psclient.variables.stored.variable import StoredVariable
 
 _CHECKED_BY_SUM = 1 << 18  # elements, above which a sum saves more than its further ops cost
 
 
-class NotFiniteError(ValueError):
-    """A trainable variable holds a NaN or an infinity, so it is not saved."""
-
-
-class Leftovers(NamedTuple):
-    """What a restored checkpoint still holds for layers and optimizers that are not built.
+class Source(NamedTuple):
+    """Some objects, and how they are written.
 
     Attributes:
-        owners: The variable that each key of `saved` was restored to.
+        checks: Whether to refuse weights that are not finite.
     """
 
-    saved: SavedCheckpoint
-    items: list[SavedItem]
-    notes: list[SavedNote]
-    owners: dict[str, Variable]
+    root: tf.train.Checkpoint
+    options: tf.train.CheckpointOptions
+    route: Route
+    checks: bool = True
 
-
-def write_checkpoint(
-    root: tf.train.Checkpoint,
-    named: NamedObjects,
-    path: str,
-    scratch: str,
-    options: tf.train.CheckpointOptions,
-    manifest_so_far: Manifest,
-    leftovers: Leftovers | None,
-) -> None:
-    """Writes all that is under `root` to `path` by way of the folder `scratch`."""
-
-    def is_ours(thing: Trackable) -> bool:
+    def is_ours(self, thing: Trackable) -> bool:
+        """Returns whether psclient writes something itself, and does not leave it to TensorFlow."""
         # A user's own way of sharding needs every tensor at once.
-        leaves = options.experimental_sharding_callback and not table_of(storage_of(thing))
+        leaves = self.options.experimental_sharding_callback and not table_of(storage_of(thing))
         return is_plain_variable(storage_of(thing)) and not leaves
 
-    files = CheckpointFiles(scratch, options.experimental_io_device)
-    _, hidden, items = named
-    check_whole(items)
-    graph = files.add_all_but(root, hidden, is_ours, options).proto
-    keys = _assign_keys(graph, items)
-    weights = {key: item for item, key in keys.items() if key and item.is_weight}
-    files.check = functools.partial(_check_finite, weights)
-    ours = {
-        item: key
-        for item, key in keys.items()
-        if key and (item.node is None or is_ours(item.thing))
-    }
-    for key, item in weights.items():
-        if item not in ours:  # TensorFlow has written it
-            for part in parts_of(stored := storage_of(item.thing)) or [stored]:
+
+class _Description:
+    """All that a checkpoint says of some objects besides their values. No step changes it."""
+
+    def __init__(self, source: Source) -> None:
+        self._creations = variable_registry().creations
+        named, self.hidden, self.items = name_objects(source.root)
+        check_whole(self.items)
+        self._objects = named.objects
+        # That graph has read no state, so it has a key for everything. A variable's is right.
+        keyed = {item: key for item, key in _assign_keys(named.proto, self.items).items() if key}
+        ours = {i: key for i, key in keyed.items() if i.node is None or source.is_ours(i.thing)}
+        weights = {key: item for item, key in keyed.items() if item.is_weight and source.checks}
+        self.weights = {key: item.name.path for key, item in weights.items()}
+        self.left_weights = {key: item.thing for key, item in weights.items() if item not in ours}
+        inner = {key: storage_of(item.thing) for item, key in ours.items()}
+        self.stored = {k: each for k, each in inner.items() if isinstance(each, StoredVariable)}
+        entry_of = variable_registry().entry_of
+        self.ordinary = {
+            key: entry_of(i.thing) for i, key in ours.items() if key not in self.stored
+        }
+        self.tables, self.layouts = keys_of_tables(ours), layouts_of(self.items).of
+        self.notes, self.arrays = take_notes(self.items)
+
+    def is_of(self, objects: Sequence[Trackable]) -> bool:
+        """Returns whether nothing has been made since, given the objects of the graph now."""
+        is_same = len(objects) == len(self._objects) and all(
+            map(operator.is_, objects, self._objects)
+        )
+        return is_same and self._creations == variable_registry().creations
+
+
+class CheckpointWrite(contextlib.ExitStack):
+    """One checkpoint while it is written to `path`, which must be within a `with` block.
+
+    Making it does all that needs no pause. `mark` needs one, and `finish` may run in any thread.
+
+    Args:
+        scratch: A folder for unfinished files.
+        chain: What it is an increment of, if it is one.
+        finish_restoring: Gives new objects their saved values, and returns what is left over.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        path: str,
+        scratch: str,
+        chain: Chain | None = None,
+        finish_restoring: Callable[[], Leftovers | None] = lambda: None,
+    ) -> None:
+        super().__init__()
+        self._finish_restoring = finish_restoring
+        self._source, self._path, self._scratch, self._chain = source, path, scratch, chain
+        self._describe()
+        self._stored.prepare()
+
+    @property
+    def items(self) -> list[LiveItem]:
+        return self._described.items
+
+    def mark(self, *, anchors: bool) -> None:
+        """Takes the snapshots of the stores, and writes all other state. No step may run.
+
+        Args:
+            anchors: Whether it begins a chain.
+        """
+        root, options, route, _ = self._source
+        while True:
+            described = self._described
+            ordinary = OrdinaryState(self._scratch, route, described.ordinary)
+            self.callback(ordinary.close)
+            graph = ordinary.write_objects(root, described.hidden, self._source.is_ours, options)
+            if described.is_of(graph.objects):
+                break
+            self._describe()
+        self._graph, self._ordinary = graph.proto, ordinary
+        sizes = [*self._stored.sizes, *ordinary.sizes]
+        writes = route.is_direct and route.has_store
+        self._files = self.enter_context(BundleWriter(self._path, sizes, is_direct=writes))
+        others = [holder for holder, _ in ordinary.sizes if writes]
+        self.enter_context(self._stored.frozen(self._files.save, others, anchors=anchors))
+        check = functools.partial(_check_finite, described.weights)
+        for key, thing in described.left_weights.items():  # TensorFlow has written them
+            for part in parts_of(stored := storage_of(thing)) or [stored]:
                 with tf.device(part.device):
-                    files.check([key], [tf.convert_to_tensor(part)])
-    tables = keys_of_tables(ours)
-    entry_of = variable_registry().entry_of
-    write_entries(files, {key: entry_of(i.thing) for i, key in ours.items() if i not in tables})
-    write_tables(files, {ours[item]: storage_of(item.thing) for item in tables})
-    described, (noted, arrays) = _describe(keys, tables, layouts_of(items).of), take_notes(items)
-    if leftovers:
-        kept, kept_notes = _carry_over(leftovers, files, keys)
-        described += kept
-        for note in noted:
-            note.is_empty &= not any(item.name.is_inside(note.name) for item in kept)
-        noted += kept_notes
-    text = manifest.encode(manifest_so_far._replace(items=described, notes=noted))
-    files.finish(
-        path, {GRAPH_KEY: graph.SerializeToString(), manifest.MANIFEST_KEY: text, **arrays}
-    )
+                    check([key], [tf.convert_to_tensor(part)])
+        ordinary.write_variables(self._files, check)
+
+    def finish(self, fields: Manifest, *, if_changed: bool = False) -> Chain | None:
+        """Writes the rest, and returns the chain that it ends.
+
+        With `if_changed` it returns `None`, and writes nothing, if all is as in that chain's last.
+        """
+        described, files, chain = self._described, self._files, self._chain
+        is_inherited = bool(chain and chain.has_arrays(described.arrays))
+        tables_differ = self._stored.choose_rows(chain.tables if chain else {})
+        small = self._stored.fetch_small()
+        self._ordinary.write_arrays({} if is_inherited else described.arrays)
+        copied = self._ordinary.gather(files)
+        digest = _digest(small, [*files.tensors, *copied], described)
+        if chain and if_changed and is_inherited and not tables_differ and digest == chain.digest:
+            return None
+        self._ordinary.copy_small(files)
+        for key, value in small.items():
+            files.add_array(key, value)
+        keys, notes = _assign_keys(self._graph, described.items), described.notes
+        items = _describe(keys, described.tables, described.layouts)
+        if self._leftovers:
+            kept, kept_notes = carry_over(self._leftovers, files, keys)
+            for note in notes:
+                note.is_empty &= not any(item.name.is_inside(note.name) for item in kept)
+            items, notes = [*items, *kept], [*notes, *kept_notes]
+        fields = fields._replace(items=items, notes=notes, digest=digest)
+        fields = fields._replace(tables=self._stored.write(files), follows=chain and chain.saved_at)
+        fields = fields._replace(inherited=[*described.arrays] * is_inherited)
+        files.add_text(GRAPH_KEY, self._graph.SerializeToString())
+        files.add_text(manifest.MANIFEST_KEY, manifest.encode(fields).encode())
+        paths, sizes = (chain.paths, chain.sizes) if chain else ((), ())
+        own = fields.saved_at, digest, self._stored.baselines(), described.arrays
+        return Chain((*paths, self._path), (*sizes, files.finish()), *own)
+
+    def _describe(self) -> None:
+        self._leftovers = self._finish_restoring()
+        self._described = _Description(self._source)
+        self._stored = StoredState(self._described.stored, self._described.weights)
+
+
+def _digest(
+    small: Mapping[str, np.ndarray], written: Sequence[Any], described: _Description
+) -> str:
+    """Returns a hash of all but the large tables and the encodings' arrays."""
+    tensors = [(t.key, t.slice_spec, t.bytes, t.checksum) for t in written]
+    tensors = sorted(each for each in tensors if each[0] not in described.arrays)
+    notes = [(note.name.path, note.encoding, note.schedule_start) for note in described.notes]
+    digest = hashlib.sha256(repr([tensors, notes, sorted(described.stored)]).encode())
+    for key in sorted(small):
+        digest.update(small[key].tobytes())
+    return digest.hexdigest()
 
 
 def _check_finite(
-    weights: Mapping[str, LiveItem], keys: Sequence[str], values: Sequence[tf.Tensor]
+    weights: Mapping[str, str], keys: Sequence[str], values: Sequence[tf.Tensor]
 ) -> None:
     """Raises if any of `values` that belongs to `weights` is not finite. Each stays on its task."""
     for key, value in zip(keys, values, strict=True):
         if key in weights and value.dtype.is_floating and not _is_finite(value):
-            raise NotFiniteError(
-                f"{weights[key].name.path} is not finite, so no checkpoint was saved, and the "
-                "earlier ones are kept. Look for a NaN in the data, or lower the learning rate. "
-                "If the variable is not a weight, make it with trainable=False."
-            )
+            raise NotFiniteError(weights[key])
 
 
 def _is_finite(value: tf.Tensor) -> bool:
@@ -125,55 +215,16 @@ def _is_finite(value: tf.Tensor) -> bool:
     return False
 
 
-def _carry_over(
-    leftovers: Leftovers, files: CheckpointFiles, keys: Mapping[LiveItem, str | None]
-) -> tuple[list[SavedItem], list[SavedNote]]:
-    """Copies the leftovers into a new checkpoint, and returns how that describes them."""
-    saved, items, notes, owners = leftovers
-    name_of = saved.rules.name_of
-    if stuck := [item.name.path for item in items if not (item.key and name_of(item).path)]:
-        raise ValueError(
-            f"{saved.path} has {stuck[0]} for a layer or an optimizer that has not been built, and "
-            "a new checkpoint would lack it. Build that before you save."
-        )
-    wanted = [key for item in items for key in (item.key, *(item.table or ()))]
-    wanted += [key for note in notes if note.encoding for key in note.encoding[2:]]
-    copies = {key: f"_PSCLIENT_KEPT/{n}" for n, key in enumerate({*filter(None, wanted)})}
-    for key, new_key in copies.items():
-        for stored in saved.slices_of(key):
-            with tf.device(files.device):
-                piece = saved.read([stored])
-            save_tensors(files.device, files.new_prefix(), [new_key], [stored.slice_spec], piece)
-    by_variable = {id(item.thing): key for item, key in keys.items()}
-    new_keys = {**copies, **{key: by_variable.get(id(each)) for key, each in owners.items()}}
-    kept = [
-        dataclasses.replace(
-            item,
-            node=None,
-            key=copies[item.key or ""],
-            slot_of=item.slot_of and (new_keys.get(item.slot_of[0]) or "", item.slot_of[1]),
-            table=item.table and TableKeys(*map(copies.__getitem__, item.table)),
-        )
-        for item in items
-    ]
-    kept_notes = [dataclasses.replace(note, node=None) for note in notes]
-    for note in kept_notes:
-        if found := note.encoding:
-            values, weights = (key and copies[key] for key in found[2:])
-            note.encoding = found._replace(values=values, weights=weights)
-    return kept, kept_notes
-
-
 def _assign_keys(graph: Any, items: list[LiveItem]) -> dict[LiveItem, str | None]:
     """Returns the items that have state, each with its key if it is a variable."""
     keys: dict[LiveItem, str | None] = {}
-    for item in items:
+    for number, item in enumerate(items):
         if item.node is not None and has_state(node := graph.nodes[item.node]):
             keys[item] = manifest.variable_key(node)
             if keys[item] and item.is_variable:
                 node.attributes[0].full_name = item.own_name
         elif item.is_variable and is_plain_variable(storage_of(item.thing)):
-            keys[item] = f"_PSCLIENT/{len(keys)}/{item.name.path}"
+            keys[item] = f"_PSCLIENT/{number}/{item.name.path}"
         elif item.is_variable and item.node is None:
             raise ValueError(
                 f"Cannot save {item.name.path}, which has no value yet or is a kind of variable "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,17 +10,16 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient.checkpoints.directory import CheckpointDirectory, check_readable_name
+from psclient.checkpoints.directory import open_checkpoint
 from psclient.checkpoints.dynamic_tables import overflow, partial_tables, table_with
-from psclient.checkpoints.listing import is_there
 from psclient.checkpoints.loading import build_optimizers, load, misfit
 from psclient.checkpoints.manifest import SavedItem
 from psclient.checkpoints.matching import Matching, is_resized
 from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.notes import load_notes
 from psclient.checkpoints.rearranging import Rearrangement
-from psclient.checkpoints.saved import DamagedCheckpoint, SavedCheckpoint
-from psclient.checkpoints.transfers import choose_io_device
+from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.checkpoints.transfers import choose_route
 from psclient.kinds import Trackable
 from psclient.membership.membership import Membership
 from psclient.tfcompat.keras import preprocessing
@@ -68,7 +68,8 @@ def warm_start(
 ) -> WarmStartReport:
     """Loads what matches from a checkpoint, or a directory's newest. No closure may be running."""
     root, strategy = tf.train.Checkpoint(**trackables), membership.strategy
-    saved = _open(path, membership)
+    route = functools.cache(lambda full: choose_route(membership, f"{full}.index"))
+    saved = open_checkpoint(path, lambda each: each.verify(route(each.full_path)))
     matching = _match(root, saved)
     if build_optimizers(matching, any):
         matching = _match(root, saved)
@@ -85,7 +86,7 @@ def warm_start(
     report.loaded.update({live.name.path: "" for live in taken})
     _report_unmatched(matching, report)
     _check_any_weight_matches([*chosen, *taken], report)
-    options = tf.train.CheckpointOptions(experimental_io_device=saved.io_device)
+    options = saved.route.applied_to(tf.train.CheckpointOptions())
     averages = [live for live in matching.live if live.slot_of and is_average(live.slot_of[1].name)]
     _start_averages(
         live for live in averages if report.loaded.get(live.name.path) or live in rearranged.moves
@@ -181,28 +182,6 @@ def _log(report: WarmStartReport) -> None:
             lines.append(f"{name} was skipped: {why}")
     if lines:
         logging.warning("In the warm start from %s:\n  %s", report.path, "\n  ".join(lines))
-
-
-def _open(path: str, membership: Membership) -> SavedCheckpoint:
-    """Returns the checkpoint that `path` stands for."""
-    check_readable_name(path)
-
-    def verify(saved: SavedCheckpoint) -> None:
-        saved.verify(membership, choose_io_device(membership, f"{saved.path}.index"))
-
-    if is_there(path) and tf.io.gfile.stat(path).is_directory:
-        if saved := CheckpointDirectory(path).open_newest(verify):
-            return saved
-        raise FileNotFoundError(f"There is no checkpoint in {path}.")
-    path = path.removesuffix(".index")
-    if not is_there(f"{path}.index"):
-        raise FileNotFoundError(f"{path} is neither a directory nor a checkpoint, such as ckpt-3.")
-    try:
-        saved = SavedCheckpoint(path)
-        verify(saved)
-    except DamagedCheckpoint as damage:
-        raise tf.errors.DataLossError(None, None, f"Nothing was loaded: {damage}.") from None
-    return saved
 
 
 def _match(root: tf.train.Checkpoint, saved: SavedCheckpoint) -> Matching:

@@ -11,7 +11,7 @@ import contextlib
 import json
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from psclient.cluster.gate import greeting, tokens
 from psclient.cluster.python_readers import ERROR_END, ERROR_START
 from psclient.cluster.spec import split_address
 from psclient.process_state import PROCESS
+from psclient.store.files import FileOpener
 from psclient.store.link import Link, SocketConnection
 from psclient.store.server import StoreServer
 from psclient.store.specs import RefusedError, UnreachableError
@@ -46,6 +47,21 @@ _links: dict[bytes, Link] = {}  # by description, the oldest first
 _lock = threading.Lock()
 
 
+def _of_file_systems(name: str) -> Callable[..., Any]:
+    """Returns a function of `file_systems`, which is imported only then, since pyarrow is large."""
+
+    def call(*arguments: Any) -> Any:
+        from psclient import file_systems
+
+        return getattr(file_systems, name)(*arguments)
+
+    return call
+
+
+FILES = FileOpener(*map(_of_file_systems, ["open_to_read", "open_to_write", "patiently"]))
+"""How this process opens the data files of checkpoints."""
+
+
 def describe_link(owner: str, writer: str, addresses: Mapping[int, str], timeout: float) -> bytes:
     """Returns a link's description. `timeout` is how long a ps may take to admit it."""
     return json.dumps([owner, writer, [*addresses.items()], timeout]).encode()
@@ -64,7 +80,8 @@ def enable_steps() -> None:
 
 
 def enable_commands() -> None:
-    """Lets graphs that run in this process use its own stores."""
+    """Lets graphs that run in this process use its own stores, and those stores use files."""
+    PROCESS.part(StoreServer).opener = FILES
     py_funcs.register(ASK, _ask)
 
 

@@ -16,10 +16,13 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from psclient.checkpoints import storage
 from psclient.checkpoints.checkpointer_set import CheckpointerSet
-from psclient.checkpoints.listing import Listing, is_there
+from psclient.checkpoints.listing import Listing
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.checkpoints.saver import Want
+from psclient.checkpoints.storage import is_there
 from psclient.tfcompat.keras import fitting
 from psclient.variables.unsaved import parts_in
 
@@ -52,12 +55,12 @@ class Backup:
         model: keras.Model,
         checkpoints: CheckpointerSet,
     ) -> None:
-        self.directory = checkpoints.storage.locate(callback.backup_dir, to_save=True)
+        self.directory = checkpoints.saver.storage.locate(callback.backup_dir, to_save=True)
         self._callback = callback
         self._model = model
         self._checkpoints = checkpoints
         keep = 2 if callback.double_checkpoint else 1
-        self._objects = checkpoints.add(self._path(_FOLDER), None, keep, None, {"model": model})
+        self._objects = checkpoints.add(self._path(_FOLDER), {"model": model}, keep=keep)
         self._objects.is_backup = True
 
     @contextlib.contextmanager
@@ -73,7 +76,7 @@ class Backup:
 
         def save() -> None:
             if self._callback.save_freq != "epoch":  # `fit` saves after each epoch anyway
-                self._checkpoints.save(self._objects)
+                self._checkpoints.saver.save(self._objects, Want.CHANGES)
 
         try:
             with fitting.backing_up_by(self._callback, load, save):
@@ -88,7 +91,7 @@ class Backup:
         self._objects.directory.claim(to_save=False)
         if not (backup := self._objects.directory.open_newest(None)) or not backup.progress:
             return None
-        self._checkpoints.note_time(backup.saved_at)
+        self._checkpoints.saver.note_time(backup.saved_at)
         key = max(backup.progress, key=lambda k: backup.progress[k]["backup"] == self.directory)
         newest = {self._objects: backup}
         for objects in self._checkpoints.by_directory.values():
@@ -99,7 +102,7 @@ class Backup:
                         newest[objects] = saved
         ranks = {each: (at.progress[key]["number"], at.saved_at) for each, at in newest.items()}
         order = sorted(newest, key=ranks.__getitem__)
-        self._objects.directory.adopt(backup.path)
+        self._objects.directory.adopt(backup.full_path)
         weights = parts_in(self._model.weights)
         progress = {name: backup.progress[key][name] for name in ("epoch", "number")}
         is_ours = self._checkpoints.moments.is_known(backup.path)
@@ -118,13 +121,13 @@ class Backup:
 
     def _has_just_restored(self, objects: CheckpointedObjects, saved: SavedCheckpoint) -> bool:
         is_restored = objects.restoration and objects.restoration.saved.path == saved.path
-        return bool(is_restored) and objects.saved_version == self._checkpoints.version
+        return bool(is_restored) and objects.saved_version == self._checkpoints.saver.version
 
     def _restore_from_keras(self, by_keras: Callable[[], object]) -> Interrupted | None:
         """Loads the files that Keras itself has left, as it did under earlier releases."""
-        if not is_there(weights := self._path(_KERAS_WEIGHTS)):
+        if not (weights := storage.status_of(self._path(_KERAS_WEIGHTS))):
             return None
-        if self._time_of_model(or_saved=False) > tf.io.gfile.stat(weights).mtime_nsec / 1e9:
+        if self._time_of_model(or_saved=False) > weights.changed_at:
             if not is_there(self._path(_KERAS_EPOCH)):
                 return None
             return Interrupted(None, {"epoch": json.loads(self._read(_KERAS_EPOCH))["epoch"]})
@@ -143,20 +146,17 @@ class Backup:
 
     def _delete(self) -> None:
         """Deletes the backup, and its directory unless something else is in that."""
-        if not is_there(self.directory):
-            return
-        names = {name.rstrip("/") for name in tf.io.gfile.listdir(self.directory)}
+        names = set(storage.names_in(self.directory))
         for name in sorted(names & _OWN_NAMES, key=lambda name: name == _FOLDER):
             if name == _FOLDER:
                 Listing(self._path(name)).delete_all()
-            is_folder = tf.io.gfile.isdir(path := self._path(name))
-            (tf.io.gfile.rmtree if is_folder else tf.io.gfile.remove)(path)
-        if names <= _OWN_NAMES and is_there(self.directory):
-            tf.io.gfile.rmtree(self.directory)
+            status = storage.status_of(path := self._path(name))
+            (storage.delete_folder if status and status.is_folder else storage.delete)(path)
+        if names <= _OWN_NAMES:
+            storage.delete_folder(self.directory)
 
     def _read(self, name: str) -> str:
-        with tf.io.gfile.GFile(self._path(name)) as file:
-            return file.read()
+        return storage.read(self._path(name)).decode()
 
     def _path(self, name: str) -> str:
         return os.path.join(self.directory, name)

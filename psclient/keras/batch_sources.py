@@ -248,9 +248,9 @@ class _ClientReadSource(_ClosurePerBatchSource):
         place = {"passes": passes, "offset": offset, "batches": batches, "ended": ended}
         return {**place, "seed": self._seed, "digests": [*self._digests.get(passes, ())]}
 
-    def note_save(self) -> None:
-        if reader := self._reader:
-            reader.needed_from = self.position().offset
+    def note_save(self, bookmark: dict[str, Any]) -> None:
+        if (reader := self._reader) and reader.passes == bookmark["passes"]:
+            reader.needed_from = bookmark["offset"]
 
     def go_back(self, bookmark: dict[str, Any]) -> None:
         """Gives the kept batches again, or reads up to the bookmark, or starts that pass again."""

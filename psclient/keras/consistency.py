@@ -74,7 +74,7 @@ class Consistency:
         """Keeps the setting in the block. No gradient is held after it, or during a save."""
         batches = max((int(each.iterations.numpy()) for each in self._optimizers), default=0)
         pace = self._setting == "sync", batches, batches_left and batches + batches_left
-        with self._client.checkpoints.before_each_rest(self.end_round):
+        with self._client.checkpoints.saver.before_each_rest(self.end_round):
             try:
                 self._apply_held("set_pace", pace=pace if self._setting != "async" else None)
                 yield

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -56,6 +56,7 @@ class FitState:
         self._client = client
         self._internals = internals_of(client)
         self._checkpoints = self._internals.checkpoints
+        self._saver = self._checkpoints.saver
         self._model = model
         self._key = uuid.uuid4().hex
         self._number = 0
@@ -79,11 +80,11 @@ class FitState:
     def following_checkpoints(self) -> Iterator[None]:
         """Puts the progress of `fit` in every checkpoint that the client saves within the block.
 
-        It saves one at once, so that recovery need not go back to before this `fit`.
+        It saves what has changed at once, so that recovery need not go back to before this `fit`.
         """
         self._note_history_sizes(self.epoch)
-        with self._checkpoints.saving_progress(self._key, self._progress, self._note_save):
-            self._checkpoints.save_all()
+        with self._saver.saving_progress(self._key, self._progress, self._note_save):
+            self._saver.save_all()
             yield
 
     def next_epoch(self) -> None:
@@ -92,9 +93,9 @@ class FitState:
         with self._lock:
             self.source.next_epoch()
             self.epoch, self.logs = self.epoch + 1, None
-        self._checkpoints.note_change()
+        self._saver.note_change()
         if self._backup:
-            self._checkpoints.save_all()
+            self._saver.save_all()
 
     def recover_from(self, error: tf.errors.OpError) -> None:
         """Recovers from a ps failure, and puts `fit` back to where it was at that checkpoint.
@@ -176,12 +177,12 @@ class FitState:
             "backup": self._backup and self._backup.directory,
         }
 
-    def _note_save(self, objects: CheckpointedObjects) -> None:
+    def _note_save(self, objects: CheckpointedObjects, progress: Mapping[str, Any]) -> None:
         """Forgets what is before a save, unless the model's weights would go back to another."""
         holders = self._checkpoints.holders_of(self._model.trainable_weights)
-        if objects in holders or not holders:
+        if self._key in progress and (objects in holders or not holders):
             self._failures_since_save = 0
-            self.source.note_save()
+            self.source.note_save(progress[self._key]["position"])
 
     def _note_history_sizes(self, epoch: int) -> None:
         """Notes how long each column is, since not every epoch adds to every column."""

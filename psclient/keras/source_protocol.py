@@ -72,8 +72,8 @@ class BatchSource(Protocol):
         The bookmark may be from another process. One of another kind of source is ignored.
         """
 
-    def note_save(self) -> None:
-        """Is told, by any thread, that a checkpoint has just been saved."""
+    def note_save(self, bookmark: dict[str, Any]) -> None:
+        """Is told, by any thread, that the checkpoint that has this bookmark is whole."""
         return
 
     def stop_reading(self) -> None:

@@ -16,6 +16,7 @@ from psclient.core.deadline import Deadline
 from psclient.keras import arguments, steps, targets
 from psclient.keras.batch_hooks import BatchHooks, Logs, batch_boards, check_fit_callbacks
 from psclient.keras.batch_sources import make_source
+from psclient.keras.best_weights import keeping_best_weights
 from psclient.keras.consistency import SETTINGS, Consistency
 from psclient.keras.fit_reporter import FitReporter
 from psclient.keras.fit_state import FitState
@@ -203,6 +204,7 @@ class Trainer:
                 with (
                     record.running(),
                     fitting.saving_within(callbacks.callbacks, termination.unbroken_write),
+                    keeping_best_weights(model, callbacks.callbacks, self._internals),
                     state.following_checkpoints(),
                 ):
                     while state.epoch < epochs and not model.stop_training:
@@ -214,7 +216,7 @@ class Trainer:
                     if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:
                         model.optimizer.finalize_variable_values(model.trainable_weights)
                     callbacks.on_train_end(logs)
-                self._internals.checkpoints.note_change()  # as `EarlyStopping` may have made
+                self._internals.checkpoints.saver.note_change()  # as `EarlyStopping` may have made
         return model.history
 
     def evaluate(
@@ -317,7 +319,7 @@ class Trainer:
         After a recovery the epoch may be partly done, or have only its validation left.
         """
         source, callbacks = state.source, state.callbacks
-        first = source.batches_done
+        first, is_last = source.batches_done, state.epoch + 1 == state.epochs
         if not first:
             self._model.reset_metrics()
         reporter.begin_epoch(first)
@@ -326,13 +328,12 @@ class Trainer:
             left = source.length and source.length * (state.epochs - state.epoch) - first
             with consistency.kept(left):
                 last = self._train(source, callbacks, first, reporter, consistency)
-            self._internals.checkpoints.catch_up(Deadline(None))
+            self._internals.checkpoints.catch_up(Deadline(None), until_whole=is_last)
             state.logs = self._final_logs(last)
         logs = dict(state.logs)
         if validation:
             reporter.begin_validation()
             logs.update({f"val_{k}": v for k, v in self._evaluate(validation, callbacks).items()})
-        is_last = state.epoch + 1 == state.epochs
         if is_last:  # before the callbacks, so that what they save shows a pass that has ended
             source.look_for_end()
         reporter.end_epoch(logs)
@@ -340,6 +341,7 @@ class Trainer:
         callbacks.on_epoch_end(state.epoch, logs)
         if self._model.stop_training and not is_last:
             source.look_for_end()
+            self._internals.checkpoints.catch_up(Deadline(None))
         state.next_epoch()
         return logs
 

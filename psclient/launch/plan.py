@@ -75,7 +75,7 @@ def make_plan(
         train_fn and _pickle("train_fn", train_fn, dict(client_options or {})),
         task_module and _ship_module(task_module, shipped),
         evaluate_fn and _pickle("evaluate_fn", evaluate_fn),
-        checkpoint_dir and paths.for_tensorflow(checkpoint_dir),
+        checkpoint_dir and paths.for_checkpoints(checkpoint_dir),
         os.getcwd(),
     )
 

@@ -103,7 +103,7 @@ class Monitor:
         """Returns a diagnosis of any lost ps, of a loss that is not finite, and of lost workers."""
         found = [
             faults.lost_ps(self.membership, self.checkpoint_age()),
-            faults.not_finite(self.training.not_finite, self.checkpoints.not_finite),
+            faults.not_finite(self.training.not_finite, self.checkpoints.saver.not_finite),
             faults.lost_workers(self.membership, self._queue.dispatcher.queued),
         ]
         return [each for each in found if each]
@@ -127,7 +127,7 @@ class Monitor:
 
     def checkpoint_age(self) -> float | None:
         """Returns the age in seconds of the newest checkpoint that the client saved or restored."""
-        latest = self.checkpoints.latest_time
+        latest = self.checkpoints.saver.latest_time
         return max(0.0, time.time() - latest) if latest else None
 
     def note_ending_error(self, error: BaseException | None) -> None:

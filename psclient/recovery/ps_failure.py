@@ -58,7 +58,7 @@ def recover(
         barrier.wait_for(limit, deadline.remaining() if membership.ps_failure else None)
         while True:
             try:
-                with membership.reconnect_lock:
+                with checkpoints.saver.idle(), membership.reconnect_lock:
                     if not is_over():
                         _attempt(membership, checkpoints)
                 return
@@ -95,6 +95,7 @@ def _attempt(membership: Membership, checkpoints: CheckpointerSet) -> None:
             membership.finish_evictions({member.task: new for member, new in channels.items()})
             for index in cluster_stores().in_use() if has_failed else ():
                 cluster_stores().ask(index, command("drop_paces"))
+                cluster_stores().ask(index, command("end_saves"))
             roll_back(checkpoints, [member.task for member in emptied])
             unless_done.pop_all()
     except tf.errors.OpError as error:

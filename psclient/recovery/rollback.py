@@ -33,7 +33,8 @@ def roll_back(checkpoints: CheckpointerSet, emptied: Collection[Task]) -> None:
 
     Everything is checked before anything changes. No closure may be running.
     """
-    moments, everything = checkpoints.moments, checkpoints.by_directory.values()
+    saver, everything = checkpoints.saver, checkpoints.by_directory.values()
+    moments = saver.moments
     found = [(each.prepare_restore(is_recovery=True), each) for each in everything]
     prepared = [(restoration, objects) for restoration, objects in found if restoration]
     if not prepared:
@@ -53,6 +54,8 @@ def roll_back(checkpoints: CheckpointerSet, emptied: Collection[Task]) -> None:
             "saved dynamic table. Pass it to client.checkpoint too, and run the program again. If "
             "it is no longer needed, drop it and call recover() again."
         )
+    for restoration, _ in prepared:
+        restoration.saved.progress = moments.progress_at(restoration.saved)
     with moments.taking_data_back(sources):
         _recreate_handles(emptied, unsaved.constants)
         for part, value in unsaved.values.items():
@@ -61,8 +64,9 @@ def roll_back(checkpoints: CheckpointerSet, emptied: Collection[Task]) -> None:
         for restoration, objects in prepared:  # the newest last, so that it wins
             objects.restore(restoration)
     moments.sources = sources
-    for _, objects in prepared:
-        objects.saved_version, checkpoints.not_finite = checkpoints.version, None
+    for restoration, objects in prepared:
+        objects.note_restored(restoration, saver.version)
+    saver.not_finite = None
 
 
 def _recreate_handles(tasks: Collection[Task], constants: Mapping[Part, list[np.ndarray]]) -> None:

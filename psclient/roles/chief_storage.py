@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from psclient import paths
+from psclient.checkpoints import storage
 from psclient.checkpoints.directory import JobStorage
 
 
@@ -31,7 +32,7 @@ class ChiefStorage(JobStorage):
     ) -> None:
         self._home = home
         self._scratch = None if os.getcwd() == home else Path.cwd()
-        self._watched = watched
+        self._watched = watched and storage.locate(watched)
         self._evaluated = evaluated
         self._report_held = report_held
 

@@ -89,7 +89,7 @@ def run_chief(
     with _running_user_code(pipe, attempt, cluster.spec):
         train_fn, options = pickle.loads(pickled_train_fn)
         with Client(cluster, **options) as client:
-            internals_of(client).checkpoints.storage = storage
+            internals_of(client).checkpoints.saver.storage = storage
             pipe.send("training")
             result = _pickle("train_fn", train_fn(client))
         pipe.send("result", result)
@@ -116,13 +116,15 @@ def run_evaluator(
     """Evaluates each checkpoint that is not in `seen`, until it is told that training is over."""
     import tensorflow as tf
 
-    from psclient.checkpoints.listing import Listing, is_there
+    from psclient.checkpoints.listing import Listing
+    from psclient.checkpoints.storage import is_there, locate
 
     pipe.announce_started()
     with _running_user_code(pipe, attempt, {}):
+        directory = locate(directory)
         (evaluate_fn,), finish = pickle.loads(pickled_evaluate_fn), None
         while True:
-            for path in Listing(directory).times if is_there(directory) else ():
+            for path in Listing(directory).times:
                 began = time.monotonic()
                 try:
                     if path not in seen and is_there(f"{path}.index"):
@@ -136,7 +138,7 @@ def run_evaluator(
             if finish:
                 break
             finish = pipe.receive(_CHECKPOINT_POLL_SECONDS)
-        if finish.held and is_there(directory):
+        if finish.held:
             Listing(directory).discard(finish.held)
 
 

@@ -38,11 +38,14 @@ def address_of(array: np.ndarray) -> int:
 class Block:
     """An array of zeros that never moves. A large one takes memory only as it is written.
 
+    Args:
+        is_dense: Whether most of a large one will be written, so that huge pages suit it.
+
     Raises:
         MemoryError: There is no room for it among the process's addresses.
     """
 
-    def __init__(self, shape: Sequence[int], dtype: Any) -> None:
+    def __init__(self, shape: Sequence[int], dtype: Any, *, is_dense: bool = True) -> None:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         self._map: mmap.mmap | None = None
         if size < _MAPPED_BYTES:
@@ -54,7 +57,7 @@ class Block:
             except (OSError, OverflowError):
                 raise MemoryError(f"There is no room for an array of {size:,} bytes.") from None
             with contextlib.suppress(OSError):  # the system may have no huge pages
-                is_huge = size >= _HUGE_PAGE_BYTES
+                is_huge = is_dense and size >= _HUGE_PAGE_BYTES
                 self._map.madvise(mmap.MADV_HUGEPAGE if is_huge else mmap.MADV_NOHUGEPAGE)
             raw = np.frombuffer(self._map, np.uint8)
         self.array = raw.view(dtype).reshape(shape)

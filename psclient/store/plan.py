@@ -73,12 +73,15 @@ def plan_buckets(capacity: int, loads: Sequence[Load]) -> tuple[list[int], list[
 
 def parts_of_ids(ids: np.ndarray, buckets: Sequence[int]) -> np.ndarray:
     """Returns the position of each id's part, in a dynamic table whose parts have these buckets."""
-    found = np.zeros(len(ids), np.int64)
-    if len(buckets) > 1:
-        from psclient.store.kernels import routing
-
-        routing.buckets(np.array(ids, np.int64), found)
+    found = buckets_of(ids) if len(buckets) > 1 else np.zeros(len(ids), np.int64)
     return np.cumsum(buckets).searchsorted(found, "right")
+
+
+def buckets_of(ids: np.ndarray) -> np.ndarray:
+    from psclient.store.kernels import routing
+
+    routing.buckets(np.array(ids, np.int64), found := np.zeros(len(ids), np.int64))
+    return found
 
 
 def in_turn(count: int, loads: Sequence[Load]) -> list[int]:

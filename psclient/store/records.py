@@ -24,7 +24,9 @@ TABLE = _record(
     "step used_now admit_after expire_after admissions evictions version quota quota_version",
     "samples columns column_count oldest bins oldest_size oldest_at oldest_end oldest_step",
     # The rule by which rows catch up, if any. `kernels/rules.py` explains these.
-    "rule now settled stamps history period window sweep cursor",
+    "rule now settled stamps history period window sweep cursor followed_at anchor",
+    # What has changed since each snapshot. `kernels/changes.py` explains these.
+    "era changed all_changed_in snapshots snapshot_count removed removed_size removals",
     lock=(np.int64, 8),
     slots=(np.int64, 3),
     numbers=(np.float64, NUMBER_COUNT),
@@ -33,6 +35,14 @@ TABLE = _record(
 
 COLUMN = _record("address row_bytes fill")
 """A slot of a dynamic table. `fill` is the address of the row that a new id gets."""
+
+SNAPSHOT = _record(
+    "era since",  # the era that it began, and the first of those whose changes it wants
+    "cursor taken",  # it wants no row before the first of these places, nor from the second on
+    "columns column_count",  # each is a `COLUMN`, whose `fill` is unused
+    "kept row_bytes kept_at used free free_count",
+)
+"""What a snapshot shares with the kernels."""
 
 # What a request has for one part by rows, and what the reply to a lookup has. An id is an int64 for
 # a dynamic table, and otherwise a uint32 that counts from the part's first row.

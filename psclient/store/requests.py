@@ -188,7 +188,7 @@ def _change(column: Column, kind: Kind, arrays: range, frame: Frame) -> None:
 def _scatter(column: Column, kind: Kind, at: int, frame: Frame) -> None:
     ids = frame.array(at, np.int64)
     values = frame.array(at + 1, column.fill.dtype).reshape(len(ids), len(column.fill))
-    column.table.set(column, ids, values, add=kind is Kind.ADD_ROWS)
+    column.table.set(ids, {column: values}, add=kind is Kind.ADD_ROWS)
 
 
 def _refusal(column: Column, problem: int) -> RefusedError:

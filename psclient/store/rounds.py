@@ -259,5 +259,6 @@ def _scale_moments(slots: Sequence[Column], numbers: np.ndarray, old: float, new
     if old and old != new:
         first, second = numbers[OWN : OWN + 2].tolist()
         with slots[0].table.lock:
+            slots[0].table.touch(None)
             for slot, beta in zip(slots, (first, second, second), strict=False):
                 slot.values *= (1 - beta**new) / (1 - beta**old)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from psclient.store.files import NO_FILES
 from psclient.store.frames import Frame, MalformedFrameError, Purpose
 from psclient.store.sockets import ACCEPTED, has_hung_up, receive, shut, watch_peer
 from psclient.store.specs import RefusedError, UnreachableError
@@ -63,11 +64,15 @@ class StoreServer:
     An owner keeps one connection open as its *lease*. A store whose lease has ended is freed as
     soon as a new owner comes, so a chief that is replaced leaves nothing behind. Otherwise it stays
     for a time, since its owner may only have lost the connection.
+
+    Attributes:
+        opener: How the stores that it makes from now on open files. Until it is set, they cannot.
     """
 
     def __init__(self, most_bytes: int | None = None) -> None:
         self._most_bytes = most_bytes or psutil.virtual_memory().total
         self._tenancies: dict[str, _Tenancy] = {}
+        self.opener = NO_FILES
         self._lock = threading.Lock()
 
     def store_of(self, owner: str) -> Store:
@@ -125,7 +130,7 @@ class StoreServer:
 
     def _tenancy(self, owner: str) -> _Tenancy:
         if owner not in self._tenancies:
-            self._tenancies[owner] = _Tenancy(Store(self._most_bytes))
+            self._tenancies[owner] = _Tenancy(Store(self._most_bytes, self.opener))
         return self._tenancies[owner]
 
 

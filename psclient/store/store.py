@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from psclient.store import specs
+from psclient.store.files import FILE_ERROR, FileOpener, bytes_of
 from psclient.store.frames import Frame, Purpose
+from psclient.store.loads import Loads
 from psclient.store.memory import aligned
 from psclient.store.rounds import Pace, Rounds
+from psclient.store.saves import Saves
 from psclient.store.specs import RefusedError, UnreachableError
 from psclient.store.staleness import StalenessMeter
 from psclient.store.table import Admission, Column, Table
@@ -40,14 +43,15 @@ class Writer:
 class Store:
     """The tables of one owner, by the number of each of their columns. Any thread may use it.
 
-    A step uses `run`. All else is a *command* of `ask`, which is a method here whose name begins
-    with `_do_`. A command takes JSON values and raw arrays, and returns arrays.
+    A step uses `run`. All else is a *command* of `ask`, which is a method whose name begins with
+    `_do_`, here or in `Saves` or `Loads`. It takes JSON values and raw arrays, and returns arrays.
 
     Args:
         most_bytes: A fixed table of more bytes is refused, since it could never be filled.
+        opener: How to open the files of checkpoints.
     """
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, most_bytes: int, opener: FileOpener) -> None:
         self._most_bytes = most_bytes
         self._columns: dict[int, Column] = {}
         self._requests: dict[tuple[Purpose, bytes], Any] = {}
@@ -55,6 +59,8 @@ class Store:
         self._lock = threading.RLock()  # for changes of those three
         self._rounds = Rounds(self._count_workers)
         self._staleness = StalenessMeter()
+        self._saves = Saves(self._column, opener)
+        self._loads = Loads(self._column, self._rounds.note_set, opener)
 
     def run(self, frame: Frame, writer: Writer) -> Frame | None:
         """Carries out a pull or a push, and returns the reply to a pull."""
@@ -66,6 +72,7 @@ class Store:
                 if len(self._requests) >= _MOST_REQUESTS:
                     del self._requests[next(iter(self._requests))]
                 self._requests[frame.purpose, frame.text] = request
+        self._saves.wait_for_room(lambda: writer.is_open)
         writer.active_at = self._staleness.pushes
         if frame.purpose is Purpose.PULL:
             writer.pulled_at = self._staleness.pushes
@@ -78,9 +85,15 @@ class Store:
     def ask(self, text: bytes, arrays: Arrays) -> Arrays:
         """Carries out the command that `text` names, with the options that it has."""
         name, options = json.loads(text)
-        if not (command := getattr(self, f"_do_{name}", None)):
+        found = (getattr(each, f"_do_{name}", None) for each in (self, self._saves, self._loads))
+        if not (command := next(filter(None, found), None)):
             raise RefusedError(f"A store has no command {name!r}.")
-        return command(*(np.ravel(each).view(np.uint8) for each in arrays), **options) or []
+        try:
+            return command(*map(bytes_of, arrays), **options) or []
+        except UnreachableError:
+            raise
+        except OSError as error:
+            raise RefusedError(f"{FILE_ERROR}{error}") from None
 
     def writer(self, name: str) -> Writer:
         """Returns a writer that has been opened, and not closed since."""
@@ -92,6 +105,7 @@ class Store:
         """Closes every writer, and frees every table."""
         for name in [*self._writers]:
             self._do_close_writer(name=name)
+        self.ask(command("end_saves"), ())
         self._do_drop(numbers=[*self._columns])
 
     def _column(self, number: int) -> Column:
@@ -144,6 +158,13 @@ class Store:
 
     def _do_staleness(self) -> Arrays:
         return [np.array(self._staleness.read(), np.float64)]
+
+    def _do_expect_snapshots(self) -> None:
+        """Loads the kernel that steps will need, which they would otherwise have to wait for."""
+        if self._requests:
+            from psclient.store.kernels import changes
+
+            changes.touch_rows(0, 0, 0)
 
     # Columns.
 
@@ -222,7 +243,7 @@ class Store:
         self._rounds.note_set(column)
         if column.row_bytes:
             values = values.view(column.fill.dtype).reshape(-1, len(column.fill))
-            column.table.set(column, _rows(ids, start, start + len(values)), values)
+            column.table.set(_rows(ids, start, start + len(values)), {column: values})
 
     # Dynamic tables.
 
@@ -239,6 +260,10 @@ class Store:
 
     def _do_counts(self, *, number: int) -> Arrays:
         return [np.array(self._dynamic(number).counts(), np.int64)]
+
+    def _do_held(self, *, numbers: Sequence[int]) -> Arrays:
+        """Returns how many rows each part has not freed. Unlike `counts`, it scans none."""
+        return [np.array([self._dynamic(number).state["live"] for number in numbers], np.int64)]
 
     def _do_set_counters(self, *, number: int, counters: Sequence[int]) -> None:
         _check_counts(specs.NEVER, counters[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ class Column:
 
     def __init__(self, table: Table, array: _Array, *, is_slot: bool) -> None:
         self.table, self.is_slot = table, is_slot
+        self.made_in = int(table.state["era"])
         self.block, self.fill = array
         self.values = self.block.array
         self.row_bytes = self.fill.nbytes
@@ -72,13 +74,16 @@ class Table:
 
     Attributes:
         state: A `records.TABLE`, which the kernels find at `address`.
+        blocks: The memory whose addresses are in the state.
+        token: A number that no other table has, and that changes when it is cleared.
     """
 
     def __init__(self, name: str, rows: int, admission: Admission | None = None) -> None:
         self.name, self.rows, self.is_dynamic = name, rows, bool(admission)
         self._arrays: list[_Array] = []  # columns would make a cycle, and be freed late
         self._record = Block([1], records.TABLE)
-        self._blocks: dict[str, Block] = {}  # those whose addresses are in the state
+        self.blocks: dict[str, Block] = {}
+        self.token = secrets.randbits(62)
         self._dropped: list[tuple[weakref.ref[Column], Block]] = []  # whose addresses may be in use
         self._in_use: tuple[Any, np.ndarray] | None = None
         self.state, self.address = self._record.array[0], self._record.address
@@ -88,7 +93,7 @@ class Table:
             listed = max(_LEAST_LISTED, rows // _LISTED_SHARE)
             cells = rows * 5 // 3 + 2
             self._set(is_dynamic=1, oldest_size=listed, index_most=cells, **admission._asdict())
-            self._attach(
+            self.attach(
                 entries=Block([rows, 2], np.int64),
                 index=Block([cells], np.uint32),
                 oldest=Block([listed], np.int64),
@@ -106,19 +111,19 @@ class Table:
                 name = fill.dtype.name
                 encoding = specs.FLOAT_TYPES.index(name) if name in specs.FLOAT_TYPES else -1
                 if self.is_dynamic:
-                    self._attach(samples=Block([specs.SAMPLE_ROWS, len(fill)], fill.dtype))
-                    self._blocks["samples"].array[...] = samples
+                    self.attach(samples=Block([specs.SAMPLE_ROWS, len(fill)], fill.dtype))
+                    self.blocks["samples"].array[...] = samples
                 self._set(width=len(fill), values=array.block.address, encoding=encoding)
             self._arrays.append(array)
             self._list_slots()
-        return Column(self, array, is_slot=is_slot)
+            return Column(self, array, is_slot=is_slot)
 
     def drop_slot(self, column: Column) -> None:
         """Frees a slot. The rows first finish what its optimizer had begun."""
         with self.lock:
             if self.state["rule"] and column.block.address in self.state["slots"]:
                 self._settle(None)
-                self._set(rule=0)
+                self._set(rule=0, anchor=0)
             self._arrays = [each for each in self._arrays if each.block is not column.block]
             self._list_slots()
             self._dropped = [  # a request that is running has the column, and may set a rule
@@ -131,12 +136,24 @@ class Table:
     def keep_history(self) -> None:
         """Makes room for what rows need in order to catch up."""
         with self.lock:
-            if "history" not in self._blocks:
+            if "history" not in self.blocks:
                 wanted = 1 << (self.rows // _SWEPT_ROWS).bit_length()
                 self._set(period=(period := min(max(wanted, _PERIODS[0]), _PERIODS[1])))
-                self._attach(
+                self.attach(
                     stamps=Block([self.rows], np.uint32), history=Block([period, 3], np.float64)
                 )
+
+    def keep_changes(self) -> None:
+        """Makes room for the record of what changes. The caller has the lock."""
+        if "changed" not in self.blocks:
+            size = self.is_dynamic * max(_LEAST_LISTED, self.rows // 2)
+            self.attach(changed=Block([self.rows], np.uint32), removed=Block([size], np.int64))
+            self._set(removed_size=size)
+
+    def block_at(self, address: int) -> Block:
+        """Returns the memory of one of its columns."""
+        blocks = [each.block for each in self._arrays] + [block for _, block in self._dropped]
+        return next(block for block in blocks if block.address == address)
 
     # Reading and writing.
 
@@ -149,28 +166,31 @@ class Table:
             places, known = self._places(rows)
             found = out(len(places) if known is None else len(known))
             if known is None:
-                found[...] = column.values[_as_index(places)]
+                found[...] = column.values[as_index(places)]
             else:
                 found[known], found[~known] = column.values[places], column.fill
         return found
 
     def set(
-        self, column: Column, rows: range | np.ndarray, values: Any, *, add: bool = False
+        self, rows: range | np.ndarray, rows_of: Mapping[Column, Any], *, add: bool = False
     ) -> None:
-        """Replaces rows, or adds to them. An id that has no row is passed over."""
+        """Replaces rows of some columns, or adds to them. An id that has no row is passed over."""
         with self.lock:
             places, known = self._places(rows)
-            values = values if known is None else values[known]
-            if add:
-                np.add.at(column.values, places, values)
-            else:
-                column.values[_as_index(places)] = values
+            self.touch(places)
+            for column, values in rows_of.items():
+                values = values if known is None else values[known]
+                if add:
+                    np.add.at(column.values, places, values)
+                else:
+                    column.values[as_index(places)] = values
 
     def change(self, column: Column, kind: Kind, first: np.ndarray, second: Any = None) -> None:
         """Changes every row of a fixed table, at one moment. The operands are vectors."""
         values = column.values.reshape(-1)
         with self.lock, np.errstate(all="ignore"):
             self._settle(None)
+            self.touch(None)
             if kind is Kind.SET:
                 values[:] = first
             elif kind is Kind.SWAP:
@@ -188,9 +208,9 @@ class Table:
     def entries(self, rows: range, *, held: bool = False) -> np.ndarray:
         """Returns the id and the mark of some rows, among those in use or else those `held`."""
         with self.lock:
-            entries = self._blocks["entries"].array[: self.state["taken"]]
+            entries = self.blocks["entries"].array[: self.state["taken"]]
             places = np.flatnonzero(entries[:, 1]) if held else self._places_in_use()
-            return np.array(entries[_as_index(places[rows.start : rows.stop])])
+            return np.array(entries[as_index(places[rows.start : rows.stop])])
 
     def edit(self, ids: np.ndarray, marks: np.ndarray) -> None:
         """Gives ids their marks, and new ones a row as it starts. A mark of 0 removes an id."""
@@ -214,7 +234,10 @@ class Table:
     def clear(self) -> None:
         """Removes every id, and gives the memory back."""
         with self.lock:
-            for block in [self._blocks["entries"], self._blocks["index"]]:
+            if self.state["snapshot_count"]:
+                self.touch(range(self.state["taken"]))
+            self.token = secrets.randbits(62)
+            for block in [self.blocks["entries"], self.blocks["index"]]:
                 block.clear()
             for array in self._arrays:
                 array.block.clear()
@@ -226,7 +249,7 @@ class Table:
     def set_counters(self, step: int, admissions: int, evictions: int) -> None:
         """Sets the counters. The step never goes back before that of an id which it holds."""
         with self.lock:
-            marks = self._blocks["entries"].array[: self.state["taken"], 1]
+            marks = self.blocks["entries"].array[: self.state["taken"], 1]
             step = max(step, marks.max(initial=0) >> specs.STEP_SHIFT)
             used_now = np.count_nonzero(marks >= max(1, step << specs.STEP_SHIFT))
             self._set(step=step, used_now=used_now, admissions=admissions, evictions=evictions)
@@ -237,8 +260,8 @@ class Table:
         state = self.state
         in_use = admitted = state["live"]
         if state["admit_after"] > 1 or state["expire_after"] < specs.NEVER:
-            marks = self._blocks["entries"].array[: state["taken"], 1]
-            is_used = marks >= self._least_mark()
+            marks = self.blocks["entries"].array[: state["taken"], 1]
+            is_used = marks >= self.least_mark()
             in_use, admitted = is_used.sum(), (is_used & (marks & specs.ADMITTED > 0)).sum()
         return Counts(state["live"], in_use, admitted, *state[["step", "admissions", "evictions"]])
 
@@ -252,6 +275,26 @@ class Table:
             return all((column.values[run] == column.fill).all() for run in runs)
 
     # The caller of these has the lock.
+
+    def touch(self, places: range | np.ndarray | None) -> None:
+        """Must precede a change of some rows, or of all. See `kernels/changes.py`."""
+        if self.state["snapshot_count"]:
+            from psclient.store.kernels import changes
+
+            count, listed = _for_kernel(places)
+            changes.touch_rows(self.address, address_of(listed), count)
+        elif changed := self.blocks.get("changed"):
+            changed.array[slice(None) if places is None else as_index(places)] = self.state["era"]
+
+    def attach(self, **blocks: Block) -> None:
+        """Puts the addresses of some blocks in the state, and keeps them alive."""
+        self._set(**{name: block.address for name, block in blocks.items()})
+        self.blocks.update(blocks)
+
+    def least_mark(self) -> int:
+        """Returns the lowest mark of a row that has not expired."""
+        oldest = int(self.state["step"]) + 1 - int(self.state["expire_after"])
+        return max(1, oldest << specs.STEP_SHIFT)
 
     def _places(self, rows: range | np.ndarray) -> tuple[Any, np.ndarray | None]:
         """Returns the places of some rows, which have caught up, and which ids have a row."""
@@ -276,24 +319,17 @@ class Table:
         if state["live"] == state["taken"] and state["expire_after"] >= specs.NEVER:
             return range(state["taken"])
         if not self._in_use or self._in_use[0] != (state["version"], state["step"]):
-            marks = self._blocks["entries"].array[: state["taken"], 1]
-            places = np.flatnonzero(marks >= self._least_mark()).astype(np.int32)
+            marks = self.blocks["entries"].array[: state["taken"], 1]
+            places = np.flatnonzero(marks >= self.least_mark()).astype(np.int32)
             self._in_use = (state["version"], state["step"]), places
         return self._in_use[1]
-
-    def _least_mark(self) -> int:
-        oldest = int(self.state["step"]) + 1 - int(self.state["expire_after"])
-        return max(1, oldest << specs.STEP_SHIFT)
 
     def _settle(self, places: Any) -> None:
         """Has some rows catch up, or all of them."""
         if self.state["rule"] and self.state["settled"] != self.state["now"]:
             from psclient.store.kernels import rules
 
-            if isinstance(places, range):
-                places = np.arange(places.start, places.stop)
-            count = -1 if places is None else len(places)
-            places = np.ascontiguousarray(() if places is None else places, np.int64)
+            count, places = _for_kernel(places)
             scratch = np.empty(self.state["width"])
             like = np.dtype(specs.working_dtype(self._arrays[0].fill.dtype.name)).type(0)
             rules.settle(self.address, address_of(places), count, address_of(scratch), like)
@@ -306,17 +342,22 @@ class Table:
         slots = [(c.block.address, c.fill.nbytes, address_of(c.fill)) for c in self._arrays[1:]]
         listed = Block([len(slots)], records.COLUMN)
         listed.array[:] = slots or 0
-        self._attach(columns=listed)
+        self.attach(columns=listed)
         self._set(column_count=len(slots))
-
-    def _attach(self, **blocks: Block) -> None:
-        self._set(**{name: block.address for name, block in blocks.items()})
-        self._blocks.update(blocks)
 
     def _set(self, **fields: Any) -> None:
         for name, value in fields.items():
             self.state[name] = value
 
 
-def _as_index(places: Any) -> Any:
+def _for_kernel(places: range | np.ndarray | None) -> tuple[int, np.ndarray]:
+    """Returns a count of places, which is -1 for all, and those places as a kernel reads them."""
+    if isinstance(places, range):
+        places = np.arange(places.start, places.stop)
+    listed = np.ascontiguousarray(() if places is None else places, np.int64)
+    return -1 if places is None else len(listed), listed
+
+
+def as_index(places: Any) -> Any:
+    """Returns a range or an array of places as an index of an array."""
     return slice(places.start, places.stop) if isinstance(places, range) else places

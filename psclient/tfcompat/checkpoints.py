@@ -7,7 +7,6 @@ state to TensorFlow. Covered by `tests/tfcompat/test_checkpoints.py`.
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,7 +39,6 @@ HIDDEN_LINK = "_PSCLIENT_HIDDEN"
 """The link from the root to the objects with state that TensorFlow would not find by itself."""
 
 _DEFAULT_TABLE_NAMES = {"MutableHashTable", "MutableDenseHashTable", "hash_table"}
-_BAD_FILE = re.compile(r"TensorBundle at .* shard (\d+) ")
 
 
 class ObjectGraph(NamedTuple):
@@ -207,9 +205,3 @@ def children_of(node: Any) -> dict[str, int]:
 def has_state(node: Any) -> bool:
     """Returns whether a checkpoint holds anything for a node of its graph."""
     return bool(node.attributes) or node.HasField("registered_saver")
-
-
-def bad_data_file(error: tf.errors.DataLossError) -> int | None:
-    """Returns the number of the data file whose checksum is wrong, if the error gives it."""
-    found = _BAD_FILE.search(error.message)
-    return int(found[1]) if found else None

@@ -67,12 +67,13 @@ class VariableRegistry:
 
     Attributes:
         on_creation: Called with the entry of each variable that the strategy has just made.
+        creations: How many variables have been made in its scope or in a store.
         has_store: Whether the cluster's servers have the parameter store.
     """
 
     def __init__(self) -> None:
         self.on_creation: Callable[[Entry], object] | None = None
-        self.has_store = False
+        self.has_store, self.creations = False, 0
         self._parts: dict[int, Part] = {}  # by the id of its owner, or by its own if it is stored
         self._entries: dict[int, Entry] = {}  # by the id of the unwrapped variable
         self._strategy: tf.distribute.Strategy | None = None
@@ -231,6 +232,7 @@ class VariableRegistry:
         return variable
 
     def _note_creation(self, entry: Entry, initial_value: Any, neighbour: Variable) -> None:
+        self.creations += 1
         pending = pending_keras_variable(initial_value)
         # A user's own initializer may lead back to the variable, which would never be freed.
         if pending and type(pending.initializer).__module__.startswith("keras."):

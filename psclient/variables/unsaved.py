@@ -29,7 +29,11 @@ from psclient.variables.stored import dynamic
 MOST_BYTES = 64 << 20
 """How much the client copies at one save, and how much of what has been made since."""
 
-_MOST_SNAPSHOTS = 3  # recovery goes further back than the newest only past damaged checkpoints
+MOST_MOMENTS = 1000
+"""How many checkpoints a recovery can go back to with all else. Only damage takes it past one."""
+
+# More snapshots than the first of these are kept only while they hold no more than the second.
+_LEAST_SNAPSHOTS, _SPARE_BYTES = 3, 16 << 20
 
 
 class Snapshot:
@@ -84,10 +88,13 @@ class UnsavedState:
         # What no trace has been able to change yet, with a sample of it if it has no copy.
         self._untraced: weakref.WeakKeyDictionary[Part, bytes | None] = weakref.WeakKeyDictionary()
 
-    def take(self, saved: Collection[Part]) -> Snapshot:
-        """Copies what fits of all but the `saved` parts, the smallest first. No step may run."""
+    def prepare(self) -> None:
+        """Must precede `take`. It searches the heap the first time, so it is not for a pause."""
         if not self._kept:  # later tables are found when a trace uses them
             variable_registry().discover()
+
+    def take(self, saved: Collection[Part]) -> Snapshot:
+        """Copies what fits of all but the `saved` parts, the smallest first. No step may run."""
         snapshot, groups = Snapshot(), _groups()
         for group in groups:
             snapshot.values.update(dict.fromkeys(group.names))
@@ -103,10 +110,9 @@ class UnsavedState:
     def keep(self, snapshot: Snapshot, needed: Collection[Snapshot | None]) -> None:
         """Makes a snapshot the newest, and forgets the old ones that are not `needed`."""
         with self._lock:
-            kept = [*self._kept, snapshot]
-            self._kept = [
-                each for each in kept if each in kept[-_MOST_SNAPSHOTS:] or each in needed
-            ]
+            kept, spare = [*self._kept, snapshot], _SPARE_BYTES // max(1, snapshot.bytes)
+            first = len(kept) - min(max(_LEAST_SNAPSHOTS, spare), MOST_MOMENTS)
+            self._kept = [each for n, each in enumerate(kept) if n >= first or each in needed]
             for part in [each for each in self._initial.values if each in self._kept[0].values]:
                 del self._initial.values[part]
                 self._untraced.pop(part, None)

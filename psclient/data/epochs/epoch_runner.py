@@ -78,7 +78,7 @@ class EpochRunner:
                 on_progress(summer.progress())
             result = EpochResult(epoch_state.positions.batches, summer.progress().total)
             epoch_state.next_epoch()
-            self._checkpoints.note_change()
+            self._checkpoints.saver.note_change()
             return result
 
     def values(

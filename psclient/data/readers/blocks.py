@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from psclient import file_systems
 from psclient.data.fingerprints import checksum
-from psclient.data.readers import file_systems
 from psclient.data.readers.columns import Column, Label, label_splitter
 from psclient.data.readers.python_source import python_read_fn
 from psclient.tfcompat.data import dataset_steps

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from psclient import file_systems
 from psclient.data.data_record import DataSource
-from psclient.data.readers import file_systems
 from psclient.data.readers.files import File, Pattern, Search, absolute_patterns
 from psclient.data.shard_layout import Layouts, ShardLayout
 

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient import paths
+from psclient import file_systems, paths
 from psclient.data.data_record import DataSource
-from psclient.data.readers import file_systems
 from psclient.data.readers.file_layouts import ANY_RANGES, FileFormat
 from psclient.data.readers.files import File
 from psclient.data.readers.storage import HEAD_BYTES, Storage, read_head, storage_of

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
-from psclient import paths
-from psclient.data.readers import file_systems
+from psclient import file_systems, paths
 
 Pattern = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

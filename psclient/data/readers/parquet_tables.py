@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from psclient import paths
-from psclient.data.readers.file_systems import OUTAGE
 from psclient.data.readers.files import File, Search
 from psclient.data.readers.parquet_blocks import folder_values
+from psclient.file_systems import OUTAGE
 
 _MARKS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata": "Iceberg"}
 

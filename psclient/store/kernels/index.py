@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from psclient.store import records
+from psclient.store.kernels.changes import note_removal, touch
 from psclient.store.kernels.native import (
     AHEAD,
     column_at,
@@ -67,6 +68,7 @@ def find(table: Any, ids: int, count: int, found: int) -> None:
 @inner
 def _remove(table: Any, place: int) -> None:
     index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
+    note_removal(table, place)
     gap = cell = _cell_of(table, entries[2 * place])
     while True:  # later cells move up, so that no search ends at the gap too soon
         cell = cell + 1 if cell + 1 < size else 0
@@ -164,6 +166,7 @@ def _insert(table: Any, key: int, mark: int) -> np.int64:
                 index[_cell_of(table, entries[2 * place])] = place + 1
     cell = _cell_of(table, key)
     if not index[cell]:
+        touch(table, table.free - 1 if table.free else table.taken)
         if table.free:
             place, table.free = table.free - 1, entries[2 * table.free - 2]
         else:
@@ -193,9 +196,13 @@ def admit(table: Any, ids: int, counts: int, count: int, quota: int, found: int)
     find(table, ids, count, found)
     new = 0
     for i in range(count):
+        if i + AHEAD < count:
+            prefetch(table.changed + 4 * places[i + AHEAD])
         if places[i] < 0:
             new += 1
-        elif entries[2 * places[i] + 1] < now:
+            continue
+        touch(table, places[i])
+        if entries[2 * places[i] + 1] < now:
             entries[2 * places[i] + 1] = now | (entries[2 * places[i] + 1] & LOW_BITS)
             table.used_now += 1
     if table.used_now + new > table.rows:
@@ -244,6 +251,7 @@ def edit(address: int, ids: int, marks: int, count: int, found: int) -> bool:
         mark = int64s(marks)[i]
         place = np.int64(uint32s(table.index)[_cell_of(table, keys[i])]) - 1
         if place >= 0 and mark:
+            touch(table, place)
             table.used_now -= entries[2 * place + 1] >> STEP_SHIFT == table.step
             table.used_now += mark >> STEP_SHIFT == table.step
             entries[2 * place + 1] = mark

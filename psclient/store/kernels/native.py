@@ -94,6 +94,7 @@ uint32s, uint16s = _view_as(types.CPointer(types.uint32)), _view_as(types.CPoint
 float64s = _view_as(types.CPointer(types.float64))
 table_at = _view_as(numba.from_dtype(records.TABLE))
 column_at = _view_as(numba.from_dtype(records.COLUMN))
+snapshot_at = _view_as(numba.from_dtype(records.SNAPSHOT))
 floats = _operation(lambda _, like: types.CPointer(like), _from_address, 2)
 """`floats(address, like)` points at numbers of the type of `like`."""
 as_type = _operation(lambda _, like: like, _convert, 2)

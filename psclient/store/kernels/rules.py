@@ -15,6 +15,10 @@ of the last `period` steps:
 The last two stop changing after `window` steps, except through weight decay. Each step also has
 `sweep` rows catch up in turn, so that no stamp is older than the history.
 
+To catch up in two hops rounds differently from doing so in one. A full checkpoint holds each row as
+it would be at that moment, and its increments go on from there. So the live rows pass through the
+same moment: `anchor` is a copy of the table's state and history of then.
+
 Rows of half precision are worked on as float32, and rounded up or down at random. Small changes
 then count on average, where rounding to the nearest would drop them all.
 """
@@ -27,6 +31,7 @@ from typing import Any
 import numpy as np
 
 from psclient.store import records
+from psclient.store.kernels.changes import touch, touch_all
 from psclient.store.kernels.native import (
     AHEAD,
     as_type,
@@ -92,15 +97,15 @@ def _open(table: Any, first: int, count: int, scratch: int, like: Any) -> Any:
 
 
 @inner
-def _close(table: Any, first: int, count: int, values: Any) -> None:
-    """Stores what `_open` has copied."""
+def _close(table: Any, first: int, count: int, values: Any, seed: int) -> None:
+    """Stores what `_open` has copied. The same values and `seed` are rounded in the same way."""
     if table.encoding <= records.FLOAT64:
         return
-    halves, seed = uint16s(table.values + 2 * first), table.random
-    table.random += count
+    halves = uint16s(table.values + 2 * first)
     for j in range(count):
-        noise, value = np.int64(mix(seed + j) >> np.uint64(48)), np.float32(values[j])
+        value = np.float32(values[j])
         bits = np.int64(bits_of(value))
+        noise = np.int64(mix(seed + j + (bits << 31)) >> np.uint64(48))
         if value != value:
             halves[j] = 0x7FFF
         elif table.encoding == records.BFLOAT16:
@@ -186,13 +191,46 @@ def _step(rule: int, own: Any, rate: Any, shrink: Any, count: int, w: Any, state
 
 
 @inner
+def _age(table: Any, place: int) -> int:
+    """Returns how many steps a row has missed. Its stamp may be of a later step than `now`."""
+    age = (table.now - uint32s(table.stamps)[place]) & 0xFFFFFFFF
+    return age if age < table.period else 0
+
+
+@inner
+def _is_at_rest(table: Any, place: int, age: int, like: Any) -> bool:
+    """Returns whether a row has no moments and has missed no decay, so that it stays as it is."""
+    history, mask = float64s(table.history), table.period - 1
+    if table.rule == FTRL:
+        return False
+    if history[3 * (table.now & mask)] != history[3 * ((table.now - age) & mask)]:
+        return False
+    for n in range(3 if table.rule in MOMENTUM_RULES or table.rule in RMS_RULES else 0):
+        slot = floats(table.slots[n] + place * table.width * size_of(like), like)
+        for j in range(table.width if table.slots[n] else 0):
+            if slot[j]:
+                return False
+    return True
+
+
+@inner
 def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
     """Takes one row through the steps that it has missed."""
-    stamps, history, mask = uint32s(table.stamps), float64s(table.history), table.period - 1
-    age = (table.now - stamps[place]) & 0xFFFFFFFF
-    if not age or age == 0xFFFFFFFF:  # or it has already had the step that is running
+    if not _age(table, place):
         return
-    stamps[place] = table.now
+    for hop in range(0 if table.anchor else 1, 2):
+        then = table if hop else table_at(table.anchor)
+        age = _age(then, place)
+        if age:
+            if not _is_at_rest(then, place, age, like):
+                touch(table, place)
+                _advance(then, place, age, scratch, like)
+            uint32s(table.stamps)[place] = then.now
+
+
+@inner
+def _advance(table: Any, place: int, age: int, scratch: int, like: Any) -> None:
+    history, mask = float64s(table.history), table.period - 1
     rule, own, count = table.rule, table.numbers[OWN:], table.width
     now, then = 3 * (table.now & mask), 3 * ((table.now - age) & mask)
     decay, at = history[now] - history[then], place * count * size_of(like)
@@ -241,7 +279,7 @@ def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
                 w[j] -= a[j] * plain / (np.sqrt(variance[j]) * ratio + epsilon)
             for j in range(count):
                 a[j], b[j] = _flushed(a[j] * first), _flushed(b[j] * second)
-    _close(table, place * count, count, w)
+    _close(table, place * count, count, w, table.now << 10)
 
 
 @inner
@@ -262,7 +300,7 @@ def _follow(table: Any, rule: int, task: Any, own: Any, scratch: int, like: Any)
     if is_same or not (rule or table.rule):
         return
     settle_all(table, scratch, like)
-    table.rule, table.settled = rule, table.now
+    table.rule, table.settled, table.followed_at, table.anchor = rule, table.now, table.now, 0
     for n in range(OWN_COUNT):
         table.numbers[OWN + n], table.slots[n % 3] = own[n], task.slots[n % 3]
     if not rule:
@@ -290,6 +328,8 @@ def _end_step(table: Any, rate: float, shrink: float, scratch: int, like: Any) -
     last, now, kept = 3 * (table.now & mask), 3 * ((table.now + 1) & mask), max(1 - shrink, _TINY)
     table.now += 1
     table.numbers[RATE] = rate
+    if table.anchor and table.now - table_at(table.anchor).now > table.period:
+        table.anchor = 0  # every row has passed it
     history[now], history[now + 2] = history[last] + math.log(kept), 0
     history[now + 1] = history[last + 1] + rate if table.rule == FTRL else 0
     plain = rooted = (own[0] if own[1] else 1.0) if table.rule == MOMENTUM else rate
@@ -327,16 +367,21 @@ def update(table: Any, task: Any, arrays: Any, count: int, found: int, like: Any
     _follow(table, rule if follows else 0, task, own, scratch, like)
     total, run = table.rows * width, width if count >= 0 or rule == ROWWISE else records.RUN
     places, slots = int64s(found), task.slots
+    if count < 0:
+        touch_all(table)
     for i in range(count if count >= 0 else -(-total // max(run, 1))):
         place = places[i] if count >= 0 else i
         if i + AHEAD < count and places[i + AHEAD] >= 0:
             early = places[i + AHEAD] * width
+            prefetch(table.changed + 4 * places[i + AHEAD])
             prefetch(table.values + early * (size if table.encoding <= records.FLOAT64 else 2))
             for n in range(3):
                 if slots[n]:
                     prefetch(slots[n] + (places[i + AHEAD] if rule == ROWWISE else early) * size)
         has_squares = counts != 0 and int32s(counts)[i] > 1
         if place >= 0:
+            if count >= 0:
+                touch(table, place)
             if follows:
                 catch_up(table, place, scratch, like)
                 uint32s(table.stamps)[place] = table.now + 1
@@ -352,7 +397,8 @@ def update(table: Any, task: Any, arrays: Any, count: int, found: int, like: Any
                 has_squares,
             )
             _step(rule, own, as_type(rate, like), as_type(shrink, like), length, w, state)
-            _close(table, first, length, w)
+            _close(table, first, length, w, table.random)
+            table.random += length
         squares += has_squares * width * size
     if follows:
         _end_step(table, rate, shrink, scratch, like)

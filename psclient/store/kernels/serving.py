@@ -108,6 +108,10 @@ def serve(tasks: Any, addresses: Any, sizes: Any, replies: Any, scratch: Any, li
                 ):
                     unlock(task.table)
                     return number
+                if table.rule and table.admit_after > 1 and task.flags & ADMITS:
+                    # Rows that await admission too, since no changed row may stay behind.
+                    for i in range(count):
+                        rules.catch_up(table, int64s(found)[i], scratch[1], like)
                 index.keep_admitted(table, count, found)
         if task.kind == _READ:
             rules.settle_all(table, scratch[1], like)

@@ -11,7 +11,7 @@ from psclient.variables import entries
 
 KEY = "table/.ATTRIBUTES/VARIABLE_VALUE"
 VALUES = np.arange(400, dtype="float32").reshape(100, 4)
-THROUGH_CLIENT = tf.train.CheckpointOptions(experimental_io_device=transfers.CLIENT_DEVICE)
+THROUGH_CLIENT = tf.train.CheckpointOptions(experimental_io_device="/job:chief")
 
 
 @pytest.fixture(autouse=True)

@@ -99,17 +99,20 @@ class DynamicTable:
         return flags
 
     def counts_by_part(self) -> list[Counts]:
-        """Returns each part's counts. If all hold more than the capacity, the oldest rows go first.
+        """Returns each part's counts, once `trim` has been done."""
+        found = self._ask_for_counts()
+        return self._ask_for_counts() if self.trim(sum(each.held for each in found)) else found
+
+    def trim(self, held: int) -> bool:
+        """Removes the oldest rows if its parts hold more than its capacity. Returns if they did.
 
         A part learns of the others through the steps, so the last step may have left it too many.
         """
-        found = self._ask_for_counts()
-        if sum(counts.held for counts in found) > self.capacity:
-            for flags in 0, specs.ADMITS:  # one lookup learns the quotas, and the next applies them
-                program = specs.encode([Access(Kind.LOOK_UP, self.spec, flags)])
-                self.stores.run(program, np.zeros(0, np.int64))
-            return self._ask_for_counts()
-        return found
+        # One lookup learns the quotas, and the next applies them.
+        for flags in (0, specs.ADMITS) if held > self.capacity else ():
+            program = specs.encode([Access(Kind.LOOK_UP, self.spec, flags)])
+            self.stores.run(program, np.zeros(0, np.int64))
+        return held > self.capacity
 
     def counts(self) -> Counts:
         found = np.array(self.counts_by_part())

@@ -19,6 +19,7 @@ from psclient.cluster import store_ops
 from psclient.cluster.spec import Task
 from psclient.process_state import PROCESS
 from psclient.rpc.tensors import CLIENT, device_of
+from psclient.store.files import FILE_ERROR
 from psclient.store.link import Connection, Link, LocalConnection
 from psclient.store.server import StoreServer
 from psclient.store.specs import RefusedError, UnreachableError, VariableSpec
@@ -31,7 +32,7 @@ _numbers = itertools.count(1 << 16, 1 << 16)  # so that each variable has room f
 class Stores:
     """Runs programs and commands for any thread of this process, and frees dropped variables.
 
-    Its errors are TensorFlow's, as those of an ordinary variable would be.
+    Its errors are TensorFlow's, as those of an ordinary variable would be, but for those of files.
 
     Attributes:
         owner: The name under which each store knows this process.
@@ -239,4 +240,6 @@ def _errors_of_tensorflow() -> Iterator[None]:
         text = f"{store_ops.UNREACHABLE_TEXT} {error}"
         raise tf.errors.UnavailableError(None, None, text) from None
     except RefusedError as error:
+        if str(error).startswith(FILE_ERROR):
+            raise OSError(str(error)) from None
         raise tf.errors.InvalidArgumentError(None, None, str(error)) from None

@@ -1,8 +1,10 @@
-"""The file system of a path or a URL, and reading through its outages."""
+"""The file system of a path or a URL, and using it through its outages."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import itertools
 import os
 import re
@@ -17,15 +19,14 @@ import tensorflow as tf
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from psclient import paths
-from psclient.core.deadline import Deadline
 
-_URL = re.compile(r"(?s)(?P<scheme>.*?://)(?P<host>[^/]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
 # pyarrow's S3 tries for a few seconds at most. The clients of its other stores try for minutes.
 OUTAGE = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE"
     r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (5\d\d|429))"
 )
 _OUTAGE_SECONDS = 60
+_READ_AHEAD_BYTES = 1 << 20  # so that small tensors that lie together take one request
 
 
 class _TensorFlowFiles:
@@ -57,7 +58,7 @@ def resolve(pattern: str, by_tensorflow: bool) -> tuple[Any, str, str]:
 
     A URL is pyarrow's, unless TensorFlow's ops are to read it or only TensorFlow knows its kind.
     """
-    if by_tensorflow or not (url := _URL.fullmatch(pattern)):
+    if by_tensorflow or not (url := paths.URL.fullmatch(pattern)):
         return _TensorFlowFiles(), paths.for_tensorflow(pattern).rstrip("/") or "/", ""
     scheme, host, path, options = url.groups("")
     uri = scheme + host + urllib.parse.quote(path, safe="/%") + options
@@ -73,6 +74,38 @@ def resolve(pattern: str, by_tensorflow: bool) -> tuple[Any, str, str]:
     return system, path.rstrip("/"), scheme + host if path.startswith("/") else scheme
 
 
+def remote_file(address: str) -> tuple[pyarrow.fs.FileSystem, str] | None:
+    """Returns the file system of a checkpoint's file and its path there, if that is pyarrow's."""
+    if not paths.is_of_arrow(address) or not (url := paths.URL.fullmatch(address)):
+        return None
+    scheme, host, path, options = url.groups("")
+    system, root = _connect(f"{scheme}{host}/{options}")
+    return None if isinstance(system, _TensorFlowFiles) else (system, root + path)
+
+
+@functools.lru_cache(maxsize=64)
+def _connect(root: str) -> tuple[Any, str]:
+    return resolve(root, False)[:2]
+
+
+def open_to_read(address: str) -> Any:
+    """Returns a file that has `seek` and `readinto`."""
+    if not paths.is_url(address):
+        return open(address, "rb")
+    system, path = remote_file(address) or (_TensorFlowFiles(), address)
+    return io.BufferedReader(system.open_input_file(path), _READ_AHEAD_BYTES)
+
+
+def open_to_write(address: str) -> Any:
+    if not paths.is_url(address):
+        return open(address, "wb")
+    if remote := remote_file(address):
+        return remote[0].open_output_stream(remote[1], compression=None)
+    file = tf.io.gfile.GFile(address, "wb")
+    file.write(b"")  # which makes it
+    return pa.PythonFile(file, "w")
+
+
 def resumed(read: Callable[..., Iterable[Any]], *arguments: Any) -> Iterator[Any]:
     """Yields what `read` yields. After an outage it calls that again, and skips what it has had."""
     done, deadline = 0, None
@@ -83,8 +116,8 @@ def resumed(read: Callable[..., Iterable[Any]], *arguments: Any) -> Iterator[Any
                 yield item
             return
         except OSError as error:
-            deadline = deadline or Deadline(_OUTAGE_SECONDS)
-            if deadline.passed() or not OUTAGE.search(str(error)):
+            deadline = deadline or time.monotonic() + _OUTAGE_SECONDS
+            if time.monotonic() > deadline or not OUTAGE.search(str(error)):
                 raise
             time.sleep(1)
 
