@@ -13,6 +13,7 @@ SUITES = (
     "silence",
     "memory",
     "tables",
+    "saves",
     "faults",
     "epochs",
     "readers",

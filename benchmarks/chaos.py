@@ -1,7 +1,7 @@
 """Trains on MovieLens through random faults, and compares the result with a quiet run.
 
-Run it with `make chaos`. It fails on a hang, an unsettled value, a stray process, a worse model, or
-a recovery after which the state is not that of the newest whole checkpoint.
+Run it with `make chaos`. It fails on a hang, an unsettled value, a stray process, a worse model, a
+recovery after which the state is not that of the newest whole checkpoint, or a record counted twice.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from absl import logging
 
 import movielens
 import psclient
-from benchmarks import chaos_consistency
+from benchmarks import chaos_consistency, chaos_saves
 from benchmarks.checkpoint_faults import CHECKPOINT_FAULTS, CheckpointFaults
 from benchmarks.counting_table import CountingTable
 from psclient.keras.consistency import SETTINGS
@@ -210,6 +210,8 @@ def main() -> None:
     _require(abs(stormy - quiet) <= _TOLERANCE, f"RMSE differs by more than {_TOLERANCE}")
     for setting in SETTINGS:
         check_consistency(setting, options.seed)
+    struck = chaos_saves.check(options.seed, rounds=-(-options.faults // 36))
+    print(f"Each record was counted once through these faults: {dict(struck)}", flush=True)
     print(f"Passed in {time.monotonic() - began:.0f} s. RMSE differs by {abs(stormy - quiet):.4f}.")
 
 

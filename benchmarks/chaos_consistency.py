@@ -28,7 +28,7 @@ def fit(setting: str, make_injector: Callable[[psclient.LocalCluster, int], Any]
         with client.strategy.scope():
             model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
             model.compile(keras.optimizers.Adam(0.03), "mse")
-        client.checkpoint(directory, every=50, model=model)
+        client.checkpoint(directory, every=50, increments=15, model=model)
         injector, seen = make_injector(cluster, _EPOCHS * _BATCHES), itertools.count()
         strike = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs: injector.strike_if_due(next(seen))

@@ -47,7 +47,7 @@ class CheckpointFaults:
         self._plain = tf.train.Checkpoint(**trackables)
         self._damaged: set[str] = set()
         self._checkpointer = client.checkpoint(
-            directory, every=every, table=table.layer, **trackables
+            directory, every=every, increments=False, table=table.layer, **trackables
         )
         self._checkpointer.save()
 
@@ -62,7 +62,8 @@ class CheckpointFaults:
         elif fault == "ps in recovery":
             self._kill_during(self._client.recover, before=self._kill_and_await_failure)
         else:
-            self._damage(self._checkpointer.save())
+            self._damaged.add(path := self._checkpointer.save())
+            damage(path, self._chance)
             self._kill_a_ps()
         self.recover()
 
@@ -120,17 +121,18 @@ class CheckpointFaults:
         while all(ps.state == "live" for ps in self._client.status().ps.values()):
             time.sleep(0.01)
 
-    def _damage(self, path: str) -> None:
-        self._damaged.add(path)
-        file = self._chance.choice(sorted(glob.glob(f"{path}.*")))
-        way, size = self._chance.choice(["remove", "shorten", "overwrite"]), os.path.getsize(file)
-        if way == "remove":
-            os.remove(file)
-        elif way == "shorten":
-            os.truncate(file, self._chance.randrange(size))
-        else:
-            with open(file, "r+b") as opened:
-                opened.write(b"\xff" * min(size, 16))
+
+def damage(path: str, chance: random.Random) -> None:
+    """Removes, shortens or overwrites one file of a checkpoint."""
+    file = chance.choice(sorted(glob.glob(f"{path}.*")))
+    way, size = chance.choice(["remove", "shorten", "overwrite"]), os.path.getsize(file)
+    if way == "remove":
+        os.remove(file)
+    elif way == "shorten":
+        os.truncate(file, chance.randrange(size))
+    else:
+        with open(file, "r+b") as opened:
+            opened.write(b"\xff" * min(size, 16))
 
 
 def _tensors_in(path: str) -> dict[str, Any]:

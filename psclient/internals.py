@@ -126,8 +126,9 @@ class ClientInternals:
             cleanup.callback(lambda: outcome.report(self.ending))
         cleanup.callback(self.checkpoints.close)
         cleanup.callback(queue.close, TIMINGS.closing_calls)
-        pauses = {name: getattr(self.checkpoints.saver, name) for name in ("at_rest", "loading")}
-        cleanup.enter_context(attributes_set(PROCESS, report_error=queue.abort, **pauses))
+        names = "at_rest", "loading", "naming_lost_ps"
+        contexts = {name: getattr(self.checkpoints.saver, name) for name in names}
+        cleanup.enter_context(attributes_set(PROCESS, report_error=queue.abort, **contexts))
 
         membership.start(target.spec, saver.ps_is_stopping)
         self.reconciler = ClusterReconciler(

@@ -19,6 +19,7 @@ class ProcessState:
         report_error: Gives the error of a background thread to the live client.
         at_rest: Returns a context in which no closure of the live client runs.
         loading: The same, in which no save is under way either.
+        naming_lost_ps: Returns a context that tells an error which a lost ps has caused.
         undecided_outcome: The `JobOutcome` of a closed client, which the exit status will decide.
         own_workers: The address of each server that has been started beside the client.
     """
@@ -28,7 +29,7 @@ class ProcessState:
         self.client_lock = threading.RLock()
         self.report_error: Callable[[BaseException], object] = lambda error: None
         self.at_rest: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        self.loading = self.at_rest
+        self.loading = self.naming_lost_ps = self.at_rest
         self.undecided_outcome: Any = None
         self.own_workers: set[str] = set()
         self._parts: dict[type, Any] = {}

@@ -233,6 +233,8 @@ class CheckpointDirectory:
     def _listing(self) -> Listing:
         """Returns what is here now, or raises if another job has saved here since `claim`."""
         listing = Listing(self.path)
+        if listing.is_empty and (self._lock or self._own) and not storage.is_there(self.path):
+            raise tf.errors.NotFoundError(None, None, f"The directory {self.path} has vanished.")
         self._refuse_others(set() if self._seen is None else set(listing.finished) - self._seen)
         return listing
 

@@ -56,7 +56,8 @@ def _write(
             by_tensorflow()
         return False
     path = path if paths.is_url(path) else os.path.abspath(path)
-    with own_executor(), _scratch_folder(path) as scratch, contextlib.ExitStack() as stack:
+    with PROCESS.naming_lost_ps(), own_executor(), contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(_scratch_folder(path))
         # TensorFlow passes over a variable with no value, such as the stand-in for a whole table.
         ours = {key for key, parts in on_ps.items() if all(part.has_value() for part in parts)}
         route = _choose_route(

@@ -30,6 +30,7 @@ class Listing:
     """What one directory holds now. Making it raises any error of the storage.
 
     Attributes:
+        is_empty: Whether it has no file at all, or does not exist.
         has_list: Whether there is a list, even a damaged one.
         times: The time of each checkpoint in the list, the newest last.
         preserved_until: Checkpoints up to this time are never deleted, as in TensorFlow's manager.
@@ -44,6 +45,7 @@ class Listing:
         names = storage.names_in(directory)
         pattern = re.compile(rf"({self.STEM}-(\d+))({_FILE_ENDING}|{UNFINISHED})")
         own = sorted(filter(None, map(pattern.fullmatch, names)), key=lambda name: int(name[2]))
+        self.is_empty = not names
         self.unfinished = [self._path(name[1]) for name in own if name[3] == UNFINISHED]
         indexed = [self._path(name[1]) for name in own if name[3] == ".index"]
         self.has_list = self.LIST_FILE in names

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from psclient.checkpoints.dynamic_tables import check_whole, keys_of_tables
 from psclient.checkpoints.layouts import Layout, layouts_of
 from psclient.checkpoints.leftovers import Leftovers, carry_over
 from psclient.checkpoints.manifest import Manifest, SavedItem, TableKeys
-from psclient.checkpoints.names import LiveItem
+from psclient.checkpoints.names import LiveItem, is_variable
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.notes import take_notes
 from psclient.checkpoints.ordinary_state import OrdinaryState
@@ -33,6 +32,7 @@ from psclient.variables.registry import variable_registry
 from psclient.variables.stored.dynamic import table_of
 from psclient.variables.stored.variable import StoredVariable
 
+_MOST_TRIES = 20  # at describing objects that another thread is building
 _CHECKED_BY_SUM = 1 << 18  # elements, above which a sum saves more than its further ops cost
 
 
@@ -59,7 +59,7 @@ class _Description:
     """All that a checkpoint says of some objects besides their values. No step changes it."""
 
     def __init__(self, source: Source) -> None:
-        self._creations = variable_registry().creations
+        self.creations = variable_registry().creations
         named, self.hidden, self.items = name_objects(source.root)
         check_whole(self.items)
         self._objects = named.objects
@@ -79,11 +79,12 @@ class _Description:
         self.notes, self.arrays = take_notes(self.items)
 
     def is_of(self, objects: Sequence[Trackable]) -> bool:
-        """Returns whether nothing has been made since, given the objects of the graph now."""
-        is_same = len(objects) == len(self._objects) and all(
-            map(operator.is_, objects, self._objects)
+        """Returns whether the objects of the graph are still those that it describes."""
+        # Keras makes its lists and dicts anew for each graph.
+        pairs = zip(objects, self._objects, strict=False)
+        return len(objects) == len(self._objects) and all(
+            now is then for now, then in pairs if is_variable(now) or is_variable(then)
         )
-        return is_same and self._creations == variable_registry().creations
 
 
 class CheckpointWrite(contextlib.ExitStack):
@@ -122,7 +123,9 @@ class CheckpointWrite(contextlib.ExitStack):
             anchors: Whether it begins a chain.
         """
         root, options, route, _ = self._source
-        while True:
+        if self._described.creations != variable_registry().creations:  # which Keras may hide
+            self._describe()
+        for _ in range(_MOST_TRIES):
             described = self._described
             ordinary = OrdinaryState(self._scratch, route, described.ordinary)
             self.callback(ordinary.close)
@@ -130,6 +133,10 @@ class CheckpointWrite(contextlib.ExitStack):
             if described.is_of(graph.objects):
                 break
             self._describe()
+        else:
+            raise RuntimeError(
+                "No checkpoint was saved, because its variables keep being replaced."
+            )
         self._graph, self._ordinary = graph.proto, ordinary
         sizes = [*self._stored.sizes, *ordinary.sizes]
         writes = route.is_direct and route.has_store

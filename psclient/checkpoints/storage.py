@@ -107,8 +107,10 @@ def reader() -> FileReader:
 
 
 def read(path: str) -> bytes:
+    """Returns a small file."""
+
     def read_all() -> bytes:
-        with file_systems.open_to_read(address_of(path)) as file:
+        with _open(path, "rb") as file:
             return file.read()
 
     return patiently(read_all)
@@ -116,7 +118,7 @@ def read(path: str) -> bytes:
 
 def write(path: str, data: bytes) -> None:
     def write_all() -> None:
-        with file_systems.open_to_write(address_of(path)) as file:
+        with _open(path, "wb") as file:
             file.write(data)
 
     patiently(write_all)
@@ -158,6 +160,12 @@ def delete_folder(folder: str) -> None:
             patiently(remote[0].delete_dir, remote[1])
         else:
             tf.io.gfile.rmtree(folder)
+
+
+def _open(path: str, mode: str) -> Any:
+    if not _remote(path):
+        return tf.io.gfile.GFile(path, mode)
+    return (FILES.to_read if mode == "rb" else FILES.to_write)(address_of(path))
 
 
 def _remote(path: str) -> tuple[Any, str] | None:

@@ -58,7 +58,7 @@ def test_each_damaged_file_is_named_and_the_newest_whole_checkpoint_is_used(
 ):
     saved = Saved(client, tmp_path / "checkpoints")
     older, newer = (sorted(glob.glob(f"{path}.*")) for path in saved.paths)
-    assert len(newer) == 5  # an index, a data file from each ps, and two from the client
+    assert len(newer) == 2  # an index, and a data file with all that is small
     for file in newer:
         shutil.copy(file, tmp_path / "whole")
         damage(file)

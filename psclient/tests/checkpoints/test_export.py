@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.checkpoints import export, transfers
+from psclient.checkpoints import bundle_writer, export, tables, transfers
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tests.models import partitioner
 from psclient.tests.support import LIMIT, Latch, in_background, run_python, until
@@ -22,6 +22,7 @@ TABLE_BYTES, RANGE_BYTES = 1000 * 8 * 4, 4000
 @pytest.fixture(autouse=True)
 def small_ranges(monkeypatch):
     monkeypatch.setattr(entries, "RANGE_BYTES", RANGE_BYTES)
+    monkeypatch.setattr(tables, "PIECE_BYTES", RANGE_BYTES)
     monkeypatch.setattr(transfers, "_BATCH_BYTES", RANGE_BYTES)
 
 
@@ -122,14 +123,14 @@ def test_an_export_passes_through_the_client_if_a_ps_cannot_see_the_folder(
     solo, tmp_path, monkeypatch
 ):
     model, writers = model_on(solo(variable_partitioner=partitioner(3))), set()
-    can_see, write = export._can_see, transfers._write
-    monkeypatch.setattr(transfers, "_write", lambda *args: writers.add(args[2]) or write(*args))
+    can_see, make = export._can_see, bundle_writer.DataFile
+    monkeypatch.setattr(bundle_writer, "DataFile", lambda *a: writers.add(a[-1]) or make(*a))
     by_export(model, tmp_path / "seen")
-    assert writers and transfers.CLIENT_DEVICE not in writers
+    assert len(writers) == 3  # the client and each ps
     writers.clear()
     monkeypatch.setattr(export, "_can_see", lambda device, file: can_see(device, f"/none{file}"))
     by_export(model, tmp_path / "unseen")
-    assert writers == {transfers.CLIENT_DEVICE}
+    assert writers == {None}
     assert_serves(tmp_path / "unseen", model(IDS))
 
 

@@ -86,7 +86,7 @@ def test_a_table_that_was_stored_whole_is_read_once_by_each_ps(solo, tmp_path, m
     client = solo(variable_partitioner=partitioner(6))
     table = table_of(client, 0 * VALUES)
     client.warm_start(path, table=table)
-    assert moved["RestoreV2"] == [(100, 4)] * 3  # one of them checks the checksum
+    assert moved["RestoreV2"] == [(100, 4)] * 2
     assert max(moved["ResourceStridedSliceAssign"]) == (10, 4)
     np.testing.assert_equal(table.numpy(), VALUES)
 

@@ -77,6 +77,23 @@ def test_no_step_is_lost_or_repeated_when_each_ps_stops(own_cluster, connect, tm
     assert [count.numpy() for count in counts] == [finished] * 2
 
 
+def test_the_last_save_is_an_increment_and_does_not_wait_for_a_full_one(
+    own_cluster, connect, tmp_path
+):
+    client = connect(own_cluster)
+    tables = Tables(client, "adam", rows=50_000).build()
+    client.checkpoint(tmp_path, **tables.trackables).save()
+    size, finish = bytes_in(tmp_path), begin(client, tmp_path, Want.FULL)
+    client.schedule(tables.step, (tf.range(20, dtype="int64"),)).fetch(LIMIT)
+    expected, pid = tables.state(), terminate(own_cluster, "ps", 0)
+    until(lambda: not is_running(pid))
+    with pytest.raises(psclient.ParameterServerFailureError):
+        finish()
+    client.recover()
+    np.testing.assert_equal(tables.state(), expected)
+    assert bytes_in(tmp_path) < 1.01 * size and tf.train.latest_checkpoint(tmp_path).endswith("-1")
+
+
 @pytest.mark.filterwarnings("ignore:.*is not a tf.function")
 @pytest.mark.parametrize("kind", ["traced", "plain"])
 def test_a_call_that_does_not_end_is_interrupted_for_the_save(

@@ -49,6 +49,14 @@ def sample_frames():
         ("create", [np.float32(1), samples], form),
     ]:
         link.ask(0, command(name, number=dynamic.number, **options), arrays)
+    numbers = [fixed.number]
+    link.ask(0, command("freeze", save="s", tables=[numbers], anchors=True))
+    update(link, fixed, [2], np.ones(2))
+    link.ask(0, command("select", save="s", tables=[[0, None, []]]))
+    link.ask(0, command("take", save="s", readings=[[0, 0, 5, [0, "numbers", "ages"]]]))
+    link.ask(0, command("end_saves"))
+    forms, target = [["int64", [1]], ["float32", [1, 2]]], [fixed.number, 0, 5, [0], numbers]
+    link.ask(0, command("put", forms=forms, target=target), rows)
     link.ask(0, command("drop", numbers=[slot.number]))
     return frames[1:]
 

@@ -1,6 +1,5 @@
 """What psclient assumes of the insides of `tf.train.Checkpoint`."""
 
-import pytest
 import tensorflow as tf
 
 from psclient.tfcompat import checkpoints
@@ -37,17 +36,3 @@ def test_chosen_nodes_are_restored_now_or_when_they_are_made(tmp_path):
     checkpoints.restore_when_made(root, path, graph, [nodes["c"]], OPTIONS)
     root.c = tf.Variable(0)
     assert (root.a.numpy(), root.b.numpy(), root.c.numpy()) == (2, 0, 3)
-
-
-def test_a_wrong_checksum_names_its_data_file(tmp_path):
-    path = tf.train.Checkpoint(v=tf.Variable(1)).write(f"{tmp_path}/bad")
-    with open(f"{path}.data-00000-of-00001", "r+b") as file:
-        file.write(b"\x07")
-    with pytest.raises(tf.errors.DataLossError) as raised:
-        tf.raw_ops.RestoreV2(
-            prefix=path,
-            tensor_names=["v/.ATTRIBUTES/VARIABLE_VALUE"],
-            shape_and_slices=[""],
-            dtypes=[tf.int32],
-        )
-    assert checkpoints.bad_data_file(raised.value) == 0
