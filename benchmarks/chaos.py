@@ -1,7 +1,7 @@
 """Trains on MovieLens through random faults, and compares the result with a quiet run.
 
 Run it with `make chaos`. It fails on a hang, an unsettled value, a stray process, a worse model, a
-recovery after which the state is not that of the newest whole checkpoint, or a record counted twice.
+recovery after which the state is not that of the newest whole checkpoint, or a miscounted record.
 """
 
 from __future__ import annotations

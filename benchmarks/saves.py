@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import psutil
+import tensorflow as tf
+from absl import logging
 
 import psclient
 from benchmarks.harness import Row, peak_bytes, reset_peak
@@ -43,6 +45,23 @@ class _Figures(NamedTuple):
     recoveries: list[tuple[float, float]]  # with the files in memory, and then not
 
 
+class _Stopwatch(keras.layers.Layer):
+    """Notes the longest time between two steps on the worker. A callback hears of many at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last, self.longest = (
+            self.add_weight((), "zeros", "float64", trainable=False, autocast=False)
+            for _ in range(2)
+        )
+
+    def call(self, x: Any) -> Any:
+        now = tf.timestamp()
+        self.longest.assign(tf.maximum(self.longest, now - self.last))
+        self.last.assign(now)
+        return x
+
+
 class _Job:
     """A model with Adagrad or Adam on one worker and two ps tasks, and its checkpoints."""
 
@@ -53,6 +72,7 @@ class _Job:
         self.rows, self.columns = size // (4 * _WIDTH), 3 if kind == "adam" else 2
         self.row_bytes = 4 * _WIDTH * self.columns + 16 * (kind == "dynamic")
         with client.strategy.scope():
+            self._stopwatch = _Stopwatch()
             ids, layers = keras.Input((), dtype="int64"), keras.layers
             large = (
                 psclient.keras.DynamicEmbedding(_WIDTH, self.rows) if kind == "dynamic" else None
@@ -60,13 +80,13 @@ class _Job:
             found = [(large or layers.Embedding(self.rows, _WIDTH))(ids)]
             small = (layers.Embedding(_SMALL_ROWS, _SMALL_WIDTH) for _ in range(_SMALL_TABLES))
             found += [table(ids % _SMALL_ROWS) for table in small]
-            model = keras.Model(ids, layers.Dense(1)(layers.Concatenate()(found)))
+            model = keras.Model(ids, self._stopwatch(layers.Dense(1)(layers.Concatenate()(found))))
             model.compile("adam" if kind == "adam" else "adagrad", "mse")
         self._trainer, self._random = (
             psclient.keras.Trainer(model, client),
             np.random.default_rng(0),
         )
-        self._times: list[float] = []
+        self._model = model
         self.fit(np.arange(self.rows), 50_000)  # so that every row is in memory, and has moments
         self.checkpointer = client.checkpoint(self.folder, keep=1, model=model)
         self.checkpointer.save()
@@ -83,18 +103,17 @@ class _Job:
         if is_skewed:
             ids = np.int64(self.rows ** self._random.random(count)) * 1_000_003 % self.rows
 
-        def note(*_: object) -> None:
-            self._times.append(time.perf_counter())
-            self._trainer._model.stop_training = ended.is_set()
+        def note(batch: int, logs: object) -> None:
+            self._model.stop_training = ended.is_set()
 
         options = {
             "epochs": 1000,
             "callbacks": [keras.callbacks.LambdaCallback(on_train_batch_end=note)],
         }
-        self._times.clear()
+        first = self._steps()
         (thread := threading.Thread(target=self.fit, args=(ids, _BATCH), kwargs=options)).start()
         try:
-            while len(self._times) < 300 and thread.is_alive():
+            while self._steps() < first + 300 and thread.is_alive():
                 time.sleep(0.1)
             yield
         finally:
@@ -103,11 +122,14 @@ class _Job:
 
     def steps_around(self, action: Callable[[], object]) -> tuple[float, int, float]:
         """Returns the seconds of an action and a moment after, their steps, and the longest gap."""
-        first, began = len(self._times) - 1, time.perf_counter()
+        self._stopwatch.longest.assign(0)
+        first, began = self._steps(), time.perf_counter()
         action()
         time.sleep(0.5)
-        times = self._times[first:]
-        return time.perf_counter() - began, len(times) - 1, float(np.diff(times).max())
+        return time.perf_counter() - began, self._steps() - first, float(self._stopwatch.longest)
+
+    def _steps(self) -> int:
+        return int(self._model.optimizer.iterations.numpy())
 
     def increment(self) -> int:
         """Saves an increment, and returns its bytes."""
@@ -117,6 +139,7 @@ class _Job:
 
 
 def _measure(size: int, kind: str) -> _Figures:
+    logging.set_verbosity(logging.FATAL)
     with contextlib.ExitStack() as stack:
         job = _Job(stack, size, kind)
         gap, peak = _gap_and_peak(job)
@@ -129,7 +152,7 @@ def _measure(size: int, kind: str) -> _Figures:
 
 
 def _gap_and_peak(job: _Job) -> tuple[tuple[float, float], float]:
-    """Returns the longest gap with saves and with none, and a ps's peak as a multiple of its share."""
+    """Returns the longest gap with saves and with none, and a ps's peak over its share."""
     share, pids = job.rows * job.row_bytes / _PS_TASKS, [job.cluster.pid("ps", n) for n in (0, 1)]
     with job.training(is_skewed=False):
         quiet, before = job.steps_around(lambda: time.sleep(3))[2], [*map(reset_peak, pids)]
@@ -176,11 +199,17 @@ def _recovery(job: _Job, is_cold: bool) -> tuple[float, float]:
 
 
 def _plain_write(folder: Path) -> float:
-    """Returns the seconds that one process takes to write as many bytes as a folder has."""
+    """Returns the seconds to write as many bytes as a folder has, and to delete an older copy."""
     block = np.random.default_rng(0).bytes(16 << 20)
     whole, rest = divmod(_bytes_in(folder), len(block))
-    with tempfile.NamedTemporaryFile(buffering=0) as file:
-        return _seconds(lambda: [*map(file.write, [*itertools.repeat(block, whole), block[:rest]])])
+
+    def write(path: Path) -> None:
+        with open(path, "wb") as file:
+            file.writelines([*itertools.repeat(block, whole), block[:rest]])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        write(old := Path(scratch, "old"))
+        return _seconds(lambda: write(Path(scratch, "new"))) + _seconds(old.unlink)
 
 
 def _bytes_in(folder: Path) -> int:

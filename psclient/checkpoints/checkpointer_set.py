@@ -146,15 +146,21 @@ class CheckpointerSet:
         """Saves the least that it can of each directory whose state may have changed.
 
         The others may hold initial values that the program is about to replace with saved ones.
-        No closure may be running, or start meanwhile.
+        It waits for a save of theirs that another thread has begun. No closure may run or start.
         """
+        unchanged = []
         for objects in self.by_directory.values():
             try:
                 if self.saver.is_fitting or not objects.is_backup:
                     if finish := self.saver.begin(objects, Want.LEAST, after_steps=True):
                         logging.warning("Saved %s.", finish())
+                        continue
+                unchanged.append(objects.directory)
             except autosave.SAVE_ERRORS as error:  # others may still work
                 logging.error("No last checkpoint could be saved: %s", error)
+        for directory in unchanged:
+            with self.saver.idle(directory):
+                pass
 
     def save_at_end(self) -> None:
         """Saves the last state of each directory with automatic saves, as the client closes."""

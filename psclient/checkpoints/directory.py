@@ -48,6 +48,7 @@ class CheckpointDirectory:
         self.path = path
         self._own: set[str] = set()
         self._seen: set[str] | None = None  # any other checkpoint is from another live job
+        self._watched: list[str] = []  # the newest full checkpoint, if there is one
         self._damaged: set[str] = set()
         self._spoiled: set[str] = set()  # the URLs of the saves that have been cut short
         self._lock: DirectoryLock | None = None
@@ -80,7 +81,9 @@ class CheckpointDirectory:
             if not self._lock and not paths.is_url(self.path):
                 self._lock = DirectoryLock(self.path)
             if self._seen is None or not (to_save or self._own):
-                self._seen = set(Listing(self.path).finished)
+                listing = Listing(self.path)
+                self._watched = listing.newest_first()[:1]
+                self._seen = self._saves_in(listing)
 
     def announce_leaving(self) -> None:
         """Has a job that wants this directory wait for this process to end."""
@@ -147,7 +150,8 @@ class CheckpointDirectory:
 
         Unless the block commits that, it removes whatever has been written there.
         """
-        listing = self._listing_for(chain)
+        listing = self._listing()
+        listing = IncrementListing(chain[0]) if chain else listing
         for path in () if listing.times else listing.finished:  # the list was lost
             listing.add(path, 1 if chain else None)
         for stale in listing.unfinished:
@@ -163,12 +167,13 @@ class CheckpointDirectory:
         committed = []
 
         def commit(saved_at: float) -> None:
-            self._listing_for(chain)  # another job may have saved meanwhile
-            if not chain:
+            self._listing()  # another job may have saved meanwhile
+            with self._claiming:
                 self._seen = {*(self._seen or ()), path}
             listing.add(path, saved_at if chain else None)
             listing.write_list()
             committed.append(path)
+            self._watched = self._watched if chain else [path]
 
         try:
             listing.mark_unfinished(path)
@@ -186,10 +191,16 @@ class CheckpointDirectory:
                 if chain and not listing.newest_first():
                     storage.delete_folder(listing.directory)
 
-    def has_all_of(self, chain: Sequence[str]) -> bool:
-        """Returns whether a full checkpoint and its increments each still have their index."""
-        has_increments = {*chain[1:]} <= {*IncrementListing(chain[0]).finished}
-        return has_increments and storage.is_there(f"{chain[0]}.index")
+    def ends_with(self, chain: Sequence[str], *, or_later: bool) -> bool:
+        """Returns whether a full checkpoint and its increments are all there, and are the newest.
+
+        Args:
+            or_later: Whether a later full checkpoint may be there too.
+        """
+        listing = self._listing()
+        is_newest = or_later or listing.newest_first()[:1] == [chain[0]]
+        is_same = IncrementListing(chain[0]).finished == [*chain[1:]]
+        return is_newest and is_same and chain[0] in listing.finished
 
     def prune(self, keep: int, deletable: Callable[[list[str]], list[str]]) -> None:
         """Deletes what is `deletable` of the run's own checkpoints, but for the `keep` newest."""
@@ -222,28 +233,25 @@ class CheckpointDirectory:
             self._damaged.update(() if saved else [path])
         return saved
 
-    def _listing_for(self, chain: Sequence[str] | None) -> Listing:
-        """Returns the listing to add to, or raises if another job has saved here."""
-        listing = self._listing()
-        if chain:
-            listing = IncrementListing(chain[0])
-            self._refuse_others(set(listing.finished) - {*chain})
-        return listing
-
     def _listing(self) -> Listing:
         """Returns what is here now, or raises if another job has saved here since `claim`."""
         listing = Listing(self.path)
         if listing.is_empty and (self._lock or self._own) and not storage.is_there(self.path):
             raise tf.errors.NotFoundError(None, None, f"The directory {self.path} has vanished.")
-        self._refuse_others(set() if self._seen is None else set(listing.finished) - self._seen)
-        return listing
-
-    def _refuse_others(self, new: set[str]) -> None:
-        if new:
+        if self._seen is not None and (new := self._saves_in(listing) - self._seen):
             raise RuntimeError(
                 f"Another job has saved {max(new)} while this one was using {self.path}, so this "
                 "one saves and loads nothing more there. Give each job a directory of its own."
             )
+        return listing
+
+    def _saves_in(self, listing: Listing) -> set[str]:
+        """Returns the full checkpoints, and the increments of the one that a run may add to."""
+        watched = [path for path in listing.finished if path in self._watched]
+        return {
+            *listing.finished,
+            *(p for full in watched for p in IncrementListing(full).finished),
+        }
 
 
 def open_chain(full: str, verify: Verify | None) -> Iterator[SavedCheckpoint]:

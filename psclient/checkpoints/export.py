@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from psclient import paths
+from psclient import paths, termination
 from psclient.checkpoints import manifest, storage
 from psclient.checkpoints.bundle_writer import BundleWriter
 from psclient.checkpoints.ordinary_state import OrdinaryState
@@ -57,6 +57,7 @@ def _write(
         return False
     path = path if paths.is_url(path) else os.path.abspath(path)
     with PROCESS.naming_lost_ps(), own_executor(), contextlib.ExitStack() as stack:
+        stack.enter_context(termination.unbroken_write())
         scratch = stack.enter_context(_scratch_folder(path))
         # TensorFlow passes over a variable with no value, such as the stand-in for a whole table.
         ours = {key for key, parts in on_ps.items() if all(part.has_value() for part in parts)}

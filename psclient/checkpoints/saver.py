@@ -234,12 +234,6 @@ class Saver:
     def _begin(self, objects: CheckpointedObjects, want: Want, after_steps: bool) -> Finish | None:
         refuse_on_worker_thread("save, restore or export")
 
-        def is_full() -> bool:
-            if want is Want.FULL or not (chain := objects.chain):
-                return True
-            is_due = want is Want.CHANGES and chain.is_long
-            return is_due and not self._lanes.has_full(objects.directory)
-
         def is_saved() -> bool:
             last = objects.full_version if want is Want.FULL else objects.saved_version
             return after_steps and last == self.version
@@ -248,20 +242,35 @@ class Saver:
             return None
         with self._noting_errors(objects), contextlib.ExitStack() as lane:
             objects.directory.claim(to_save=True)
-            if (chain := objects.chain) and want is not Want.FULL:
-                self._forget_if_broken(objects, chain)
-            full = lane.enter_context(self._lanes.entered(objects.directory, is_full))
+            earlier = self._enter_lane(objects, want, lane)
             if is_saved():  # by the save or the recovery that it has waited for
                 return None
             files = lane.enter_context(contextlib.ExitStack())
-            marked = self._mark(objects, None if full else objects.chain, files)
+            marked = self._mark(objects, earlier, files)
             return functools.partial(self._finish, objects, marked, files, lane.pop_all())
 
-    def _forget_if_broken(self, objects: CheckpointedObjects, chain: Chain) -> None:
-        """Has the next save begin a new chain, if some of this one has been deleted."""
-        if not objects.directory.has_all_of(chain.paths):
-            with self._lock:
+    def _enter_lane(
+        self, objects: CheckpointedObjects, want: Want, lane: contextlib.ExitStack
+    ) -> Chain | None:
+        """Waits for a save's turn. Returns the chain that it adds to, if it is an increment."""
+        directory = objects.directory
+
+        def is_full() -> bool:
+            if want is Want.FULL or not (chain := objects.chain):
+                return True
+            is_due = (
+                want is Want.CHANGES and chain.is_long and objects.saved_version != self.version
+            )
+            return is_due and not self._lanes.has_full(directory)
+
+        while not lane.enter_context(self._lanes.entered(directory, is_full)):
+            has_full, chain = self._lanes.has_full(directory), objects.chain
+            if chain and directory.ends_with(chain.paths, or_later=has_full):
+                return chain
+            with self._lock:  # files have been deleted, or a save was cut short as it ended
                 objects.chain = None if objects.chain is chain else objects.chain
+            lane.close()
+        return None
 
     def _mark(
         self, objects: CheckpointedObjects, earlier: Chain | None, files: contextlib.ExitStack
@@ -286,7 +295,9 @@ class Saver:
             moment = self.moment_of(self.take_snapshot(objects, parts), fields.progress)
             self.steps_at_restore, objects.pause_seconds = None, time.monotonic() - began
             # A backup is there for its progress, and the newest moment must be the newest file.
-            if_changed = not (objects.is_backup or self._lanes.has_full(objects.directory))
+            is_last = bool(earlier and earlier.saved_at >= objects.saved_at)
+            is_alone = is_last and not self._lanes.has_full(objects.directory)
+            if_changed = is_alone and not objects.is_backup
         return _Marked(new, write, earlier, if_changed, fields, version, parts, moment, observers)
 
     def _finish(
@@ -313,11 +324,7 @@ class Saver:
         earlier, saved_at = marked.earlier, marked.fields.saved_at
         with files:
             if chain := marked.write.finish(marked.fields, if_changed=marked.if_changed):
-                try:
-                    marked.new.commit(saved_at)
-                except BaseException:  # it may have been listed, so nothing else may follow that
-                    objects.chain = None
-                    raise
+                marked.new.commit(saved_at)
         last = chain or earlier
         assert last
         with self._lock:

@@ -44,7 +44,7 @@ def locate(given: str | os.PathLike[str]) -> str:
     scheme, host, rest, options = url.groups("")
     user, at, host = host.rpartition("@")
     path = scheme + host + urllib.parse.unquote(rest).rstrip("/")
-    if user or options:
+    if user or options or not any(_is_within(path, each) for each in _logins.copy()):
         _logins[path.removesuffix(".index")] = user + at, options
     return path
 
@@ -53,7 +53,11 @@ def address_of(path: str) -> str:
     """Returns what any process can open a file by. It goes by the nearest path that was located."""
     if not (_logins and paths.is_of_arrow(path)):
         return path
-    known = max(_logins.copy(), key=lambda each: len(os.path.commonprefix([each, path])))
+
+    def nearness(located: str) -> tuple[bool, int]:
+        return _is_within(path, located), len(os.path.commonprefix([located, path]))
+
+    known = max(_logins.copy(), key=nearness)
     if known.split("/")[:3] != path.split("/")[:3]:
         return path
     (user, options), (scheme, _, rest) = _logins[known], path.partition("://")
@@ -160,6 +164,11 @@ def delete_folder(folder: str) -> None:
             patiently(remote[0].delete_dir, remote[1])
         else:
             tf.io.gfile.rmtree(folder)
+
+
+def _is_within(path: str, located: str) -> bool:
+    """Returns whether a path is a directory or a checkpoint that was located, or a file of that."""
+    return f"{path}/".startswith((f"{located}/", f"{located}.index", f"{located}.data-"))
 
 
 def _open(path: str, mode: str) -> Any:

@@ -82,10 +82,10 @@ class Saves:
             snapshots = [each for save in saves for each in save.snapshots]
             room = max(LEAST_KEPT_BYTES, KEPT_SHARE * max(map(_bytes_of, saves), default=0))
             is_driven = any(time.monotonic() - each.driven_at < _DRIVEN_SECONDS for each in saves)
-            if is_driven and sum(each.kept_bytes for each in snapshots) > room:
-                time.sleep(_ROOM_SECONDS)
-            else:
+            if not is_driven or sum(each.kept_bytes for each in snapshots) <= room:
                 self._next_look = time.monotonic() + _ROOM_SECONDS
+                return
+            time.sleep(_ROOM_SECONDS)
 
     def _do_freeze(self, *, save: str, tables: Sequence[Sequence[int]], anchors: bool) -> Arrays:
         """Takes a snapshot of each list of columns, and returns what those are."""

@@ -78,6 +78,20 @@ def _gather(
         copy(out + i * size, column + places[i] * size, size)
 
 
+@inner
+def _admit(
+    table: Any, addresses: Any, at: int, count: int, found: int, scratch: int, like: Any
+) -> bool:
+    """Does `index.admit`. An increment needs each row that this has changed to catch up."""
+    ids, counts, quota = addresses[at + IDS], addresses[at + SIGHTINGS], addresses[at + QUOTA]
+    has_room = index.admit(table, ids, counts, count, quota, found)
+    if table.rule and (table.admit_after > 1 or not has_room):  # or else the step does so
+        for i in range(count):
+            if int64s(found)[i] >= 0:
+                rules.catch_up(table, int64s(found)[i], scratch, like)
+    return has_room
+
+
 @kernel
 def serve(tasks: Any, addresses: Any, sizes: Any, replies: Any, scratch: Any, like: Any) -> int:
     """Carries out the tasks whose tables work in the type of `like`, each under its table's lock.
@@ -103,15 +117,9 @@ def serve(tasks: Any, addresses: Any, sizes: Any, replies: Any, scratch: Any, li
                     table.step, table.used_now = table.step + 1, 0
                 if not task.flags & ADMITS:
                     index.find(table, ids, count, found)
-                elif not index.admit(
-                    table, ids, addresses[at + SIGHTINGS], count, addresses[at + QUOTA], found
-                ):
+                elif not _admit(table, addresses, at, count, found, scratch[1], like):
                     unlock(task.table)
                     return number
-                if table.rule and table.admit_after > 1 and task.flags & ADMITS:
-                    # Rows that await admission too, since no changed row may stay behind.
-                    for i in range(count):
-                        rules.catch_up(table, int64s(found)[i], scratch[1], like)
                 index.keep_admitted(table, count, found)
         if task.kind == _READ:
             rules.settle_all(table, scratch[1], like)

@@ -53,7 +53,7 @@ class Tables:
         return self
 
     def state(self):
-        """Returns the fixed table and its slots, and the same for the ids in use, in their order."""
+        """Returns the fixed table and its slots, and the same for the ids in use, in order."""
         slots = [*slots_of(self.optimizer)] if self.optimizer else []
         fixed, dynamic = ([w, *(s for of, _, s in slots if of is w)] for w in self.weights)
         entries, counters = self.dynamic.entries.numpy(), self.dynamic.state.numpy()[0]

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.checkpoints import autosave, saving
+from psclient.checkpoints import autosave, saving, storage
 from psclient.checkpoints.saver import Want
 from psclient.tests.checkpoints.chained_tables import WIDTH, Tables, begin, bytes_in, increment
 from psclient.tests.checkpoints.test_directories import empty, flip_a_byte, halve
@@ -324,3 +324,53 @@ def test_restore_names_what_is_wrong(client, tmp_path, arguments, error, message
         psclient.restore(tmp_path, count=tf.Variable([0], dtype="int64"))
     with pytest.raises(error, match=message):
         psclient.restore(tmp_path, **arguments)
+
+
+def test_a_job_on_a_url_notices_the_increments_of_another(client, tmp_path):
+    tables, url = Tables(client).build(), f"file://{tmp_path}"
+    (checkpointer := client.checkpoint(url, keep=1, **tables.trackables)).save()
+    tables.train([1]) and increment(client, url)
+    shutil.copytree(tmp_path, other := tmp_path.with_name("other"))
+    client.checkpoint(other, **tables.trackables).restore()
+    tables.train([2]) and increment(client, other)
+    shutil.copytree(other, tmp_path, dirs_exist_ok=True)
+    for action in lambda: increment(client, url), checkpointer.save, checkpointer.restore:
+        with pytest.raises(RuntimeError, match="Another job has saved .*increment-2"):
+            action()
+
+
+def test_a_chain_that_the_client_has_lost_track_of_is_not_added_to(client, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    tables = Tables(client).build()
+    (replaced := client.checkpoint(tmp_path, **tables.trackables)).save()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(saving.StoredState, "_end", interrupt)  # which is just after the commit
+        tables.train([1]) and increment(client, tmp_path)
+    assert increment(client, tmp_path).endswith("ckpt-2")
+    client.checkpoint(tmp_path, **tables.trackables)
+    replaced.save()
+    assert increment(client, tmp_path).endswith("ckpt-4")
+
+
+def test_the_rows_of_a_refused_step_are_saved_as_they_are(client, tmp_path):
+    tables = Tables(client, "adam", capacity=100).build().train(range(50), [0], [0])
+    client.checkpoint(tmp_path, **tables.trackables).save()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="more different ids"):
+        tables.dynamic(np.arange(500), training=True)
+    tables.train([0]) and increment(client, tmp_path)
+    psclient.restore(tmp_path, **(twin := Tables(client, "adam", capacity=100).build()).trackables)
+    np.testing.assert_equal(twin.state(), tables.state())
+
+
+def test_each_url_is_opened_with_its_own_login(monkeypatch):
+    monkeypatch.setattr(storage, "_logins", {})
+    logins = {"run-old": "a:1@", "run": "b:2@", "runs": "", "run/ckpt-7": "c:3@"}
+    for name, login in logins.items():
+        assert storage.locate(f"s3://{login}bucket/{name}") == f"s3://bucket/{name}"
+    assert storage.locate("s3://bucket/run/ckpt-1") == "s3://bucket/run/ckpt-1"
+    logins = {"run/ckpt-1.index": "b:2@", "run/ckpt-70.index": "b:2@", "run/ckpt-7.index": "c:3@"}
+    for name, login in {**logins, "runs/ckpt-1": "", "run-old": "a:1@"}.items():
+        assert storage.address_of(f"s3://bucket/{name}") == f"s3://{login}bucket/{name}"
+    assert storage.address_of("s3://other/run") == "s3://other/run"

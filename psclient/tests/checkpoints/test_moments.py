@@ -1,4 +1,4 @@
-"""Each checkpoint and increment equals the state at its moment, whatever happens as it is written."""
+"""Each checkpoint and increment equals the state at its moment, whatever happens meanwhile."""
 
 import random
 

@@ -53,6 +53,34 @@ def test_a_checkpoint_is_held_until_it_has_been_evaluated():
     assert storage.deletable(["/best/ckpt-2"]) == ["/best/ckpt-2"] and held == [["/runs/ckpt-2"]]
 
 
+@pytest.mark.slow
+def test_the_evaluator_loads_a_dynamic_table_from_each_full_checkpoint(tmp_path):
+    def make():
+        import keras
+
+        table = psclient.keras.DynamicEmbedding(1, 50_000, embeddings_initializer="zeros")
+        return keras.Sequential([keras.Input((), dtype="int64"), table])
+
+    def train(client):
+        import numpy as np
+
+        with client.strategy.scope():
+            (model := make()).compile("adam", "mse")
+        trainer, ids = psclient.keras.Trainer(model, client), np.arange(10_000)
+        trainer.fit(ids, ids, batch_size=10_000, verbose=0)
+        client.checkpoint(tmp_path, every=1000, increments=1, model=model)
+        trainer.fit(np.arange(10_000, 10_003), np.ones(3), batch_size=1, verbose=0)
+        return len([*tmp_path.rglob("increment-*.index")])
+
+    def evaluate(path):
+        psclient.restore(path, model=(model := make()))
+        return model.layers[0].size()
+
+    events, options = [], {"evaluate_fn": evaluate, "checkpoint_dir": tmp_path}
+    assert psclient.run(train, TASKS, monitor=events.append, **options) == 3
+    assert [event.detail[1] for event in events if event.kind == "evaluated"] == [10_000, 10_003]
+
+
 def test_a_path_in_the_attempts_own_folder_is_moved_home_or_refused(tmp_path, monkeypatch):
     scratch, home, shipped = (tmp_path / name for name in ("scratch", "home/work", "shipped"))
     scratch.mkdir(), shipped.mkdir()

@@ -11,9 +11,11 @@ import pytest
 import tensorflow as tf
 
 import psclient
+from psclient.checkpoints.saver import Want
 from psclient.cluster.exchange import Need
 from psclient.cluster.spec import Task
 from psclient.rpc import exchange
+from psclient.tests.checkpoints.chained_tables import Tables, begin, bytes_in
 from psclient.tests.support import (
     LIMIT,
     Latch,
@@ -75,6 +77,19 @@ def test_no_step_is_lost_or_repeated_when_each_ps_stops(own_cluster, connect, tm
     client.recover()
     finished = 1 + sum(value.exception() is None for value in values)
     assert [count.numpy() for count in counts] == [finished] * 2
+
+
+def test_a_ps_waits_for_a_first_checkpoint_that_is_being_written(own_cluster, connect, tmp_path):
+    client = connect(own_cluster)
+    tables, saver = Tables(client).build(), client._internals.checkpoints.saver
+    client.checkpoint(tmp_path, **tables.trackables)
+    finish, expected = begin(client, tmp_path), tables.state()
+    pid = terminate(own_cluster, "ps", 0)
+    until(lambda: saver._lanes._closed)
+    finish()
+    until(lambda: not is_running(pid))
+    client.recover()
+    np.testing.assert_equal(tables.state(), expected)
 
 
 def test_the_last_save_is_an_increment_and_does_not_wait_for_a_full_one(

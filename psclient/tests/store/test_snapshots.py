@@ -46,7 +46,8 @@ def test_several_snapshots_each_keep_their_moment_while_steps_run():
         for _ in range(5):
             expected = {}
             for name in "abc":
-                until(lambda total=counts.sum(): counts.sum() > total)
+                total = counts.sum()
+                until(lambda total=total: counts.sum() > total)
                 with between_steps:
                     freeze(rig, name, table)
                     expected[name] = counts.copy()
