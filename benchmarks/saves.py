@@ -101,7 +101,7 @@ class _Job:
         count, ended = 10_000 * _BATCH, threading.Event()
         ids = self._random.integers(self.rows, size=count)
         if is_skewed:
-            ids = np.int64(self.rows ** self._random.random(count)) * 1_000_003 % self.rows
+            ids = (self.rows ** self._random.random(count)).astype(np.int64) * 1_000_003 % self.rows
 
         def note(batch: int, logs: object) -> None:
             self._model.stop_training = ended.is_set()

@@ -513,7 +513,7 @@ class Client(CoordinatorHooks):
         rate, nor the position of a `ShardedDataset`. What is skipped is logged.
 
         Args:
-            path: A checkpoint, or a directory, of which the newest whole checkpoint is read.
+            path: A checkpoint, or a directory, of which the newest whole chain is read.
             continue_schedules: Whether a learning-rate schedule goes on from the saved step. By
                 default it starts again.
             **trackables: Models that have been built, and variables, under the keywords that they

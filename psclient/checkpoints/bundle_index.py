@@ -116,10 +116,10 @@ def decode(data: bytes) -> tuple[dict[str, list[StoredTensor]], int]:
             for piece in entry.slices
         )
         own = [BundleEntryProto.FromString(values[_key_of_slice(key, spans)]) for spans in every]
-        slices: Sequence[Spans | None] = [*every] or [None]
+        slices: Sequence[Spans | None] = every
         tensors[whole.key] = [
             StoredTensor(*whole[:3], spans, e.shard_id, e.offset, e.size, _unmasked(e.crc32c))
-            for spans, e in zip(slices, own or [entry], strict=True)
+            for spans, e in zip(slices or [None], own or [entry], strict=True)
         ]
     return tensors, count
 

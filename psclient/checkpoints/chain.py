@@ -14,6 +14,9 @@ from psclient.checkpoints.stored_tables import Earlier
 from psclient.variables.stored.variable import StoredVariable
 
 _MOST_INCREMENTS = 500  # however small they are, since a restore has to open each
+# A chain of so many times its checkpoint ends although nothing has changed. A job that saves only
+# as it starts and at SIGTERM would otherwise never end one.
+_OVERGROWN = 3
 
 
 class Chain(NamedTuple):
@@ -60,10 +63,10 @@ class Chain(NamedTuple):
         paths, sizes = zip(*((each.path, each.bytes) for each in saved.chain), strict=True)
         return cls(paths, sizes, saved.saved_at, saved.digest, baselines, arrays)
 
-    @property
-    def is_long(self) -> bool:
-        """Whether a new full checkpoint is due."""
-        return sum(self.sizes[1:]) >= self.sizes[0] or len(self.sizes) > _MOST_INCREMENTS
+    def is_long(self, *, has_changed: bool) -> bool:
+        """Returns whether a new full checkpoint is due."""
+        most = self.sizes[0] * (1 if has_changed else _OVERGROWN)
+        return sum(self.sizes[1:]) >= most or len(self.sizes) > _MOST_INCREMENTS
 
     def has_arrays(self, arrays: Mapping[str, np.ndarray]) -> bool:
         own = self.arrays

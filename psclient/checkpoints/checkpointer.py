@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 
 class Checkpointer:
-    """Saves and restores some objects while no closure is running. `Client.checkpoint` makes it.
+    """Saves and restores some objects, as they are between closures. `Client.checkpoint` makes it.
 
-    Plain TensorFlow reads the files, with `tf.train.Checkpoint` and the same keyword names.
+    Plain TensorFlow reads a full checkpoint, with `tf.train.Checkpoint` and the same keyword names.
     """
 
     def __init__(
@@ -19,7 +19,9 @@ class Checkpointer:
         self._close = close
 
     def save(self) -> str:
-        """Pauses dispatch, waits for the running calls, and saves. Returns the checkpoint's path.
+        """Saves a full checkpoint, and returns its path once it is whole.
+
+        It waits for the running calls, and marks that moment. Training goes on while it writes.
 
         Raises:
             ValueError: A trainable variable is not finite, or a variable cannot be saved. The
@@ -38,9 +40,9 @@ class Checkpointer:
     def restore(self) -> bool:
         """Restores the newest whole checkpoint. Returns `False` only if nothing was ever saved.
 
-        Variables are matched by name. A checkpoint with a missing, short or corrupt file is passed
-        over, with a warning. The slots of an optimizer get their values before its first step.
-        An error of the storage is raised.
+        Its increments are restored too. Variables are matched by name. A checkpoint or an increment
+        with a missing, short or corrupt file is passed over, with a warning. The slots of an
+        optimizer get their values before its first step. An error of the storage is raised.
 
         Raises:
             ValueError: The checkpoint is of another model or optimizer, or a `ShardedDataset` has

@@ -258,9 +258,8 @@ class Saver:
         def is_full() -> bool:
             if want is Want.FULL or not (chain := objects.chain):
                 return True
-            is_due = (
-                want is Want.CHANGES and chain.is_long and objects.saved_version != self.version
-            )
+            has_changed = objects.saved_version != self.version
+            is_due = want is Want.CHANGES and chain.is_long(has_changed=has_changed)
             return is_due and not self._lanes.has_full(directory)
 
         while not lane.enter_context(self._lanes.entered(directory, is_full)):
@@ -312,9 +311,8 @@ class Saver:
             if not marked.earlier:
                 self._overtake(objects)
                 objects.prune(self.storage.deletable)
+                objects.call_back(path)
         objects.save_failed, self.not_finite = False, None
-        if not marked.earlier:
-            objects.call_back(path)
         return path
 
     def _write(

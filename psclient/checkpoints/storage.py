@@ -161,7 +161,8 @@ def delete_folder(folder: str) -> None:
     """Deletes a folder with all that is in it, if it is there."""
     if is_there(folder):
         if remote := _remote(folder):
-            patiently(remote[0].delete_dir, remote[1])
+            with contextlib.suppress(FileNotFoundError):  # GCS has no object for the folder itself
+                patiently(remote[0].delete_dir, remote[1])
         else:
             tf.io.gfile.rmtree(folder)
 

@@ -4,5 +4,7 @@
 holds a `Table` for each part, and a `Session` answers one connection. A caller has a `Link` to all
 the ps tasks, through which it runs `programs`. What crosses the network is in `frames`.
 
+`saves` writes a `Snapshot` of each table to files, and `loads` reads `pieces` of those back.
+
 Numba takes a second to load, so `kernels` is imported only when a step first needs it.
 """

@@ -326,6 +326,17 @@ def test_restore_names_what_is_wrong(client, tmp_path, arguments, error, message
         psclient.restore(tmp_path, **arguments)
 
 
+def test_a_long_chain_ends_at_the_start_of_a_fit_only_once_it_has_grown_far(client, tmp_path):
+    count = counter(client)
+    client.checkpoint(tmp_path, count=count).save()
+    for increments in 2, 2:
+        for _ in range(increments):
+            count.assign_add(1)
+            last = increment(client, tmp_path)
+        found = begin(client, tmp_path, Want.CHANGES)()
+        assert found == last if last.endswith("-2") else found.endswith("ckpt-2")
+
+
 def test_a_job_on_a_url_notices_the_increments_of_another(client, tmp_path):
     tables, url = Tables(client).build(), f"file://{tmp_path}"
     (checkpointer := client.checkpoint(url, keep=1, **tables.trackables)).save()

@@ -43,7 +43,7 @@ def source_of(client, tmp_path, make, steps=None):
     running = source.run(step, None, pauses)
     first = [value.fetch() for value in itertools.islice(running, 25)]
     bookmark = source.bookmark()
-    source.note_save()
+    source.note_save(source.bookmark())
     assert len([*itertools.islice(running, 15)]) == 15
     running.close()
     return source, bookmark, first, lambda: [value.fetch() for value in source.run(step)]

@@ -21,7 +21,7 @@ class Rig:
         self.servers = [StoreServer(most_bytes) for _ in range(count)]
         self._sockets, self._links, self._sessions = sockets, [], []
         self._numbers, self._quotas = itertools.count(100, 100), {}
-        self.link = self.connect()
+        self.link, self.tables = self.connect(), []
 
     def connect(self, owner="owner", **hello):
         self._links.append(Link(self._connection, {"owner": owner, **hello}, self._quotas))
@@ -55,6 +55,7 @@ class Rig:
         tasks = [*range(len(self.servers))]
         sizes = plan.part_rows(1 << specs.BUCKET_BITS if admission else rows, len(tasks))
         number = next(self._numbers)
+        self.tables.append(number)
         spec = VariableSpec(number, "ads", (rows, width), dtype, tasks, sizes, bool(admission))
         samples = [np.full((specs.SAMPLE_ROWS, width), fill, dtype)] * bool(admission)
         return self._create(spec, [np.array(fill, dtype), *samples], admission=admission)
