@@ -56,15 +56,10 @@ def run(only: str) -> Iterator[Row]:
     with Rig(1) as rig:
         rate = functools.partial(_steps_a_second, rig, _frames_of_a_step(rig))
         one, many = interleave(*(functools.partial(rate, count) for count in (1, cores)))
+        rig.ask(0, "freeze", save="one", tables=[[number] for number in rig.tables], anchors=False)
+        rig.ask(0, "end_saves")
+        (noting,) = interleave(functools.partial(rate, 1))
     detail = f"{many:,.0f} against {one:,.0f} steps a second"
     yield Row(f"{cores} threads, to one", many / one, "×", detail)
-    with Rig(1) as plain, Rig(1) as saved:
-        pairs = [(rig, _frames_of_a_step(rig)) for rig in (plain, saved)]
-        tables = [[number] for number in saved.tables]
-        saved.ask(0, "freeze", save="one", tables=tables, anchors=False)
-        saved.ask(0, "end_saves")
-        rates = interleave(
-            *(functools.partial(_steps_a_second, *pair, 1) for pair in pairs), runs=9
-        )
-    extra = f"{1e6 / rates[1] - 1e6 / rates[0]:.0f} µs more for each step"
-    yield Row("noting changes for increments, to not", rates[1] / rates[0], "×", extra)
+    extra = f"{1e6 / noting - 1e6 / one:.0f} µs more for each step"
+    yield Row("once a save has it note changes, to before", noting / one, "×", extra)

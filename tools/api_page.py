@@ -25,7 +25,7 @@ RETURNED = (
 )
 CHAPTERS = {
     "The client": ("Client RemoteValue wait as_completed PerWorkerDataset PerWorkerValues"),
-    "Checkpoints": "Checkpointer WarmStartReport",
+    "Checkpoints": "Checkpointer WarmStartReport restore",
     "Epochs": "ShardedDataset EpochResult EpochProgress",
     "Keras": "Trainer DynamicEmbedding RowwiseAdagrad",
     "Clusters and jobs": (

@@ -60,11 +60,23 @@ def touch(table: Any, place: int) -> None:
 
 
 @inner
-def touch_all(table: Any) -> None:
-    if table.all_changed_in != table.era:
+def touch_many(table: Any, count: int, found: int) -> None:
+    """Touches the rows at the `count` places in `found`, or all if `count` is -1."""
+    places, changed, era = int64s(found), uint32s(table.changed), table.era
+    if not table.changed or table.all_changed_in == era:
+        return
+    if count < 0:
         for place in range(table.taken):
             touch(table, place)
-        table.all_changed_in = table.era
+        table.all_changed_in = 0 if table.is_dynamic else era
+    elif table.snapshot_count:
+        for i in range(count):
+            if places[i] >= 0:
+                touch(table, places[i])
+    else:  # a loop that reads nothing of a row does not wait for memory
+        for i in range(count):
+            if places[i] >= 0:
+                changed[places[i]] = era
 
 
 @inner
@@ -79,8 +91,5 @@ def note_removal(table: Any, place: int) -> None:
 
 @kernel
 def touch_rows(address: int, found: int, count: int) -> None:
-    """Touches the rows at the `count` places in `found`, or all if `count` is -1."""
-    if count < 0:
-        touch_all(table_at(address))
-    for i in range(count):
-        touch(table_at(address), int64s(found)[i])
+    if count:
+        touch_many(table_at(address), count, found)

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from psclient.store import records
-from psclient.store.kernels.changes import note_removal, touch
+from psclient.store.kernels.changes import note_removal, touch, touch_many
 from psclient.store.kernels.native import (
     AHEAD,
     column_at,
@@ -194,15 +194,12 @@ def admit(table: Any, ids: int, counts: int, count: int, quota: int, found: int)
     table.version += 1
     _make_way(table, table.rows, least)
     find(table, ids, count, found)
+    touch_many(table, count, found)
     new = 0
     for i in range(count):
-        if i + AHEAD < count:
-            prefetch(table.changed + 4 * places[i + AHEAD])
         if places[i] < 0:
             new += 1
-            continue
-        touch(table, places[i])
-        if entries[2 * places[i] + 1] < now:
+        elif entries[2 * places[i] + 1] < now:
             entries[2 * places[i] + 1] = now | (entries[2 * places[i] + 1] & LOW_BITS)
             table.used_now += 1
     if table.used_now + new > table.rows:

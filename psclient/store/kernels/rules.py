@@ -31,7 +31,7 @@ from typing import Any
 import numpy as np
 
 from psclient.store import records
-from psclient.store.kernels.changes import touch, touch_all
+from psclient.store.kernels.changes import touch, touch_many
 from psclient.store.kernels.native import (
     AHEAD,
     as_type,
@@ -367,21 +367,17 @@ def update(table: Any, task: Any, arrays: Any, count: int, found: int, like: Any
     _follow(table, rule if follows else 0, task, own, scratch, like)
     total, run = table.rows * width, width if count >= 0 or rule == ROWWISE else records.RUN
     places, slots = int64s(found), task.slots
-    if count < 0:
-        touch_all(table)
+    touch_many(table, count, found)
     for i in range(count if count >= 0 else -(-total // max(run, 1))):
         place = places[i] if count >= 0 else i
         if i + AHEAD < count and places[i + AHEAD] >= 0:
             early = places[i + AHEAD] * width
-            prefetch(table.changed + 4 * places[i + AHEAD])
             prefetch(table.values + early * (size if table.encoding <= records.FLOAT64 else 2))
             for n in range(3):
                 if slots[n]:
                     prefetch(slots[n] + (places[i + AHEAD] if rule == ROWWISE else early) * size)
         has_squares = counts != 0 and int32s(counts)[i] > 1
         if place >= 0:
-            if count >= 0:
-                touch(table, place)
             if follows:
                 catch_up(table, place, scratch, like)
                 uint32s(table.stamps)[place] = table.now + 1
