@@ -69,13 +69,14 @@ def _write(
         in_store = {key: each for key, each in inner.items() if isinstance(each, StoredVariable)}
         entries = {key: variable_registry().entry_of(each) for key, each in variables.items()}
         others = {key: entry for key, entry in entries.items() if key not in in_store}
-        ordinary = OrdinaryState(scratch, route, others, read_whole=True)
+        ordinary = OrdinaryState(scratch, route, options, others, objects, read_whole=True)
+        stack.callback(ordinary.close)
         stored = StoredState(in_store, {}, for_export=True)
         new = os.path.join(scratch, os.path.basename(path))
         files = stack.enter_context(BundleWriter(new, stored.sizes, is_direct=route.is_direct))
         stored.prepare()
         with PROCESS.at_rest():
-            graph = ordinary.write_objects(view, (), lambda thing: id(thing) in ours, options)
+            graph = ordinary.write_objects(view, (), lambda thing: id(thing) in ours)
             stack.enter_context(stored.frozen(files.save, anchors=False))
             ordinary.write_variables(files, lambda keys, values: None)
         for node in graph.proto.nodes:

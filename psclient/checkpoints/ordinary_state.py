@@ -6,21 +6,25 @@ servers never free all that a function took.
 
 TensorFlow's op writes a bundle of its own, in a scratch folder. A large data file of that is then
 renamed, and a small one is copied. An object store renames nothing, so there a ps with the store
-appends its large variables to its own data file, and all else passes through the client.
+appends its large variables to its own data file, and all else passes through the client. Usually
+there is little of such state. The client's memory is then the scratch folder, so that the pause
+never waits for a disk that an earlier save is keeping busy.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from psclient import paths
+from psclient.checkpoints import storage
 from psclient.checkpoints.bundle import Bundle
 from psclient.checkpoints.bundle_index import StoredTensor
 from psclient.checkpoints.bundle_writer import BundleWriter, Holder
@@ -36,14 +40,16 @@ from psclient.checkpoints.transfers import (
 from psclient.kinds import Trackable
 from psclient.rpc import tensors
 from psclient.store.specs import DTYPES
-from psclient.tfcompat.checkpoints import ObjectGraph, save_all_but
+from psclient.tfcompat.checkpoints import ObjectGraph, is_mutable_table, save_all_but
 from psclient.variables.entries import RANGE_BYTES, Entry, VariablePart
+from psclient.variables.registry import variable_registry
 from psclient.variables.stored.stores import cluster_stores
 
 UNJOINABLE = {tf.float16, tf.string, tf.uint16, tf.uint32, tf.uint64}
 """TensorFlow reads a slice of these types as it lies, but cannot join slices into a whole."""
 
 _SMALL_BYTES = 1 << 20
+_IN_MEMORY_BYTES = 4 << 20
 
 Check = Callable[[Sequence[str], Sequence[tf.Tensor]], object]
 """Is shown some keys with what is about to be written under each, and raises to stop the save."""
@@ -71,6 +77,7 @@ class OrdinaryState:
     Args:
         scratch: A folder beside the checkpoint.
         entries: The ordinary variables, by key.
+        objects: All that is saved.
         read_whole: Whether TensorFlow must be able to read each of those in one piece.
 
     Attributes:
@@ -78,13 +85,26 @@ class OrdinaryState:
     """
 
     def __init__(
-        self, scratch: str, route: Route, entries: Mapping[str, Entry], *, read_whole: bool = False
+        self,
+        scratch: str,
+        route: Route,
+        options: tf.train.CheckpointOptions,
+        entries: Mapping[str, Entry],
+        objects: Iterable[Trackable],
+        *,
+        read_whole: bool = False,
     ) -> None:
-        self._entries, self._read_whole, self._route = entries, read_whole, route
+        self._options, self._entries, self._read_whole = options, entries, read_whole
         by_tensorflow = route.is_direct and not route.has_store
         self._appends = paths.is_url(scratch) and not by_tensorflow and not read_whole
-        self._scratch, self._scratch_route = scratch, THROUGH_CLIENT if self._appends else route
-        self._local: tempfile.TemporaryDirectory[str] | None = None
+        self._own_scratch = ""
+        if not options.experimental_sharding_callback and _is_little(entries.values(), objects):
+            self._own_scratch, self._appends = f"ram://psclient-{uuid.uuid4().hex}", False
+            storage.make_folder(self._own_scratch)
+        elif self._appends:
+            self._own_scratch = tempfile.mkdtemp(prefix="psclient-")
+        self._scratch = self._own_scratch or scratch
+        self._scratch_route = THROUGH_CLIENT if self._own_scratch else route
         self._prefixes: list[str] = []
         self._small: list[tuple[StoredTensor, Bundle]] = []
         parts = [
@@ -93,18 +113,17 @@ class OrdinaryState:
         self.sizes = [(_holder_of(part), part.bytes) for part in parts]
 
     def close(self) -> None:
-        if self._local:
-            self._local.cleanup()
+        if self._own_scratch:
+            storage.delete_folder(self._own_scratch)
 
     def write_objects(
         self,
         root: Any,
         hidden: Sequence[Trackable],
         is_left_out: Callable[[Trackable], bool],
-        options: tf.train.CheckpointOptions,
     ) -> ObjectGraph:
         """Has TensorFlow write the state under `root`, without some variables."""
-        options = self._scratch_route.applied_to(options)
+        options = self._scratch_route.applied_to(self._options)
         graph, wrote_any = save_all_but(root, hidden, is_left_out, self._new_prefix(), options)
         if not wrote_any:
             self._prefixes.pop()
@@ -143,7 +162,7 @@ class OrdinaryState:
             for each in bundle.slices():
                 by_file.setdefault(each.file, []).append(each)
             for number, own in by_file.items():
-                if self._appends or sum(each.bytes for each in own) <= _SMALL_BYTES:
+                if self._own_scratch or sum(each.bytes for each in own) <= _SMALL_BYTES:
                     self._small += [(each, bundle) for each in own]
                 else:
                     adopted = files.adopt(bundle.file(number))
@@ -158,11 +177,15 @@ class OrdinaryState:
         return self._appends and is_plain and part.bytes > _SMALL_BYTES
 
     def _new_prefix(self) -> str:
-        if self._appends and not self._local:
-            self._local = tempfile.TemporaryDirectory(prefix="psclient-")
-        folder = self._local.name if self._local else self._scratch
-        self._prefixes.append(os.path.join(folder, uuid.uuid4().hex))
+        self._prefixes.append(os.path.join(self._scratch, uuid.uuid4().hex))
         return self._prefixes[-1]
+
+
+def _is_little(entries: Iterable[Entry], objects: Iterable[Trackable]) -> bool:
+    """Returns whether some variables are small, and no ps has a lookup table that may not be."""
+    tables = map(variable_registry().part_of, filter(is_mutable_table, objects))
+    sizes = [entry.bytes if entry.shape.is_fully_defined() else math.inf for entry in entries]
+    return sum(sizes) <= _IN_MEMORY_BYTES and all(each.task.job != "ps" for each in tables)
 
 
 def _holder_of(part: VariablePart) -> Holder:

@@ -127,9 +127,10 @@ class CheckpointWrite(contextlib.ExitStack):
             self._describe()
         for _ in range(_MOST_TRIES):
             described = self._described
-            ordinary = OrdinaryState(self._scratch, route, described.ordinary)
+            things = (item.thing for item in described.items)
+            ordinary = OrdinaryState(self._scratch, route, options, described.ordinary, things)
             self.callback(ordinary.close)
-            graph = ordinary.write_objects(root, described.hidden, self._source.is_ours, options)
+            graph = ordinary.write_objects(root, described.hidden, self._source.is_ours)
             if described.is_of(graph.objects):
                 break
             self._describe()

@@ -90,8 +90,11 @@ def is_there(path: str) -> bool:
 def names_in(folder: str) -> list[str]:
     """Returns the names of what is in a folder. One that does not exist has none."""
     if remote := _remote(folder):
-        found = patiently(remote[0].get_file_info, FileSelector(remote[1], allow_not_found=True))
-        return [each.base_name for each in found]
+        # On GCS, pyarrow lists a folder only if there is an object for the folder itself.
+        system, path = remote
+        selector = FileSelector(path, allow_not_found=True, recursive=folder.startswith("gs://"))
+        below = (each.path.partition(path)[2] for each in patiently(system.get_file_info, selector))
+        return [*dict.fromkeys(each.lstrip("/").partition("/")[0] for each in below)]
     try:
         return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
     except tf.errors.NotFoundError:  # which is what `listdir` makes of every error

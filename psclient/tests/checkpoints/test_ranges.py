@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from psclient.checkpoints import transfers
+from psclient.checkpoints import ordinary_state, transfers
 from psclient.checkpoints.saved import SavedCheckpoint
 from psclient.tests.models import partitioner
 from psclient.variables import entries
@@ -18,6 +18,8 @@ THROUGH_CLIENT = tf.train.CheckpointOptions(experimental_io_device="/job:chief")
 def ranges_of_ten_rows(monkeypatch):
     monkeypatch.setattr(entries, "RANGE_BYTES", 160)
     monkeypatch.setattr(transfers, "_BATCH_BYTES", 150)
+    monkeypatch.setattr(ordinary_state, "_IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(ordinary_state, "_SMALL_BYTES", 100)
 
 
 @pytest.fixture
