@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from psclient.data.data_record import DataSource
 from psclient.data.shard_layout import Reading, ShardLayout
+from psclient.tfcompat.data.dataset_steps import untuned
 from psclient.units import check_count, check_size
 
 # By default there are about this many shards, or more if one would be larger than this size.
@@ -55,12 +56,13 @@ def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> ShardL
 def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
     """Returns a dataset of the batches of one shard.
 
-    It slices whole batches, which is far quicker than joining single rows.
+    It slices whole batches, which is far quicker than joining single rows. A tuned iterator
+    can take seconds to be freed, during which its worker runs no step.
     """
     batch_size = int(batch_size)
     shard = tf.nest.map_structure(tf.convert_to_tensor, shard)
     rows = tf.shape(tf.nest.flatten(shard)[0], tf.int64)[0]
-    starts = tf.data.Dataset.range(0, rows, batch_size)
+    starts = untuned(tf.data.Dataset.range(0, rows, batch_size))
     return starts.map(
         lambda start: tf.nest.map_structure(lambda x: x[start : start + batch_size], shard)
     )
