@@ -71,8 +71,9 @@ class DataFile:
             (found,) = holder.ask("take", readings=readings, checksum=checksum, **self._options)
             return found.view(np.int64).tolist()
         checksums = [checksum or 0]
-        for array in holder.ask("take", save=self._options["save"], readings=readings):
-            checksums.append(self.append(array, 0 if checksum is None else checksums[-1]))
+        for reading in readings:  # one at a time, since a ps holds each reply twice
+            for array in holder.ask("take", save=self._options["save"], readings=[reading]):
+                checksums.append(self.append(array, 0 if checksum is None else checksums[-1]))
         return checksums[1:]
 
     def close(self) -> None:
