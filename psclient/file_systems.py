@@ -1,16 +1,12 @@
-"""The file system of a path or a URL, and using it through its outages."""
+"""The file system of a path or a URL."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import io
-import itertools
 import os
-import re
-import time
 import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -20,12 +16,6 @@ from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from psclient import paths
 
-# pyarrow's S3 tries for a few seconds at most. The clients of its other stores try for minutes.
-OUTAGE = re.compile(
-    r"AWS Error (NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE"
-    r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (5\d\d|429))"
-)
-_OUTAGE_SECONDS = 60
 _READ_AHEAD_BYTES = 1 << 20  # so that small tensors that lie together take one request
 
 
@@ -89,39 +79,14 @@ def _connect(root: str) -> tuple[Any, str]:
 
 
 def open_to_read(address: str) -> Any:
-    """Returns a file that has `seek` and `readinto`."""
-    if not paths.is_url(address):
-        return open(address, "rb")
+    """Returns a file at a URL, which has `seek` and `readinto`."""
     system, path = remote_file(address) or (_TensorFlowFiles(), address)
     return io.BufferedReader(system.open_input_file(path), _READ_AHEAD_BYTES)
 
 
 def open_to_write(address: str) -> Any:
-    if not paths.is_url(address):
-        return open(address, "wb")
     if remote := remote_file(address):
         return remote[0].open_output_stream(remote[1], compression=None)
     file = tf.io.gfile.GFile(address, "wb")
     file.write(b"")  # which makes it
     return pa.PythonFile(file, "w")
-
-
-def resumed(read: Callable[..., Iterable[Any]], *arguments: Any) -> Iterator[Any]:
-    """Yields what `read` yields. After an outage it calls that again, and skips what it has had."""
-    done, deadline = 0, None
-    while True:
-        try:
-            for item in itertools.islice(read(*arguments), done, None):
-                done, deadline = done + 1, None
-                yield item
-            return
-        except OSError as error:
-            deadline = deadline or time.monotonic() + _OUTAGE_SECONDS
-            if time.monotonic() > deadline or not OUTAGE.search(str(error)):
-                raise
-            time.sleep(1)
-
-
-def patiently(call: Callable[..., Any], *arguments: Any) -> Any:
-    """Returns what `call` returns, and calls it again after an outage."""
-    return next(resumed(lambda: [call(*arguments)]))

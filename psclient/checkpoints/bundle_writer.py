@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from psclient.checkpoints import bundle_index, storage
 from psclient.checkpoints.bundle_index import StoredTensor
-from psclient.cluster.store_ops import FILES
+from psclient.cluster.store_ops import open_file
 from psclient.store.files import Extent, FileWriter
 from psclient.store.saves import Reading
 from psclient.store.store import command
@@ -47,7 +47,7 @@ class DataFile:
         self.number, self.bytes = number, 0
         self._options = {"save": save, "file": storage.address_of(path)}
         self._writer = writer
-        self._own = None if writer else FileWriter(FILES, self._options["file"])
+        self._own = None if writer else FileWriter(open_file, self._options["file"])
 
     def append(self, value: Any, checksum: int = 0) -> int:
         """Writes an array or a tensor, and returns `checksum` extended by it."""

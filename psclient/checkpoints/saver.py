@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient import file_systems
+from psclient import outages
 from psclient.checkpoints.chain import Chain
 from psclient.checkpoints.directory import JobStorage, NewCheckpoint
 from psclient.checkpoints.lanes import Lanes
@@ -210,9 +210,9 @@ class Saver:
             try:
                 return finish()
             except OSError as error:  # a file that is half written cannot be taken up again
-                if not file_systems.OUTAGE.search(str(error)):
+                if not outages.OUTAGE.search(str(error)):
                     raise
-            return file_systems.patiently(again)
+            return outages.patiently(again)
 
         return finish and finish_through_outages
 

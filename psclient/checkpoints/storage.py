@@ -17,8 +17,8 @@ import tensorflow as tf
 from pyarrow.fs import FileSelector, FileType
 
 from psclient import file_systems, paths
-from psclient.cluster.store_ops import FILES
-from psclient.file_systems import patiently
+from psclient.cluster.store_ops import open_file
+from psclient.outages import patiently
 from psclient.store.files import FileReader
 
 ERRORS = tf.errors.OpError, OSError
@@ -110,7 +110,7 @@ def make_folder(folder: str) -> None:
 
 
 def reader() -> FileReader:
-    return FileReader(FILES)
+    return FileReader(open_file)
 
 
 def read(path: str) -> bytes:
@@ -178,7 +178,7 @@ def _is_within(path: str, located: str) -> bool:
 def _open(path: str, mode: str) -> Any:
     if not _remote(path):
         return tf.io.gfile.GFile(path, mode)
-    return (FILES.to_read if mode == "rb" else FILES.to_write)(address_of(path))
+    return open_file(address_of(path), mode)
 
 
 def _remote(path: str) -> tuple[Any, str] | None:

@@ -11,17 +11,16 @@ import contextlib
 import json
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from psclient import background
+from psclient import background, paths
 from psclient.cluster.gate import greeting, tokens
 from psclient.cluster.python_readers import ERROR_END, ERROR_START
 from psclient.cluster.spec import split_address
 from psclient.process_state import PROCESS
-from psclient.store.files import FileOpener
 from psclient.store.link import Link, SocketConnection
 from psclient.store.server import StoreServer
 from psclient.store.specs import RefusedError, UnreachableError
@@ -47,19 +46,13 @@ _links: dict[bytes, Link] = {}  # by description, the oldest first
 _lock = threading.Lock()
 
 
-def _of_file_systems(name: str) -> Callable[..., Any]:
-    """Returns a function of `file_systems`, which is imported only then, since pyarrow is large."""
+def open_file(address: str, mode: str) -> Any:
+    """Opens a data file of a checkpoint. Only a URL needs pyarrow, which is large."""
+    if not paths.is_url(address):
+        return open(address, mode)
+    from psclient import file_systems
 
-    def call(*arguments: Any) -> Any:
-        from psclient import file_systems
-
-        return getattr(file_systems, name)(*arguments)
-
-    return call
-
-
-FILES = FileOpener(*map(_of_file_systems, ["open_to_read", "open_to_write", "patiently"]))
-"""How this process opens the data files of checkpoints."""
+    return (file_systems.open_to_read if mode == "rb" else file_systems.open_to_write)(address)
 
 
 def describe_link(owner: str, writer: str, addresses: Mapping[int, str], timeout: float) -> bytes:
@@ -81,7 +74,7 @@ def enable_steps() -> None:
 
 def enable_commands() -> None:
     """Lets graphs that run in this process use its own stores, and those stores use files."""
-    PROCESS.part(StoreServer).opener = FILES
+    PROCESS.part(StoreServer).opener = open_file
     py_funcs.register(ASK, _ask)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import google_crc32c
 import numpy as np
 
+from psclient.outages import patiently
 from psclient.store.specs import RefusedError
 
 FILE_ERROR = "A ps cannot use a file of the checkpoint: "
@@ -21,23 +22,12 @@ Extent = tuple[str, int, int]
 """The address of a file, and the offset and the size of some bytes in it."""
 
 
-class FileOpener(NamedTuple):
-    """How a process opens a file by its address.
-
-    Attributes:
-        patiently: Calls a function with some arguments, and does so again after an outage.
-    """
-
-    to_read: Callable[[str], Any]
-    to_write: Callable[[str], Any]
-    patiently: Callable[..., Any]
+FileOpener = Callable[[str, str], Any]
+"""Opens a file by its address, with the mode "rb" or "wb"."""
 
 
-def _refuse(*_: object) -> Any:
+def open_no_file(address: str, mode: str) -> Any:
     raise RefusedError("This store opens no files.")
-
-
-NO_FILES = FileOpener(_refuse, _refuse, _refuse)
 
 
 class FileReader(contextlib.ExitStack):
@@ -54,7 +44,7 @@ class FileReader(contextlib.ExitStack):
         if sum(size for *_, size in extents) != len(rest):
             raise RefusedError("Some saved bytes are not as many as their rows need.")
         for address, offset, size in extents:
-            self._opener.patiently(self._fill, address, offset, rest[:size])
+            patiently(self._fill, address, offset, rest[:size])
             rest = rest[size:]
 
     def checksum_of(self, extent: Extent) -> int:
@@ -68,7 +58,7 @@ class FileReader(contextlib.ExitStack):
 
     def _fill(self, address: str, offset: int, room: np.ndarray) -> None:
         if address not in self._files:
-            self._files[address] = self.enter_context(self._opener.to_read(address))
+            self._files[address] = self.enter_context(self._opener(address, "rb"))
         file = self._files[address]
         file.seek(offset)
         if len(room) and file.readinto(room) != len(room):
@@ -79,7 +69,7 @@ class FileWriter:
     """A new file, which is written from its start to its end."""
 
     def __init__(self, opener: FileOpener, address: str) -> None:
-        self._file = opener.patiently(opener.to_write, address)
+        self._file = patiently(opener, address, "wb")
         self._unflushed = 0
 
     def append(self, array: np.ndarray, checksum: int = 0) -> int:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from psclient.store.files import NO_FILES
+from psclient.store.files import FileOpener, open_no_file
 from psclient.store.frames import Frame, MalformedFrameError, Purpose
 from psclient.store.sockets import ACCEPTED, has_hung_up, receive, shut, watch_peer
 from psclient.store.specs import RefusedError, UnreachableError
@@ -72,7 +72,7 @@ class StoreServer:
     def __init__(self, most_bytes: int | None = None) -> None:
         self._most_bytes = most_bytes or psutil.virtual_memory().total
         self._tenancies: dict[str, _Tenancy] = {}
-        self.opener = NO_FILES
+        self.opener: FileOpener = open_no_file
         self._lock = threading.Lock()
 
     def store_of(self, owner: str) -> Store:

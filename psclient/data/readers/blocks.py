@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from psclient import file_systems
+from psclient import outages
 from psclient.data.fingerprints import checksum
 from psclient.data.readers.columns import Column, Label, label_splitter
 from psclient.data.readers.python_source import python_read_fn
@@ -74,7 +74,7 @@ class Blocks:
         total, sources = sum(shard.weight for shard in shards) or 1, []
         names = [column.name for column in self.columns]
         for shard in shards:
-            pieces = (pa.record_batch(a, names) for a in file_systems.resumed(read, shard))
+            pieces = (pa.record_batch(a, names) for a in outages.resumed(read, shard))
             unmixed = (([piece], True) for piece in pieces)
             sources.append(_runs(filter(len, pieces), shard.weight / total) if random else unmixed)
         held: list[pa.RecordBatch] = []

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from psclient import file_systems
+from psclient import outages
 from psclient.data.data_record import DataSource
 from psclient.data.readers.files import File, Pattern, Search, absolute_patterns
 from psclient.data.shard_layout import Layouts, ShardLayout
@@ -84,7 +84,7 @@ def find_files(
     """
     files: dict[str, File] = {}
     for number, pattern in enumerate(patterns):
-        search, found = file_systems.patiently(file_format.find, pattern, hidden)
+        search, found = outages.patiently(file_format.find, pattern, hidden)
         if required and not found:
             hint = " Hidden files, markers such as _SUCCESS, and a table's old files do not count."
             raise FileNotFoundError(f"No file matches {search.name}.{hint}")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient import file_systems, paths
+from psclient import outages, paths
 from psclient.data.data_record import DataSource
 from psclient.data.readers.file_layouts import ANY_RANGES, FileFormat
 from psclient.data.readers.files import File
@@ -99,7 +99,7 @@ class RangedFormat(FileFormat):
         ranges = _Ranges(shards, record_start)
 
         def load(reading: Reading) -> Any:
-            opened = [file_systems.patiently(ranges.at, index, reading) for index in reading.shards]
+            opened = [outages.patiently(ranges.at, index, reading) for index in reading.shards]
             return self.pack(opened, reading.seed)
 
         keys = [(s.file.name, s.part, s.parts) if s.parts > 1 else s.file.name for s in shards]

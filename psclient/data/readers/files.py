@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
-from psclient import file_systems, paths
+from psclient import file_systems, outages, paths
 
 Pattern = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -111,7 +111,7 @@ def absolute_patterns(pattern: Pattern) -> list[str]:
 def map_files(look: Callable[[File], Any], files: Sequence[File]) -> list[Any]:
     """Returns what `look` finds in each file. It looks at several at once, through outages."""
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        return [*pool.map(lambda file: file_systems.patiently(look, file), files)]
+        return [*pool.map(lambda file: outages.patiently(look, file), files)]
 
 
 def _is_data(name: str) -> bool:

@@ -14,7 +14,7 @@ from pyarrow.fs import FileInfo, FileSelector, FileType
 from psclient import paths
 from psclient.data.readers.files import File, Search
 from psclient.data.readers.parquet_blocks import folder_values
-from psclient.file_systems import OUTAGE
+from psclient.outages import OUTAGE
 
 _MARKS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata": "Iceberg"}
 
