@@ -99,7 +99,7 @@ class OrdinaryState:
         self._appends = paths.is_url(scratch) and not by_tensorflow and not read_whole
         self._own_scratch = ""
         if not options.experimental_sharding_callback and _is_little(entries.values(), objects):
-            self._own_scratch, self._appends = f"ram://psclient-{uuid.uuid4().hex}", False
+            self._own_scratch, self._appends = f"ram://psclient-save-{uuid.uuid4().hex}", False
             storage.make_folder(self._own_scratch)
         elif self._appends:
             self._own_scratch = tempfile.mkdtemp(prefix="psclient-")

@@ -392,5 +392,5 @@ def test_the_pause_writes_no_file_and_a_save_leaves_none_in_memory(client, tmp_p
     client.checkpoint(tmp_path, data=data, count=counter(client), **tables.trackables)
     finish = begin(client, tmp_path)
     assert bytes_in(tmp_path / "ckpt-1_temp") == 0 and not list(tmp_path.glob("ckpt-1.*"))
-    assert tf.io.gfile.glob("ram://psclient-*")
-    assert finish() and not tf.io.gfile.glob("ram://psclient-*")
+    assert tf.io.gfile.glob("ram://psclient-save-*")
+    assert finish() and not tf.io.gfile.glob("ram://psclient-save-*")

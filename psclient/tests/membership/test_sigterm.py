@@ -161,7 +161,7 @@ def test_a_ps_waits_for_a_save_that_has_begun(own_cluster, connect, tmp_path):
 
     def preempt():
         pid = terminate(own_cluster, "ps", 0)
-        until(lambda: len(client._queue.barrier.limits) == 3 or not is_running(pid))
+        until(lambda: client._internals.checkpoints.saver._lanes._closed or not is_running(pid))
         assert is_running(pid) and count.numpy() == 7
 
     options = tf.train.CheckpointOptions(experimental_write_callbacks=[preempt])
