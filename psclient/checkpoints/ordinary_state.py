@@ -6,9 +6,9 @@ servers never free all that a function took.
 
 TensorFlow's op writes a bundle of its own, in a scratch folder. A large data file of that is then
 renamed, and a small one is copied. An object store renames nothing, so there a ps with the store
-appends its large variables to its own data file, and all else passes through the client. Usually
-there is little of such state. The client's memory is then the scratch folder, so that the pause
-never waits for a disk that an earlier save is keeping busy.
+appends its variables to its own data file, and all else passes through the client. With
+Keras 3, all such state is the client's own. Its memory is then the scratch folder, so that the
+pause never waits for a disk that an earlier save is keeping busy.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import math
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -174,18 +174,19 @@ class OrdinaryState:
 
     def _is_appended(self, part: VariablePart) -> bool:
         is_plain = part.task.job == "ps" and part.dtype.name in DTYPES
-        return self._appends and is_plain and part.bytes > _SMALL_BYTES
+        return self._appends and is_plain and part.bytes > 0
 
     def _new_prefix(self) -> str:
         self._prefixes.append(os.path.join(self._scratch, uuid.uuid4().hex))
         return self._prefixes[-1]
 
 
-def _is_little(entries: Iterable[Entry], objects: Iterable[Trackable]) -> bool:
-    """Returns whether some variables are small, and no ps has a lookup table that may not be."""
-    tables = map(variable_registry().part_of, filter(is_mutable_table, objects))
+def _is_little(entries: Collection[Entry], objects: Iterable[Trackable]) -> bool:
+    """Returns whether some variables are small, and neither they nor a lookup table is on a ps."""
+    parts = [*map(variable_registry().part_of, filter(is_mutable_table, objects))]
+    parts += [part for entry in entries for part in entry.parts]
     sizes = [entry.bytes if entry.shape.is_fully_defined() else math.inf for entry in entries]
-    return sum(sizes) <= _IN_MEMORY_BYTES and all(each.task.job != "ps" for each in tables)
+    return sum(sizes) <= _IN_MEMORY_BYTES and all(each.task.job != "ps" for each in parts)
 
 
 def _holder_of(part: VariablePart) -> Holder:

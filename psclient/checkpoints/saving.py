@@ -18,7 +18,7 @@ from psclient.checkpoints.dynamic_tables import check_whole, keys_of_tables
 from psclient.checkpoints.layouts import Layout, layouts_of
 from psclient.checkpoints.leftovers import Leftovers, carry_over
 from psclient.checkpoints.manifest import Manifest, SavedItem, TableKeys
-from psclient.checkpoints.names import LiveItem, is_variable
+from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.notes import take_notes
 from psclient.checkpoints.ordinary_state import OrdinaryState
@@ -62,7 +62,7 @@ class _Description:
         self.creations = variable_registry().creations
         named, self.hidden, self.items = name_objects(source.root)
         check_whole(self.items)
-        self._objects = named.objects
+        self.object_count = len(named.objects)  # some are made anew for each graph
         # That graph has read no state, so it has a key for everything. A variable's is right.
         keyed = {item: key for item, key in _assign_keys(named.proto, self.items).items() if key}
         ours = {i: key for i, key in keyed.items() if i.node is None or source.is_ours(i.thing)}
@@ -77,14 +77,6 @@ class _Description:
         }
         self.tables, self.layouts = keys_of_tables(ours), layouts_of(self.items).of
         self.notes, self.arrays = take_notes(self.items)
-
-    def is_of(self, objects: Sequence[Trackable]) -> bool:
-        """Returns whether the objects of the graph are still those that it describes."""
-        # Keras makes its lists and dicts anew for each graph.
-        pairs = zip(objects, self._objects, strict=False)
-        return len(objects) == len(self._objects) and all(
-            now is then for now, then in pairs if is_variable(now) or is_variable(then)
-        )
 
 
 class CheckpointWrite(contextlib.ExitStack):
@@ -131,13 +123,11 @@ class CheckpointWrite(contextlib.ExitStack):
             ordinary = OrdinaryState(self._scratch, route, options, described.ordinary, things)
             self.callback(ordinary.close)
             graph = ordinary.write_objects(root, described.hidden, self._source.is_ours)
-            if described.is_of(graph.objects):
+            if described.object_count == len(graph.objects):
                 break
             self._describe()
         else:
-            raise RuntimeError(
-                "No checkpoint was saved, because its variables keep being replaced."
-            )
+            raise RuntimeError("No checkpoint was saved, because its objects keep changing.")
         self._graph, self._ordinary = graph.proto, ordinary
         sizes = [*self._stored.sizes, *ordinary.sizes]
         writes = route.is_direct and route.has_store

@@ -25,6 +25,7 @@ from psclient.store.sockets import (
 from psclient.store.specs import RefusedError, UnreachableError
 
 _MOST_PROGRAMS = 256
+_last_reached: dict[tuple[str, int], tuple[str, int]] = {}  # the numbers of each address
 
 
 class Connection(Protocol):
@@ -103,7 +104,13 @@ class SocketConnection:
             self._socket.close()
 
     def _connect(self) -> socket.socket:
-        self._socket = made = socket.create_connection(self._address, self._timeouts[0])
+        try:
+            made = socket.create_connection(self._address, self._timeouts[0])
+        except socket.gaierror:  # a ps that is being preempted may lose its name before its save
+            if self._address not in _last_reached:
+                raise
+            made = socket.create_connection(_last_reached[self._address], self._timeouts[0])
+        self._socket, _last_reached[self._address] = made, made.getpeername()[:2]
         watch_peer(made, self._timeouts[0])
         discard_on_close(made)
         made.sendall(self._greeting)

@@ -389,7 +389,7 @@ def test_each_url_is_opened_with_its_own_login(monkeypatch):
 
 def test_the_pause_writes_no_file_and_a_save_leaves_none_in_memory(client, tmp_path):
     tables, data = Tables(client).build(), psclient.ShardedDataset.from_arrays(np.arange(4), 2)
-    client.checkpoint(tmp_path, data=data, count=counter(client), **tables.trackables)
+    client.checkpoint(tmp_path, data=data, **tables.trackables)
     finish = begin(client, tmp_path)
     assert bytes_in(tmp_path / "ckpt-1_temp") == 0 and not list(tmp_path.glob("ckpt-1.*"))
     assert tf.io.gfile.glob("ram://psclient-save-*")

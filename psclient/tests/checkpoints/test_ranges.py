@@ -18,7 +18,6 @@ THROUGH_CLIENT = tf.train.CheckpointOptions(experimental_io_device="/job:chief")
 def ranges_of_ten_rows(monkeypatch):
     monkeypatch.setattr(entries, "RANGE_BYTES", 160)
     monkeypatch.setattr(transfers, "_BATCH_BYTES", 150)
-    monkeypatch.setattr(ordinary_state, "_IN_MEMORY_BYTES", 100)
     monkeypatch.setattr(ordinary_state, "_SMALL_BYTES", 100)
 
 

@@ -185,17 +185,18 @@ def test_ordinary_variables_and_tensorflows_own_state_go_there_too(
     def make(value):
         with client.strategy.scope():
             large, text = tf.Variable(tf.fill([10_000, 1000], value)), tf.Variable(str(value))
+            scalar = tf.Variable(value)
         with tf.device("/job:ps/task:0"):
             ids = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, -1)
         ids.insert("id", value)
-        return {"large": large, "text": text, "ids": ids}
+        return {"large": large, "text": text, "ids": ids, "scalar": scalar}
 
     url = store.url(f"ordinary/{has_store}")
     client.checkpoint(url, **make(1.0)).save()
     for load in client.warm_start, lambda url, **things: client.checkpoint(url, **things).restore():
         assert load(url, **(things := make(2.0)))
         assert things["ids"].lookup("id") == 1 and things["text"].numpy() == b"1.0"
-        assert (things["large"].numpy() == 1).all()
+        assert (things["large"].numpy() == 1).all() and things["scalar"].numpy() == 1
 
 
 def test_a_damaged_increment_there_is_named_and_a_save_outlasts_a_restart(client, store):

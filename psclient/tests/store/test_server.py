@@ -1,5 +1,6 @@
 """A store refuses what is malformed without harm, and frees what nobody owns."""
 
+import contextlib
 import random
 import signal
 import socket
@@ -11,7 +12,7 @@ import pytest
 
 from psclient.store import frames, server, specs
 from psclient.store.frames import Purpose
-from psclient.store.link import SocketConnection
+from psclient.store.link import Link, SocketConnection
 from psclient.store.sockets import ACCEPTED, receive
 from psclient.store.specs import Access, Kind, RefusedError, UnreachableError
 from psclient.store.store import command
@@ -162,3 +163,21 @@ def test_a_signal_leaves_no_table_locked():
             assert not table.state["lock"].any()
     finally:
         signal.signal(signal.SIGVTALRM, before)
+
+
+def test_a_store_that_has_lost_its_name_is_reached_where_it_was(monkeypatch):
+    def resolve(host, *args, **options):
+        if host == "ps.test" and not (host := names.pop(host, None)):
+            raise socket.gaierror("no such name")
+        return lookup(host, *args, **options)
+
+    names, lookup = {"ps.test": "127.0.0.1"}, socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for _ in range(2):
+            serving = in_background(lambda: server.StoreServer().serve(listener.accept()[0]))
+            connection = SocketConnection("ps.test", listener.getsockname()[1], b"", (LIMIT, LIMIT))
+            with contextlib.closing(Link(lambda _, made=connection: made, {"owner": "a"})) as link:
+                assert not link.ask(0, command("has", number=1))[0].any()
+            serving.result(LIMIT)
+    assert not names
