@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -188,9 +188,9 @@ class DynamicVariable(StoredVariable):
         self.__dict__.update(table=table, role=role)
         table.variables[id(self)] = self
 
-    def new_parts(self, counts: Sequence[int] | None = None) -> list[StoredPart]:
-        """Returns its parts, with so many rows, or else with those that they have when full."""
-        counts = counts or plan.part_rows(self.table.capacity, len(self.spec.tasks))
+    def new_parts(self) -> list[StoredPart]:
+        """Returns its parts, with the rows that they have when full."""
+        counts = plan.part_rows(self.table.capacity, len(self.spec.tasks))
         kind = {ENTRIES: _EntriesPart, STATE: _StatePart}.get(self.role, DynamicPart)
         return [kind(self, position, rows) for position, rows in enumerate(counts)]
 
@@ -268,10 +268,7 @@ class _EntriesPart(DynamicPart):
 
     def write(self, value: tf.Tensor) -> None:
         self.ask("clear")
-        self.add(value)
-
-    def add(self, entries: Any) -> None:
-        self._put("edit", [entries])
+        self._put("edit", [value])
 
 
 class _StatePart(_EntriesPart):
