@@ -29,6 +29,7 @@ from psclient.membership.targets import Target
 from psclient.observe.monitor import Monitor
 from psclient.process_state import PROCESS
 from psclient.recovery.preemption import PreemptionSaver
+from psclient.serving.export import take_over_exports
 from psclient.submit.cached_tensors import CachedTensors
 from psclient.submit.closures import ClosureMaker
 from psclient.submit.tracing import Tracer
@@ -111,6 +112,7 @@ class ClientInternals:
         )
         self.cached_tensors = CachedTensors(queue)
         self.checkpoints = CheckpointerSet(queue, membership, self._drop_traces)
+        take_over_exports()
         saver = PreemptionSaver(queue, membership, self.checkpoints)
         after_tracing = functools.partial(_notice_new_variables, self.checkpoints)
         self.tracer = Tracer(strategy, queue.journal, after_tracing, rewrite=options.rewrite)

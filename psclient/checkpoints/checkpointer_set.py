@@ -18,7 +18,6 @@ from psclient import units
 from psclient.checkpoints import autosave
 from psclient.checkpoints.checkpointer import Checkpointer
 from psclient.checkpoints.directory import CheckpointDirectory
-from psclient.checkpoints.export import take_over_exports
 from psclient.checkpoints.moments import Sources
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.objects import CheckpointedObjects
@@ -65,7 +64,6 @@ class CheckpointerSet:
         self._lock = threading.RLock()
         self._unfinished: list[weakref.ref[Restoration]] = []  # of closed checkpointers
         variable_registry().on_creation = self.moments.unsaved.note_creation
-        take_over_exports()
 
     @property
     def is_open(self) -> bool:

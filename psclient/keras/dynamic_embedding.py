@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from psclient.checkpoints.export import take_over_exports
 from psclient.keras import pooling
 from psclient.optimizers.updates import adapt_keras
 from psclient.process_state import PROCESS
+from psclient.serving.export import take_over_exports
 from psclient.store import specs
 from psclient.store.table import Admission
 from psclient.tfcompat.keras import layers as keras_layers

@@ -3,7 +3,7 @@
 In a SavedModel a partitioned variable is one whole variable. TensorFlow traces each `tf.function`
 again for that, and in those traces a stand-in for the whole takes the place of the parts.
 
-Covered by `tests/tfcompat/test_variables.py` and `tests/checkpoints/test_export.py`.
+Covered by `tests/tfcompat/test_variables.py` and `tests/serving/test_export.py`.
 """
 
 from __future__ import annotations

@@ -8,8 +8,9 @@ import pytest
 import tensorflow as tf
 
 import psclient
-from psclient.checkpoints import bundle_writer, export, tables, transfers
+from psclient.checkpoints import bundle_writer, tables, transfers
 from psclient.checkpoints.saved import SavedCheckpoint
+from psclient.serving import export
 from psclient.tests.models import partitioner
 from psclient.tests.support import LIMIT, Latch, in_background, run_python, until
 from psclient.variables import entries

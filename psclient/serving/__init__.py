@@ -1,0 +1,1 @@
+"""Getting results out: exports, published changes, and Parquet files of rows and of scores."""
