@@ -14,6 +14,7 @@ SUITES = (
     "memory",
     "tables",
     "saves",
+    "serving",
     "faults",
     "epochs",
     "readers",

@@ -6,6 +6,7 @@
 - `bundle`, `bundle_index` and `bundle_writer` are TensorFlow's format, and `manifest` is what
   psclient adds. `saved` and `tables` show a chain of those as one checkpoint.
 - `saving` writes one, with `stored_state` and `ordinary_state`. `chain` is what the next one needs.
+  `frozen_tables` has what `stored_state` shares with an export.
 - `naming`, `sources` and `matching` decide which saved value belongs to which variable, and
   `layouts`, `features`, `readers` and `rearranging` which of its rows belongs where.
 - `restoring` and `warm_start` load values, through `store_loading` and `variable_loading`.

@@ -131,13 +131,15 @@ def _wait(is_busy: Callable[[], bool], deadline: Deadline) -> None:
         time.sleep(0.005)
 
 
-def check_interval(name: str, value: Any, also: str = "") -> int | datetime.timedelta | None:
-    """Returns how often `Client.checkpoint` is to save, or raises `ValueError`."""
+def check_interval(
+    name: str, value: Any, also: str = "", unit: str = "closures"
+) -> int | datetime.timedelta | None:
+    """Returns how often something is to be saved, or raises `ValueError`."""
     is_interval = isinstance(value, datetime.timedelta) and value.total_seconds() > 0
     is_count = units.is_number(value, numbers.Integral) and value > 0
     if value is not None and not is_interval and not is_count:
         raise ValueError(
-            f"{name} must be a number of closures or a datetime.timedelta, above 0{also}, not "
+            f"{name} must be a number of {unit} or a datetime.timedelta, above 0{also}, not "
             f"{value!r}."
         )
     return int(value) if is_count else value

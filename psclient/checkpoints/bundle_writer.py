@@ -39,6 +39,10 @@ class Holder(NamedTuple):
     def ask(self, name: str, /, *arrays: np.ndarray, **options: Any) -> list[np.ndarray]:
         return self.stores.ask(self.task, command(name, **options), *arrays)
 
+    def check_access(self, file: str) -> None:
+        """Raises `OSError` unless it can read a file, which is not empty."""
+        self.ask("check", extents=[(storage.address_of(file), 0, 1)])
+
 
 class DataFile:
     """One data file, which `writer` writes, or else this process. One thread uses it at a time."""

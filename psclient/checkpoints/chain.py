@@ -47,7 +47,7 @@ class Chain(NamedTuple):
         """
         tables = {table for table in saved.tables.values() if loaded.keys() >= {*table.keys}}
         stored = StoredState({key: loaded[key] for table in tables for key in table.keys}, {})
-        with stored.frozen(uuid.uuid4().hex, anchors=False):
+        with stored.frozen(uuid.uuid4().hex):
             baselines = stored.baselines(is_restored=True)
         groups = {frozenset(table.keys) for table in tables}
         baselines = {n: at for n, at in baselines.items() if frozenset(at.keys.values()) in groups}

@@ -1,4 +1,4 @@
-"""The lock by which a live job keeps other jobs out of its checkpoint directory."""
+"""The lock by which a live job keeps other jobs out of a directory that it writes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ from psclient.timings import TIMINGS
 
 FILE_NAME = "checkpoint.lock"
 
+_REFUSAL = (
+    "Another job is using the checkpoints in {}: {}. Give each job a directory of its own. To read "
+    "those of a live job, use client.warm_start."
+)
 _LEAVING = " (leaving)"
 _POLL_SECONDS = 0.05
 _TAKEN = errno.EACCES, errno.EAGAIN
@@ -28,16 +32,19 @@ class DirectoryLock:
     Making it takes the lock. It waits for a holder that has got SIGTERM, whose replacement a
     scheduler may start at once. On a file system that has no locks it does nothing.
 
+    Args:
+        refusal: The text of the error, with places for the directory and its holder.
+
     Raises:
         RuntimeError: Another process holds it.
     """
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, name: str = FILE_NAME, refusal: str = _REFUSAL) -> None:
         self._holder = f"process {os.getpid()} on {socket.gethostname()}"
-        self._file = open(os.path.join(directory, FILE_NAME), "a+b", buffering=0)
+        self._file = open(os.path.join(directory, name), "a+b", buffering=0)
         _held.add(self)
         try:
-            self._acquire(directory)
+            self._acquire(directory, refusal)
         except BaseException:
             self._file.close()
             raise
@@ -49,16 +56,13 @@ class DirectoryLock:
     def release(self) -> None:
         self._file.close()
 
-    def _acquire(self, directory: str) -> None:
+    def _acquire(self, directory: str, refusal: str) -> None:
         soon = Deadline(TIMINGS.directory_lock)
         after_sigterm = Deadline(TIMINGS.directory_lock + termination.time_limit())
         while not self._try():
             holder = os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
             if (after_sigterm if holder.endswith(_LEAVING) else soon).passed():
-                raise RuntimeError(
-                    f"Another job is using the checkpoints in {directory}: {holder}. Give each job "
-                    "a directory of its own. To read those of a live job, use client.warm_start."
-                )
+                raise RuntimeError(refusal.format(directory, holder))
             time.sleep(_POLL_SECONDS)
         self._file.truncate(0)
         self._file.write(self._holder.encode())

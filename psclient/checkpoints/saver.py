@@ -15,12 +15,12 @@ import tensorflow as tf
 from psclient import outages
 from psclient.checkpoints.chain import Chain
 from psclient.checkpoints.directory import JobStorage, NewCheckpoint
+from psclient.checkpoints.frozen_tables import NotFiniteError
 from psclient.checkpoints.lanes import Lanes
 from psclient.checkpoints.manifest import Manifest
 from psclient.checkpoints.moments import Moment, Moments
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.checkpoints.saving import CheckpointWrite
-from psclient.checkpoints.stored_state import NotFiniteError
 from psclient.core.callbacks import refuse_on_worker_thread
 from psclient.core.queue import CoordinatedClosureQueue
 from psclient.errors import ParameterServerFailureError

@@ -15,6 +15,7 @@ from psclient.checkpoints import manifest
 from psclient.checkpoints.bundle_writer import BundleWriter
 from psclient.checkpoints.chain import Chain
 from psclient.checkpoints.dynamic_tables import check_whole, keys_of_tables
+from psclient.checkpoints.frozen_tables import NotFiniteError
 from psclient.checkpoints.layouts import Layout, layouts_of
 from psclient.checkpoints.leftovers import Leftovers, carry_over
 from psclient.checkpoints.manifest import Manifest, SavedItem, TableKeys
@@ -22,7 +23,7 @@ from psclient.checkpoints.names import LiveItem
 from psclient.checkpoints.naming import name_objects
 from psclient.checkpoints.notes import take_notes
 from psclient.checkpoints.ordinary_state import OrdinaryState
-from psclient.checkpoints.stored_state import NotFiniteError, StoredState
+from psclient.checkpoints.stored_state import StoredState
 from psclient.checkpoints.transfers import Route
 from psclient.kinds import Trackable
 from psclient.tfcompat.checkpoints import GRAPH_KEY, has_state
@@ -134,7 +135,7 @@ class CheckpointWrite(contextlib.ExitStack):
         self._files = self.enter_context(BundleWriter(self._path, sizes, is_direct=writes))
         others = [holder for holder, _ in ordinary.sizes if writes]
         self.enter_context(self._stored.frozen(self._files.save, others, anchors=anchors))
-        check = functools.partial(_check_finite, described.weights)
+        check = functools.partial(check_finite, described.weights)
         for key, thing in described.left_weights.items():  # TensorFlow has written them
             for part in parts_of(stored := storage_of(thing)) or [stored]:
                 with tf.device(part.device):
@@ -148,12 +149,13 @@ class CheckpointWrite(contextlib.ExitStack):
         """
         described, files, chain = self._described, self._files, self._chain
         is_inherited = bool(chain and chain.has_arrays(described.arrays))
-        tables_differ = self._stored.choose_rows(chain.tables if chain else {})
+        self._stored.choose_rows(chain.tables if chain else {})
         small = self._stored.fetch_small()
         self._ordinary.write_arrays({} if is_inherited else described.arrays)
         copied = self._ordinary.gather(files)
         digest = _digest(small, [*files.tensors, *copied], described)
-        if chain and if_changed and is_inherited and not tables_differ and digest == chain.digest:
+        is_same = is_inherited and not self._stored.has_changed
+        if chain and if_changed and is_same and digest == chain.digest:
             return None
         self._ordinary.copy_small(files)
         for key, value in small.items():
@@ -166,7 +168,8 @@ class CheckpointWrite(contextlib.ExitStack):
                 note.is_empty &= not any(item.name.is_inside(note.name) for item in kept)
             items, notes = [*items, *kept], [*notes, *kept_notes]
         fields = fields._replace(items=items, notes=notes, digest=digest)
-        fields = fields._replace(tables=self._stored.write(files), follows=chain and chain.saved_at)
+        self._stored.write(files)
+        fields = fields._replace(tables=self._stored.records(), follows=chain and chain.saved_at)
         fields = fields._replace(inherited=[*described.arrays] * is_inherited)
         files.add_text(GRAPH_KEY, self._graph.SerializeToString())
         files.add_text(manifest.MANIFEST_KEY, manifest.encode(fields).encode())
@@ -193,7 +196,7 @@ def _digest(
     return digest.hexdigest()
 
 
-def _check_finite(
+def check_finite(
     weights: Mapping[str, str], keys: Sequence[str], values: Sequence[tf.Tensor]
 ) -> None:
     """Raises if any of `values` that belongs to `weights` is not finite. Each stays on its task."""

@@ -83,8 +83,7 @@ def choose_route(membership: Membership, file: str, io_device: str | None = None
     for member in members:
         try:
             if (channel := member.channel) and has_store:
-                extent = storage.address_of(file), 0, 1
-                Holder(cluster_stores(), member.task.index).ask("check", extents=[extent])
+                Holder(cluster_stores(), member.task.index).check_access(file)
             elif channel and storage.tensorflow_reads(file):
                 channel.run("ReadFile", [tensors.encode_strings([file.encode()], ())])
             elif channel:

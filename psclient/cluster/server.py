@@ -96,7 +96,8 @@ def serve_at(
         exchange.give_notice()
 
     with contextlib.closing(exchange), termination.SigtermHandler(prepare_to_stop):
-        gate = Gate(port, restart=False, store=store_ops.open_store() if task.job == "ps" else None)
+        store = store_ops.open_store(_run_errand) if task.job == "ps" else None
+        gate = Gate(port, restart=False, store=store)
         on_start(port.number)
         ends: list[futures.Future[Any]] = [gate.ended, exchange.job_done]
         futures.wait(ends if exit_when_done else ends[:1], return_when=futures.FIRST_COMPLETED)
@@ -104,6 +105,12 @@ def serve_at(
             how = termination.describe_exit(gate.ended.result())
             raise OSError(f"{task} ends, since its gate {how}.")
         time.sleep(TIMINGS.exit_delay)
+
+
+def _run_errand(store: Any, **options: Any) -> Any:
+    from psclient.cluster import row_files  # only now, since pyarrow is large
+
+    return row_files.run_on_ps(store, **options)
 
 
 def _make_server(task: Task, address: str, cores: int | None) -> tf.distribute.Server:

@@ -24,6 +24,7 @@ from psclient.process_state import PROCESS
 from psclient.store.link import Link, SocketConnection
 from psclient.store.server import StoreServer
 from psclient.store.specs import RefusedError, UnreachableError
+from psclient.store.store import Errand
 from psclient.tfcompat.data import py_funcs
 
 RUN = "psclient-store-run"
@@ -78,9 +79,10 @@ def enable_commands() -> None:
     py_funcs.register(ASK, _ask)
 
 
-def open_store() -> socket.socket:
+def open_store(errand: Errand) -> socket.socket:
     """Starts to serve this process's stores. Its gate sends callers down the returned socket."""
     enable_commands()
+    PROCESS.part(StoreServer).errand = errand
     ours, gates = socket.socketpair(type=socket.SOCK_SEQPACKET)
     background.thread("store", _take_callers, ours).start()
     return gates

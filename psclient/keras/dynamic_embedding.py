@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from psclient.cluster.row_files import fingerprints
 from psclient.keras import pooling
 from psclient.optimizers.updates import adapt_keras
 from psclient.process_state import PROCESS
@@ -187,7 +188,7 @@ class DynamicEmbedding(keras.layers.Layer):
 
     def _as_int64(self, ids: tf.Tensor) -> tf.Tensor:
         if ids.dtype == tf.string:
-            return tf.reshape(tf.bitcast(tf.fingerprint(ids), tf.int64), [-1])
+            return fingerprints(ids)
         if not ids.dtype.is_integer and not keras_layers.is_guessing_input_types():
             raise TypeError(
                 f"{self.name} takes whole numbers or strings, and not {ids.dtype.name}, which "

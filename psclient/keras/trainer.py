@@ -22,6 +22,7 @@ from psclient.keras.fit_reporter import FitReporter
 from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
+from psclient.keras.publisher import Publisher
 from psclient.keras.source_protocol import BatchSource, with_flags
 from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.tracing.summaries import has_summaries
@@ -465,6 +466,8 @@ class Trainer:
         self, given: Any, verbose: int | str, source: BatchSource, epochs: int = 1, **options: Any
     ) -> Callbacks:
         """Returns the user's callbacks as a `CallbackList`, with a progress bar if `verbose`."""
+        if not isinstance(given, Callbacks):  # what is published has what others have restored
+            given = sorted(fitting.callbacks_in(given), key=lambda one: isinstance(one, Publisher))
         options.update(verbose=verbose, epochs=epochs, steps=source.length, model=self._model)
         return fitting.callback_list(given, add_progbar=verbose != 0, **options)
 

@@ -21,6 +21,7 @@ from psclient.optimizers.rules import Rule, rule_of
 from psclient.store import specs
 from psclient.store.specs import Access, Kind
 from psclient.tfcompat.keras import optimizers as keras_optimizers
+from psclient.tfcompat.keras.exporting import keep_composite_inputs
 from psclient.tfcompat.keras.layers import variables_made_at_once
 from psclient.tfcompat.keras.lookups import take_rows_of
 from psclient.tfcompat.keras.state import intercept_variables, slots_of, storage_of
@@ -46,9 +47,10 @@ class _TracedStep(NamedTuple):
 
 @functools.cache
 def adapt_keras() -> None:
-    """Has Keras make, look up and update stored variables, from now on in this process."""
+    """Has Keras make, look up, update and export stored variables, from now on in this process."""
     intercept_variables(variable_registry().create_for_keras)
     take_rows_of(StoredVariable)
+    keep_composite_inputs()
     keras_optimizers.apply_within(_updating_in_the_store)
     keras_optimizers.make_slots_outside_traces()
     keras_optimizers.make_slots_within(_making_a_slot)

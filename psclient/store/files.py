@@ -12,7 +12,7 @@ import numpy as np
 from psclient.outages import patiently
 from psclient.store.specs import RefusedError
 
-FILE_ERROR = "A ps cannot use a file of the checkpoint: "
+FILE_ERROR = "A ps cannot use a file: "
 """The start of a refusal that is an `OSError` on the ps."""
 
 _CHECKED_BYTES = 4 << 20  # at a time, so that they are still in the processor's cache

@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psclient.store.files import FileOpener, FileWriter
+from psclient.store.served_snapshot import ServedSnapshot
 from psclient.store.snapshot import Baseline, Field, Snapshot
 from psclient.store.specs import RefusedError
 from psclient.store.table import Column
 
 NOT_FINITE = "A value is not finite in the table at position "
 """The start of the refusal to write such a weight."""
+SAVE_HAS_ENDED = "That save has ended, or this ps has restarted since it began."
 
 # Steps wait while the old values that snapshots keep are more than both of these.
 KEPT_SHARE, LEAST_KEPT_BYTES = 0.15, 32 << 20
@@ -87,17 +89,43 @@ class Saves:
                 return
             time.sleep(_ROOM_SECONDS)
 
-    def _do_freeze(self, *, save: str, tables: Sequence[Sequence[int]], anchors: bool) -> Arrays:
-        """Takes a snapshot of each list of columns, and returns what those are."""
+    @contextlib.contextmanager
+    def using(self, save: str) -> Iterator[_Save]:
+        """Keeps a save open within the block, or raises if it has ended."""
+        opened = self._open.get(save, _Save())
+        with opened.lock:
+            if self._open.get(save) is not opened:
+                raise RefusedError(SAVE_HAS_ENDED)
+            opened.driven_at = math.inf
+            try:
+                yield opened
+            finally:
+                opened.driven_at = time.monotonic()
+
+    def _do_freeze(
+        self,
+        *,
+        save: str,
+        tables: Sequence[Sequence[int]],
+        anchors: bool = False,
+        firsts: Sequence[int] = (),
+    ) -> Arrays:
+        """Takes a snapshot of each list of columns, and returns what those are.
+
+        Given the number of each one's first row, they are `ServedSnapshot`s.
+        """
         if save in self._open:
             raise RefusedError("That save has begun already.")
         opened = self._open[save] = _Save(driven_at=time.monotonic())
         with opened.lock:
-            for numbers in tables:
-                opened.snapshots.append(Snapshot([*map(self._column_of, numbers)], anchors=anchors))
-        return [
-            _as_text([[s.baseline, s.counters, s.least_mark, s.clock] for s in opened.snapshots])
-        ]
+            for position, numbers in enumerate(tables):
+                columns = [*map(self._column_of, numbers)]
+                opened.snapshots.append(
+                    ServedSnapshot(columns, firsts[position])
+                    if firsts
+                    else Snapshot(columns, anchors=anchors)
+                )
+        return [_as_text([[s.baseline, s.counters, s.clock] for s in opened.snapshots])]
 
     def _do_select(self, *, save: str, tables: Sequence[Sequence[Any]]) -> Arrays:
         """Chooses the rows of some tables: all, or those that have changed since a baseline.
@@ -106,7 +134,7 @@ class Saves:
         been removed; and the end of its history, as far as that may differ from the baseline's.
         """
         found: list[np.ndarray] = []
-        with self._using(save) as opened:
+        with self.using(save) as opened:
             for position, since, new in tables:
                 snapshot, earlier = opened.snapshots[position], since and Baseline(*since)
                 removed = snapshot.changes_since(earlier, new) if earlier else np.zeros(0)
@@ -127,7 +155,7 @@ class Saves:
             checksum: If given, each checksum goes on from the one before, and the first from this.
         """
         found: list[Any] = []
-        with self._using(save) as opened:
+        with self.using(save) as opened:
             for each in (Reading(*fields) for fields in readings):
                 rows, snapshot = range(each.start, each.stop), opened.snapshots[each.table]
                 arrays = snapshot.read(rows, each.fields, is_last=each.is_last)
@@ -140,11 +168,11 @@ class Saves:
 
     def _do_append(self, data: np.ndarray, *, save: str, file: str, checksum: int) -> Arrays:
         """Appends what is not the store's own to a file, and returns the extended checksum."""
-        with self._using(save) as opened:
+        with self.using(save) as opened:
             return [np.array([self._file(opened, file).append(data, checksum)], np.int64)]
 
     def _do_close_file(self, *, save: str, file: str) -> None:
-        with self._using(save) as opened:
+        with self.using(save) as opened:
             opened.files.pop(file).close()
 
     def _do_end_saves(self, *, saves: Sequence[str] | None = None) -> None:
@@ -158,18 +186,6 @@ class Saves:
                     while opened.files:
                         with contextlib.suppress(OSError):
                             opened.files.popitem()[1].close()
-
-    @contextlib.contextmanager
-    def _using(self, save: str) -> Iterator[_Save]:
-        opened = self._open.get(save, _Save())
-        with opened.lock:
-            if self._open.get(save) is not opened:
-                raise RefusedError("That save has ended, or this ps has restarted since it began.")
-            opened.driven_at = math.inf
-            try:
-                yield opened
-            finally:
-                opened.driven_at = time.monotonic()
 
     def _file(self, opened: _Save, address: str) -> FileWriter:
         if address not in opened.files:

@@ -17,7 +17,7 @@ from psclient.store.files import FileOpener, open_no_file
 from psclient.store.frames import Frame, MalformedFrameError, Purpose
 from psclient.store.sockets import ACCEPTED, has_hung_up, receive, shut, watch_peer
 from psclient.store.specs import RefusedError, UnreachableError
-from psclient.store.store import Store, Writer
+from psclient.store.store import Errand, Store, Writer, run_no_errand
 
 ABANDONED_SECONDS = 600.0
 """A store whose owner has been away for so long is freed, as TensorFlow frees its own."""
@@ -67,12 +67,14 @@ class StoreServer:
 
     Attributes:
         opener: How the stores that it makes from now on open files. Until it is set, they cannot.
+        errand: The same for how they run errands.
     """
 
     def __init__(self, most_bytes: int | None = None) -> None:
         self._most_bytes = most_bytes or psutil.virtual_memory().total
         self._tenancies: dict[str, _Tenancy] = {}
         self.opener: FileOpener = open_no_file
+        self.errand: Errand = run_no_errand
         self._lock = threading.Lock()
 
     def store_of(self, owner: str) -> Store:
@@ -130,7 +132,7 @@ class StoreServer:
 
     def _tenancy(self, owner: str) -> _Tenancy:
         if owner not in self._tenancies:
-            self._tenancies[owner] = _Tenancy(Store(self._most_bytes, self.opener))
+            self._tenancies[owner] = _Tenancy(Store(self._most_bytes, self.opener, self.errand))
         return self._tenancies[owner]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from psclient.store.table import Column, as_index
 ENTRIES, NUMBERS, AGES = "entries", "numbers", "ages"
 """With the position of each column, these are the *fields* that can be read."""
 
-_STAMPS, _CHANGED = "stamps", "changed"
+STAMPS, CHANGED = "stamps", "changed"
 _SCANNED_ROWS = 1 << 20  # at a time, under the table's lock
 
 Field = int | str
@@ -31,6 +31,8 @@ class Baseline(NamedTuple):
     era: int
     removals: int
     now: int
+    least_mark: int
+    rate: float
 
 
 class Snapshot:
@@ -56,16 +58,17 @@ class Snapshot:
         self._record = Block([1], records.SNAPSHOT)
         self._state = self._record.array[0]
         self._places: range | np.ndarray = range(0)
-        self._since, self._is_whole, self._is_open = 0, True, True
+        self._since, self._catches_up, self._is_open = 0, True, True
         self.clock: Clock | None = None
         self.history = np.zeros((0, 3))
         with table.lock:
             table.keep_changes()
             state = table.state
             state["era"] += 1
-            self.baseline = Baseline(table.token, *state[["era", "removals", "now"]].tolist())
+            era, removals, now = state[["era", "removals", "now"]].tolist()
+            rate = float(state["numbers"][specs.RATE])
+            self.baseline = Baseline(table.token, era, removals, now, table.least_mark(), rate)
             self.counters = state[["live", "step", "admissions", "evictions"]].tolist()
-            self.least_mark = table.least_mark()
             blocks = self._list_blocks()
             self._anchor = self._read_anchor(anchors)
             self._make_room(blocks)
@@ -89,33 +92,17 @@ class Snapshot:
         """
         lacks_slots = self.clock and max(self.clock.slots, default=0) >= len(self._columns)
         is_new = all(self._columns[position].made_in >= earlier.era for position in new)
-        if earlier.token != self.baseline.token or lacks_slots or not is_new:
+        if lacks_slots or not is_new or (self.clock and self._columns[0].is_slot):
             return None
-        if self.clock and self._columns[0].is_slot:
-            return None
-        with self._table.lock:
-            ring = self._table.blocks["removed"].array
-            if self._table.state["removals"] - earlier.removals > len(ring):
-                return None
-            return ring[np.arange(earlier.removals, self.baseline.removals) % max(1, len(ring))]
+        return self._removed_since(earlier)
 
     def select(self, earlier: Baseline | None) -> int:
         """Chooses the rows in use, or those that have changed since `earlier`, and counts them."""
-        self._since, self._is_whole = earlier.era if earlier else 0, not earlier
+        self._since, self._catches_up = earlier.era if earlier else 0, not earlier
         self._places = everything = range(self._state["taken"])
         if earlier or self._table.is_dynamic:
-            found = [np.zeros(0, np.uint32)]
-            for first in everything[::_SCANNED_ROWS]:
-                run = everything[first : first + _SCANNED_ROWS]
-                wanted = np.ones(len(run), bool)
-                with self._table.lock:
-                    if earlier:
-                        wanted = self._copy(_CHANGED, run)[:, 0] >= earlier.era
-                    if self._table.is_dynamic and wanted.any():
-                        wanted &= self._copy(ENTRIES, run)[:, 1] >= self.least_mark
-                found.append(np.flatnonzero(wanted).astype(np.uint32) + np.uint32(first))
-            if sum(map(len, found)) < len(everything):
-                self._places = np.concatenate(found)
+            found = self._scan(lambda run: self._is_wanted(run, earlier))
+            self._places = found if len(found) < len(everything) else everything
         return len(self._places)
 
     def read(self, rows: range, fields: Sequence[Field], *, is_last: bool) -> list[np.ndarray]:
@@ -127,7 +114,7 @@ class Snapshot:
         places, clock = self._places[rows.start : rows.stop], self.clock
         wanted = {*fields} - {NUMBERS, AGES}
         if clock:
-            wanted |= {_STAMPS, *((self._variable, *clock.slots) if self._is_whole else ())}
+            wanted |= {STAMPS, *((self._variable, *clock.slots) if self._catches_up else ())}
         with self._table.lock:
             if not self._is_open or (len(places) and places[0] < self._state["cursor"]):
                 raise RefusedError(f"Those rows of {self._table.name} are no longer kept.")
@@ -137,8 +124,8 @@ class Snapshot:
         if NUMBERS in fields:
             found[NUMBERS] = as_numbers(places).astype(np.uint32)
         if clock:
-            found[AGES] = clock.ages_of(found[_STAMPS][:, 0])
-            if self._is_whole:
+            found[AGES] = clock.ages_of(found[STAMPS][:, 0])
+            if self._catches_up:
                 self._catch_up(found)
         elif AGES in fields:
             found[AGES] = np.zeros(len(places), np.uint16)
@@ -157,31 +144,55 @@ class Snapshot:
         for block in self._kept, self._kept_at, self._free:
             block.clear()
 
+    def _removed_since(self, earlier: Baseline) -> np.ndarray | None:
+        with self._table.lock:
+            ring, count = self._table.blocks["removed"].array, self._table.state["removals"]
+            if earlier.token != self.baseline.token or count - earlier.removals > len(ring):
+                return None
+            return ring[np.arange(earlier.removals, self.baseline.removals) % max(1, len(ring))]
+
+    def _scan(self, test: Callable[[range], np.ndarray]) -> np.ndarray:
+        """Returns the places that pass a test, which is called under the table's lock."""
+        found, everything = [np.zeros(0, np.uint32)], range(self._state["taken"])
+        for first in everything[::_SCANNED_ROWS]:
+            with self._table.lock:
+                passed = test(everything[first : first + _SCANNED_ROWS])
+            found.append(np.flatnonzero(passed).astype(np.uint32) + np.uint32(first))
+        return np.concatenate(found)
+
     def _catch_up(self, found: dict[Field, np.ndarray]) -> None:
         assert self.clock
         columns = [found[position] for position in (self._variable, *self.clock.slots)]
         ages, slots = found[AGES], range(1, len(columns))
         if self._anchor:
             anchor, history = self._anchor
-            before = anchor.ages_of(found[_STAMPS][:, 0])
+            before = anchor.ages_of(found[STAMPS][:, 0])
             anchor._replace(slots=slots).catch_up(history, columns, before)
             ages = np.minimum(ages, min(self.clock.now - anchor.now, 0xFFFF))
         self.clock._replace(slots=slots).catch_up(self.history, columns, ages)
 
     # The caller of these has the table's lock.
 
+    def _is_wanted(self, run: range, earlier: Baseline | None) -> np.ndarray:
+        wanted = np.ones(len(run), bool)
+        if earlier:
+            wanted = self._copy(CHANGED, run)[:, 0] >= earlier.era
+        if self._table.is_dynamic and wanted.any():
+            wanted &= self._copy(ENTRIES, run)[:, 1] >= self.baseline.least_mark
+        return wanted
+
     def _list_blocks(self) -> dict[Field, Block]:
         """Returns the memory of each field, and of whatever else the rows need to catch up."""
         table, state = self._table, self._table.state
         listed = [column.block for column in self._columns]
-        others = [_CHANGED, *[ENTRIES] * table.is_dynamic]
+        others = [CHANGED, *[ENTRIES] * table.is_dynamic]
         if state["rule"]:
             count = specs.SLOT_COUNTS[int(state["rule"])]
             needed = [*map(table.block_at, [state["values"], *state["slots"][:count]])]
             listed += [block for block in needed if block not in listed]
             self._variable, *slots = map(listed.index, needed)
             self.clock, self.history = _clock_of(state, table.blocks["history"].array, slots)
-            others.append(_STAMPS)
+            others.append(STAMPS)
         return {**dict(enumerate(listed)), **{name: table.blocks[name] for name in others}}
 
     def _read_anchor(self, replace: bool) -> tuple[Clock, np.ndarray] | None:

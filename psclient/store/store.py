@@ -16,6 +16,7 @@ from psclient.store.frames import Frame, Purpose
 from psclient.store.loads import Loads
 from psclient.store.memory import aligned
 from psclient.store.rounds import Pace, Rounds
+from psclient.store.row_edits import RowEdits
 from psclient.store.saves import Saves
 from psclient.store.specs import RefusedError, UnreachableError
 from psclient.store.staleness import StalenessMeter
@@ -27,6 +28,12 @@ _MOST_ROWS = 1 << 32  # of one part
 _MOST_DYNAMIC_ROWS = 2**31 - 1
 
 Arrays = Sequence[np.ndarray]
+Errand = Callable[..., Arrays]
+"""Takes a store and the options of a command."""
+
+
+def run_no_errand(store: Store, **options: Any) -> Arrays:
+    raise RefusedError("This store runs no errands.")
 
 
 class Writer:
@@ -44,15 +51,17 @@ class Store:
     """The tables of one owner, by the number of each of their columns. Any thread may use it.
 
     A step uses `run`. All else is a *command* of `ask`, which is a method whose name begins with
-    `_do_`, here or in `Saves` or `Loads`. It takes JSON values and raw arrays, and returns arrays.
+    `_do_`, here or in `Saves`, `Loads` or `RowEdits`. It takes JSON values and raw arrays, and
+    returns arrays.
 
     Args:
         most_bytes: A fixed table of more bytes is refused, since it could never be filled.
         opener: How to open the files of checkpoints.
+        errand: Carries out the command `errand`, which is work for another layer of this process.
     """
 
-    def __init__(self, most_bytes: int, opener: FileOpener) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self, most_bytes: int, opener: FileOpener, errand: Errand = run_no_errand) -> None:
+        self._most_bytes, self._errand = most_bytes, errand
         self._columns: dict[int, Column] = {}
         self._requests: dict[tuple[Purpose, bytes], Any] = {}
         self._writers: dict[str, Writer] = {}
@@ -60,7 +69,9 @@ class Store:
         self._rounds = Rounds(self._count_workers)
         self._staleness = StalenessMeter()
         self._saves = Saves(self._column, opener)
-        self._loads = Loads(self._column, self._rounds.note_set, opener)
+        loads = Loads(self._column, self._rounds.note_set, opener)
+        edits = RowEdits(self._column, self._rounds.note_set, self._saves.using)
+        self._others = self._saves, loads, edits
 
     def run(self, frame: Frame, writer: Writer) -> Frame | None:
         """Carries out a pull or a push, and returns the reply to a pull."""
@@ -85,7 +96,7 @@ class Store:
     def ask(self, text: bytes, arrays: Arrays) -> Arrays:
         """Carries out the command that `text` names, with the options that it has."""
         name, options = json.loads(text)
-        found = (getattr(each, f"_do_{name}", None) for each in (self, self._saves, self._loads))
+        found = (getattr(each, f"_do_{name}", None) for each in (self, *self._others))
         if not (command := next(filter(None, found), None)):
             raise RefusedError(f"A store has no command {name!r}.")
         try:
@@ -123,6 +134,9 @@ class Store:
         if not (table := self._column(number).table).is_dynamic:
             raise RefusedError(f"{table.name} is not a dynamic table.")
         return table
+
+    def _do_errand(self, **options: Any) -> Arrays:
+        return self._errand(self, **options)
 
     # Writers.
 
@@ -254,6 +268,10 @@ class Store:
 
     def _do_edit(self, entries: np.ndarray, *, number: int) -> None:
         self._dynamic(number).edit(*entries.view(np.int64).reshape(-1, 2).T)
+
+    def _do_make_way(self, *, number: int, quota: int) -> None:
+        _check_counts(_MOST_DYNAMIC_ROWS, quota)
+        self._dynamic(number).make_way(quota)
 
     def _do_clear(self, *, number: int) -> None:
         self._dynamic(number).clear()

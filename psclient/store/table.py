@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,6 +185,25 @@ class Table:
                 else:
                     column.values[as_index(places)] = values
 
+    def put(
+        self, ids: np.ndarray, columns: Sequence[Column], vectors: np.ndarray, quota: int | None
+    ) -> None:
+        """Writes the rows of some columns, and has each other slot of those rows start again.
+
+        A dynamic table admits the ids at once. Its oldest rows make way above `quota`.
+        """
+        with self.lock:
+            if self.is_dynamic:
+                self._settle(places := self._admit(ids, self.rows if quota is None else quota))
+            else:
+                places, _ = self._places(ids)
+                self.touch(places)
+            written = [column.block for column in columns]
+            for block, fill in self._arrays:
+                _as_rows(block.array)[places] = _as_rows(
+                    vectors.astype(fill.dtype, copy=False) if block in written else fill[None]
+                )
+
     def change(self, column: Column, kind: Kind, first: np.ndarray, second: Any = None) -> None:
         """Changes every row of a fixed table, at one moment. The operands are vectors."""
         values = column.values.reshape(-1)
@@ -230,6 +249,19 @@ class Table:
                 self.address, address_of(ids), address_of(marks), len(ids), 0
             ):
                 raise RefusedError(f"{self.name} has no room on this ps for so many ids.")
+
+    def make_way(self, quota: int) -> None:
+        """Makes all its ids older than those that are used next, and evicts down to `quota`."""
+        with self.lock:
+            self._set(step=self.state["step"] + 1, used_now=0)
+            self._admit(np.zeros(0, np.int64), quota)
+
+    def count_known(self, ids: np.ndarray) -> int:
+        """Returns how many of some ids are in use."""
+        with self.lock:
+            places = self._find(ids)
+            marks = self.blocks["entries"].array[places[places >= 0], 1]
+            return int((marks >= self.least_mark()).sum())
 
     def clear(self) -> None:
         """Removes every id, and gives the memory back."""
@@ -304,15 +336,39 @@ class Table:
             every = self._places_in_use() if self.is_dynamic else range(self.rows)
             places = every[rows.start : rows.stop]
         elif self.is_dynamic:
-            from psclient.store.kernels import index
-
-            ids, places = np.ascontiguousarray(rows, np.int64), np.empty(len(rows), np.int64)
-            index.edit(self.address, address_of(ids), 0, len(ids), address_of(places))
+            places = self._find(rows)
             places = places[known := places >= 0]
         elif len(rows) and not 0 <= rows.min() <= rows.max() < self.rows:
             raise RefusedError(f"A row is not among the {self.rows:,} of this part of {self.name}.")
         self._settle(places)
         return places, known
+
+    def _find(self, ids: np.ndarray) -> np.ndarray:
+        """Returns the place of each id, or -1."""
+        from psclient.store.kernels import index
+
+        ids, places = self._as_ids(ids), np.empty(len(ids), np.int64)
+        index.edit(self.address, address_of(ids), 0, len(ids), address_of(places))
+        return places
+
+    def _admit(self, ids: np.ndarray, quota: int) -> np.ndarray:
+        """Does what a step does that has seen each id often enough, and returns their places."""
+        from psclient.store.kernels import index
+
+        ids, places = self._as_ids(ids), np.empty(len(ids), np.int64)
+        sightings = np.full(len(ids), self.state["admit_after"], np.int32)
+        versioned = np.array([quota, self.state["version"]], np.int64)
+        addresses = map(address_of, (ids, sightings, versioned, places))
+        has_room = index.admit_ids(self.address, len(ids), *addresses)
+        self._forget_quota()
+        if not has_room:
+            raise RefusedError(f"{self.name} has no room on this ps for so many ids.")
+        return places
+
+    def _as_ids(self, ids: np.ndarray) -> np.ndarray:
+        if not self.is_dynamic:
+            raise RefusedError(f"{self.name} is not a dynamic table.")
+        return np.ascontiguousarray(ids, np.int64)
 
     def _places_in_use(self) -> np.ndarray | range:
         state = self.state
@@ -356,6 +412,11 @@ def _for_kernel(places: range | np.ndarray | None) -> tuple[int, np.ndarray]:
         places = np.arange(places.start, places.stop)
     listed = np.ascontiguousarray(() if places is None else places, np.int64)
     return -1 if places is None else len(listed), listed
+
+
+def _as_rows(matrix: np.ndarray) -> np.ndarray:
+    """Returns a vector with an element for each row, which NumPy scatters several times as fast."""
+    return matrix.view(f"V{matrix.shape[1] * matrix.itemsize}")[:, 0]
 
 
 def as_index(places: Any) -> Any:

@@ -91,6 +91,7 @@ def intercept_export(write: VariablesWriter) -> None:
         objects, _ = view.breadth_first_traversal()
         if any(_is_ours(storage_of(each)) for each in objects):
             _link_each_variable_once(view, objects)
+            _link_exported_resources(view, objects)
             _link_functions_to_state(view)
 
     def map_resources_without_copies(view: Any) -> Any:
@@ -107,6 +108,12 @@ def intercept_export(write: VariablesWriter) -> None:
     save._AugmentedGraphView.set_signature = set_signature_and_relink
     save._SaveableView.map_resources = map_resources_without_copies
     signature_serialization.canonicalize_signatures = canonicalize_signatures
+
+
+def captured_resources(trace: Any) -> list[Any]:
+    """Returns the lookup tables, and the like, that a concrete function uses."""
+    owners = (getattr(each, "_parent_trackable", None) for each in trace.graph.external_captures)
+    return [owner() for owner in owners if owner]
 
 
 def _on_wholes(signature: Any) -> Any:
@@ -151,6 +158,16 @@ def _link_each_variable_once(view: Any, objects: Sequence[Trackable]) -> None:
                 outermost[id(part)] = outermost.get(id(whole), whole)
     for children in view._children_cache.values():
         children.update({name: outermost.get(id(to), to) for name, to in children.items()})
+
+
+def _link_exported_resources(view: Any, objects: Sequence[Trackable]) -> None:
+    """Links the root to the resources that stored variables need, so that it can be saved again.
+
+    See `test_a_loaded_export_can_be_saved_again`.
+    """
+    stored = [each for each in map(storage_of, objects) if isinstance(each, ResourcelessVariable)]
+    if found := [each for variable in stored for each in variable.exported_resources()]:
+        view._children_cache[view.root]["_psclient_resources"] = data_structures.ListWrapper(found)
 
 
 def _link_functions_to_state(view: Any) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -93,6 +94,10 @@ class ResourcelessVariable(resource_variable_ops.BaseResourceVariable):
         Each has a `device`, a `read` and a `write`. With none, the whole passes through the client.
         """
         return {}
+
+    def exported_resources(self) -> list[Any]:
+        """Returns the resources that a SavedModel needs beside it."""
+        return []
 
     # The public methods of a variable.
 
@@ -244,6 +249,37 @@ def _through_a_copy(name: str) -> Callable[..., Any]:
 
 for _name in _RARE_WRITES:
     setattr(ResourcelessVariable, _name, _through_a_copy(_name))
+
+
+class ExportedResource(tf.saved_model.experimental.TrackableResource):
+    """A base class for a resource that exists only in a SavedModel, which fills it as it loads.
+
+    Functions that are traced for an export capture `handle`, which here refers to nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        with tf.init_scope(), _unplaced(), tf.device("CPU:0"):
+            name = resource_variable_ops.context.anonymous_name()
+            self.handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=name)
+        self._resource_handle, self.shared_name = self.handle, uuid.uuid4().hex
+
+    def create(self) -> tf.Tensor:
+        """Adds the ops that make it, and returns its handle."""
+        raise NotImplementedError
+
+    def fill(self) -> None:
+        """Adds the ops that run once the variables have been restored."""
+
+    def _create_resource(self) -> tf.Tensor:
+        return self.create()
+
+    def _initialize(self) -> None:
+        self.fill()
+
+    def _destroy_resource(self) -> None:
+        if is_exporting():
+            tf.raw_ops.DestroyResourceOp(resource=self.handle)
 
 
 def _tell_the_tracing_function(variable: ResourcelessVariable) -> None:

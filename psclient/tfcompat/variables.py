@@ -15,7 +15,7 @@ from tensorflow.python.trackable import resource
 from psclient.kinds import Trackable, Variable
 from psclient.tfcompat.eager import EagerTensor
 from psclient.tfcompat.heap import instances_of
-from psclient.tfcompat.resourceless import ResourcelessVariable
+from psclient.tfcompat.resourceless import ExportedResource, ResourcelessVariable
 
 ANONYMOUS_NAME = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """An op that makes a handle names a new resource each time that it runs with this `shared_name`."""
@@ -32,7 +32,7 @@ def find_handle_owners(strategy: Any) -> list[Any]:
         for owner in instances_of(kinds)
         if strategy_of(owner) in (None, strategy)
         and isinstance(handle_of(owner), EagerTensor)
-        and not isinstance(owner, ResourcelessVariable)
+        and not isinstance(owner, ResourcelessVariable | ExportedResource)
         and not isinstance(owner, resource_variable_ops._UnreadVariable)  # what `assign` returns
     ]
 

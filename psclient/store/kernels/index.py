@@ -234,6 +234,12 @@ def keep_admitted(table: Any, count: int, found: int) -> None:
 
 
 @kernel
+def admit_ids(address: int, count: int, ids: int, counts: int, quota: int, found: int) -> bool:
+    """Does `admit` outside a step."""
+    return admit(table_at(address), ids, counts, count, quota, found)
+
+
+@kernel
 def edit(address: int, ids: int, marks: int, count: int, found: int) -> bool:
     """Finds some ids. Given `marks`, it also sets theirs, and a mark of 0 removes an id.
 

@@ -5,7 +5,7 @@
 - `state` has the counters, in its first row.
 
 A step uses `rows` by id. Reading or assigning a whole variable is left to `WholeView`. A checkpoint
-holds the rows in use, one part after another, and a SavedModel holds those and a sorted index.
+holds the rows in use, one part after another, and `served_table.py` says what a SavedModel holds.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from psclient.store.specs import Access, Kind, VariableSpec
 from psclient.store.store import command
 from psclient.store.table import Admission, Counts
 from psclient.tfcompat import resourceless
+from psclient.variables.stored.served_table import ServedTable
 from psclient.variables.stored.stores import Stores
 from psclient.variables.stored.variable import StoredPart, StoredVariable
 from psclient.variables.stored.whole_view import WholeView
@@ -33,8 +34,6 @@ WRITING_ORDER = ENTRIES, STATE, ROWS, SLOT
 """The order in which a table is given back its values, since its entries make its rows."""
 STATE_WIDTH = 4
 """The columns of `state` are an unused one, the step, the admissions and the evictions."""
-
-_LARGEST_ID = np.iinfo(np.int64).max
 
 
 class DynamicTable:
@@ -69,6 +68,11 @@ class DynamicTable:
     def capacity(self) -> int:
         return self.spec.rows
 
+    @functools.cached_property
+    def served(self) -> ServedTable:
+        """Its form in a SavedModel."""
+        return ServedTable(*(weakref.proxy(*self.of_role(role)) for role in (ROWS, ENTRIES)))
+
     def of_role(self, role: str) -> list[DynamicVariable]:
         return [each for each in self.variables.values() if each.role == role]
 
@@ -77,7 +81,7 @@ class DynamicTable:
         (rows,), (entries,) = self.of_role(ROWS), self.of_role(ENTRIES)
         resourceless.note_use(entries)  # so that an export keeps it
         if resourceless.is_exporting():
-            return _look_up_in_export(rows, entries, ids)
+            return self.served.look_up(ids)
         flags = training and specs.ADMITS | specs.BEGINS_STEP * self._begins_a_step()
         table = weakref.proxy(self)
 
@@ -181,7 +185,7 @@ class DynamicVariable(StoredVariable):
         options: Mapping[str, Any],
         fill: Any,
     ) -> None:
-        exported = {ENTRIES: (2, None), STATE: (1, STATE_WIDTH)}.get(role, (None, *spec.shape[1:]))
+        exported = {ENTRIES: (None,), STATE: (1, STATE_WIDTH)}.get(role, (None, *spec.shape[1:]))
         slot_of = table.spec if role == SLOT else None
         super().__init__(table.stores, spec, options, fill, slot_of, exported)
         # TensorFlow must not take the table for a part of the variable.
@@ -193,6 +197,9 @@ class DynamicVariable(StoredVariable):
         counts = plan.part_rows(self.table.capacity, len(self.spec.tasks))
         kind = {ENTRIES: _EntriesPart, STATE: _StatePart}.get(self.role, DynamicPart)
         return [kind(self, position, rows) for position, rows in enumerate(counts)]
+
+    def exported_resources(self) -> list[Any]:
+        return [self.table.served] if self.role == ENTRIES and self.table.of_role(ROWS) else []
 
     def slices(self) -> dict[str, StoredPart]:
         return {}
@@ -295,29 +302,6 @@ def state_shape(capacity: int) -> tuple[int, int]:
 def table_of(variable: Any) -> DynamicTable | None:
     """Returns the dynamic table that a TensorFlow variable belongs to, or is a slot of."""
     return variable.table if isinstance(variable, DynamicVariable) else None
-
-
-def export_index(pieces: Iterable[np.ndarray]) -> np.ndarray:
-    """Returns what a SavedModel has for the entries of its rows: the sorted ids, above their rows.
-
-    It ends with ids that have no row, so that every search finds a column. It is as wide as a whole
-    number of cache lines, so that TensorFlow takes its first row without a copy.
-    """
-    entries = np.concatenate([*pieces])
-    rows = np.flatnonzero(entries[:, 1] & specs.ADMITTED)
-    rows = rows[np.argsort(entries[rows, 0])]
-    index = np.tile(np.array([[_LARGEST_ID], [-1]]), len(rows) // 8 * 8 + 8)
-    index[:, : len(rows)] = entries[rows, 0], rows
-    return index
-
-
-def _look_up_in_export(rows: tf.Variable, entries: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
-    index = entries.value()
-    found, places = tf.unstack(tf.gather(index, tf.searchsorted(index[0], ids), axis=1), 2)
-    known = tf.where((found == ids) & (places >= 0))
-    shape = tf.stack([tf.size(ids, tf.int64), rows.shape[1]])
-    result = tf.scatter_nd(known, rows.sparse_read(tf.gather_nd(places, known)), shape)
-    return tf.ensure_shape(result, [ids.shape[0], rows.shape[1]])
 
 
 def _weakly(method: Any) -> Any:

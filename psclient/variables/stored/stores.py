@@ -185,6 +185,11 @@ class ClusterStores(Stores):
         """Returns the index of each ps on which this process has made a variable."""
         return [*self._leases.copy()]
 
+    def errand_on(self, index: int) -> dict[str, Any]:
+        """Returns the options with which a ps that runs an errand reaches the others."""
+        places, timeouts = [*self.addresses.items()], [self.timeout + 1, _LONGEST_REPLY_SECONDS]
+        return {"index": index, "owner": self.owner, "places": places, "timeouts": timeouts}
+
     def keep_up(self, index: int) -> None:
         """Renews the lease of a ps that has just answered, and has it free what was dropped.
 

@@ -1,0 +1,135 @@
+"""Both ends of giving ids their rows from outside a step, as when pretrained rows are loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psclient.store import plan, specs
+from psclient.store.specs import RefusedError, VariableSpec
+from psclient.store.table import Column
+
+Arrays = Sequence[np.ndarray]
+Ask = Callable[..., Arrays]
+"""Runs a command. It takes the index of a store, the command's name, its arrays and its options."""
+
+
+class Census(NamedTuple):
+    """How some ids would fit into one part of a table.
+
+    Attributes:
+        given: How many different ones belong there.
+        new: Those of them that have no row in a dynamic table.
+        in_use: All the ids that it has, which count towards the capacity.
+        repeats: How many come again.
+    """
+
+    given: int
+    new: int
+    in_use: int
+    repeats: int
+
+
+class Destination(NamedTuple):
+    """A table that is given rows, as any process can reach it.
+
+    Attributes:
+        averages: The number of each slot that starts as a copy of its row.
+        quotas: The most ids that each part of a dynamic table may have afterwards, if not all fit.
+        save: The name of an open save, with whose end the stores refuse more rows.
+    """
+
+    spec: VariableSpec
+    averages: Sequence[int] = ()
+    quotas: Sequence[int] = ()
+    save: str = ""
+
+    def shares(self, ids: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray]]:
+        """Yields the position of each part that has some ids, which those are, and its own ids."""
+        spec, firsts = self.spec, [*itertools.accumulate(self.spec.sizes, initial=0)]
+        where = plan.buckets_of(ids) if spec.is_dynamic and spec.tasks[1:] else ids
+        for position, (first, stop) in enumerate(itertools.pairwise(firsts)):
+            at: Any = slice(None)
+            if spec.tasks[1:] and not (is_own := (first <= where) & (where < stop)).all():
+                at = np.flatnonzero(is_own)
+            if len(own := ids[at]):
+                yield position, at, own if spec.is_dynamic else own - first
+
+    def census(self, ask: Ask, position: int, ids: np.ndarray) -> Census:
+        """Counts ids that belong in one part. It sorts them in place."""
+        ids.sort()
+        is_first = np.ones(len(ids), bool)
+        is_first[1:] = ids[1:] != ids[:-1]
+        given, known, in_use = int(is_first.sum()), 0, 0
+        if self.spec.is_dynamic:
+            task, number = self.spec.tasks[position], self.spec.number + position
+            in_use = int(ask(task, "counts", number=number)[0].view(np.int64)[1])
+            for at in range(0, len(ids) if in_use else 0, _COUNTED_IDS):
+                run = ids[at : at + _COUNTED_IDS][is_first[at : at + _COUNTED_IDS]]
+                known += int(ask(task, "count_known", run, number=number)[0].view(np.int64)[0])
+        return Census(given, given - known, in_use, len(ids) - given)
+
+    def put(self, ask: Ask, ids: np.ndarray, vectors: np.ndarray) -> None:
+        """Gives ids, which are all different, their rows and fresh slots."""
+        for position, at, own in self.shares(ids):
+            ask(
+                self.spec.tasks[position],
+                "put_rows",
+                own,
+                vectors[at] if isinstance(at, slice) else vectors.take(at, 0),
+                numbers=[number + position for number in (self.spec.number, *self.averages)],
+                quota=self.quotas[position] if self.quotas else None,
+                save=self.save,
+            )
+
+
+_COUNTED_IDS = 1 << 16  # at a time, under the table's lock
+_PUT_ROWS = 1 << 12  # the same, and few enough for the index's cells to stay in the cache
+
+
+class RowEdits:
+    """Each method of this that begins with `_do_` is a command of one store.
+
+    Args:
+        column_of: Returns the column of a part's number, or raises.
+        note_set: Is told of each column that is changed.
+        within: Returns a context in which a save stays open, or raises.
+    """
+
+    def __init__(
+        self,
+        column_of: Callable[[int], Column],
+        note_set: Callable[[Column], object],
+        within: Callable[[str], contextlib.AbstractContextManager[Any]],
+    ) -> None:
+        self._column_of, self._note_set, self._within = column_of, note_set, within
+
+    def _do_count_known(self, ids: np.ndarray, *, number: int) -> Arrays:
+        return [np.array([self._column_of(number).table.count_known(ids.view(np.int64))])]
+
+    def _do_put_rows(
+        self,
+        ids: np.ndarray,
+        vectors: np.ndarray,
+        *,
+        numbers: Sequence[int],
+        quota: int | None = None,
+        save: str = "",
+    ) -> None:
+        """Writes vectors to each of some columns of one table, whose other slots start again."""
+        columns, ids = [*map(self._column_of, numbers)], ids.view(np.int64)
+        table, fill = columns[0].table, columns[0].fill
+        vectors = vectors.view(fill.dtype).reshape(len(ids), len(fill))
+        if any(each.table is not table or each.fill.shape != fill.shape for each in columns):
+            raise RefusedError(f"Those are not all columns of {table.name}.")
+        if quota is not None and not (type(quota) is int and 0 <= quota <= specs.NEVER):
+            raise RefusedError(f"{quota!r} is not a number of rows.")
+        with self._within(save) if save else contextlib.nullcontext():
+            self._note_set(columns[0])
+            for at in range(0, len(ids), _PUT_ROWS):
+                run = slice(at, at + _PUT_ROWS)
+                table.put(ids[run], columns, vectors[run], quota)
