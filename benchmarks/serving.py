@@ -177,7 +177,9 @@ def _publishing(
     yield Row(f"{kind} from publish() to served", max(seconds), "s", detail, at_most=2)
 
     ends = list[float]()
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.time()))
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: ends.append(time.time())
+    )
     every = psclient.keras.Publisher(model, f"{folder}-callback", every=100)
     every.publish()
     ids = _ids(kind, random.integers(0, count, 2000 * BATCH))

@@ -97,10 +97,12 @@ def model_inputs(
     return inputs, tf.cast(clicked, tf.float32)[:, None]
 
 
-def read(files: Sequence[str], rows: Mapping[str, int], dynamic: bool) -> psclient.ShardedDataset:
+def read(
+    files: Sequence[str], rows: Mapping[str, int], dynamic: bool, follow: bool = False
+) -> psclient.ShardedDataset:
     """The workers read and parse the files."""
     data = psclient.ShardedDataset.from_csv(
-        files, BATCH_SIZE, COLUMNS, header=False, label="clicked", shuffle=True
+        files, BATCH_SIZE, COLUMNS, header=False, label="clicked", shuffle=True, follow=follow
     )
     return data.map(lambda fields, clicked: model_inputs(fields, clicked, rows, dynamic))
 

@@ -68,3 +68,11 @@ def test_a_wrong_click_file_gives_a_message(tmp_path, monkeypatch, text, message
     monkeypatch.setattr(sys, "argv", ["clicks.py", *[str(tmp_path / "day.tsv")] * 2])
     with pytest.raises(SystemExit, match=message):
         clicks.main()
+
+
+def test_a_server_with_no_psclient_follows_the_files_that_arrive():
+    run = demo("--hours", "3", "--examples", "15000", script="fresh_clicks.py")
+    assert run.returncode == 0, run.stderr
+    found = re.findall(r"Version 1, change (\d): AUC ([\d.]+)", run.stdout)
+    assert [change for change, _ in found] == ["0", "1", "2"]
+    assert float(found[-1][1]) > max(0.62, float(found[0][1]))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import psclient
 from psclient.checkpoints.warm_start import WarmStartReport
 from psclient.data.per_worker_dataset import PerWorkerDataset
+from psclient.keras.tables import Table
 from psclient.launch.context import TaskContext
 from psclient.observe import status
 
@@ -18,6 +19,7 @@ RETURNED = (
     TaskContext,
     PerWorkerDataset,
     WarmStartReport,
+    Table,
     status.WorkerStatus,
     status.PsStatus,
     status.TableStatus,
@@ -27,7 +29,7 @@ CHAPTERS = {
     "The client": ("Client RemoteValue wait as_completed PerWorkerDataset PerWorkerValues"),
     "Checkpoints": "Checkpointer WarmStartReport restore",
     "Epochs": "ShardedDataset EpochResult EpochProgress",
-    "Keras": "Trainer DynamicEmbedding RowwiseAdagrad",
+    "Keras": "Trainer DynamicEmbedding RowwiseAdagrad table Table Publisher",
     "Clusters and jobs": (
         "LocalCluster RayCluster YarnCluster serve run TaskSpec JobEvent current_task TaskContext"
     ),
@@ -101,7 +103,7 @@ def members(kind: type) -> dict[str, Any]:
     for owner in reversed(kind.__mro__):
         if owner.__module__.startswith("psclient") and "tfcompat" not in owner.__module__:
             names.update(vars(owner))
-    public = {name: getattr(kind, name) for name in names if not name.startswith("_")}
+    public = {name: getattr(kind, name) for name in names if not name.startswith(("_", "on_"))}
     return {
         name: m for name, m in public.items() if isinstance(m, property) or inspect.isroutine(m)
     }

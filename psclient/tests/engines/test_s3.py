@@ -176,6 +176,18 @@ def test_a_job_saves_there_loses_a_ps_and_recovers(connect, store, caplog):
     assert not store.requests("CopyObject") and "secret" not in caplog.text
 
 
+def test_the_ps_tasks_write_rows_there_and_load_them(client, store, caplog):
+    with client.strategy.scope():
+        layers = [psclient.keras.DynamicEmbedding(4, 5000) for _ in range(2)]
+    (rows, other), ids = map(psclient.keras.table, layers), np.arange(3000)
+    rows.set(ids, np.tile(ids[:, None], 4))
+    rows.to_parquet(store.url("some rows"))
+    other.load_parquet(store.url("some rows/part-*"))
+    np.testing.assert_array_equal(other.get(ids), rows.get(ids))
+    assert store.names("some rows") == ["_SUCCESS", "part-00000.parquet", "part-00001.parquet"]
+    assert "cannot see" not in caplog.text
+
+
 @pytest.mark.parametrize("has_store", [True, False])
 def test_ordinary_variables_and_tensorflows_own_state_go_there_too(
     connect, cluster, servers, store, has_store

@@ -37,6 +37,8 @@ def sample_frames():
     for kind, operands in {Kind.READ: [], Kind.SWAP: [whole] * 2, Kind.ADD_ROWS: rows}.items():
         link.run(specs.encode([Access(kind, fixed)]), operands)
     link.sync()
+    given = [np.int64([9]), np.float16([1, 2])]
+    link.ask(0, command("put_rows", numbers=[dynamic.number], quota=3), given)
     form = {"name": "new", "dtype": "float32", "rows": 3, "width": 1, "admission": [1, 2]}
     samples = np.ones(specs.SAMPLE_ROWS, "float32")
     for name, arrays, options in [
@@ -45,6 +47,8 @@ def sample_frames():
         ("edit", [np.int64([[7, 1 << specs.STEP_SHIFT | specs.ADMITTED]])], {}),
         ("entries", [], {"held": True}),
         ("set_counters", [], {"counters": [3, 2, 1]}),
+        ("count_known", [np.int64([7, 8])], {}),
+        ("make_way", [], {"quota": 2}),
         ("clear", [], {}),
         ("create", [np.float32(1), samples], form),
     ]:
@@ -54,6 +58,10 @@ def sample_frames():
     update(link, fixed, [2], np.ones(2))
     link.ask(0, command("select", save="s", tables=[[0, None, []]]))
     link.ask(0, command("take", save="s", readings=[[0, 0, 5, [0, "numbers", "ages"]]]))
+    link.ask(0, command("put_rows", numbers=numbers, save="s"), [np.int64([4]), np.float32([1, 2])])
+    link.ask(0, command("freeze", save="t", tables=[numbers], firsts=[5]))
+    link.ask(0, command("select", save="t", tables=[[0, None, []]]))
+    link.ask(0, command("take", save="t", readings=[[0, 0, 5, [0, "ids"]]]))
     link.ask(0, command("end_saves"))
     forms, target = [["int64", [1]], ["float32", [1, 2]]], [fixed.number, 0, 5, [0], numbers]
     link.ask(0, command("put", forms=forms, target=target), rows)
