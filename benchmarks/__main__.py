@@ -15,6 +15,7 @@ SUITES = (
     "tables",
     "saves",
     "serving",
+    "scoring",
     "faults",
     "epochs",
     "readers",

@@ -55,7 +55,7 @@ def _measure(count: int, folder: str) -> list[Row]:
 
     import psclient
 
-    rows, models = list[Row](), {}
+    rows, models = list[Row](), dict[str, Any]()
     with psclient.LocalCluster(workers=1, ps=2) as cluster, psclient.Client(cluster) as client:
 
         def new_model(kind: str) -> Any:

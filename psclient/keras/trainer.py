@@ -466,7 +466,7 @@ class Trainer:
         self, given: Any, verbose: int | str, source: BatchSource, epochs: int = 1, **options: Any
     ) -> Callbacks:
         """Returns the user's callbacks as a `CallbackList`, with a progress bar if `verbose`."""
-        if not isinstance(given, Callbacks):  # what is published has what others have restored
+        if not isinstance(given, keras.callbacks.CallbackList):  # others may restore weights
             given = sorted(fitting.callbacks_in(given), key=lambda one: isinstance(one, Publisher))
         options.update(verbose=verbose, epochs=epochs, steps=source.length, model=self._model)
         return fitting.callback_list(given, add_progbar=verbose != 0, **options)
