@@ -46,7 +46,13 @@ class ShardLayout:
 
 
 class Layouts:
-    """The layout of each epoch of a dataset. In this base class they are all the `usual` one."""
+    """The layout of each epoch of a dataset. In this base class they are all the `usual` one.
+
+    Attributes:
+        label: The column that is the target of each batch, or a list of them, if the reader knows.
+    """
+
+    label: str | Sequence[str] | None = None
 
     def __init__(self, usual: ShardLayout) -> None:
         self.usual = usual

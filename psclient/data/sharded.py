@@ -15,6 +15,7 @@ from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
 from psclient.data.readers import generators
 from psclient.data.readers.arrays import array_layout, read_rows
+from psclient.data.readers.columns import Label
 from psclient.data.readers.csv.csv_format import CsvFormat
 from psclient.data.readers.file_layouts import FileFormat, FixedFiles, WholeFiles
 from psclient.data.readers.files import Pattern
@@ -207,7 +208,7 @@ class ShardedDataset(CheckedState):
             ```
         """
         file_format = CsvFormat(batch_size, columns, header, separator, decimal, label, compression)
-        return cls._of_files(pattern, file_format, follow, order)
+        return cls._of_files(pattern, file_format, follow, order, label)
 
     @classmethod
     def from_parquet(
@@ -245,7 +246,7 @@ class ShardedDataset(CheckedState):
             ```
         """
         return cls._of_files(
-            pattern, ParquetFormat(batch_size, columns, label, follow), follow, order
+            pattern, ParquetFormat(batch_size, columns, label, follow), follow, order, label
         )
 
     @classmethod
@@ -310,9 +311,15 @@ class ShardedDataset(CheckedState):
 
     @classmethod
     def _of_files(
-        cls, pattern: Pattern, file_format: FileFormat, follow: bool, order: Any
+        cls,
+        pattern: Pattern,
+        file_format: FileFormat,
+        follow: bool,
+        order: Any,
+        label: Label = None,
     ) -> ShardedDataset:
         layouts = (FollowedFiles if follow else FixedFiles)(pattern, file_format)
+        layouts.label = label
         return cls._of(layouts, file_format.read_fn(), order)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Checks the numbers that a trainer's methods take, and turns them into Python's own.
+"""Checks the plain arguments of a trainer's methods, and turns their numbers into Python's own.
 
 NumPy's small types would overflow in the arithmetic that Keras and the trainer do with them.
 """
@@ -9,7 +9,7 @@ import contextlib
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import keras
@@ -55,6 +55,14 @@ def check_steps(name: str, steps: Any) -> int | None:
         warnings.warn(f"keras.config.max_steps_per_epoch() limits {name} to {most}.", stacklevel=4)
         return int(most)
     return steps
+
+
+def check_keep(keep: Any) -> tuple[str, ...]:
+    """Returns the names of the columns to keep, each once. A string is one name."""
+    names = [*keep] if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"keep must be a column's name or a list of names, not {keep!r}.")
+    return tuple(dict.fromkeys(map(str, names)))
 
 
 def check_validation_split(share: Any) -> float:

@@ -25,6 +25,7 @@ from absl import logging
 from psclient.checkpoints.objects import CheckpointedObjects
 from psclient.client import Client, internals_of
 from psclient.keras.backup import Backup, Interrupted
+from psclient.keras.recoveries import Recoveries
 from psclient.keras.source_protocol import BatchSource
 from psclient.tfcompat.keras import fitting
 from psclient.variables.unsaved import parts_in
@@ -53,17 +54,14 @@ class FitState:
         self.source, self.callbacks, self.epochs = source, callbacks, epochs
         self.epoch = epoch
         self.logs: dict[str, Any] | None = None
-        self._client = client
-        self._internals = internals_of(client)
-        self._checkpoints = self._internals.checkpoints
+        self._checkpoints = internals_of(client).checkpoints
         self._saver = self._checkpoints.saver
         self._model = model
         self._key = uuid.uuid4().hex
         self._number = 0
         self._lock = threading.Lock()
         self._backup: Backup | None = None
-        self._failures_since_save = 0
-        self._recoveries = self._checkpoints.recoveries  # those that this `fit` has allowed for
+        self._recoveries = Recoveries(client)
         self._history_sizes: dict[int, list[tuple[int, dict[str, int]]]] = {}  # before each epoch
         self._histories = _those_of(keras.callbacks.History, callbacks)
         self._swaps = _those_of(keras.callbacks.SwapEMAWeights, callbacks)
@@ -98,22 +96,9 @@ class FitState:
             self._saver.save_all()
 
     def recover_from(self, error: tf.errors.OpError) -> None:
-        """Recovers from a ps failure, and puts `fit` back to where it was at that checkpoint.
-
-        It raises if no ps has failed, if there is no checkpoint, if the ps does not come back in
-        time, or if there have been `max_attempts` failures since the last save.
-        """
+        """Recovers from a ps failure, and puts `fit` back to where it was at that checkpoint."""
         while True:
-            failure = self._internals.membership.check_ps()
-            # With no failure now, another thread may have recovered from it first.
-            if not failure and self._recoveries == self._checkpoints.recoveries:
-                raise error
-            self._failures_since_save += 1
-            too_often = self._failures_since_save >= self._internals.queue.max_attempts
-            if too_often or not self._checkpoints.by_directory:
-                raise failure or error from None
-            self._client.recover()
-            self._recoveries = self._checkpoints.recoveries
+            self._recoveries.recover_from(error)
             try:
                 return self._follow_recovery()
             except tf.errors.OpError as again:
@@ -181,7 +166,7 @@ class FitState:
         """Forgets what is before a save, unless the model's weights would go back to another."""
         holders = self._checkpoints.holders_of(self._model.trainable_weights)
         if self._key in progress and (objects in holders or not holders):
-            self._failures_since_save = 0
+            self._recoveries.note_progress()
             self.source.note_save(progress[self._key]["position"])
 
     def _note_history_sizes(self, epoch: int) -> None:

@@ -71,6 +71,7 @@ class ModelSteps:
         test: Takes the metric variables' values before the batch, and returns their next values and
             the logs. So running it twice does no harm, whatever the metrics do.
         predict: Returns the outputs.
+        scoring: The steps that `predict_to_parquet` has made, kept so that each is traced once.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class ModelSteps:
     ) -> None:
         self.compile_token = fitting.compile_token(model)
         self.metrics_are_sums = False
+        self.scoring: dict[Any, Any] = {}
         self._model = model
         self._strategy = strategy
         self._writers = writers
@@ -95,7 +97,7 @@ class ModelSteps:
     def _train(self, batch: Structure, *wanted: tf.Tensor) -> Any:
         with contextlib.ExitStack() as stack:
             put_off = _constraint_remover(self._model, stack) if self._is_sync else None
-            stack.enter_context(updates.in_step(_rows_of(batch), put_off))
+            stack.enter_context(updates.in_step(rows_of(batch), put_off))
             for optimizer in optimizers_of(self._model):
                 if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                     stack.enter_context(fitting.overdue_loss_scale_growth(optimizer))
@@ -151,7 +153,7 @@ def _constraint_remover(model: keras.Model, stack: contextlib.ExitStack) -> Call
     return remove
 
 
-def _rows_of(batch: Structure) -> Any:
+def rows_of(batch: Structure) -> Any:
     """Returns a batch's size, by its target if it has one. Flat ids, say, have more rows."""
     target = batch[1] if isinstance(batch, tuple | list) and len(batch) in (2, 3) else None
     for part in target, batch:

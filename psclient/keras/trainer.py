@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +23,10 @@ from psclient.keras.fit_reporter import FitReporter
 from psclient.keras.fit_state import FitState
 from psclient.keras.metric_sums import MetricSums
 from psclient.keras.ordered_values import OrderedValues
+from psclient.keras.predictions import Predictions
 from psclient.keras.publisher import Publisher
+from psclient.keras.scoring import score
+from psclient.keras.scoring_step import ScoringStep
 from psclient.keras.source_protocol import BatchSource, with_flags
 from psclient.tfcompat.keras import fitting
 from psclient.tfcompat.tracing.summaries import has_summaries
@@ -294,11 +298,11 @@ class Trainer:
         source = make_source(self._client, x, batch_size=batch_size, steps=("steps", steps))
         step = self._current_steps().predict
         callbacks = self._callback_list(callbacks, verbose, source)
-        batches = []
+        predictions = Predictions()
 
         def keep(value: RemoteValue) -> Logs:
-            batches.append(value.get())
-            return {"outputs": batches[-1]}
+            predictions.add(outputs := value.get())
+            return {"outputs": outputs}
 
         self._model.stop_predicting = False
         with self._writers.during_call(restore=False):
@@ -306,7 +310,53 @@ class Trainer:
             with _stop_reading_after(source):
                 BatchHooks(self._model, callbacks, "predict").call(source.run(step), keep)
             callbacks.on_predict_end()
-        return fitting.join_predictions(batches)
+        return predictions.joined()
+
+    def predict_to_parquet(
+        self,
+        data: Any,
+        folder: str | os.PathLike[str],
+        keep: str | Sequence[str] = (),
+        batch_size: int | None = None,
+    ) -> int:
+        """Has the workers write the model's outputs as Parquet files, and returns how many rows.
+
+        Each row is written exactly once, whatever fails. The files appear when all are whole, with
+        a file `_SUCCESS`, and their names sort in the order of the inputs. An output's column is
+        named after its key, or else after its layer, or else "output". A vector becomes a list,
+        unless it has just one value.
+
+        If the client has a checkpoint, it first saves what has changed. When a ps restarts it then
+        goes on with the same weights. With none, it raises `ParameterServerFailureError`.
+
+        Args:
+            data: The inputs, of any kind that `predict` takes.
+            folder: A new or empty folder that the client and every worker can write to. It may be
+                a URL such as `s3://...`. The workers must be psclient's own servers.
+            keep: The columns to write beside the outputs: keys of the batches' features or targets,
+                or the `label` of `from_csv` or `from_parquet`. The model need not take them.
+            batch_size: The number of rows in a batch, if `data` is arrays. The default is 32.
+
+        Example:
+            ```python
+            import pandas as pd
+
+            with client.strategy.scope():
+                inputs = {"x": keras.Input((2,), name="x")}
+                model = keras.Model(inputs, {"score": keras.layers.Dense(1)(inputs["x"])})
+            data = {"id": np.arange(8), "x": np.ones((8, 2), "float32")}
+            psclient.keras.Trainer(model, client).predict_to_parquet(data, "scores", keep=["id"])
+            assert pd.read_parquet("scores").columns.tolist() == ["id", "score"]
+            ```
+        """
+        model_steps, names = self._current_steps(), arguments.check_keep(keep)
+
+        def step_for(label: str | None) -> ScoringStep:
+            new = ScoringStep(self._model, model_steps.predict.python_function, names, label)
+            return model_steps.scoring.setdefault((names, label), new)
+
+        with self._writers.during_call(restore=False):
+            return score(self._client, step_for, data, folder, batch_size)
 
     def _fit_epoch(
         self,

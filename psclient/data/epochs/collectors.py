@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from psclient.core.closure import Closure
@@ -75,7 +75,7 @@ class OutputSummer:
 
 
 class BatchResults:
-    """Keeps a finished `RemoteValue` for each batch until it is taken, for the Keras trainer.
+    """Keeps each batch's result until it is taken as a finished `RemoteValue`, for the trainer.
 
     Args:
         epoch_state: The position to move.
@@ -88,32 +88,34 @@ class BatchResults:
         self._epoch_state = epoch_state
         self._ordered = ordered
         self._shard_order = collections.deque(epoch_state.positions.remaining() * ordered)
-        self._values: dict[int, list[RemoteValue]] = {}
+        # The results of each call. A `RemoteValue` may take more memory than its outputs do.
+        self._calls: dict[int, list[tuple[TracedOutputDecoder, Sequence[Any]]]] = {}
         self._finished_shards: set[int] = set()
 
     def acknowledge(
         self, shard: int, outputs: TracedOutputDecoder, results: Sequence[Any], last: bool
     ) -> None:
         """Keeps the `results` of a shard's next batches. `last` says that the shard is finished."""
-        closures = [Closure() for _ in results]
-        for closure, result in zip(closures, results, strict=True):
-            closure.settle(result)
         with self._epoch_state.lock:
             self._epoch_state.sums = None  # which would lack these batches
-            self._values.setdefault(shard, []).extend(RemoteValue(c, outputs) for c in closures)
+            self._calls.setdefault(shard, []).append((outputs, results))
             self._epoch_state.positions.acknowledge(shard, len(results), finished=last)
             if last:
                 self._finished_shards.add(shard)
 
-    def take(self) -> list[RemoteValue]:
-        """Removes and returns the values that are not held back."""
+    def take(self) -> Iterator[RemoteValue]:
+        """Removes and yields the values that are not held back, and frees them as it goes."""
         with self._epoch_state.lock:
-            shards = self._releasable_shards() if self._ordered else list(self._values)
-            values = [value for shard in shards for value in self._values.pop(shard, ())]
-        if self._room is not None:
-            del values[self._room :]
-            self._room -= len(values)
-        return values
+            shards = self._releasable_shards() if self._ordered else list(self._calls)
+            calls = collections.deque(c for shard in shards for c in self._calls.pop(shard, ()))
+        while calls:
+            outputs, results = calls.popleft()
+            if self._room is not None:
+                results = results[: self._room]
+                self._room -= len(results)
+            for result in results:
+                (closure := Closure()).settle(result)
+                yield RemoteValue(closure, outputs)
 
     def _releasable_shards(self) -> list[int]:
         """Returns the finished shards at the front of the order, and the first unfinished one."""

@@ -48,7 +48,7 @@ class EpochRunner:
     _tracer: Tracer
     _membership: Membership
     _checkpoints: CheckpointerSet
-    _traces: dict[Any, Any] = field(default_factory=dict)  # see `_traced_step`
+    _traces: dict[Any, Any] = field(default_factory=dict)  # see `traced_step`
 
     def run(
         self, step_fn: Any, dataset: ShardedDataset, on_progress: ProgressFn | None
@@ -117,6 +117,23 @@ class EpochRunner:
         running = self._run_shards(step_fn, dataset, results.acknowledge, limit, fit=True)
         yield from _taken(results, running)
 
+    def run_as(
+        self,
+        adapt: Callable[[ShardWork], ShardWork],
+        step_fn: Any,
+        dataset: DatasetInternals,
+        *specs: tf.TensorSpec,
+    ) -> None:
+        """Runs the rest of the epoch with the work that `adapt` makes of each shard's usual one.
+
+        That work moves the position, and gives the step an argument for each of `specs`.
+        """
+        running = self._run_shards(
+            step_fn, dataset, lambda *_: None, BatchLimit(), fit=True, adapt=adapt, specs=specs
+        )
+        with contextlib.closing(running):
+            collections.deque(running, 0)
+
     def look_for_end(self, dataset: DatasetInternals, kept: OpenShards) -> None:
         """Marks every shard as finished if none has a batch left, and closes `kept`.
 
@@ -146,7 +163,7 @@ class EpochRunner:
 
     def _follow(self, step_fn: Any, dataset: DatasetInternals) -> TracedWork:
         """Traces a step, and has the dataset go back in a recovery with what that step trains."""
-        step = self._traced_step(step_fn, dataset.reader.opener(0).element_spec)
+        step = self.traced_step(step_fn, dataset.reader.opener(0).element_spec)
         self._checkpoints.moments.follow(dataset, written_parts(step.concrete))
         return step
 
@@ -158,6 +175,8 @@ class EpochRunner:
         limit: BatchLimit,
         kept: OpenShards | None = None,
         fit: bool = False,
+        adapt: Callable[[ShardWork], ShardWork] = lambda work: work,
+        specs: Sequence[tf.TensorSpec] = (),
     ) -> Generator[None, None, None]:
         """Runs the unfinished shards within `limit`, and calls `acknowledge` with their results.
 
@@ -195,9 +214,9 @@ class EpochRunner:
                         break
                     limit.note_shard()
                     iterator = open_shards.iterator(dataset.reader, epoch_state, shard)
-                    step = self._traced_step(step_fn, iterator.element_spec)
+                    step = self.traced_step(step_fn, iterator.element_spec, *specs)
                     closure = Closure(
-                        ShardWork(iterator, step, acknowledge, limit, steps_allowed),
+                        adapt(ShardWork(iterator, step, acknowledge, limit, steps_allowed)),
                         stats=step.traced.stats,
                         placement=Placement(prefer=iterator.worker),
                     )
@@ -212,8 +231,8 @@ class EpochRunner:
                     open_shards.end_use(unsettled.pop(closure))
                     left -= 1
 
-    def _traced_step(self, step_fn: Any, element_spec: Structure) -> TracedWork:
-        """Returns `step_fn` traced to take its batch as a `tf.experimental.Optional`.
+    def traced_step(self, step_fn: Any, element_spec: Structure, *specs: Any) -> TracedWork:
+        """Returns `step_fn` traced to take its batch as a `tf.experimental.Optional`, and `specs`.
 
         That is the form in which a worker's loop gets a batch from the shard's iterator.
         """
@@ -223,12 +242,12 @@ class EpochRunner:
         spec = tf.OptionalSpec(element_spec)
         if not (found := self._traces.get(key := (id(owner), method, spec))):
 
-            def step(optional: tf.experimental.Optional) -> Any:
-                return _call_step(step_fn, optional.get_value())
+            def step(optional: tf.experimental.Optional, *more: tf.Tensor) -> Any:
+                return _call_step(step_fn, optional.get_value(), *more)
 
             # AutoGraph would look for a lambda in this file if it were called "<lambda>".
             step.__name__ = getattr(step_fn, "__name__", "step").replace("<lambda>", "lambda")
-            found = self._tracer.find(tf.function(step), (spec,), {})
+            found = self._tracer.find(tf.function(step), (spec, *specs), {})
             try:
                 weakref.finalize(owner, self._traces.pop, key, None).atexit = False
             except TypeError:
@@ -258,12 +277,12 @@ def _drop_batch(batch: Structure) -> None:
     """Does nothing, as the step of a run that only reads."""
 
 
-def _call_step(step_fn: Callable[..., Any], batch: Structure) -> Any:
+def _call_step(step_fn: Callable[..., Any], batch: Structure, *more: tf.Tensor) -> Any:
     """Calls `step_fn` with the batch, or with a tuple's items if it needs several arguments."""
     python = step_fn.python_function if isinstance(step_fn, Function) else step_fn
     try:
-        inspect.signature(python).bind(batch)
+        inspect.signature(python).bind(batch, *more)
     except TypeError:
         if isinstance(batch, tuple):
-            return step_fn(*batch)
-    return step_fn(batch)
+            return step_fn(*batch, *more)
+    return step_fn(batch, *more)

@@ -57,9 +57,12 @@ class ShardIterator:
         """The index of the worker on which the shard is open, or `None`."""
         return self._open[0].task.index if self._open else None
 
+    def is_open_on(self, channel: EagerChannel) -> bool:
+        return bool(self._open and self._open[0] is channel)
+
     def is_checked_for(self, channel: ProbedChannel, seconds: float) -> bool:
         """Checks for up to `seconds` what a plain server cannot. Returns whether it is done."""
-        if self._unchecked is None or (self._open and self._open[0] is channel):
+        if self._unchecked is None or self.is_open_on(channel):
             return True
         if not channel.exchange.is_plain:
             return True

@@ -105,16 +105,12 @@ def _with_shuffled_arrays(adapter: Any, seed: int) -> Any:
 
 
 def join_predictions(batches: Sequence[Any]) -> Any:
-    """Joins the outputs of all batches, with the two helpers that `Model.predict` uses.
+    """Joins the batches of one output, with the two helpers that `Model.predict` uses.
 
-    They give numpy arrays, or ragged tensors if the batches differ in shape. See
+    They give a numpy array, or a ragged tensor if the batches differ in shape. See
     `test_predict_keeps_the_order`.
     """
-
-    def join(*parts: Any) -> Any:
-        return trainer.convert_to_np_if_not_ragged(trainer.potentially_ragged_concat(parts))
-
-    return keras.tree.map_structure(join, *batches, none_is_leaf=False)
+    return trainer.convert_to_np_if_not_ragged(trainer.potentially_ragged_concat(batches))
 
 
 # Models.
