@@ -18,18 +18,18 @@ import psclient
 from benchmarks.harness import Contender, Rig, Row, interleave, peak_bytes, reset_peak
 
 _BATCH, _RUNS = 1024, 3
-_WIDE_ROWS, _WIDTH = 200_000, 256  # which is 205 MB of outputs
+_WIDE_ROWS, _INPUTS, _WIDTH = 200_000, 16, 256  # which is 205 MB of outputs
 _CLICK_ROWS, _TABLES, _VOCABULARY = 1 << 17, 26, 10_000
 
 
 def _predict_peak(rig: Rig, kind: str) -> float:
     """Returns how far the client's memory rises in `predict`, as a multiple of its output."""
     with rig.coordinator.strategy.scope():
-        model = keras.Sequential([keras.Input((16,)), keras.layers.Dense(_WIDTH)])
+        model = keras.Sequential([keras.Input((_INPUTS,)), keras.layers.Dense(_WIDTH)])
     trainer = psclient.keras.Trainer(model, rig.coordinator)
 
     def data(rows: int) -> Any:
-        x = np.ones((rows, 16), "float32")
+        x = np.ones((rows, _INPUTS), "float32")
         # With a shard for each worker, half of the outputs have to wait for their turn.
         sharded = psclient.ShardedDataset.from_arrays(x, _BATCH, shard_size=rows // 2)
         return x if kind == "arrays" else sharded

@@ -16,6 +16,7 @@ from psclient.client import Client, internals_of
 from psclient.data.dataset_traces import call_dataset_fn
 from psclient.data.sharded import ShardedDataset
 from psclient.keras import arguments
+from psclient.keras.array_batches import ArrayBatches, numpy_rows
 from psclient.keras.ordered_values import OrderedValues
 from psclient.keras.pass_reader import PassReader
 from psclient.keras.sharded_source import ShardedSource
@@ -58,6 +59,9 @@ def make_source(
         raise ValueError("x is None, so there is no data.")
     x = undistributed(x)
     read_by_client = functools.partial(_ClientReadSource, client, steps, training)
+    if y is None and sample_weight is None and not (training or limit) and numpy_rows(x):
+        slices = ArrayBatches(x, batch_size)
+        return read_by_client(_ARRAYS, lambda seed: slices, None)
     if fitting.are_arrays((x, y, sample_weight)):
         options = {"y": y, "sample_weight": sample_weight, "class_weight": class_weight}
         batches = fitting.DataAdapter(

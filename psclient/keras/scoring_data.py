@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Generator, Iterator, Mapping
@@ -17,6 +16,7 @@ from psclient.data.shard_layout import Layouts, ShardLayout
 from psclient.data.sharded import ShardedDataset, dataset_internals
 from psclient.graphs.packing import parse_tensor
 from psclient.keras import arguments
+from psclient.keras.array_batches import DEFAULT_BATCH_SIZE, numpy_rows
 from psclient.keras.batch_sources import make_source
 from psclient.kinds import Structure
 from psclient.rpc import tensors
@@ -25,7 +25,6 @@ from psclient.tfcompat.data.dataset_steps import untuned
 SHARD_BYTES = 16 << 20
 """The most inputs that the client sends to a worker at once."""
 
-_DEFAULT_BATCH_SIZE = 32  # as in Keras
 _TEXT_BYTES = 64  # what Python needs for a serialized tensor, beside its content
 
 
@@ -37,20 +36,20 @@ def datasets_of(
     What only the client can read is cut into several, each with a shard for each worker.
     """
     workers = max(1, len(internals_of(client).membership.of_job("worker")))
-    if _are_numpy(data):  # which Keras would copy, and whose float64 it would round
-        size = arguments.check_batch_size("batch_size", batch_size) or _DEFAULT_BATCH_SIZE
-        leaves = tf.nest.flatten(data)
-        shards = max(workers, sum(leaf.nbytes for leaf in leaves) / SHARD_BYTES)
-        rows = size * max(1, math.ceil(len(leaves[0]) / size / shards))
+    if isinstance(data, Mapping):  # Keras refuses pandas's columns of strings
+        data = {name: c.to_numpy() if hasattr(c, "to_numpy") else c for name, c in data.items()}
+    if rows := numpy_rows(data):  # Keras would round a kept column of float64
+        size = arguments.check_batch_size("batch_size", batch_size) or DEFAULT_BATCH_SIZE
+        shards = max(workers, tensors.size_in(data) / SHARD_BYTES)
+        shard_size = size * math.ceil(rows / size / shards)
         arrays = (tuple(data),) if isinstance(data, tuple | list) else data
-        data = ShardedDataset.from_arrays(arrays, size, shard_size=rows)
+        data = ShardedDataset.from_arrays(arrays, size, shard_size=shard_size)
     if isinstance(data, ShardedDataset):
         yield dataset_internals(data).unshuffled_copy()
         return
     source = make_source(client, data, batch_size=batch_size, steps=("steps", None))
     read, reader = functools.partial(_read, source.element_spec), None
-    with contextlib.ExitStack() as stack:
-        stack.callback(source.stop_reading)
+    try:
         batches = source.read_in_client()
         while shards_of_texts := _next_shards(batches, workers):
             layout = ShardLayout(shards_of_texts, load=lambda r: shards_of_texts[r.shards[0]])
@@ -58,12 +57,8 @@ def datasets_of(
             dataset.reader = reader = reader or dataset.reader
             yield dataset
             shards_of_texts.clear()
-
-
-def _are_numpy(data: Any) -> bool:
-    parts = data.values() if isinstance(data, Mapping) else data
-    parts = [*parts] if isinstance(data, Mapping | tuple | list) else [data]
-    return bool(parts) and all(isinstance(part, np.ndarray) and part.ndim for part in parts)
+    finally:
+        source.stop_reading()
 
 
 def _next_shards(batches: Iterator[Structure], count: int) -> list[np.ndarray]:

@@ -33,7 +33,6 @@ class ScoringStep:
     keep: Sequence[str]
     label: str | None
 
-    @tf.autograph.experimental.do_not_convert
     def score(self, batch: Structure, part: tf.Tensor) -> tf.Tensor:
         """Adds the batch's rows to a part, and returns the bytes that they take."""
         features, target, _ = keras.utils.unpack_x_y_sample_weight(batch)

@@ -7,6 +7,7 @@ one lock. The thread that runs the epoch calls the other methods.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,12 +15,16 @@ from typing import Any
 from psclient.core.closure import Closure
 from psclient.data.dataset_internals import EpochState
 from psclient.data.epochs import totals
+from psclient.data.epochs.shard_work import ShardWork
 from psclient.data.epochs.totals import EpochProgress
 from psclient.rpc import tensors
 from psclient.submit.closures import TracedWork
 from psclient.tfcompat.tracing.function_definitions import nodes_of
 from psclient.values.outputs import TracedOutputDecoder
 from psclient.values.remote_value import RemoteValue
+
+# The most results in one call. The client has several copies of them while it decodes that.
+_CALL_BYTES = 2 << 20
 
 
 class OutputSummer:
@@ -91,11 +96,20 @@ class BatchResults:
         # The results of each call. A `RemoteValue` may take more memory than its outputs do.
         self._calls: dict[int, list[tuple[TracedOutputDecoder, Sequence[Any]]]] = {}
         self._finished_shards: set[int] = set()
+        self._batches_in_call = 1
+
+    def in_small_calls(self, work: ShardWork) -> ShardWork:
+        """Returns the same work, with calls that end before their results are large."""
+        return dataclasses.replace(
+            work, steps_allowed=lambda: min(work.steps_allowed(), self._batches_in_call)
+        )
 
     def acknowledge(
         self, shard: int, outputs: TracedOutputDecoder, results: Sequence[Any], last: bool
     ) -> None:
         """Keeps the `results` of a shard's next batches. `last` says that the shard is finished."""
+        if results:
+            self._batches_in_call = 1 + _CALL_BYTES // max(1, sum(map(len, results[0])))
         with self._epoch_state.lock:
             self._epoch_state.sums = None  # which would lack these batches
             self._calls.setdefault(shard, []).append((outputs, results))

@@ -114,7 +114,9 @@ class EpochRunner:
         dataset = dataset.unshuffled_copy()
         results = BatchResults(dataset.epoch_state, ordered=True, most=count)
         limit = FirstBatches(count) if count else BatchLimit()
-        running = self._run_shards(step_fn, dataset, results.acknowledge, limit, fit=True)
+        running = self._run_shards(
+            step_fn, dataset, results.acknowledge, limit, fit=True, adapt=results.in_small_calls
+        )
         yield from _taken(results, running)
 
     def run_as(
@@ -234,7 +236,8 @@ class EpochRunner:
     def traced_step(self, step_fn: Any, element_spec: Structure, *specs: Any) -> TracedWork:
         """Returns `step_fn` traced to take its batch as a `tf.experimental.Optional`, and `specs`.
 
-        That is the form in which a worker's loop gets a batch from the shard's iterator.
+        That is the form in which a worker's loop gets a batch from the shard's iterator. Only
+        psclient's own steps have `specs`, and those need no AutoGraph.
         """
         # Python makes a new bound method at each access, so traces are kept by the method's owner.
         # That is found by id, because it may not be hashable, and its traces are dropped with it.
@@ -247,7 +250,7 @@ class EpochRunner:
 
             # AutoGraph would look for a lambda in this file if it were called "<lambda>".
             step.__name__ = getattr(step_fn, "__name__", "step").replace("<lambda>", "lambda")
-            found = self._tracer.find(tf.function(step), (spec, *specs), {})
+            found = self._tracer.find(tf.function(step, autograph=not specs), (spec, *specs), {})
             try:
                 weakref.finalize(owner, self._traces.pop, key, None).atexit = False
             except TypeError:

@@ -44,15 +44,16 @@ def lease(name: bytes) -> Iterator[list[np.ndarray]]:
         pa.default_memory_pool().release_unused()
 
 
-def rewrite(binary: Collection[str], addresses: tuple[str, str]) -> Iterator[bytes]:
-    """Copies a file, with bytes in these columns, and yields the word that names the copy.
+def rewrite(binary: Collection[str], files: list[str], copy: str, index: int) -> Iterator[bytes]:
+    """Copies one of `files` with bytes in these columns, and yields the word that names the copy.
 
     Args:
-        addresses: That of the file, and that of the copy with `ANY_NAME` in place of the word.
+        files: Their addresses. Only `index` is the shard, since an error would show a password.
+        copy: The copy's address, with `ANY_NAME` in place of that word.
     """
     word = uuid.uuid4().hex  # so that a worker which was given up spoils no other's copy
-    with open_file(addresses[0], "rb") as file:
-        _write(pq.read_table(file), addresses[1].replace(ANY_NAME, word), binary)
+    with open_file(files[index], "rb") as file:
+        _write(pq.read_table(file), copy.replace(ANY_NAME, word), binary)
     yield word.encode()
 
 

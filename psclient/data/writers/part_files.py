@@ -82,12 +82,9 @@ class PartFiles:
         files = [self.written[key] for key in sorted(self.written)]
         binary, paths = {name for file in files for name in file.binary}, [f.path for f in files]
         if odd := [index for index, file in enumerate(files) if {*file.binary} != binary]:
-            target = storage.address_of(self._path(held_rows.ANY_NAME))
-            copies = ShardedDataset.from_generator(
-                [(storage.address_of(paths[index]), target) for index in odd],
-                functools.partial(held_rows.rewrite, binary),
-                tf.TensorSpec([], tf.string),
-            )
+            *addresses, copy = map(storage.address_of, [*paths, self._path(held_rows.ANY_NAME)])
+            rewrite = functools.partial(held_rows.rewrite, binary, addresses, copy)
+            copies = ShardedDataset.from_generator(odd, rewrite, tf.TensorSpec([], tf.string))
             words = [*epochs.values_in_order(tf.identity, dataset_internals(copies), None)]
             for index, word in zip(odd, words, strict=True):
                 paths[index] = self._path(word.fetch().decode())

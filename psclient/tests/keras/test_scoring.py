@@ -6,6 +6,7 @@ import warnings
 
 import keras
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +17,7 @@ from psclient import ShardedDataset
 from psclient.data.readers.python_source import PickledShard, python_read_fn
 from psclient.data.writers import held_rows, part_work
 from psclient.keras import scoring_data
+from psclient.keras.array_batches import ArrayBatches
 from psclient.keras.predictions import Predictions
 from psclient.tests.keras.model_pairs import on_cluster
 from psclient.tests.sleeping import sleep
@@ -122,6 +124,7 @@ def test_each_kind_of_output_has_its_type_in_every_file(client, tmp_path):
             "padded": tf.ragged.range(n).to_tensor(),
             "sparse": tf.sparse.from_dense(n[:, None] > 1),
             "inner": {"words": tf.strings.split(x["text"]), "grid": tf.one_hot(n, 2)[:, None]},
+            "raw": tf.strings.split(x["late"]),
             "none": None,
         }
 
@@ -129,11 +132,12 @@ def test_each_kind_of_output_has_its_type_in_every_file(client, tmp_path):
         "n": np.arange(3),
         "text": np.array(["é b", "", "c"]),
         "late": np.array([b"a\0", b"b", b"\xff"], object),
-        "exact": np.arange(3) + 1e-12,
+        "exact": pd.Series(np.arange(3) + 1e-12),
     }
     calling(client, outputs).predict_to_parquet(data, tmp_path, ["late", "exact"], batch_size=2)
     expected = {
         "late": ([b"a\0", b"b", b"\xff"], pa.binary()),
+        "raw": ([[b"a\0"], [b"b"], [b"\xff"]], pa.list_(pa.binary())),
         "exact": (data["exact"], pa.float64()),
         "half": ([0, 1, 2], pa.float32()),
         "brain": ([[0, 0], [1, 2], [2, 4]], pa.list_(pa.float32(), 2)),
@@ -231,9 +235,9 @@ class Gated:
                     with tf.control_dependencies([mark]):
                         return tf.while_loop(is_shut, lambda _: [sleep(0.01)], [np.int64(0)])[0]
 
-                def is_shut(slept):
-                    with tf.control_dependencies([slept]):
-                        return tf.size(tf.io.matching_files(f"{gate}/open")) == 0
+                def is_shut(zero):  # TensorFlow would look only once for a constant name
+                    name = f"{gate}/open" + tf.strings.as_string(zero)
+                    return tf.size(tf.io.matching_files(name)) == 0
 
                 waited = tf.cond(batch["id"][0] % 40 == 20, wait, lambda: np.int64(0))
                 return self({"item": batch["item"] + waited})
@@ -249,7 +253,7 @@ class Gated:
         return run
 
     def open(self):
-        (self._gate / "open").touch()
+        (self._gate / "open0").touch()
 
 
 def test_a_cancelled_run_leaves_nothing_in_the_folder_or_on_a_worker(client, tmp_path, monkeypatch):
@@ -296,6 +300,15 @@ def test_a_ps_that_restarts_changes_no_score_and_with_no_checkpoint_fails_the_ru
     servers.kill("ps", 0)
     assert isinstance(run.exception(LIMIT), psclient.ParameterServerFailureError)
     assert not os.listdir(tmp_path / "failed")
+
+
+def test_arrays_are_cut_into_the_batches_that_keras_makes():
+    columns = {"b": IDS / 3, "a": IDS.astype(str), "c": ITEMS.astype(str).astype(object)}
+    for x, size in (columns, None), ([IDS, ITEMS > 2], 60), (np.ones((3, 2), "float16"), 7):
+        ours, theirs = ArrayBatches(x, size), fitting.DataAdapter(x, batch_size=size).begin_pass(0)
+        assert (ours.element_spec, ours.cardinality()) == (theirs.element_spec, len(theirs))
+        for pair in zip(ours, theirs, strict=True):
+            tf.nest.map_structure(np.testing.assert_array_equal, *pair)
 
 
 def test_predictions_are_joined_as_keras_joins_them():
