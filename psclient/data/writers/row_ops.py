@@ -19,7 +19,7 @@ def add_rows(part: tf.Tensor, columns: Mapping[str, Any], rows: tf.Tensor) -> tf
 
     A column's type follows from what the trace knows, so it is the same in every file.
     """
-    layout, flat = [], []
+    layout, flat = list[Any](), []
     for name, given in columns.items():
         column = _storable(name, given, rows)
         values, *splits = tf.nest.flatten(column, expand_composites=True)

@@ -23,6 +23,7 @@ from psclient.tests.keras.model_pairs import on_cluster
 from psclient.tests.sleeping import sleep
 from psclient.tests.support import LIMIT, in_background, until, until_live
 from psclient.tfcompat.keras import fitting
+from psclient.timings import TIMINGS
 
 pytestmark = pytest.mark.shared_client
 
@@ -267,6 +268,7 @@ def test_a_cancelled_run_leaves_nothing_in_the_folder_or_on_a_worker(client, tmp
 def test_each_row_is_written_once_with_workers_killed_frozen_and_thawed(
     servers, connect, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(TIMINGS, "worker_silence", 2)
     client = connect(servers.cluster(workers=3, token=""))
     gated = Gated(client, tmp_path, monkeypatch)
     run = gated.start("out", workers=3)
@@ -279,6 +281,37 @@ def test_each_row_is_written_once_with_workers_killed_frozen_and_thawed(
     until_live(client, 1, 2)
     until(lambda: leases_on(client, 1, 2) == [0, 0])
     assert_scored(tmp_path / "out", scores_of(gated.model))
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_removed_adds_and_loses_no_row(servers, connect, tmp_path, monkeypatch):
+    client = connect(servers.cluster(workers=3, token=""))
+    gated = Gated(client, tmp_path, monkeypatch)
+    run = gated.start("out", workers=3)
+    client.remove_worker(0, drain=False)
+    draining = in_background(client.remove_worker, 1)
+    until_live(client, 2)
+    gated.open()
+    draining.result(LIMIT)
+    assert run.result(LIMIT) == 120
+    assert_scored(tmp_path / "out", scores_of(gated.model))
+
+
+@pytest.mark.slow
+def test_a_recovery_to_other_weights_fails_the_run(servers, connect, tmp_path, monkeypatch):
+    client = connect(servers.cluster(workers=1, token=""))
+    gated = Gated(client, tmp_path, monkeypatch)
+    client.checkpoint(tmp_path / "checkpoints", model=gated.model).save()
+    earlier = {*(tmp_path / "checkpoints").rglob("*.data-*")}
+    gated.model.set_weights([weight + 1 for weight in gated.model.get_weights()])
+    run = gated.start("out", workers=1)
+    for file in {*(tmp_path / "checkpoints").rglob("*.data-*")} - earlier:
+        file.write_bytes(b"")
+    servers.restart("ps", 0, token="")
+    gated.open()
+    with pytest.raises(RuntimeError, match="gone back to an earlier checkpoint"):
+        run.result(LIMIT)
+    assert not os.listdir(tmp_path / "out")
 
 
 def test_a_ps_that_restarts_changes_no_score_and_with_no_checkpoint_fails_the_run(
@@ -303,7 +336,7 @@ def test_a_ps_that_restarts_changes_no_score_and_with_no_checkpoint_fails_the_ru
 
 
 def test_arrays_are_cut_into_the_batches_that_keras_makes():
-    columns = {"b": IDS / 3, "a": IDS.astype(str), "c": ITEMS.astype(str).astype(object)}
+    columns = {"b": IDS / 3, "a": IDS, "c": ITEMS.astype(str).astype(object)}
     for x, size in (columns, None), ([IDS, ITEMS > 2], 60), (np.ones((3, 2), "float16"), 7):
         ours, theirs = ArrayBatches(x, size), fitting.DataAdapter(x, batch_size=size).begin_pass(0)
         assert (ours.element_spec, ours.cardinality()) == (theirs.element_spec, len(theirs))
