@@ -84,15 +84,17 @@ class ScoringStep:
         def without(names: Any) -> dict[str, Any]:
             return {name: column for name, column in features.items() if name not in names}
 
-        if inputs := getattr(self.model, "inputs", None):
-            structure = inputs if isinstance(self.model, keras.Sequential) else self.model.input
+        model = self.model
+        is_graph = isinstance(model, keras.Function | keras.Sequential)
+        if is_graph and (inputs := getattr(model, "inputs", None)):
+            structure = inputs if isinstance(model, keras.Sequential) else model.input
             names = [*structure] if isinstance(structure, Mapping) else [i.name for i in inputs]
             taken = without(features.keys() - names)
             if len(inputs) > 1 or isinstance(structure, Mapping):
                 yield taken or features
             elif len(only := taken or without(kept) or features) == 1:
                 yield from only.values()
-        elif isinstance(built := (self.model.get_build_config() or {}).get("input_shape"), Mapping):
+        elif isinstance(built := (model.get_build_config() or {}).get("input_shape"), Mapping):
             yield without({*kept} - built.keys())
         for count in range(len(kept) + 1):
             yield from map(without, itertools.combinations(kept, count))
@@ -100,12 +102,9 @@ class ScoringStep:
     def _named(self, outputs: Structure) -> Iterator[tuple[str, Any]]:
         """Yields each output with its name. That of a nested one is its path."""
         found = keras.tree.flatten_with_path(outputs)
-        is_sequential = isinstance(self.model, keras.Sequential)
-        names = (
-            [self.model.layers[-1].name]
-            if is_sequential
-            else getattr(self.model, "output_names", ())
-        )
+        names = getattr(self.model, "output_names", ())
+        if isinstance(self.model, keras.Sequential):
+            names = [self.model.layers[-1].name]
         fits = len({*names}) == len(names) == len(found)
         for index, (path, output) in enumerate(found):
             if not any(isinstance(key, str) for key in path):
