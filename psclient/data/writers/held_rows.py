@@ -1,6 +1,6 @@
 """The worker's side of writing Parquet: it holds the rows of steps, and writes them when asked.
 
-A *part* is the rows of one file. They are held under a *lease*, which is a Python reader that the
+A *part* is the rows of one file. They are held under a *keeper*, which is a Python reader that the
 client keeps open. So TensorFlow frees them with that reader's iterator, however the client goes.
 """
 
@@ -28,19 +28,19 @@ ANY_NAME = "psclient-any-name"
 
 _ARRAY_BYTES = 1024  # about what Arrow needs for an array, beside its values
 
-_leases: dict[bytes, dict[bytes, list[pa.RecordBatch]]] = {}  # the batches of each part
+_keepers: dict[bytes, dict[bytes, list[pa.RecordBatch]]] = {}  # the batches of each part
 
 
-def lease(name: bytes) -> Iterator[list[np.ndarray]]:
+def keeper(name: bytes) -> Iterator[list[np.ndarray]]:
     """The reader that lets this process hold parts, until it is closed."""
     py_funcs.register(ADD, _add)
     py_funcs.register(WRITE, _write_part)
-    _leases[name] = {}
+    _keepers[name] = {}
     try:
         while True:
             yield [np.array(True)]
     finally:
-        del _leases[name]
+        del _keepers[name]
         pa.default_memory_pool().release_unused()
 
 
@@ -61,7 +61,7 @@ def _add(part: np.ndarray, layout: bytes, rows: int, *arrays: np.ndarray) -> np.
     """Adds a batch to a part, and returns the bytes that it takes.
 
     Args:
-        part: The names of the lease and of the part.
+        part: The names of the keeper and of the part.
         layout: For each column, its name, the size of each level of its lists or `None`, and how
             many of those levels are ragged. It is JSON.
         arrays: For each column, its values and the splits of its ragged levels.
@@ -77,7 +77,7 @@ def _add(part: np.ndarray, layout: bytes, rows: int, *arrays: np.ndarray) -> np.
                 f"be a column. It needs one value, vector or list for each row.{ERROR_END}"
             )
     batch = pa.record_batch(columns)
-    _leases[part[0]].setdefault(part[1], []).append(batch)
+    _keepers[part[0]].setdefault(part[1], []).append(batch)
     return np.int64(batch.get_total_buffer_size() + _ARRAY_BYTES * len(arrays))
 
 
@@ -100,7 +100,7 @@ def _write_part(part: np.ndarray, count: int, address: bytes) -> bytes:
 
     It returns JSON: an error's text or `None`, the types, the rows, and the columns with no text.
     """
-    batches = _leases[part[0]].pop(part[1]) if count else []
+    batches = _keepers[part[0]].pop(part[1]) if count else []
     table = pa.Table.from_batches(batches[:count]) if count else pa.table({})
     try:
         types = ", ".join(f"{field.name}: {field.type}" for field in table.schema)

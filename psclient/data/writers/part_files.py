@@ -20,7 +20,7 @@ from psclient.rpc.channel import EagerChannel
 from psclient.tfcompat.data.datasets import iterator_handle
 
 Names = tuple[bytes, bytes]
-"""What a worker knows a part by: the name of its lease, and its own."""
+"""What a worker knows a part by: the name of its keeper, and its own."""
 
 
 class WrittenFile(NamedTuple):
@@ -45,22 +45,22 @@ class PartFiles:
     def __init__(self, folder: str, scratch: str) -> None:
         self.written: dict[tuple[int, ...], WrittenFile] = {}
         self._folder, self._scratch = folder, scratch
-        self._leases: dict[EagerChannel, tuple[bytes, Any]] = {}  # each with its iterator
+        self._keepers: dict[EagerChannel, tuple[bytes, Any]] = {}  # each with its iterator
         self._types = ""  # of the columns
-        self._open_lease = _trace_lease_opener()
+        self._open_keeper = _trace_keeper_opener()
 
     def begin(self, channel: EagerChannel) -> Names:
         """Returns the names of a new part. The first on a worker checks that it sees the folder."""
-        if channel not in self._leases:
+        if channel not in self._keepers:
             name = _new_name()
             operand = tensors.encode_strings([PickledShard(name).pickled], ())
-            self._leases[channel] = (
+            self._keepers[channel] = (
                 name,
-                channel.run_and_keep(self._open_lease, [operand], tf.resource),
+                channel.run_and_keep(self._open_keeper, [operand], tf.resource),
             )
             if not storage.is_there(self.write(channel, (name, name), 0).path):
                 raise self._cannot_write(channel, "what it writes is not there for the client")
-        return self._leases[channel][0], _new_name()
+        return self._keepers[channel][0], _new_name()
 
     def write(self, channel: EagerChannel, part: Names, batches: int) -> WrittenFile:
         """Has a worker write the first so many batches of a part, and free it."""
@@ -92,8 +92,8 @@ class PartFiles:
 
     def close(self) -> None:
         """Frees all that the workers hold. No call may be running. It can be used again."""
-        while self._leases:
-            channel, (_, iterator) = self._leases.popitem()
+        while self._keepers:
+            channel, (_, iterator) = self._keepers.popitem()
             channel.release(iterator)
 
     def _path(self, word: str) -> str:
@@ -110,14 +110,14 @@ def _new_name() -> bytes:
     return uuid.uuid4().hex.encode()
 
 
-def _trace_lease_opener() -> Callable[..., Any]:
-    """Returns a function that takes a pickled name, and returns the iterator that is that lease."""
-    read = python_read_fn(held_rows.lease, [tf.bool])
+def _trace_keeper_opener() -> Callable[..., Any]:
+    """Returns a function that takes a pickled name, and returns the iterator that is that keeper."""
+    read = python_read_fn(held_rows.keeper, [tf.bool])
 
     @tf.function(autograph=False)
-    def open_lease(name: tf.Tensor) -> tf.Tensor:
+    def open_keeper(name: tf.Tensor) -> tf.Tensor:
         iterator = iter(read(name))
         with tf.control_dependencies(next(iterator)):
             return tf.identity(iterator_handle(iterator))
 
-    return open_lease.get_concrete_function(tf.TensorSpec([], tf.string))
+    return open_keeper.get_concrete_function(tf.TensorSpec([], tf.string))

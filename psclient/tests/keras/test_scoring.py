@@ -74,7 +74,7 @@ def leases_on(client, *workers):
     """Returns under how many leases each of these workers may hold rows."""
 
     def count(_):
-        yield [np.array(len(held_rows._leases))]
+        yield [np.array(len(held_rows._keepers))]
 
     counts, shard = python_read_fn(count, [tf.int64]), PickledShard(0)
     ask = tf.function(lambda: next(iter(counts(shard)))[0], autograph=False)
