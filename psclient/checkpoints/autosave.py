@@ -27,12 +27,13 @@ MOST_PAUSED_SHARE = 0.02
 
 
 class Autosaver:
-    """A thread that saves after every so many closures, or at intervals in which some finished.
+    """A thread that saves after every so many closures, or at intervals with some change.
 
     It only marks each moment. Another thread writes that, so the next save can begin on time.
 
     Args:
         begin: Marks a moment, and returns what writes it, unless there is nothing to save.
+        version: Returns a value that changes with the state.
         least_seconds: Returns a time that the next interval is stretched to, if it is shorter.
     """
 
@@ -41,6 +42,7 @@ class Autosaver:
         begin: Callable[[], Callable[[], object] | None],
         every: int | datetime.timedelta,
         queue: CoordinatedClosureQueue,
+        version: Callable[[], object],
         least_seconds: Callable[[], float] = lambda: 0,
     ) -> None:
         self._begin = begin
@@ -52,7 +54,7 @@ class Autosaver:
         self._thread = background.thread("autosave", self._run)
         self._writers: list[threading.Thread] = []
         self._every = every
-        self._steps_when_tried = queue.barrier.finished_steps
+        self._version, self._tried_at = version, version()
         if not isinstance(every, datetime.timedelta):
             self._limit = self._while_running.enter_context(
                 queue.barrier.limit(queue.barrier.finished_steps + every)
@@ -101,10 +103,9 @@ class Autosaver:
             barrier.move(self._limit, barrier.finished_steps + every)
 
     def _save_if_changed(self) -> None:
-        finished = self._queue.barrier.finished_steps
-        if finished == self._steps_when_tried or self._stopped.is_set():
+        if (version := self._version()) == self._tried_at or self._stopped.is_set():
             return
-        self._steps_when_tried = finished
+        self._tried_at = version
         if finish := self._attempt(self._begin):
             writer = background.thread("autosave-write", self._attempt, finish)
             try:

@@ -211,6 +211,15 @@ class CheckpointerSet:
                 self.moments.unsaved.renew(saved, parts_in(item.thing for item in items))
             return report
 
+    def note_edit(self) -> None:
+        """Has the next automatic save take place, although no step may come before it.
+
+        Before any step, restore or save, it would hide the checkpoint that is yet to be restored.
+        """
+        is_begun = all(each.has_restored or each.saved_at for each in self.by_directory.values())
+        if is_begun or self._queue.barrier.finished_steps:
+            self.saver.note_change()
+
     def holders_of(self, variables: Iterable[Variable]) -> list[CheckpointedObjects]:
         """Returns those whose newest checkpoint of this run has any of `variables`."""
         parts = parts_in(variables)
@@ -267,11 +276,12 @@ class CheckpointerSet:
         def least_seconds() -> float:
             return is_default * objects.pause_seconds / autosave.MOST_PAUSED_SHARE
 
+        needs = self._queue, lambda: self.saver.version
         if every:
             full = functools.partial(begin, Want.FULL)
-            objects.autosavers.append(autosave.Autosaver(full, every, self._queue))
+            objects.autosavers.append(autosave.Autosaver(full, every, *needs))
         if interval := autosave.DEFAULT_INCREMENTS if is_default else increments:
-            autosaver = autosave.Autosaver(begin_increment, interval, self._queue, least_seconds)
+            autosaver = autosave.Autosaver(begin_increment, interval, *needs, least_seconds)
             objects.autosavers.append(autosaver)
 
     def _save_last(self, everything: Collection[CheckpointedObjects]) -> None:

@@ -23,7 +23,7 @@ from psclient.store.link import Link
 from psclient.store.row_edits import Arrays, Ask, Destination
 from psclient.store.saves import Reading
 from psclient.store.served_snapshot import IDS
-from psclient.store.specs import DTYPES, RefusedError, VariableSpec, working_dtype
+from psclient.store.specs import DTYPES, RefusedError, UnreachableError, VariableSpec, working_dtype
 from psclient.store.store import Store, command
 
 ID, VECTOR = "id", "vector"
@@ -32,6 +32,7 @@ GROUP_BYTES = 8 << 20
 
 _BUFFER_BYTES = 1 << 20
 _IDS_AT_A_TIME = 1 << 18
+_MOST_TIMEOUTS = 20
 
 
 class Span(NamedTuple):
@@ -190,16 +191,32 @@ def run_errand(ask: Ask, *, kind: str, to: Sequence[Any], **options: Any) -> Arr
 
 
 def run_on_ps(
-    store: Store, *, index: int, owner: str, places: Any, timeouts: Any, **errand: Any
+    store: Store, *, index: int, owner: str, places: Any, timeout: float, **errand: Any
 ) -> Arrays:
-    """Runs an errand on the ps of `index`, which reaches the others itself."""
+    """Runs an errand on the ps of `index`, which reaches the others itself.
+
+    No ps probes another. So after `timeout` seconds with no reply it asks again on a new
+    connection, which a busy ps accepts and a frozen one does not.
+    """
+    addresses, links = dict(places), contextlib.ExitStack()
+
+    def new_link() -> Link:
+        links.close()
+        made = Link(lambda task: connect(addresses[task], (timeout, timeout)), {"owner": owner})
+        return links.enter_context(contextlib.closing(made))
+
+    link = new_link()
 
     def ask(task: int, name: str, *arrays: np.ndarray, **options: Any) -> Arrays:
+        nonlocal link
         text = command(name, **options)
-        return store.ask(text, arrays) if task == index else link.ask(task, text, arrays)
+        if task == index:
+            return store.ask(text, arrays)
+        for _ in range(_MOST_TIMEOUTS):
+            with contextlib.suppress(UnreachableError):
+                return link.ask(task, text, arrays)
+            (link := new_link()).ask(task, command("has", number=0))
+        return link.ask(task, text, arrays)
 
-    addresses = dict(places)
-    with contextlib.closing(
-        Link(lambda task: connect(addresses[task], timeouts), {"owner": owner})
-    ) as link:
+    with links:
         return run_errand(ask, **errand)

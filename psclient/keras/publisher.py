@@ -91,9 +91,9 @@ class Publisher(keras.callbacks.Callback):
         if not isinstance(full, bool):
             raise ValueError(f"full must be True or False, not {full!r}.")
         refuse_on_worker_thread("Publisher.publish")
-        while not ((finish := self._publications.begin(full=full)) and (path := finish())):
-            pass
-        return path
+        finish = self._publications.begin(full=full)
+        assert finish
+        return finish()
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Raises now if the model cannot be exported."""
@@ -139,7 +139,8 @@ class Publisher(keras.callbacks.Callback):
     def _write(self, finish: Finish | None) -> None:
         """Finishes a publication, and any change that becomes due. What fails stays due."""
         try:
-            while finish and finish():
+            while finish:
+                finish()
                 with self._lock:
                     # With no client, nothing keeps a step from running while the moment is marked.
                     if not (self._is_due and PROCESS.client):

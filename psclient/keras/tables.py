@@ -178,13 +178,12 @@ class Table:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """Has the next automatic save take place, although no step may come before it."""
         try:
             with PROCESS.naming_lost_ps():
                 yield
         finally:
             if client := PROCESS.client:
-                internals_of(client).checkpoints.saver.note_change()
+                internals_of(client).checkpoints.note_edit()
 
     def _flat_ids(self, ids: Any) -> tuple[np.ndarray, tuple[int, ...]]:
         """Returns some ids as a checked vector of int64, and their shape."""
@@ -199,7 +198,10 @@ class Table:
             kinds = {np.dtype(each).kind for each in set(map(type, items))}
             kind = "i" if kinds <= {"i", "u"} else "S" if kinds <= {"S", "U"} else "O"
         if kind in "iu" or not len(items):
-            flat = items.astype(np.int64)
+            try:
+                flat = items.astype(np.int64)
+            except OverflowError:
+                raise ValueError(f"An id for {self._layer.name} does not fit an int64.") from None
         elif kind in "SU" and spec.is_dynamic:
             with on_client():
                 flat = row_files.fingerprints(tf.constant(items, tf.string)).numpy()

@@ -59,8 +59,7 @@ def build(model: keras.Model, element_spec: Structure) -> None:
     `test_a_model_with_only_a_step`. It would also give the compiled loss and metrics a target of
     `None`, where such a step makes its own. See `test_models_that_need_no_target`.
     """
-    if is_standard(model, "train_step"):
-        note_inputs(model, element_spec[0] if isinstance(element_spec, tuple) else element_spec)
+    note_inputs(model, element_spec[0] if isinstance(element_spec, tuple) else element_spec)
     if not has_target(element_spec) and (
         (model.loss and is_standard(model, "compute_loss"))
         or (fitting.has_compiled_metrics(model) and is_standard(model, "compute_metrics"))

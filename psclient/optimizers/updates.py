@@ -24,7 +24,7 @@ from psclient.tfcompat.keras import optimizers as keras_optimizers
 from psclient.tfcompat.keras.exporting import keep_composite_inputs
 from psclient.tfcompat.keras.layers import variables_made_at_once
 from psclient.tfcompat.keras.lookups import take_rows_of
-from psclient.tfcompat.keras.state import intercept_variables, slots_of, storage_of
+from psclient.tfcompat.keras.state import intercept_variables, slots_of, starts_as_copy, storage_of
 from psclient.tfcompat.resourceless import python_op
 from psclient.tfcompat.tracing.graphs import enclosing_function
 from psclient.variables.registry import variable_registry
@@ -93,7 +93,8 @@ def _making_a_slot(optimizer: Optimizer, variable: Variable, kind: str | None) -
     is_of_rule = rule_of(optimizer) and kind not in ("average", "gradient_accumulator")
     widens = is_of_rule and stored.spec.dtype in specs.FLOAT_TYPES
     dtype = specs.working_dtype(stored.spec.dtype) if widens else None
-    with making(Role(owner=stored, dtype=dtype)), variables_made_at_once():
+    is_copy = starts_as_copy(optimizer, kind or "")
+    with making(Role(owner=stored, dtype=dtype, is_copy=is_copy)), variables_made_at_once():
         yield
 
 

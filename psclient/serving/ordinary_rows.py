@@ -17,7 +17,7 @@ from psclient.process_state import PROCESS
 from psclient.serving.output_folder import OutputFolder
 from psclient.store.specs import VariableSpec
 from psclient.tfcompat.heap import instances_of
-from psclient.tfcompat.keras.state import is_average, slots_of, trained_by
+from psclient.tfcompat.keras.state import first_slot_value, slots_of, starts_as_copy
 from psclient.variables.entries import in_ranges
 from psclient.variables.registry import variable_registry
 
@@ -65,21 +65,13 @@ class OrdinaryRows:
     def _slots(self) -> list[tuple[Any, Any]]:
         """Returns the part of each slot, with what it starts as, or `None` if that is the row.
 
-        Nothing leads from a variable to its optimizer, or from a slot to its initializer. So this
-        searches the heap, and builds a copy of each optimizer for one row.
+        Nothing leads from a variable to its optimizer, so this searches the heap.
         """
         found = []
         for optimizer in instances_of(keras.Optimizer):
-            trained = trained_by(optimizer) if getattr(optimizer, "built", False) else ()
-            if not any(each is self._variable for each in trained):
-                continue
-            if own := [each[1:] for each in slots_of(optimizer) if each[0] is self._variable]:
-                with tf.init_scope():
-                    twin = type(optimizer).from_config(optimizer.get_config())
-                    twin.build([keras.Variable("zeros", (1, self.spec.width), self.spec.dtype)])
-                fresh = {kind: slot.numpy().flat[0] for _, kind, slot in slots_of(twin)}
-                for kind, slot in own:
-                    if slot.shape[:1] == (self.spec.rows,):
-                        (part,) = variable_registry().entry_of(slot).parts
-                        found.append((part, None if is_average(kind) else fresh[kind]))
+            for owner, kind, slot in slots_of(optimizer) if vars(optimizer).get("built") else ():
+                if owner is self._variable and slot.shape[:1] == (self.spec.rows,):
+                    (part,) = variable_registry().entry_of(slot).parts
+                    is_copy = starts_as_copy(optimizer, kind)
+                    found.append((part, None if is_copy else first_slot_value(optimizer, kind)))
         return found

@@ -38,8 +38,8 @@ from psclient.variables.stored.variable import StoredVariable
 # So a new version follows this many changes, or more bytes than both these and the version has.
 MOST_CHANGES, LEAST_CHANGED_BYTES = 1000, 256 << 20
 
-Finish = Callable[[], str | None]
-"""The second phase, for any thread. It returns the path, or `None` if a version must come first."""
+Finish = Callable[[], str]
+"""The second phase of a publication, for any thread. It returns the path."""
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class _Version:
     Attributes:
         variables: Those that it reads, in the order of their keys in a change.
         makeup: As `_makeup_of` returned when it was traced.
-        takes_changes: Whether a change may follow.
+        takes_changes: Whether changes can hold all its state.
         room: How many more bytes its changes may have.
         tables: With `prints`, the moment of its last change.
     """
@@ -79,38 +79,39 @@ class Publications:
         self._lock = threading.Lock()
 
     def check(self) -> None:
-        """Raises if the model cannot be exported."""
-        if not self._version:
+        """Raises if a model that has been built cannot be exported."""
+        if self._model.built and not self._version:
             archive_of(self._model, self._signature)
 
     def begin(self, *, full: bool = False, may_trace: bool = True) -> Finish | None:
         """Marks the moment of a publication, and returns its second phase, which must be called.
 
-        Without `may_trace` it returns `None` if a version is due, since that calls the model.
+        A version calls the model. Without `may_trace` it is a change of any size, or else `None`.
         """
-        with contextlib.ExitStack() as held:
+        with _publishing(), contextlib.ExitStack() as held:
             held.enter_context(self._lock)
             scratch = held.enter_context(self._folder.writing())
-            version = self._version if not full and self._can_change() else None
-            if not version and not may_trace:
-                return None
-            with _publishing():
-                mark = functools.partial(self._mark_change, version) if version else None
-                write = (mark or self._mark_version)(scratch, held)
-            return functools.partial(_finish, write, held.pop_all())
+            files, write = held.enter_context(contextlib.ExitStack()), None
+            if (version := self._version) and not full and self._can_follow(version):
+                if not may_trace or (version.changes < MOST_CHANGES and version.room > 0):
+                    write, size = self._mark_change(version, scratch, files)
+                    write = None if may_trace and size > version.room else write
+            if may_trace and not write:
+                files.close()
+                write = self._mark_version(scratch, files)
+            return write and functools.partial(_finish, write, held.pop_all())
 
-    def _can_change(self) -> bool:
-        if not (version := self._version) or not version.takes_changes:
-            return False
+    def _can_follow(self, version: _Version) -> bool:
+        """Returns whether a change could take a version to the model as it is."""
         makeup = _makeup_of(self._model)
         return (
-            version.changes < MOST_CHANGES
+            version.takes_changes
             and len(makeup) == len(version.makeup)
             and all(map(operator.is_, makeup, version.makeup))
             and self._folder.ends_with(version.number, version.changes)
         )
 
-    def _mark_version(self, scratch: str, held: contextlib.ExitStack) -> Finish:
+    def _mark_version(self, scratch: str, files: contextlib.ExitStack) -> Finish:
         archive, trace = archive_of(self._model, self._signature)
         variables = _changeable_variables(trace)
         version = _Version(variables or [], _makeup_of(self._model), variables is not None)
@@ -118,7 +119,6 @@ class Publications:
         writes: list[export.VariablesWrite] = []
         with export.variables_left_to(writes.append):
             archive.write_out(scratch, verbose=False)
-        files = held.enter_context(contextlib.ExitStack())
         write = files.enter_context(*writes)
         write.prepare(self._weights(), has_room=True)
         with PROCESS.at_rest():
@@ -135,7 +135,10 @@ class Publications:
 
         return finish
 
-    def _mark_change(self, version: _Version, scratch: str, held: contextlib.ExitStack) -> Finish:
+    def _mark_change(
+        self, version: _Version, scratch: str, held: contextlib.ExitStack
+    ) -> tuple[Finish, int]:
+        """Returns the second phase of a change, and about how many bytes it will write."""
         keyed, weights = {str(k): v for k, v in enumerate(version.variables)}, self._weights()
         in_store = {key: each for key, each in keyed.items() if isinstance(each, StoredVariable)}
         checked = {key: weights[id(each)] for key, each in in_store.items() if id(each) in weights}
@@ -146,12 +149,9 @@ class Publications:
         with PROCESS.at_rest():
             held.enter_context(stored.frozen(files.save))
             ordinary = self._read_ordinary(version)
+        stored.choose_rows(version.tables)
 
-        def finish() -> str | None:
-            stored.choose_rows(version.tables)
-            if stored.bytes + sum(each.bytes for each in ordinary.values()) > version.room:
-                version.takes_changes = False
-                return None
+        def finish() -> str:
             number = version.changes + 1
             files.add_array(changes.HEADER, np.array([version.identity, number], np.int64))
             for key, value in stored.fetch_small().items():
@@ -166,7 +166,7 @@ class Publications:
             version.changes, version.room = number, version.room - size
             return shown
 
-        return finish
+        return finish, stored.bytes + sum(each.bytes for each in ordinary.values())
 
     def _read_ordinary(self, version: _Version) -> dict[str, OrdinaryChange]:
         weights, found = self._weights(), {}
@@ -181,7 +181,7 @@ class Publications:
         return {id(unwrap_variable(storage_of(w))): w.path for w in self._model.trainable_weights}
 
 
-def _finish(write: Finish, held: contextlib.ExitStack) -> str | None:
+def _finish(write: Finish, held: contextlib.ExitStack) -> str:
     with _publishing(), held:
         return write()
 

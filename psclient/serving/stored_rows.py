@@ -55,10 +55,7 @@ class StoredRows:
         """Gives rows to ids, which are all different. In a full table, the oldest rows make way."""
         to = self._destination()
         if self.spec.is_dynamic:
-            shares = {position: own for position, _, own in to.shares(ids)}
-            owns = (shares.get(position, ids[:0]).copy() for position in range(len(self._holders)))
-            censuses = [to.census(self._ask, *each) for each in enumerate(owns)]
-            to = to._replace(quotas=self._make_way(censuses))
+            self._make_way(to, ids)
         for run in in_ranges(range(len(ids)), self.spec.row_bytes):
             to.put(self._ask, ids[run.start : run.stop], rows[run.start : run.stop])
 
@@ -116,10 +113,9 @@ class StoredRows:
                 raise ValueError(f"{error} Some other rows have been loaded.") from None
 
     def _destination(self) -> Destination:
-        """Returns it with the slots of `use_ema`, whose fresh state is a copy of the row."""
         slots: Any = variable_registry().entry_of(self._variable).slots
-        averages = [each.parts[0].number for each in slots if each.name.endswith("_average")]
-        return Destination(self.spec, averages)
+        copies = [each.parts[0].number for each in slots if each.parts[0].is_copy]
+        return Destination(self.spec, copies)
 
     def _ask(self, task: int, name: str, *arrays: np.ndarray, **options: Any) -> list[np.ndarray]:
         return Holder(self._stores, task).ask(name, *arrays, **options)
@@ -175,21 +171,23 @@ class StoredRows:
                     f"{in_use:,} and its capacity is {self.spec.rows:,}. Nothing was loaded."
                 )
 
-    def _make_way(self, censuses: Sequence[Census]) -> list[int]:
-        """Returns each part's quota if rows must make way, and makes those older than the new."""
+    def _make_way(self, to: Destination, ids: np.ndarray) -> None:
+        """Evicts as many other rows as some ids need, or raises if there are not so many."""
         table, rooms, capacity = self._variable.table, self._rooms(), self.spec.rows
-        given = np.array([each.given for each in censuses])
-        if given.sum() > capacity or (given > rooms).any():
+        shares = [ids[:0]] * len(rooms)
+        for position, _, own in to.shares(ids):
+            shares[position] = own
+        given = np.array([*map(len, shares)])
+        if len(ids) > capacity or (given > rooms).any():
             raise ValueError(
-                f"{table.name} has no room for {given.sum():,} ids, since its capacity is "
+                f"{table.name} has no room for {len(ids):,} ids, since its capacity is "
                 f"{capacity:,}. Nothing was set."
             )
+        censuses = [to.census(self._ask, n, own.copy()) for n, own in enumerate(shares)]
         wanted = np.array([each.in_use + each.new for each in censuses])
-        if (quotas := np.minimum(wanted, rooms)).sum() <= capacity and (quotas == wanted).all():
-            return []
+        quotas = np.minimum(wanted, rooms)
         # Each part gives way in proportion to the other rows that it has.
         others, excess = (quotas - given).cumsum(), max(0, quotas.sum() - capacity)
         quotas -= np.diff(others * excess // max(1, others[-1]), prepend=0)
-        for position, quota in enumerate(quotas.tolist()):
-            table.ask(position, "make_way", quota=rooms[position] if given[position] else quota)
-        return quotas.tolist()
+        for position in np.flatnonzero(quotas < wanted).tolist():
+            table.ask(position, "make_way", shares[position], quota=int(quotas[position]))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psclient.store import plan, specs
+from psclient.store import plan
 from psclient.store.specs import RefusedError, VariableSpec
 from psclient.store.table import Column
 
@@ -38,14 +38,12 @@ class Destination(NamedTuple):
     """A table that is given rows, as any process can reach it.
 
     Attributes:
-        averages: The number of each slot that starts as a copy of its row.
-        quotas: The most ids that each part of a dynamic table may have afterwards, if not all fit.
+        copies: The number of each slot that starts as a copy of its row.
         save: The name of an open save, with whose end the stores refuse more rows.
     """
 
     spec: VariableSpec
-    averages: Sequence[int] = ()
-    quotas: Sequence[int] = ()
+    copies: Sequence[int] = ()
     save: str = ""
 
     def shares(self, ids: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray]]:
@@ -81,8 +79,7 @@ class Destination(NamedTuple):
                 "put_rows",
                 own,
                 vectors[at] if isinstance(at, slice) else vectors.take(at, 0),
-                numbers=[number + position for number in (self.spec.number, *self.averages)],
-                quota=self.quotas[position] if self.quotas else None,
+                numbers=[number + position for number in (self.spec.number, *self.copies)],
                 save=self.save,
             )
 
@@ -112,13 +109,7 @@ class RowEdits:
         return [np.array([self._column_of(number).table.count_known(ids.view(np.int64))])]
 
     def _do_put_rows(
-        self,
-        ids: np.ndarray,
-        vectors: np.ndarray,
-        *,
-        numbers: Sequence[int],
-        quota: int | None = None,
-        save: str = "",
+        self, ids: np.ndarray, vectors: np.ndarray, *, numbers: Sequence[int], save: str = ""
     ) -> None:
         """Writes vectors to each of some columns of one table, whose other slots start again."""
         columns, ids = [*map(self._column_of, numbers)], ids.view(np.int64)
@@ -126,10 +117,8 @@ class RowEdits:
         vectors = vectors.view(fill.dtype).reshape(len(ids), len(fill))
         if any(each.table is not table or each.fill.shape != fill.shape for each in columns):
             raise RefusedError(f"Those are not all columns of {table.name}.")
-        if quota is not None and not (type(quota) is int and 0 <= quota <= specs.NEVER):
-            raise RefusedError(f"{quota!r} is not a number of rows.")
         with self._within(save) if save else contextlib.nullcontext():
             self._note_set(columns[0])
             for at in range(0, len(ids), _PUT_ROWS):
                 run = slice(at, at + _PUT_ROWS)
-                table.put(ids[run], columns, vectors[run], quota)
+                table.put(ids[run], columns, vectors[run])

@@ -269,9 +269,9 @@ class Store:
     def _do_edit(self, entries: np.ndarray, *, number: int) -> None:
         self._dynamic(number).edit(*entries.view(np.int64).reshape(-1, 2).T)
 
-    def _do_make_way(self, *, number: int, quota: int) -> None:
+    def _do_make_way(self, ids: np.ndarray, *, number: int, quota: int) -> None:
         _check_counts(_MOST_DYNAMIC_ROWS, quota)
-        self._dynamic(number).make_way(quota)
+        self._dynamic(number).make_way(ids.view(np.int64), quota)
 
     def _do_clear(self, *, number: int) -> None:
         self._dynamic(number).clear()

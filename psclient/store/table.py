@@ -185,16 +185,14 @@ class Table:
                 else:
                     column.values[as_index(places)] = values
 
-    def put(
-        self, ids: np.ndarray, columns: Sequence[Column], vectors: np.ndarray, quota: int | None
-    ) -> None:
+    def put(self, ids: np.ndarray, columns: Sequence[Column], vectors: np.ndarray) -> None:
         """Writes the rows of some columns, and has each other slot of those rows start again.
 
-        A dynamic table admits the ids at once. Its oldest rows make way above `quota`.
+        A dynamic table admits the ids at once.
         """
         with self.lock:
             if self.is_dynamic:
-                self._settle(places := self._admit(ids, self.rows if quota is None else quota))
+                self._settle(places := self._admit(ids))
             else:
                 places, _ = self._places(ids)
                 self.touch(places)
@@ -250,11 +248,15 @@ class Table:
             ):
                 raise RefusedError(f"{self.name} has no room on this ps for so many ids.")
 
-    def make_way(self, quota: int) -> None:
-        """Makes all its ids older than those that are used next, and evicts down to `quota`."""
+    def make_way(self, ids: np.ndarray, quota: int) -> None:
+        """Evicts the oldest of its other rows, until some ids would fit within `quota`."""
+        from psclient.store.kernels import index
+
+        ids, places = self._as_ids(ids), np.empty(len(ids), np.int64)
         with self.lock:
-            self._set(step=self.state["step"] + 1, used_now=0)
-            self._admit(np.zeros(0, np.int64), quota)
+            index.make_way(self.address, address_of(ids), len(ids), quota, address_of(places))
+            self._settle(places[places >= 0])  # as an increment needs of each row that has changed
+            self._forget_quota()
 
     def count_known(self, ids: np.ndarray) -> int:
         """Returns how many of some ids are in use."""
@@ -351,14 +353,14 @@ class Table:
         index.edit(self.address, address_of(ids), 0, len(ids), address_of(places))
         return places
 
-    def _admit(self, ids: np.ndarray, quota: int) -> np.ndarray:
+    def _admit(self, ids: np.ndarray) -> np.ndarray:
         """Does what a step does that has seen each id often enough, and returns their places."""
         from psclient.store.kernels import index
 
         ids, places = self._as_ids(ids), np.empty(len(ids), np.int64)
         sightings = np.full(len(ids), self.state["admit_after"], np.int32)
-        versioned = np.array([quota, self.state["version"]], np.int64)
-        addresses = map(address_of, (ids, sightings, versioned, places))
+        quota = np.array([self.rows, self.state["version"]], np.int64)
+        addresses = map(address_of, (ids, sightings, quota, places))
         has_room = index.admit_ids(self.address, len(ids), *addresses)
         self._forget_quota()
         if not has_room:

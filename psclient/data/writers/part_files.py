@@ -111,7 +111,7 @@ def _new_name() -> bytes:
 
 
 def _trace_keeper_opener() -> Callable[..., Any]:
-    """Returns a function that takes a pickled name, and returns the iterator that is that keeper."""
+    """Returns a function that takes a pickled name, and returns that keeper's iterator."""
     read = python_read_fn(held_rows.keeper, [tf.bool])
 
     @tf.function(autograph=False)

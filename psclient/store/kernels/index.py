@@ -239,6 +239,34 @@ def admit_ids(address: int, count: int, ids: int, counts: int, quota: int, found
     return admit(table_at(address), ids, counts, count, quota, found)
 
 
+@inner
+def _set_step(table: Any, place: int, step: int) -> None:
+    entries = int64s(table.entries)
+    entries[2 * place + 1] = step << STEP_SHIFT | entries[2 * place + 1] & LOW_BITS
+
+
+@kernel
+def make_way(address: int, ids: int, count: int, quota: int, found: int) -> None:
+    """Evicts the oldest rows until some ids would fit within `quota`. None of those is evicted.
+
+    They are marked with the next step meanwhile, which `_list_oldest` leaves out.
+    """
+    table, places, entries = table_at(address), int64s(found), int64s(table_at(address).entries)
+    _make_way(table, table.rows, table.step - table.expire_after)
+    find(table, ids, count, found)
+    touch_many(table, count, found)
+    new = 0
+    for i in range(count):
+        new += places[i] < 0
+        if places[i] >= 0:
+            table.used_now += entries[2 * places[i] + 1] >> STEP_SHIFT < table.step
+            _set_step(table, places[i], table.step + 1)
+    _make_way(table, max(quota, count) - new, 0)
+    for i in range(count):
+        if places[i] >= 0:
+            _set_step(table, places[i], table.step)
+
+
 @kernel
 def edit(address: int, ids: int, marks: int, count: int, found: int) -> bool:
     """Finds some ids. Given `marks`, it also sets theirs, and a mark of 0 removes an id.
@@ -255,6 +283,8 @@ def edit(address: int, ids: int, marks: int, count: int, found: int) -> bool:
         place = np.int64(uint32s(table.index)[_cell_of(table, keys[i])]) - 1
         if place >= 0 and mark:
             touch(table, place)
+            if mark < entries[2 * place + 1] or entries[2 * place + 1] & ~mark & ADMITTED:
+                note_removal(table, place)  # a served model may have to drop it
             table.used_now -= entries[2 * place + 1] >> STEP_SHIFT == table.step
             table.used_now += mark >> STEP_SHIFT == table.step
             entries[2 * place + 1] = mark

@@ -70,8 +70,8 @@ def assert_scored(folder, expected):
     np.testing.assert_allclose(table["score"], expected, atol=1e-6)
 
 
-def leases_on(client, *workers):
-    """Returns under how many leases each of these workers may hold rows."""
+def keepers_on(client, *workers):
+    """Returns under how many keepers each of these workers may hold rows."""
 
     def count(_):
         yield [np.array(len(held_rows._keepers))]
@@ -99,7 +99,7 @@ def test_files_are_scored_in_order_beside_a_label_and_an_id_that_the_model_does_
     assert len(os.listdir(tmp_path / "out")) == 1 + 3
     with pytest.raises(FileExistsError, match="already has"):
         trainer.predict_to_parquet(data, tmp_path / "out", keep)
-    assert leases_on(client, 0, 1) == [0, 0]
+    assert keepers_on(client, 0, 1) == [0, 0]
 
 
 def test_what_the_client_reads_is_scored_a_few_shards_at_a_time(client, tmp_path, monkeypatch):
@@ -207,7 +207,7 @@ def test_a_failed_run_leaves_nothing_in_the_folder_or_on_a_worker(client, tmp_pa
     for folder in "ram://scores", "/proc/self/cwd":  # each is another place in each process
         with pytest.raises(OSError, match=f"/job:worker.* cannot write to {folder}"):
             trainer.predict_to_parquet(IDS, folder, batch_size=4)
-    assert leases_on(client, 0, 1) == [0, 0]
+    assert keepers_on(client, 0, 1) == [0, 0]
 
 
 def test_plain_workers_are_refused(servers, connect, tmp_path):
@@ -262,7 +262,7 @@ def test_a_cancelled_run_leaves_nothing_in_the_folder_or_on_a_worker(client, tmp
     client.cancel_all()
     assert isinstance(run.exception(LIMIT), psclient.FunctionRetryableError | tf.errors.OpError)
     assert not os.listdir(tmp_path / "out")
-    assert leases_on(client, 0, 1) == [0, 0]
+    assert keepers_on(client, 0, 1) == [0, 0]
 
 
 def test_each_row_is_written_once_with_workers_killed_frozen_and_thawed(
@@ -279,7 +279,7 @@ def test_each_row_is_written_once_with_workers_killed_frozen_and_thawed(
     servers.thaw("worker", 1)
     assert run.result(LIMIT) == 120
     until_live(client, 1, 2)
-    until(lambda: leases_on(client, 1, 2) == [0, 0])
+    until(lambda: keepers_on(client, 1, 2) == [0, 0])
     assert_scored(tmp_path / "out", scores_of(gated.model))
 
 

@@ -156,6 +156,22 @@ def test_a_change_is_whole_when_more_ids_have_gone_than_the_table_remembers(tmp_
     assert np.count_nonzero(served.serve(every)[:, 0]) == 100
 
 
+@pytest.mark.parametrize("options", [{"admit_after": 2}, {"expire_after": 2}])
+def test_an_id_that_earlier_weights_do_not_serve_is_removed(tmp_path, options):
+    layer, every = DynamicEmbedding(2, 100, **options), np.arange(4)
+    publisher = Publisher(model := one_table(layer), tmp_path)
+    for ids in [1], [2, 2], [2, 2]:
+        layer(np.array(ids), training=True)
+    earlier = model.get_weights()
+    layer(np.array([1, 2]), training=True)
+    served = tf.saved_model.load(publisher.publish())
+    assert served.serve(every)[1].numpy().all()
+    model.set_weights(earlier)
+    served.apply_changes(publisher.publish())
+    assert not served.serve(every)[1].numpy().any()
+    assert_serves(served, model, every)
+
+
 def test_a_wrong_change_is_refused_and_changes_nothing(tmp_path):
     layer = DynamicEmbedding(1, 10)
     publisher, other = (Publisher(one_table(layer), tmp_path / name) for name in "ab")
@@ -273,6 +289,15 @@ def test_bad_arguments_are_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             Publisher(*arguments)
+
+    class Tower(keras.Model):
+        def call(self, x):
+            return x
+
+    with pytest.raises(ValueError, match="inputs of tower.* are not known. Pass input_signature"):
+        Publisher(Tower(), tmp_path).publish()
+    with pytest.raises(ValueError, match="input_signature must be a list"):
+        Publisher(model, tmp_path, input_signature=tf.TensorSpec([None])).publish()
 
 
 @pytest.mark.shared_client

@@ -1,6 +1,7 @@
 """`psclient.keras.table` reads and writes the rows of both kinds of table, wherever they live."""
 
 import contextlib
+import datetime
 import decimal
 import functools
 import os
@@ -39,7 +40,9 @@ def make(request, scope):
     def make(width=4, **options):
         with scope():
             if request.param == "dynamic":
-                return DynamicEmbedding(width, ROWS, admit_after=2, **options)
+                return DynamicEmbedding(
+                    width, ROWS, admit_after=2, embeddings_initializer="zeros", **options
+                )
             (layer := keras.layers.Embedding(ROWS, width, "zeros", **options)).build()
         return layer
 
@@ -92,19 +95,23 @@ def test_a_row_that_is_set_has_fresh_optimizer_state(make, scope, optimizer):
     for _ in range(3):
         train(layer, optimizer, [1, 1, 2, 2])
     before = rows.get(2)
-    rows.set([1, 7], np.ones((2, 4)))  # of which 7 has never been trained
+    rows.set([1, 7], np.ones((2, 4)))  # 7 has never been trained, and 8 is never set
     train(layer, optimizer, [9, 9])
     np.testing.assert_array_equal(rows.get([1, 7]), np.ones((2, 4)))
     rows.set([1], np.ones((1, 4)))
-    train(layer, optimizer, [1, 2, 7])
-    np.testing.assert_array_equal(rows.get(1), rows.get(7))
+    train(layer, optimizer, [1, 2, 7, 8] * 2)
+    np.testing.assert_allclose(rows.get([1, 7]) - 1, rows.get([8, 8]), atol=1e-6)
     assert abs(rows.get(2) - before)[0] != pytest.approx(1 - rows.get(1)[0])
 
 
-def test_a_moving_average_starts_again_from_the_row(scope):
+@pytest.mark.parametrize("name", ["SGD", "ScheduleFreeAdamW"])
+def test_a_slot_that_follows_the_weights_starts_again_from_the_row(scope, name):
+    if not (kind := getattr(keras.optimizers, name, None)):
+        pytest.skip(f"This Keras has no {name}.")
     with scope():
         (layer := keras.layers.Embedding(10, 4)).build()
-        (optimizer := keras.optimizers.SGD(0.0, use_ema=True)).build(layer.trainable_weights)
+        optimizer = kind(lambda: 1e-9, use_ema=name == "SGD")
+        optimizer.build(layer.trainable_weights)
     for step in range(3):
         train(layer, optimizer, [1])
         if step == 1:
@@ -142,6 +149,14 @@ def test_in_a_full_table_the_oldest_rows_make_way_but_never_for_too_many(scope):
     np.testing.assert_array_equal(rows.get(ids), vectors_of(ids))
 
 
+def test_setting_rows_brings_no_expiry_nearer():
+    rows = table(DynamicEmbedding(4, 100, expire_after=3))
+    rows.set(range(100), np.ones((100, 4)))
+    for new in range(100, 110):
+        rows.set([0, new], np.ones((2, 4)))
+    assert len(rows) == 100 and rows.get([0, 109]).all()
+
+
 def test_bad_ids_and_vectors_are_refused():
     (fixed := keras.layers.Embedding(10, 2, "ones", name="sites")).build()
     dynamic = DynamicEmbedding(2, 10, dtype="float16")
@@ -151,6 +166,7 @@ def test_bad_ids_and_vectors_are_refused():
         (fixed, ["a"], [[1, 2]], "sites takes whole numbers as ids"),
         (dynamic, [1.5], [[1, 2]], "takes whole numbers or strings"),
         (dynamic, [1, "1"], [[1, 2]] * 2, "takes whole numbers or strings"),
+        (dynamic, [2**63], [[1, 2]], "does not fit an int64"),
         (dynamic, [None], [[1, 2]], "takes whole numbers or strings"),
         (dynamic, [1], [1, 2], r"of the shape \(1, 2\)"),
         (dynamic, [1], [["1", "2"]], "must be numbers"),
@@ -295,24 +311,35 @@ def test_a_file_has_the_rows_of_one_moment_while_steps_run(client, tmp_path):
     assert values.shape == (3000, 4) and values.min() == values.max() < -3
 
 
-def test_rows_that_are_set_after_the_last_step_are_in_the_last_checkpoint(
-    connect, cluster, tmp_path
-):
-    with connect(cluster) as client:
+def test_rows_that_are_set_with_no_step_are_saved_but_never_before_a_restore(solo, tmp_path):
+    def saved():
+        psclient.restore(tmp_path, layer=(restored := DynamicEmbedding(1, 10)))
+        return table(restored).get(5)
+
+    with solo() as client:
         with client.strategy.scope():
             layer = DynamicEmbedding(1, 10)
-        client.checkpoint(tmp_path, every=100, layer=layer).save()
+        client.checkpoint(tmp_path, every=datetime.timedelta(seconds=0.05), layer=layer).save()
         table(layer).set([5], [[2]])
-    psclient.restore(tmp_path, layer=(restored := DynamicEmbedding(1, 10)))
-    assert table(restored).get(5) == 2
+        until(lambda: saved() == 2)
+    with solo() as client:
+        client.checkpoint(tmp_path, every=100, layer=layer)
+        table(layer).set([5], [[3]])  # pretrained rows, which the restore was going to replace
+    assert saved() == 2
 
 
-def test_a_lost_ps_is_named_and_leaves_no_files(connect, servers, tmp_path):
-    with connect(servers.cluster(workers=1, ps=2, token="")).strategy.scope():
+def test_a_load_fails_soon_after_a_ps_that_it_sends_rows_to_has_frozen(
+    connect, servers, tmp_path, monkeypatch
+):
+    with connect(servers.cluster(workers=1, ps=2, token=""), ps_timeout=1).strategy.scope():
         rows = table(DynamicEmbedding(4, 4000))
+    check = stored_rows.StoredRows._check_room
+    monkeypatch.setattr(
+        stored_rows.StoredRows, "_check_room", lambda *a: check(*a) or servers.freeze("ps", 1)
+    )
+    loading = in_background(rows.load_parquet, write(tmp_path / "in.parquet", np.arange(100)))
+    assert isinstance(loading.exception(LIMIT), psclient.ParameterServerFailureError)
     servers.kill("ps", 1)
-    file = write(tmp_path / "in.parquet", np.arange(100))
-    for action in lambda: rows.to_parquet(tmp_path / "out"), lambda: rows.load_parquet(file):
-        with pytest.raises(psclient.ParameterServerFailureError):
-            action()
+    with pytest.raises(psclient.ParameterServerFailureError):
+        rows.to_parquet(tmp_path / "out")
     assert not os.listdir(tmp_path / "out")

@@ -38,7 +38,7 @@ def sample_frames():
         link.run(specs.encode([Access(kind, fixed)]), operands)
     link.sync()
     given = [np.int64([9]), np.float16([1, 2])]
-    link.ask(0, command("put_rows", numbers=[dynamic.number], quota=3), given)
+    link.ask(0, command("put_rows", numbers=[dynamic.number]), given)
     form = {"name": "new", "dtype": "float32", "rows": 3, "width": 1, "admission": [1, 2]}
     samples = np.ones(specs.SAMPLE_ROWS, "float32")
     for name, arrays, options in [
@@ -48,7 +48,7 @@ def sample_frames():
         ("entries", [], {"held": True}),
         ("set_counters", [], {"counters": [3, 2, 1]}),
         ("count_known", [np.int64([7, 8])], {}),
-        ("make_way", [], {"quota": 2}),
+        ("make_way", [np.int64([7, 8])], {"quota": 2}),
         ("clear", [], {}),
         ("create", [np.float32(1), samples], form),
     ]:

@@ -46,8 +46,14 @@ def keep_composite_inputs() -> None:
 
 def archive_of(model: keras.Model, signature: Any = None) -> tuple[Any, Any]:
     """Returns an archive that has a model as its endpoint `serve`, and the trace of that."""
-    if signature is None:
-        signature = _known_signature(model) or export_utils.get_input_signature(model)
+    signature = _known_signature(model) if signature is None else signature
+    if signature is None:  # Keras would guess floats, which round large ids
+        raise ValueError(
+            f"The types of the inputs of {model.name} are not known. Pass input_signature, or give "
+            "the model a keras.Input."
+        )
+    if not isinstance(signature, list | tuple):
+        raise ValueError(f"input_signature must be a list of arguments, not {signature!r}.")
     specs = [*keras.tree.map_structure(_spec_of, signature)]
     archive = keras.export.ExportArchive()
     if not any(isinstance(spec, _COMPOSITES) for spec in tf.nest.flatten(specs)):

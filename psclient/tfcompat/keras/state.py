@@ -136,6 +136,18 @@ def is_average(slot_kind: str) -> bool:
     return slot_kind == "_model_variables_moving_average"
 
 
+def starts_as_copy(optimizer: Optimizer, slot_kind: str) -> bool:
+    """Returns whether a slot, by its name or its list's, starts as a copy of its variable."""
+    is_free_of_schedule = type(optimizer).__name__ == "ScheduleFreeAdamW"
+    return slot_kind.endswith("average") or (is_free_of_schedule and "momentum" in slot_kind)
+
+
+def first_slot_value(optimizer: Optimizer, slot_kind: str) -> float:
+    """Returns what any other slot starts as. Keras does not keep a variable's initializer."""
+    is_accumulator = slot_kind == "_accumulators"
+    return getattr(optimizer, "initial_accumulator_value", 0.0) if is_accumulator else 0.0
+
+
 def storage_of(variable: Variable) -> Any:
     """Returns the TensorFlow variable inside a Keras 3 one, and anything else as it is."""
     return variable._value if is_keras(variable, "Variable") else variable

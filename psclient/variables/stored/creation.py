@@ -28,12 +28,14 @@ class Role(NamedTuple):
 
     Attributes:
         dtype: Its type, if that is not the one that Keras would give it.
+        is_copy: Whether it is a slot that starts as a copy of `owner`.
     """
 
     table: DynamicTable | None = None
     name: str = dynamic.SLOT
     owner: Variable = None
     dtype: str | None = None
+    is_copy: bool = False
 
 
 _role: contextvars.ContextVar[Role | None] = contextvars.ContextVar("role", default=None)
@@ -77,6 +79,7 @@ def describe(
         if role.name == dynamic.ROWS:
             table.stores, table.spec = stores, spec
         variable = DynamicVariable(table, role.name, spec, new.options, fill)
+    variable.is_copy = role.is_copy
     stores.keep_while(variable.handle, spec)
     return variable
 

@@ -26,8 +26,6 @@ from psclient.store.specs import RefusedError, UnreachableError, VariableSpec
 from psclient.store.store import command
 
 _LONGEST_REPLY_SECONDS = 540.0  # a live client gives up on a frozen ps long before this
-# No ps probes another, so an errand waits only as long as a write may take that grows an index.
-_LONGEST_WRITE_SECONDS = 90.0
 _numbers = itertools.count(1 << 16, 1 << 16)  # so that each variable has room for its parts
 
 
@@ -190,8 +188,7 @@ class ClusterStores(Stores):
     def errand_on(self, index: int) -> dict[str, Any]:
         """Returns the options with which a ps that runs an errand reaches the others."""
         places = [*self.addresses.items()]
-        timeouts = self.timeout + 1, self.timeout + _LONGEST_WRITE_SECONDS
-        return {"index": index, "owner": self.owner, "places": places, "timeouts": timeouts}
+        return {"index": index, "owner": self.owner, "places": places, "timeout": self.timeout + 1}
 
     def keep_up(self, index: int) -> None:
         """Renews the lease of a ps that has just answered, and has it free what was dropped.

@@ -67,9 +67,11 @@ class StoredVariable(ResourcelessVariable):
 
     Attributes:
         table: The `DynamicTable` that it belongs to, if any.
+        is_copy: Whether it is a slot that starts as a copy of its variable.
     """
 
     table: Any = None
+    is_copy = False
 
     def __init__(
         self,
@@ -151,7 +153,7 @@ class StoredPart(VariablePart):
         self.device, self.task = self._stores.device(self._index), self._stores.task(self._index)
         self.shape = tf.TensorShape([rows, *spec.shape[1:]] if spec.shape else [])
         self.bytes = rows * spec.row_bytes
-        self._fill = variable.fill
+        self._fill, self.is_copy = variable.fill, variable.is_copy
         self._creation = {"name": spec.name, "dtype": spec.dtype, "rows": rows, "width": spec.width}
         if variable.slot_of:
             self._creation["beside"] = variable.slot_of.number + position
