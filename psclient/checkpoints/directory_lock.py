@@ -60,12 +60,16 @@ class DirectoryLock:
         soon = Deadline(TIMINGS.directory_lock)
         after_sigterm = Deadline(TIMINGS.directory_lock + termination.time_limit())
         while not self._try():
-            holder = os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
+            holder = self._read()
             if (after_sigterm if holder.endswith(_LEAVING) else soon).passed():
                 raise RuntimeError(refusal.format(directory, holder))
             time.sleep(_POLL_SECONDS)
-        self._file.truncate(0)
-        self._file.write(self._holder.encode())
+        if self._read() != self._holder:  # on a busy disk, truncating can take a second
+            self._file.truncate(0)
+            self._file.write(self._holder.encode())
+
+    def _read(self) -> str:
+        return os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
 
     def _try(self) -> bool:
         try:

@@ -96,9 +96,9 @@ def _apply(folder: tf.Tensor, variables: Sequence[Any]) -> list[Any]:
         if table := table_of(variable):
             removed = tf.reshape(found[f"{key}/{REMOVED}"], [-1])
             is_whole = tf.reshape(found[f"{key}/{IS_WHOLE}"], [])
-            written += table.served.change(ids, rows, removed, is_whole)
+            written.append(table.served.change(ids, rows, removed, is_whole))
         else:  # after a scatter, TensorFlow would copy a dense layer's weights at each request
-            with tf.control_dependencies([write_rows(variable, ids, rows)]):
+            with tf.control_dependencies([write_rows(variable.handle, ids, rows)]):
                 written.append(tf.raw_ops.DisableCopyOnRead(resource=variable.handle))
     return written
 

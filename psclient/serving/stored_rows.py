@@ -103,6 +103,7 @@ class StoredRows:
             run_by_device((h.device, functools.partial(count_ids, n)) for n, h in counted)
             censuses = [found[position] for position in sorted(found)]
             self._check_room(censuses)
+            to = to._replace(expected=[each.in_use + each.new for each in censuses])
             if count * self.spec.row_bytes <= _CHECKED_FIRST_BYTES:
                 run_by_device(job(readers[0], "load", span=s, only_checks=True) for s in spans)
             has_repeats = any(each.repeats for each in censuses)  # the last must then win

@@ -39,11 +39,13 @@ class Destination(NamedTuple):
 
     Attributes:
         copies: The number of each slot that starts as a copy of its row.
+        expected: How many ids each part of a dynamic table will have, if that is known.
         save: The name of an open save, with whose end the stores refuse more rows.
     """
 
     spec: VariableSpec
     copies: Sequence[int] = ()
+    expected: Sequence[int] = ()
     save: str = ""
 
     def shares(self, ids: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray]]:
@@ -59,7 +61,8 @@ class Destination(NamedTuple):
 
     def census(self, ask: Ask, position: int, ids: np.ndarray) -> Census:
         """Counts ids that belong in one part. It sorts them in place."""
-        ids.sort()
+        if (ids[1:] < ids[:-1]).any():
+            ids.sort()
         is_first = np.ones(len(ids), bool)
         is_first[1:] = ids[1:] != ids[:-1]
         given, known, in_use = int(is_first.sum()), 0, 0
@@ -80,12 +83,13 @@ class Destination(NamedTuple):
                 own,
                 vectors[at] if isinstance(at, slice) else vectors.take(at, 0),
                 numbers=[number + position for number in (self.spec.number, *self.copies)],
+                expected=self.expected[position] if self.expected else 0,
                 save=self.save,
             )
 
 
 _COUNTED_IDS = 1 << 16  # at a time, under the table's lock
-_PUT_ROWS = 1 << 12  # the same, and few enough for the index's cells to stay in the cache
+_PUT_ROWS = 1 << 14  # the same
 
 
 class RowEdits:
@@ -109,7 +113,13 @@ class RowEdits:
         return [np.array([self._column_of(number).table.count_known(ids.view(np.int64))])]
 
     def _do_put_rows(
-        self, ids: np.ndarray, vectors: np.ndarray, *, numbers: Sequence[int], save: str = ""
+        self,
+        ids: np.ndarray,
+        vectors: np.ndarray,
+        *,
+        numbers: Sequence[int],
+        expected: int = 0,
+        save: str = "",
     ) -> None:
         """Writes vectors to each of some columns of one table, whose other slots start again."""
         columns, ids = [*map(self._column_of, numbers)], ids.view(np.int64)
@@ -121,4 +131,4 @@ class RowEdits:
             self._note_set(columns[0])
             for at in range(0, len(ids), _PUT_ROWS):
                 run = slice(at, at + _PUT_ROWS)
-                table.put(ids[run], columns, vectors[run])
+                table.put(ids[run], columns, vectors[run], max(0, min(int(expected), table.rows)))

@@ -185,14 +185,16 @@ class Table:
                 else:
                     column.values[as_index(places)] = values
 
-    def put(self, ids: np.ndarray, columns: Sequence[Column], vectors: np.ndarray) -> None:
+    def put(
+        self, ids: np.ndarray, columns: Sequence[Column], vectors: np.ndarray, expected: int
+    ) -> None:
         """Writes the rows of some columns, and has each other slot of those rows start again.
 
-        A dynamic table admits the ids at once.
+        A dynamic table admits the ids at once. `expected` is how many it will have in the end.
         """
         with self.lock:
             if self.is_dynamic:
-                self._settle(places := self._admit(ids))
+                places = self._admit(self._as_ids(ids), expected)
             else:
                 places, _ = self._places(ids)
                 self.touch(places)
@@ -250,13 +252,8 @@ class Table:
 
     def make_way(self, ids: np.ndarray, quota: int) -> None:
         """Evicts the oldest of its other rows, until some ids would fit within `quota`."""
-        from psclient.store.kernels import index
-
-        ids, places = self._as_ids(ids), np.empty(len(ids), np.int64)
         with self.lock:
-            index.make_way(self.address, address_of(ids), len(ids), quota, address_of(places))
-            self._settle(places[places >= 0])  # as an increment needs of each row that has changed
-            self._forget_quota()
+            self._make_way(self._as_ids(ids), quota)
 
     def count_known(self, ids: np.ndarray) -> int:
         """Returns how many of some ids are in use."""
@@ -353,18 +350,27 @@ class Table:
         index.edit(self.address, address_of(ids), 0, len(ids), address_of(places))
         return places
 
-    def _admit(self, ids: np.ndarray) -> np.ndarray:
-        """Does what a step does that has seen each id often enough, and returns their places."""
+    def _make_way(self, ids: np.ndarray, quota: int) -> None:
         from psclient.store.kernels import index
 
-        ids, places = self._as_ids(ids), np.empty(len(ids), np.int64)
-        sightings = np.full(len(ids), self.state["admit_after"], np.int32)
-        quota = np.array([self.rows, self.state["version"]], np.int64)
-        addresses = map(address_of, (ids, sightings, quota, places))
-        has_room = index.admit_ids(self.address, len(ids), *addresses)
+        places = np.empty(len(ids), np.int64)
+        index.make_way(self.address, address_of(ids), len(ids), quota, address_of(places))
+        self._settle(places[places >= 0])  # as an increment needs of each row that has changed
         self._forget_quota()
-        if not has_room:
+
+    def _admit(self, ids: np.ndarray, expected: int) -> np.ndarray:
+        """Returns a place for each id, whose row must then be written. It counts as caught up."""
+        from psclient.store.kernels import index
+
+        if len(ids) > self.rows:
             raise RefusedError(f"{self.name} has no room on this ps for so many ids.")
+        if self.state["live"] + len(ids) > self.rows:
+            self._make_way(ids, self.rows)
+        places = np.empty(len(ids), np.int64)
+        index.place_ids(self.address, address_of(ids), len(ids), expected, address_of(places))
+        if self.state["rule"]:
+            self.blocks["stamps"].array[places] = self.state["now"] & 0xFFFFFFFF
+        self._forget_quota()
         return places
 
     def _as_ids(self, ids: np.ndarray) -> np.ndarray:

@@ -368,7 +368,7 @@ def _in_graph(
     # The registry of tokens is weak. The handle lives as long as any function that has the op.
     variables[0].handle.__dict__.setdefault("_psclient_ops", []).append(call)
     if not writes:
-        op._set_attr("_read_only_resource_inputs", AttrValue(list={"i": range(count)}))
+        mark_read_only(op, range(count))
     if gradient:
         op._gradient_function = lambda op, dy: [
             gradient(dy, *map(tf.identity, op.inputs[count:])),  # which may be of another graph
@@ -377,6 +377,11 @@ def _in_graph(
     if result:
         made[0].set_shape(result.shape)
     return made[0] if result else op
+
+
+def mark_read_only(op: tf.Operation, inputs: Sequence[int]) -> None:
+    """Tells the tracing function that an op only reads the resources of some of its inputs."""
+    op._set_attr("_read_only_resource_inputs", AttrValue(list={"i": inputs}))
 
 
 def is_variable_token(token: bytes) -> bool:

@@ -154,28 +154,50 @@ def _start_row(table: Any, place: int, key: int) -> None:
 
 
 @inner
+def _make_room_for(table: Any, count: int) -> None:
+    """Doubles the index until it is less than half full with so many ids, or as large as it gets."""
+    index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
+    while 2 * count >= size and size < table.index_most:
+        size = min(2 * size, table.index_most)
+    if size == table.index_size:
+        return
+    table.index_size = size
+    for cell in range(size):
+        index[cell] = 0
+    for place in range(table.taken):
+        if place + 2 * AHEAD < table.taken:
+            prefetch(table.index + 4 * _home(entries[2 * (place + 2 * AHEAD)], size))
+        if entries[2 * place + 1]:
+            cell = _home(entries[2 * place], size)
+            while index[cell]:
+                cell = cell + 1 if cell + 1 < size else 0
+            index[cell] = place + 1
+
+
+@inner
+def _take_place(table: Any, cell: int, key: int, mark: int) -> np.int64:
+    """Gives a new id an empty cell and a place, whose row the caller must write. There is room."""
+    entries = int64s(table.entries)
+    touch(table, table.free - 1 if table.free else table.taken)
+    if table.free:
+        place, table.free = table.free - 1, entries[2 * table.free - 2]
+    else:
+        place, table.taken = table.taken, table.taken + 1
+    uint32s(table.index)[cell], entries[2 * place], entries[2 * place + 1] = place + 1, key, mark
+    table.live += 1
+    table.used_now += mark >> STEP_SHIFT == table.step
+    return np.int64(place)
+
+
+@inner
 def _insert(table: Any, key: int, mark: int) -> np.int64:
     """Returns the place of an id, and gives it one with `mark` if it has none. There is room."""
-    index, entries = uint32s(table.index), int64s(table.entries)
-    if 2 * table.live >= table.index_size and table.index_size < table.index_most:
-        table.index_size = min(2 * table.index_size, table.index_most)
-        for cell in range(table.index_size):
-            index[cell] = 0
-        for place in range(table.taken):
-            if entries[2 * place + 1]:
-                index[_cell_of(table, entries[2 * place])] = place + 1
+    if 2 * table.live >= table.index_size:
+        _make_room_for(table, table.live)
     cell = _cell_of(table, key)
-    if not index[cell]:
-        touch(table, table.free - 1 if table.free else table.taken)
-        if table.free:
-            place, table.free = table.free - 1, entries[2 * table.free - 2]
-        else:
-            place, table.taken = table.taken, table.taken + 1
-        index[cell], entries[2 * place], entries[2 * place + 1] = place + 1, key, mark
-        table.live += 1
-        table.used_now += mark >> STEP_SHIFT == table.step
-        _start_row(table, place, key)
-    return np.int64(index[cell]) - 1
+    if not uint32s(table.index)[cell]:
+        _start_row(table, _take_place(table, cell, key, mark), key)
+    return np.int64(uint32s(table.index)[cell]) - 1
 
 
 @inner
@@ -234,9 +256,32 @@ def keep_admitted(table: Any, count: int, found: int) -> None:
 
 
 @kernel
-def admit_ids(address: int, count: int, ids: int, counts: int, quota: int, found: int) -> bool:
-    """Does `admit` outside a step."""
-    return admit(table_at(address), ids, counts, count, quota, found)
+def place_ids(address: int, ids: int, count: int, expected: int, found: int) -> None:
+    """Admits some ids at once, and writes their places to `found`. The caller writes their rows.
+
+    There is room for them. The index grows for the `expected` number of ids in one go.
+    """
+    table, keys, places = table_at(address), int64s(ids), int64s(found)
+    _make_room_for(table, max(expected, table.live + count))
+    index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
+    mark = table.step << STEP_SHIFT | ADMITTED
+    for i in range(count):
+        if i + 4 * AHEAD < count:
+            prefetch(table.index + 4 * _home(keys[i + 4 * AHEAD], size))
+        cell = _home(keys[i + 2 * AHEAD], size) if i + 2 * AHEAD < count else size
+        while cell < size and index[cell]:
+            prefetch(table.entries + 16 * (np.int64(index[cell]) - 1))
+            cell += 1
+        cell = _cell_of(table, keys[i])
+        if index[cell]:
+            places[i] = place = np.int64(index[cell]) - 1
+            touch(table, place)
+            table.used_now += entries[2 * place + 1] >> STEP_SHIFT < table.step
+            table.admissions += not entries[2 * place + 1] & ADMITTED
+            entries[2 * place + 1] = mark
+        else:
+            places[i] = _take_place(table, cell, keys[i], mark)
+            table.admissions += 1
 
 
 @inner

@@ -11,11 +11,11 @@ after which TensorFlow's can hold one twice.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from psclient.tfcompat.resourceless import ExportedResource
+from psclient.tfcompat.resourceless import ExportedResource, mark_read_only
 
 # The hash table reserves two keys. An id is as unlikely to have one as two strings to collide.
 _EMPTY_KEY, _DELETED_KEY = 0x6A09E667F3BCC908, 0x3C6EF372FE94F82B
@@ -42,68 +42,102 @@ class ServedTable(ExportedResource):
         )
 
     def fill(self) -> None:
-        """Inserts the first id once more for each spare row, which sizes the table for those."""
-        ids = self._ids.value()
-        places = tf.maximum(tf.range(tf.size(ids) - self._room(), tf.size(ids)), 0)
-        self._insert(tf.gather(ids, places), places)
+        _fill(self._handles())
 
     def look_up(self, ids: tf.Tensor) -> tf.Tensor:
-        return self._rows.sparse_read(self._find(ids))
+        places = _find(self.handle, ids)
+        return tf.stop_gradient(self._rows.sparse_read(places))  # unknown ids share a row
 
     def change(
         self, ids: tf.Tensor, rows: tf.Tensor, removed: tf.Tensor, is_whole: tf.Tensor
-    ) -> list[Any]:
-        """Gives ids, all different, their rows, and returns the last ops. Only one may run at once.
+    ) -> tf.Tensor:
+        """Gives ids, all different, their rows, and returns its size. Only one may run at once.
 
         Those of `removed` that are not among them lose theirs, and with `is_whole` all others do.
         """
-        known, found = self._ids.value(), self._find(ids)
-        count, is_new = tf.size(known), tf.equal(found, 0)
-        places = tf.where(is_new, count - 1 + tf.cumsum(tf.cast(is_new, tf.int32)), found)
-        new = tf.boolean_mask(ids, is_new)
-        total = count + tf.size(new)
-        doomed = tf.concat([self._find(removed), tf.range(count * tf.cast(is_whole, tf.int32))], 0)
-        gone = tf.raw_ops.ListDiff(x=doomed, y=places).out
-        zeros = tf.zeros([tf.size(gone), self._rows.shape[1]], self._rows.dtype)
+        return _change(self._handles(), ids, rows, removed, is_whole)
 
-        def grow() -> tf.Tensor:
-            every = tf.range(total + total // _GROWTH_DIVISOR)
-            grown = self._rows.sparse_read(tf.where(every < count, every, 0))
-            tf.raw_ops.AssignVariableOp(resource=self._rows.handle, value=grown)
-            return total
-
-        with tf.control_dependencies([tf.cond(total > self._room(), grow, lambda: total)]):
-            listed = tf.concat([known, new], 0)
-            noted = tf.raw_ops.AssignVariableOp(resource=self._ids.handle, value=listed)
-        with tf.control_dependencies([noted]):
-            inserted = self._insert(new, tf.range(count, total))
-        with tf.control_dependencies([inserted]):
-            changed = tf.concat([gone, places], 0)
-            return [write_rows(self._rows, changed, tf.concat([zeros, rows], 0))]
-
-    def _room(self) -> tf.Tensor:
-        return tf.raw_ops.VariableShape(input=self._rows.handle)[0]
-
-    def _find(self, ids: tf.Tensor) -> tf.Tensor:
-        places = tf.raw_ops.LookupTableFindV2(
-            table_handle=self.handle, keys=_keys_of(ids), default_value=0
-        )
-        places.set_shape(ids.shape)
-        return places
-
-    def _insert(self, ids: tf.Tensor, places: tf.Tensor) -> Any:
-        return tf.raw_ops.LookupTableInsertV2(
-            table_handle=self.handle, keys=_keys_of(ids), values=places
-        )
+    def _handles(self) -> _Handles:
+        return _Handles(self.handle, self._ids.handle, self._rows.handle)
 
 
-def write_rows(variable: Any, places: tf.Tensor, rows: tf.Tensor) -> Any:
+class _Handles(NamedTuple):
+    table: tf.Tensor
+    ids: tf.Tensor
+    rows: tf.Tensor
+
+
+# All tables of one width share these functions. Inlined, they would take TensorFlow a tenth of a
+# second for each table to trace, to load, and to run for the first time.
+_shared = tf.function(autograph=False, experimental_attributes={"_noinline": True})
+
+
+@_shared
+def _fill(handles: _Handles) -> None:
+    """Inserts the first id once more for each spare row, which sizes the hash table for those."""
+    ids = tf.raw_ops.ReadVariableOp(resource=handles.ids, dtype=tf.int64)
+    places = tf.maximum(tf.range(tf.size(ids) - _room(handles), tf.size(ids)), 0)
+    _insert(handles.table, tf.gather(ids, places), places)
+
+
+@_shared
+def _change(
+    handles: _Handles, ids: tf.Tensor, rows: tf.Tensor, removed: tf.Tensor, is_whole: tf.Tensor
+) -> tf.Tensor:
+    known = tf.raw_ops.ReadVariableOp(resource=handles.ids, dtype=tf.int64)
+    count, found = tf.size(known), _find(handles.table, ids)
+    is_new = tf.equal(found, 0)
+    places = tf.where(is_new, count - 1 + tf.cumsum(tf.cast(is_new, tf.int32)), found)
+    new = tf.boolean_mask(ids, is_new)
+    total = count + tf.size(new)
+    doomed = [_find(handles.table, removed), tf.range(count * tf.cast(is_whole, tf.int32))]
+    gone = tf.raw_ops.ListDiff(x=tf.concat(doomed, 0), y=places).out
+    zeros = tf.zeros([tf.size(gone), rows.shape[1]], rows.dtype)
+
+    def grow() -> tf.Tensor:
+        every = tf.range(total + total // _GROWTH_DIVISOR)
+        sources = tf.where(every < count, every, 0)
+        grown = tf.raw_ops.ResourceGather(resource=handles.rows, indices=sources, dtype=rows.dtype)
+        tf.raw_ops.AssignVariableOp(resource=handles.rows, value=grown)
+        return total
+
+    with tf.control_dependencies([tf.cond(total > _room(handles), grow, lambda: total)]):
+        noted = tf.raw_ops.AssignVariableOp(resource=handles.ids, value=tf.concat([known, new], 0))
+    with tf.control_dependencies([noted]):
+        inserted = _insert(handles.table, new, tf.range(count, total))
+    with tf.control_dependencies([inserted]):
+        write_rows(handles.rows, tf.concat([gone, places], 0), tf.concat([zeros, rows], 0))
+    return total
+
+
+def _room(handles: _Handles) -> tf.Tensor:
+    return tf.raw_ops.VariableShape(input=handles.rows)[0]
+
+
+def _find(table: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+    """Returns each id's place. A search has only one thread, so two run side by side."""
+    halves = tf.split(_keys_of(ids), tf.stack([tf.size(ids) // 2, -1]), num=2)
+    found = [
+        tf.raw_ops.LookupTableFindV2(table_handle=table, keys=keys, default_value=0)
+        for keys in halves
+    ]
+    for each in found:
+        mark_read_only(each.op, [0])
+    (places := tf.concat(found, 0)).set_shape(ids.shape)
+    return places
+
+
+def _insert(table: tf.Tensor, ids: tf.Tensor, places: tf.Tensor) -> Any:
+    return tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=_keys_of(ids), values=places)
+
+
+def write_rows(variable: tf.Tensor, places: tf.Tensor, rows: tf.Tensor) -> Any:
     """Adds an op that replaces rows under the variable's lock, so that no lookup sees half of it.
 
     A plain scatter shares that lock with the lookups.
     """
     indices = tf.cast(places, tf.int64)[:, None]
-    return tf.raw_ops.ResourceScatterNdUpdate(ref=variable.handle, indices=indices, updates=rows)
+    return tf.raw_ops.ResourceScatterNdUpdate(ref=variable, indices=indices, updates=rows)
 
 
 def _keys_of(ids: tf.Tensor) -> tf.Tensor:
