@@ -19,6 +19,15 @@ from psclient import paths
 _READ_AHEAD_BYTES = 1 << 20  # so that small tensors that lie together take one request
 
 
+class _OpenFile(tf.io.gfile.GFile):
+    """A file of TensorFlow's for pyarrow. That of 2.19 would look closed, and take only bytes."""
+
+    closed = False
+
+    def write(self, content: Any) -> None:
+        super().write(bytes(content))
+
+
 class _TensorFlowFiles:
     """The files that TensorFlow knows, behind the methods of a pyarrow file system that we use.
 
@@ -40,7 +49,7 @@ class _TensorFlowFiles:
 
     def open_input_file(self, path: str) -> pa.NativeFile:
         is_url = paths.is_url(path)
-        return pa.PythonFile(tf.io.gfile.GFile(path, "rb"), "r") if is_url else pa.OSFile(path)
+        return pa.PythonFile(_OpenFile(path, "rb"), "r") if is_url else pa.OSFile(path)
 
 
 def resolve(pattern: str, by_tensorflow: bool) -> tuple[Any, str, str]:
@@ -87,6 +96,6 @@ def open_to_read(address: str) -> Any:
 def open_to_write(address: str) -> Any:
     if remote := remote_file(address):
         return remote[0].open_output_stream(remote[1], compression=None)
-    file = tf.io.gfile.GFile(address, "wb")
+    file = _OpenFile(address, "wb")
     file.write(b"")  # which makes it
     return pa.PythonFile(file, "w")

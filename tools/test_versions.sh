@@ -7,10 +7,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 unset PYTHONPATH
 
-# The contract tests, one that trains a partitioned Keras model through a restart of a ps, and one
-# of the handshake with a gate.
+# The contract tests, those of an export's signatures, one that trains a partitioned Keras model
+# through a restart of a ps, and one of the handshake with a gate.
 quick=(psclient/tests/tfcompat psclient/tests/keras/test_faults.py::test_through_a_ps_restart)
 quick+=(psclient/tests/gate/test_gates.py::test_a_caller_that_does_not_wait_for_the_settings_is_admitted)
+quick+=(psclient/tests/serving/test_signatures.py)
 training=(psclient/tests/keras/test_{fit,embeddings,lookups,dynamic,parity}.py)
 
 # Usage: install PYTHON_VERSION CONSTRAINT...    Sets $python to that of the new environment.

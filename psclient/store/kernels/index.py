@@ -155,7 +155,7 @@ def _start_row(table: Any, place: int, key: int) -> None:
 
 @inner
 def _make_room_for(table: Any, count: int) -> None:
-    """Doubles the index until it is less than half full with so many ids, or as large as it gets."""
+    """Doubles the index until so many ids fill less than half, or it is as large as it gets."""
     index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
     while 2 * count >= size and size < table.index_most:
         size = min(2 * size, table.index_most)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import psclient
 from psclient.checkpoints import autosave, saving, storage
+from psclient.checkpoints.frozen_tables import FrozenTables
 from psclient.checkpoints.saver import Want
 from psclient.tests.checkpoints.chained_tables import WIDTH, Tables, begin, bytes_in, increment
 from psclient.tests.checkpoints.test_directories import empty, flip_a_byte, halve
@@ -217,7 +218,7 @@ def test_increments_go_on_while_a_full_checkpoint_is_written(client, tmp_path):
 def test_workers_train_while_the_files_are_written(client, tmp_path, monkeypatch, kind):
     (model, trainer), ids = model_on(client), np.arange(MANY)
     trainer.fit(ids, ids % 2, batch_size=MANY, verbose=0)
-    expected, write = model(ids).numpy(), saving.StoredState.write
+    expected, write = model(ids).numpy(), FrozenTables.write
 
     def train_and_write(*args):
         in_background(lambda: trainer.evaluate(ids[:9], ids[:9], verbose=0)).result(LIMIT)
@@ -225,7 +226,7 @@ def test_workers_train_while_the_files_are_written(client, tmp_path, monkeypatch
         client.join(LIMIT)
         return write(*args)
 
-    monkeypatch.setattr(saving.StoredState, "write", train_and_write)
+    monkeypatch.setattr(FrozenTables, "write", train_and_write)
     if kind == "export":
         model.export(tmp_path, verbose=False)
         found = tf.saved_model.load(tmp_path).serve(ids)
