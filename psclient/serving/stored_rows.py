@@ -33,6 +33,7 @@ from psclient.variables.stored.variable import StoredVariable
 FILE_BYTES = 256 << 20
 """The rows that one file has at most."""
 
+_LOADS_ON_A_PS = 2  # one decodes while the other waits for a store
 _CHECKED_FIRST_BYTES = 16 << 20  # to read more than this twice would double the time of a load
 
 
@@ -107,9 +108,12 @@ class StoredRows:
             if count * self.spec.row_bytes <= _CHECKED_FIRST_BYTES:
                 run_by_device(job(readers[0], "load", span=s, only_checks=True) for s in spans)
             has_repeats = any(each.repeats for each in censuses)  # the last must then win
-            turns = zip(itertools.cycle(readers[:1] if has_repeats else readers), spans)
+            lanes = [*enumerate(readers[:1] if has_repeats else readers * _LOADS_ON_A_PS)]
             try:
-                run_by_device(job(h, "load", span=s, has_repeats=has_repeats) for h, s in turns)
+                run_by_device(
+                    (str(lane), job(reader, "load", span=span, has_repeats=has_repeats)[1])
+                    for (lane, reader), span in zip(itertools.cycle(lanes), spans)
+                )
             except ValueError as error:
                 raise ValueError(f"{error} Some other rows have been loaded.") from None
 
