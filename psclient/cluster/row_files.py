@@ -154,16 +154,15 @@ def _write(ask: Ask, to: Destination, *, position: int, rows: Sequence[int], add
 
 
 def _count(
-    ask: Ask, to: Destination, *, position: int, spans: Sequence[Any], padding: Sequence[int]
+    ask: Ask, to: Destination, *, task: int, spans: Sequence[Any], padding: Sequence[int]
 ) -> Arrays:
-    """Checks the ids of all the files, and returns the `Census` of one part."""
-    found = [np.zeros(0, np.int64)]
+    """Checks the ids of all the files, and returns the `Census` of each part in one store."""
+    found = {n: [np.zeros(0, np.int64)] for n, at in enumerate(to.spec.tasks) if at == task}
     for ids in (ids for span in spans for ids in read_ids(Span(*span), to.spec)):
-        ids = ids[~np.isin(ids, padding)] if padding else ids
-        found += [own for part, _, own in to.shares(ids) if part == position]
-    ids = np.concatenate(found)
-    del found
-    return [np.array(to.census(ask, position, ids))]
+        for position, _, own in to.shares(ids[~np.isin(ids, padding)] if padding else ids):
+            if position in found:
+                found[position].append(own)
+    return [np.array(to.census(ask, n, np.concatenate(found.pop(n)))) for n in [*found]]
 
 
 def _load(

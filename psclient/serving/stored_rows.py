@@ -91,18 +91,16 @@ class StoredRows:
         is_direct = self._can_see(spans[0].name) and self._can_see(spans[-1].name)
         readers = [*dict.fromkeys(self._holders)]
         with self._open_save(readers) as save:
-            to, found = self._destination()._replace(save=save), dict[int, Any]()
+            to, found = self._destination()._replace(save=save), dict[Holder, Any]()
 
             def job(holder: Holder, kind: str, **options: Any) -> Any:
                 return self._job(holder, is_direct, kind, to, padding=padding, **options)
 
-            def count_ids(position: int) -> None:
-                counts = job(self._holders[position], "count", position=position, spans=spans)[1]()
-                found[position] = Census(*counts[0].view(np.int64).tolist())
+            def count_ids(reader: Holder) -> None:
+                found[reader] = iter(job(reader, "count", task=reader.task, spans=spans)[1]())
 
-            counted = enumerate(self._holders)
-            run_by_device((h.device, functools.partial(count_ids, n)) for n, h in counted)
-            censuses = [found[position] for position in sorted(found)]
+            run_by_device((each.device, functools.partial(count_ids, each)) for each in readers)
+            censuses = [Census(*next(found[h]).view(np.int64).tolist()) for h in self._holders]
             self._check_room(censuses)
             to = to._replace(expected=[each.in_use + each.new for each in censuses])
             if count * self.spec.row_bytes <= _CHECKED_FIRST_BYTES:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -50,12 +49,16 @@ class Destination(NamedTuple):
 
     def shares(self, ids: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray]]:
         """Yields the position of each part that has some ids, which those are, and its own ids."""
-        spec, firsts = self.spec, [*itertools.accumulate(self.spec.sizes, initial=0)]
+        spec, firsts = self.spec, np.cumsum([0, *self.spec.sizes])
         where = plan.buckets_of(ids) if spec.is_dynamic and spec.tasks[1:] else ids
-        for position, (first, stop) in enumerate(itertools.pairwise(firsts)):
-            at: Any = slice(None)
-            if spec.tasks[1:] and not (is_own := (first <= where) & (where < stop)).all():
-                at = np.flatnonzero(is_own)
+        low = high = 0
+        if len(ids) and spec.tasks[1:]:
+            low, high = (firsts.searchsorted([where.min(), where.max()], "right") - 1).tolist()
+        for position in range(low, high + bool(len(ids))):
+            first, stop = firsts[position : position + 2]
+            at: Any = (
+                np.flatnonzero((first <= where) & (where < stop)) if low < high else slice(None)
+            )
             if len(own := ids[at]):
                 yield position, at, own if spec.is_dynamic else own - first
 
