@@ -7,7 +7,6 @@ stores only through `ask`, so the client can run it too if the ps tasks cannot s
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,8 @@ import tensorflow as tf
 from psclient import paths
 from psclient.cluster.store_ops import connect, open_file
 from psclient.store.link import Link
-from psclient.store.row_edits import Arrays, Ask, Destination
+from psclient.store.memory import Arrays
+from psclient.store.row_edits import Ask, Destination
 from psclient.store.saves import Reading
 from psclient.store.served_snapshot import IDS
 from psclient.store.specs import DTYPES, RefusedError, UnreachableError, VariableSpec, working_dtype
@@ -138,16 +138,17 @@ def _ids_of(column: pa.Array, spec: VariableSpec) -> np.ndarray:
 # The errands. Each takes the fields of a `Destination`, whose save is open in every store.
 
 
-def _write(ask: Ask, to: Destination, *, position: int, rows: Sequence[int], address: str) -> None:
-    """Writes a range of the rows of one part's snapshot."""
+def _write(
+    ask: Ask, to: Destination, *, task: int, position: int, rows: Sequence[int], address: str
+) -> None:
+    """Writes a range of the rows of the snapshot at `position` in one store's save."""
     spec, every = to.spec, range(*rows)
-    ask, count = functools.partial(ask, spec.tasks[position]), -(-GROUP_BYTES // spec.row_bytes)
-    own = spec.tasks[:position].count(spec.tasks[position])  # its place in its store's save
+    count = -(-GROUP_BYTES // spec.row_bytes)
 
     def runs() -> Iterator[Arrays]:
         for start in every[::count]:
-            reading = Reading(own, start, min(start + count, every.stop), [IDS, 0])
-            ids, values = ask("take", save=to.save, readings=[reading])
+            reading = Reading(position, start, min(start + count, every.stop), [IDS, 0])
+            ids, values = ask(task, "take", save=to.save, readings=[reading])
             yield ids.view(np.int64), values.view(DTYPES[spec.dtype])
 
     write_file(address, spec, runs())

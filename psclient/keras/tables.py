@@ -189,11 +189,8 @@ class Table:
         """Returns some ids as a checked vector of int64, and their shape."""
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             ids = getattr(ids, "flat_values", ids.values)
-        array, spec = (
-            np.asarray(ids if hasattr(ids, "dtype") else np.array(ids, object)),
-            self._spec,
-        )
-        items, kind = array.reshape(-1), array.dtype.kind
+        array = np.asarray(ids, None if hasattr(ids, "dtype") else object)
+        items, kind, spec = array.reshape(-1), array.dtype.kind, self._spec
         if kind == "O":
             kinds = {np.dtype(each).kind for each in set(map(type, items))}
             kind = "i" if kinds <= {"i", "u"} else "S" if kinds <= {"S", "U"} else "O"

@@ -11,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from psclient.checkpoints import storage
+from psclient.checkpoints.tables import runs_of
 from psclient.cluster import row_files
 from psclient.cluster.row_files import Span
 from psclient.process_state import PROCESS
 from psclient.serving.output_folder import OutputFolder
+from psclient.store.pieces import as_numbers
 from psclient.store.specs import VariableSpec
 from psclient.tfcompat.heap import instances_of
 from psclient.tfcompat.keras.state import first_slot_value, slots_of, starts_as_copy
@@ -41,8 +43,8 @@ class OrdinaryRows:
 
     def write(self, folder: OutputFolder) -> list[str]:
         """Writes one file. Nothing keeps the old rows, so training waits."""
-        every, step = range(self.spec.rows), -(-row_files.GROUP_BYTES // self.spec.row_bytes)
-        runs = (np.arange(start, min(start + step, every.stop)) for start in every[::step])
+        step = -(-row_files.GROUP_BYTES // self.spec.row_bytes)
+        runs = map(as_numbers, runs_of(range(self.spec.rows), step))
         with PROCESS.at_rest():
             address = storage.address_of(file := f"{folder.scratch}/0")
             row_files.write_file(address, self.spec, ([ids, self.get(ids)] for ids in runs))

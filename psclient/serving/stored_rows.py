@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from absl import logging
 
 from psclient.checkpoints import storage
 from psclient.checkpoints.bundle_writer import Holder
+from psclient.checkpoints.tables import runs_of
 from psclient.checkpoints.transfers import run_by_device
 from psclient.cluster import row_files
 from psclient.cluster.row_files import Span
@@ -77,20 +78,20 @@ class StoredRows:
                 stack.enter_context(frozen.frozen(to.save))
             frozen.choose_rows({})
             for part in frozen.parts():
-                step = -(-FILE_BYTES // self.spec.row_bytes)
-                for start in range(0, max(part.count, not files), step):
+                runs = runs_of(range(part.count), -(-FILE_BYTES // self.spec.row_bytes))
+                for run in runs if runs or files else [range(0)]:  # an empty table has a file too
                     files.append(f"{folder.scratch}/{len(files)}")
-                    rows = start, min(start + step, part.count)
-                    place = {"position": part.index, "address": storage.address_of(files[-1])}
-                    jobs.append(self._job(part.holder, is_direct, "write", to, rows=rows, **place))
+                    place = {"task": part.holder.task, "position": part.position}
+                    what = {"rows": (run.start, run.stop), "address": storage.address_of(files[-1])}
+                    jobs.append(self._job(part.holder, is_direct, "write", to, **place, **what))
             run_by_device(jobs)
         return files
 
     def load(self, spans: Sequence[Span], count: int, padding: Sequence[int]) -> None:
         """Has the ps tasks check the ids of some files, and then share the reading of the rows."""
         is_direct = self._can_see(spans[0].name) and self._can_see(spans[-1].name)
-        readers = [*dict.fromkeys(self._holders)]
-        with self._open_save(readers) as save:
+        readers, save = [*dict.fromkeys(self._holders)], uuid.uuid4().hex
+        with ServedTables({}, {}).frozen(save, readers):  # a ps that loads late finds it ended
             to, found = self._destination()._replace(save=save), dict[Holder, Any]()
 
             def job(holder: Holder, kind: str, **options: Any) -> Any:
@@ -147,19 +148,6 @@ class StoredRows:
             logging.warning("A ps cannot see %s, so the rows will pass through the client.", file)
             return False
         return True
-
-    @contextlib.contextmanager
-    def _open_save(self, holders: Sequence[Holder]) -> Iterator[str]:
-        """Gives the name of a save with no table. A ps that loads late then finds it ended."""
-        save = uuid.uuid4().hex
-        try:
-            for holder in holders:
-                holder.ask("freeze", save=save, tables=[])
-            yield save
-        finally:
-            for holder in holders:
-                with contextlib.suppress(tf.errors.OpError):  # a recovery ends every save
-                    holder.ask("end_saves", saves=[save])
 
     def _rooms(self) -> list[int]:
         return [plan.room_for(self.spec.rows, buckets) for buckets in self.spec.sizes]

@@ -9,11 +9,10 @@ import numpy as np
 
 from psclient.store import plan
 from psclient.store.files import Extent, FileOpener, FileReader
+from psclient.store.memory import Arrays
 from psclient.store.pieces import Piece
 from psclient.store.specs import DTYPES, RefusedError
 from psclient.store.table import Column
-
-Arrays = Sequence[np.ndarray]
 
 
 class Target(NamedTuple):

@@ -15,6 +15,8 @@ import numpy as np
 
 ALIGNMENT = 64
 """The size of a cache line. TensorFlow takes an array that starts on one without a copy."""
+Arrays = Sequence[np.ndarray]
+"""What a command returns."""
 
 _MAPPED_BYTES = 1 << 16
 _HUGE_PAGE_BYTES = 32 << 20  # in a smaller array, a partly used huge page would waste too much

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psclient.store import plan
+from psclient.store.memory import Arrays
 from psclient.store.specs import RefusedError, VariableSpec
 from psclient.store.table import Column
 
-Arrays = Sequence[np.ndarray]
+_COUNTED_IDS = 1 << 16  # at a time, under the table's lock
+_PUT_ROWS = 1 << 14  # the same
+
 Ask = Callable[..., Arrays]
 """Runs a command. It takes the index of a store, the command's name, its arrays and its options."""
 
@@ -21,13 +24,11 @@ class Census(NamedTuple):
     """How some ids would fit into one part of a table.
 
     Attributes:
-        given: How many different ones belong there.
-        new: Those of them that have no row in a dynamic table.
+        new: How many different ones have no row in a dynamic table.
         in_use: All the ids that it has, which count towards the capacity.
         repeats: How many come again.
     """
 
-    given: int
     new: int
     in_use: int
     repeats: int
@@ -75,7 +76,7 @@ class Destination(NamedTuple):
             for at in range(0, len(ids) if in_use else 0, _COUNTED_IDS):
                 run = ids[at : at + _COUNTED_IDS][is_first[at : at + _COUNTED_IDS]]
                 known += int(ask(task, "count_known", run, number=number)[0].view(np.int64)[0])
-        return Census(given, given - known, in_use, len(ids) - given)
+        return Census(given - known, in_use, len(ids) - given)
 
     def put(self, ask: Ask, ids: np.ndarray, vectors: np.ndarray) -> None:
         """Gives ids, which are all different, their rows and fresh slots."""
@@ -89,10 +90,6 @@ class Destination(NamedTuple):
                 expected=self.expected[position] if self.expected else 0,
                 save=self.save,
             )
-
-
-_COUNTED_IDS = 1 << 16  # at a time, under the table's lock
-_PUT_ROWS = 1 << 14  # the same
 
 
 class RowEdits:

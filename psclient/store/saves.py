@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psclient.store.files import FileOpener, FileWriter
+from psclient.store.memory import Arrays
 from psclient.store.served_snapshot import ServedSnapshot
 from psclient.store.snapshot import Baseline, Field, Snapshot
 from psclient.store.specs import RefusedError
@@ -31,8 +32,6 @@ SAVE_HAS_ENDED = "That save has ended, or this ps has restarted since it began."
 KEPT_SHARE, LEAST_KEPT_BYTES = 0.15, 32 << 20
 _ROOM_SECONDS = 0.01  # between two looks at how much they keep
 _DRIVEN_SECONDS = 2.0  # steps do not wait for a save that has had no command for so long
-
-Arrays = Sequence[np.ndarray]
 
 
 class Reading(NamedTuple):

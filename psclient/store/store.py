@@ -14,7 +14,7 @@ from psclient.store import specs
 from psclient.store.files import FILE_ERROR, FileOpener, bytes_of
 from psclient.store.frames import Frame, Purpose
 from psclient.store.loads import Loads
-from psclient.store.memory import aligned
+from psclient.store.memory import Arrays, aligned
 from psclient.store.rounds import Pace, Rounds
 from psclient.store.row_edits import RowEdits
 from psclient.store.saves import Saves
@@ -27,7 +27,6 @@ _IDLE_PUSHES = 10  # for each writer. One that has missed so many does not count
 _MOST_ROWS = 1 << 32  # of one part
 _MOST_DYNAMIC_ROWS = 2**31 - 1
 
-Arrays = Sequence[np.ndarray]
 Errand = Callable[..., Arrays]
 """Takes a store and the options of a command."""
 
