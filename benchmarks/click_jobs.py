@@ -2,78 +2,69 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
+import functools
+import tempfile
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import psclient
+from benchmarks import click_data
+from benchmarks.click_data import Workload, example
 from benchmarks.turns import KerasRig
-
-_CACHED_BATCHES = 16
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A click model, its batches, and the number of steps in an epoch."""
-
-    size: str
-    steps: int
-    batch_size: int = 1024
-    optimizer: str = "Adagrad"
-    options: Mapping[str, float] = field(default_factory=lambda: {"learning_rate": 0.01})
-    multi_hot: Mapping[str, int] = field(default_factory=dict)
-    raw_ids: str | None = None
-
-
-def _example(name: str) -> Any:
-    folder = str(Path(__file__).parents[1] / "examples")
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    return importlib.import_module(name)
 
 
 def _model(rig: KerasRig, work: Workload) -> Any:
-    example = _example("clicks")
     # The legacy optimizers are the fastest that tf-keras has.
     optimizers = rig.keras.optimizers.legacy if rig.legacy else rig.keras.optimizers
     with rig.scope():
         optimizer = getattr(optimizers, work.optimizer)(**work.options)
-        rows = example.table_rows()
-        return example.click_model(
-            rows, work.size, optimizer, work.multi_hot, rig.keras, work.raw_ids
-        )
-
-
-def _cached_batches(work: Workload) -> Callable[[], Any]:
-    """Returns a dataset function that costs a step no reading. Its ids follow a power law."""
-    import tensorflow as tf
-
-    example, random = _example("clicks"), np.random.default_rng(0)
-    count = _CACHED_BATCHES * work.batch_size
-    inputs: dict[str, Any] = {}
-    for name, rows in example.table_rows().items():
-        shape = (count, work.multi_hot[name]) if name in work.multi_hot else (count,)
-        inputs[name] = random.zipf(1.1, shape) * 7919 % 1_000_003 % rows
-    inputs["counts"] = random.random((count, example.COUNTS), np.float32)
-    labels = random.integers(2, size=(count, 1)).astype("float32")
-
-    def dataset() -> Any:
-        examples = tf.data.Dataset.from_tensor_slices((inputs, labels))
-        return examples.batch(work.batch_size, drop_remainder=True).cache().repeat()
-
-    return dataset
+        options = work.multi_hot, rig.keras, work.raw_ids, work.with_auc
+        return example("clicks").click_model(work.table_rows(), work.size, optimizer, *options)
 
 
 def epochs(rig: KerasRig, work: Workload, count: int) -> None:
     """Pauses after each of `count` epochs."""
-    pauses = rig.keras.callbacks.LambdaCallback(on_epoch_end=rig.pause)
-    model, data = _model(rig, work), _cached_batches(work)
-    rig.fit(model, data, epochs=count, steps_per_epoch=work.steps, callbacks=[pauses])
+    model = _model(rig, work)
+    with tempfile.TemporaryDirectory() as folder:
+        data = click_data.arguments(work, folder)
+        if work.method == "fit":
+            pauses = rig.keras.callbacks.LambdaCallback(on_epoch_end=rig.pause)
+            return rig.fit(model, **data, epochs=count, callbacks=[pauses])
+        if work.method == "loop":
+            run_epoch = _own_loop(rig, model, data["x"], work.steps)
+        else:
+            trainer = psclient.keras.Trainer(model, rig.coordinator)
+            if work.raw_ids:  # so that the ids have rows
+                trainer.fit(**data, verbose=0)
+            if work.method == "predict":
+                data.pop("y", None)
+            run_epoch = functools.partial(getattr(trainer, work.method), **data, verbose=0)
+        for _ in range(count):
+            run_epoch()
+            rig.pause()
+
+
+def _own_loop(rig: KerasRig, model: Any, data: Any, steps: int) -> Callable[[], object]:
+    """Returns what runs an epoch of a step that a user has written."""
+    import tensorflow as tf
+
+    client, loss_of = rig.coordinator, rig.keras.losses.binary_crossentropy
+
+    def train(batch: Any) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(loss_of(batch[1], model(batch[0], training=True)))
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights))
+        return loss
+
+    with rig.scope():
+        model.optimizer.build(model.trainable_weights)
+    step = tf.function(lambda batches: client.strategy.run(train, (next(batches),)))
+    iterator = iter(client.create_per_worker_dataset(data))
+    return lambda: client.fetch([client.schedule(step, (iterator,)) for _ in range(steps)])
 
 
 def ordinary_epochs(rig: KerasRig, work: Workload, count: int) -> None:
@@ -90,7 +81,7 @@ def first_epochs(rig: KerasRig, work: Workload) -> float:
 
     It returns the seconds from the call of `fit` to the end of the first step.
     """
-    data, step_ends = _cached_batches(work), []
+    data, step_ends = click_data.cached_batches(work), []
     hooks = rig.keras.callbacks.LambdaCallback(
         on_epoch_end=rig.pause,
         on_train_batch_end=lambda batch, logs: step_ends.append(time.perf_counter()),
@@ -104,7 +95,7 @@ def first_epochs(rig: KerasRig, work: Workload) -> float:
 
 
 def write_clicks(rig: KerasRig, folder: str, examples: int, files: int) -> list[str]:
-    return _example("clicks").generate(folder, examples, files)
+    return example("clicks").generate(folder, examples, files)
 
 
 def held_out_auc(rig: KerasRig, files: list[str], steps: int) -> float:
@@ -114,16 +105,14 @@ def held_out_auc(rig: KerasRig, files: list[str], steps: int) -> float:
     """
     import tensorflow as tf
 
-    example = _example("clicks")
-    work, rows = Workload("narrow", steps, options=example.ADAGRAD), example.table_rows()
+    clicks = example("clicks")
+    work, rows = Workload("narrow", steps, options=clicks.ADAGRAD), clicks.table_rows()
 
     def parse(lines: tf.Tensor) -> Any:
         """The stock coordinator takes no `ShardedDataset`, so both sides parse with this."""
-        defaults = [0, *list(example.COLUMNS.values())[1:]]
+        defaults = [0, *list(clicks.COLUMNS.values())[1:]]
         fields = tf.io.decode_csv(lines, defaults, "\t")
-        return example.model_inputs(
-            dict(zip(example.COLUMNS, fields, strict=True)), fields[0], rows
-        )
+        return clicks.model_inputs(dict(zip(clicks.COLUMNS, fields, strict=True)), fields[0], rows)
 
     def dataset() -> Any:
         paths = tf.data.Dataset.from_tensor_slices(files[:-1]).shuffle(len(files)).repeat()
@@ -141,10 +130,10 @@ def held_out_auc(rig: KerasRig, files: list[str], steps: int) -> float:
 
 def two_tower(rig: KerasRig, count: int) -> None:
     """Pauses before and after a `fit` of `count` epochs on MovieLens."""
-    example = _example("movielens_keras")
-    train, _ = example.load_ratings(None).split(held_out=0.1)
+    movielens = example("movielens_keras")
+    train, _ = movielens.load_ratings(None).split(held_out=0.1)
     with rig.scope():
-        model = example.recommender(train, rig.keras)
+        model = movielens.recommender(train, rig.keras)
     rig.pause()
-    rig.fit(model, *example.examples(train), batch_size=example.BATCH_SIZE, epochs=count)
+    rig.fit(model, *movielens.examples(train), batch_size=movielens.BATCH_SIZE, epochs=count)
     rig.pause()

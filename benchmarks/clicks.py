@@ -12,13 +12,14 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
+from typing import Any
 
 from benchmarks import click_jobs
-from benchmarks.click_jobs import Workload
+from benchmarks.click_data import Workload
 from benchmarks.harness import RELEASE, Row
 from benchmarks.namespaces import limited_hosts
-from benchmarks.turns import TASKS, Contestant, Usage
+from benchmarks.turns import TASKS, Contestant, Usage, median, take_turns
 from psclient.tests.hosts import NoNamespacesError
 
 RUNS, GATE_RUNS = 5, 20
@@ -46,32 +47,9 @@ RELEASED = "released", "ours"
 Contestants = Callable[..., Contestant]
 
 
-def _turns(
-    entries: Sequence[tuple[Contestant, Workload]],
-    runs: int,
-    job: Callable[..., None] = click_jobs.epochs,
-) -> list[list[Usage]]:
-    """Runs epochs in turns after one to warm up, and returns what a step used in each of them."""
-    for contestant, work in entries:
-        contestant.start(job, work, 1 + runs)
-    for contestant, _ in entries:
-        contestant.wait()
-    usage: list[list[Usage]] = [[] for _ in entries]
-    for _ in range(runs):
-        for (contestant, work), turns in zip(entries, usage, strict=True):
-            turns.append(Usage(*(total / work.steps for total in astuple(contestant.turn()))))
-    for contestant, _ in entries:
-        contestant.resume()
-    return usage
-
-
-def _median(turns: Sequence[Usage]) -> Usage:
-    return Usage(*map(statistics.median, zip(*map(astuple, turns), strict=True)))
-
-
-def _step_usage(entries: Sequence[tuple[Contestant, Workload]]) -> list[Usage]:
+def _step_usage(entries: Sequence[tuple[Any, Workload]]) -> list[Usage]:
     """Returns what each entry's median step uses."""
-    return [*map(_median, _turns(entries, RUNS))]
+    return [*map(median, take_turns(entries, RUNS, click_jobs.epochs))]
 
 
 def _speed(name: str, mine: Usage, theirs: Usage, target: float | None = None) -> Row:
@@ -139,8 +117,8 @@ def _gates(get: Contestants) -> Iterator[Row]:
         contextlib.closing(Contestant("psclient", "ungated")) as ungated,
     ):
         work = Workload("ordinary", 200)
-        turns = _turns([(gated, work), (ungated, work)], GATE_RUNS, click_jobs.ordinary_epochs)
-    mine, theirs = map(_median, turns)
+        turns = take_turns([(gated, work), (ungated, work)], GATE_RUNS, click_jobs.ordinary_epochs)
+    mine, theirs = map(median, turns)
     detail = (
         f"{mine.seconds * 1e3:.1f} against {theirs.seconds * 1e3:.1f} ms a step; "
         f"CPU {mine.cpu * 1e3:.1f} against {theirs.cpu * 1e3:.1f}"

@@ -16,13 +16,14 @@ import multiprocessing
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -78,12 +79,13 @@ class Host:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a turn used. `cpu` is the CPU seconds of all processes, and `ps_cpu` those of the ps."""
+    """What a turn used. `cpu` is the CPU seconds of all processes, of which the next are parts."""
 
     seconds: float
     cpu: float
-    ps_cpu: float
-    bytes: float
+    ps_cpu: float = 0
+    client_cpu: float = 0
+    bytes: float = 0
 
 
 class Contestant:
@@ -146,7 +148,8 @@ class Contestant:
         self.resume()
         seconds = time.perf_counter() - began
         cpu = {pid: now - cpu[pid] for pid, now in _cpu_seconds(processes).items()}
-        return Usage(seconds, sum(cpu.values()), sum(cpu[pid] for pid in on_ps), bytes_moved())
+        parts = sum(cpu[pid] for pid in on_ps), cpu[self._processes[0].pid]
+        return Usage(seconds, sum(cpu.values()), *parts, bytes_moved())
 
     def resume(self) -> Any:
         """Lets a paused job go on without measuring it, and returns what `wait` returns."""
@@ -179,12 +182,37 @@ class Contestant:
         return launched + [child for each in launched for child in each.children(recursive=True)]
 
 
+def take_turns(
+    entries: Sequence[tuple[Any, Any]], runs: int, job: Callable[..., None]
+) -> list[list[Usage]]:
+    """Runs epochs in turns after one to warm up, and returns what a step used in each of them.
+
+    Each entry is a contestant, and the argument of its `job`, which has the `steps` of an epoch.
+    """
+    for contestant, work in entries:
+        contestant.start(job, work, 1 + runs)
+    for contestant, _ in entries:
+        contestant.wait()
+    usage: list[list[Usage]] = [[] for _ in entries]
+    for _ in range(runs):
+        for (contestant, work), turns in zip(entries, usage, strict=True):
+            turns.append(Usage(*(total / work.steps for total in astuple(contestant.turn()))))
+    for contestant, _ in entries:
+        contestant.resume()
+    return usage
+
+
+def median(turns: Sequence[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*map(astuple, turns), strict=True)))
+
+
 def _free_address(host: Host) -> str:
     return f"{host.address}:{portpicker.pick_unused_port()}"
 
 
 def _cpu_seconds(processes: Sequence[psutil.Process]) -> dict[int, float]:
-    return {process.pid: sum(process.cpu_times()[:2]) for process in processes}
+    """Reads each process's own clock, which is finer than the ticks in /proc."""
+    return {each.pid: time.clock_gettime(~each.pid << 3 | 2) for each in processes}
 
 
 def count_bytes(processes: Sequence[psutil.Process]) -> Callable[[], int]:

@@ -50,6 +50,7 @@ def click_model(
     multi_hot: Mapping[str, int] | None = None,
     keras: Any = keras,
     raw_ids: str | None = None,
+    with_auc: bool = True,
 ) -> keras.Model:
     """Each token picks a row of its feature's table, and dense layers turn the rows into a chance.
 
@@ -78,7 +79,8 @@ def click_model(
     for units in top:
         hidden = layers.Dense(units, "relu")(hidden)
     model = keras.Model(inputs, layers.Dense(1, "sigmoid")(hidden))
-    model.compile(optimizer, "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
+    metrics = [keras.metrics.AUC(name="auc")] if with_auc else None
+    model.compile(optimizer, "binary_crossentropy", metrics=metrics)
     return model
 
 
