@@ -22,7 +22,7 @@ import tensorflow as tf
 from psclient.cluster import store_ops
 from psclient.cluster.spec import Task
 from psclient.graphs import rewrite as rewriting
-from psclient.graphs import whole_tables
+from psclient.graphs import store_operands, whole_tables
 from psclient.graphs.dataflow import Dataflow, Node, NodeOutput, constant, identity, producer
 from psclient.graphs.definitions import attribute
 from psclient.graphs.routing import guessed_bytes
@@ -198,6 +198,7 @@ class StoreStep:
                 self._flow.store_traffic.update(
                     {Task("ps", task): size // len(tasks) for task in tasks}
                 )
+        store_operands.simplify(self._flow, turns.made)
 
     def _lower_bodies(self, node: Node, link: NodeOutput, turns: Turns) -> None:
         """Gives a loop or a branch values in place of handles, and the link as a last input."""

@@ -51,9 +51,13 @@ class Turns:
     Args:
         link: The description of the worker's link.
         known: The value of some variables when the function begins, by their numbers.
+
+    Attributes:
+        made: Each pull and push that `finish` has made, with its uses.
     """
 
     def __init__(self, link: NodeOutput, known: dict[int, NodeOutput]) -> None:
+        self.made: dict[Node, list[Use]] = {}
         self._link = link
         self._states: defaultdict[int, _State] = defaultdict(_State)
         self._turns: defaultdict[int, list[tuple[Use, Node]]] = defaultdict(list)
@@ -159,7 +163,7 @@ class Turns:
         uses, results = [use for use, _ in turn], [node for _, node in turn if node.specs]
         controls = dict.fromkeys([*after, *(each for _, node in turn for each in node.controls)])
         node = store_node(store_ops.RUN, self._link, uses, [each.specs[0] for each in results])
-        node.controls = [*controls]
+        node.controls, self.made[node] = [*controls], uses
         for slot, result in enumerate(results):
             result.inputs, result.controls = [NodeOutput(node, slot)], []
         return node
@@ -177,11 +181,15 @@ class Turns:
 
 
 def store_node(
-    token: str, link: NodeOutput, uses: Sequence[Use], results: list[tf.TensorSpec]
+    token: str,
+    link: NodeOutput,
+    uses: Sequence[Use],
+    results: list[tf.TensorSpec],
+    joined: Sequence[NodeOutput] = (),
 ) -> Node:
     """Returns the node by which a worker runs some accesses."""
     program = constant(specs.encode([use.access for use in uses]), tf.string)
-    inputs = [link, program, *(value for use in uses for value in use.operands)]
+    inputs = [link, program, *(value for use in uses for value in use.operands), *joined]
     attrs = {
         "token": tf.compat.v1.AttrValue(s=token.encode()),
         "Tin": attribute([value.spec.dtype for value in inputs]),

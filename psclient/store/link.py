@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -174,15 +173,20 @@ class Link:
         with self._lock:
             if self.problem:
                 raise UnreachableError(self.problem)
-            for task, frame in frames.items():
-                with self._using(task) as connection:
-                    connection.send(frame)
-                self._unconfirmed.add(task)
-            replies = []
-            for task in [task for task in frames if frames[task].purpose is not Purpose.PUSH]:
-                with self._using(task) as connection:
-                    replies.append((task, connection.receive()))
-                self._unconfirmed.remove(task)
+            task, replies = -1, []
+            try:
+                for task, frame in frames.items():
+                    (self._connections.get(task) or self._greet(task)).send(frame)
+                    self._unconfirmed.add(task)
+                for task, frame in frames.items():
+                    if frame.purpose is not Purpose.PUSH:
+                        replies.append((task, self._connections[task].receive()))
+                        self._unconfirmed.remove(task)
+            except BaseException as error:  # after Ctrl-C too, a frame may be half sent
+                self.problem = self.problem or f"The store of ps {task} cannot be reached: {error}"
+                if isinstance(error, OSError | MalformedFrameError):
+                    raise UnreachableError(self.problem) from None
+                raise
             return [self._checked(*each) for each in replies]
 
     def is_usable(self) -> bool:
@@ -203,21 +207,13 @@ class Link:
             while self._connections:
                 self._connections.popitem()[1].close()
 
-    @contextlib.contextmanager
-    def _using(self, task: int) -> Iterator[Connection]:
-        try:
-            if task not in self._connections:
-                connection = self._connections[task] = self._connect(task)
-                if self.problem:  # `close` may have missed it
-                    connection.interrupt()
-                connection.send(self._hello)
-                self._checked(task, connection.receive())
-            yield self._connections[task]
-        except BaseException as error:  # after Ctrl-C too, a frame may be half sent
-            self.problem = self.problem or f"The store of ps {task} cannot be reached: {error}"
-            if isinstance(error, OSError | MalformedFrameError):
-                raise UnreachableError(self.problem) from None
-            raise
+    def _greet(self, task: int) -> Connection:
+        connection = self._connections[task] = self._connect(task)
+        if self.problem:  # `close` may have missed it
+            connection.interrupt()
+        connection.send(self._hello)
+        self._checked(task, connection.receive())
+        return connection
 
     def _checked(self, task: int, reply: Frame) -> Frame:
         if reply.purpose is Purpose.DONE:

@@ -19,7 +19,7 @@ Arrays = Sequence[np.ndarray]
 """What a command returns."""
 
 _MAPPED_BYTES = 1 << 16
-_HUGE_PAGE_BYTES = 32 << 20  # in a smaller array, a partly used huge page would waste too much
+_HUGE_PAGE_BYTES = 2 << 20
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13
 _libc = ctypes.CDLL(None)
 _exit_type = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.py_object] * 3)
@@ -28,9 +28,15 @@ _unlock = _exit_type(("pthread_mutex_unlock", _libc))  # it ignores the last thr
 
 def aligned(size: int) -> np.ndarray:
     """Returns so many bytes, with any content, that start on a cache line."""
+    return aligned_at(size)[0]
+
+
+def aligned_at(size: int) -> tuple[np.ndarray, int]:
+    """Does what `aligned` does, and also returns their address."""
     spare = np.empty(size + ALIGNMENT, np.uint8)
-    start = -address_of(spare) % ALIGNMENT
-    return spare[start : start + size]
+    address = ctypes.addressof(ctypes.c_char.from_buffer(spare))  # `address_of` takes far longer
+    start = -address % ALIGNMENT
+    return spare[start : start + size], address + start
 
 
 def address_of(array: np.ndarray) -> int:
@@ -39,6 +45,9 @@ def address_of(array: np.ndarray) -> int:
 
 class Block:
     """An array of zeros that never moves. A large one takes memory only as it is written.
+
+    Huge pages spare scattered reads many misses. One that is partly used wastes the rest, so an
+    array that fills from its start gets them only after as many bytes as one has.
 
     Args:
         is_dense: Whether most of a large one will be written, so that huge pages suit it.
@@ -59,8 +68,9 @@ class Block:
             except (OSError, OverflowError):
                 raise MemoryError(f"There is no room for an array of {size:,} bytes.") from None
             with contextlib.suppress(OSError):  # the system may have no huge pages
-                is_huge = is_dense and size >= _HUGE_PAGE_BYTES
-                self._map.madvise(mmap.MADV_HUGEPAGE if is_huge else mmap.MADV_NOHUGEPAGE)
+                self._map.madvise(mmap.MADV_NOHUGEPAGE)
+                if is_dense and size > _HUGE_PAGE_BYTES:
+                    self._map.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE_BYTES)
             raw = np.frombuffer(self._map, np.uint8)
         self.array = raw.view(dtype).reshape(shape)
         self.address = address_of(raw)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from psclient.store.specs import NUMBER_COUNT
 
 
-def _record(*integers: str, **others: tuple[type, int]) -> np.dtype:
+def _record(*integers: str, **others: tuple[type, Any]) -> np.dtype:
     fields = [(name, *kind) for name, kind in others.items()]
     return np.dtype([*fields, *((name, np.int64) for name in " ".join(integers).split())], True)
 
@@ -20,7 +22,7 @@ TABLE = _record(
     "taken",  # no row from here on has been used
     "random",  # the state of stochastic rounding
     # A dynamic table. `kernels/index.py` explains these.
-    "is_dynamic entries index index_size index_most live free",
+    "is_dynamic entries index index_size index_most place_mask live free",
     "step used_now admit_after expire_after admissions evictions version quota quota_version",
     "samples columns column_count oldest bins oldest_size oldest_at oldest_end oldest_step",
     # The rule by which rows catch up, if any. `kernels/rules.py` explains these.
@@ -56,23 +58,38 @@ TASK = _record(
     "array reply numbers",  # its first array in the request and the reply, and that of its numbers
     slots=(np.int64, 3),
 )
-"""One access of one part, as a ps carries it out."""
+"""One access of one part, as a ps carries it out. The `rule` of an `ADD` is from `ADDED_TYPES`."""
+
+ADDED_TYPES = "float32", "float64", "int64"
+"""The types that a kernel adds to. Python adds to the others."""
 
 SEGMENT = _record(
     "piece pieces",  # its first `PIECE`, and how many it has
     "rows width row_bytes gradient_bytes is_dynamic is_float64",
-    "admits sends_sightings sends_squares",
+    "admits sends_sightings sends_squares wraps",
+    "stride",  # the bytes from one id's row to the next, in its result or its gradient
 )
 """One access by rows, as a caller routes it."""
 
 PIECE = _record(
     "first",  # its first row or bucket
-    "array reply",  # its first array among those of all requests, and of all replies
+    "frame array reply",  # its `FRAME`, and its first array among all requests, and all replies
     "quota",  # the address of its quota and that quota's version
 )
 """The share of a `SEGMENT` that goes to one part."""
 
-OUT_OF_RANGE, TOO_MANY_IDS, MALFORMED = 1, 2, 3
+FRAME = _record("array arrays text_bytes reply replies")
+"""What goes to one ps: its first array among all and their count, and the same for its reply."""
+
+DISTINCT = _record(
+    "key",
+    "row square",  # its rank among its piece's ids and repeated ids, and later where those lie
+    seen=(np.int32, ()),
+    piece=(np.int32, ()),
+)
+"""One of the different ids of a `SEGMENT`."""
+
+OUT_OF_RANGE, TOO_MANY_IDS, MALFORMED, MISLAID = 1, 2, 3, 4
 """Why a kernel has refused a request."""
 
 RUN = 1024

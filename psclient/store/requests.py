@@ -9,21 +9,27 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from psclient.store import records, specs
 from psclient.store.frames import Frame, Purpose
 from psclient.store.kernels import serving
-from psclient.store.memory import address_of
 from psclient.store.rounds import DenseUpdate, Rounds, UpdateGroup
 from psclient.store.specs import BY_ROWS, SCATTERS, WITH_FACTOR, Kind, RefusedError
 from psclient.store.table import Column
 
 _ANY_SIZE = -1
-_NO_ARRAYS = np.zeros(0, np.int64)
+
+
+class _Run(NamedTuple):
+    """Some tasks that one call of a kernel carries out, and the groups that begin among them."""
+
+    numbers: Sequence[int]
+    tasks: np.ndarray
+    groups: list[UpdateGroup]
 
 
 class Request:
@@ -47,7 +53,7 @@ class Request:
         self._records: list[tuple[Any, ...]] = []
         self._sizes: list[int] = []  # of the request's arrays
         self._reply_sizes: list[int] = []
-        self._actions: list[Any] = []  # in order: a function of the frame, or a range of records
+        self._actions: list[Any] = []  # in order: a function of the frame, or a `_Run`
         self._scatters: list[tuple[Column, int]] = []
         self._numbers = -1  # the array of the latest numbers
         for kind, number, flags, rule, slots in json.loads(text):
@@ -55,13 +61,9 @@ class Request:
                 raise RefusedError("A frame mixes pulls and pushes, or has an unknown flag.")
             self._add(Kind(kind), column_of(number), flags, rule, [*map(column_of, slots)])
         self._tasks = np.array(self._records, records.TASK)
-        sizes = np.array(self._sizes, np.int64)
-        self._fixed, self._fixed_sizes = np.flatnonzero(sizes >= 0), sizes[sizes >= 0]
-        has_ids = np.isin(self._tasks["kind"], BY_ROWS)
-        self._by_rows = self._tasks[has_ids]
-        self._id_bytes = np.array([4 << c.table.is_dynamic for c in self._columns], int)[has_ids]
-        self._id_arrays = self._by_rows["array"] + records.IDS
+        self._expected = np.array(self._sizes, np.int64)
         self._least_reply = np.array(self._reply_sizes, np.int64)
+        self._actions = [self._run_of(a) if isinstance(a, range) else a for a in self._actions]
         tables = [column.table.state for column in self._columns]
         self._scratch = max([records.RUN, *(int(state["width"]) for state in tables)])
         is_wide = {bool(state["encoding"] == records.FLOAT64) for state in tables}
@@ -69,28 +71,33 @@ class Request:
 
     def run(self, frame: Frame, rounds: Rounds) -> Frame | None:
         """Checks the whole frame, and then carries it out. It returns the reply to a pull."""
-        self._check(frame)
-        counts, reply = frame.sizes[self._id_arrays] // self._id_bytes, None
-        if self._is_pull:
-            sizes = self._least_reply.copy()
-            sizes[self._by_rows["reply"]] = counts * self._by_rows["row_bytes"]
-            reply = Frame.blank(Purpose.DONE, b"", sizes)
-        replies = reply.addresses if reply else _NO_ARRAYS
-        room = np.empty(self._scratch + counts.max(initial=0))
-        scratch = (start := address_of(room)) + 8 * self._scratch, start
+        starts, reply_sizes = np.empty(len(self._sizes), np.int64), self._least_reply.copy()
+        reply_starts = np.empty(len(reply_sizes), np.int64)
+        layouts = (self._expected, starts), (reply_sizes, reply_starts)
+        problem, number, most_ids, total = serving.check(
+            self._tasks, frame.address, len(frame.text), *layouts
+        )
+        if problem == records.MISLAID:
+            raise RefusedError("The arrays of a frame are not those that its text calls for.")
+        if problem:
+            raise _refusal(self._columns[number], problem)
+        frame.starts = starts.data
+        for column, at in self._scatters:
+            _check_scatter(column, frame.array(at), frame.array(at + 1))
+        reply = Frame.blank(Purpose.DONE, b"", reply_sizes, total) if self._is_pull else None
+        where = frame.address, starts, reply.address if reply else 0, reply_starts
+        room = np.empty(self._scratch + most_ids, np.int64)
         for action in self._actions:
-            if not isinstance(action, range):
+            if type(action) is not _Run:
                 action(frame)
                 continue
-            tasks = self._tasks[action.start : action.stop]
-            groups = (group for group in self.groups if group.first in action)
+            numbers, tasks, groups = action
             if held := {index for group in groups for index in rounds.take(group, frame)}:
-                action = [index for index in action if index not in held]
-                tasks = self._tasks[action]
+                numbers = [index for index in numbers if index not in held]
+                tasks = self._tasks[numbers]
             for like in self._types:
-                full = serving.serve(tasks, frame.addresses, frame.sizes, replies, scratch, like)
-                if full >= 0:
-                    table = self._columns[action[full]].table
+                if (full := serving.serve(tasks, *where, room, self._scratch, like)) >= 0:
+                    table = self._columns[numbers[full]].table
                     raise RefusedError(
                         f"One step has more different ids than {table.name} can hold, which is "
                         f"{table.rows:,} on this ps. Raise capacity, or use smaller "
@@ -98,18 +105,9 @@ class Request:
                     )
         return reply
 
-    def _check(self, frame: Frame) -> None:
-        sizes = frame.sizes
-        if len(sizes) != len(self._sizes) or (sizes[self._fixed] != self._fixed_sizes).any():
-            raise RefusedError("The arrays of a frame are not those that its text calls for.")
-        problem, number = serving.check(self._tasks, frame.addresses, sizes)
-        if problem:
-            raise _refusal(self._columns[number], problem)
-        for column, at in self._scatters:
-            if sizes[at] % 8 or sizes[at + 1] != sizes[at] // 8 * column.row_bytes:
-                raise _refusal(column, records.MALFORMED)
-            if frame.array(at, np.uint64).max(initial=0) >= max(column.table.rows, not sizes[at]):
-                raise _refusal(column, records.OUT_OF_RANGE)
+    def _run_of(self, numbers: range) -> _Run:
+        groups = [group for group in self.groups if group.first in numbers]
+        return _Run(numbers, self._tasks[numbers.start : numbers.stop], groups)
 
     def _add(self, kind: Kind, column: Column, flags: int, rule: int, slots: list[Column]) -> None:
         table, at = column.table, len(self._sizes)
@@ -121,6 +119,10 @@ class Request:
             raise RefusedError(f"A step can use the dynamic table {table.name} only by its ids.")
         elif kind.is_pull or kind >= Kind.UPDATE:
             self._add_record(kind, column, flags, rule, slots)
+        elif kind is Kind.SET:
+            self._add_record(kind, column, 0, 0, [])
+        elif kind is Kind.ADD and (dtype := column.fill.dtype.name) in records.ADDED_TYPES:
+            self._add_record(kind, column, 0, records.ADDED_TYPES.index(dtype), [])
         elif kind in SCATTERS:
             self._sizes += _ANY_SIZE, _ANY_SIZE
             self._scatters.append((column, at))
@@ -139,23 +141,27 @@ class Request:
         if kind.is_pull:
             rule, slots = 0, []
             self._reply_sizes += column.values.nbytes * (kind is Kind.READ), 16 * table.is_dynamic
-        else:
+        elif kind >= Kind.UPDATE:
             self._check_update(column, rule, slots)
             if kind is Kind.UPDATE_ROWS:
                 table.keep_history()
         if kind is Kind.UPDATE:
             working = specs.DTYPES[specs.working_dtype(column.fill.dtype.name)]
             self._sizes.append(column.values.size * working.itemsize)
-        elif kind is not Kind.READ:
+        elif kind in BY_ROWS:
             self._sizes += [_ANY_SIZE] * records.REQUEST_ARRAYS
+        elif kind is not Kind.READ:
+            self._sizes.append(column.values.nbytes)
         addresses = [slot.block.address for slot in slots] + [0] * (3 - len(slots))
         place = table.address, column.block.address, column.row_bytes, at, reply, self._numbers
         self._records.append((addresses, kind, flags, rule, *place))
-        if not kind.is_pull:
+        if kind >= Kind.UPDATE:
             self._add_to_group(kind, rule, column, slots)
         self._columns.append(column)
         self._slots += slots
+        # A round may be applied before a run, so an update begins a new one after any other write.
         follows = self._actions and isinstance(self._actions[-1], range)
+        follows = follows and not self._records[-2][1] < Kind.UPDATE <= kind
         first = self._actions.pop().start if follows else len(self._records) - 1
         self._actions.append(range(first, len(self._records)))
 
@@ -183,6 +189,13 @@ class Request:
 
 def _change(column: Column, kind: Kind, arrays: range, frame: Frame) -> None:
     column.table.change(column, kind, *(frame.array(at, column.fill.dtype) for at in arrays))
+
+
+def _check_scatter(column: Column, ids: np.ndarray, values: np.ndarray) -> None:
+    if len(ids) % 8 or len(values) != len(ids) // 8 * column.row_bytes:
+        raise _refusal(column, records.MALFORMED)
+    if ids.view(np.uint64).max(initial=0) >= max(column.table.rows, not len(ids)):
+        raise _refusal(column, records.OUT_OF_RANGE)
 
 
 def _scatter(column: Column, kind: Kind, at: int, frame: Frame) -> None:

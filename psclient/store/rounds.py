@@ -139,10 +139,9 @@ class _Mean:
         mean, numbers, task = self._sums, self.numbers, self.update.task.copy()
         mean /= self._rows / self._unit
         task["array"], task["numbers"] = 0, 1
-        room = np.empty(max(records.RUN, len(self.update.column.fill)))
+        room = np.empty(max(records.RUN, len(self.update.column.fill)), np.int64)
         arrays = np.array([address_of(mean), address_of(numbers)], np.int64)
-        sizes, scratch = np.array([mean.nbytes, numbers.nbytes], np.int64), (address_of(room),) * 2
-        serving.serve(task, arrays, sizes, np.zeros(0, np.int64), scratch, mean.dtype.type(0))
+        serving.serve(task, 0, arrays, 0, arrays, room, len(room), mean.dtype.type(0))
 
 
 class Rounds:

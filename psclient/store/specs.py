@@ -152,6 +152,10 @@ class Access(NamedTuple):
 
     Attributes:
         slots: The number of each of the rule's slots, which are split as the variable is.
+        wraps: Whether a negative id counts from the end of the table.
+        columns: Where its rows or gradients lie, if they are some columns of a *joined* matrix: the
+            number of that, its first column there, and all the matrix's columns. It then has no
+            result or gradient of its own. The joined matrices follow a program's others.
     """
 
     kind: Kind
@@ -159,6 +163,8 @@ class Access(NamedTuple):
     flags: int = 0
     rule: int = 0
     slots: Sequence[int] = ()
+    wraps: bool = False
+    columns: Sequence[int] = ()
 
 
 def encode(accesses: Sequence[Access]) -> bytes:

@@ -93,6 +93,7 @@ class Table:
             listed = max(_LEAST_LISTED, rows // _LISTED_SHARE)
             cells = rows * 5 // 3 + 2
             self._set(is_dynamic=1, oldest_size=listed, index_most=cells, **admission._asdict())
+            self._set(place_mask=(1 << rows.bit_length()) - 1)
             self.attach(
                 entries=Block([rows, 2], np.int64),
                 index=Block([cells], np.uint32),
@@ -210,9 +211,7 @@ class Table:
         with self.lock, np.errstate(all="ignore"):
             self._settle(None)
             self.touch(None)
-            if kind is Kind.SET:
-                values[:] = first
-            elif kind is Kind.SWAP:
+            if kind is Kind.SWAP:
                 is_same = (values == first) | ((values != values) & (first != first))
                 np.copyto(values, second, where=is_same)
             elif kind is Kind.ADD:

@@ -19,6 +19,7 @@ from psclient.store import records
 from psclient.store.kernels.native import (
     column_at,
     copy,
+    inlined,
     inner,
     int64s,
     kernel,
@@ -50,7 +51,7 @@ def _keep(table: Any, place: int, era: int) -> None:
             to += column.row_bytes
 
 
-@inner
+@inlined
 def touch(table: Any, place: int) -> None:
     """Must precede each change of a row."""
     if table.changed and uint32s(table.changed)[place] != table.era:

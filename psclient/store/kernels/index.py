@@ -1,7 +1,9 @@
 """Which id has which row of a dynamic table, and which row makes way. The caller has the lock.
 
 The *index* is a hash table with linear probing, in which each cell is 0 or one more than the place
-of a row. It grows with the table. Free rows below `taken` form a list, through their ids.
+of a row. The bits above `place_mask` are a *tag* from the id's hash, so a search seldom reads the
+entry of another id. The index grows with the table. Free rows below `taken` form a list, through
+their ids.
 
 A new id takes the row that has been unused for longest. A list in order of use would cost several
 cache misses at each lookup. So a scan lists the oldest sixteenth of the rows, and a listed row is
@@ -22,7 +24,8 @@ from psclient.store.kernels.changes import note_removal, touch, touch_many
 from psclient.store.kernels.native import (
     AHEAD,
     column_at,
-    copy,
+    copy_row,
+    inlined,
     inner,
     int32s,
     int64s,
@@ -36,33 +39,63 @@ from psclient.store.kernels.native import (
 from psclient.store.specs import ADMITTED, LOW_BITS, SAMPLE_ROWS, STEP_SHIFT
 
 _COLUMN_BYTES = records.COLUMN.itemsize
+_BLOCK = 128  # so many ids go through each stage of a search together
 
 
-@inner
+@inlined
 def _home(key: int, size: int) -> Any:
     return np.int64((mix(key) & np.uint64(0xFFFFFFFF)) * np.uint64(size) >> np.uint64(32))
 
 
+@inlined
+def _tag(table: Any, key: int) -> Any:
+    """Returns bits that tell neither an id's home nor its bucket."""
+    return np.int64(mix(key) >> np.uint64(16)) & 0xFFFF0000 & ~table.place_mask
+
+
+@inlined
+def _place_in(table: Any, cell: int) -> Any:
+    """Returns the place that a cell has, or -1."""
+    return (uint32s(table.index)[cell] & table.place_mask) - 1
+
+
+@inlined
+def _next_match(table: Any, cell: int, tag: int) -> int:
+    """Returns the first cell from `cell` on that is empty or has a tag."""
+    index = uint32s(table.index)
+    while (index[cell] != 0) & (index[cell] & ~table.place_mask != tag):
+        cell = cell + 1 if cell + 1 < table.index_size else 0
+    return cell
+
+
+@inlined
+def _search(table: Any, key: int, cell: int) -> int:
+    """Goes on from a match to the cell that has an id, or else the empty one where it belongs."""
+    index, entries = uint32s(table.index), int64s(table.entries)
+    while index[cell] and entries[2 * _place_in(table, cell)] != key:
+        cell = _next_match(table, cell + 1 if cell + 1 < table.index_size else 0, _tag(table, key))
+    return cell
+
+
 @inner
 def _cell_of(table: Any, key: int) -> int:
-    """Returns the cell of the index that has an id, or else the empty one where it belongs."""
-    index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
-    cell = _home(key, size)
-    while index[cell] and entries[2 * np.int64(index[cell]) - 2] != key:
-        cell = cell + 1 if cell + 1 < size else 0
-    return cell
+    return _search(table, key, _next_match(table, _home(key, table.index_size), _tag(table, key)))
 
 
 @inner
 def find(table: Any, ids: int, count: int, found: int) -> None:
     """Writes the place of each id's row to `found`, or -1 if it has none."""
-    keys, places, index, size = int64s(ids), int64s(found), uint32s(table.index), table.index_size
-    for i in range(count):
-        if i + 2 * AHEAD < count:
-            prefetch(table.index + 4 * _home(keys[i + 2 * AHEAD], size))
-        if i + AHEAD < count:
-            prefetch(table.entries + 16 * (np.int64(index[_home(keys[i + AHEAD], size)]) - 1))
-        places[i] = np.int64(index[_cell_of(table, keys[i])]) - 1
+    keys, places = int64s(ids), int64s(found)
+    for first in range(0, count, _BLOCK):
+        block = range(first, min(first + _BLOCK, count))
+        for i in block:
+            places[i] = _home(keys[i], table.index_size)
+            prefetch(table.index + 4 * places[i])
+        for i in block:
+            places[i] = _next_match(table, places[i], _tag(table, keys[i]))
+            prefetch(table.entries + 16 * max(0, _place_in(table, places[i])))
+        for i in block:
+            places[i] = _place_in(table, _search(table, keys[i], places[i]))
 
 
 @inner
@@ -74,7 +107,7 @@ def _remove(table: Any, place: int) -> None:
         cell = cell + 1 if cell + 1 < size else 0
         if not index[cell]:
             break
-        home = _home(entries[2 * np.int64(index[cell]) - 2], size)
+        home = _home(entries[2 * _place_in(table, cell)], size)
         if (cell - home + size * (cell < home)) >= (cell - gap + size * (cell < gap)):
             index[gap], gap = index[cell], cell
     index[gap] = 0
@@ -148,7 +181,7 @@ def _start_row(table: Any, place: int, key: int) -> None:
         sample += stride - SAMPLE_ROWS * (sample + stride >= SAMPLE_ROWS)
     for number in range(table.column_count):
         slot = column_at(table.columns + number * _COLUMN_BYTES)
-        copy(slot.address + place * slot.row_bytes, slot.fill, slot.row_bytes)
+        copy_row(slot.address + place * slot.row_bytes, slot.fill, slot.row_bytes)
     if table.rule:
         uint32s(table.stamps)[place] = table.now
 
@@ -171,7 +204,7 @@ def _make_room_for(table: Any, count: int) -> None:
             cell = _home(entries[2 * place], size)
             while index[cell]:
                 cell = cell + 1 if cell + 1 < size else 0
-            index[cell] = place + 1
+            index[cell] = _tag(table, entries[2 * place]) | place + 1
 
 
 @inner
@@ -183,7 +216,8 @@ def _take_place(table: Any, cell: int, key: int, mark: int) -> np.int64:
         place, table.free = table.free - 1, entries[2 * table.free - 2]
     else:
         place, table.taken = table.taken, table.taken + 1
-    uint32s(table.index)[cell], entries[2 * place], entries[2 * place + 1] = place + 1, key, mark
+    uint32s(table.index)[cell] = _tag(table, key) | place + 1
+    entries[2 * place], entries[2 * place + 1] = key, mark
     table.live += 1
     table.used_now += mark >> STEP_SHIFT == table.step
     return np.int64(place)
@@ -197,7 +231,7 @@ def _insert(table: Any, key: int, mark: int) -> np.int64:
     cell = _cell_of(table, key)
     if not uint32s(table.index)[cell]:
         _start_row(table, _take_place(table, cell, key, mark), key)
-    return np.int64(uint32s(table.index)[cell]) - 1
+    return _place_in(table, cell)
 
 
 @inner
@@ -229,6 +263,8 @@ def admit(table: Any, ids: int, counts: int, count: int, quota: int, found: int)
     _make_way(table, max(table.quota - new, table.used_now if count else 0), least)
     for i in range(count):
         seen = np.int64(sightings[i])
+        if new and i + AHEAD < count:
+            prefetch(table.index + 4 * _home(keys[i + AHEAD], table.index_size))
         if places[i] < 0:
             places[i] = _insert(table, keys[i], now + 1)
         else:
@@ -263,18 +299,13 @@ def place_ids(address: int, ids: int, count: int, expected: int, found: int) -> 
     """
     table, keys, places = table_at(address), int64s(ids), int64s(found)
     _make_room_for(table, max(expected, table.live + count))
-    index, entries, size = uint32s(table.index), int64s(table.entries), table.index_size
-    mark = table.step << STEP_SHIFT | ADMITTED
+    entries, mark = int64s(table.entries), table.step << STEP_SHIFT | ADMITTED
     for i in range(count):
-        if i + 4 * AHEAD < count:
-            prefetch(table.index + 4 * _home(keys[i + 4 * AHEAD], size))
-        cell = _home(keys[i + 2 * AHEAD], size) if i + 2 * AHEAD < count else size
-        while cell < size and index[cell]:
-            prefetch(table.entries + 16 * (np.int64(index[cell]) - 1))
-            cell += 1
+        if i % _BLOCK == 0:  # which brings the next into the cache
+            find(table, ids + 8 * i, min(_BLOCK, count - i), found + 8 * i)
         cell = _cell_of(table, keys[i])
-        if index[cell]:
-            places[i] = place = np.int64(index[cell]) - 1
+        places[i] = place = _place_in(table, cell)
+        if place >= 0:
             touch(table, place)
             table.used_now += entries[2 * place + 1] >> STEP_SHIFT < table.step
             table.admissions += not entries[2 * place + 1] & ADMITTED
@@ -325,7 +356,7 @@ def edit(address: int, ids: int, marks: int, count: int, found: int) -> bool:
     table.oldest_at = table.oldest_end = table.oldest_step = 0
     for i in range(count):
         mark = int64s(marks)[i]
-        place = np.int64(uint32s(table.index)[_cell_of(table, keys[i])]) - 1
+        place = _place_in(table, _cell_of(table, keys[i]))
         if place >= 0 and mark:
             touch(table, place)
             if mark < entries[2 * place + 1] or entries[2 * place + 1] & ~mark & ADMITTED:

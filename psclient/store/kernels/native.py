@@ -14,9 +14,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from psclient.store import records
+from psclient.store import frames, records
+from psclient.store.memory import ALIGNMENT
 
-AHEAD = 8
+AHEAD = 24
 """How many rows early a loop asks for a row to be brought into the cache."""
 
 _OPTIONS = {
@@ -26,9 +27,11 @@ _OPTIONS = {
     "no_cfunc_wrapper": True,
 }
 _STORE = Path(__file__).parents[1]
-_SOURCES = [_STORE / "records.py", _STORE / "specs.py", *sorted(_STORE.glob("kernels/*.py"))]
+_SOURCES = [_STORE / f"{name}.py" for name in ("frames", "memory", "records", "specs")]
+_SOURCES += sorted(_STORE.glob("kernels/*.py"))
 _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+_SHORT_ROW = 4 * ALIGNMENT  # within a longer one, the processor reads ahead by itself
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -45,7 +48,12 @@ def inner(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
-def _operation(result: Callable[..., Any], emit: Callable[..., Any], count: int) -> Any:
+def inlined(function: Callable[..., Any]) -> Any:
+    """Does what `inner` does, for a function that is called for each row."""
+    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+def operation(result: Callable[..., Any], emit: Callable[..., Any], count: int) -> Any:
     """Returns an operation of `count` arguments, whose type is `result(*types_of_arguments)`."""
 
     def typed(*arguments: Any) -> Any:
@@ -56,6 +64,7 @@ def _operation(result: Callable[..., Any], emit: Callable[..., Any], count: int)
         lambda _, a: typed(a),
         lambda _, a, b: typed(a, b),
         lambda _, a, b, c: typed(a, b, c),
+        lambda _, a, b, c, d: typed(a, b, c, d),
     )
     return intrinsic(forms[count - 1])
 
@@ -65,7 +74,7 @@ def _from_address(context: Any, builder: Any, signature: Any, address: Any, *_: 
 
 
 def _view_as(kind: Any) -> Any:
-    return _operation(lambda _: kind, _from_address, 1)
+    return operation(lambda _: kind, _from_address, 1)
 
 
 def _convert(context: Any, builder: Any, signature: Any, value: Any, _: Any) -> Any:
@@ -79,6 +88,10 @@ def _reinterpret(context: Any, builder: Any, signature: Any, value: Any) -> Any:
 def _copy(context: Any, builder: Any, _: Any, target: Any, source: Any, size: Any) -> None:
     pointers = (builder.inttoptr(each, _BYTE_POINTER) for each in (target, source))
     cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+def _clear(context: Any, builder: Any, _: Any, target: Any, size: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(target, _BYTE_POINTER), size, 0)
 
 
 def _prefetch(context: Any, builder: Any, _: Any, address: Any) -> None:
@@ -95,17 +108,41 @@ float64s = _view_as(types.CPointer(types.float64))
 table_at = _view_as(numba.from_dtype(records.TABLE))
 column_at = _view_as(numba.from_dtype(records.COLUMN))
 snapshot_at = _view_as(numba.from_dtype(records.SNAPSHOT))
-floats = _operation(lambda _, like: types.CPointer(like), _from_address, 2)
+head_at = _view_as(numba.from_dtype(frames.HEAD))
+floats = operation(lambda _, like: types.CPointer(like), _from_address, 2)
 """`floats(address, like)` points at numbers of the type of `like`."""
-as_type = _operation(lambda _, like: like, _convert, 2)
+as_type = operation(lambda _, like: like, _convert, 2)
 """`as_type(number, like)` converts. Numba would make a float32 sum with a constant a float64."""
-bits_of = _operation(lambda _: types.uint32, _reinterpret, 1)
-from_bits = _operation(lambda _: types.float32, _reinterpret, 1)
-copy = _operation(lambda *_: types.none, _copy, 3)
+bits_of = operation(lambda _: types.uint32, _reinterpret, 1)
+from_bits = operation(lambda _: types.float32, _reinterpret, 1)
+copy = operation(lambda *_: types.none, _copy, 3)
 """`copy(target, source, size)` copies bytes."""
-prefetch = _operation(lambda _: types.none, _prefetch, 1)
+clear = operation(lambda *_: types.none, _clear, 2)
+"""`clear(target, size)` writes zeros."""
+prefetch = operation(lambda _: types.none, _prefetch, 1)
 lock = types.ExternalFunction("pthread_mutex_lock", types.int32(types.int64))
 unlock = types.ExternalFunction("pthread_mutex_unlock", types.int32(types.int64))
+
+
+lay_out = inner(frames.lay_out)
+
+
+@inlined
+def copy_row(target: int, source: int, size: int) -> None:
+    """Does what `copy` does, with no call if it is a few cache lines."""
+    if size % ALIGNMENT or size > _SHORT_ROW:
+        copy(target, source, size)
+    else:
+        for done in range(0, size, ALIGNMENT):
+            copy(target + done, source + done, ALIGNMENT)
+
+
+@inlined
+def prefetch_row(address: int, size: int) -> None:
+    """Asks for a row to be brought into the cache. The address need not be valid."""
+    prefetch(address)
+    for done in range(ALIGNMENT, min(size + address % ALIGNMENT, _SHORT_ROW), ALIGNMENT):
+        prefetch(address + done)
 
 
 @inner

@@ -32,6 +32,7 @@ import numpy as np
 
 from psclient.store import records
 from psclient.store.kernels.changes import touch, touch_many
+from psclient.store.kernels.lanes import LANES, greater, load, root, store, zero_below
 from psclient.store.kernels.native import (
     AHEAD,
     as_type,
@@ -39,12 +40,14 @@ from psclient.store.kernels.native import (
     float64s,
     floats,
     from_bits,
+    inlined,
     inner,
     int32s,
     int64s,
     kernel,
     mix,
     prefetch,
+    prefetch_row,
     size_of,
     table_at,
     uint16s,
@@ -69,7 +72,6 @@ from psclient.store.specs import (
     RATE,
     RMS_MOMENTUM,
     RMS_RULES,
-    RMSPROP,
     ROWWISE,
     SGD,
 )
@@ -78,12 +80,18 @@ _TINY = 1e-30  # a moment below this becomes 0, since a processor is slow with s
 _NEGLIGIBLE = 1e-8  # what is left of a row's momentum at the end of the window
 
 
-@inner
+@inlined
 def _open(table: Any, first: int, count: int, scratch: int, like: Any) -> Any:
     """Returns some adjacent values to work on. Those of half precision are a copy in `scratch`."""
     if table.encoding <= records.FLOAT64:
         return floats(table.values + first * size_of(like), like)
-    halves, values = uint16s(table.values + 2 * first), floats(scratch, like)
+    _widen(table, first, count, floats(scratch, like))
+    return floats(scratch, like)
+
+
+@inner
+def _widen(table: Any, first: int, count: int, values: Any) -> None:
+    halves = uint16s(table.values + 2 * first)
     for j in range(count):
         half = np.int64(halves[j])
         if table.encoding == records.BFLOAT16:
@@ -93,14 +101,17 @@ def _open(table: Any, first: int, count: int, scratch: int, like: Any) -> Any:
         bias = 0x70000000 if size >= 0x7C00 else 0x38000000
         value = from_bits(np.uint32((size << 13) + bias)) if size >= 0x400 else size * 2.0**-24
         values[j] = -value if half & 0x8000 else value
-    return values
+
+
+@inlined
+def _close(table: Any, first: int, count: int, values: Any, seed: int) -> None:
+    """Stores what `_open` has copied. The same values and `seed` are rounded in the same way."""
+    if table.encoding > records.FLOAT64:
+        _round(table, first, count, values, seed)
 
 
 @inner
-def _close(table: Any, first: int, count: int, values: Any, seed: int) -> None:
-    """Stores what `_open` has copied. The same values and `seed` are rounded in the same way."""
-    if table.encoding <= records.FLOAT64:
-        return
+def _round(table: Any, first: int, count: int, values: Any, seed: int) -> None:
     halves = uint16s(table.values + 2 * first)
     for j in range(count):
         value = np.float32(values[j])
@@ -128,76 +139,90 @@ def _root(total: Any, power: Any) -> Any:
 
 
 @inner
+def _step_of_ftrl(own: Any, rate: Any, count: int, w: Any, state: Any) -> None:
+    a, b, _, g, squares, has_squares = state
+    power, limit = as_type(own[0], rate), as_type(own[1], rate)
+    shrinkage, floor = as_type(2 * own[3], rate), as_type(2 * own[2] + own[4] / rate, rate)
+    for j in range(count):
+        before = _root(a[j], power)
+        a[j] += squares[j] if has_squares else g[j] * g[j]
+        after = _root(a[j], power)
+        b[j] += g[j] + (shrinkage - (after - before) / rate) * w[j]
+        w[j] = (min(max(b[j], -limit), limit) - b[j]) / (after / rate + floor)
+
+
+@inlined
+def _keep(slot: Any, j: int, count: int, moment: Any) -> Any:
+    """Stores some lanes of a moment, and returns them as they were stored."""
+    kept = zero_below(moment, _TINY)
+    store(slot, j, count, kept)
+    return kept
+
+
+@inlined
 def _step(rule: int, own: Any, rate: Any, shrink: Any, count: int, w: Any, state: Any) -> None:
     """Applies one gradient to `count` weights. `state` has the slots and the gradient."""
-    a, b, c, g, squares, has_squares = state
-    first, second, third = as_type(own[0], rate), as_type(own[1], rate), as_type(own[2], rate)
-    if shrink:
+    a, b, c, gradient, squares, has_squares = state
+    for j in range(0, count if shrink else 0, LANES):
+        store(w, j, count, load(w, j, count) - load(w, j, count) * shrink)
+    if rule == FTRL:
+        _step_of_ftrl(own, rate, count, w, state)
+        return
+    if rule == ROWWISE:
+        total = as_type(0, rate)
         for j in range(count):
-            w[j] -= w[j] * shrink
-    if rule == ADAGRAD:
-        for j in range(count):
-            a[j] += squares[j] if has_squares else g[j] * g[j]
-            w[j] -= rate * g[j] / np.sqrt(a[j] + first)
-    elif rule == SGD or rule == ROWWISE:
-        if rule == ROWWISE:
-            total = as_type(0, rate)
-            for j in range(count):
-                total += g[j] * g[j]
-            a[0] += total / as_type(count, rate)
-            rate /= np.sqrt(a[0] + first)
-        for j in range(count):
-            w[j] -= rate * g[j]
-    elif rule == MOMENTUM:
-        for j in range(count):
-            a[j] = _flushed(a[j] * first - g[j] * rate)
-            w[j] += a[j] * first - g[j] * rate if second else a[j]
-    elif rule == FTRL:
-        shrinkage, floor = as_type(2 * own[3], rate), as_type(2 * own[2] + own[4] / rate, rate)
-        for j in range(count):
-            before = _root(a[j], first)
-            a[j] += squares[j] if has_squares else g[j] * g[j]
-            after = _root(a[j], first)
-            b[j] += g[j] + (shrinkage - (after - before) / rate) * w[j]
-            w[j] = (min(max(b[j], -second), second) - b[j]) / (after / rate + floor)
-    elif rule in RMS_RULES:
-        fresh, mean = as_type(1 - own[1], rate), b if rule == CENTERED else c
-        for j in range(count):
-            a[j] = _flushed(a[j] * second + (squares[j] if has_squares else g[j] * g[j]) * fresh)
-        if rule == RMSPROP:  # a loop with no branch is three times as fast
-            for j in range(count):
-                w[j] -= rate * g[j] / np.sqrt(a[j] + third)
-            return
-        for j in range(count):
-            variance = a[j]
-            if rule != RMS_MOMENTUM:
-                mean[j] = _flushed(mean[j] * second + g[j] * fresh)
-                variance -= mean[j] * mean[j]
-            change = rate * g[j] / np.sqrt(variance + third)
-            if rule != CENTERED:
-                b[j] = change = _flushed(b[j] * first + change)
-            w[j] -= change
-    else:
-        first, second = as_type(1 - own[0], rate), as_type(1 - own[1], rate)
-        for j in range(count):
-            a[j] = _flushed(a[j] + (g[j] - a[j]) * first)
-            b[j] = _flushed(b[j] + ((squares[j] if has_squares else g[j] * g[j]) - b[j]) * second)
-        if rule == AMSGRAD:
-            for j in range(count):
-                c[j] = max(c[j], b[j])
-            b = c
-        for j in range(count):
-            w[j] -= a[j] * rate / (np.sqrt(b[j]) + third)
+            total += gradient[j] * gradient[j]
+        a[0] += total / as_type(count, rate)
+        rate /= np.sqrt(a[0] + as_type(own[0], rate))
+    for j in range(0, count, LANES):
+        g = load(gradient, j, count)
+        square, change = load(squares, j, count) if has_squares else g * g, rate * g
+        if rule == ADAGRAD:
+            sums = load(a, j, count) + square
+            store(a, j, count, sums)
+            change = change / root(sums + own[0])
+        elif rule == ADAM or rule == AMSGRAD:
+            mean, variance = load(a, j, count), load(b, j, count)
+            mean = _keep(a, j, count, mean + (g - mean) * (1 - own[0]))
+            variance = _keep(b, j, count, variance + (square - variance) * (1 - own[1]))
+            if rule == AMSGRAD:
+                variance = greater(load(c, j, count), variance)
+                store(c, j, count, variance)
+            change = mean * rate / (root(variance) + own[2])
+        elif rule == MOMENTUM:
+            velocity = _keep(a, j, count, load(a, j, count) * own[0] - change)
+            change = change - velocity * own[0] if own[1] else 0 - velocity
+        elif rule != SGD and rule != ROWWISE:
+            variance = _keep(a, j, count, load(a, j, count) * own[1] + square * (1 - own[1]))
+            if rule == CENTERED or rule == CENTERED_MOMENTUM:
+                slot = b if rule == CENTERED else c
+                mean = _keep(slot, j, count, load(slot, j, count) * own[1] + g * (1 - own[1]))
+                variance = variance - mean * mean
+            change = change / root(variance + own[2])
+            if rule == RMS_MOMENTUM or rule == CENTERED_MOMENTUM:
+                change = _keep(b, j, count, load(b, j, count) * own[0] + change)
+        store(w, j, count, load(w, j, count) - change)
 
 
-@inner
+@inlined
+def prefetch_state(table: Any, rule: int, slots: Any, place: int, like: Any) -> None:
+    """Asks for a row's slots and stamp to be brought into the cache."""
+    size = size_of(like) * (1 if rule == ROWWISE else table.width)
+    for n in range(3):
+        if slots[n]:
+            prefetch_row(slots[n] + place * size, size)
+    if table.rule:
+        prefetch(table.stamps + 4 * place)
+
+
+@inlined
 def _age(table: Any, place: int) -> int:
     """Returns how many steps a row has missed. Its stamp may be of a later step than `now`."""
     age = (table.now - uint32s(table.stamps)[place]) & 0xFFFFFFFF
     return age if age < table.period else 0
 
 
-@inner
+@inlined
 def _is_at_rest(table: Any, place: int, age: int, like: Any) -> bool:
     """Returns whether a row has no moments and has missed no decay, so that it stays as it is."""
     history, mask = float64s(table.history), table.period - 1
@@ -213,11 +238,15 @@ def _is_at_rest(table: Any, place: int, age: int, like: Any) -> bool:
     return True
 
 
-@inner
+@inlined
 def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
     """Takes one row through the steps that it has missed."""
-    if not _age(table, place):
-        return
+    if _age(table, place):
+        _hop(table, place, scratch, like)
+
+
+@inner
+def _hop(table: Any, place: int, scratch: int, like: Any) -> None:
     for hop in range(0 if table.anchor else 1, 2):
         then = table if hop else table_at(table.anchor)
         age = _age(then, place)
@@ -228,10 +257,25 @@ def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
             uint32s(table.stamps)[place] = then.now
 
 
-@inner
+@inlined
+def _own_numbers(table: Any) -> Any:
+    return float64s(np.int64(table.numbers.ctypes.data) + 8 * OWN)
+
+
+@inlined
+def _powers(first: float, second: float, exponent: int) -> tuple[float, float]:
+    """Returns a power of two numbers. By squaring, that is several times as fast as `pow`."""
+    one = other = 1.0
+    while exponent:
+        one, other = one * (first if exponent & 1 else 1), other * (second if exponent & 1 else 1)
+        first, second, exponent = first * first, second * second, exponent >> 1
+    return _flushed(one), _flushed(other)
+
+
+@inlined
 def _advance(table: Any, place: int, age: int, scratch: int, like: Any) -> None:
     history, mask = float64s(table.history), table.period - 1
-    rule, own, count = table.rule, table.numbers[OWN:], table.width
+    rule, own, count = table.rule, _own_numbers(table), table.width
     now, then = 3 * (table.now & mask), 3 * ((table.now - age) & mask)
     decay, at = history[now] - history[then], place * count * size_of(like)
     w = _open(table, place * count, count, scratch, like)
@@ -247,38 +291,34 @@ def _advance(table: Any, place: int, age: int, scratch: int, like: Any) -> None:
                 left = max(0.0, 1 - shrinkage / (size / mean_rate + 2 * own[2]))
                 linear = clipped + (linear - clipped) * math.pow(left, age - 1.0)
             b[j], w[j] = linear, (clipped - linear) / (size / rate + 2 * own[2])
-    elif decay:
-        shrink = as_type(-math.expm1(decay), like)
-        for j in range(count):
-            w[j] -= w[j] * shrink
-    if rule in RMS_RULES:
-        faded = as_type(_flushed(math.pow(own[1], np.float64(age))), like)
-        for j in range(count):
-            a[j] = _flushed(a[j] * faded)
-        if rule == CENTERED or rule == CENTERED_MOMENTUM:
-            mean = b if rule == CENTERED else floats(table.slots[2] + at, like)
-            for j in range(count):
-                mean[j] = _flushed(mean[j] * faded)
-    if rule in MOMENTUM_RULES:
-        late = 1.0
-        if decay and age > table.window:
-            late = math.exp(history[now] - history[3 * ((table.now - age + table.window) & mask)])
-        plain, rooted = as_type(history[then + 1] * late, like), history[then + 2] * late
-        first = as_type(_flushed(math.pow(own[0], np.float64(age))), like)
-        if rule != ADAM and rule != AMSGRAD:
-            velocity = a if rule == MOMENTUM else b
-            for j in range(count):
-                w[j] += velocity[j] * plain
-                velocity[j] = _flushed(velocity[j] * first)
-        else:
+        _close(table, place * count, count, w, table.now << 10)
+        return
+    shrink, late = -math.expm1(decay) if decay else 0.0, 1.0
+    if decay and age > table.window:
+        late = math.exp(history[now] - history[3 * ((table.now - age + table.window) & mask)])
+    plain, rooted = as_type(history[then + 1] * late, like), history[then + 2] * late
+    (first, second), c = _powers(own[0], own[1], age), floats(table.slots[2] + at, like)
+    for j in range(0, count, LANES):
+        weight = load(w, j, count)
+        if decay:
+            weight = weight - weight * shrink
+        if rule == ADAM or rule == AMSGRAD:
             # This is exact for one step, and where the variance is far above or below epsilon.
-            second = as_type(_flushed(math.pow(own[1], np.float64(age))), like)
-            ratio, epsilon = as_type(plain / rooted if rooted else 1, like), as_type(own[2], like)
-            variance = floats(table.slots[2] + at, like) if rule == AMSGRAD else b
-            for j in range(count):
-                w[j] -= a[j] * plain / (np.sqrt(variance[j]) * ratio + epsilon)
-            for j in range(count):
-                a[j], b[j] = _flushed(a[j] * first), _flushed(b[j] * second)
+            mean, variance = load(a, j, count), load(c if rule == AMSGRAD else b, j, count)
+            ratio = plain / rooted if rooted else 1
+            weight = weight - mean * plain / (root(variance) * ratio + own[2])
+            _keep(a, j, count, mean * first)
+            _keep(b, j, count, load(b, j, count) * second)
+        elif rule in MOMENTUM_RULES:
+            velocity = a if rule == MOMENTUM else b
+            weight = weight + load(velocity, j, count) * plain
+            _keep(velocity, j, count, load(velocity, j, count) * first)
+        if rule in RMS_RULES:
+            _keep(a, j, count, load(a, j, count) * second)
+            if rule == CENTERED or rule == CENTERED_MOMENTUM:
+                slot = b if rule == CENTERED else c
+                _keep(slot, j, count, load(slot, j, count) * second)
+        store(w, j, count, weight)
     _close(table, place * count, count, w, table.now << 10)
 
 
@@ -324,7 +364,7 @@ def _follow(table: Any, rule: int, task: Any, own: Any, scratch: int, like: Any)
 @inner
 def _end_step(table: Any, rate: float, shrink: float, scratch: int, like: Any) -> None:
     """Adds a step to the history, and has the next rows in turn catch up."""
-    history, mask, own = float64s(table.history), table.period - 1, table.numbers[OWN:]
+    history, mask, own = float64s(table.history), table.period - 1, _own_numbers(table)
     last, now, kept = 3 * (table.now & mask), 3 * ((table.now + 1) & mask), max(1 - shrink, _TINY)
     table.now += 1
     table.numbers[RATE] = rate
@@ -368,14 +408,14 @@ def update(table: Any, task: Any, arrays: Any, count: int, found: int, like: Any
     total, run = table.rows * width, width if count >= 0 or rule == ROWWISE else records.RUN
     places, slots = int64s(found), task.slots
     touch_many(table, count, found)
-    for i in range(count if count >= 0 else -(-total // max(run, 1))):
+    row_bytes = width * (size if table.encoding <= records.FLOAT64 else 2)
+    for i in range(-AHEAD, count if count >= 0 else -(-total // max(run, 1))):
+        if 0 <= i + AHEAD < count and places[i + AHEAD] >= 0:
+            prefetch_row(table.values + places[i + AHEAD] * row_bytes, row_bytes)
+            prefetch_state(table, rule, slots, places[i + AHEAD], like)
+        if i < 0:
+            continue
         place = places[i] if count >= 0 else i
-        if i + AHEAD < count and places[i + AHEAD] >= 0:
-            early = places[i + AHEAD] * width
-            prefetch(table.values + early * (size if table.encoding <= records.FLOAT64 else 2))
-            for n in range(3):
-                if slots[n]:
-                    prefetch(slots[n] + (places[i + AHEAD] if rule == ROWWISE else early) * size)
         has_squares = counts != 0 and int32s(counts)[i] > 1
         if place >= 0:
             if follows:

@@ -35,7 +35,6 @@ def head(purpose=Purpose.ASK, arrays=0, text=0, total=64, magic=b"PSC3"):
         (head(total=frames.MOST_BYTES + 64), "the most is 2,147,483,648"),
         (head(text=frames.MOST_TEXT_BYTES + 1, total=1 << 30), "bytes of text"),
         (head(arrays=frames.MOST_ARRAYS + 1, total=1 << 30), "arrays"),
-        (head(arrays=2) + struct.pack("<qq", 64, -64) + bytes(24), "do not add up"),
     ],
 )
 def test_a_malformed_frame_is_refused_at_once_and_ends_only_its_connection(data, message):
@@ -46,6 +45,13 @@ def test_a_malformed_frame_is_refused_at_once_and_ends_only_its_connection(data,
         reply = receive(caller)
         assert reply.purpose is Purpose.REFUSED and message in reply.text.decode()
         assert caller.recv(1) == b"" and rig.read(table).tolist() == [[5]] * 3
+
+
+@pytest.mark.parametrize("purpose", [Purpose.ASK, Purpose.PULL, Purpose.PUSH])
+def test_a_frame_whose_sizes_do_not_add_up_is_refused(purpose):
+    frame = next(f for f in properties.sample_frames() if f.purpose is purpose and f.arrays())
+    frame.buffer[frames.HEAD_BYTES :].view(np.int64)[0] -= 1 << 62
+    assert Purpose.REFUSED in properties.check_frames(properties.frames_in(frame.buffer.tobytes()))
 
 
 def test_changed_frames_do_no_harm():
