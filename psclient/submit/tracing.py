@@ -30,8 +30,10 @@ from psclient.values.outputs import TracedOutputDecoder
 from psclient.variables.registry import captured_parts, variable_registry
 
 # A function with more ops than this is *large*. To start and end one of its calls costs several
-# milliseconds, on the ps tasks too, so each call may be several times as long as usual.
+# milliseconds, on the ps tasks too, so each call may be several times as long as usual. So may
+# those of one with many stored variables, which end with a round trip of their own.
 _MANY_NODES = 500
+_MANY_STORED = 16
 _LARGE_CALL_SCALE = 8
 
 
@@ -69,6 +71,8 @@ class TracedFunction:
             name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
         )
         large = len(nodes) > _MANY_NODES
+        captured = captured_parts(concrete).values()
+        large = large or sum(use.is_stored for use in captured) > _MANY_STORED
         self.stats = FunctionStats(name=self.name, call_scale=_LARGE_CALL_SCALE if large else 1)
         self.always_loops = self.fusible and (seeded or large)
         self.tasks = {task for node in nodes if (task := location_of_device(node.device))}
@@ -80,7 +84,6 @@ class TracedFunction:
         self.whole_tables: dict[str, int] = {}
         self.stored_inputs: set[int] = set()
         self.uses_store = False
-        captured = captured_parts(concrete).values()
         for use in captured:
             if use.is_stored and not all(map(variable_registry().has_part, use.parts)):
                 raise ValueError(
