@@ -6,7 +6,7 @@
 #   make test-versions [QUICK=1] run tests on older releases of Python, TensorFlow and Keras
 #   make lint                   ruff, mypy and import-linter
 #   make demo [RATINGS=file]    train a recommender on MovieLens, or on your own CSV
-#   make bench [ONLY=names]     compare with the stock coordinator and the last release
+#   make bench [ONLY=names]     compare with TorchRec, the stock coordinator and the last release
 #   make chaos [CHAOS=flags]    train through 108 random faults
 #   make soak [SOAK=flags]      check that no process grows through 1,000 faults
 #   make fuzz [FUZZ=flags]      fuzz the check of the token, and the store's frames
@@ -23,6 +23,7 @@ BAZEL_VERSION := 7.7.1
 BAZEL_PREFIX := .tools/bazel-$(BAZEL_VERSION)
 TORCH_PREFIX := .tools/torch
 TFRA_PREFIX := .tools/tfra
+TORCHREC_PREFIX := .tools/torchrec
 BAZEL_TARGETS ?= //:core_tests //:execution/test_calls
 
 # Tests start many interpreters, and each would otherwise compile psclient again.
@@ -100,8 +101,9 @@ pictures: .venv/.dev-installed
 demo: .venv/.demo-installed
 	$(BIN)/python examples/movielens.py $${RATINGS:+--ratings "$$RATINGS"}
 
-bench: .venv/.dev-installed $(TFRA_PREFIX)/.installed
-	TFRA_PYTHON=$(TFRA_PREFIX)/bin/python $(BIN)/python -m benchmarks $(ONLY)
+bench: .venv/.dev-installed $(TFRA_PREFIX)/.installed $(TORCHREC_PREFIX)/.installed
+	TFRA_PYTHON=$(TFRA_PREFIX)/bin/python TORCHREC_PYTHON=$(TORCHREC_PREFIX)/bin/python \
+		$(BIN)/python -m benchmarks $(ONLY)
 
 chaos: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.chaos $(CHAOS)
@@ -178,6 +180,15 @@ $(TFRA_PREFIX)/.installed:
 	$(PYTHON) -m venv $(TFRA_PREFIX)
 	-$(TFRA_PREFIX)/bin/python -m pip install --quiet tensorflow==2.16.2 tf-keras==2.16.0 \
 		tensorflow-recommenders-addons==0.8.1
+	@touch $@
+
+# TorchRec asks for FBGEMM's build for GPUs, so it is installed without what it asks for.
+$(TORCHREC_PREFIX)/.installed:
+	rm -rf $(TORCHREC_PREFIX)
+	micromamba create --yes --quiet --prefix "$$PWD/$(TORCHREC_PREFIX)" \
+		--override-channels --channel conda-forge python=3.13 'pytorch=2.14.1=cpu_mkl*' numpy pip
+	$(TORCHREC_PREFIX)/bin/pip install --quiet tensordict torchmetrics==1.0.3 tqdm pyre-extensions
+	$(TORCHREC_PREFIX)/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.9.0 torchrec==1.9.2
 	@touch $@
 
 $(BAZEL_PREFIX)/.installed:

@@ -25,6 +25,7 @@ class Workload:
         source: Where the batches come from. `arguments` has the choices.
         method: "fit", "evaluate" or "predict", or "loop" for a step of the user's own.
         copies: How many times the model has each of its 26 tables.
+        is_uniform: Whether each table has the most rows, and all ids are equally likely.
     """
 
     size: str
@@ -38,9 +39,11 @@ class Workload:
     method: str = "fit"
     copies: int = 1
     with_auc: bool = False
+    is_uniform: bool = False
 
     def table_rows(self) -> dict[str, int]:
         counts = [*example("clicks").table_rows().values()] * self.copies
+        counts = [max(counts)] * len(counts) if self.is_uniform else counts
         return {f"c{number}": count for number, count in enumerate(counts)}
 
 
@@ -53,12 +56,13 @@ def example(name: str) -> Any:
 
 
 def arrays(work: Workload, batches: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Returns the inputs and the labels of some batches. The ids follow a power law."""
+    """Returns the inputs and the labels of some batches. The ids usually follow a power law."""
     random, count = np.random.default_rng(0), batches * work.batch_size
     inputs: dict[str, Any] = {}
     for name, rows in work.table_rows().items():
         shape = (count, work.multi_hot[name]) if name in work.multi_hot else (count,)
         ids = random.zipf(1.1, shape) % 1_000_003 * 7919 % rows
+        ids = random.integers(rows, size=shape) if work.is_uniform else ids
         inputs[name] = np.char.mod("%08x", ids).astype("S") if work.raw_ids == "string" else ids
     inputs["counts"] = random.random((count, example("clicks").COUNTS), np.float32)
     return inputs, (inputs["counts"][:, :1] > 0.5).astype("float32")

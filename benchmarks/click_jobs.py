@@ -14,7 +14,7 @@ import numpy as np
 import psclient
 from benchmarks import click_data
 from benchmarks.click_data import Workload, example
-from benchmarks.turns import KerasRig
+from benchmarks.turns import Contestant, KerasRig
 
 
 def _model(rig: KerasRig, work: Workload) -> Any:
@@ -92,6 +92,38 @@ def first_epochs(rig: KerasRig, work: Workload) -> float:
     began = time.perf_counter()
     rig.fit(model, data, epochs=2, steps_per_epoch=work.steps, callbacks=[hooks])
     return step_ends[0] - began
+
+
+def time_first_step(contestant: Contestant, work: Workload) -> tuple[float, float]:
+    """Returns the seconds from the first layer to the first step's end, and the extra CPU."""
+    contestant.start(first_epochs, work)
+    contestant.wait()
+    building, first, second = (contestant.turn() for _ in range(3))
+    return building.seconds + contestant.resume(), first.cpu - second.cpu
+
+
+def matrix_products(rig: KerasRig, work: Workload, count: int) -> None:
+    """Does what `epochs` does, with nothing but a step's matrix products, in one thread."""
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    shapes = [each.kernel.shape for each in _model(rig, work).layers if hasattr(each, "kernel")]
+    operands = [
+        [*map(tf.random.normal, [(work.batch_size, a), (a, b), (work.batch_size, b)])]
+        for a, b in shapes
+    ]
+
+    @tf.function
+    def step(operands: Any) -> Any:
+        forward = [(x @ w, tf.matmul(x, dy, transpose_a=True)) for x, w, dy in operands]
+        return forward, [tf.matmul(dy, w, transpose_b=True) for _, w, dy in operands[1:]]
+
+    concrete = step.get_concrete_function(operands)
+    for _ in range(count):
+        for _ in range(work.steps):
+            concrete(operands)
+        rig.pause()
 
 
 def write_clicks(rig: KerasRig, folder: str, examples: int, files: int) -> list[str]:

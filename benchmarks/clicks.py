@@ -1,7 +1,7 @@
-"""A click model with 26 tables, against the last release and the stock coordinator.
+"""A click model with 26 tables, against TorchRec, the stock coordinator and the last release.
 
-Each has two workers and two ps. Stock runs tf-keras, on plain servers. `clicks:NAME` runs the rows
-whose names in `run` begin with NAME, as in `clicks:narrow` or `clicks:variants-adam`.
+TorchRec has two ranks, and the others two workers and two ps. Stock is tf-keras on plain servers.
+`clicks:NAME` runs the rows whose names in `run` begin with NAME, as in `clicks:narrow`.
 """
 
 from __future__ import annotations
@@ -9,23 +9,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from benchmarks import click_jobs
+from benchmarks import click_jobs, torchrec_peer
 from benchmarks.click_data import Workload
-from benchmarks.harness import RELEASE, Row
+from benchmarks.harness import RELEASE, Row, chosen
 from benchmarks.namespaces import limited_hosts
 from benchmarks.turns import TASKS, Contestant, Usage, median, take_turns
 from psclient.tests.hosts import NoNamespacesError
 
-RUNS, GATE_RUNS = 5, 20
-MODELS = {"wide": Workload("wide", 40), "narrow": Workload("narrow", 80)}
+RUNS, TORCHREC_RUNS, GATE_RUNS = 5, 9, 20
+MODELS = {"wide": Workload("wide", 80), "narrow": Workload("narrow", 240)}
+TORCHREC_TARGETS = {"wide": 1.1, "narrow": 2}
 # Steps a second at least, ps CPU at most, and bytes at most, as ratios to stock.
-TARGETS = {"wide": (1.5, 0.5, 0.75), "narrow": (1.8, 0.5, 0.5)}
+TARGETS = {"wide": (2.2, 0.17, 0.75), "narrow": (5, 0.13, 0.5)}
 RELEASE_TARGETS = {"wide": (1.25, None, None), "narrow": (1.7, 0.5, None)}
 NETWORK_TARGETS = {"wide": 1.4, "narrow": 1.8}
 VARIANTS = {
@@ -47,7 +47,7 @@ RELEASED = "released", "ours"
 Contestants = Callable[..., Contestant]
 
 
-def _step_usage(entries: Sequence[tuple[Any, Workload]]) -> list[Usage]:
+def _step_usage(entries: Sequence[tuple[Any, ...]]) -> list[Usage]:
     """Returns what each entry's median step uses."""
     return [*map(median, take_turns(entries, RUNS, click_jobs.epochs))]
 
@@ -82,6 +82,34 @@ def _model(size: str, get: Contestants) -> Iterator[Row]:
     yield _speed(f"{size}: steps, against one process", mine, local)
 
 
+def _torchrec(size: str, get: Contestants) -> Iterator[Row]:
+    if not torchrec_peer.is_installed():
+        return
+    work = MODELS[size]
+    with contextlib.closing(torchrec_peer.TorchRec()) as peer:
+        turns = take_turns([(get(*OURS), work), (peer, work)], TORCHREC_RUNS, click_jobs.epochs)
+    mine, theirs = map(median, turns)
+    ratios = [b.seconds / a.seconds for a, b in zip(*turns, strict=True)]
+    detail = (
+        f"{work.batch_size / mine.seconds:,.0f} against {work.batch_size / theirs.seconds:,.0f} a "
+        f"second; {min(ratios):.2f}× to {max(ratios):.2f}× by turn; CPU {mine.cpu * 1e3:.1f} "
+        f"against {theirs.cpu * 1e3:.1f} ms"
+    )
+    ratio, target = theirs.seconds / mine.seconds, TORCHREC_TARGETS[size]
+    yield Row(f"{size}, to TorchRec: examples", ratio, "×", detail, at_least=target)
+
+
+def _products(get: Contestants) -> Iterator[Row]:
+    with contextlib.closing(Contestant("keras")) as local:
+        for size, work in MODELS.items():
+            entries = [(get(*OURS), work), (local, work, click_jobs.matrix_products)]
+            mine, alone = _step_usage(entries)
+            detail = f"{alone.cpu * 1e3:.1f} of {mine.cpu * 1e3:.1f} ms a step"
+            yield Row(
+                f"{size}: CPU of matrix products alone", 100 * alone.cpu / mine.cpu, "%", detail
+            )
+
+
 def _plain_servers(get: Contestants) -> Iterator[Row]:
     work = replace(MODELS["narrow"], steps=SHORT_STEPS)
     with contextlib.closing(Contestant(*OURS_ON_PLAIN)) as on_plain:
@@ -96,18 +124,6 @@ def _variant(name: str, get: Contestants) -> Iterator[Row]:
     mine, released, theirs = _step_usage(entries)
     yield _speed(f"narrow, {name}, to {RELEASE}: steps", mine, released)
     yield from _ratios(f"narrow, {name}, to stock", mine, theirs)
-
-
-def _dynamic(get: Contestants) -> Iterator[Row]:
-    fixed = MODELS["narrow"]
-    with contextlib.closing(Contestant(*OURS)) as other:
-        mine, theirs = _step_usage([(other, replace(fixed, raw_ids="int64")), (get(*OURS), fixed)])
-    detail = (
-        f"{mine.seconds * 1e3:.1f} against {theirs.seconds * 1e3:.1f} ms a step; "
-        f"ps CPU {mine.ps_cpu * 1e3:.1f} against {theirs.ps_cpu * 1e3:.1f}"
-    )
-    ratio = mine.seconds / theirs.seconds
-    yield Row("narrow: dynamic tables' time, to fixed", ratio, "×", detail, at_most=1.2)
 
 
 def _gates(get: Contestants) -> Iterator[Row]:
@@ -165,14 +181,9 @@ def _auc(get: Contestants) -> Iterator[Row]:
 
 def _first_step(get: Contestants) -> Iterator[Row]:
     """It is one run of each, because only a process's first model pays every fixed cost."""
-
-    def measure(contestant: Contestant) -> tuple[float, float]:
-        contestant.start(click_jobs.first_epochs, MODELS["wide"])
-        contestant.wait()
-        building, first, second = (contestant.turn() for _ in range(3))
-        return building.seconds + contestant.resume(), first.cpu - second.cpu
-
-    (mine, my_extra), (local, local_extra) = map(measure, [get(*OURS), get("keras")])
+    (mine, my_extra), (local, local_extra) = (
+        click_jobs.time_first_step(each, MODELS["wide"]) for each in (get(*OURS), get("keras"))
+    )
     detail = f"{mine:.1f} against {local:.1f} s"
     yield Row("first step, against local Keras", mine / local, "×", detail, at_most=1.5)
     yield Row("first epoch: extra CPU", my_extra, "s", f"{local_extra:.1f} s in local Keras")
@@ -197,26 +208,23 @@ def run(only: str) -> Iterator[Row]:
     measures: dict[str, Callable[[Contestants], Iterator[Row]]] = {
         "first step": _first_step,  # it must come first, while the processes are new
         "two-tower": _two_tower,
+        **{f"torchrec-{size}": functools.partial(_torchrec, size) for size in MODELS},
         **{size: functools.partial(_model, size) for size in MODELS},
         **{f"variants-{name}": functools.partial(_variant, name) for name in VARIANTS},
-        "dynamic": _dynamic,
+        "products": _products,
         "plain": _plain_servers,
         "gates": _gates,
         "auc": _auc,
     }
-    names = [*measures, *(f"network-{size}" for size in MODELS)]
-    chosen = [name for name in names if name.replace(" ", "-").startswith(only.replace(" ", "-"))]
-    if not chosen:
-        sys.exit(f"No row of clicks is called {only!r}. There are: {', '.join(names)}.")
-
+    names = chosen("clicks", [*measures, *(f"network-{size}" for size in MODELS)], only)
     with contextlib.ExitStack() as cleanup:
 
         @functools.cache
         def get(kind: str, servers: str | None = None) -> Contestant:
             return cleanup.enter_context(contextlib.closing(Contestant(kind, servers)))
 
-        for name in chosen:
+        for name in names:
             if name in measures:
                 yield from measures[name](get)
-    if sizes := [size for size in MODELS if f"network-{size}" in chosen]:
+    if sizes := [size for size in MODELS if f"network-{size}" in names]:
         yield from _network(sizes)

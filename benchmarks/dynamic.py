@@ -38,8 +38,8 @@ def _speed_and_memory() -> Iterator[Row]:
     except (KeyError, OSError, subprocess.CalledProcessError):
         print("  TFRA is skipped, because TFRA_PYTHON names no Python that has it.")
     else:
-        yield _times("known ids: TFRA's time, to ours", tfra, ours, "known", at_least=1.5)
-        yield _times("new ids: TFRA's time, to ours", tfra, ours, "new")
+        yield _times("known ids: TFRA's time, to ours", tfra, ours, "known", at_least=5)
+        yield _times("new ids: TFRA's time, to ours", tfra, ours, "new", at_least=5)
     yield _times(
         "new ids that evict, to those that do not", {"": ours["evicting"]}, {"": ours["new"]}, ""
     )

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import statistics
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -115,6 +116,14 @@ def reset_peak(pid: int) -> int:
 def peak_bytes(pid: int) -> int:
     """Returns the most resident memory that a process has had since `reset_peak`."""
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def chosen(suite: str, names: Sequence[str], only: str) -> list[str]:
+    """Returns the names that begin with `only`, in which a hyphen may stand for a space."""
+    start = only.replace(" ", "-").lower()
+    if not (found := [name for name in names if name.replace(" ", "-").lower().startswith(start)]):
+        sys.exit(f"No row of {suite} is called {only!r}. There are: {', '.join(names)}.")
+    return found
 
 
 def interleave(*measures: Callable[[], float], runs: int = RUNS) -> list[float]:

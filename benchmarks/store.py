@@ -1,41 +1,77 @@
-"""One ps's store in this process: the pull and push of a step on 26 tables, from many threads."""
+"""One ps's store in this process: the pull and push of a step on 26 tables, against FBGEMM."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from benchmarks import click_data, torchrec_peer
+from benchmarks.click_data import Workload
 from benchmarks.harness import Row, interleave
 from psclient.store import specs
 from psclient.store.frames import Frame
+from psclient.store.link import Link
 from psclient.store.server import Session
 from psclient.store.specs import Access, Kind
 from psclient.tests.store.rigs import Rig
 
-_TABLES, _ROWS, _WIDTH, _BATCH, _STEPS = 26, 200_000, 16, 1024, 600
+_WIDTH, _STEPS = 16, 600
+_UNIFORM = Workload("narrow", 160, is_uniform=True)
+_WORKLOADS = {
+    "the click model's ids": Workload("narrow", 160),
+    "uniform ids": _UNIFORM,
+    "batches of 128": Workload("narrow", 640, batch_size=128),
+    "batches of 16,384": Workload("narrow", 16, batch_size=16384),
+}
 
 
-def _frames_of_a_step(rig: Rig) -> list[Frame]:
-    """Makes the tables, and returns the greeting, the pull and the push of one step."""
-    frames: list[Frame] = []
-    random = np.random.default_rng(0)
-    link = rig.recording_link(frames)
-    tables = [rig.table(_ROWS, _WIDTH) for _ in range(_TABLES)]
-    ids = [*random.integers(_ROWS, size=(_TABLES, _BATCH))]
-    rows = link.run(specs.encode([Access(Kind.LOOK_UP, table) for table in tables]), ids)
-    updates = [
-        Access(Kind.UPDATE_ROWS, table, 0, specs.ADAGRAD, [rig.slot(table, 1).number])
-        for table in tables
+def _step(rig: Rig, link: Link, work: Workload) -> Callable[[int], object]:
+    """Makes the tables, and returns what looks up a batch's rows and updates them with Adagrad."""
+    inputs, _ = click_data.arrays(work, click_data.CACHED_BATCHES)
+    ids = [inputs[name].reshape(-1, work.batch_size) for name in work.table_rows()]
+    tables = [rig.table(rows, _WIDTH, fill=1) for rows in work.table_rows().values()]
+    lookups = [
+        Access(Kind.LOOK_UP, table, columns=(0, _WIDTH * number, _WIDTH * len(tables)))
+        for number, table in enumerate(tables)
     ]
-    operands = [array for pair in zip(ids, rows, strict=True) for array in pair]
-    program = specs.encode([Access(Kind.NUMBERS, tables[0]), *updates])
-    link.run(program, [np.zeros(specs.NUMBER_COUNT), *operands])
-    return frames
+    updates = [
+        each._replace(kind=Kind.UPDATE_ROWS, rule=specs.ADAGRAD, slots=[rig.slot(table, 1).number])
+        for each, table in zip(lookups, tables, strict=True)
+    ]
+    pull, push = map(specs.encode, [lookups, [Access(Kind.NUMBERS, tables[0]), *updates]])
+    gradient = np.random.default_rng(0).random((work.batch_size, _WIDTH * len(tables)), np.float32)
+    numbers = np.full(specs.NUMBER_COUNT, 0.01)
+
+    def step(number: int) -> None:
+        link.run(pull, batch := [each[number % len(each)] for each in ids])
+        link.run(push, [numbers, *batch, gradient])
+
+    return step
+
+
+def _against_fbgemm(name: str, work: Workload) -> Row:
+    """Our side includes the caller's routing and the frames, which FBGEMM has no need of."""
+    with Rig(1) as rig, contextlib.closing(torchrec_peer.TorchRec(is_kernel=True)) as peer:
+        step = _step(rig, rig.link, work)
+        peer.start(None, work, 0)
+        peer.wait()
+
+        def own_cpu() -> float:
+            began = time.process_time()
+            for number in range(work.steps):
+                step(number)
+            return time.process_time() - began
+
+        mine, theirs = interleave(own_cpu, lambda: peer.turn().cpu)
+    detail = f"{1e3 * mine / work.steps:.2f} against {1e3 * theirs / work.steps:.2f} ms a step"
+    return Row(f"speed to FBGEMM's: {name}", theirs / mine, "×", detail, at_least=1)
 
 
 def _steps_a_second(rig: Rig, frames: Sequence[Frame], threads: int) -> float:
@@ -53,8 +89,12 @@ def _steps_a_second(rig: Rig, frames: Sequence[Frame], threads: int) -> float:
 
 def run(only: str) -> Iterator[Row]:
     cores = len(os.sched_getaffinity(0))
+    if torchrec_peer.is_installed():
+        yield from itertools.starmap(_against_fbgemm, _WORKLOADS.items())
     with Rig(1) as rig:
-        rate = functools.partial(_steps_a_second, rig, _frames_of_a_step(rig))
+        frames: list[Frame] = []  # the greeting, the pull and the push
+        _step(rig, rig.recording_link(frames), _UNIFORM)(0)
+        rate = functools.partial(_steps_a_second, rig, frames)
         one, many = interleave(*(functools.partial(rate, count) for count in (1, cores)))
         rig.ask(0, "freeze", save="one", tables=[[number] for number in rig.tables], anchors=False)
         rig.ask(0, "end_saves")

@@ -98,9 +98,18 @@ class Contestant:
             `"gated"` and `"ungated"` are ours, and differ in nothing but the gate.
         hosts: Where the four tasks and the client run. Without it, they are all on loopback and
             our servers are a `LocalCluster`.
+        ps_code: What each ps runs first, unless it is in a `LocalCluster`.
+        reach: Turns the spec of such servers into the one that the client is given.
     """
 
-    def __init__(self, kind: str, servers: str | None = None, hosts: Sequence[Host] = ()) -> None:
+    def __init__(
+        self,
+        kind: str,
+        servers: str | None = None,
+        hosts: Sequence[Host] = (),
+        ps_code: str = "",
+        reach: Callable[[Any], Any] = dict,
+    ) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._folder = tempfile.TemporaryDirectory()  # where each process looks first for modules
         if kind == "released":
@@ -117,10 +126,10 @@ class Contestant:
                 for (job, _), host in zip(TASKS, task_hosts, strict=True):
                     spec.setdefault(job, []).append(_free_address(host))
                 for (job, index), host in zip(TASKS, task_hosts, strict=True):
-                    code = _SERVER_START + _SERVERS[servers]
+                    code = "\n".join([_SERVER_START, ps_code * (job == "ps"), _SERVERS[servers]])
                     pid = self._launch(host, code, json.dumps([spec, job, index]))
                     self._ps_pids += [pid] if job == "ps" else []
-            self._pipe.send((kind, spec, _free_address(own_host)))
+            self._pipe.send((kind, reach(spec), _free_address(own_host)))
             self._ps_pids += self.wait()
         except BaseException:
             self.close()
@@ -143,11 +152,11 @@ class Contestant:
         """Lets a paused job run until its next pause."""
         processes = self._all_processes()
         on_ps = [each.pid for each in processes if {each.pid, each.ppid()} & {*self._ps_pids}]
-        bytes_moved, cpu = count_bytes(processes), _cpu_seconds(processes)
+        bytes_moved, cpu = count_bytes(processes), cpu_seconds(processes)
         began = time.perf_counter()
         self.resume()
         seconds = time.perf_counter() - began
-        cpu = {pid: now - cpu[pid] for pid, now in _cpu_seconds(processes).items()}
+        cpu = {pid: now - cpu[pid] for pid, now in cpu_seconds(processes).items()}
         parts = sum(cpu[pid] for pid in on_ps), cpu[self._processes[0].pid]
         return Usage(seconds, sum(cpu.values()), *parts, bytes_moved())
 
@@ -183,21 +192,22 @@ class Contestant:
 
 
 def take_turns(
-    entries: Sequence[tuple[Any, Any]], runs: int, job: Callable[..., None]
+    entries: Sequence[tuple[Any, ...]], runs: int, job: Callable[..., None]
 ) -> list[list[Usage]]:
     """Runs epochs in turns after one to warm up, and returns what a step used in each of them.
 
     Each entry is a contestant, and the argument of its `job`, which has the `steps` of an epoch.
+    It may also have a job of its own.
     """
-    for contestant, work in entries:
-        contestant.start(job, work, 1 + runs)
-    for contestant, _ in entries:
+    for contestant, work, *own in entries:
+        contestant.start(*own or [job], work, 1 + runs)
+    for contestant, *_ in entries:
         contestant.wait()
     usage: list[list[Usage]] = [[] for _ in entries]
     for _ in range(runs):
-        for (contestant, work), turns in zip(entries, usage, strict=True):
+        for (contestant, work, *_), turns in zip(entries, usage, strict=True):
             turns.append(Usage(*(total / work.steps for total in astuple(contestant.turn()))))
-    for contestant, _ in entries:
+    for contestant, *_ in entries:
         contestant.resume()
     return usage
 
@@ -210,7 +220,7 @@ def _free_address(host: Host) -> str:
     return f"{host.address}:{portpicker.pick_unused_port()}"
 
 
-def _cpu_seconds(processes: Sequence[psutil.Process]) -> dict[int, float]:
+def cpu_seconds(processes: Sequence[Any]) -> dict[int, float]:
     """Reads each process's own clock, which is finer than the ticks in /proc."""
     return {each.pid: time.clock_gettime(~each.pid << 3 | 2) for each in processes}
 
@@ -254,7 +264,8 @@ class KerasRig:
         if kind == "psclient":
             importlib.import_module("psclient.keras")
             cluster = None if spec else psclient.LocalCluster(workers=2, ps=2)
-            self.coordinator = psclient.Client(cluster or spec, min_workers=2)
+            workers = len(spec["worker"]) if spec else 2
+            self.coordinator = psclient.Client(cluster or spec, min_workers=workers)
             self.ps_pids = [cluster.pid("ps", index) for index in range(2)] if cluster else []
         elif kind == "stock":
             self.coordinator = _stock_coordinator(spec, own_address)
