@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import statistics
@@ -20,9 +21,31 @@ _ROWS = 1_000_000
 _SEEDS, _EPOCHS, _FACTORS = 3, 4, 32
 
 
-def _figures(python: str, kind: str, rows: int, turnovers: float) -> dict[str, float]:
-    command = [python, "-m", dynamic_steps.__name__, kind, str(rows), str(turnovers)]
-    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+def _figures(*runs: tuple[str, str, int, float]) -> list[dict[str, float]]:
+    """Returns the figures of some runs that take turns. Each has a Python, and its arguments."""
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with contextlib.ExitStack() as cleanup:
+        commands = (
+            [python, "-m", dynamic_steps.__name__, *map(str, more)] for python, *more in runs
+        )
+        children = [cleanup.enter_context(subprocess.Popen(each, **pipes)) for each in commands]
+
+        def next_line(child: Any) -> str:
+            return next(s for s in child.stdout if s.startswith((dynamic_steps.PAUSED, "{")))
+
+        lines = [*map(next_line, children)]
+        while lines[0].startswith(dynamic_steps.PAUSED):
+            for number, child in enumerate(children):
+                print(file=child.stdin)
+                lines[number] = next_line(child)
+    return [*map(json.loads, lines)]
+
+
+def _has_tfra(python: str) -> bool:
+    check = "import tensorflow_recommenders_addons"
+    return (
+        bool(python) and not subprocess.run([python, "-c", check], capture_output=True).returncode
+    )
 
 
 def _times(name: str, a: dict[str, float], b: dict[str, float], key: str, **target: Any) -> Row:
@@ -32,12 +55,13 @@ def _times(name: str, a: dict[str, float], b: dict[str, float], key: str, **targ
 
 
 def _speed_and_memory() -> Iterator[Row]:
-    ours = _figures(sys.executable, "psclient", _ROWS, 10)
-    try:
-        tfra = _figures(os.environ["TFRA_PYTHON"], "tfra", _ROWS, 0)
-    except (KeyError, OSError, subprocess.CalledProcessError):
-        print("  TFRA is skipped, because TFRA_PYTHON names no Python that has it.")
+    runs = [(sys.executable, "psclient", _ROWS, 10), (sys.executable, "psclient", 10 * _ROWS, 0)]
+    if _has_tfra(python := os.environ.get("TFRA_PYTHON", "")):
+        runs.append((python, "tfra", _ROWS, 0))
     else:
+        print("  TFRA is skipped, because TFRA_PYTHON names no Python that has it.")
+    ours, large, *peers = _figures(*runs)
+    for tfra in peers:
         yield _times("known ids: TFRA's time, to ours", tfra, ours, "known", at_least=5)
         yield _times("new ids: TFRA's time, to ours", tfra, ours, "new", at_least=5)
     yield _times(
@@ -46,7 +70,6 @@ def _speed_and_memory() -> Iterator[Row]:
     detail = f"{ours['full'] / 1e6:.0f} MB, and then {ours['streamed'] / 1e6:.0f}"
     growth = ours["streamed"] / ours["full"]
     yield Row("memory after 10× the capacity, to before", growth, "×", detail, at_most=1.1)
-    large = _figures(sys.executable, "psclient", 10 * _ROWS, 0)
     for rows, figures in (_ROWS, ours), (10 * _ROWS, large):
         ratio = figures["full"] / (rows * 2 * 4 * dynamic_steps.WIDTH)
         yield Row(f"{rows:,} rows: bytes, to rows and slots", ratio, "×", at_most=1.3)

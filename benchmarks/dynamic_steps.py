@@ -1,7 +1,8 @@
 """Times one dynamic table in one thread, and prints the figures as JSON.
 
 It takes "psclient" or "tfra", a number of rows, and how many times that number of new ids to stream
-through the full table. It has a process of its own, because TFRA needs another TensorFlow.
+through the full table. It has a process of its own, because TFRA needs another TensorFlow. So that
+several can take turns, it often prints `PAUSED` and reads a line.
 """
 
 from __future__ import annotations
@@ -10,13 +11,14 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-WIDTH, BATCH, STEPS = 16, 8000, 60
+WIDTH, BATCH, STEPS, TURNS = 16, 8000, 300, 10
+PAUSED = "paused"
 
 
 def _layer_and_optimizer(kind: str, rows: int) -> tuple[Any, Any]:
@@ -69,19 +71,23 @@ def main(kind: str, rows: int, turnovers: float) -> dict[str, float]:
     _step(kind, 100)  # so that what TensorFlow sets up once is not counted
     before, step = _resident_bytes(), _step(kind, rows)
 
-    def nanoseconds_for_new(first: int, stop: int) -> float:
-        began = time.process_time()
-        for start in range(first, stop, BATCH):
-            step(_ids(np.arange(start, min(start + BATCH, stop))))
-        return 1e9 * (time.process_time() - began) / max(1, stop - first)
+    def nanoseconds(batches: Sequence[Any], numbers_of: Callable[[Any], np.ndarray]) -> float:
+        seconds = count = 0.0
+        for turn in np.array_split(np.arange(len(batches)), TURNS):
+            input(f"{PAUSED}\n")
+            for ids in (_ids(numbers_of(batches[number])) for number in turn):
+                began = time.process_time()
+                step(ids)
+                seconds, count = seconds + time.process_time() - began, count + len(ids)
+        return 1e9 * seconds / max(1, count)
 
-    figures = {"new": nanoseconds_for_new(0, rows), "full": _resident_bytes() - before}
-    batches = [*map(_ids, np.random.default_rng(0).integers(rows, size=(STEPS, BATCH)))]
-    began = time.process_time()
-    for batch in batches:
-        step(batch)
-    figures["known"] = 1e9 * (time.process_time() - began) / STEPS / BATCH
-    figures["evicting"] = nanoseconds_for_new(rows, int(rows * (1 + turnovers)))
+    def new(start: int) -> np.ndarray:
+        return np.arange(start, start + BATCH)
+
+    figures = {"new": nanoseconds(range(0, rows, BATCH), new), "full": _resident_bytes() - before}
+    random = np.random.default_rng(0)
+    figures["known"] = nanoseconds(range(STEPS), lambda _: random.integers(rows, size=BATCH))
+    figures["evicting"] = nanoseconds(range(rows, int(rows * (1 + turnovers)), BATCH), new)
     return {**figures, "streamed": _resident_bytes() - before}
 
 

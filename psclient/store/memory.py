@@ -19,7 +19,9 @@ Arrays = Sequence[np.ndarray]
 """What a command returns."""
 
 _MAPPED_BYTES = 1 << 16
-_HUGE_PAGE_BYTES = 2 << 20
+_HUGE_PAGE_BYTES = 32 << 20  # in a smaller array, a partly used huge page would waste too much
+# A virtual machine can take twice as long to give huge pages, and a step that fills one would wait.
+_SMALL_PAGES_FIRST = 64 << 20
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13
 _libc = ctypes.CDLL(None)
 _exit_type = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.py_object] * 3)
@@ -46,17 +48,17 @@ def address_of(array: np.ndarray) -> int:
 class Block:
     """An array of zeros that never moves. A large one takes memory only as it is written.
 
-    Huge pages spare scattered reads many misses. One that is partly used wastes the rest, so an
-    array that fills from its start gets them only after as many bytes as one has.
-
     Args:
         is_dense: Whether most of a large one will be written, so that huge pages suit it.
+        grows: Whether steps fill it from its start. Its first bytes then have small pages.
 
     Raises:
         MemoryError: There is no room for it among the process's addresses.
     """
 
-    def __init__(self, shape: Sequence[int], dtype: Any, *, is_dense: bool = True) -> None:
+    def __init__(
+        self, shape: Sequence[int], dtype: Any, *, is_dense: bool = True, grows: bool = False
+    ) -> None:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         self._map: mmap.mmap | None = None
         if size < _MAPPED_BYTES:
@@ -69,8 +71,8 @@ class Block:
                 raise MemoryError(f"There is no room for an array of {size:,} bytes.") from None
             with contextlib.suppress(OSError):  # the system may have no huge pages
                 self._map.madvise(mmap.MADV_NOHUGEPAGE)
-                if is_dense and size > _HUGE_PAGE_BYTES:
-                    self._map.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE_BYTES)
+                if is_dense and size >= _HUGE_PAGE_BYTES and size > grows * _SMALL_PAGES_FIRST:
+                    self._map.madvise(mmap.MADV_HUGEPAGE, grows * _SMALL_PAGES_FIRST)
             raw = np.frombuffer(self._map, np.uint8)
         self.array = raw.view(dtype).reshape(shape)
         self.address = address_of(raw)

@@ -163,7 +163,7 @@ class _Program:
         ids = np.concatenate(given or [()], axis=None, dtype=np.int64, casting="unsafe")
         ends = np.array([*itertools.accumulate(counts)], np.int64)
         cells = np.zeros(routing.CELLS_PER_ID * max(counts, default=0), np.uint32)
-        distinct = np.empty(count + 2, records.DISTINCT)
+        distinct = np.empty(count + 1, records.DISTINCT)
         work = np.empty(count, np.uint32), distinct, np.empty(len(given), np.int64)
         starts, totals = np.empty(len(sizes), np.int64), np.empty(len(self._tasks), np.int64)
         layout = sizes, starts, totals

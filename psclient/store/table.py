@@ -104,7 +104,7 @@ class Table:
 
     def add_column(self, fill: np.ndarray, samples: np.ndarray | None = None) -> Column:
         """Adds the variable itself, or else a slot. A dynamic variable needs `samples`."""
-        array = _Array(Block([self.rows, len(fill)], fill.dtype), fill)
+        array = _Array(Block([self.rows, len(fill)], fill.dtype, grows=self.is_dynamic), fill)
         with self.lock:
             if fill.view(np.uint8).any():
                 array.block.array[: self.state["taken"]] = fill

@@ -141,6 +141,18 @@ def _list_oldest(table: Any) -> None:
     table.oldest_step, table.oldest_at, table.oldest_end = first, 0, min(total, size)
 
 
+@inlined
+def _prepare_removals(table: Any, items: int) -> None:
+    """Asks for what three listed rows will need: an entry, a cell, and its neighbours' entries."""
+    listed, entries, size = int64s(items), int64s(table.entries), table.index_size
+    prefetch(table.entries + 16 * (listed[AHEAD] & 0xFFFFFFFF))
+    prefetch(table.index + 4 * _home(entries[2 * (listed[AHEAD * 2 // 3] & 0xFFFFFFFF)], size))
+    cell = _home(entries[2 * (listed[AHEAD // 3] & 0xFFFFFFFF)], size)
+    while cell < size and uint32s(table.index)[cell]:
+        prefetch(table.entries + 16 * _place_in(table, cell))
+        cell += 1
+
+
 @inner
 def _make_way(table: Any, keep: int, least_step: int) -> None:
     """Removes the oldest rows, until at most `keep` are left and none is before `least_step`."""
@@ -151,7 +163,7 @@ def _make_way(table: Any, keep: int, least_step: int) -> None:
         item = listed[table.oldest_at]
         place, step = item & 0xFFFFFFFF, table.oldest_step + (item >> 32)
         if table.oldest_at + AHEAD < table.oldest_end:
-            prefetch(table.entries + 16 * (listed[table.oldest_at + AHEAD] & 0xFFFFFFFF))
+            _prepare_removals(table, table.oldest + 8 * table.oldest_at)
         mark = entries[2 * place + 1]
         if mark and mark >> STEP_SHIFT == step:
             if step >= least_step and table.live <= keep:
@@ -159,6 +171,13 @@ def _make_way(table: Any, keep: int, least_step: int) -> None:
             table.evictions += step >= least_step and (mark & ADMITTED) != 0
             _remove(table, place)
         table.oldest_at += 1
+
+
+@inlined
+def _pick(row: Any, samples: Any, width: int, bits: int) -> None:
+    sample, stride = bits % SAMPLE_ROWS, (bits >> 32) % (SAMPLE_ROWS - 1) + 1
+    for column in range(width):
+        row[column] = samples[(sample + column * stride) % SAMPLE_ROWS * width + column]
 
 
 @inner
@@ -169,16 +188,12 @@ def _start_row(table: Any, place: int, key: int) -> None:
     with the same row whichever worker meets it first.
     """
     width, bits = table.width, np.int64(mix(~key) >> np.uint64(1))
-    sample, stride = bits % SAMPLE_ROWS, (bits >> 32) % (SAMPLE_ROWS - 1) + 1
-    for column in range(width):
-        to, source = place * width + column, sample * width + column
-        if table.encoding == records.FLOAT32:
-            uint32s(table.values)[to] = uint32s(table.samples)[source]
-        elif table.encoding == records.FLOAT64:
-            int64s(table.values)[to] = int64s(table.samples)[source]
-        else:
-            uint16s(table.values)[to] = uint16s(table.samples)[source]
-        sample += stride - SAMPLE_ROWS * (sample + stride >= SAMPLE_ROWS)
+    if table.encoding == records.FLOAT32:
+        _pick(uint32s(table.values + 4 * place * width), uint32s(table.samples), width, bits)
+    elif table.encoding == records.FLOAT64:
+        _pick(int64s(table.values + 8 * place * width), int64s(table.samples), width, bits)
+    else:
+        _pick(uint16s(table.values + 2 * place * width), uint16s(table.samples), width, bits)
     for number in range(table.column_count):
         slot = column_at(table.columns + number * _COLUMN_BYTES)
         copy_row(slot.address + place * slot.row_bytes, slot.fill, slot.row_bytes)
@@ -207,7 +222,7 @@ def _make_room_for(table: Any, count: int) -> None:
             index[cell] = _tag(table, entries[2 * place]) | place + 1
 
 
-@inner
+@inlined
 def _take_place(table: Any, cell: int, key: int, mark: int) -> np.int64:
     """Gives a new id an empty cell and a place, whose row the caller must write. There is room."""
     entries = int64s(table.entries)
@@ -249,19 +264,21 @@ def admit(table: Any, ids: int, counts: int, count: int, quota: int, found: int)
         table.quota_version = int64s(quota)[1]
     table.version += 1
     _make_way(table, table.rows, least)
-    find(table, ids, count, found)
-    touch_many(table, count, found)
-    new = 0
-    for i in range(count):
-        if places[i] < 0:
-            new += 1
-        elif entries[2 * places[i] + 1] < now:
-            entries[2 * places[i] + 1] = now | (entries[2 * places[i] + 1] & LOW_BITS)
-            table.used_now += 1
+    new = waiting = 0
+    for first in range(0, count, _BLOCK):  # each while its entries are at hand
+        size = min(_BLOCK, count - first)
+        find(table, ids + 8 * first, size, found + 8 * first)
+        touch_many(table, size, found + 8 * first)
+        for i in range(first, first + size):
+            mark = entries[2 * places[i] + 1] if places[i] >= 0 else 0
+            new, waiting = new + (places[i] < 0), waiting + (mark & ADMITTED == 0)
+            if places[i] >= 0 and mark < now:
+                entries[2 * places[i] + 1] = now | (mark & LOW_BITS)
+                table.used_now += 1
     if table.used_now + new > table.rows:
         return False
     _make_way(table, max(table.quota - new, table.used_now if count else 0), least)
-    for i in range(count):
+    for i in range(count if waiting else 0):
         seen = np.int64(sightings[i])
         if new and i + AHEAD < count:
             prefetch(table.index + 4 * _home(keys[i + AHEAD], table.index_size))
@@ -277,6 +294,14 @@ def admit(table: Any, ids: int, counts: int, count: int, quota: int, found: int)
         entries[2 * places[i] + 1] = now | (ADMITTED if seen >= table.admit_after else seen)
         table.admissions += seen >= table.admit_after
     return True
+
+
+@inner
+def find_admitted(table: Any, ids: int, count: int, found: int) -> None:
+    """Does what `find` and `keep_admitted` do."""
+    for first in range(0, count, _BLOCK):
+        find(table, ids + 8 * first, min(_BLOCK, count - first), found + 8 * first)
+        keep_admitted(table, min(_BLOCK, count - first), found + 8 * first)
 
 
 @inner

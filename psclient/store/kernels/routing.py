@@ -56,16 +56,19 @@ def _list_distinct(ids: Any, span: Any, wrap: int, work: Any, cells: Any, earlie
     (which, distinct, _), last, bits = work, earlier, 1
     while 2 << bits <= CELLS_PER_ID * (span[1] - span[0]):
         bits += 1
-    for i in range(span[0], span[1]):
+    for i in range(np.uint64(span[0]), np.uint64(span[1])):
         key = ids[i] + (ids[i] >> 63 & wrap)
         cell = np.uint64(key * -0x61C8864680B583EB) >> np.uint64(64 - bits)
-        while (cells[cell] > earlier) & (distinct[cells[cell]].key != key):
+        while cells[cell] > earlier and distinct[cells[cell]].key != key:
             cell = (cell + np.uint64(1)) & np.uint64((1 << bits) - 1)
-        distinct[last + 1].key, distinct[last + 1].seen = key, 0  # in case it is new
-        is_new = cells[cell] <= earlier  # the cell is empty, or is from an earlier segment
-        last += is_new
-        which[i] = cells[cell] = number = max(np.int64(cells[cell]), last * is_new)
-        distinct[number].seen += 1
+        number = cells[cell]
+        if number > earlier:
+            distinct[number].seen += 1
+        else:  # the cell is empty, or is from an earlier segment
+            last += 1
+            cells[cell] = number = np.uint32(last)
+            distinct[number].key, distinct[number].seen = key, 1
+        which[i] = number
     return last
 
 

@@ -178,11 +178,12 @@ def serve(
                 if task.flags & BEGINS_STEP:
                     table.step, table.used_now = table.step + 1, 0
                 if not task.flags & ADMITS:
-                    index.find(table, ids, count, found)
+                    index.find_admitted(table, ids, count, found)
                 elif not _admit(table, uses, count, found, scratch, like):
                     unlock(task.table)
                     return number
-                index.keep_admitted(table, count, found)
+                elif table.admit_after > 1:
+                    index.keep_admitted(table, count, found)
         if task.kind == _READ:
             rules.settle_all(table, scratch, like)
             copy(reply + reply_starts[task.reply + ROWS], task.column, table.rows * task.row_bytes)
