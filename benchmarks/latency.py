@@ -17,11 +17,11 @@ from typing import Any
 
 from benchmarks import click_jobs
 from benchmarks.click_data import Workload
-from benchmarks.harness import RUNS, Row
+from benchmarks.harness import Row
 from benchmarks.turns import Contestant
 
 ROUND_TRIP_SECONDS = 0.010
-_STEPS = 200
+RUNS, _STEPS = 3, 500  # an epoch has about ten round trips of its own
 
 
 class Relay:

@@ -11,7 +11,7 @@ from psclient.membership.membership import Membership
 from psclient.observe.background_read import BackgroundRead
 from psclient.store.table import Counts
 from psclient.variables.registry import variable_registry
-from psclient.variables.stored.dynamic import DynamicTable
+from psclient.variables.stored.dynamic import DynamicTable, counts_by_part, total_of
 
 _WAIT_SECONDS = 2.0
 _QUICK_SECONDS = 0.25  # counts that took longer to read are kept for a while
@@ -68,8 +68,7 @@ class TableCounter:
 
     def _read(self, tables: list[DynamicTable]) -> None:
         began, is_first = time.monotonic(), not self._counts
-        for table in tables:
-            self._counts[table] = table.counts()
+        self._counts.update(zip(tables, map(total_of, counts_by_part(tables)), strict=True))
         # Counting may scan a table, which must not take much of a ps's time.
         if (seconds := time.monotonic() - began) > _QUICK_SECONDS and not is_first:
             self._next_read = began + min(_REST_FACTOR * seconds, 60)

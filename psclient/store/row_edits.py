@@ -72,7 +72,7 @@ class Destination(NamedTuple):
         given, known, in_use = int(is_first.sum()), 0, 0
         if self.spec.is_dynamic:
             task, number = self.spec.tasks[position], self.spec.number + position
-            in_use = int(ask(task, "counts", number=number)[0].view(np.int64)[1])
+            in_use = int(ask(task, "counts", numbers=[number])[0].view(np.int64)[1])
             for at in range(0, len(ids) if in_use else 0, _COUNTED_IDS):
                 run = ids[at : at + _COUNTED_IDS][is_first[at : at + _COUNTED_IDS]]
                 known += int(ask(task, "count_known", run, number=number)[0].view(np.int64)[0])

@@ -275,8 +275,8 @@ class Store:
     def _do_clear(self, *, number: int) -> None:
         self._dynamic(number).clear()
 
-    def _do_counts(self, *, number: int) -> Arrays:
-        return [np.array(self._dynamic(number).counts(), np.int64)]
+    def _do_counts(self, *, numbers: Sequence[int]) -> Arrays:
+        return [np.array(self._dynamic(number).counts(), np.int64) for number in numbers]
 
     def _do_held(self, *, numbers: Sequence[int]) -> Arrays:
         """Returns how many rows each part has not freed. Unlike `counts`, it scans none."""

@@ -242,19 +242,20 @@ def _is_at_rest(table: Any, place: int, age: int, like: Any) -> bool:
 def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
     """Takes one row through the steps that it has missed."""
     if _age(table, place):
-        _hop(table, place, scratch, like)
+        if table.anchor:
+            _hop(table, table_at(table.anchor), place, scratch, like)
+        _hop(table, table, place, scratch, like)
 
 
 @inner
-def _hop(table: Any, place: int, scratch: int, like: Any) -> None:
-    for hop in range(0 if table.anchor else 1, 2):
-        then = table if hop else table_at(table.anchor)
-        age = _age(then, place)
-        if age:
-            if not _is_at_rest(then, place, age, like):
-                touch(table, place)
-                _advance(then, place, age, scratch, like)
-            uint32s(table.stamps)[place] = then.now
+def _hop(table: Any, then: Any, place: int, scratch: int, like: Any) -> None:
+    """Takes a row to the moment of `then`, which is its table or that table's anchor."""
+    age = _age(then, place)
+    if age:
+        if not _is_at_rest(then, place, age, like):
+            touch(table, place)
+            _advance(then, place, age, scratch, like)
+        uint32s(table.stamps)[place] = then.now
 
 
 @inlined

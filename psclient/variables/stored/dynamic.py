@@ -10,10 +10,11 @@ holds the rows in use, one part after another, and `served_table.py` says what a
 
 from __future__ import annotations
 
+import collections
 import functools
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,8 +105,7 @@ class DynamicTable:
 
     def counts_by_part(self) -> list[Counts]:
         """Returns each part's counts, once `trim` has been done."""
-        found = self._ask_for_counts()
-        return self._ask_for_counts() if self.trim(sum(each.held for each in found)) else found
+        return counts_by_part([self])[0]
 
     def trim(self, held: int) -> bool:
         """Removes the oldest rows if its parts hold more than its capacity. Returns if they did.
@@ -119,8 +119,7 @@ class DynamicTable:
         return held > self.capacity
 
     def counts(self) -> Counts:
-        found = np.array(self.counts_by_part())
-        return Counts(*found.sum(0).tolist())._replace(step=int(found[:, 3].max()))
+        return total_of(self.counts_by_part())
 
     def warn_if_too_small(self, counts: Counts) -> None:
         """Warns, once, if the table has stayed full for long enough to replace half of its rows."""
@@ -157,10 +156,6 @@ class DynamicTable:
     def positions_of(self, ids: np.ndarray) -> np.ndarray:
         """Returns the position of the part that each id belongs in."""
         return plan.parts_of_ids(ids, self.spec.sizes)
-
-    def _ask_for_counts(self) -> list[Counts]:
-        replies = (self.ask(position, "counts")[0] for position in range(len(self.spec.tasks)))
-        return [Counts(*reply.view(np.int64).tolist()) for reply in replies]
 
     def _begins_a_step(self) -> bool:
         """Returns whether this lookup is the first of a step, which may use several features.
@@ -251,7 +246,7 @@ class DynamicPart(StoredPart):
         self.ask("create", self._fill, *self._samples, **self._creation)
 
     def counts(self) -> Counts:
-        return Counts(*self.ask("counts")[0].view(np.int64).tolist())
+        return _ask_for_counts(self._stores, self._index, [self.number])[self.number]
 
     def bytes_now(self) -> int:
         return self.counts().in_use * self.bytes // max(1, self.shape[0])
@@ -292,6 +287,33 @@ class _StatePart(_EntriesPart):
 
     def write(self, value: tf.Tensor) -> None:
         self.ask("set_counters", counters=value.numpy()[0, 1:].tolist())
+
+
+def counts_by_part(tables: Sequence[DynamicTable]) -> list[list[Counts]]:
+    """Returns the counts of each part of each table, once that is trimmed. It asks each ps once."""
+
+    def ask() -> list[list[Counts]]:
+        wanted, found = collections.defaultdict(list), {}
+        for table in tables:
+            for number, task in enumerate(table.spec.tasks, table.spec.number):
+                wanted[table.stores, task].append(number)
+        for place, numbers in wanted.items():
+            found.update(_ask_for_counts(*place, numbers))
+        return [[found[t.spec.number + n] for n in range(len(t.spec.tasks))] for t in tables]
+
+    counts = ask()
+    trimmed = [t.trim(total_of(parts).held) for t, parts in zip(tables, counts, strict=True)]
+    return ask() if any(trimmed) else counts
+
+
+def total_of(parts: Sequence[Counts]) -> Counts:
+    """Returns the counts of a table, from those of its parts."""
+    return Counts(*np.sum(parts, 0).tolist())._replace(step=max(each.step for each in parts))
+
+
+def _ask_for_counts(stores: Stores, task: int, numbers: list[int]) -> dict[int, Counts]:
+    replies = stores.ask(task, command("counts", numbers=numbers))
+    return {n: Counts(*r.view(np.int64).tolist()) for n, r in zip(numbers, replies, strict=True)}
 
 
 def state_shape(capacity: int) -> tuple[int, int]:
