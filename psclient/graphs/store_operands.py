@@ -51,6 +51,7 @@ def simplify(flow: Dataflow, made: Mapping[Node, list[Use]]) -> None:
         node.inputs = [slices.get(value, value) for value in node.inputs]
     for node, uses in made.items():
         if any(use.access.kind is Kind.LOOK_UP for use in uses):
+            _take_shapes_from_ids(flow, node, uses)
             _join_lookups(flow, node, uses)
 
 
@@ -109,6 +110,20 @@ def _as_slice(value: NodeOutput, cut: _Cut) -> NodeOutput:
     )
 
 
+def _take_shapes_from_ids(flow: Dataflow, pull: Node, uses: list[Use]) -> None:
+    """Has what needs only the shape of some rows, as `Flatten` does, work it out from their ids."""
+    for node in (node for node in flow.nodes() if node.kind == "Shape"):
+        *steps, origin = _reshaped(node.inputs[0])
+        if origin.node is pull and all(step.node.kind == "Identity" for step in steps):
+            if (use := uses[origin.slot]).access.kind is Kind.LOOK_UP:
+                dtype, attrs = node.specs[0].dtype, {"T": attribute(use.operands[0].spec.dtype)}
+                spec = tf.TensorSpec([use.operands[0].spec.shape.rank], dtype)
+                of_ids = NodeOutput(Node("Shape", use.operands[:1], [spec], node.attrs | attrs))
+                row = constant(np.array(use.access.variable.shape[1:], np.int64), dtype)
+                node.kind, node.inputs = "ConcatV2", [of_ids, row, constant(0, tf.int32)]
+                node.attrs = {"N": attribute(2), "T": attribute(dtype), "Tidx": attribute(tf.int32)}
+
+
 def _join_lookups(flow: Dataflow, pull: Node, uses: list[Use]) -> None:
     """Joins each run of lookups that follow one another in a concatenation, and go nowhere else."""
     nodes = flow.nodes()
@@ -126,7 +141,7 @@ def _join_lookups(flow: Dataflow, pull: Node, uses: list[Use]) -> None:
     matrices: list[Node] = []  # a stand-in for each
     for node in (node for node in nodes if node.kind == "ConcatV2"):
         *pieces, axis = node.inputs
-        if _known(axis) != 1 and not _is_last_axis(axis):
+        if producer(axis).kind != "Const" or _known(axis) not in (1, -1):
             continue
         kept: list[NodeOutput] = []
         for are_joined, group in itertools.groupby(pieces, lambda v: slot_of(v) is not None):
@@ -172,11 +187,6 @@ def _reshaped(value: NodeOutput) -> list[NodeOutput]:
 def _width(value: NodeOutput) -> int:
     """Returns how many columns a matrix has, or 0 if it is no matrix or tracing cannot tell."""
     return (value.spec.shape.rank == 2 and value.spec.shape[1]) or 0
-
-
-def _is_last_axis(axis: NodeOutput) -> bool:
-    """Tells a constant -1 from a number that is not known."""
-    return producer(axis).kind == "Const" and _known(axis) == -1
 
 
 def _known(value: NodeOutput) -> Any:

@@ -213,8 +213,8 @@ class Pull(_Program):
 
     def run(self, exchange: Exchange, operands: Operands) -> list[np.ndarray]:
         sizes, results = self._sizes.copy(), [_NOTHING] * self._result_count
-        outputs = self._make_room(operands, results)
         frames, ends, work = self._frames(Purpose.PULL, operands, sizes, ())
+        outputs = self._make_room(operands, results)
         replies, starts = exchange(frames), np.empty(len(self._least_reply), np.int64)
         found = _addresses(replies), self._least_reply.copy(), starts
         if not routing.spread(ends, self._routes, work, sizes, found, outputs):

@@ -53,6 +53,14 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
+def pasted(function: Callable[..., Any]) -> Any:
+    """Has a function's code put in each kernel that calls it, and not compiled by itself.
+
+    Each compiled function optimises anew all that it calls, so this is for those above large ones.
+    """
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
+
 def operation(result: Callable[..., Any], emit: Callable[..., Any], count: int) -> Any:
     """Returns an operation of `count` arguments, whose type is `result(*types_of_arguments)`."""
 

@@ -79,7 +79,7 @@ def route(ids: Any, ends: Any, routes: Any, work: Any, cells: Any, layout: Any) 
     It returns what is wrong, if anything, and the number of that segment.
     """
     (segments, pieces, frames), (_, distinct, lasts), (sizes, starts, totals) = routes, work, layout
-    start = last = 0
+    start = last = np.int64(0)
     for number in range(len(segments)):
         segment, earlier = segments[number], last
         wrap = segment.rows * segment.wraps

@@ -46,6 +46,7 @@ from psclient.store.kernels.native import (
     int64s,
     kernel,
     mix,
+    pasted,
     prefetch,
     prefetch_row,
     size_of,
@@ -238,7 +239,7 @@ def _is_at_rest(table: Any, place: int, age: int, like: Any) -> bool:
     return True
 
 
-@inlined
+@pasted
 def catch_up(table: Any, place: int, scratch: int, like: Any) -> None:
     """Takes one row through the steps that it has missed."""
     if _age(table, place):
@@ -332,7 +333,7 @@ def settle_all(table: Any, scratch: int, like: Any) -> None:
         table.settled = table.now
 
 
-@inner
+@pasted
 def _follow(table: Any, rule: int, task: Any, own: Any, scratch: int, like: Any) -> None:
     """Makes a rule, or none, the one by which rows catch up. They first finish with any other."""
     is_same = rule == table.rule
@@ -362,7 +363,7 @@ def _follow(table: Any, rule: int, task: Any, own: Any, scratch: int, like: Any)
             table.sweep = table.rows
 
 
-@inner
+@pasted
 def _end_step(table: Any, rate: float, shrink: float, scratch: int, like: Any) -> None:
     """Adds a step to the history, and has the next rows in turn catch up."""
     history, mask, own = float64s(table.history), table.period - 1, _own_numbers(table)

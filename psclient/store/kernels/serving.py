@@ -23,6 +23,7 @@ from psclient.store.kernels.native import (
     kernel,
     lay_out,
     lock,
+    pasted,
     prefetch_row,
     size_of,
     table_at,
@@ -93,7 +94,7 @@ def check(tasks: Any, base: int, text_bytes: int, request: Any, reply: Any) -> A
     return 0, 0, most, lay_out(reply_sizes, reply_starts, 0, len(reply_sizes), 0)
 
 
-@inner
+@pasted
 def _gather(
     table: Any, task: Any, count: int, found: int, out: int, scratch: int, like: Any
 ) -> None:
@@ -113,7 +114,7 @@ def _gather(
         copy_row(out + i * size, column + places[i] * size, size)
 
 
-@inner
+@pasted
 def _admit(table: Any, arrays: Any, count: int, found: int, scratch: int, like: Any) -> bool:
     """Does `index.admit`. An increment needs each row that this has changed to catch up."""
     ids, sightings, quota = arrays
