@@ -61,7 +61,8 @@ def _cost(
 
 def _feature(name: str, get: Contestants) -> Iterator[Row]:
     changes, most = FEATURES[name]
-    yield _cost(name, *_turns(get, replace(CACHED, **changes), CACHED), most=most)
+    changed, cached = _turns(get, replace(CACHED, **changes), CACHED)
+    yield _cost(name, changed, cached, most)
 
 
 def _source(name: str, get: Contestants) -> Iterator[Row]:

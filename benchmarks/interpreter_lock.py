@@ -31,10 +31,8 @@ def start_timing(folder: str) -> None:
     """Has this process keep its seconds in kernels and in socket calls in a file of that folder."""
     from psclient.store.kernels import serving
 
-    seconds, lock = (
-        np.memmap(f"{folder}/{os.getpid()}", float, "w+", shape=2).data,
-        threading.Lock(),
-    )
+    seconds: Any = np.memmap(f"{folder}/{os.getpid()}", float, "w+", shape=2).data
+    lock = threading.Lock()
 
     def timed(function: Callable[..., Any], kind: int) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

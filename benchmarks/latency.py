@@ -86,7 +86,7 @@ def _start(function: Callable[..., None], *arguments: Any) -> threading.Thread:
 
 
 def run(only: str) -> Iterator[Row]:
-    delayed = [], ["ps"], ["ps", "worker"]
+    delayed: list[list[str]] = [[], ["ps"], ["ps", "worker"]]
     with (
         contextlib.closing(Relay()) as relay,
         contextlib.closing(Contestant("psclient", "gated", reach=relay.in_front_of)) as contestant,

@@ -48,7 +48,7 @@ class TorchRec:
         clicks, batches = click_data.example("clicks"), click_data.CACHED_BATCHES
         inputs, labels = click_data.arrays(work, batches)
         ids = np.hstack([inputs[name].reshape(batches, -1) for name in work.table_rows()])
-        dense = {"counts": inputs["counts"], "labels": labels}
+        dense: Any = {"counts": inputs["counts"], "labels": labels}
         dense = {name: each.reshape(batches, work.batch_size, -1) for name, each in dense.items()}
         np.savez(folder / "data.npz", ids=ids, **dense)
         layers, ranks = (None, 1) if self._is_kernel else (clicks.LAYERS[work.size], 2)

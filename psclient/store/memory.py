@@ -33,9 +33,9 @@ def aligned(size: int) -> np.ndarray:
     return aligned_at(size)[0]
 
 
-def aligned_at(size: int) -> tuple[np.ndarray, int]:
+def aligned_at(size: int) -> tuple[Any, int]:
     """Does what `aligned` does, and also returns their address."""
-    spare = np.empty(size + ALIGNMENT, np.uint8)
+    spare: Any = np.empty(size + ALIGNMENT, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(spare))  # `address_of` takes far longer
     start = -address % ALIGNMENT
     return spare[start : start + size], address + start

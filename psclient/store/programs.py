@@ -160,7 +160,7 @@ class _Program:
         counts = [each.size for each in given]
         if (count := sum(counts)) >= 1 << 30:
             raise RefusedError(f"One step has {count:,} ids, and the most is {1 << 30:,}.")
-        ids = np.concatenate(given or [()], axis=None, dtype=np.int64, casting="unsafe")
+        ids = np.concatenate(given or [_NOTHING], axis=None, dtype=np.int64, casting="unsafe")
         ends = np.array([*itertools.accumulate(counts)], np.int64)
         cells = np.zeros(routing.CELLS_PER_ID * max(counts, default=0), np.uint32)
         distinct = np.empty(count + 1, records.DISTINCT)
@@ -283,13 +283,13 @@ class Push(_Program):
         self._gradients: list[tuple[int, np.dtype, int, int]] = []
         for share, *_ in self._routed:
             spec = share.access.variable
-            dtype = DTYPES[specs.working_dtype(spec.dtype)]
+            working = DTYPES[specs.working_dtype(spec.dtype)]
             matrix, first, width = share.access.columns or (
                 share.operand + 1 + joined,
                 0,
                 spec.width,
             )
-            self._gradients.append((matrix - joined, dtype, width, first * dtype.itemsize))
+            self._gradients.append((matrix - joined, working, width, first * working.itemsize))
 
     def run(self, exchange: Exchange, operands: Operands) -> list[np.ndarray]:
         for operand, size, spec in self._wholes:
