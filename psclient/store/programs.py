@@ -279,17 +279,7 @@ class Push(_Program):
             and share.access.kind not in (*BY_ROWS, *SCATTERS, Kind.NUMBERS)
         ]
         joined = len({access.columns[0] for access in accesses if access.columns})
-        # For each segment: its gradient's operand, type and columns, and its first byte there.
-        self._gradients: list[tuple[int, np.dtype, int, int]] = []
-        for share, *_ in self._routed:
-            spec = share.access.variable
-            working = DTYPES[specs.working_dtype(spec.dtype)]
-            matrix, first, width = share.access.columns or (
-                share.operand + 1 + joined,
-                0,
-                spec.width,
-            )
-            self._gradients.append((matrix - joined, working, width, first * working.itemsize))
+        self._gradients = [_gradient_of(shares[0], joined) for shares in self._routed]
 
     def run(self, exchange: Exchange, operands: Operands) -> list[np.ndarray]:
         for operand, size, spec in self._wholes:
@@ -346,6 +336,15 @@ def _segment(access: Access) -> tuple[int, ...]:
     flags = spec.is_dynamic, working == "float64", admits, admits or squares, squares, access.wraps
     item = DTYPES[working if gradient_bytes else spec.dtype].itemsize
     return *sizes, *flags, item * (access.columns[2] if access.columns else spec.width)
+
+
+def _gradient_of(share: _Share, joined: int) -> tuple[int, np.dtype, int, int]:
+    """Returns a gradient's operand, type and columns, and its first byte there."""
+    spec, columns = share.access.variable, share.access.columns
+    dtype = DTYPES[specs.working_dtype(spec.dtype)]
+    if not columns:
+        return share.operand + 1, dtype, spec.width, 0
+    return columns[0] - joined, dtype, columns[2], columns[1] * dtype.itemsize
 
 
 def _addresses(frames: Iterable[Frame]) -> np.ndarray:
