@@ -57,26 +57,27 @@ def simplify(flow: Dataflow, made: Mapping[Node, list[Use]]) -> None:
 
 def _take_plain_ids(use: Use) -> None:
     """Passes over `where(ids < 0, ids + rows, ids)`. An update takes ids of any shape."""
-    ids, spec = use.operands[0], use.access.variable
-    choice = producer(ids) if use.access.kind is Kind.LOOK_UP else _reshaped(ids)[-1].node
-    if choice.kind == "SelectV2" and not spec.is_dynamic:
-        *steps, ids = choice.inputs
-        nodes = [*map(producer, steps)]
-        if [(n.kind, *n.inputs[:1]) for n in nodes] == [("Less", ids), ("AddV2", ids)]:
-            if [_known(n.inputs[1]) for n in nodes] == [0, spec.rows]:
-                use.operands, use.access = [ids, *use.operands[1:]], use.access._replace(wraps=True)
+    spec, kinds = use.access.variable, _RESHAPES[: 1 if use.access.kind is Kind.LOOK_UP else None]
+    choice = _reshaped(use.operands[0], kinds)[-1].node
+    if choice.kind != "SelectV2" or choice.controls or spec.is_dynamic:
+        return
+    *steps, ids = choice.inputs
+    found = [(step.node.kind, step.node.inputs[:1], step.node.controls) for step in steps]
+    if found == [("Less", [ids], []), ("AddV2", [ids], [])]:
+        if [_known(step.node.inputs[1]) for step in steps] == [0, spec.rows]:
+            use.operands, use.access = [ids, *use.operands[1:]], use.access._replace(wraps=True)
 
 
 def _cuts_of(node: Node) -> Iterator[tuple[NodeOutput, _Cut]]:
     """Yields the outputs that are cuts, in either form that a concatenation's gradient has."""
-    if node.kind not in ("SplitV", "Slice") or not _width(matrix := node.inputs[0]):
+    if (
+        node.kind not in ("SplitV", "Slice")
+        or node.controls
+        or not _width(matrix := node.inputs[0])
+    ):
         return
     if node.kind == "SplitV":
-        axis, widths, slots = (
-            _known(node.inputs[2]),
-            _known(node.inputs[1]),
-            [*range(len(node.specs))],
-        )
+        (widths, axis), slots = map(_known, node.inputs[1:]), [*range(len(node.specs))]
     elif (offsets := node.inputs[1].node).kind == "ConcatOffset":
         slots = [node.inputs[1].slot]
         axis, *shapes = map(_known, offsets.inputs)
@@ -104,17 +105,14 @@ def _join_gradients(uses: Sequence[Use], cuts: Mapping[NodeOutput, _Cut]) -> lis
 def _as_slice(value: NodeOutput, cut: _Cut) -> NodeOutput:
     bounds = [constant(each, tf.int32) for each in ([0, cut.first], [-1, cut.width])]
     attrs = {"T": attribute(value.spec.dtype), "Index": attribute(tf.int32)}
-    node = value.node
-    return NodeOutput(
-        Node("Slice", [cut.matrix, *bounds], [value.spec], attrs, node.controls, node.device)
-    )
+    inputs = [cut.matrix, *bounds]
+    return NodeOutput(Node("Slice", inputs, [value.spec], attrs, device=value.node.device))
 
 
 def _take_shapes_from_ids(flow: Dataflow, pull: Node, uses: list[Use]) -> None:
     """Has what needs only the shape of some rows, as `Flatten` does, work it out from their ids."""
     for node in (node for node in flow.nodes() if node.kind == "Shape"):
-        *steps, origin = _reshaped(node.inputs[0])
-        if origin.node is pull and all(step.node.kind == "Identity" for step in steps):
+        if (origin := _reshaped(node.inputs[0], ["Identity"])[-1]).node is pull:
             if (use := uses[origin.slot]).access.kind is Kind.LOOK_UP:
                 dtype, attrs = node.specs[0].dtype, {"T": attribute(use.operands[0].spec.dtype)}
                 spec = tf.TensorSpec([use.operands[0].spec.shape.rank], dtype)
@@ -141,7 +139,7 @@ def _join_lookups(flow: Dataflow, pull: Node, uses: list[Use]) -> None:
     matrices: list[Node] = []  # a stand-in for each
     for node in (node for node in nodes if node.kind == "ConcatV2"):
         *pieces, axis = node.inputs
-        if producer(axis).kind != "Const" or _known(axis) not in (1, -1):
+        if not producer(axis).is_free_constant or _known(axis) not in (1, -1):
             continue
         kept: list[NodeOutput] = []
         for are_joined, group in itertools.groupby(pieces, lambda v: slot_of(v) is not None):
@@ -176,11 +174,11 @@ def _remake(
     node.inputs, node.specs, node.attrs = made.inputs, made.specs, made.attrs
 
 
-def _reshaped(value: NodeOutput) -> list[NodeOutput]:
-    """Returns a value, and in turn each that it is only another shape of."""
+def _reshaped(value: NodeOutput, kinds: Sequence[str] = _RESHAPES) -> list[NodeOutput]:
+    """Returns a value, and in turn each that it is only another shape of, by ops of `kinds`."""
     values = [value]
-    while values[-1].node.kind in _RESHAPES and not values[-1].node.controls:
-        values.append(values[-1].node.inputs[0])
+    while (node := values[-1].node).kind in kinds and node.inputs and not node.controls:
+        values.append(node.inputs[0])
     return values
 
 
@@ -192,7 +190,7 @@ def _width(value: NodeOutput) -> int:
 def _known(value: NodeOutput) -> Any:
     """Returns a number or lists of them, in which -1 stands for what tracing cannot tell."""
     node = value.node
-    if node.kind == "Const":
+    if node.is_free_constant:
         return tf.make_ndarray(node.attrs["value"].tensor).tolist()
     if node.kind in ("Shape", "ShapeN") and (shape := node.inputs[value.slot].spec.shape).rank:
         return [_UNKNOWN if size is None else size for size in shape]
@@ -202,7 +200,7 @@ def _known(value: NodeOutput) -> Any:
     if node.kind == "Identity":
         return first
     if node.kind == "FloorMod":
-        is_known = all(producer(each).kind == "Const" for each in node.inputs) and np.all(others)
+        is_known = all(producer(each).is_free_constant for each in node.inputs) and np.all(others)
         return np.mod(first, *others).tolist() if is_known else _UNKNOWN
     if [*map(tf.TensorShape, map(np.shape, given))] != [each.spec.shape for each in node.inputs]:
         return _UNKNOWN
@@ -210,7 +208,7 @@ def _known(value: NodeOutput) -> Any:
         return np.stack(given, node.attrs["axis"].i).tolist()
     if node.kind == "Squeeze":
         return np.squeeze(first, tuple(node.attrs["squeeze_dims"].list.i) or None).tolist()
-    if np.min(others[0]) < 0 or producer(node.inputs[2]).kind != "Const":
+    if np.min(others[0]) < 0 or not producer(node.inputs[2]).is_free_constant:
         return _UNKNOWN
     spans = (slice(a, None if n < 0 else a + n) for a, n in zip(*others, strict=True))
     return np.array(first)[tuple(spans)].tolist()

@@ -42,6 +42,10 @@ def few_tables(ids):
     return [rows_of(ids, 0, 3), rows_of(ids, 1, 17, flatten=True), rows_of(ids, 2, 2)]
 
 
+def nested(ids):
+    return [layers.Concatenate()(few_tables(ids)), layers.Dense(2)(keras.ops.cast(ids, "float32"))]
+
+
 def rows_with_other_uses(ids):
     """Only the last two have one row for each example, and go nowhere else."""
     used_twice, shared = rows_of(ids, 0, 2), layers.Embedding(ROWS, 2)
@@ -55,7 +59,7 @@ def rows_with_other_uses(ids):
     [
         (many_tables, 13, 17),
         (few_tables, 13, 3),
-        (few_tables, 12, 3),
+        (nested, 12, 3),
         (rows_with_other_uses, 13, 2),
     ],
 )
@@ -89,3 +93,19 @@ def test_a_concatenation_of_rows_below_rows_is_left_alone(solo, steps):
     ids = tf.constant([1, -1])
     assert_close(client.schedule(tf.function(look_up), (ids,)).fetch(), look_up(ids).numpy())
     assert [joined for _, joined in steps] == [[0]]
+
+
+def test_a_check_of_the_ids_still_comes_before_their_lookup(solo, steps):
+    with (client := solo()).strategy.scope():
+        table = keras.Variable(np.eye(ROWS, dtype="float32")).value
+
+    @tf.function
+    def look_up(ids):
+        with tf.control_dependencies([tf.debugging.Assert(ids[0] < ROWS, ["my own check"])]):
+            wrapped = tf.identity(tf.where(ids < 0, ids + ROWS, ids))
+        return tf.gather(table, wrapped)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="my own check"):
+        client.schedule(look_up, (tf.constant([ROWS]),))
+        client.join()
+    assert "SelectV2" in steps[0][0]

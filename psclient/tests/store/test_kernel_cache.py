@@ -18,6 +18,12 @@ with Rig(1) as rig:
     assert look_up(rig.link, table, [1]) == 2
 print(serving.serve.stats.cache_path, len(serving.serve.stats.cache_hits))
 """
+SMALL_KERNEL = """
+from psclient.store import plan
+from psclient.store.kernels import routing
+assert plan.buckets_of([1, 2]).tolist() == [37130, 38744]
+print(routing.buckets.stats.cache_path)
+"""
 
 
 def test_a_later_process_compiles_nothing():
@@ -35,6 +41,6 @@ def test_a_read_only_installation_keeps_them_in_the_users_cache_or_not_at_all(tm
     if not has_home:
         (tmp_path / "cache").touch()
     env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
-    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{STEP}"
-    where, _ = run_python(script, env=env).split()
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{SMALL_KERNEL}"
+    where = run_python(script, env=env).strip()
     assert where.startswith(str(tmp_path / "cache")) if has_home else where == "None"
