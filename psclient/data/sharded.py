@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from psclient.checkpoints.restoring import CheckedState
 from psclient.data.data_record import DataSource
 from psclient.data.dataset_internals import DatasetInternals
 from psclient.data.readers import generators
-from psclient.data.readers.arrays import array_layout, read_rows
+from psclient.data.readers.arrays import array_layout
 from psclient.data.readers.columns import Label
 from psclient.data.readers.csv.csv_format import CsvFormat
 from psclient.data.readers.file_layouts import FileFormat, FixedFiles, WholeFiles
@@ -306,8 +305,8 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda batch: tf.reduce_sum(batch), data).total == 45
             ```
         """
-        layouts = Layouts(array_layout(arrays, batch_size, shard_size))
-        return cls._of(layouts, functools.partial(read_rows, batch_size), order)
+        layout, read_fn = array_layout(arrays, batch_size, shard_size)
+        return cls._of(Layouts(layout), read_fn, order)
 
     @classmethod
     def _of_files(

@@ -1,17 +1,21 @@
-"""`ArrayBatches`: the batches of NumPy arrays, without the copy of them all that Keras makes."""
+"""The batches of NumPy arrays, without the copy of them all that Keras makes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from psclient.data.column_groups import ColumnGroups
 from psclient.kinds import Structure
-from psclient.tfcompat.keras import fitting
+from psclient.rpc import tensors
+from psclient.tfcompat.keras.fitting import NumpyPass
 
 DEFAULT_BATCH_SIZE = 32  # as in Keras
+_BLOCK_BYTES = 2 << 20  # of the rows that are gathered at a time, which should fit in a cache
 
 
 def numpy_rows(x: Any) -> int:
@@ -21,22 +25,15 @@ def numpy_rows(x: Any) -> int:
     return lengths.pop() if len(lengths) == 1 else 0
 
 
-class ArrayBatches:
-    """The batches that Keras would make of inputs that have `numpy_rows`, read as a dataset is."""
-
-    def __init__(self, x: Any, batch_size: int | None) -> None:
-        self._arrays, self._size = tf.nest.flatten(x), batch_size or DEFAULT_BATCH_SIZE
-        self._starts = range(0, rows := numpy_rows(x), self._size)
-        head = tf.nest.map_structure(lambda array: array[: self._size + rows % self._size], x)
-        adapter = fitting.DataAdapter(head, batch_size=self._size)
-        self.element_spec = adapter.begin_pass(0).element_spec
-
-    def cardinality(self) -> int:
-        return len(self._starts)
-
-    def __iter__(self) -> Iterator[Structure]:
-        pairs = [*zip(self._arrays, tf.nest.flatten(self.element_spec), strict=True)]
-        for start in self._starts:
-            with tf.device("CPU:0"):
-                flat = [tf.constant(a[start : start + self._size], spec.dtype) for a, spec in pairs]
-            yield tf.nest.pack_sequence_as(self.element_spec, flat)
+def packed_batches(data: NumpyPass, groups: ColumnGroups) -> Iterator[Structure]:
+    """Yields the batches of a pass, packed."""
+    arrays, size, order = data.arrays, data.batch_size, data.order()
+    batch_bytes = sum(array[:size].nbytes for array in arrays)
+    step = size * math.ceil(_BLOCK_BYTES / max(1, batch_bytes))
+    for first in range(0, len(arrays[0]), step):
+        rows = slice(first, first + step)
+        block = groups.stacks(arrays, rows if order is None else order[rows])
+        for start in range(0, block[0].shape[1], size):
+            with tf.device(tensors.LOCAL_CPU):
+                packed = groups.pack_stacks([stack[:, start : start + size] for stack in block])
+            yield packed

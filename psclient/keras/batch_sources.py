@@ -14,10 +14,11 @@ from absl import logging
 
 from psclient.client import Client, internals_of
 from psclient.cluster import thread_pools
+from psclient.data.column_groups import ColumnGroups
 from psclient.data.dataset_traces import call_dataset_fn
 from psclient.data.sharded import ShardedDataset
 from psclient.keras import arguments
-from psclient.keras.array_batches import ArrayBatches, numpy_rows
+from psclient.keras.array_batches import packed_batches
 from psclient.keras.ordered_values import OrderedValues
 from psclient.keras.pass_reader import PassReader
 from psclient.keras.sharded_source import ShardedSource
@@ -60,9 +61,6 @@ def make_source(
         raise ValueError("x is None, so there is no data.")
     x = undistributed(x)
     read_by_client = functools.partial(_ClientReadSource, client, steps, training)
-    if y is None and sample_weight is None and not (training or limit) and numpy_rows(x):
-        slices = ArrayBatches(x, batch_size)
-        return read_by_client(_ARRAYS, lambda seed: slices, None)
     if fitting.are_arrays((x, y, sample_weight)):
         options = {"y": y, "sample_weight": sample_weight, "class_weight": class_weight}
         batches = fitting.DataAdapter(
@@ -166,15 +164,19 @@ class _ClosurePerBatchSource(BatchSource):
     ) -> FinishedValues:
         """Traces `step` for `spec`, runs it on each input, and yields the values in order."""
         specs, calls = with_flags((spec,), zip(inputs), wanted)
-        concrete, _ = internals_of(self._client).tracer.find(step, specs, {})
+        concrete = self._trace(step, specs)
         values = (self._client.schedule(concrete, args) for args in calls)
         return self._start_and_values[1].run(values, pauses)
+
+    def _trace(self, step: Any, specs: tuple[Any, ...]) -> Any:
+        return internals_of(self._client).tracer.find(step, specs, {})[0]
 
 
 class _ClientReadSource(_ClosurePerBatchSource):
     """A source whose batches the client reads, and sends to the workers with their steps.
 
     That is the only way to see each record once in data that every reader shuffles differently.
+    The batches are packed from when they are read until their step begins.
 
     Args:
         client: Schedules the steps.
@@ -191,7 +193,7 @@ class _ClientReadSource(_ClosurePerBatchSource):
         steps: tuple[str, int | None],
         training: bool,
         kind: str,
-        begin_pass: Callable[[int], tf.data.Dataset],
+        begin_pass: Callable[[int], tf.data.Dataset | fitting.NumpyPass],
         end_pass: Callable[[], None] | None,
     ) -> None:
         super().__init__(client)
@@ -200,18 +202,35 @@ class _ClientReadSource(_ClosurePerBatchSource):
         self._limit_name, self._limit = steps
         self._seed = random.getrandbits(30)  # keras.utils.set_random_seed fixes this
         self._begin_pass, self._end_pass = begin_pass, end_pass
-        self._dataset: tf.data.Dataset | None = begin_pass(self._seed)
+        self._dataset: Any = begin_pass(self._seed)
         self._reader: PassReader | None = None
         self.element_spec = self._dataset.element_spec
+        self._groups = ColumnGroups(self.element_spec)
         self._cardinality = int(self._dataset.cardinality())
         self.length = self._limit or (self._cardinality if self._cardinality >= 0 else None)
         if self._cardinality == tf.data.INFINITE_CARDINALITY and not self._limit:
             raise ValueError(f"The dataset repeats for ever, so {self._limit_name} must be given.")
 
     def run(self, step: Any, wanted: Flags = None, pauses: Flags = None) -> FinishedValues:
-        return self._schedule(step, self.element_spec, self.read_in_client(), wanted, pauses)
+        return self._schedule(step, self._groups.packed_spec(), self._read(), wanted, pauses)
 
     def read_in_client(self) -> Iterator[Any]:
+        return map(self._unpack, self._read())
+
+    def _trace(self, step: Any, specs: tuple[Any, ...]) -> Any:
+        if not self._groups.packs:
+            return super()._trace(step, specs)
+        key = tf.OptionalSpec(self.element_spec), len(specs)
+        return internals_of(self._client).tracer.find_adapted(
+            step, key, lambda packed, *flag: (self._unpack(packed), *flag), specs
+        )
+
+    def _unpack(self, packed: Any) -> Any:
+        with tf.device(tensors.LOCAL_CPU):
+            return self._groups.unpack(packed)
+
+    def _read(self) -> Iterator[Any]:
+        """Yields the rest of this epoch's batches, packed."""
         position = self._start_and_values[0]
         self._reader = reader = self._reader or self._open(position.passes)
         count = position.batches_done
@@ -223,7 +242,7 @@ class _ClientReadSource(_ClosurePerBatchSource):
         if self._limit and position.offset and not count:  # the pass ended with the last epoch
             self.stop_reading()
             self._start_and_values = _Position(position.passes + 1), self._start_and_values[1]
-            yield from self.read_in_client()
+            yield from self._read()
             return
         if self._limit:
             warnings.warn(
@@ -303,16 +322,25 @@ class _ClientReadSource(_ClosurePerBatchSource):
             self._dataset = self._begin_pass(self._seed + passes)
         may_go_back = self._training and internals_of(self._client).checkpoints.by_directory
         room = 0 if self._kind == _ARRAYS else MOST_KEPT_BYTES
-        dataset = self._dataset
-        if isinstance(dataset, tf.data.Dataset):
-            dataset = with_threads(dataset, thread_pools.iterator_threads())
-        batches = itertools.filterfalse(is_empty, iter(dataset))
-        reader = PassReader(batches, passes, room if may_go_back else None)
+        batches = _packed(self._dataset, self._groups)
+        reader = PassReader(batches, passes, room if may_go_back else None, self._unpack)
         self._digests[passes] = reader.digests
         return reader
 
 
-def _reads_a_generator(dataset: tf.data.Dataset) -> bool:
+def _packed(dataset: tf.data.Dataset | fitting.NumpyPass, groups: ColumnGroups) -> Iterator[Any]:
+    """Returns an iterator over the batches that have rows, packed."""
+    if isinstance(dataset, fitting.NumpyPass):
+        return packed_batches(dataset, groups)
+    if groups.packs:
+        dataset = dataset.map(tf.autograph.experimental.do_not_convert(lambda *b: groups.pack(b)))
+    batches = iter(with_threads(dataset, thread_pools.iterator_threads()))
+    return itertools.filterfalse(lambda packed: is_empty(groups.parts_of(packed)), batches)
+
+
+def _reads_a_generator(dataset: tf.data.Dataset | fitting.NumpyPass) -> bool:
+    if isinstance(dataset, fitting.NumpyPass):
+        return False
     graphs = [function.graph.as_graph_def() for function in functions_of_dataset(dataset)]
     return any(node.op == "GeneratorDataset" for graph in graphs for node in nodes_of(graph))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class PassReader:
 
     Args:
         room: How many bytes of batches to keep. With `None` it makes no digests either.
+        unpack: Returns what the digest of a batch is made from.
 
     Attributes:
         passes: How many passes came before this one.
@@ -30,13 +31,19 @@ class PassReader:
         length: How many batches there are, once the end has been met.
     """
 
-    def __init__(self, batches: Iterator[Any], passes: int, room: int | None) -> None:
+    def __init__(
+        self,
+        batches: Iterator[Any],
+        passes: int,
+        room: int | None,
+        unpack: Callable[[Any], Structure] = lambda batch: batch,
+    ) -> None:
         self.passes = passes
         self.offset = self.needed_from = 0
         self.digests: list[int] = []
         self.length: int | None = None
         self._batches: Iterator[Any] | None = batches  # until it fails
-        self._room = room
+        self._room, self._unpack = room, unpack
         self._kept: dict[int, tuple[Any, int]] = {}  # each batch and its bytes, the oldest first
         self._kept_bytes = self._batch_bytes = 0
         self._count = 0  # of the batches that have been read
@@ -87,7 +94,8 @@ class PassReader:
             self.length = self._count
             raise StopIteration
         if self._room is not None and self._count < _DIGESTS:
-            texts = (tf.io.serialize_tensor(tensor).numpy() for tensor in _tensors_of(batch))
+            columns = _tensors_of(self._unpack(batch))
+            texts = (tf.io.serialize_tensor(tensor).numpy() for tensor in columns)
             self.digests.append(zlib.crc32(b"".join(texts)))
         if self._room:
             self._keep(batch, self._room)

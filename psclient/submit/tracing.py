@@ -167,6 +167,20 @@ class Tracer:
             by_key, key, self._ask_tensorflow(fn, args, kwargs)
         )
 
+    def find_adapted(
+        self, fn: Any, key: Hashable, adapt: Callable[..., Sequence[Any]], specs: Sequence[Any]
+    ) -> Any:
+        """Returns the concrete function of `fn(*adapt(*specs))`. It is traced once for each key."""
+
+        def adapted(*args: Any) -> Any:
+            return fn(*adapt(*args))
+
+        adapted.__name__ = fn.__name__
+        by_key = self._by_arguments.setdefault(fn, {})
+        return by_key.get(key) or arguments.add_to_cache(
+            by_key, key, self._ask_tensorflow(tf.function(adapted, autograph=False), specs, {})[0]
+        )
+
     def forget_answers(self) -> None:
         """Has `find` ask TensorFlow again, which has dropped some traces."""
         self._by_arguments = weakref.WeakKeyDictionary()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from psclient.data.column_groups import ColumnGroups, end_to_end
 from psclient.data.data_record import DataSource
 from psclient.data.shard_layout import Reading, ShardLayout
-from psclient.tfcompat.data.dataset_steps import untuned
+from psclient.tfcompat.data.dataset_steps import map_, untuned
 from psclient.units import check_count, check_size
 
 # By default there are about this many shards, or more if one would be larger than this size.
@@ -20,8 +22,8 @@ _DEFAULT_SHARDS = 32
 _DEFAULT_SHARD_BYTES = 16 << 20
 
 
-def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> ShardLayout:
-    """Returns shards of consecutive rows. They are views, so only mixing copies them."""
+def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> tuple[ShardLayout, Any]:
+    """Returns shards of consecutive rows, which are views, and their `read_fn`."""
     batch_size = check_size("batch_size", batch_size)
     arrays = map_items(np.asarray, arrays)
     leaves = tf.nest.flatten(arrays)
@@ -39,33 +41,39 @@ def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> ShardL
         for start in range(0, rows, shard_size)
     ]
 
-    def load(reading: Reading) -> Any:
-        if reading.seed is None:
-            return shards[reading.shards[0]]
-        indexes = [
-            np.arange(n * shard_size, min(rows, (n + 1) * shard_size)) for n in reading.shards
-        ]
-        order = np.random.RandomState(reading.seed).permutation(np.concatenate(indexes))
-        return tf.nest.map_structure(lambda leaf: leaf[order], arrays)
+    groups = ColumnGroups(tf.nest.map_structure(_spec_of, arrays))
+
+    def load(reading: Reading) -> tuple[Any, ...]:
+        bounds = [(n * shard_size, min(rows, (n + 1) * shard_size)) for n in reading.shards]
+        order: Any = slice(*bounds[0])
+        if reading.seed is not None:
+            indexes = np.concatenate([np.arange(*each) for each in bounds])
+            order = np.random.RandomState(reading.seed).permutation(indexes)
+        stacks = groups.stacks(leaves, order)
+        return np.int64(stacks[0].shape[1]), *map(end_to_end, stacks)
 
     source = DataSource("from_arrays", batch_size, {}, (), "rows", rows, min(rows, shard_size))
-    return ShardLayout(shards, source, load)
+    return ShardLayout(shards, source, load), functools.partial(_read_rows, groups, batch_size)
+
+
+def _spec_of(array: np.ndarray) -> tf.TensorSpec:
+    try:
+        dtype = tf.as_dtype(array.dtype.newbyteorder("="))
+    except TypeError:
+        raise ValueError(f"A tensor cannot hold an array of type {array.dtype}.") from None
+    return tf.TensorSpec([None, *array.shape[1:]], dtype)
 
 
 @tf.autograph.experimental.do_not_convert
-def read_rows(batch_size: int, shard: Any) -> tf.data.Dataset:
+def _read_rows(groups: ColumnGroups, size: int, shard: Sequence[tf.Tensor]) -> tf.data.Dataset:
     """Returns a dataset of the batches of one shard.
 
     It slices whole batches, which is far quicker than joining single rows. A tuned iterator
     can take seconds to be freed, during which its worker runs no step.
     """
-    batch_size = int(batch_size)
-    shard = tf.nest.map_structure(tf.convert_to_tensor, shard)
-    rows = tf.shape(tf.nest.flatten(shard)[0], tf.int64)[0]
-    starts = untuned(tf.data.Dataset.range(0, rows, batch_size))
-    return starts.map(
-        lambda start: tf.nest.map_structure(lambda x: x[start : start + batch_size], shard)
-    )
+    count, *parts = shard
+    starts = untuned(tf.data.Dataset.range(0, count, size))
+    return map_(starts, lambda start: groups.cut(parts, count, slice(start, start + size)))
 
 
 def map_items(fn: Callable[[Any], Any], value: Any) -> Any:

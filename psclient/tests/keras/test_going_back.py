@@ -8,8 +8,10 @@ import pytest
 import tensorflow as tf
 
 from psclient.keras import batch_sources
+from psclient.keras.pass_reader import PassReader
 from psclient.tests.keras.model_pairs import Hooks, on_cluster
 from psclient.tests.support import counter
+from psclient.tfcompat.keras.fitting import DataAdapter
 
 SPEC = (tf.TensorSpec([1], tf.int64),)
 
@@ -71,6 +73,33 @@ def test_beyond_what_is_kept_a_generator_is_refused(client, tmp_path, monkeypatc
     source, bookmark, *_ = source_of(client, tmp_path, make)
     with pytest.raises(RuntimeError, match="x is a .*generator.* cannot be read again"):
         source.go_back(bookmark)
+
+
+def test_a_position_in_shuffled_arrays_counts_in_the_batches_of_keras(client, tmp_path):
+    """Earlier releases read Keras's dataset, and saved the digests of its batches."""
+    client.checkpoint(tmp_path, count=counter(client))
+    x = {name: np.arange(30) + number for number, name in enumerate("abc")}
+    theirs = PassReader(iter(DataAdapter(x, batch_size=4, shuffle=True).dataset(7 + 2)), 2, 0)
+    batches = [batch["c"].numpy().tolist() for batch in theirs]
+    options = {"batch_size": 4, "steps": ("steps", None), "training": True, "shuffle": True}
+    source = batch_sources.make_source(client, x, **options)
+    place = {"passes": 2, "offset": 3, "batches": 3, "ended": False}
+    source.go_back({**place, "seed": 7, "digests": theirs.digests})
+    step = tf.function(lambda batch: batch["c"], autograph=False)
+    assert [value.fetch().tolist() for value in source.run(step)] == batches[3:]
+
+
+def test_columns_of_a_dataset_that_differ_in_length_reach_the_step(client):
+    def batch(n):
+        ids = {name: tf.range(n * times) for times, name in enumerate("abc")}
+        return ids, None, tf.RaggedTensor.from_row_lengths(ids["b"], tf.ones([n], tf.int32))
+
+    dataset = tf.data.Dataset.range(4, output_type=tf.int32).map(batch)
+    step = tf.function(lambda batch: batch, autograph=False)
+    for _ in range(2):
+        source = batch_sources.make_source(client, dataset, batch_size=None, steps=("steps", None))
+        assert repr([value.get() for value in source.run(step)]) == repr([*dataset][1:])
+    assert step.experimental_get_tracing_count() == 1
 
 
 def test_fit_trains_on_each_batch_of_a_generator_once_through_a_ps_restart(

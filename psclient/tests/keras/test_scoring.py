@@ -17,7 +17,6 @@ from psclient import ShardedDataset
 from psclient.data.readers.python_source import PickledShard, python_read_fn
 from psclient.data.writers import held_rows, part_work
 from psclient.keras import scoring_data
-from psclient.keras.array_batches import ArrayBatches
 from psclient.keras.predictions import Predictions
 from psclient.tests.keras.model_pairs import on_cluster
 from psclient.tests.sleeping import sleep
@@ -333,15 +332,6 @@ def test_a_ps_that_restarts_changes_no_score_and_with_no_checkpoint_fails_the_ru
     servers.kill("ps", 0)
     assert isinstance(run.exception(LIMIT), psclient.ParameterServerFailureError)
     assert not os.listdir(tmp_path / "failed")
-
-
-def test_arrays_are_cut_into_the_batches_that_keras_makes():
-    columns = {"b": IDS / 3, "a": IDS, "c": ITEMS.astype(str).astype(object)}
-    for x, size in (columns, None), ([IDS, ITEMS > 2], 60), (np.ones((3, 2), "float16"), 7):
-        ours, theirs = ArrayBatches(x, size), fitting.DataAdapter(x, batch_size=size).begin_pass(0)
-        assert (ours.element_spec, ours.cardinality()) == (theirs.element_spec, len(theirs))
-        for pair in zip(ours, theirs, strict=True):
-            tf.nest.map_structure(np.testing.assert_array_equal, *pair)
 
 
 def test_predictions_are_joined_as_keras_joins_them():

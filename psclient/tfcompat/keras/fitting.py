@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -21,6 +22,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, 
 from keras.src.utils import python_utils
 
 from psclient.kinds import Structure
+from psclient.tfcompat.eager import array_view
 from psclient.tfcompat.keras.optimizers import overridden
 
 # Tells whether `fit` would take the data as arrays, and not as a dataset or a generator.
@@ -36,6 +38,24 @@ split_off_validation = array_slicing.train_validation_split
 # Data.
 
 
+class NumpyPass(NamedTuple):
+    """One pass over NumPy arrays, from which the batches that Keras would make can be cut.
+
+    Attributes:
+        element_spec: The structure and types of one batch.
+        arrays: The whole of each flat part, which may have another type.
+        order: Returns the indexes of the rows in turn, or `None` if they are not shuffled.
+    """
+
+    element_spec: Structure
+    arrays: list[np.ndarray]
+    batch_size: int
+    order: Callable[[], np.ndarray | None]
+
+    def cardinality(self) -> int:
+        return math.ceil(len(self.arrays[0]) / self.batch_size)
+
+
 class DataAdapter:
     """Makes batches of arrays, a `PyDataset` or a generator, exactly as `Model.fit` would.
 
@@ -47,8 +67,24 @@ class DataAdapter:
         self._adapter = data_adapters.get_data_adapter(x, **options)
         self._in_pass = False
 
-    def begin_pass(self, seed: int) -> tf.data.Dataset:
-        """Ends any earlier pass, and returns the batches of a new one.
+    def begin_pass(self, seed: int) -> tf.data.Dataset | NumpyPass:
+        """Ends any earlier pass, and returns the batches of a new one."""
+        if not self._has_numpy_rows():
+            return self.dataset(seed)
+        adapter = self._adapter
+        heads = keras.tree.map_structure(lambda x: np.asarray(x[:1]), adapter._inputs)
+        heads = array_slicing.convert_to_sliceable(heads, target_backend="tensorflow")
+        size = None if adapter.has_partial_batch else adapter.batch_size
+
+        def spec_of(head: Any) -> tf.TensorSpec:
+            return tf.TensorSpec([size, *head.shape[1:]], tf.convert_to_tensor(head).dtype)
+
+        spec = keras.tree.map_structure(spec_of, keras.tree.lists_to_tuples(heads))
+        arrays = [*map(np.asarray, tf.nest.flatten(adapter._inputs))]
+        return NumpyPass(spec, arrays, adapter.batch_size, lambda: _row_order(adapter, seed))
+
+    def dataset(self, seed: int) -> tf.data.Dataset:
+        """Does the same with Keras's own dataset, which has a copy of any arrays.
 
         Keras's adapter for arrays derives its shuffle from `_epoch`. Setting that to `seed` gives
         each pass its own order, and the same order if the pass is repeated after a fault. Before
@@ -76,6 +112,15 @@ class DataAdapter:
             self._in_pass = False
             self._adapter.on_epoch_end()
 
+    def _has_numpy_rows(self) -> bool:
+        """Returns whether a `NumpyPass` will do. See `test_numpy_arrays_are_cut_as_by_keras`."""
+        adapter = self._adapter
+        return (
+            isinstance(adapter, array_data_adapter.ArrayDataAdapter)
+            and adapter._shuffle != "batch"
+            and all(isinstance(x, np.ndarray) and len(x) for x in tf.nest.flatten(adapter._inputs))
+        )
+
 
 def without_optionals(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Returns a dataset that has `None` for each optional, which is how Keras's steps read one.
@@ -94,9 +139,20 @@ def without_optionals(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.map(convert)
 
 
+def _row_order(adapter: Any, seed: int) -> np.ndarray | None:
+    """Returns the order of the rows in `DataAdapter.dataset`. Checkpoints count on it."""
+    if not adapter._shuffle:
+        return None
+    if not hasattr(adapter, "_epoch"):
+        return np.random.default_rng(seed).permutation(adapter._num_samples)
+    adapter._epoch = seed
+    with tf.device("CPU:0"):
+        return array_view(adapter._tf_shuffle(tf.range(adapter._num_samples, dtype=tf.int64)))
+
+
 def _with_shuffled_arrays(adapter: Any, seed: int) -> Any:
     """Returns a copy of an adapter for arrays, which reads shuffled copies of them in order."""
-    order = np.random.default_rng(seed).permutation(adapter._num_samples)
+    order = _row_order(adapter, seed)
     arrays = array_slicing.convert_to_sliceable(adapter._inputs)
     shuffled = copy.copy(adapter)
     shuffled._inputs = keras.tree.map_structure(lambda x: x[order], arrays, none_is_leaf=False)
