@@ -345,7 +345,7 @@ class ShardedDataset(CheckedState):
             assert client.run_epoch(lambda batch: tf.reduce_sum(batch), sums).total == 10
             ```
         """
-        return self._followed_by(fn, lambda batches: batches.map(fn))
+        return self._followed_by(fn, lambda batches: dataset_steps.users_map(batches, fn))
 
     def filter(self, fn: Callable[..., Any]) -> ShardedDataset:
         """Returns a dataset of some of the rows, in full batches, with a position of its own.

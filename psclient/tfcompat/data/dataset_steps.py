@@ -23,10 +23,27 @@ _as_is = tf.autograph.experimental.do_not_convert
 
 
 def map_(dataset: tf.data.Dataset, fn: Callable[..., Any]) -> tf.data.Dataset:
-    """Does what `dataset.map(fn)` does."""
-    traced = traced_step(fn, dataset.element_spec)
-    spec = traced.output_structure
-    return _apply(tf.raw_ops.MapDataset, dataset, traced, spec, preserve_cardinality=True)
+    """Does what `dataset.map(fn)` does, with all the ops in the thread that wants the element."""
+    return _map(dataset, traced_step(fn, dataset.element_spec))
+
+
+def users_map(dataset: tf.data.Dataset, fn: Callable[..., Any]) -> tf.data.Dataset:
+    """Does what `dataset.map(fn)` does for any `fn`, and as `map_` does if that is safe.
+
+    It is not if `fn` has state or names a device, nor with a loop, whose turns would not overlap.
+    """
+    if _is_untuned(dataset):
+        traced = _trace(fn, dataset.element_spec)
+        graph = traced.function.graph.as_graph_def()
+        has_state = traced.function.function_def.signature.is_stateful
+        if not (has_state or graph.library.function or any(node.device for node in graph.node)):
+            return _map(dataset, traced)
+    return dataset.map(fn)
+
+
+def _map(dataset: tf.data.Dataset, traced: Any) -> tf.data.Dataset:
+    options = {"preserve_cardinality": True, "use_inter_op_parallelism": False}
+    return _apply(tf.raw_ops.MapDataset, dataset, traced, traced.output_structure, **options)
 
 
 def flat_map(dataset: tf.data.Dataset, fn: Callable[..., Any]) -> tf.data.Dataset:
@@ -117,7 +134,8 @@ def without_empty(dataset: tf.data.Dataset) -> tf.data.Dataset:
     lengths = [each.shape[0] for each in tf.nest.flatten(dataset.element_spec) if _has_rows(each)]
     if not lengths or any(lengths):
         return dataset
-    return dataset.filter(_as_is(lambda *batch: row_count(batch) > 0))
+    keep = filter_ if _is_untuned(dataset) else tf.data.Dataset.filter
+    return keep(dataset, _as_is(lambda *batch: row_count(batch) > 0))
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -126,6 +144,12 @@ def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options.experimental_optimization.apply_default_optimizations = False
     options.autotune.enabled = False
     return dataset.with_options(options)
+
+
+def _is_untuned(dataset: tf.data.Dataset) -> bool:
+    options = dataset._options_attr
+    rewrites = options.experimental_optimization.apply_default_optimizations
+    return rewrites is False and options.autotune.enabled is False
 
 
 def _has_rows(value: Any) -> bool:
@@ -140,11 +164,12 @@ def flat_layout(spec: Any) -> dict[str, Any]:
 
 def traced_step(fn: Callable[..., Any], spec: Any) -> Any:
     """Traces a function of a dataset's elements, for one device."""
+    return _trace(_as_is(fn), spec)
+
+
+def _trace(fn: Callable[..., Any], spec: Any) -> Any:
     return StructuredFunctionWrapper(
-        _as_is(fn),
-        "psclient",
-        input_structure=spec,
-        defun_kwargs={_ONE_DEVICE: True},
+        fn, "psclient", input_structure=spec, defun_kwargs={_ONE_DEVICE: True}
     )
 
 
@@ -158,4 +183,6 @@ def _apply(
         **flat_layout(spec),
         **options,
     )
-    return tf.data.experimental.from_variant(variant, spec)
+    result = tf.data.experimental.from_variant(variant, spec)
+    result._options_attr = dataset._options_attr  # the op passes these on, but Python would not
+    return result

@@ -187,7 +187,9 @@ def _parse(
         pa.BufferReader(standard),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=size, column_names=names),
         pyarrow.csv.ParseOptions(
-            delimiter=header.dialect.standard_separator, newlines_in_values=quoted
+            delimiter=header.dialect.standard_separator,
+            quote_char=quoted and '"',
+            newlines_in_values=quoted,
         ),
         pyarrow.csv.ConvertOptions(
             check_utf8=False,

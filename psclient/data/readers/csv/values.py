@@ -70,6 +70,9 @@ def _values(texts: pa.Array, column: Column, decimal: str, padded: bool) -> pa.A
     ):
         with contextlib.suppress(pa.ArrowInvalid):
             return texts.cast(target)
+    if column.dtype == tf.bool and len(letters) == len(texts) and not letters.strip(b"01"):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return texts.cast(pa.bool_())
     texts = texts.view(pa.binary())  # which need not be UTF-8
     if column.default is not None:
         texts = pc.if_else(pc.match_substring_regex(texts, _MISSING), None, texts)
