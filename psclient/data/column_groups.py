@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from psclient.graphs.packing import join_rows, split_rows_again
 from psclient.kinds import Structure
-from psclient.rpc.tensors import SERIALIZABLE
+from psclient.rpc.tensors import LOCAL_CPU, SERIALIZABLE
 
+Rows: TypeAlias = slice | np.ndarray
+
+_ALIGNMENT = 64
 _LEAST_JOINED = 3  # fewer would be no fewer tensors, with their shapes
 
 
@@ -56,14 +60,16 @@ class ColumnGroups:
         joined = [join_rows(each) if len(each) > 1 else each for each in columns]
         return self._packed([each[0] for each in joined], [s for each in joined for s in each[1:]])
 
-    def pack_stacks(self, stacks: Sequence[np.ndarray]) -> Structure:
-        """Returns the packed batch of some `stacks`, as eager tensors."""
+    def packed_rows(self, arrays: Sequence[np.ndarray], rows: Rows, size: int) -> list[Structure]:
+        """Returns some rows of flat arrays as packed batches of `size`, which they must fill."""
         parts, shapes = [], []
-        for group, stack in zip(self._groups, stacks, strict=True):
-            parts.append(tf.convert_to_tensor(end_to_end(stack), self._specs[group[0]].dtype))
-            if len(group) > 1:
-                shapes.append(tf.convert_to_tensor(np.array([stack.shape[1:]] * len(group), "i4")))
-        return self._packed(parts, shapes)
+        with tf.device(LOCAL_CPU):
+            for group, block in zip(self._groups, self.joined(arrays, rows, size), strict=True):
+                spec = self._specs[group[0]]
+                parts.append([tf.constant(part, spec.dtype) for part in block])
+                if len(group) > 1:
+                    shapes.append(tf.constant([[size, *spec.shape[1:]]] * len(group)))
+        return [self._packed(each, shapes) for each in zip(*parts, strict=True)]
 
     def unpack(self, packed: Structure) -> Structure:
         """Returns the batch that was packed."""
@@ -80,26 +86,27 @@ class ColumnGroups:
         """Returns those tensors of a packed batch that have its rows."""
         return packed[0] if self.packs else packed
 
-    def stacks(self, arrays: Sequence[np.ndarray], rows: slice | np.ndarray) -> list[np.ndarray]:
-        """Copies some rows of flat arrays into one new array for each group, by column and row."""
-        count = len(range(len(arrays[0]))[rows] if isinstance(rows, slice) else rows)
-        stacks = []
+    def joined(self, arrays: Sequence[np.ndarray], rows: Rows, size: int) -> list[np.ndarray]:
+        """Copies rows of flat arrays into one array for each group, with a part for each `size`."""
+        count = (rows.stop - rows.start if isinstance(rows, slice) else len(rows)) // size
+        blocks = []
         for group in self._groups:
-            spec = self._specs[group[0]]
-            stacks.append(np.empty((len(group), count, *spec.shape[1:]), spec.dtype.as_numpy_dtype))
-            for column, index in zip(stacks[-1], group, strict=True):
-                column[:] = arrays[index][rows]
-        return stacks
+            dtype, row = self._specs[group[0]].dtype, self._specs[group[0]].shape[1:]
+            block = _empty((count, len(group), size, *row), np.dtype(dtype.as_numpy_dtype))
+            for place, index in enumerate(group):
+                block[:, place] = arrays[index][rows].reshape(count, size, *row)
+            blocks.append(block.reshape(count, len(group) * size, *row))
+        return blocks
 
     def cut(self, parts: Sequence[tf.Tensor], count: tf.Tensor, rows: slice) -> Structure:
-        """Adds the ops that cut a batch from stacks of `count` rows, which lie `end_to_end`."""
+        """Adds the ops that cut a batch from parts whose columns have `count` rows."""
         columns = []
         for group, part in zip(self._groups, parts, strict=True):
             stack = tf.reshape(part, [len(group), count, *part.shape[1:]])
             columns.append(tf.unstack(stack[:, rows], len(group)))
         return self._batch(columns)
 
-    def _packed(self, parts: list[Any], shapes: list[Any]) -> Structure:
+    def _packed(self, parts: Sequence[Any], shapes: list[Any]) -> Structure:
         return (tuple(parts), tuple(shapes)) if self.packs else self._batch([[p] for p in parts])
 
     def _batch(self, columns: Sequence[Sequence[Any]]) -> Structure:
@@ -113,9 +120,12 @@ class ColumnGroups:
         return tf.nest.pack_sequence_as(self.spec, flat)
 
 
-def end_to_end(stack: np.ndarray) -> np.ndarray:
-    """Returns the rows of a stack's columns, one column after another."""
-    return stack.reshape(stack.shape[0] * stack.shape[1], *stack.shape[2:])
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns an empty array, which is aligned so that TensorFlow need not copy it."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
 
 
 def _kind_of(spec: Any) -> tuple[Any, ...] | None:

@@ -285,12 +285,8 @@ class RemoteRunner:
         first, source = works[0], None
         self._arguments = [part.source for part in first.inputs if type(part) is DeferredTensor]
         if len(works) > 1 or first.traced.always_loops:
-            rows = [
-                tensors.encode(self._resolve(w.inputs[i]))
-                for w in works
-                for i in first.varying_positions
-            ]
-            encoded = tensors.encode_strings(rows, (len(works), len(first.varying_positions)))
+            rows = [self._resolve(w.inputs[i]) for w in works for i in first.varying_positions]
+            encoded = tensors.encode_each(rows, (len(works), len(first.varying_positions)))
             source = StepSource(len(works), encoded)
         report = self.call(first, source, scope)
         if self._arguments and self._reads and self._reads.exist:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from psclient.data.column_groups import ColumnGroups
 from psclient.kinds import Structure
-from psclient.rpc import tensors
 from psclient.tfcompat.keras.fitting import NumpyPass
 
 DEFAULT_BATCH_SIZE = 32  # as in Keras
-_BLOCK_BYTES = 2 << 20  # of the rows that are gathered at a time, which should fit in a cache
+_BLOCK_BATCHES, _BLOCK_BYTES = 32, 2 << 20  # the most that is gathered at a time
 
 
 def numpy_rows(x: Any) -> int:
@@ -29,11 +28,8 @@ def packed_batches(data: NumpyPass, groups: ColumnGroups) -> Iterator[Structure]
     """Yields the batches of a pass, packed."""
     arrays, size, order = data.arrays, data.batch_size, data.order()
     batch_bytes = sum(array[:size].nbytes for array in arrays)
-    step = size * math.ceil(_BLOCK_BYTES / max(1, batch_bytes))
-    for first in range(0, len(arrays[0]), step):
-        rows = slice(first, first + step)
-        block = groups.stacks(arrays, rows if order is None else order[rows])
-        for start in range(0, block[0].shape[1], size):
-            with tf.device(tensors.LOCAL_CPU):
-                packed = groups.pack_stacks([stack[:, start : start + size] for stack in block])
-            yield packed
+    step = size * min(_BLOCK_BATCHES, math.ceil(_BLOCK_BYTES / max(1, batch_bytes)))
+    whole = len(arrays[0]) // size * size
+    for start, end in itertools.pairwise(sorted({*range(0, whole, step), whole, len(arrays[0])})):
+        rows = slice(start, end) if order is None else order[start:end]
+        yield from groups.packed_rows(arrays, rows, min(size, end - start))

@@ -65,6 +65,9 @@ class BatchHooks:
         first: The number of the first batch.
         with_summaries: Whether each batch's value is a pair of its outputs and some summaries.
             They are written between the two hooks, where local Keras runs the step.
+
+    Attributes:
+        exist: Whether anything may look at the logs of a batch.
     """
 
     def __init__(
@@ -77,6 +80,9 @@ class BatchHooks:
     ) -> None:
         self._model = model
         self._callbacks = callbacks
+        self.exist = (
+            bool(callbacks.callbacks) or type(callbacks) is not keras.callbacks.CallbackList
+        )
         self._mode = mode
         self._first = first
         self._with_summaries = with_summaries

@@ -439,7 +439,7 @@ class Trainer:
         def add_batch(value: RemoteValue) -> Logs:
             nonlocal logs, next_refresh
             sums.add(value.fetch())
-            if next_refresh.passed():
+            if hooks.exist and next_refresh.passed():
                 logs, next_refresh = fitting.plain_logs(sums.results()), Deadline(_RESULT_SECONDS)
             return logs
 
@@ -472,7 +472,7 @@ class Trainer:
         """
         if not self._writers.set_by_callback:
             return False
-        concrete, _ = self._internals.tracer.find(step, (source.element_spec,), {})
+        concrete = self._internals.tracer.trace(step, (source.element_spec,), {})
         if concrete not in self._has_summaries:
             self._has_summaries[concrete] = has_summaries(concrete)
         return self._has_summaries[concrete]
@@ -508,7 +508,7 @@ class Trainer:
         step = getattr(self._current_steps(), name)
         with self._client.strategy.scope():
             targets.build(self._model, source.element_spec)
-        self._internals.tracer.find(step, (source.element_spec,), {})
+        self._internals.tracer.trace(step, (source.element_spec,), {})
         steps.check_model(self._model)  # again, now that the metrics and all variables exist
         return step
 

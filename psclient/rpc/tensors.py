@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,20 +55,27 @@ def predates_connection(tensor: tf.Tensor) -> bool:
 
 def encode(tensor: tf.Tensor) -> bytes:
     """Serializes an eager tensor as a `TensorProto`."""
-    return _encode(array_view(tensor), *tensor_type(tensor))
+    return b"".join(_pieces(array_view(tensor), *tensor_type(tensor)))
 
 
 def encode_array(array: np.ndarray, dtype: tf.DType) -> bytes:
     """Serializes a contiguous array, whose type matches `dtype`, as a `TensorProto`."""
-    return _encode(array, dtype.as_datatype_enum, array.shape)
+    return b"".join(_pieces(array, dtype.as_datatype_enum, array.shape))
 
 
-def _encode(array: np.ndarray, dtype: int, shape: tuple[int, ...]) -> bytes:
+def encode_each(flat: Iterable[tf.Tensor], shape: tuple[int, ...]) -> bytes:
+    """Serializes a tensor of `shape` whose strings are serialized tensors. It copies each once."""
+    pieces: list[Any] = [encode_strings([], shape)]
+    for tensor in flat:
+        own = _pieces(array_view(tensor), *tensor_type(tensor))
+        pieces += protobuf.header(TensorProto.STRING_VAL_FIELD_NUMBER, sum(map(len, own))), *own
+    return b"".join(pieces)
+
+
+def _pieces(array: np.ndarray, dtype: int, shape: tuple[int, ...]) -> tuple[Any, ...]:
     if dtype == _STRING:
-        return encode_strings(array.ravel().tolist(), shape)
-    return b"".join(
-        (_content_prefix(dtype, shape, array.nbytes), array.reshape(-1).view(np.uint8).data)
-    )
+        return (encode_strings(array.ravel().tolist(), shape),)
+    return _content_prefix(dtype, shape, array.nbytes), array.reshape(-1).view(np.uint8).data
 
 
 def encode_int(number: int) -> bytes:

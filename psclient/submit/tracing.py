@@ -147,6 +147,7 @@ class Tracer:
         self._strategy = strategy
         self._lock = threading.RLock()
         self._tables_warned_of: set[str] = set()
+        self._noted = weakref.WeakSet[Any]()  # the traces that `on_trace` has been called with
         self._by_concrete = weakref.WeakKeyDictionary[Any, TracedFunction]()
         self._called_plainly = weakref.WeakKeyDictionary[Any, TracedFunction]()
         # What `find` has returned, by `tf.function` and then by the trace key of the arguments.
@@ -157,7 +158,7 @@ class Tracer:
     ) -> tuple[Any, TracedFunction]:
         """Returns the concrete function for these arguments, and what is known about it."""
         if isinstance(fn, ConcreteFunction):
-            return fn, self._by_concrete.get(fn) or self._find_or_add(fn, time.perf_counter())
+            return fn, self._by_concrete.get(fn) or self._find_or_add(fn)
         try:
             key = None if has_one_trace(fn) else arguments.trace_key((args, kwargs))
         except arguments.NoTraceKeyError:
@@ -166,6 +167,19 @@ class Tracer:
         return by_key.get(key) or arguments.add_to_cache(
             by_key, key, self._ask_tensorflow(fn, args, kwargs)
         )
+
+    def trace(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Returns the concrete function alone, which is enough if another one will call it."""
+        if has_one_trace(fn):
+            args, kwargs = (), {}
+        args = [arguments.specs_for_deferred(value) for value in args]
+        kwargs = {name: arguments.specs_for_deferred(value) for name, value in kwargs.items()}
+        with self._lock:
+            with tracing_scope(self._strategy):
+                began = time.perf_counter()
+                concrete = fn.get_concrete_function(*args, **kwargs)
+            self._note(concrete, began)
+        return concrete
 
     def find_adapted(
         self, fn: Any, key: Hashable, adapt: Callable[..., Sequence[Any]], specs: Sequence[Any]
@@ -201,20 +215,22 @@ class Tracer:
     def _ask_tensorflow(
         self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, TracedFunction]:
-        if has_one_trace(fn):
-            args, kwargs = (), {}
-        args = [arguments.specs_for_deferred(value) for value in args]
-        kwargs = {name: arguments.specs_for_deferred(value) for name, value in kwargs.items()}
-        with self._lock, tracing_scope(self._strategy):
-            began = time.perf_counter()
-            concrete = fn.get_concrete_function(*args, **kwargs)
-        return concrete, self._find_or_add(concrete, began)
+        concrete = self.trace(fn, args, kwargs)
+        return concrete, self._find_or_add(concrete)
 
-    def _find_or_add(self, concrete: Any, began: float) -> TracedFunction:
-        """Returns what is known about `concrete`. `began` is when its tracing started."""
+    def _find_or_add(self, concrete: Any) -> TracedFunction:
+        """Returns what is known about `concrete`."""
         with self._lock:
             if concrete not in self._by_concrete:
-                self._on_trace(concrete)
+                self._note(concrete, time.perf_counter())
+                began = time.perf_counter()
                 self._by_concrete[concrete] = self._examine(concrete)
-                self._journal.note_trace(concrete.graph.name, began)
+                self._journal.tracing += time.perf_counter() - began
             return self._by_concrete[concrete]
+
+    def _note(self, concrete: Any, began: float) -> None:
+        """Makes a trace known, if it is new. `began` is when its tracing started."""
+        if concrete not in self._noted:
+            self._on_trace(concrete)
+            self._noted.add(concrete)
+            self._journal.note_trace(concrete.graph.name, began)

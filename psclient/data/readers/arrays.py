@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psclient.data.column_groups import ColumnGroups, end_to_end
+from psclient.data.column_groups import ColumnGroups
 from psclient.data.data_record import DataSource
 from psclient.data.shard_layout import Reading, ShardLayout
 from psclient.tfcompat.data.dataset_steps import map_, untuned
@@ -49,8 +49,8 @@ def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> tuple[
         if reading.seed is not None:
             indexes = np.concatenate([np.arange(*each) for each in bounds])
             order = np.random.RandomState(reading.seed).permutation(indexes)
-        stacks = groups.stacks(leaves, order)
-        return np.int64(stacks[0].shape[1]), *map(end_to_end, stacks)
+        count = sum(end - start for start, end in bounds)
+        return np.int64(count), *(block[0] for block in groups.joined(leaves, order, count))
 
     source = DataSource("from_arrays", batch_size, {}, (), "rows", rows, min(rows, shard_size))
     return ShardLayout(shards, source, load), functools.partial(_read_rows, groups, batch_size)
