@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -15,7 +14,6 @@ from psclient.rpc.tensors import LOCAL_CPU, SERIALIZABLE
 
 Rows: TypeAlias = slice | np.ndarray
 
-_ALIGNMENT = 64
 _LEAST_JOINED = 3  # fewer would be no fewer tensors, with their shapes
 
 
@@ -92,7 +90,7 @@ class ColumnGroups:
         blocks = []
         for group in self._groups:
             dtype, row = self._specs[group[0]].dtype, self._specs[group[0]].shape[1:]
-            block = _empty((count, len(group), size, *row), np.dtype(dtype.as_numpy_dtype))
+            block = np.empty((count, len(group), size, *row), dtype.as_numpy_dtype)
             for place, index in enumerate(group):
                 block[:, place] = arrays[index][rows].reshape(count, size, *row)
             blocks.append(block.reshape(count, len(group) * size, *row))
@@ -118,14 +116,6 @@ class ColumnGroups:
                     column.set_shape(self._specs[index].shape)
                 flat[index] = column
         return tf.nest.pack_sequence_as(self.spec, flat)
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Returns an empty array, which is aligned so that TensorFlow need not copy it."""
-    if dtype.hasobject:
-        return np.empty(shape, dtype)
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
 
 
 def _kind_of(spec: Any) -> tuple[Any, ...] | None:

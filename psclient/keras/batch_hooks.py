@@ -80,9 +80,8 @@ class BatchHooks:
     ) -> None:
         self._model = model
         self._callbacks = callbacks
-        self.exist = (
-            bool(callbacks.callbacks) or type(callbacks) is not keras.callbacks.CallbackList
-        )
+        is_plain = type(callbacks) is keras.callbacks.CallbackList
+        self.exist = bool(callbacks.callbacks) or not is_plain
         self._mode = mode
         self._first = first
         self._with_summaries = with_summaries

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -126,11 +127,12 @@ def _view_of_large(data: bytearray) -> np.ndarray:
 
 def decode_tensor(data: bytes | bytearray, dtype: tf.DType) -> tf.Tensor:
     """Decodes a tensor from a server to an eager tensor on the client."""
-    with tf.init_scope(), tf.device(device_of(CLIENT)):
+    eagerly = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
+    with eagerly, tf.device(device_of(CLIENT)):
         if dtype in OPAQUE:
             return tf.io.parse_tensor(bytes(data), dtype)
         array = _view_of_large(data) if isinstance(data, bytearray) else decode_array(data)
-        return tf.convert_to_tensor(array, dtype)
+        return tf.constant(array, dtype)
 
 
 def decode_strings(data: bytes) -> list[bytes]:

@@ -58,7 +58,7 @@ def array_layout(arrays: Any, batch_size: int, shard_size: int | None) -> tuple[
 
 def _spec_of(array: np.ndarray) -> tf.TensorSpec:
     try:
-        dtype = tf.as_dtype(array.dtype.newbyteorder("="))
+        dtype = tf.as_dtype(array.dtype)
     except TypeError:
         raise ValueError(f"A tensor cannot hold an array of type {array.dtype}.") from None
     return tf.TensorSpec([None, *array.shape[1:]], dtype)
