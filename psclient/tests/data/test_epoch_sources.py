@@ -36,6 +36,19 @@ def test_tfrecords_by_a_relative_pattern(client, tmp_path, monkeypatch):
     assert client.run_epoch(column_sums, records("*.rec*")).total == {"n": 16}
 
 
+def test_arrays_of_one_kind_keep_their_own_values():
+    rows = np.arange(11)
+    arrays = {name: np.stack([rows, -rows], 1) * n for n, name in enumerate("abc")}
+    arrays |= {name: np.char.add(name, rows.astype(str)) for name in "def"}
+    batches = [*ShardedDataset.from_arrays(arrays, 3, shard_size=7)]
+    assert [len(batch["a"]) for batch in batches] == [3, 3, 1, 3, 1]
+    for name, array in arrays.items():
+        found = np.concatenate([batch[name] for batch in batches])
+        np.testing.assert_array_equal(found.astype(array.dtype), array)
+    with pytest.raises(ValueError, match="cannot hold an array of type datetime64"):
+        ShardedDataset.from_arrays(rows.astype("datetime64[D]"), 3)
+
+
 def test_text(client, tmp_path):
     (tmp_path / "a [1].txt").write_bytes(b"one\r\ntwo\n\nthree")
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"four\n"))

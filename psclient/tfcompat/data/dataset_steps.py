@@ -42,7 +42,7 @@ def users_map(dataset: tf.data.Dataset, fn: Callable[..., Any]) -> tf.data.Datas
 
 
 def _map(dataset: tf.data.Dataset, traced: Any) -> tf.data.Dataset:
-    options = {"preserve_cardinality": True, "use_inter_op_parallelism": False}
+    options: dict[str, Any] = {"preserve_cardinality": True, "use_inter_op_parallelism": False}
     return _apply(tf.raw_ops.MapDataset, dataset, traced, traced.output_structure, **options)
 
 
