@@ -74,6 +74,13 @@ def _against_fbgemm(name: str, work: Workload) -> Row:
     return Row(f"speed to FBGEMM's: {name}", theirs / mine, "×", detail, at_least=1)
 
 
+def _frames_of(rig: Rig) -> list[Frame]:
+    """Makes the tables, and returns the greeting, the pull and the push of one step."""
+    frames: list[Frame] = []
+    _step(rig, rig.recording_link(frames), _UNIFORM)(0)
+    return frames
+
+
 def _steps_a_second(rig: Rig, frames: Sequence[Frame], threads: int) -> float:
     def serve(_: int) -> None:
         session = Session(rig.servers[0])
@@ -91,14 +98,14 @@ def run(only: str) -> Iterator[Row]:
     cores = len(os.sched_getaffinity(0))
     if torchrec_peer.is_installed():
         yield from itertools.starmap(_against_fbgemm, _WORKLOADS.items())
-    with Rig(1) as rig:
-        frames: list[Frame] = []  # the greeting, the pull and the push
-        _step(rig, rig.recording_link(frames), _UNIFORM)(0)
-        rate = functools.partial(_steps_a_second, rig, frames)
-        one, many = interleave(*(functools.partial(rate, count) for count in (1, cores)))
-        rig.ask(0, "freeze", save="one", tables=[[number] for number in rig.tables], anchors=False)
-        rig.ask(0, "end_saves")
-        (noting,) = interleave(functools.partial(rate, 1))
+    with Rig(1) as rig, Rig(1) as saved:
+        rates = [
+            functools.partial(_steps_a_second, each, _frames_of(each)) for each in (rig, saved)
+        ]
+        saved.ask(0, "freeze", save="one", tables=[[n] for n in saved.tables], anchors=False)
+        saved.ask(0, "end_saves")
+        runs = (rates[0], 1), (rates[0], cores), (rates[1], 1)
+        one, many, noting = interleave(*itertools.starmap(functools.partial, runs))
     detail = f"{many:,.0f} against {one:,.0f} steps a second"
     yield Row(f"{cores} threads, to one", many / one, "×", detail)
     extra = f"{1e6 / noting - 1e6 / one:.0f} µs more for each step"
