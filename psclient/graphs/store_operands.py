@@ -21,7 +21,8 @@ from psclient.graphs.store_accesses import Use
 from psclient.graphs.store_turns import store_node
 from psclient.store.specs import BY_ROWS, Kind
 
-_RESHAPES = "Identity", "Reshape", "Squeeze"
+_COPIES = ("Identity",)
+_RESHAPES = *_COPIES, "Reshape", "Squeeze"
 _UNKNOWN = -1
 
 
@@ -57,7 +58,7 @@ def simplify(flow: Dataflow, made: Mapping[Node, list[Use]]) -> None:
 
 def _take_plain_ids(use: Use) -> None:
     """Passes over `where(ids < 0, ids + rows, ids)`. An update takes ids of any shape."""
-    spec, kinds = use.access.variable, _RESHAPES[: 1 if use.access.kind is Kind.LOOK_UP else None]
+    spec, kinds = use.access.variable, _COPIES if use.access.kind is Kind.LOOK_UP else _RESHAPES
     choice = _reshaped(use.operands[0], kinds)[-1].node
     if choice.kind != "SelectV2" or choice.controls or spec.is_dynamic:
         return
@@ -112,7 +113,7 @@ def _as_slice(value: NodeOutput, cut: _Cut) -> NodeOutput:
 def _take_shapes_from_ids(flow: Dataflow, pull: Node, uses: list[Use]) -> None:
     """Has what needs only the shape of some rows, as `Flatten` does, work it out from their ids."""
     for node in (node for node in flow.nodes() if node.kind == "Shape"):
-        if (origin := _reshaped(node.inputs[0], ["Identity"])[-1]).node is pull:
+        if (origin := _reshaped(node.inputs[0], _COPIES)[-1]).node is pull:
             if (use := uses[origin.slot]).access.kind is Kind.LOOK_UP:
                 dtype, attrs = node.specs[0].dtype, {"T": attribute(use.operands[0].spec.dtype)}
                 spec = tf.TensorSpec([use.operands[0].spec.shape.rank], dtype)

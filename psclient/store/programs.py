@@ -83,7 +83,6 @@ class _Program:
         self._first_replies = [*itertools.accumulate(replies, initial=0)]
         self._sizes = np.zeros(self._firsts[-1], np.int64)
         self._routed = [shares for shares in self._shares if shares[0].access.kind in BY_ROWS]
-        self._id_operands = [shares[0].operand for shares in self._routed]
         self._quotas: list[np.ndarray] = []  # the pieces have their addresses
         segments: list[tuple[Any, ...]] = []
         pieces: list[tuple[int, ...]] = []
@@ -279,6 +278,7 @@ class Push(_Program):
             and share.access.kind not in (*BY_ROWS, *SCATTERS, Kind.NUMBERS)
         ]
         joined = len({access.columns[0] for access in accesses if access.columns})
+        self._id_operands = [shares[0].operand for shares in self._routed]
         self._gradients = [_gradient_of(shares[0], joined) for shares in self._routed]
 
     def run(self, exchange: Exchange, operands: Operands) -> list[np.ndarray]:
